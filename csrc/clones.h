@@ -1,0 +1,19 @@
+/* Compile a loop once for each instruction set; the dynamic loader picks one at run time. */
+#ifndef HL_CLONES_H
+#define HL_CLONES_H
+
+#include <stdint.h> /* defines __GLIBC__, whose loader resolves the clones */
+
+#if !defined(__x86_64__) || !defined(__GLIBC__) || defined(HL_NO_CLONES)
+#define HL_CLONES
+#elif __GNUC__ >= 12
+#define HL_CLONES __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
+#else
+#define HL_CLONES __attribute__((target_clones("avx512f", "avx2", "default")))
+#endif
+
+/* A helper runs with its caller's instruction set only if it is inlined into each clone. */
+#undef CYTHON_INLINE
+#define CYTHON_INLINE inline __attribute__((always_inline))
+
+#endif

@@ -1,0 +1,93 @@
+"""The errors that hpcload raises, and the argument checks that raise them."""
+
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class HpcloadError(Exception):
+    """The base of every error that hpcload raises."""
+
+
+class ArgumentError(HpcloadError, ValueError):
+    """An argument has a value that the call does not take."""
+
+
+class ArgumentTypeError(HpcloadError, TypeError):
+    """An argument has a type that the call does not take."""
+
+
+class RangeError(ArgumentError, IndexError):
+    """An index lies outside the data set."""
+
+
+class DataError(HpcloadError, ValueError):
+    """A file, an array or a sample cannot serve as data."""
+
+
+class CapacityError(HpcloadError, MemoryError):
+    """There is too little memory for what was asked."""
+
+
+class MismatchError(HpcloadError, ValueError):
+    """The ranks did not make the same collective call."""
+
+
+class NonFiniteError(HpcloadError, FloatingPointError):
+    """A gradient holds NaN or infinity."""
+
+
+class DeadlineError(HpcloadError, TimeoutError):
+    """Something took longer than the caller allowed."""
+
+
+class CheckpointError(HpcloadError):
+    """A checkpoint cannot be written, read or restored."""
+
+
+def integer(name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -> int:
+    """Return `value` as an int, or refuse it."""
+    if type(value) is not int:
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise ArgumentTypeError(f"{name} must be an integer, not {value!r}.")
+        value = int(value)
+    if not least <= value <= most:
+        bound = f"at least {least:,}" if value < least else f"at most {most:,}"
+        raise ArgumentError(f"{name} must be {bound}, not {value:,}.")
+    return value  # type: ignore[no-any-return]
+
+
+def real(name: str, value: Any) -> float:
+    """Return a number, or an array or tensor that holds just one, as a float."""
+    try:
+        if not isinstance(value, str | bytes):
+            return float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    raise ArgumentTypeError(f"{name} must be one real number, not {value!r}.")
+
+
+def amount(name: str, value: Any, *, zero: bool = False) -> float:
+    """Return `value` as a finite float above 0 (from 0 with `zero`), or refuse it."""
+    number = float(value) if type(value) in (int, float) else real(name, value)
+    if not (0 < number < math.inf or (zero and number == 0)):
+        bound = "0 or more" if zero else "above 0"
+        raise ArgumentError(f"{name} must be finite and {bound}, not {value!r}.")
+    return number
+
+
+def choice(name: str, value: T, allowed: Collection[Any]) -> T:
+    """Return `value` if it is one of `allowed`, or refuse it."""
+    if not any(isinstance(value, type(option)) and value == option for option in allowed):
+        options = ", ".join(map(repr, allowed))
+        raise ArgumentError(f"{name} must be one of {options}, not {value!r}.")
+    return value
+
+
+def size_text(nbytes: int) -> str:
+    """Spell a size both exactly and readably."""
+    unit, shift = ("GiB", 30) if nbytes >= 2**30 else ("MiB", 20)
+    return f"{nbytes:,} bytes ({nbytes / 2**shift:,.1f} {unit})"

@@ -1,0 +1,1 @@
+"""Compiled loops. They run without the GIL and know nothing of MPI's headers."""

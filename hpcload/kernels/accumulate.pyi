@@ -1,0 +1,10 @@
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+def accumulate(total: NDArray[Any], values: NDArray[Any], keep: float, weight: float) -> bool: ...
+def blend(
+    buffers: NDArray[Any], shares: NDArray[np.float64], out: NDArray[Any] | None
+) -> float: ...
+def spread(values: NDArray[Any], factor: float, buffers: NDArray[Any]) -> None: ...

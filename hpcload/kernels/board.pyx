@@ -1,0 +1,152 @@
+"""The memory through which a node's ranks meet, and the reductions that pass through it."""
+
+cimport numpy as cnp
+from cpython.exc cimport PyErr_CheckSignals
+from libc.stdint cimport int64_t
+from libc.string cimport memcpy
+
+from hpcload.kernels.combine cimport Fold, Op, Rows, describe, fold
+from hpcload.kernels.native cimport (
+    block_start, hl_await, hl_now, hl_pause, hl_publish, hl_reached
+)
+
+cnp.import_array()
+
+cdef enum:
+    WORDS = 5
+    NOTE = 16384  # the most bytes that ride along with a meeting
+    STAGE = 262144  # small enough to be in cache when the peer reads it
+    PATIENCE_NS = 200000
+
+ctypedef struct Post:
+    int64_t meeting
+    int64_t words[WORDS]
+    char _apart[128 - 8 * (1 + WORDS)]
+    char note[NOTE]
+
+ctypedef struct Desk:
+    int64_t syncs
+    char _apart[120]
+    # A rank can be one meeting ahead of the slowest reader, never two.
+    Post posts[2]
+    char stage[STAGE]
+
+DESK_BYTES = sizeof(Desk)
+NOTE_BYTES = NOTE
+
+
+cdef class Board:
+    """One desk for each rank of a node: a rank writes its own and reads the others'.
+
+    `idle` is called now and then during a wait, to keep MPI moving.
+    """
+
+    cdef cnp.ndarray memory
+    cdef Desk *desks
+    cdef Rows scratch
+    cdef object idle
+    cdef int rank, size
+    cdef int64_t syncs, meetings
+    cdef readonly bint background
+
+    def __init__(self, cnp.ndarray memory, int rank, idle, bint background):
+        self.memory, self.rank, self.idle, self.background = memory, rank, idle, background
+        self.size = memory.shape[0]
+        self.desks = <Desk *>cnp.PyArray_DATA(memory)
+        self.scratch = Rows(memory)
+
+    cdef int _await(self, int64_t *flag, int64_t count) except -1 nogil:
+        if hl_reached(flag, count):
+            return 0
+        cdef int64_t since = hl_now()
+        while not hl_await(flag, count, since, PATIENCE_NS, self.background):
+            with gil:
+                PyErr_CheckSignals()
+                self.idle()
+        return 0
+
+    cdef int _sync(self) except -1 nogil:
+        cdef int k
+        self.syncs += 1
+        hl_publish(&self.desks[self.rank].syncs, self.syncs)
+        for k in range(self.size):
+            self._await(&self.desks[k].syncs, self.syncs)
+        return 0
+
+    def sync(self):
+        """Wait until every rank of the node has come as far."""
+        with nogil:
+            self._sync()
+
+    def post(self, tuple words, cnp.ndarray note):
+        """Arrive at the next meeting with five integers and perhaps a small contiguous array."""
+        self.meetings += 1
+        cdef int i
+        cdef Post *post = &self.desks[self.rank].posts[self.meetings & 1]
+        for i in range(WORDS):
+            post.words[i] = words[i]
+        if note is not None:
+            memcpy(post.note, cnp.PyArray_DATA(note), cnp.PyArray_NBYTES(note))
+        hl_publish(&post.meeting, self.meetings)
+
+    def collect(self):
+        """Wait for every rank's post, and return the maximum of each word."""
+        cdef int64_t most[WORDS]
+        cdef Post *post
+        cdef int i, k
+        with nogil:
+            for k in range(self.size):
+                post = &self.desks[k].posts[self.meetings & 1]
+                self._await(&post.meeting, self.meetings)
+                for i in range(WORDS):
+                    most[i] = max(most[i], post.words[i]) if k else post.words[i]
+        return most[0], most[1], most[2], most[3], most[4]
+
+    def fold_notes(self, cnp.ndarray out, Op op, int divisor):
+        """Reduce the arrays posted at the last meeting into `out`."""
+        cdef int k
+        cdef char *target = cnp.PyArray_BYTES(out)
+        for k in range(self.size):
+            self.scratch.at[k] = self.desks[k].posts[self.meetings & 1].note
+        cdef Fold how = describe(out.dtype, op, divisor)
+        fold(how, self.scratch.at, self.size, &target, 1, cnp.PyArray_SIZE(out))
+
+    def fold_staged(self, cnp.ndarray array, Op op, int divisor):
+        """Reduce a private contiguous array in place, a cacheful at a time."""
+        cdef Fold how = describe(array.dtype, op, divisor)
+        cdef char *data = cnp.PyArray_BYTES(array)
+        cdef int64_t left = cnp.PyArray_SIZE(array), count
+        with nogil:
+            while left:
+                count = min(left, STAGE // how.itemsize)
+                self._fold_stage(how, data, count)
+                data += count * how.itemsize
+                left -= count
+
+    cdef int _fold_stage(self, Fold how, char *data, int64_t count) except -1 nogil:
+        # This rank's own slice never leaves `data`; the others' go out and come back reduced.
+        cdef char *stage = self.desks[self.rank].stage
+        cdef char **slices = self.scratch.at
+        cdef int64_t start = block_start(count, self.size, self.rank) * how.itemsize
+        cdef int64_t stop = block_start(count, self.size, self.rank + 1) * how.itemsize
+        cdef int64_t end = count * how.itemsize
+        cdef int k
+        memcpy(stage, data, start)
+        memcpy(stage + stop, data + stop, end - stop)
+        for k in range(self.size):
+            slices[k] = (data if k == self.rank else self.desks[k].stage) + start
+        self._sync()
+        fold(how, slices, self.size, slices, self.size, (stop - start) // how.itemsize)
+        self._sync()
+        memcpy(data, stage, start)
+        memcpy(data + stop, stage + stop, end - stop)
+        return 0
+
+
+def until(done, bint background=False):
+    """Call `done` until it returns true, giving up the core between calls."""
+    cdef int64_t since = hl_now()
+    while not done():
+        with nogil:
+            hl_pause(hl_now() - since, background)
+        PyErr_CheckSignals()

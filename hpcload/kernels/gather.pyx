@@ -1,0 +1,165 @@
+"""Copy chosen rows, normalising them in the same pass if asked."""
+
+cimport numpy as cnp
+from libc.stdint cimport (
+    int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+)
+from libc.string cimport memcpy
+
+from hpcload.kernels.native cimport cloned, prefetch
+
+cnp.import_array()
+
+ctypedef fused pixel:
+    int8_t
+    int16_t
+    int32_t
+    int64_t
+    uint8_t
+    uint16_t
+    uint32_t
+    uint64_t
+    float
+    double
+
+cdef enum:
+    LINE = 64
+    AHEAD = 8  # rows: shuffled rows defeat the processor's own prefetcher
+    REACH = 1024  # bytes of a row to prefetch; the processor follows on from there
+
+ctypedef struct Job:
+    const char *source
+    const int64_t *rows
+    char *out
+    int64_t count
+    int64_t width  # bytes a source row
+    const double *table  # `period` means, then as many reciprocals of the deviation
+    const float *narrow  # the same as float32
+    int64_t period
+
+
+cdef inline void _look_ahead(const Job *job, int64_t i) noexcept nogil:
+    cdef const char *row
+    cdef int64_t at = 0
+    if i < job.count:
+        row = job.source + job.rows[i] * job.width
+        while at < min(job.width + LINE - 1, <int64_t>REACH):
+            prefetch(row + at)
+            at += LINE
+
+
+cdef inline void _copy_items(const Job *job, size_t width) noexcept nogil:
+    cdef int64_t i
+    for i in range(job.count):
+        memcpy(job.out + i * width, job.source + job.rows[i] * width, width)
+
+
+cdef cloned _copy(Job job) noexcept nogil:
+    cdef int64_t i, at
+    cdef const char *row
+    cdef char *out
+    # A constant width turns memcpy into one move.
+    if job.width == 1:
+        _copy_items(&job, 1)
+    elif job.width == 4:
+        _copy_items(&job, 4)
+    elif job.width == 8:
+        _copy_items(&job, 8)
+    elif job.width < LINE or job.width > 4 * REACH:
+        _copy_items(&job, job.width)
+    else:
+        for i in range(job.count):
+            _look_ahead(&job, i + AHEAD)
+            row, out, at = job.source + job.rows[i] * job.width, job.out + i * job.width, 0
+            while at + LINE < job.width:
+                memcpy(out + at, row + at, LINE)
+                at += LINE
+            memcpy(out + job.width - LINE, row + job.width - LINE, LINE)
+
+
+cdef cloned _normalize(Job job, const pixel *row) noexcept nogil:
+    cdef int64_t i, j, left, count, items = job.width // sizeof(pixel)
+    cdef float *out = <float *>job.out
+    cdef float mean = job.narrow[0], scale = job.narrow[job.period]
+    for i in range(job.count):
+        _look_ahead(&job, i + AHEAD // 2)
+        row, left = <const pixel *>(job.source + job.rows[i] * job.width), items
+        while left:
+            count = left if job.period == 1 else min(left, job.period)
+            # float32 would round wide values before the mean is taken off.
+            if sizeof(pixel) > 2 and job.period == 1:
+                for j in range(count):
+                    out[j] = (row[j] - job.table[0]) * job.table[1]
+            elif sizeof(pixel) > 2:
+                for j in range(count):
+                    out[j] = (row[j] - job.table[j]) * job.table[job.period + j]
+            elif job.period == 1:
+                for j in range(count):
+                    out[j] = (<float>row[j] - mean) * scale
+            else:
+                for j in range(count):
+                    out[j] = (<float>row[j] - job.narrow[j]) * job.narrow[job.period + j]
+            row, out, left = row + count, out + count, left - count
+
+
+cdef void _normalize_any(Job job, char kind, int itemsize) noexcept nogil:
+    if kind == b"f" and itemsize == 4:
+        _normalize(job, <const float *>NULL)
+    elif kind == b"f":
+        _normalize(job, <const double *>NULL)
+    elif kind == b"i" and itemsize == 1:
+        _normalize(job, <const int8_t *>NULL)
+    elif kind == b"i" and itemsize == 2:
+        _normalize(job, <const int16_t *>NULL)
+    elif kind == b"i" and itemsize == 4:
+        _normalize(job, <const int32_t *>NULL)
+    elif kind == b"i":
+        _normalize(job, <const int64_t *>NULL)
+    elif itemsize == 1:
+        _normalize(job, <const uint8_t *>NULL)
+    elif itemsize == 2:
+        _normalize(job, <const uint16_t *>NULL)
+    elif itemsize == 4:
+        _normalize(job, <const uint32_t *>NULL)
+    else:
+        _normalize(job, <const uint64_t *>NULL)
+
+
+def gather(cnp.ndarray source, cnp.ndarray rows, cnp.ndarray out, tuple tables=None):
+    """Write `source[rows]` to `out`. All are contiguous, and `rows` holds valid int64.
+
+    `tables` holds one (2, period) array of means and scales, as float64 and as float32. With it,
+    `out` is float32 and the table repeats along each row.
+    """
+    cdef Job job
+    cdef cnp.dtype dtype = source.descr
+    cdef int axis, itemsize = cnp.PyArray_ITEMSIZE(source)
+    cdef char kind = dtype.kind
+    job.source, job.out = cnp.PyArray_BYTES(source), cnp.PyArray_BYTES(out)
+    job.rows, job.count = <int64_t *>cnp.PyArray_DATA(rows), rows.shape[0]
+    job.width = itemsize
+    for axis in range(1, source.ndim):
+        job.width *= source.shape[axis]
+    if tables is None:
+        with nogil:
+            _copy(job)
+        return
+    job.table = <double *>cnp.PyArray_DATA(tables[0])
+    job.narrow = <float *>cnp.PyArray_DATA(tables[1])
+    job.period = cnp.PyArray_DIM(tables[0], 1)
+    with nogil:
+        _normalize_any(job, kind, itemsize)
+
+
+def copy_spans(
+    const uint8_t[::1] source,
+    const int64_t[:] starts,
+    uint8_t[::1] out,
+    const int64_t[:] places,
+    const int64_t[:] lengths,
+):
+    """Copy `lengths[i]` bytes from `starts[i]` of `source` to `places[i]` of `out`."""
+    cdef int64_t i
+    with nogil:
+        for i in range(lengths.shape[0]):
+            memcpy(&out[places[i]], &source[starts[i]], lengths[i])

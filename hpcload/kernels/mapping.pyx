@@ -1,0 +1,60 @@
+"""A shared mapping of a file, aligned so that the kernel can back it with huge pages."""
+
+cimport numpy as cnp
+from cpython.buffer cimport PyBuffer_FillInfo
+from libc.errno cimport errno
+from libc.stdint cimport uintptr_t
+from posix.mman cimport (
+    MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, PROT_NONE, PROT_READ,
+    PROT_WRITE, madvise, mmap, munmap
+)
+
+import os
+
+cnp.import_array()
+
+cdef enum:
+    HUGE = 2097152
+    # MADV_POPULATE_WRITE and MADV_COLLAPSE (Linux 6.1); older headers lack the names.
+    POPULATE = 23
+    COLLAPSE = 25
+
+
+cdef class Mapping:
+    """The first `nbytes` of the file `fd`, as a buffer. The last reference unmaps it."""
+
+    cdef void *reserved
+    cdef char *data
+    cdef size_t nbytes
+    cdef object __weakref__
+
+    def __cinit__(self, int fd, size_t nbytes):
+        self.nbytes = nbytes
+        self.reserved = mmap(NULL, nbytes + HUGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+        self.data = <char *>((<uintptr_t>self.reserved + HUGE - 1) // HUGE * HUGE)
+        if self.reserved == MAP_FAILED or MAP_FAILED == mmap(
+            self.data, nbytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0
+        ):
+            raise OSError(errno, os.strerror(errno))
+
+    def __dealloc__(self):
+        if self.reserved != NULL and self.reserved != MAP_FAILED:
+            munmap(self.reserved, self.nbytes + HUGE)
+
+    def __getbuffer__(self, Py_buffer *view, int flags):
+        PyBuffer_FillInfo(view, self, self.data, self.nbytes, False, flags)
+
+    def use_huge_pages(self, size_t start, size_t stop):
+        """Ask for huge pages where they begin within a range. Small ones serve if refused."""
+        cdef size_t at = (start + HUGE - 1) // HUGE * HUGE
+        with nogil:
+            while at < stop and at + HUGE <= self.nbytes:
+                # Only a range that has a page can be collapsed.
+                if madvise(self.data + at, 1, POPULATE) or madvise(self.data + at, HUGE, COLLAPSE):
+                    break
+                at += HUGE
+
+
+def address(cnp.ndarray array):
+    """Return where the first element of `array` lies."""
+    return <uintptr_t>cnp.PyArray_DATA(array)

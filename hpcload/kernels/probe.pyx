@@ -1,0 +1,52 @@
+"""Poll MPI without the GIL, through the address of its MPI_Iprobe."""
+
+from libc.stdint cimport int64_t, uintptr_t
+
+from hpcload.kernels.native cimport hl_now, hl_publish, hl_reached, hl_sleep
+
+cdef enum:
+    BUSY_NS = 3000  # a probe that takes longer has moved somebody's data
+    MIN_SLEEP_NS = 20000
+    MAX_SLEEP_NS = 1000000
+
+# A communicator is an int or a pointer, by library; either travels in one register.
+ctypedef int (*Iprobe)(int source, int tag, uintptr_t comm, int *flag, void *status) noexcept nogil
+
+
+cdef class Probe:
+    """Keeps MPI moving while it waits for a message, and slows down when nothing moves."""
+
+    cdef Iprobe iprobe
+    cdef uintptr_t comm
+    cdef int source, tag
+    cdef int64_t stopped
+
+    def __init__(self, uintptr_t iprobe, uintptr_t comm, int source, int tag):
+        self.iprobe, self.comm, self.source, self.tag = <Iprobe>iprobe, comm, source, tag
+
+    def wait(self, double seconds):
+        """Return true once a message is there, or false after `seconds` or `stop`."""
+        cdef int64_t status[16]
+        cdef int64_t before, now = hl_now(), active = now
+        cdef double deadline = now + seconds * 1e9
+        cdef int found = 0, streak = 0
+        with nogil:
+            while not hl_reached(&self.stopped, 1):
+                before = hl_now()
+                self.iprobe(self.source, self.tag, self.comm, &found, status)
+                now = hl_now()
+                if found or now > deadline:
+                    break
+                # The first probe after a sleep is slow from cold caches alone, so look twice.
+                streak += 1
+                if now - before > BUSY_NS:
+                    active = now if streak > 1 else active
+                    if streak < 64:
+                        continue
+                streak = 0
+                hl_sleep(min(MIN_SLEEP_NS + (now - active) // 8, <int64_t>MAX_SLEEP_NS))
+        return found != 0
+
+    def stop(self):
+        """End this wait and every later one."""
+        hl_publish(&self.stopped, 1)

@@ -1,0 +1,124 @@
+"""Which rank holds which samples, and how a global batch is dealt to where its samples are."""
+
+from libc.stdint cimport int32_t, int64_t
+
+from hpcload.kernels.native cimport block_start
+
+import numpy as np
+
+from hpcload.errors import choice, integer
+from hpcload.kernels.permutation import Permutation, as_indices
+
+KINDS = ("block", "cyclic", "random")
+# No loader reaches this epoch, so random shards are unrelated to every epoch's order.
+_SHARD_EPOCH = 2**64 - 1
+
+
+def block(int64_t n, int64_t parts, int64_t part):
+    """Return where the balanced block `part` of range(n) starts and stops."""
+    return block_start(n, parts, part), block_start(n, parts, part + 1)
+
+
+cdef class Shards:
+    """A split of range(n) over `size` ranks: "block", "cyclic" or seeded "random". Needs no MPI.
+
+    Shards differ in length by one at most, and the longer ones come first.
+    """
+
+    cdef readonly int64_t n, size
+    cdef readonly object kind, seed
+    cdef readonly object _bounds  # the shards laid end to end: where each starts
+    cdef object order
+
+    def __init__(self, n, size, kind="block", seed=0):
+        self.n = integer("n", n)
+        self.size = integer("size", size, 1, 2**31 - 1)
+        self.kind = str(choice("kind", kind, KINDS))
+        self.order = Permutation(n, seed, _SHARD_EPOCH)
+        self.seed = self.order.seed
+        ranks = np.arange(self.size + 1)
+        self._bounds = ranks * (self.n // self.size) + np.minimum(ranks, self.n % self.size)
+
+    @staticmethod
+    def _of_counts(counts):
+        cdef Shards shards = Shards(sum(counts), len(counts))
+        shards._bounds = np.cumsum([0, *counts])
+        return shards
+
+    def __repr__(self):
+        return f"Shards({self.n}, {self.size}, {self.kind!r}, seed={self.seed})"
+
+    def count(self, rank):
+        """Return how many samples `rank` holds."""
+        rank = integer("rank", rank, 0, self.size - 1)
+        return int(self._bounds[rank + 1] - self._bounds[rank])
+
+    def indices(self, rank, positions=slice(None)):
+        """Return the samples of `rank`, or those at `positions` within its shard."""
+        places = as_indices(positions, self.count(rank))
+        if self.kind == "cyclic":
+            return places * self.size + rank
+        places += self._bounds[rank]
+        return self.order[places] if self.kind == "random" else places
+
+    def owner(self, index):
+        """Return the rank that holds `index`, or an array of ranks for an array of indices."""
+        indices = as_indices(index, self.n)
+        ranks = self._locate(indices.reshape(-1))[0].reshape(indices.shape)
+        return ranks if ranks.ndim else int(ranks)
+
+    def _locate(self, indices):
+        """Return the owner of each valid index, and its position within that shard."""
+        if self.kind == "cyclic":
+            return indices % self.size, indices // self.size
+        ranks, places = np.empty(len(indices), np.int64), np.empty(len(indices), np.int64)
+        cdef const int64_t[::1] rows = (
+            self.order.index(indices) if self.kind == "random" else indices
+        )
+        cdef const int64_t[::1] bounds = self._bounds
+        cdef int64_t[::1] rank_of = ranks, place_of = places
+        cdef double density = self.size / <double>max(self.n, 1)
+        cdef int64_t i, rank
+        with nogil:
+            for i in range(rows.shape[0]):
+                # The guess is right or next to right unless the ranks brought unequal shares.
+                rank = min(<int64_t>(rows[i] * density), self.size - 1)
+                while rows[i] < bounds[rank]:
+                    rank -= 1
+                while rows[i] >= bounds[rank + 1]:
+                    rank += 1
+                rank_of[i], place_of[i] = rank, rows[i] - bounds[rank]
+        return ranks, places
+
+
+def deal(const int64_t[::1] batch, const int64_t[::1] owners, const int32_t[::1] node_of, int rank):
+    """Return the share of `batch` for `rank`, each node taking first the samples that it holds.
+
+    Shares have the lengths of balanced blocks. What a node holds beyond its ranks' shares fills
+    the nodes that hold too few, in node order.
+    """
+    cdef int64_t total = batch.shape[0], size = node_of.shape[0], home = node_of[rank]
+    cdef int64_t i, node, share, before = 0, kept = 0, spare = 0, skip = 0
+    cdef int64_t[::1] room = np.zeros(size, np.int64)
+    for i in range(size):
+        share = total // size + (i < total % size)
+        room[node_of[i]] += share
+        before += share if node_of[i] == home and i < rank else 0
+    hand = np.empty(room[home], np.int64)
+    cdef int64_t[::1] taken = hand, surplus = np.empty(total, np.int64)
+    with nogil:
+        for i in range(total):
+            node = node_of[owners[i]]
+            if room[node] == 0:
+                surplus[spare] = batch[i]
+                spare += 1
+                continue
+            room[node] -= 1
+            if node == home:
+                taken[kept] = batch[i]
+                kept += 1
+        for node in range(home):
+            skip += room[node]
+        for i in range(room[home]):
+            taken[kept + i] = surplus[skip + i]
+    return hand[before:before + total // size + (rank < total % size)]
