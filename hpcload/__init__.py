@@ -1,0 +1,1 @@
+from hpcload.comm.world import init

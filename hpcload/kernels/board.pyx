@@ -14,7 +14,7 @@ cnp.import_array()
 
 cdef enum:
     WORDS = 5
-    NOTE = 16384  # the most bytes that ride along with a meeting
+    NOTE = 4096  # the most bytes that ride along with a meeting
     STAGE = 262144  # small enough to be in cache when the peer reads it
     PATIENCE_NS = 200000
 

@@ -1,0 +1,53 @@
+"""End the whole job when one rank cannot go on."""
+
+import contextlib
+import functools
+import os
+import signal
+import socket
+import sys
+import time
+import traceback
+from types import TracebackType
+from typing import NoReturn
+
+from hpcload.comm.mpi import MPI
+
+
+def say(text: str) -> None:
+    """Write to standard error in one piece, so that the ranks' lines do not interleave."""
+    sys.stderr.write(f"hpcload: {text}\n")
+    sys.stderr.flush()
+
+
+def abort(text: str, code: int = 1) -> NoReturn:
+    """Say why, and end every rank."""
+    try:
+        signal.alarm(15)  # in case MPI itself is stuck
+        with contextlib.suppress(OSError, ValueError):
+            sys.stdout.flush()
+        say(text)
+        time.sleep(0.3)  # launchers drop the output that they have not yet forwarded
+        if MPI.COMM_WORLD.size > 1:
+            MPI.COMM_WORLD.Abort(code)
+    finally:
+        os._exit(code)
+
+
+@functools.cache
+def abort_on_uncaught_exception() -> None:
+    """Make an uncaught exception end the job, instead of leaving the other ranks waiting."""
+    previous, pid = sys.excepthook, os.getpid()
+    rank, size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if size == 1 or os.getpid() != pid or MPI.Is_finalized():
+            previous(kind, error, trace)
+            return
+        if rank and getattr(error, "on_every_rank", False):
+            time.sleep(2)  # rank 0 tells it, unless it has caught the error
+        text = "".join(traceback.format_exception(kind, error, trace))
+        code = 130 if kind is KeyboardInterrupt else 1
+        abort(f"rank {rank} on {socket.gethostname()} failed, which ends the job:\n{text}", code)
+
+    sys.excepthook = hook

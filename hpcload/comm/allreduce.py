@@ -1,0 +1,178 @@
+"""Allreduce: check the arguments, bring the array into a plain form, and pick the algorithm."""
+
+from __future__ import annotations
+
+import functools
+import math
+import weakref
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcload.comm.call import Call
+from hpcload.comm.channel import Channel
+from hpcload.comm.hierarchy import Hierarchy
+from hpcload.comm.mpi import MAX_COUNT, MPI
+from hpcload.comm.shared import allocate_rows
+from hpcload.errors import ArgumentError, ArgumentTypeError, choice
+from hpcload.kernels.board import NOTE_BYTES
+from hpcload.kernels.combine import Op
+from hpcload.kernels.mapping import address
+from hpcload.kernels.ring import Ring
+
+ALGORITHMS = ("auto", "mpi", "ring", "hierarchical")
+_OPS = {"sum": Op.SUM, "mean": Op.SUM, "min": Op.MIN, "max": Op.MAX}
+_LATENCY_BOUND = 32768  # bytes: below this, trees beat rings between nodes
+_STAGE_BYTES = 1 << 24
+_WHAT = "world.allreduce"
+
+
+class _Plan(NamedTuple):
+    call: Call
+    op: Op
+    mean: bool
+    exact: np.dtype[Any]  # holds the values while they are reduced
+    scalar: np.dtype[Any]  # the same bytes, as the kernels take them
+    nbytes: int
+
+
+@functools.lru_cache(1024)
+def _plan(shape: tuple[int, ...], dtype: np.dtype[Any], op: str, algorithm: str) -> _Plan:
+    fold = _OPS[choice("op", op, _OPS)]
+    choice("algorithm", algorithm, ALGORITHMS)
+    if dtype.kind not in "biufc":
+        raise ArgumentTypeError(f"allreduce takes numbers, not an array of {dtype}.")
+    if op == "mean" and dtype.kind in "biu":
+        raise ArgumentTypeError(f"An array of {dtype} cannot hold a mean. Convert it to float.")
+    if dtype.kind == "c" and fold != Op.SUM:
+        raise ArgumentTypeError(f"Complex numbers have no {op}.")
+    native = np.dtype(dtype.newbyteorder("=").name)
+    exact = scalar = np.dtype(np.float32) if native == np.float16 else native
+    if dtype.kind == "c":
+        scalar = np.finfo(exact).dtype
+    elif dtype.kind == "b":
+        scalar, fold = np.dtype(np.uint8), Op.MIN if fold == Op.MIN else Op.MAX
+    call = Call(_WHAT, {"shape": shape, "dtype": native.name, "op": op, "algorithm": algorithm})
+    return _Plan(call, fold, op == "mean", exact, scalar, math.prod(shape) * exact.itemsize)
+
+
+class Reducer:
+    """The allreduce algorithms of one channel, and the shared buffers that it has handed out."""
+
+    def __init__(self, channel: Channel) -> None:
+        self.channel, self.hierarchy = channel, Hierarchy(channel)
+        self._buffers: list[tuple[int, int, int, weakref.ref[NDArray[np.uint8]]]] = []
+        self._handed = 1  # bytes so far, so that a number tells both a buffer and a place in it
+        self._stage: NDArray[np.uint8] | None = None
+
+    @functools.cached_property
+    def _ring(self) -> Ring:
+        channel = self.channel
+        tag = channel.topology.lanes
+        return Ring(channel.comm, range(channel.size), channel.rank, tag, channel.background)
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        """Return an array that the node's other ranks can reach. Collective."""
+        nbytes = math.prod(shape) * dtype.itemsize
+        rows = allocate_rows(self.channel, nbytes, "world.empty")
+        mine = rows[self.channel.topology.local_rank]
+        assert isinstance(rows.base, np.ndarray)
+        self._buffers = [each for each in self._buffers if each[3]() is not None]
+        self._buffers.append((address(mine), len(mine), self._handed, weakref.ref(rows.base)))
+        self._handed += len(mine)
+        return mine[:nbytes].view(dtype).reshape(shape)
+
+    def _find(self, flat: NDArray[Any]) -> tuple[int, NDArray[Any] | None]:
+        """Return the place of `flat` in our buffers and its twins on the node, or 0 and None."""
+        at = address(flat)
+        for start, width, number, alive in self._buffers:
+            if 0 <= at - start < width and (memory := alive()) is not None:
+                shape = self.channel.topology.local_size, len(flat)
+                rows = np.ndarray(shape, flat.dtype, memory, at - start, (width, flat.itemsize))
+                return number + at - start, rows
+        return 0, None
+
+    def allreduce(self, array: NDArray[Any], op: str, algorithm: str) -> None:
+        """Reduce `array` in place. Collective."""
+        channel = self.channel
+        try:
+            if not isinstance(array, np.ndarray):
+                raise ArgumentTypeError(
+                    f"allreduce works in place on a NumPy array, not a {type(array).__name__}."
+                )
+            call, fold, mean, exact, scalar, nbytes = _plan(array.shape, array.dtype, op, algorithm)
+            flags = array.flags
+            if not flags.writeable:
+                raise ArgumentError("allreduce works in place, but the array is read-only.")
+            direct = flags.carray and array.dtype == exact
+            plain = array if direct else np.array(array, exact, order="C")
+        except Exception as error:
+            channel.fail(_WHAT, error)
+        flat = plain if plain.ndim == 1 else np.asarray(plain).reshape(-1)
+        flat = flat if scalar is exact else flat.view(scalar)
+        divisor = channel.size if mean else 1
+        ours = algorithm == "auto" or algorithm == "hierarchical"
+        if ours and channel.on_board and nbytes <= NOTE_BYTES:
+            channel.meet(call, 0, flat)
+            channel.board.fold_notes(flat, fold, divisor)
+        else:
+            place, rows = self._find(flat) if ours else (0, None)
+            least, most = channel.meet(call, place)
+            with channel:
+                self._run(flat, rows if least == most else None, fold, divisor, algorithm)
+        if not direct:
+            array[...] = plain
+
+    def _run(
+        self, flat: NDArray[Any], rows: NDArray[Any] | None, op: Op, divisor: int, algorithm: str
+    ) -> None:
+        channel = self.channel
+        if channel.size == 1 or not len(flat):
+            return
+        if algorithm == "auto" and not channel.on_board and flat.nbytes < _LATENCY_BOUND:
+            algorithm = "mpi"
+        if algorithm == "mpi":
+            self._library(flat, op, divisor)
+        elif algorithm == "ring" or channel.topology.lanes == 1:
+            self._ring.allreduce(flat, op, divisor)
+        elif rows is not None:
+            self.hierarchy.reduce(rows, op, divisor)
+        elif channel.on_board:
+            channel.board.fold_staged(flat, op, divisor)
+        else:
+            self._staged(flat, op, divisor)
+
+    def _library(self, flat: NDArray[Any], op: Op, divisor: int) -> None:
+        comm, how = self.channel.comm, (MPI.SUM, MPI.MIN, MPI.MAX)[op]
+        for start in range(0, len(flat), MAX_COUNT):
+            part = flat[start : start + MAX_COUNT]
+            if op != Op.SUM and flat.dtype.kind == "f":
+                # MPI leaves NaN and the sign of zero to the order, which differs between ranks.
+                invalid = np.isnan(part)
+                comm.Allreduce(MPI.IN_PLACE, invalid.view(np.uint8), MPI.BOR)
+                comm.Allreduce(MPI.IN_PLACE, part, how)
+                comm.Bcast(part)
+                part[invalid] = np.nan
+            elif op != Op.SUM and flat.dtype.kind == "u":
+                # Some libraries compare unsigned integers as signed ones.
+                top = flat.dtype.type(1 << (8 * flat.itemsize - 1))
+                part ^= top
+                comm.Allreduce(MPI.IN_PLACE, part.view(f"i{flat.itemsize}"), how)
+                part ^= top
+            else:
+                comm.Allreduce(MPI.IN_PLACE, part, how)
+        if divisor > 1:
+            flat /= divisor
+
+    def _staged(self, flat: NDArray[Any], op: Op, divisor: int) -> None:
+        if self._stage is None:
+            self._stage = allocate_rows(self.channel, _STAGE_BYTES, _WHAT)
+        stage, local = self._stage.view(flat.dtype), self.channel.topology.local_rank
+        for start in range(0, len(flat), stage.shape[1]):
+            part = flat[start : start + stage.shape[1]]
+            rows = stage[:, : len(part)]
+            rows[local] = part
+            self.channel.board.sync()
+            self.hierarchy.reduce(rows, op, divisor)
+            part[:] = rows[local]

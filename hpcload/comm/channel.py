@@ -1,0 +1,209 @@
+"""A private communicator on which every collective begins with a meeting.
+
+A meeting takes the maximum of five integers over the ranks. That shows whether all make the same
+call, and whether one has failed or ended, before any data moves.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import pickle
+from collections.abc import Callable, Iterator
+from time import perf_counter
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcload import errors
+from hpcload.comm.call import Call
+from hpcload.comm.ledger import Ledger
+from hpcload.comm.mpi import MAX_COUNT, MPI
+from hpcload.comm.shared import allocate_rows
+from hpcload.comm.topology import Topology
+from hpcload.errors import HpcloadError, MismatchError
+from hpcload.kernels.board import DESK_BYTES, Board, until
+
+T = TypeVar("T")
+
+# The third word is 0, or one of these less the rank, so that the maximum picks the lowest rank.
+_FAILED, _LEAVING = 1 << 32, 1 << 33
+_LEAVE = Call("the end of the program")
+_plain_call = functools.cache(Call)
+
+
+class Channel:
+    """One thread's way to the other ranks. Collective to make.
+
+    `with channel:` marks the transfers that follow a meeting, for the watchdog and the ledger.
+    """
+
+    board: Board
+
+    def __init__(
+        self, comm: MPI.Intracomm, topology: Topology, *, background: bool = False
+    ) -> None:
+        self.comm, self.topology, self.background = comm.Dup(), topology, background
+        self.rank, self.size = topology.rank, topology.size
+        self.ledger = Ledger()
+        self.call = _plain_call("init")
+        self.meetings = 0
+        self.busy = 0
+        self.beats = 0  # signs of life in work that has no meetings
+        self.broken = ""  # why the ranks can no longer meet
+        self.on_board = False
+        self._began = 0.0
+        self._words = np.empty(5, np.int64)
+        self._request = MPI.REQUEST_NULL
+        desks = allocate_rows(self, DESK_BYTES, "init")
+        self.board = Board(desks, topology.local_rank, self.comm.Iprobe, background)
+        self.on_board = topology.num_nodes == 1
+
+    def __enter__(self) -> None:
+        self.busy += 1
+        self._began = perf_counter()
+
+    def __exit__(self, *_: object) -> None:
+        self.busy -= 1
+        self.ledger.enter("exchange", self.call.what, self._began)
+
+    def _post(self, call: Call, trouble: int, value: int, note: NDArray[Any] | None) -> None:
+        if self.broken:
+            raise HpcloadError(f"{call.what} cannot run: {self.broken}.")
+        self.call = call
+        self.meetings += 1
+        words = call.signature, -call.signature, trouble, value, -value
+        if self.on_board:
+            self.board.post(words, note)
+        else:
+            self._words[:] = words
+            self._request = self.comm.Iallreduce(MPI.IN_PLACE, self._words, MPI.MAX)
+
+    def _collect(self) -> tuple[int, ...]:
+        self.busy += 1
+        start = perf_counter()
+        try:
+            if self.on_board:
+                return self.board.collect()
+            until(self._request.Test, self.background)
+            return tuple(self._words.tolist())
+        except BaseException:
+            self.broken = f"{self.call.what} was interrupted, so the ranks are out of step"
+            raise
+        finally:
+            self.busy -= 1
+            self.ledger.enter("waiting", self.call.what, start)
+
+    def meet(self, call: Call, value: int = 0, note: NDArray[Any] | None = None) -> tuple[int, int]:
+        """Wait until all ranks make `call`. Return the least and the greatest `value`."""
+        self._post(call, 0, value, note)
+        highest, lowest, trouble, most, least = self._collect()
+        if trouble or highest != -lowest:
+            self._raise(trouble, None)
+        return -least, most
+
+    def agree(self, what: str, value: int = 0) -> tuple[int, int]:
+        """Meet for a call that has no arguments to compare."""
+        return self.meet(_plain_call(what), value)
+
+    def fail(self, what: str, error: Exception) -> NoReturn:
+        """Go to the meeting that the others expect, and make them raise `error` too."""
+        if self.broken:
+            raise error
+        self._post(_plain_call(what), _FAILED - self.rank, 0, None)
+        self._raise(self._collect()[2], error)
+
+    @contextlib.contextmanager
+    def together(self, what: str) -> Iterator[dict[str, Any]]:
+        """Run a local block, then meet. It may fill the dict with what all ranks must agree on."""
+        details: dict[str, Any] = {}
+        try:
+            yield details
+        except Exception as error:
+            self.fail(what, error)
+        self.meet(Call(what, details))
+
+    def _raise(self, trouble: int, error: Exception | None) -> NoReturn:
+        name = self.topology.name
+        if trouble > _FAILED:
+            self.broken = f"{name(_LEAVING - trouble)} has ended, or closed the world"
+            error = MismatchError(
+                f"{self.broken}, while {name(self.rank)} waits for it in {self.call.what}. "
+                "Every rank must make every collective call."
+            )
+        elif trouble:
+            with self:
+                kind, text = self.comm.bcast(self._portable(error), _FAILED - trouble)
+            error = error or kind(text)
+        else:
+            with self:
+                first = self.comm.bcast(self.call)
+                differs = self.call.signature != first.signature
+                other = self.comm.allreduce(self.rank if differs else self.size, MPI.MIN)
+                ours, theirs = first.contrast(self.comm.bcast(self.call, other))
+            error = MismatchError(
+                f"{name(0)} called {ours}, but {name(other)} called {theirs}. "
+                "Every rank must make the same collective calls, in the same order."
+            )
+        raise shared_by_all(error)
+
+    def _portable(self, error: Exception | None) -> tuple[type[HpcloadError], str]:
+        where = f"{self.topology.name(self.rank)}, in {self.call.what}"
+        if isinstance(error, HpcloadError) and type(error).__module__ == errors.__name__:
+            return type(error), f"{error} (From {where}.)"
+        return HpcloadError, f"{type(error).__name__}: {error} (From {where}.)"
+
+    def announce_leaving(self) -> None:
+        """Arrive at the last meeting, without waiting for it."""
+        self._post(_LEAVE, _LEAVING - self.rank, 0, None)
+
+    def all_left(self) -> bool:
+        """Wait for the last meeting. Return false if the others came for a collective instead."""
+        highest, lowest, *_ = self._collect()
+        return highest == -lowest
+
+    def spread_bytes(self, data: NDArray[np.uint8], root: int) -> None:
+        """Broadcast contiguous bytes in place, after a meeting."""
+        with self:
+            for start in range(0, len(data), MAX_COUNT):
+                request = self.comm.Ibcast(data[start : start + MAX_COUNT], root)
+                until(request.Test, self.background)
+
+    def share(self, what: str, make: Callable[[], T], root: int = 0) -> T:
+        """Return on every rank what `make` returns on `root`. Collective."""
+        data = b""
+        try:
+            if self.rank == root:
+                value = make()
+                data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        except Exception as error:
+            self.fail(what, error)
+        _, length = self.agree(what, len(data))
+        wire = np.frombuffer(data, np.uint8) if data else np.empty(length, np.uint8)
+        self.spread_bytes(wire, root)
+        return value if self.rank == root else pickle.loads(wire.data)
+
+    def gather(self, what: str, value: T) -> list[T]:
+        """Return every rank's value, on every rank. Collective."""
+        self.agree(what)
+        with self:
+            return self.comm.allgather(value)
+
+    def merge(self, what: str, value: T, combine: Callable[[T, T], T]) -> T:
+        """Combine the ranks' values up a tree, in rank order, and give all the result."""
+        self.agree(what)
+        with self:
+            result: T = self.comm.allreduce(value, combine)
+        return result
+
+    def free(self) -> None:
+        """Release the communicator. Collective."""
+        self.broken = "it has been closed"
+        self.comm.Free()
+
+
+def shared_by_all(error: Exception) -> Exception:
+    """Mark an error that every rank raises, so that only one need print it."""
+    error.__dict__["on_every_rank"] = True
+    return error

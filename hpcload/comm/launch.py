@@ -1,0 +1,47 @@
+"""Check that the launcher and the MPI library made one job of the processes."""
+
+import os
+
+from hpcload.comm.mpi import MPI
+from hpcload.errors import HpcloadError
+
+# The innermost launcher comes first. SLURM_NTASKS is also set for a plain `python` in a job.
+_LAUNCHERS = {
+    "OMPI_COMM_WORLD_SIZE": "Open MPI's mpiexec",
+    "PMI_SIZE": "MPICH's mpiexec",
+    "SLURM_STEP_NUM_TASKS": "srun",
+}
+
+
+def library() -> str:
+    """Return the name and version of the MPI library in use."""
+    name, version = MPI.get_vendor()
+    return f"{name} {'.'.join(map(str, version))}"
+
+
+def check_launch() -> None:
+    """Refuse to run as one of several worlds of size 1."""
+    variable = next((name for name in _LAUNCHERS if name in os.environ), None)
+    if variable is None or MPI.COMM_WORLD.size > 1 or int(os.environ[variable]) <= 1:
+        return
+    launcher, mend = _LAUNCHERS[variable], "Use the mpiexec that came with that library."
+    if os.environ.get("SLURM_STEP_NUM_TASKS") == os.environ[variable]:
+        plugin = "pmix" if MPI.get_vendor()[0] == "Open MPI" else "pmi2"
+        launcher, mend = "srun", f"Launch with `srun --mpi={plugin}`."
+    raise HpcloadError(
+        f"{launcher} started {os.environ[variable]} processes, but {library()} made each a world "
+        f"of size 1, so each would train alone. {mend}"
+    )
+
+
+def check_threads() -> None:
+    """Refuse an MPI that our threads may not call."""
+    if MPI.Is_finalized():
+        raise HpcloadError("MPI has been finalised, and cannot be started twice in one process.")
+    if not MPI.Is_initialized():
+        MPI.Init_thread(MPI.THREAD_MULTIPLE)
+    if MPI.Query_thread() != MPI.THREAD_MULTIPLE:
+        raise HpcloadError(
+            f"{library()} was started without MPI_THREAD_MULTIPLE, which the watchdog needs. "
+            "Leave mpi4py.rc.thread_level at its default, or use a build with thread support."
+        )

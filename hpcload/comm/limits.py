@@ -1,0 +1,63 @@
+"""How much memory a node's ranks may use: the tightest of the machine, cgroups and Slurm."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+_MEMBERSHIP = Path("/proc/self/cgroup")
+_MOUNT = Path("/sys/fs/cgroup")
+_VERSION_1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+_VERSION_2 = ("", "memory.max", "memory.current", "")
+
+
+class Room(NamedTuple):
+    """A memory limit, how much of it is in use, and who sets it."""
+
+    limit: int
+    used: int
+    source: str
+
+    @property
+    def free(self) -> int:
+        """Return the bytes left."""
+        return max(self.limit - self.used, 0)
+
+
+def _cgroups(below: int) -> Iterator[Room]:
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        mount, limit_file, usage_file, prefix = _VERSION_1 if controllers else _VERSION_2
+        # Slurm limits the job, a few levels above the task. A container sees only the top.
+        for level in (Path(group), *Path(group).parents):
+            folder = _MOUNT / mount / level.relative_to("/")
+            limit = (folder / limit_file).read_text() if (folder / limit_file).exists() else "max"
+            if limit.strip() == "max" or int(limit) >= below:
+                continue
+            stat = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
+            cache = sum(int(stat[f"{prefix}{age}_file"]) for age in ("active", "inactive"))
+            used = int((folder / usage_file).read_text()) - cache
+            yield Room(int(limit), used, "the cgroup's memory limit")
+
+
+def _slurm(pids: Iterable[int], shared: int) -> Iterator[Room]:
+    mebibytes = int(os.environ.get("SLURM_MEM_PER_NODE", 0)) or (
+        int(os.environ.get("SLURM_MEM_PER_CPU", 0)) * int(os.environ.get("SLURM_CPUS_ON_NODE", 0))
+    )
+    if mebibytes:
+        usage = [psutil.Process(pid).memory_info() for pid in pids if psutil.pid_exists(pid)]
+        private = sum(each.rss - each.shared for each in usage)
+        used = private + max(shared, *(each.shared for each in usage))
+        yield Room(mebibytes << 20, used, "the job's Slurm memory limit")
+
+
+def room(pids: Iterable[int], shared: int = 0) -> Room:
+    """Return the tightest limit on the processes `pids`, which share `shared` bytes."""
+    memory = psutil.virtual_memory()
+    machine = Room(memory.total, memory.total - memory.available, "the node's memory")
+    rooms = [machine, *_cgroups(memory.total), *_slurm(pids, shared)]
+    return min(rooms, key=lambda each: each.free)

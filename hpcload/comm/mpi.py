@@ -1,0 +1,20 @@
+"""mpi4py's MPI module, imported on first use, because importing it starts MPI."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+__all__ = ["MAX_COUNT", "MPI"]
+
+MAX_COUNT = 2**30  # elements a call: some libraries still count in int
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+else:
+
+    class _Deferred:
+        def __getattr__(self, name):
+            value = getattr(importlib.import_module("mpi4py.MPI"), name)
+            setattr(self, name, value)
+            return value
+
+    MPI = _Deferred()

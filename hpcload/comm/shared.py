@@ -1,0 +1,109 @@
+"""Memory that the ranks of a node share.
+
+It lives in a file with no name, so the size of /dev/shm does not limit it and SIGKILL leaves
+nothing behind.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcload.comm.limits import Room, room
+from hpcload.errors import CapacityError, size_text
+from hpcload.kernels.mapping import Mapping
+from hpcload.kernels.shards import block
+
+if TYPE_CHECKING:
+    from hpcload.comm.channel import Channel
+    from hpcload.comm.topology import Topology
+
+_SHM = "/dev/shm"
+_held: weakref.WeakKeyDictionary[Mapping, int] = weakref.WeakKeyDictionary()
+
+
+def aligned(nbytes: int, to: int = 128) -> int:
+    """Round up, so that neighbours share no cache line."""
+    return -(-nbytes // to) * to
+
+
+def node_room(topology: Topology) -> Room:
+    """Return the tightest memory limit on this node's ranks."""
+    return room(topology.pids.values(), sum(_held.values()))
+
+
+def _reopen(path: str, inode: int) -> int | None:
+    try:
+        # In a container of its own, a rank may find another process under that number.
+        return os.open(path, os.O_RDWR) if os.stat(path).st_ino == inode else None
+    except OSError:
+        return None
+
+
+@contextlib.contextmanager
+def _node_file(channel: Channel, what: str) -> Iterator[int]:
+    node, fd = channel.topology.node_comm, None
+    try:
+        for named in (False, True):
+            offer = ("", 0)
+            with channel.together(what):
+                if node.rank == 0:
+                    if named:
+                        fd, path = tempfile.mkstemp(prefix="hpcload-", dir=_SHM)
+                    else:
+                        fd = os.memfd_create("hpcload")
+                        path = f"/proc/{os.getpid()}/fd/{fd}"
+                    offer = path, os.fstat(fd).st_ino
+            offer = node.bcast(offer)
+            fd = _reopen(*offer) if node.rank else fd
+            everyone, _ = channel.agree(what, int(fd is not None))
+            if named and node.rank == 0:
+                os.unlink(offer[0])
+            if everyone and fd is not None:
+                yield fd
+                return
+            if fd is not None:
+                os.close(fd)
+                fd = None
+        raise CapacityError(f"{what}: the ranks of a node share neither /proc nor {_SHM}.")
+    finally:
+        if fd is not None:
+            os.close(fd)
+
+
+def allocate(channel: Channel, nbytes: int, what: str) -> NDArray[np.uint8]:
+    """Return `nbytes` of zeros, the same memory on every rank of this node. Collective."""
+    topology = channel.topology
+    needs = f"{what} needs {size_text(nbytes)} on {topology.host(topology.rank)}"
+    with channel.together(what):
+        if topology.local_rank == 0 and nbytes > (left := node_room(topology)).free:
+            raise CapacityError(f"{needs}, but {left.source} leaves {size_text(left.free)} free.")
+    length = aligned(max(nbytes, 1), 4096)
+    with _node_file(channel, what) as fd, channel.together(what):
+        volume = os.fstatvfs(fd)
+        free = volume.f_bavail * volume.f_frsize
+        try:
+            os.ftruncate(fd, length)
+            mapping = Mapping(fd, length)
+            # Each rank claims its part now, near its own cores: a later fault would be SIGBUS.
+            start, stop = block(length, topology.local_size, topology.local_rank)
+            mapping.use_huge_pages(start, stop)
+            os.posix_fallocate(fd, start, max(stop - start, 1))
+        except OSError as error:
+            where = f" {_SHM} has {size_text(free)} free; enlarge it." if volume.f_blocks else ""
+            raise CapacityError(f"{needs}, which failed: {error.strerror}.{where}") from error
+    _held[mapping] = length
+    return np.frombuffer(mapping, np.uint8, nbytes)
+
+
+def allocate_rows(channel: Channel, nbytes: int, what: str) -> NDArray[np.uint8]:
+    """Return a row of at least `nbytes` for each rank of this node. Collective."""
+    rows, width = channel.topology.local_size, aligned(nbytes)
+    return allocate(channel, rows * width, what).reshape(rows, width)
