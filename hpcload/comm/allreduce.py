@@ -81,7 +81,7 @@ class Reducer:
         self._buffers = [each for each in self._buffers if each[3]() is not None]
         self._buffers.append((address(mine), len(mine), self._handed, weakref.ref(rows.base)))
         self._handed += len(mine)
-        return mine[:nbytes].view(dtype).reshape(shape)
+        return np.ndarray(shape, dtype, mine)
 
     def _find(self, flat: NDArray[Any]) -> tuple[int, NDArray[Any] | None]:
         """Return the place of `flat` in our buffers and its twins on the node, or 0 and None."""

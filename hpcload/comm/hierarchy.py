@@ -26,19 +26,19 @@ class Hierarchy:
             for lane in range(topology.local_rank, topology.lanes, topology.local_size)
         }
 
-    def slices(self, count: int) -> list[tuple[slice, Ring | None]]:
-        """Return this rank's parts of `count` elements, each with its ring if there are nodes."""
+    def slices(self, count: int) -> list[tuple[int, slice, Ring | None]]:
+        """Return this rank's lanes, each with its part of `count` elements and its ring, if any."""
         grains, lanes, parts = -(-count // _GRAIN), self._channel.topology.lanes, []
         for lane, ring in self._lanes.items():
             start, stop = block(grains, lanes, lane)
             if start < stop:
-                parts.append((slice(start * _GRAIN, min(stop * _GRAIN, count)), ring))
+                parts.append((lane, slice(start * _GRAIN, min(stop * _GRAIN, count)), ring))
         return parts
 
     def reduce(self, rows: NDArray[Any], op: Op, divisor: int) -> None:
         """Reduce the node's buffers, one a row, in place. All must be written beforehand."""
         local = self._channel.topology.local_rank
-        for part, ring in self.slices(rows.shape[1]):
+        for _, part, ring in self.slices(rows.shape[1]):
             theirs = rows[:, part]
             if ring is None:
                 combine(theirs, theirs, op, divisor)

@@ -1,6 +1,11 @@
-"""Check that the launcher and the MPI library made one job of the processes."""
+"""What the launcher and the MPI library made of the processes."""
 
+import contextlib
+import functools
 import os
+import sys
+
+import psutil
 
 from hpcload.comm.mpi import MPI
 from hpcload.errors import HpcloadError
@@ -32,6 +37,20 @@ def check_launch() -> None:
         f"{launcher} started {os.environ[variable]} processes, but {library()} made each a world "
         f"of size 1, so each would train alone. {mend}"
     )
+
+
+@functools.cache
+def on_terminal() -> bool:
+    """Tell whether this rank's errors reach a terminal, though a launcher may pipe them there."""
+    if sys.stderr.isatty():
+        return True
+    with contextlib.suppress(psutil.Error, OSError):
+        for parent in psutil.Process().parents()[:3]:
+            if parent.name().startswith(("mpiexec", "mpirun", "prterun")):
+                piped = os.readlink("/proc/self/fd/2").startswith("pipe:")
+                target = os.readlink(f"/proc/{parent.pid}/fd/2")
+                return piped and target.startswith(("/dev/pts/", "/dev/tty"))
+    return False
 
 
 def check_threads() -> None:

@@ -9,11 +9,13 @@ class Ledger:
     def __init__(self) -> None:
         self.seconds = dict.fromkeys(("data", "exchange", "waiting", "saving"), 0.0)
         self.spans: list[tuple[str, str, float, float]] | None = None
+        self.samples = 0  # that loaders have delivered, to all ranks
         self._until = 0.0
 
-    def enter(self, kind: str, name: str, start: float) -> None:
-        """Book the time from `start` to now, less any that an inner span has booked."""
+    def enter(self, kind: str, name: str, start: float) -> float:
+        """Book the time from `start` to now, less what an inner span has booked. Return it."""
         start, self._until = max(start, self._until), perf_counter()
         self.seconds[kind] += self._until - start
         if self.spans is not None:
             self.spans.append((kind, name, start, self._until))
+        return self._until - start

@@ -11,7 +11,7 @@ import os
 import tempfile
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -100,7 +100,7 @@ def allocate(channel: Channel, nbytes: int, what: str) -> NDArray[np.uint8]:
             where = f" {_SHM} has {size_text(free)} free; enlarge it." if volume.f_blocks else ""
             raise CapacityError(f"{needs}, which failed: {error.strerror}.{where}") from error
     _held[mapping] = length
-    return np.frombuffer(mapping, np.uint8, nbytes)
+    return np.frombuffer(cast(bytearray, mapping), np.uint8, nbytes)
 
 
 def allocate_rows(channel: Channel, nbytes: int, what: str) -> NDArray[np.uint8]:

@@ -48,6 +48,12 @@ class World:
         self._watchdog = Watchdog(self._channel, timeout)
         self._closers: list[Callable[[], None]] = []  # collective; run once all ranks have left
         self._exit_code = 1
+        # What loaders, gradients and runs need to know of each other.
+        self._reseed: Callable[[int], None] | None = None
+        self._micro_batches = 0
+        self._conditions: dict[str, str] = {}  # on which reproducible results depend
+        self._open_windows: set[int] = set()  # optimizers that are between two updates
+        self._began = time.monotonic()
         _open.append(self)
 
     def __repr__(self) -> str:

@@ -8,7 +8,7 @@ def gather(
     rows: NDArray[np.int64],
     out: NDArray[Any],
     tables: tuple[NDArray[np.float64], NDArray[np.float32]] | None = None,
-) -> None: ...
+) -> NDArray[Any]: ...
 def copy_spans(
     source: NDArray[np.uint8],
     starts: NDArray[np.int64],

@@ -126,7 +126,7 @@ cdef void _normalize_any(Job job, char kind, int itemsize) noexcept nogil:
 
 
 def gather(cnp.ndarray source, cnp.ndarray rows, cnp.ndarray out, tuple tables=None):
-    """Write `source[rows]` to `out`. All are contiguous, and `rows` holds valid int64.
+    """Write `source[rows]` to `out` and return that. All are contiguous; `rows` is valid int64.
 
     `tables` holds one (2, period) array of means and scales, as float64 and as float32. With it,
     `out` is float32 and the table repeats along each row.
@@ -143,12 +143,13 @@ def gather(cnp.ndarray source, cnp.ndarray rows, cnp.ndarray out, tuple tables=N
     if tables is None:
         with nogil:
             _copy(job)
-        return
+        return out
     job.table = <double *>cnp.PyArray_DATA(tables[0])
     job.narrow = <float *>cnp.PyArray_DATA(tables[1])
     job.period = cnp.PyArray_DIM(tables[0], 1)
     with nogil:
         _normalize_any(job, kind, itemsize)
+    return out
 
 
 def copy_spans(

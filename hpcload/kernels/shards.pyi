@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -9,7 +9,9 @@ _Indices = NDArray[np.int64]
 KINDS: tuple[str, ...]
 
 def block(n: int, parts: int, part: int) -> tuple[int, int]: ...
-def deal(batch: _Indices, owners: _Indices, node_of: NDArray[np.int32], rank: int) -> _Indices: ...
+def deal(
+    pieces: Iterable[tuple[_Indices, _Indices]], total: int, node_of: NDArray[np.int32], rank: int
+) -> _Indices: ...
 
 class Shards:
     n: int

@@ -91,34 +91,38 @@ cdef class Shards:
         return ranks, places
 
 
-def deal(const int64_t[::1] batch, const int64_t[::1] owners, const int32_t[::1] node_of, int rank):
-    """Return the share of `batch` for `rank`, each node taking first the samples that it holds.
+def deal(pieces, int64_t total, const int32_t[::1] node_of, int rank):
+    """Return the share of a batch for `rank`, each node taking first the samples that it holds.
 
-    Shares have the lengths of balanced blocks. What a node holds beyond its ranks' shares fills
-    the nodes that hold too few, in node order.
+    `pieces` yields the `total` samples in order, as arrays of indices and of their owners. Shares
+    have the lengths of balanced blocks. What a node holds beyond its ranks' shares fills the nodes
+    that hold too few, in node order.
     """
-    cdef int64_t total = batch.shape[0], size = node_of.shape[0], home = node_of[rank]
-    cdef int64_t i, node, share, before = 0, kept = 0, spare = 0, skip = 0
+    cdef int64_t size = node_of.shape[0], home = node_of[rank]
+    cdef int64_t i, node, share, spare, before = 0, kept = 0, skip = 0
     cdef int64_t[::1] room = np.zeros(size, np.int64)
     for i in range(size):
         share = total // size + (i < total % size)
         room[node_of[i]] += share
         before += share if node_of[i] == home and i < rank else 0
-    hand = np.empty(room[home], np.int64)
-    cdef int64_t[::1] taken = hand, surplus = np.empty(total, np.int64)
-    with nogil:
-        for i in range(total):
-            node = node_of[owners[i]]
-            if room[node] == 0:
-                surplus[spare] = batch[i]
-                spare += 1
-                continue
-            room[node] -= 1
-            if node == home:
-                taken[kept] = batch[i]
-                kept += 1
-        for node in range(home):
-            skip += room[node]
-        for i in range(room[home]):
-            taken[kept + i] = surplus[skip + i]
+    hand, surplus = np.empty(room[home], np.int64), [np.empty(0, np.int64)]
+    cdef int64_t[::1] taken = hand, batch
+    cdef const int64_t[::1] owners
+    for indices, owners in pieces:
+        batch, spare = indices.copy(), 0
+        with nogil:
+            for i in range(batch.shape[0]):
+                node = node_of[owners[i]]
+                if room[node] == 0:
+                    batch[spare] = batch[i]
+                    spare += 1
+                    continue
+                room[node] -= 1
+                if node == home:
+                    taken[kept] = batch[i]
+                    kept += 1
+        surplus.append(batch.base[:spare].copy())
+    for node in range(home):
+        skip += room[node]
+    hand[kept:] = np.concatenate(surplus)[skip:skip + room[home]]
     return hand[before:before + total // size + (rank < total % size)]

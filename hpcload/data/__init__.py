@@ -1,0 +1,1 @@
+"""From files to batches: the order of samples, the store, and the loader."""

@@ -1,0 +1,127 @@
+"""Join samples into a batch of the same structure, and walk such structures."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcload.data.ragged import Ragged, join_rows
+from hpcload.errors import ArgumentTypeError, DataError
+
+
+def check_dataset(data: Any) -> int:
+    """Return the length of a data set, or refuse what is none."""
+    if (
+        isinstance(data, dict | str)
+        or not hasattr(data, "__len__")
+        or not hasattr(data, "__getitem__")
+    ):
+        raise ArgumentTypeError(
+            f"The data must be a Store or have __len__ and __getitem__ by number, which a "
+            f"{type(data).__name__} has not. Store.from_arrays and Store.open take dicts."
+        )
+    return len(data)
+
+
+def failure(index: int, error: BaseException) -> DataError:
+    """Return the error for a sample that could not be made."""
+    return DataError(f"sample {index} failed: {type(error).__name__}: {error}")
+
+
+@contextlib.contextmanager
+def blame(index: int) -> Iterator[None]:
+    """Name the sample in any error, even one that would end an epoch or a thread quietly."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        raise failure(index, error) from error
+
+
+def as_row(value: Any) -> NDArray[Any]:
+    """Return a value as an array; text and bytes become uint8, text as UTF-8."""
+    if isinstance(value, str | bytes):
+        return np.frombuffer(value.encode() if isinstance(value, str) else value, np.uint8)
+    return np.asarray(value)
+
+
+def like(sample: Any, parts: Sequence[Any]) -> Any:
+    """Return `parts` as the same kind of tuple as `sample`."""
+    return type(sample)(*parts) if hasattr(sample, "_fields") else tuple(parts)
+
+
+def _layout(sample: Any) -> object:
+    if isinstance(sample, Mapping):
+        return set(sample)
+    is_record = isinstance(sample, list) and any(
+        hasattr(each, "shape") and each.shape for each in sample
+    )
+    return len(sample) if isinstance(sample, tuple) or is_record else None
+
+
+def collate(samples: Sequence[Any], indices: Sequence[int], ragged: Any = ()) -> Any:
+    """Stack numbers and arrays, within dicts and tuples. Anything else becomes a list.
+
+    `ragged` names the keys whose rows may differ in length.
+    """
+    first, layout = samples[0], _layout(samples[0])
+    for index, sample in zip(indices, samples, strict=True):
+        if _layout(sample) != layout:
+            raise DataError(f"sample {index} has other fields than sample {indices[0]}.")
+    if isinstance(first, Mapping):
+        columns = {key: [sample[key] for sample in samples] for key in first}
+        return {
+            key: join_rows([np.asarray(row) for row in rows])
+            if key in ragged and np.ndim(rows[0])
+            else collate(rows, indices)
+            for key, rows in columns.items()
+        }
+    if layout is not None:
+        return like(first, [collate(part, indices) for part in zip(*samples, strict=True)])
+    if isinstance(first, str | bytes) or np.asarray(first).dtype.hasobject:
+        return list(samples)
+    rows = [np.asarray(sample) for sample in samples]
+    for index, row in zip(indices, rows, strict=True):
+        if row.shape != rows[0].shape or (row.dtype.kind in "OUS") != (rows[0].dtype.kind in "US"):
+            raise DataError(
+                f"sample {index} has {row.dtype} of shape {row.shape} where sample {indices[0]} "
+                f"has {rows[0].dtype} of shape {rows[0].shape}. For rows of different lengths "
+                "use Store.from_dataset, or give the loader a collate function."
+            )
+    return np.array(rows)
+
+
+def map_leaves(convert: Callable[[Any], Any], batch: Any) -> Any:
+    """Return the batch with `convert` applied to all that its dicts and tuples hold."""
+    if isinstance(batch, Mapping):
+        return {key: map_leaves(convert, value) for key, value in batch.items()}
+    if isinstance(batch, tuple):
+        return like(batch, [map_leaves(convert, value) for value in batch])
+    return convert(batch)
+
+
+def leaves(batch: Any) -> list[Any]:
+    """Return all that the dicts and tuples of a batch hold."""
+    found: list[Any] = []
+    map_leaves(found.append, batch)
+    return found
+
+
+def rows(batch: Any, start: int, stop: int) -> Any:
+    """Return views of some rows of a batch. What has no rows is passed on whole."""
+    return map_leaves(lambda part: part[start:stop] if has_rows(part) else part, batch)
+
+
+def has_rows(part: Any) -> bool:
+    """Tell whether a part of a batch has a row for each sample."""
+    return isinstance(part, list | Ragged) or getattr(part, "ndim", 0) > 0
+
+
+def nbytes(batch: Any) -> int:
+    """Return the size of the arrays in a batch."""
+    if isinstance(batch, Ragged):
+        return int(batch.values.nbytes + batch.offsets.nbytes)
+    if isinstance(batch, Mapping | tuple | list):
+        return sum(map(nbytes, batch.values() if isinstance(batch, Mapping) else batch))
+    return int(getattr(batch, "nbytes", 0))

@@ -1,0 +1,93 @@
+"""One pass over a loader."""
+
+from __future__ import annotations
+
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, Self
+
+from hpcload.data.builder import Work
+from hpcload.data.collate import nbytes
+from hpcload.data.workers import Workers
+from hpcload.errors import HpcloadError
+
+if TYPE_CHECKING:
+    from hpcload.data.loader import Loader
+
+
+class Pass:
+    """Delivers an epoch's batches. No generator, so that it outlives an error or a time-out."""
+
+    workers: Workers | None = None
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader, self._cursor = loader, (cursor := loader._cursor)
+        self._seed, self._number, self._restores = cursor.seed, cursor.epoch, cursor.restores
+        self._position = cursor.position = cursor.start
+        self._closed = self._finished = self._measured = False
+        self._plan()
+
+    def _plan(self) -> None:
+        loader, seed, number = self._loader, self._seed, self._number
+        self._stop_workers()
+        self._batching, self._measured = loader._batching, False
+        self._epoch = epoch = loader._schedule.epoch(self._cursor, self._batching, self._position)
+        if loader._stats.workers:
+            builder, device = loader._builder, loader._device
+
+            # The threads must not refer to the pass, or dropping it would not stop them.
+            def begin(position: int) -> Work:
+                work = builder.begin(epoch, position, seed, number)
+                return work._replace(finish=lambda: device.send(work.finish())) if device else work
+
+            positions = iter(range(self._position, epoch.end, epoch.stride))
+            self.workers = Workers(begin, positions, loader._prefetch, loader._stats)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        loader, cursor, position = self._loader, self._cursor, self._position
+        if self._finished:
+            raise StopIteration
+        if self._closed or self._restores != cursor.restores:
+            raise HpcloadError("The loader was closed or restored during this pass. Begin another.")
+        if self._batching is not loader._batching and cursor.epoch == self._number:
+            self._plan()
+        epoch, stats, device = self._epoch, loader._stats, loader._device
+        if position >= epoch.end:
+            self._finished = True
+            self._stop_workers()
+            cursor.finish(self._number)
+            raise StopIteration
+        began = perf_counter()
+        if self.workers is None:
+            batch = loader._builder.build(epoch, position, self._seed, self._number)
+            if not self._measured:
+                stats.peak_buffer_bytes = max(stats.peak_buffer_bytes, nbytes(batch))
+                self._measured = loader._even_batches
+            batch = device.send(batch) if device else batch
+        else:
+            batch = self.workers.next(loader._timeout)
+        if device:
+            device.receive(batch)
+        self._position = reached = min(position + epoch.stride, epoch.end)
+        if cursor.epoch == self._number:
+            cursor.position = reached
+        loader._latest = epoch, position, self._number
+        loader._ledger.samples += epoch.samples(position, reached)
+        stats.batches += 1
+        stats.wait_seconds += loader._ledger.enter("data", "loader", began)
+        return batch
+
+    def _stop_workers(self) -> None:
+        if self.workers is not None:
+            self.workers.close()
+            self.workers = None
+
+    def close(self) -> None:
+        """Stop the threads, and refuse to go on."""
+        self._closed = True
+        self._stop_workers()
+
+    def __del__(self) -> None:
+        self._stop_workers()

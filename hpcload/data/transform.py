@@ -1,0 +1,58 @@
+"""The user's transforms, and their random numbers, which depend on (seed, epoch, sample) alone."""
+
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from hpcload.data.form import Indices, Name
+from hpcload.errors import ArgumentTypeError
+from hpcload.kernels.draws import KeyedBits, keys
+
+Chain = tuple[Callable[..., Any], ...]
+
+
+class _Draws(threading.local):
+    def __init__(self) -> None:
+        bits = KeyedBits()
+        self.key, self.rng = bits.key, np.random.Generator(bits)
+
+
+draws = _Draws()
+
+
+def keys_for(seed: int, epoch: int, field: Name | None, indices: Indices) -> NDArray[np.uint64]:
+    """Return the key of each sample's random numbers for one field, or for the whole sample."""
+    return keys(seed, epoch, xxhash.xxh32_intdigest(repr(field).encode()), indices)
+
+
+def apply(chain: Chain, key: np.uint64, value: Any) -> Any:
+    """Run a chain of transforms on one value."""
+    draws.key[0] = key
+    for transform in chain:
+        value = transform(value, draws.rng)
+    return value
+
+
+def is_compiled(chain: Chain) -> bool:
+    """Tell whether all of a chain is Numba's, without importing Numba."""
+    return all(hasattr(transform, "nopython_signatures") for transform in chain)
+
+
+def chains(transform: Any) -> dict[Name | None, Chain]:
+    """Check the loader's `transform` argument. The key None stands for the whole sample."""
+    if transform is None:
+        return {}
+    found = {}
+    for name, given in transform.items() if isinstance(transform, Mapping) else [(None, transform)]:
+        chain = tuple(given) if isinstance(given, list | tuple) else (given,)
+        if not all(map(callable, chain)):
+            raise ArgumentTypeError(
+                f"A transform is a function of (value, rng), or a list of them, not {given!r}."
+            )
+        if chain:
+            found[name] = chain
+    return found
