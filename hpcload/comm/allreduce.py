@@ -67,7 +67,8 @@ class Reducer:
         self._stage: NDArray[np.uint8] | None = None
 
     @functools.cached_property
-    def _ring(self) -> Ring:
+    def ring(self) -> Ring:
+        """The ring of all ranks."""
         channel = self.channel
         tag = channel.topology.lanes
         return Ring(channel.comm, range(channel.size), channel.rank, tag, channel.background)
@@ -135,7 +136,7 @@ class Reducer:
         if algorithm == "mpi":
             self._library(flat, op, divisor)
         elif algorithm == "ring" or channel.topology.lanes == 1:
-            self._ring.allreduce(flat, op, divisor)
+            self.ring.allreduce(flat, op, divisor)
         elif rows is not None:
             self.hierarchy.reduce(rows, op, divisor)
         elif channel.on_board:

@@ -1,5 +1,7 @@
 """Where a rank's time goes."""
 
+import contextlib
+from collections.abc import Iterator
 from time import perf_counter
 
 
@@ -19,3 +21,14 @@ class Ledger:
         if self.spans is not None:
             self.spans.append((kind, name, start, self._until))
         return self._until - start
+
+    @contextlib.contextmanager
+    def booking(self, kind: str, name: str) -> Iterator[None]:
+        """Book a whole block as `kind`, whatever happens within it."""
+        start, seconds, spans = perf_counter(), dict(self.seconds), self.spans
+        self.spans = None
+        try:
+            yield
+        finally:
+            self.seconds, self.spans, self._until = seconds, spans, start
+            self.enter(kind, name, start)

@@ -1,0 +1,53 @@
+"""A thread that makes collective calls while the main thread computes."""
+
+import queue
+import threading
+from collections.abc import Callable
+
+from hpcload.comm.world import World
+
+
+class Background:
+    """Runs tasks in order, with a `channel` of its own. Collective to make.
+
+    Every rank must submit the same tasks. The thread is a daemon, unlike an executor's, so that a
+    rank which ends early still reaches the meeting at which the others learn of it.
+    """
+
+    def __init__(self, world: World, name: str) -> None:
+        self._world, self.channel = world, world._side_channel()
+        self._tasks: queue.Queue[Callable[[], None] | None] = queue.Queue()
+        self.error: Exception | None = None
+        self._thread = threading.Thread(target=self._run, name=f"hpcload-{name}", daemon=True)
+        self._thread.start()
+        world._closers.append(self.close)
+
+    def _run(self) -> None:
+        while task := self._tasks.get():
+            try:
+                if self.error is None:
+                    task()
+            except Exception as error:
+                self.error = error
+            del task  # it may hold a whole checkpoint
+            self._tasks.task_done()
+
+    def submit(self, task: Callable[[], None]) -> None:
+        """Queue a task. After one has failed, the rest are dropped until `join`."""
+        self._tasks.put(task)
+
+    def join(self) -> None:
+        """Wait for the tasks so far, and raise the first error among them."""
+        self._tasks.join()
+        error, self.error = self.error, None
+        if error is not None:
+            raise error
+
+    def close(self) -> None:
+        """Finish the tasks and stop the thread. Collective."""
+        if self.close in self._world._closers:
+            self._world._closers.remove(self.close)
+        if self._thread.is_alive():
+            self._tasks.put(None)
+            self._thread.join()
+            self.channel.free()

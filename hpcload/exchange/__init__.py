@@ -1,0 +1,1 @@
+"""Keep the ranks' models equal: gradients, replicas, servers, federated means and streams."""

@@ -1,0 +1,97 @@
+"""Treat NumPy arrays and PyTorch tensors alike, without importing PyTorch."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from hpcload.errors import ArgumentError, ArgumentTypeError
+
+
+def is_tensor(value: Any) -> bool:
+    """Tell whether `value` is a PyTorch tensor."""
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def is_array(value: Any) -> bool:
+    """Tell whether `value` is an array or a tensor."""
+    return isinstance(value, np.ndarray) or is_tensor(value)
+
+
+def named(arrays: Any, *, writable: bool = False) -> dict[Any, Any]:
+    """Return a dict of arrays or tensors in an order that all ranks share, or refuse it."""
+    if not isinstance(arrays, Mapping):
+        raise ArgumentTypeError(f"Give a dict of arrays by name, not a {type(arrays).__name__}.")
+    for name, value in arrays.items():
+        if not is_array(value) or (isinstance(value, np.ndarray) and value.dtype.hasobject):
+            kind = "an array of objects" if is_array(value) else f"a {type(value).__name__}"
+            raise ArgumentTypeError(f"{name!r} must be an array of numbers, not {kind}.")
+        if writable and isinstance(value, np.ndarray) and not value.flags.writeable:
+            raise ArgumentError(f"{name!r} is changed in place, but it is read-only.")
+    return {name: arrays[name] for name in sorted(arrays, key=repr)}
+
+
+def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield all that nested dicts, lists and objects with a `state_dict` hold, by path."""
+    if hasattr(value, "state_dict"):
+        value = value.state_dict()
+    if isinstance(value, Mapping):
+        for key in sorted(value, key=repr):
+            yield from leaves(value[key], f"{path}/{key}" if path else str(key))
+    elif isinstance(value, list | tuple):
+        for place, each in enumerate(value):
+            yield from leaves(each, f"{path}/{place}")
+    else:
+        yield path, value
+
+
+def dtype_name(value: Any) -> str:
+    """Return the name that NumPy and PyTorch share for the dtype of `value`."""
+    return str(value.dtype).removeprefix("torch.") if is_tensor(value) else str(value.dtype.name)
+
+
+def describe(value: Any) -> str:
+    """Return the dtype and shape of `value`, for messages and comparisons."""
+    return f"{dtype_name(value)} of shape {tuple(value.shape)}"
+
+
+def numbers(value: Any) -> NDArray[Any]:
+    """Return the values in host memory: a view if may be, and float32 for types NumPy lacks."""
+    if not is_tensor(value):
+        return np.asarray(value)
+    tensor = value.detach()
+    if tensor.is_floating_point() and tensor.itemsize < 4:
+        tensor = tensor.float()
+    return np.asarray(tensor.numpy(force=True))
+
+
+def bits(value: Any) -> NDArray[np.uint8]:
+    """Return the bytes of `value` in C order: a view if it is contiguous and in host memory."""
+    if is_tensor(value):
+        flat = value.detach().cpu().resolve_conj().contiguous().as_strided((value.numel(),), (1,))
+        return np.asarray(flat.view(sys.modules["torch"].uint8).numpy())
+    return np.ascontiguousarray(value, value.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
+
+
+def empty_like(value: Any) -> Any:
+    """Return a contiguous array or tensor in host memory, of which `bits` is a view."""
+    if is_tensor(value):
+        return sys.modules["torch"].empty(value.shape, dtype=value.dtype, device="cpu")
+    return np.empty(value.shape, value.dtype.newbyteorder("="))
+
+
+def assign(target: Any, source: Any) -> None:
+    """Copy values into an array or tensor."""
+    if is_tensor(target):
+        target.detach().copy_(sys.modules["torch"].as_tensor(source))
+    else:
+        target[...] = numbers(source)
+
+
+def digest(value: Any) -> int:
+    """Hash the dtype, the shape and every bit of an array or tensor."""
+    seed = xxhash.xxh3_64_intdigest(describe(value).encode())
+    return xxhash.xxh3_64_intdigest(bits(value).data, seed)

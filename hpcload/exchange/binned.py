@@ -1,0 +1,105 @@
+"""The reproducible mode: sums of whole-number digits, which no order or grouping changes."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcload.comm.shared import allocate_rows
+from hpcload.comm.world import World
+from hpcload.errors import ArgumentError
+from hpcload.exchange.conditions import Conditions
+from hpcload.exchange.sums import Options, Sums
+from hpcload.exchange.weighted import norm_of
+from hpcload.kernels.accumulate import spread
+from hpcload.kernels.bins import MAX_TERMS, align, deposit, withdraw
+
+_ONE = np.ones(1)
+
+
+class _Bins:
+    """The sums of `length` elements, and room for their mean, with a row for each local rank."""
+
+    def __init__(self, world: World, what: str, length: int, dtype: np.dtype[Any]) -> None:
+        self._reducer, channel = world._reducer, world._channel
+        self._local, depth = world.local_rank, 2 if dtype.itemsize == 4 else 3
+        self._all_levels = allocate_rows(channel, length, what)[:, :length]
+        digits = allocate_rows(channel, 8 * depth * length, what).view(np.float64)
+        self._all_digits = digits[:, : depth * length].reshape(len(digits), depth, length)
+        self._means = allocate_rows(channel, length * dtype.itemsize, what).view(dtype)[:, :length]
+        self.levels, self.digits = self._all_levels[self._local], self._all_digits[self._local]
+        self.mean = self._means[self._local]
+        self._parts = [part for _, part, _ in self._reducer.hierarchy.slices(length)]
+
+    def read_all(self) -> float:
+        """Return the first sum of a node, as each of its ranks can for itself."""
+        withdraw(self._all_levels, self._all_digits, 1.0, self.mean[None])
+        return float(self.mean[0])
+
+    def reduce_in_node(self, factor: float) -> None:
+        """Write this rank's slice of the mean to every rank of the node."""
+        for part in self._parts:
+            levels, digits = self._all_levels[:, part], self._all_digits[:, :, part]
+            withdraw(levels, digits, factor, self._means[:, part])
+
+    def reduce_by(self, algorithm: str, factor: float) -> None:
+        """Find the whole mean through allreduce. Collective."""
+        highest = self.levels.copy()
+        self._reducer.allreduce(highest, "max", algorithm)
+        align(self.levels, self.digits, highest)
+        self._reducer.allreduce(self.digits, "sum", algorithm)
+        withdraw(highest[None], self.digits[None], factor, self.mean[None])
+
+
+class BinnedSums(Sums):
+    """The weights are summed in the same way as the gradients."""
+
+    def __init__(
+        self, world: World, what: str, forms: Mapping[Any, tuple[int, Any]], options: Options
+    ) -> None:
+        super().__init__(world, what, forms, options)
+        self._conditions = Conditions(world)
+        self._total = _Bins(world, what, 1, np.dtype(np.float64))
+        self._bins = {dtype: _Bins(world, what, n, dtype) for dtype, n in self.lengths.items()}
+        parts = [(self._bins[slot.dtype], slice(slot.start, slot.stop)) for slot in self.slots]
+        self._sums = [(bins.levels[part], bins.digits[:, part]) for bins, part in parts]
+        self.results = [bins.mean[part] for bins, part in parts]
+
+    def begin(self, weight: float) -> None:
+        if self.adds >= (most := MAX_TERMS // self._channel.size):
+            raise ArgumentError(f"A reproducible step takes {most:,} adds a rank at most.")
+        deposit(self._total.levels, self._total.digits, _ONE, weight, self.adds == 0)
+        super().begin(weight)
+        self._factor = weight
+
+    def _put(self, k: int, values: NDArray[Any], scale: float) -> bool:
+        return deposit(*self._sums[k], values, self._factor * scale, not self._have[k])
+
+    def _prepare(self) -> None:
+        self._conditions.check_adds(self.adds)
+        if not all(self._have):
+            for (levels, digits), have in zip(self._sums, self._have, strict=True):
+                if not have:
+                    levels[:], digits[:] = 0, 0
+        if not self.adds:
+            self._total.levels[:], self._total.digits[:] = 0, 0
+
+    def _exchange(self, early: bool, spoilt: bool) -> float:
+        algorithm = self.options.algorithm
+        if self._channel.on_board and algorithm in ("auto", "hierarchical"):
+            factor = 1 / self._total.read_all()
+            for bins in self._bins.values():
+                bins.reduce_in_node(factor)
+            self._channel.board.sync()
+        else:
+            self._total.reduce_by(algorithm, 1.0)
+            for bins in self._bins.values():
+                bins.reduce_by(algorithm, 1 / float(self._total.mean[0]))
+        # Each rank takes the whole norm: slices would tie its rounding to the rank count.
+        norm = math.hypot(*(norm_of(bins.mean) for bins in self._bins.values()))
+        if (factor := self.options.clip(norm)) != 1:
+            for bins in self._bins.values():
+                spread(bins.mean, factor, bins.mean[None])
+        return norm

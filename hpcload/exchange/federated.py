@@ -1,0 +1,91 @@
+"""The mean of the ranks' models."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcload.comm.channel import shared_by_all
+from hpcload.comm.world import World, channel_of
+from hpcload.errors import ArgumentError, ArgumentTypeError, NonFiniteError, amount
+from hpcload.exchange.arrays import assign, describe, named, numbers
+
+Arrays = TypeVar("Arrays", bound=Mapping[Any, Any])
+
+_WHAT = "federated_average"
+_AT_ONCE = 1 << 21  # elements: small arrays travel together
+
+
+def federated_average(world: World, arrays: Arrays, *, weight: float = 1.0) -> Arrays:
+    """Replace each array by its weighted mean over the ranks, and return `arrays`. Collective.
+
+    `arrays` may be a PyTorch state dict. Integer arrays take the maximum instead. A rank with
+    weight 0 adds nothing and still gets the result.
+    """
+    with channel_of(world).together(_WHAT) as details:
+        weight = amount("weight", weight, zero=True)
+        given = named(arrays, writable=True)
+        details.update({repr(name): describe(value) for name, value in given.items()})
+        values = {name: numbers(value) for name, value in given.items()}
+        infinite = sum(_check(name, array, weight) for name, array in values.items())
+    total = world.allreduce(np.array(weight))
+    if not total:
+        raise shared_by_all(ArgumentError(f"{_WHAT} needs a weight above 0 on some rank."))
+    _check_infinities(world, infinite if weight else None)
+    means: dict[Any, NDArray[Any]] = {}
+    for group in _groups(values):
+        means |= _reduce(world, group, weight / float(total))
+    # Only now, since tied arrays share their memory.
+    for name, mean in means.items():
+        assign(given[name], mean)
+    return arrays
+
+
+def _check(name: Any, array: NDArray[Any], weight: float) -> int:
+    """Refuse what has no mean, and count the infinities."""
+    if array.dtype.kind not in "biufc":
+        raise ArgumentTypeError(f"{name!r} is {array.dtype}, which has no mean.")
+    if not weight or np.isfinite(array).all():
+        return 0
+    if np.isnan(array).any():
+        raise NonFiniteError(f"{name!r} holds NaN. Pass weight=0 to sit this round out.")
+    return int(np.isinf(array).sum())
+
+
+def _check_infinities(world: World, count: int | None) -> None:
+    # A mask may hold infinity on every rank. More on one rank means that it has diverged.
+    channel = world._channel
+    if channel.agree(_WHAT, count or 0)[1]:
+        least, _ = channel.agree(_WHAT, 2**62 if count is None else count)
+        with channel.together(_WHAT):
+            if (count or 0) > least:
+                raise NonFiniteError("The arrays hold infinities that other ranks' do not.")
+
+
+def _groups(values: dict[Any, NDArray[Any]]) -> list[dict[Any, NDArray[Any]]]:
+    groups: list[dict[Any, NDArray[Any]]] = []
+    last, size = None, 0
+    for name in sorted(values, key=lambda name: values[name].dtype.name):
+        array = values[name]
+        if array.dtype.name != last or size > _AT_ONCE:
+            groups.append({})
+            last, size = array.dtype.name, 0
+        groups[-1][name] = array
+        size += array.size
+    return groups
+
+
+def _reduce(world: World, group: dict[Any, NDArray[Any]], share: float) -> dict[Any, NDArray[Any]]:
+    flat = np.concatenate([array.reshape(-1) for array in group.values()])
+    dtype = flat.dtype
+    if dtype.kind in "fc":
+        # In float64, so that arrays which are equal on all ranks, such as frozen ones, stay so.
+        flat = flat.astype(np.result_type(dtype, np.float64), copy=False)
+        flat = world.allreduce(flat * share if share else np.zeros_like(flat)).astype(dtype)
+    else:
+        if not share:
+            flat[:] = 0 if dtype.kind == "b" else np.iinfo(dtype).min
+        world.allreduce(flat, "max")
+    parts = np.split(flat, np.cumsum([array.size for array in group.values()])[:-1])
+    return {k: part.reshape(group[k].shape) for k, part in zip(group, parts, strict=True)}

@@ -1,0 +1,191 @@
+"""One rank's part in a stream: take each chunk from the rank before, check it, and pass it on."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from hpcload.comm.channel import Channel
+from hpcload.comm.mpi import MPI
+from hpcload.errors import DataError, DeadlineError
+from hpcload.exchange.arrays import bits, is_tensor
+from hpcload.kernels.board import until
+
+
+@dataclass(frozen=True)
+class StreamProgress:
+    """How far a stream has come on this rank. `name` is the tensor in hand."""
+
+    name: Any
+    chunks: int
+    total_chunks: int
+    bytes: int
+    total_bytes: int
+
+    @property
+    def percent(self) -> float:
+        """The share of the bytes that are through, from 0 to 100."""
+        return 100 * self.bytes / self.total_bytes if self.total_bytes else 100.0
+
+
+class _Chunk(NamedTuple):
+    name: Any
+    data: NDArray[np.uint8]
+    last: bool  # of its tensor
+    seal: NDArray[np.uint64]  # the checksum, and 0 once the stream has been given up
+
+
+def _checksum(data: NDArray[np.uint8]) -> int:
+    return xxhash.xxh3_64_intdigest(data.data)
+
+
+class Relay:
+    """After a failure the remaining chunks go empty, so that no message is left unmatched."""
+
+    def __init__(
+        self,
+        channel: Channel,
+        chain: list[int],
+        arrays: dict[Any, Any],
+        chunk_bytes: int,
+        window: int,
+        ends: float,
+    ) -> None:
+        self._channel, self._comm, self._chain = channel, channel.comm, chain
+        self._arrays, self._chunk_bytes = arrays, chunk_bytes
+        self._window, self._ends = window, ends
+        self._place = chain.index(channel.rank)
+        # Above the tags of the rings.
+        self._data_tag, self._verdict_tag = channel.topology.lanes + 1, channel.topology.lanes + 2
+        self._error: Exception | None = None
+        self._given_up, self._verdicts = False, 0
+        self._sends: deque[tuple[_Chunk, list[MPI.Request]]] = deque()
+
+    def _step(self, array: Any) -> int:
+        size = int(array.itemsize)
+        return max(self._chunk_bytes // max(size, 1), 1) * max(size, 1)
+
+    def _count(self, array: Any) -> int:
+        return max(-(-int(array.nbytes) // self._step(array)), 1)
+
+    def _chunks(self) -> Iterator[_Chunk]:
+        for name, array in self._arrays.items():
+            step, count = self._step(array), self._count(array)
+            scattered = not is_tensor(array) and not array.flags.c_contiguous
+            whole = bits(array) if is_tensor(array) else None
+            if whole is None and not scattered:
+                whole = np.asarray(array).reshape(-1).view(np.uint8)
+            for k in range(count):
+                if whole is None:
+                    items = step // array.itemsize
+                    data = array.flat[k * items : (k + 1) * items].view(np.uint8)
+                else:
+                    data = whole[k * step : (k + 1) * step]
+                yield _Chunk(name, data, k == count - 1, np.zeros(2, np.uint64))
+
+    def _sealed(self) -> Iterator[_Chunk]:
+        for chunk in self._chunks():
+            self._hear_verdicts(wait=False)
+            if not self._given_up:
+                chunk.seal[:] = _checksum(chunk.data), 1
+            yield chunk
+
+    def _received(self) -> Iterator[_Chunk]:
+        source, chunks = self._chain[self._place - 1], self._chunks()
+        asked: deque[tuple[_Chunk, list[MPI.Request]]] = deque()
+        while True:
+            while len(asked) < self._window and (chunk := next(chunks, None)):
+                parts = chunk.seal, chunk.data
+                asked.append((chunk, [self._comm.Irecv(p, source, self._data_tag) for p in parts]))
+            if not asked:
+                return
+            chunk = self._finish(asked)
+            self._given_up |= not chunk.seal[1]
+            if not self._given_up and _checksum(chunk.data) != int(chunk.seal[0]):
+                self._fail(DataError(f"A chunk of {chunk.name!r} came with a bad checksum."))
+            yield chunk
+
+    def _finish(self, queue: deque[tuple[_Chunk, list[MPI.Request]]]) -> _Chunk:
+        chunk, requests = queue.popleft()
+        with self._channel:
+            until(lambda: MPI.Request.Testall(requests))
+        self._channel.beats += 1
+        self._check_time(chunk)
+        return chunk
+
+    def _check_time(self, chunk: _Chunk) -> None:
+        if time.monotonic() > self._ends:
+            self._fail(DeadlineError(f"The stream missed its deadline, within {chunk.name!r}."))
+
+    def _pass_on(self, chunk: _Chunk) -> None:
+        if len(self._sends) >= self._window:
+            self._finish(self._sends)
+        if self._given_up:
+            chunk.seal[1] = 0
+        # A synchronous send ends only once the receiver has room, which is the back-pressure.
+        parts = chunk.seal, chunk.data[: 0 if self._given_up else None]
+        target = self._chain[self._place + 1]
+        self._sends.append((chunk, [self._comm.Issend(p, target, self._data_tag) for p in parts]))
+
+    def _fail(self, error: Exception) -> None:
+        if not self._given_up:
+            self._error, self._given_up = error, True
+            self._tell_root()
+
+    def _tell_root(self) -> None:
+        if self._place and not self._verdicts:
+            self._verdicts = 1
+            self._verdict = self._comm.isend(self._given_up, self._chain[0], self._verdict_tag)
+
+    def _hear_verdicts(self, wait: bool) -> None:
+        def heard() -> bool:
+            while self._verdicts < len(self._chain) - 1 and (
+                message := self._comm.improbe(tag=self._verdict_tag)
+            ):
+                self._given_up |= message.recv()
+                self._verdicts += 1
+            return not wait or self._verdicts == len(self._chain) - 1
+
+        until(heard)
+
+    def run(
+        self,
+        on_tensor: Callable[[Any, Any], object] | None,
+        progress: Callable[[StreamProgress], object] | None,
+    ) -> None:
+        """Move all the chunks, then raise this rank's failure, if it had one."""
+        arrays, done = self._arrays, 0
+        count, total = (
+            sum(map(self._count, arrays.values())),
+            sum(a.nbytes for a in arrays.values()),
+        )
+        for number, chunk in enumerate(self._received() if self._place else self._sealed(), 1):
+            if self._place + 1 < len(self._chain):
+                self._pass_on(chunk)
+            done += len(chunk.data)
+            try:
+                if progress and not self._given_up:
+                    progress(StreamProgress(chunk.name, number, count, done, total))
+                if on_tensor and chunk.last and self._place and not self._given_up:
+                    while self._sends:  # the callback may change the array
+                        self._finish(self._sends)
+                    on_tensor(chunk.name, arrays[chunk.name])
+            except Exception as error:
+                self._fail(error)
+        while self._sends:
+            self._finish(self._sends)
+        self._tell_root()
+        with self._channel:
+            if self._place:
+                until(self._verdict.Test)
+            else:
+                self._hear_verdicts(wait=True)
+        if self._error is not None:
+            raise self._error

@@ -1,0 +1,307 @@
+"""The parameter server as the training code sees it."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcload.comm.call import Call
+from hpcload.comm.mpi import MPI
+from hpcload.comm.progress import Progress
+from hpcload.comm.world import World, channel_of
+from hpcload.errors import ArgumentError, HpcloadError, NonFiniteError, amount, integer
+from hpcload.exchange.arrays import describe, named
+from hpcload.exchange.forms import Forms
+from hpcload.exchange.replicas import copy_from
+from hpcload.exchange.server.book import Book, ServerStats
+from hpcload.exchange.server.serving import Serving
+from hpcload.exchange.server.wire import PULLED, PUSHED, REPLY, REQUEST, post
+from hpcload.kernels.accumulate import accumulate
+from hpcload.kernels.board import until
+
+Arrays = dict[Any, NDArray[Any]]
+
+_WHAT = "ParameterServer"
+_WAITING = Call(f"a request to the {_WHAT}")
+_IN_FLIGHT = 8  # pushes a rank; each holds a copy of its gradients
+_STATE_VERSION = 1
+
+
+class Version(int):
+    """The highest version of a pull. It also remembers each name's own, in `names`."""
+
+    names: dict[Any, int]
+
+
+class Push:
+    """A push in flight. `wait()` tells whether it was accepted."""
+
+    def __init__(self, server: ParameterServer, sends: list[MPI.Request]) -> None:
+        self._server, self._sends = server, sends
+        self._accepted: bool | None = None
+
+    def wait(self) -> bool:
+        """Return whether the push was accepted, once the server has said."""
+        with self._server._lock:
+            while self._accepted is None:
+                self._server._land()
+            return self._accepted
+
+
+class ParameterServer:
+    """Rank 0's `params`, spread by size over `servers` ranks that train too. Collective to make.
+
+    A push is applied at once, as an SGD step at `lr`. With a `quorum`, pushes gather for each name
+    and their weighted mean is applied when that many have come, or `deadline` seconds after the
+    first. A push more than `max_staleness` versions behind is refused.
+    """
+
+    def __init__(
+        self,
+        world: World,
+        params: Mapping[Any, NDArray[Any]],
+        *,
+        lr: float,
+        servers: int = 1,
+        max_staleness: int | None = None,
+        quorum: int = 1,
+        deadline: float | None = None,
+    ) -> None:
+        self._world, self._channel = world, (channel := channel_of(world))
+        with channel.together(_WHAT) as details:
+            self._forms = Forms(params)
+            details["lr"] = lr = amount("lr", lr, zero=True)
+            details["servers"] = servers = integer("servers", servers, 1, world.size)
+            details["quorum"] = quorum = integer("quorum", quorum, 1)
+            if max_staleness is not None:
+                details["max_staleness"] = max_staleness = integer("max_staleness", max_staleness)
+            if deadline is not None:
+                details["deadline"] = deadline = amount("deadline", deadline)
+                if quorum == 1:
+                    raise ArgumentError("A deadline ends rounds, which need a quorum above 1.")
+            details.update({repr(name): describe(array) for name, array in named(params).items()})
+        self._dtypes = {name: array.dtype for name, array in params.items()}
+        held = _spread({name: params[name].size for name in self._forms.shapes}, servers)
+        # Evenly over the ranks, and so over the nodes.
+        self._held = {k * world.size // servers: names for k, names in enumerate(held)}
+        zeros = dict.fromkeys(params, 0)
+        self._book = Book(
+            ServerStats(held, zeros, quorum, dict(zeros)), lr, max_staleness, deadline
+        )
+        self._lock, self._flying = threading.RLock(), deque[Push]()
+        self._rounds = dict(zeros)  # that this rank last pushed to
+        self._final: dict[str, Any] | None = None
+        self._comm = channel.comm.Dup()
+        self._progress = None if world.rank in self._held else Progress(channel.comm)
+        self._serve(params, {})
+        world._closers.append(self.close)
+
+    def _serve(self, params: Mapping[Any, Any], sums: Mapping[Any, Any]) -> None:
+        copies = {
+            k: np.array(params[k], dtype, order="C") for k, dtype in self._forms.dtypes.items()
+        }
+        copy_from(self._channel, _WHAT, copies, 0)
+        self._serving = None
+        if (mine := self._held.get(self._world.rank)) is not None:
+            share = {name: copies[name] for name in mine}
+            self._serving = Serving(self._comm, list(self._held), share, self._book)
+            self._serving.sums = {k: np.array(sums[k], np.float64) for k in mine if k in sums}
+        self._channel.agree(_WHAT)
+
+    def _stop(self, what: str) -> None:
+        self._settle()
+        self._channel.agree(what)
+        if self._world.rank == 0:
+            self._ask("stop")
+        if self._serving is not None:
+            self._serving.join()
+
+    def _await(self, done: Callable[[], object]) -> None:
+        self._channel.call = _WAITING
+        with self._channel:
+            until(done)
+        self._channel.beats += 1  # ranks that have finished keep waiting while others work
+
+    def _reply(self) -> Any:
+        self._await(functools.partial(self._comm.Iprobe, 0, REPLY))
+        return self._comm.recv(None, 0, REPLY)
+
+    def _request(self, *request: Any) -> MPI.Request:
+        if self._final is not None:
+            raise HpcloadError("The parameter server has been closed.")
+        return self._comm.isend(request, 0, REQUEST)
+
+    def _land(self) -> None:
+        push, rounds = self._flying.popleft(), self._reply()
+        self._await(functools.partial(MPI.Request.Testall, push._sends))
+        push._accepted, push._sends = rounds is not None, []
+        self._rounds.update(rounds or {})
+
+    def _settle(self) -> None:
+        """Wait for this rank's pushes in flight."""
+        with self._lock:
+            while self._flying:
+                self._land()
+
+    def _ask(self, *request: Any) -> Any:
+        with self._lock:
+            sent = self._request(*request)
+            self._settle()
+            reply = self._reply()
+            sent.Wait()
+            return reply
+
+    def _receive(self, *groups: Arrays) -> None:
+        arrivals = []
+        for rank, names in self._held.items():
+            parts = [group[name] for group in groups for name in names if name in group]
+            arrivals += post(self._comm.Irecv, parts, rank, PULLED)
+        self._await(functools.partial(MPI.Request.Testall, arrivals))
+
+    def _empty(self, names: Iterable[Any], dtype: Any = None) -> Arrays:
+        forms = self._forms
+        return {name: np.empty(forms.shapes[name], dtype or forms.dtypes[name]) for name in names}
+
+    def _names(self, names: Any) -> list[Any]:
+        chosen = (
+            self._forms.shapes if names is None else [names] if isinstance(names, str) else names
+        )
+        if not (known := self._forms.known(list(chosen))):
+            raise ArgumentError("names is empty. Leave it out to mean all.")
+        return known
+
+    def pull(self, names: Iterable[Any] | None = None) -> tuple[Arrays, int]:
+        """Return copies of all parameters or of `names`, and the version to push with.
+
+        After `close`, it returns the final parameters.
+        """
+        chosen = self._names(names)
+        if self._final is not None:
+            params = {name: self._final["params"][name].copy() for name in chosen}
+            versions = {name: self._book.stats.versions[name] for name in chosen}
+        else:
+            with self._lock:
+                versions = self._ask("pull", chosen)
+                self._receive(params := self._empty(chosen))
+        version = Version(max(versions.values()))
+        version.names = versions
+        dtypes = self._dtypes.items()
+        return {k: params[k].astype(t, copy=False) for k, t in dtypes if k in params}, version
+
+    def push(self, grads: Mapping[Any, Any], version: int, *, weight: float = 1.0) -> bool:
+        """Send gradients of some or all names. Return false if they were refused as stale.
+
+        `weight` counts within a quorum's round. Weight 0 sends nothing.
+        """
+        return self.start_push(grads, version, weight=weight).wait()
+
+    def start_push(self, grads: Mapping[Any, Any], version: int, *, weight: float = 1.0) -> Push:
+        """Begin a `push` and return at once. The arrays are copied, so they may be reused."""
+        weight, number = amount("weight", weight, zero=True), integer("version", version)
+        given = self._forms.check(grads, whole=False)
+        bases = {name: getattr(version, "names", {}).get(name, number) for name in given}
+        push, copies = Push(self, []), self._empty(given)
+        if not weight:
+            push._accepted = True
+            return push
+        for name, values in given.items():
+            plain = np.ascontiguousarray(values, copies[name].dtype)
+            if not accumulate(copies[name], plain, 0, 1):
+                raise NonFiniteError(f"The gradient of {name!r} holds NaN or infinity.")
+        with self._lock:
+            if len(self._flying) >= _IN_FLIGHT:
+                self._land()
+            push._sends.append(self._request("push", bases, weight))
+            for rank, names in self._held.items():
+                parts = [copies[name] for name in names if name in copies]
+                push._sends += post(self._comm.Isend, parts, rank, PUSHED)
+            self._flying.append(push)
+        return push
+
+    def ready(self, name: Any) -> bool:
+        """Tell whether the round that this rank last pushed `name` to has been applied."""
+        self._forms.known([name])
+        return bool(self.stats().versions[name] > self._rounds[name])
+
+    def apply(self, names: Iterable[Any] | None = None) -> list[Any]:
+        """Apply the open rounds of all names or of `names` now. Return the names that had one."""
+        return list(self._ask("apply", self._names(names)))
+
+    @property
+    def lr(self) -> float:
+        """The learning rate. Any rank may set it, for all."""
+        return self._book.lr if self._final else float(self._ask("lr", None))
+
+    @lr.setter
+    def lr(self, lr: float) -> None:
+        self._ask("lr", amount("lr", lr, zero=True))
+
+    def stats(self) -> ServerStats:
+        """Return the servers' counts."""
+        stats: ServerStats = copy.deepcopy(self._book.stats) if self._final else self._ask("stats")
+        return stats
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the parameters, versions and open rounds, all as of one moment."""
+        if self._final is not None:
+            return copy.deepcopy(self._final)
+        with self._lock:
+            book = self._ask("state")
+            params, sums = self._empty(self._dtypes), self._empty(book["weights"], np.float64)
+            self._receive(params, sums)
+        return {"version": _STATE_VERSION, "params": params, "sums": sums, **book}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go back to rank 0's `state`, on any number of ranks and servers. Collective."""
+        what = "server.load_state_dict"
+        state = self._channel.share(what, lambda: dict(state))
+        with self._channel.together(what):
+            if state.get("version") != _STATE_VERSION:
+                raise ArgumentError(f"This is no server state of version {_STATE_VERSION}.")
+            self._forms.check(state["params"], whole=True)
+        self._stop(what)
+        self._book.restore(dict(state), time.monotonic())
+        self._rounds = dict(self._book.stats.versions)
+        self._serve(state["params"], state["sums"])
+
+    def close(self) -> None:
+        """Serve until every rank has come here, apply the open rounds, and stop. Collective."""
+        if self._final is not None:
+            return
+        what = "server.close"
+        self._settle()
+        self._channel.agree(what)
+        self.apply()
+        final = self.state_dict()
+        self._stop(what)
+        self._final = final
+        self._book.restore(final, 0.0)
+        if self._progress is not None:
+            self._progress.close()
+        self._comm.Free()
+        if self.close in self._world._closers:
+            self._world._closers.remove(self.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        if error is None:  # else it may be this rank's alone; the world closes what is left
+            self.close()
+
+
+def _spread(sizes: dict[Any, int], servers: int) -> list[list[Any]]:
+    """Give each name, largest first, to the server that holds least."""
+    loads, owner = [0] * servers, {}
+    for name in sorted(sizes, key=lambda name: -sizes[name]):
+        owner[name] = least = loads.index(min(loads))
+        loads[least] += sizes[name]
+    return [[name for name in sizes if owner[name] == k] for k in range(servers)]

@@ -1,0 +1,134 @@
+"""The thread that holds a server's share of the parameters.
+
+The first server puts all requests in one order and hands it to the others. So a push is applied
+on all servers or on none, and a pull sees them all at the same point.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+import time
+import traceback
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcload.comm.abort import abort
+from hpcload.comm.mpi import MPI
+from hpcload.comm.progress import probe
+from hpcload.exchange.server.book import Book
+from hpcload.exchange.server.wire import PULLED, PUSHED, REPLY, REQUEST, post
+from hpcload.kernels.accumulate import accumulate
+from hpcload.kernels.board import until
+
+
+class Serving:
+    """`ranks` are the servers, and the first of them keeps the `book`."""
+
+    def __init__(
+        self, comm: MPI.Intracomm, ranks: list[int], params: dict[Any, NDArray[Any]], book: Book
+    ) -> None:
+        self._comm, self._ranks, self.book = comm, ranks, book
+        self.params = params
+        self.sums: dict[Any, NDArray[np.float64]] = {}  # of the open rounds
+        self._inbox = {name: np.empty_like(array) for name, array in params.items()}
+        self._sends: list[MPI.Request] = []
+        self._probe, self._running = probe(comm, REQUEST), True
+        self._thread = threading.Thread(target=self._run, name="hpcload-server", daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        first, status = self._comm.rank == self._ranks[0], MPI.Status()
+        try:
+            while self._running:
+                patience = self.book.next_due() - time.monotonic() if first else 1.0
+                found = self._probe.wait(min(patience, 1.0))
+                if first:
+                    self._close_rounds(self.book.due(time.monotonic()))
+                if found:
+                    kind, *arguments = self._comm.recv(None, MPI.ANY_SOURCE, REQUEST, status)
+                    if first:
+                        reply = getattr(self, f"_on_{kind}")(status.source, *arguments)
+                        self._sends.append(self._comm.isend(reply, status.source, REPLY))
+                    else:
+                        getattr(self, f"_do_{kind}")(*arguments)
+                if self._sends and MPI.Request.Testsome(self._sends):
+                    self._sends = list(filter(None, self._sends))
+            until(functools.partial(MPI.Request.Testall, self._sends), True)
+        except BaseException:
+            abort(f"the parameter server on rank {self._comm.rank}:\n{traceback.format_exc()}")
+
+    def _order(self, kind: str, *arguments: Any) -> None:
+        for rank in self._ranks[1:]:
+            self._sends.append(self._comm.isend((kind, *arguments), rank, REQUEST))
+        getattr(self, f"_do_{kind}")(*arguments)
+
+    def _close_rounds(self, names: list[Any]) -> list[Any]:
+        if steps := self.book.close_rounds(names):
+            self._order("step", steps)
+        return list(steps)
+
+    # What the first server does with a client's request.
+
+    def _on_push(self, client: int, bases: dict[Any, int], weight: float) -> dict[Any, int] | None:
+        book, now = self.book, time.monotonic()
+        accepted = book.push(bases, weight, now)
+        rounds = {name: book.stats.versions[name] for name in bases}
+        steps = book.close_rounds(book.due(now)) if accepted else {}
+        self._order("push", client, list(bases), weight if accepted else 0.0, steps)
+        return rounds if accepted else None
+
+    def _on_pull(self, client: int, names: list[Any]) -> dict[Any, int]:
+        self._order("send", client, names)
+        return {name: self.book.stats.versions[name] for name in names}
+
+    def _on_state(self, client: int) -> dict[str, Any]:
+        self._order("send", client, None)
+        return self.book.state()
+
+    def _on_apply(self, client: int, names: list[Any]) -> list[Any]:
+        return self._close_rounds(names)
+
+    def _on_stats(self, client: int) -> Any:
+        return self.book.stats
+
+    def _on_lr(self, client: int, lr: float | None) -> float:
+        self.book.lr = self.book.lr if lr is None else lr
+        return self.book.lr
+
+    def _on_stop(self, client: int) -> None:
+        self._order("stop")
+
+    # What every server does, in the first one's order.
+
+    def _do_push(self, client: int, names: list[Any], weight: float, steps: dict[Any, Any]) -> None:
+        grads = {name: self._inbox[name] for name in names if name in self.params}
+        arrivals = post(self._comm.Irecv, grads.values(), client, PUSHED)
+        until(functools.partial(MPI.Request.Testall, arrivals), True)
+        for name, grad in grads.items() if weight else ():
+            if name in steps and name not in self.sums:  # a round of one needs no sum
+                accumulate(self.params[name], grad, 1, -steps[name] * weight)
+            else:
+                total = self.sums.setdefault(name, np.zeros(grad.shape))
+                total += np.multiply(grad, weight, dtype=np.float64)
+        self._do_step(steps)
+
+    def _do_step(self, steps: dict[Any, float]) -> None:
+        for name in steps.keys() & self.sums.keys():
+            self.params[name] -= steps[name] * self.sums.pop(name)
+
+    def _do_send(self, client: int, names: list[Any] | None) -> None:
+        # Copies, so that a slow client holds up no one.
+        arrays = [self.params[k].copy() for k in names or self.params if k in self.params]
+        if names is None:
+            arrays += [self.sums[name].copy() for name in self.params if name in self.sums]
+        self._sends += post(self._comm.Isend, arrays, client, PULLED)
+
+    def _do_stop(self) -> None:
+        self._running = False
+
+    def join(self) -> None:
+        """Wait for the thread, once a client has asked the servers to stop."""
+        self._thread.join()

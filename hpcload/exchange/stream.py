@@ -1,0 +1,114 @@
+"""Send named tensors down a chain of ranks, in checksummed chunks."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from hpcload.comm.mpi import MAX_COUNT
+from hpcload.comm.shared import node_room
+from hpcload.comm.world import World, channel_of
+from hpcload.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    CapacityError,
+    amount,
+    integer,
+    real,
+    size_text,
+)
+from hpcload.exchange.arrays import dtype_name, is_tensor, named
+from hpcload.exchange.relay import Relay, StreamProgress
+from hpcload.extras import require
+
+_WHAT = "stream"
+
+
+class _Entry(NamedTuple):
+    name: Any
+    shape: tuple[int, ...]
+    dtype: Any  # NumPy's, or the name of PyTorch's
+    nbytes: int
+
+    def empty(self) -> Any:
+        if not isinstance(self.dtype, str):
+            return np.empty(self.shape, self.dtype)
+        torch = require("torch", "torch")
+        return torch.empty(self.shape, dtype=getattr(torch, self.dtype), device="cpu")
+
+
+def _contents(arrays: Any, priority: Mapping[Any, float] | None) -> list[_Entry]:
+    named(arrays)
+    ranking = {name: real("A priority", value) for name, value in (priority or {}).items()}
+    if unknown := ranking.keys() - arrays.keys():
+        raise ArgumentError(f"priority names {unknown.pop()!r}, which is not among the arrays.")
+    return [
+        _Entry(name, tuple(a.shape), dtype_name(a) if is_tensor(a) else a.dtype, a.nbytes)
+        for name, a in sorted(arrays.items(), key=lambda item: -ranking.get(item[0], 0))
+    ]
+
+
+def stream(
+    world: World,
+    arrays: Mapping[Any, Any] | None,
+    *,
+    root: int = 0,
+    to: Iterable[int] | None = None,
+    priority: Mapping[Any, float] | None = None,
+    on_tensor: Callable[[Any, Any], object] | None = None,
+    progress: Callable[[StreamProgress], object] | bool = False,
+    deadline: float | None = None,
+    chunk_bytes: int = 1 << 20,
+    window: int = 8,
+) -> dict[Any, Any] | None:
+    """Send the arrays or tensors of `root`, where the others pass None. Collective.
+
+    Return them on the root and on the ranks `to`, by default all, and None on the rest.
+
+    - `priority` maps names to numbers, and the highest go first. The root's counts.
+    - `on_tensor(name, array)` runs on a receiver as each lands.
+    - `progress` is a function of a `StreamProgress`, or True for a bar.
+    - `deadline` bounds the seconds from this call to the last chunk.
+    - At most `window` chunks of `chunk_bytes` are in flight between two ranks.
+    """
+    channel, began = channel_of(world), time.monotonic()
+    with channel.together(_WHAT) as details:
+        details["root"] = root = integer("root", root, 0, world.size - 1)
+        chosen = range(world.size) if to is None else to
+        ranks = {integer("A rank in `to`", rank, 0, world.size - 1) for rank in chosen} - {root}
+        details["to"] = sorted(ranks)
+        details["chunk_bytes"] = chunk_bytes = integer("chunk_bytes", chunk_bytes, 1, MAX_COUNT)
+        window = integer("window", window, 1, 1024)
+        ends = began + (math.inf if deadline is None else amount("deadline", deadline))
+        if not callable(progress) and not isinstance(progress, bool):
+            raise ArgumentTypeError(f"progress must be a function or a bool, not {progress!r}.")
+    contents = channel.share(_WHAT, lambda: _contents(arrays, priority), root)
+    total, node_of = sum(entry.nbytes for entry in contents), channel.topology.node_of
+    held: dict[Any, Any] | None = None
+    with channel.together(_WHAT):
+        if world.rank in ranks:
+            need = total * sum(node_of[rank] == world.node for rank in ranks)
+            if need > (room := node_room(channel.topology)).free:
+                raise CapacityError(
+                    f"The receivers of a node need {size_text(need)}, but {room.source} leaves "
+                    f"{size_text(room.free)} free."
+                )
+            held = {entry.name: entry.empty() for entry in contents}
+        elif world.rank == root and arrays is not None:
+            held = {entry.name: arrays[entry.name] for entry in contents}
+    # Node by node, so that the data crosses into each node once.
+    chain = [root, *sorted(ranks, key=lambda r: (node_of[r] != node_of[root], node_of[r], r))]
+    with channel.together(_WHAT), contextlib.ExitStack() as stack:
+        if held is not None and ranks:
+            if progress is True and world.rank == root:
+                bar = stack.enter_context(tqdm(desc=_WHAT, total=total, unit="B", unit_scale=True))
+                progress = lambda done: bar.update(done.bytes - bar.n)  # noqa: E731
+            report = progress if callable(progress) else None
+            Relay(channel, chain, held, chunk_bytes, window, ends).run(on_tensor, report)
+    return held

@@ -1,0 +1,152 @@
+"""What both ways of summing gradients share: the layout, the meeting, and its rare outcomes."""
+
+import abc
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcload.comm.allreduce import ALGORITHMS
+from hpcload.comm.call import Call
+from hpcload.comm.channel import shared_by_all
+from hpcload.comm.world import World
+from hpcload.errors import ArgumentError, NonFiniteError, amount, choice
+
+_EARLY, _UNUSUAL = 1, 2
+
+
+class Options(NamedTuple):
+    """How gradients are reduced; the same on every rank."""
+
+    max_norm: float | None
+    algorithm: str
+    reproducible: bool
+    compression: str | None
+    nonfinite: str
+
+    def checked(self) -> "Options":
+        """Return the options in plain form, or refuse them."""
+        choice("algorithm", self.algorithm, ALGORITHMS)
+        choice("nonfinite", self.nonfinite, ("raise", "skip"))
+        choice("compression", self.compression, (None, "bfloat16"))
+        if self.compression and (self.reproducible or self.algorithm == "mpi"):
+            other = "reproducible=True" if self.reproducible else 'algorithm="mpi"'
+            raise ArgumentError(f"compression rounds partial sums in our ring, so not {other}.")
+        max_norm = None if self.max_norm is None else amount("max_norm", self.max_norm)
+        return self._replace(max_norm=max_norm, reproducible=bool(self.reproducible))
+
+    def clip(self, norm: float) -> float:
+        """Return the factor that brings `norm` within `max_norm`."""
+        return 1.0 if self.max_norm is None or norm <= self.max_norm else self.max_norm / norm
+
+
+class Slot(NamedTuple):
+    """Where one array lies in the flat buffer of its dtype, which is float32 or float64."""
+
+    dtype: np.dtype[Any]
+    start: int
+    stop: int
+
+
+class Sums(abc.ABC):
+    """Weighted sums of flat arrays, given as name -> (length, dtype). Collective to make.
+
+    An add is `begin`, then `put` for any of the arrays. After `reduce`, `results` hold the mean
+    until the next `put`, and `used` says which arrays any rank had.
+    """
+
+    results: list[NDArray[Any]]
+
+    def __init__(
+        self, world: World, what: str, forms: Mapping[Any, tuple[int, Any]], options: Options
+    ) -> None:
+        self._world, self._channel, self.options = world, world._channel, options
+        self._names = list(forms)
+        self.call = Call(what, {"arrays": dict(forms), **options._asdict()})
+        self.lengths: dict[np.dtype[Any], int] = {}
+        self.slots: list[Slot] = []
+        for length, kind in forms.values():
+            start = self.lengths.get(dtype := np.dtype(kind), 0)
+            self.lengths[dtype] = start + length
+            self.slots.append(Slot(dtype, start, start + length))
+        self.norm: float | None = None
+        self.skipped = 0
+        self.used = self._all = [True] * len(forms)
+        self.early = self.spoilt = False  # an exchange has begun; the sums changed after that
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget the adds so far."""
+        self.weight, self.adds = 0.0, 0
+        self._have = [False] * len(self.slots)
+        self._not_finite: int | None = None
+
+    @property
+    def finite(self) -> bool:
+        """Whether this rank's adds so far are free of NaN and infinity."""
+        return self._not_finite is None
+
+    def begin(self, weight: float) -> None:
+        """Start an add of `weight`, which is above 0."""
+        self.weight += weight
+        self.adds += 1
+
+    def put(self, k: int, values: NDArray[Any], scale: float = 1.0) -> None:
+        """Add `scale` times array `k`, given contiguous and in its slot's dtype."""
+        if not self._put(k, values, scale) and self._not_finite is None:
+            self._not_finite = k
+        self._have[k] = True
+
+    @abc.abstractmethod
+    def _put(self, k: int, values: NDArray[Any], scale: float) -> bool:
+        """Add an array, and return whether the sum is finite."""
+
+    @abc.abstractmethod
+    def _prepare(self) -> None:
+        """Make this rank's sums ready for the others to read."""
+
+    @abc.abstractmethod
+    def _exchange(self, early: bool, spoilt: bool) -> float:
+        """Fill `results` and return their norm before clipping. Collective."""
+
+    def _abandon(self, early: bool) -> None:  # noqa: B027 - only an early exchange leaves work
+        """Give up this step. Collective."""
+
+    def reduce(self, *, skip: bool = False) -> bool:
+        """Take the clipped mean. Return false if there is none; `skip` forces that. Collective."""
+        channel, have = self._channel, self._have
+        self._prepare()
+        unusual = skip or self.spoilt or not self.finite or not all(have)
+        _, state = channel.meet(self.call, _UNUSUAL if unusual else _EARLY * self.early)
+        early, spoilt, self.used, culprit = state == _EARLY, False, self._all, 0
+        if state == _UNUSUAL:
+            bad = self._not_finite
+            mine = 0 if bad is None else (channel.size - channel.rank) * len(have) + bad
+            facts = np.array([mine, skip, self.early, self.spoilt, *have], np.int64)
+            self._world._reducer.allreduce(facts, "max", "auto")
+            culprit, skip, early, spoilt, *self.used = facts.tolist()
+        try:
+            if culprit or skip or not any(self.used):
+                self.norm = None
+                self._abandon(early)
+                if culprit and not skip and self.options.nonfinite == "raise":
+                    raise self._blame(culprit)
+                self.skipped += bool(culprit or skip)
+                return False
+            with channel:
+                self.norm = self._exchange(early, spoilt)
+            return True
+        finally:
+            self.early = self.spoilt = False
+            self.clear()
+
+    def _blame(self, culprit: int) -> Exception:
+        back, k = divmod(culprit, len(self.slots))
+        where = self._channel.topology.name(self._channel.size - back)
+        return shared_by_all(
+            NonFiniteError(
+                f"The gradient of {self._names[k]!r} holds NaN or infinity on {where}. Lower the "
+                'learning rate, check that rank\'s data, or pass nonfinite="skip".'
+            )
+        )
