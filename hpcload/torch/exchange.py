@@ -1,0 +1,96 @@
+"""Collect a model's gradients into the sums, and hand their mean back."""
+
+import functools
+from typing import Any
+
+import torch
+
+from hpcload.comm.world import World
+from hpcload.exchange.binned import BinnedSums
+from hpcload.exchange.overlap import OverlappedSums
+from hpcload.exchange.sums import Options, Sums
+from hpcload.exchange.weighted import WeightedSums
+from hpcload.torch.staging import Staging, WideSum
+
+
+class Exchange:
+    """The gradients of a fixed set of parameters. Collective to make."""
+
+    def __init__(
+        self, world: World, params: dict[str, torch.Tensor], options: Options, overlap: bool
+    ) -> None:
+        with world._channel.together("DistributedOptimizer") as details:
+            # Backward reaches the last layers first.
+            self._stages = [Staging(name, params[name]) for name in reversed(params)]
+            details.update({f"the memory order of {s.name}": s.order for s in self._stages})
+            details["trainable parameters"] = list(params)
+        overlap &= world.num_nodes > 1 and options.algorithm in ("auto", "hierarchical")
+        kind = BinnedSums if options.reproducible else OverlappedSums if overlap else WeightedSums
+        forms = {stage.name: (stage.length, stage.dtype) for stage in self._stages}
+        self.sums: Sums = kind(world, "opt.step", forms, options)
+        self._hooks: list[Any] = []
+        self._listening = False
+        for k, (stage, flat) in enumerate(zip(self._stages, self.sums.results, strict=True)):
+            stage.attach(flat)
+            param, trainable = stage.param, stage.param.requires_grad
+            param.requires_grad_(True)  # hooks need it, and it may be frozen just for now
+            if param.itemsize < 4:
+                self._hooks += WideSum(param).hooks
+            if kind is OverlappedSums:
+                hook = functools.partial(self._on_gradient, k)
+                self._hooks.append(param.register_post_accumulate_grad_hook(hook))  # type: ignore[no-untyped-call]
+            param.requires_grad_(trainable)
+
+    def _on_gradient(self, k: int, _: torch.Tensor) -> None:
+        if self._listening and (values := self._stages[k].take()) is not None:
+            self.sums.put(k, values)
+
+    def _collect(self, scale: float = 1.0) -> None:
+        for k, stage in enumerate(self._stages):
+            if (values := stage.take()) is not None:
+                self.sums.put(k, values, scale)
+
+    def backward(self, loss: torch.Tensor, weight: float, last: bool, **kwargs: Any) -> None:
+        """Add the gradient of `loss`, and start the exchange if it is the `last`."""
+        for stage in self._stages:
+            stage.drop_old()
+        if last and isinstance(self.sums, OverlappedSums):
+            self.sums.begin(weight)
+            self.sums.start()
+            self._listening = True
+            try:
+                loss.backward(**kwargs)  # type: ignore[no-untyped-call]
+            finally:
+                self._listening = False
+        else:
+            loss.backward(**kwargs)  # type: ignore[no-untyped-call]
+            self.sums.begin(weight)
+        self._collect()
+
+    def add_plain(self, scale: float) -> None:
+        """Add what plain backward passes have left in the parameters, with weight 1."""
+        for stage in self._stages:
+            stage.drop_old()
+        if any(stage.param.grad is not None for stage in self._stages):
+            self.sums.begin(1.0)
+            self._collect(scale)
+
+    def reduce(self, skip: bool) -> bool:
+        """Give the parameters the mean, if there is one. Collective."""
+        if reduced := self.sums.reduce(skip=skip):
+            for stage, used in zip(self._stages, self.sums.used, strict=True):
+                if used:
+                    stage.give()
+        return reduced
+
+    def remember(self) -> None:
+        """Note the gradients that a step has used, so that no later add counts them."""
+        for stage in self._stages:
+            stage.remember()
+
+    def close(self) -> None:
+        """Let go of the parameters. Collective."""
+        for hook in self._hooks:
+            hook.remove()
+        if isinstance(self.sums, OverlappedSums):
+            self.sums.close()

@@ -1,0 +1,212 @@
+"""Any PyTorch optimizer, stepping on the weighted mean gradient of all ranks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from hpcload.comm.world import World, channel_of
+from hpcload.errors import ArgumentError, ArgumentTypeError, amount, integer
+from hpcload.exchange import conditions
+from hpcload.exchange.replicas import copy_from
+from hpcload.exchange.sums import Options
+from hpcload.torch.buffers import Buffers
+from hpcload.torch.exchange import Exchange
+
+_WHAT = "DistributedOptimizer"
+
+
+def _reseed(key: int) -> None:
+    torch.default_generator.manual_seed(key)  # torch.manual_seed takes 100 times as long
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        torch.cuda.manual_seed(key)
+
+
+class DistributedOptimizer(torch.optim.Optimizer):
+    """Wraps `optimizer`, and gives all ranks rank 0's model and its state. Collective to make.
+
+    - `accumulate=k` updates the model only at every k-th `step`.
+    - `overlap` sends gradients between nodes while the last `backward` still runs.
+    - The other options are those of `Gradients`.
+    """
+
+    _step_supports_amp_scaling = True  # so that a GradScaler skips no step on one rank alone
+
+    def __init__(
+        self,
+        world: World,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        *,
+        max_norm: float | None = None,
+        accumulate: int = 1,
+        algorithm: str = "auto",
+        reproducible: bool = False,
+        compression: str | None = None,
+        nonfinite: str = "raise",
+        overlap: bool = True,
+    ) -> None:
+        self.optimizer, self._world, self._model = optimizer, world, model
+        with (channel := channel_of(world)).together(_WHAT) as details:
+            _check(model, optimizer)
+            options = Options(max_norm, algorithm, reproducible, compression, nonfinite).checked()
+            self._options, self._overlap = options, bool(overlap)
+            self._accumulate = integer("accumulate", accumulate, 1)
+            details.update(options._asdict(), accumulate=self._accumulate, overlap=self._overlap)
+        copy_from(channel, _WHAT, {"model": model.state_dict(), "params": self._named()}, 0)
+        if world.size > 1:
+            state = channel.share(_WHAT, lambda: _on_host(optimizer.state_dict()))
+            with channel.together(_WHAT):
+                if world.rank:
+                    optimizer.load_state_dict(state)
+        self._buffers = Buffers(world, model)
+        self._accumulated, self._scaled, self._covered = 0, False, set[int]()
+        self._exchange = self._cover()
+        if reproducible:
+            world._reseed = _reseed
+            tracks = (isinstance(m, _BatchNorm) and m.track_running_stats for m in model.modules())
+            if world.rank == 0 and any(tracks):
+                conditions.warn("BatchNorm's running statistics do, though the weights do not.")
+
+    def _named(self) -> dict[str, torch.Tensor]:
+        """Return the optimizer's parameters, in the model's order and by its names."""
+        ours = {id(p): p for group in self.param_groups for p in group["params"]}
+        named = {k: ours.pop(id(p)) for k, p in self._model.named_parameters() if id(p) in ours}
+        return named | {f"parameter {k}": p for k, p in enumerate(ours.values(), len(named))}
+
+    def _cover(self) -> Exchange:
+        params = self._named()
+        self._covered |= {id(p) for p in params.values() if p.requires_grad}
+        self._frozen = [p for p in params.values() if id(p) not in self._covered]
+        self._groups = len(self.param_groups)
+        covered = {name: p for name, p in params.items() if id(p) in self._covered}
+        return Exchange(self._world, covered, self._options, self._overlap)
+
+    def _follow(self) -> Exchange:
+        """Take in parameters that have been added or unfrozen."""
+        if len(self.param_groups) != self._groups or any(p.requires_grad for p in self._frozen):
+            old = self._exchange
+            if old.sums.adds or self._accumulated:
+                raise ArgumentError("Add or unfreeze parameters between updates, not within one.")
+            old.close()
+            self._exchange = self._cover()
+            self._exchange.sums.skipped = old.sums.skipped
+        return self._exchange
+
+    @property
+    def accumulated(self) -> int:
+        """How many steps have passed since the last update: 0 right after one."""
+        return self._accumulated
+
+    @property
+    def norm(self) -> float | None:
+        """The L2 norm of the last mean gradient, before clipping."""
+        return self._exchange.sums.norm
+
+    @property
+    def skipped(self) -> int:
+        """How many updates were dropped because a gradient was not finite."""
+        return self._exchange.sums.skipped
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the gradients. Those of earlier steps of an accumulation window stay."""
+        if set_to_none:
+            for group in self.optimizer.param_groups:
+                for param in group["params"]:
+                    param.grad = None
+        else:
+            self.optimizer.zero_grad(False)
+        if not self._accumulated and self._exchange.sums.adds:
+            self._exchange.sums.clear()
+
+    def backward(
+        self,
+        loss: torch.Tensor | None,
+        weight: float = 1.0,
+        last: bool = True,
+        *,
+        retain_graph: bool = False,
+    ) -> None:
+        """Add the gradient of `loss`, a mean over `weight` samples. Weight 0 adds nothing.
+
+        With `last=False` another backward may follow before `step`, so no exchange starts.
+        """
+        weight, exchange = amount("weight", weight, zero=True), self._follow()
+        if weight:
+            if not isinstance(loss, torch.Tensor):
+                raise ArgumentTypeError(f"loss must be a tensor, not {type(loss).__name__}.")
+            last = last and self._accumulated == self._accumulate - 1
+            exchange.backward(loss, weight, last, retain_graph=retain_graph)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Reduce the gradients and update the model, unless it is accumulating. Collective."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        exchange, scale = self._follow(), self.__dict__.get("grad_scale")
+        self._scaled = "found_inf" in self.__dict__
+        exchange.add_plain(1.0 if scale is None else 1 / float(scale))
+        self._accumulated += 1
+        if self._accumulated == self._accumulate:
+            self.flush()
+        else:
+            self._world._open_windows.add(id(self))
+        return loss
+
+    def flush(self) -> None:
+        """Update the model now from a short accumulation window, if one is open. Collective."""
+        if not self._accumulated:
+            return
+        self._accumulated, exchange = 0, self._exchange
+        self._world._open_windows.discard(id(self))
+        weight = exchange.sums.weight
+        if exchange.reduce(skip=self._scaled and not exchange.sums.finite):
+            self.optimizer.step()
+            exchange.remember()
+            self._buffers.average(weight)
+        else:
+            self._buffers.recover()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add parameters, and give all ranks rank 0's values of them. Collective."""
+        with (channel := self._world._channel).together("opt.add_param_group"):
+            self.optimizer.add_param_group(param_group)
+        copy_from(channel, "opt.add_param_group", self.param_groups[-1]["params"], 0)
+        self._follow()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the wrapped optimizer's state."""
+        return self.optimizer.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load the wrapped optimizer's state."""
+        self.optimizer.load_state_dict(state_dict)
+
+    def __getattr__(self, name: str) -> Any:
+        # param_groups, state, defaults and the hooks are the wrapped optimizer's.
+        if name == "optimizer":
+            raise AttributeError(name)
+        return getattr(self.optimizer, name)
+
+
+def _check(model: Any, optimizer: Any) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise ArgumentTypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise ArgumentTypeError(f"optimizer must be PyTorch's, not {type(optimizer).__name__}.")
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel) or isinstance(
+        optimizer, DistributedOptimizer
+    ):
+        raise ArgumentError("The gradients would be exchanged twice. Pass the bare objects.")
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise ArgumentError("LBFGS searches on one rank's loss, so the ranks would part ways.")
+    if any(map(torch.nn.parameter.is_lazy, model.parameters())):
+        raise ArgumentError("Run the model once first, so that its lazy layers have a shape.")
+
+
+def _on_host(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _on_host(value) for key, value in state.items()}
+    return state.cpu() if isinstance(state, torch.Tensor) else state

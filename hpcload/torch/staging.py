@@ -1,0 +1,80 @@
+"""Carry one parameter's gradient to and from a flat buffer in host memory."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+
+class Staging:
+    """The buffer holds the gradient in the parameter's memory order, as float32 or float64."""
+
+    def __init__(self, name: str, param: torch.Tensor) -> None:
+        self.name, self.param = name, param
+        self._wide = torch.promote_types(param.dtype, torch.float32)
+        self.dtype = np.dtype(f"f{self._wide.to_real().itemsize}")
+        self.length = param.numel() * (1 + param.is_complex())
+        by_stride = sorted(range(param.ndim), key=lambda axis: -param.stride()[axis])
+        self.order = None if param.is_contiguous() else by_stride
+        self._direct = param.is_cpu and param.dtype == self._wide
+        self._given: tuple[torch.Tensor, int] | None = None
+
+    def attach(self, flat: NDArray[Any]) -> None:
+        """Take `flat` as the place where the reduced gradient appears."""
+        view = torch.from_numpy(flat).view(self._wide)
+        axes = self.order or range(self.param.ndim)
+        view = view.view([self.param.shape[axis] for axis in axes])
+        self._view = view.permute(np.argsort(self.order).tolist()) if self.order else view
+
+    def take(self) -> NDArray[Any] | None:
+        """Remove the parameter's gradient, and return it as a contiguous array."""
+        if (grad := self.param.grad) is None:
+            return None
+        self.param.grad = None
+        if not self._direct or grad.is_sparse or grad.requires_grad or grad.is_conj():
+            grad = grad.detach().to_dense().to("cpu", self._wide).resolve_conj()
+        values = np.ascontiguousarray((grad.permute(self.order) if self.order else grad).numpy())
+        return values if values.dtype is self.dtype else values.view(self.dtype)
+
+    def give(self) -> None:
+        """Make the reduced gradient the parameter's."""
+        param = self.param
+        param.grad = self._view if self._direct else self._view.to(param.device, param.dtype)
+
+    def remember(self) -> None:
+        """Note the gradient as the step has left it."""
+        grad = self.param.grad
+        self._given = None if grad is None else (grad, grad._version)
+
+    def drop_old(self) -> None:
+        """Remove a gradient that is only the last step's."""
+        grad, given, self._given = self.param.grad, self._given, None
+        if given and grad is given[0] and grad._version == given[1]:
+            self.param.grad = None
+
+
+class WideSum:
+    """Makes repeated plain backward passes add up a 16-bit gradient in float32."""
+
+    def __init__(self, param: torch.Tensor) -> None:
+        self._sum: torch.Tensor | None = None
+        self._next: torch.Tensor | None = None
+        self._rounded: tuple[torch.Tensor, int] | None = None
+        self._param = param
+        self.hooks = [
+            param.register_hook(self._before),  # type: ignore[no-untyped-call]
+            param.register_post_accumulate_grad_hook(self._after),  # type: ignore[no-untyped-call]
+        ]
+
+    def _before(self, grad: torch.Tensor) -> None:
+        old, last, self._next = self._param.grad, self._rounded, None
+        if old is not None and not old.is_sparse:
+            ours = last is not None and old is last[0] and old._version == last[1]
+            self._next = (self._sum if ours and self._sum is not None else old.float()) + grad
+
+    def _after(self, param: torch.Tensor) -> None:
+        self._sum, self._rounded = self._next, None
+        if self._sum is not None and param.grad is not None:
+            param.grad.copy_(self._sum)
+            self._rounded = param.grad, param.grad._version
