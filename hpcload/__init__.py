@@ -1,1 +1,77 @@
-from hpcload.comm.world import init
+"""Feed and synchronise data-parallel training under MPI.
+
+The names here and in `hpcload.torch` are public. All other modules are private.
+"""
+
+import importlib as _importlib
+from types import ModuleType as _ModuleType
+
+from hpcload.comm.vote import Vote
+from hpcload.comm.world import World, init
+from hpcload.data.augment import random_crop, random_flip
+from hpcload.data.loader import Loader
+from hpcload.data.ragged import Ragged
+from hpcload.data.sampler import Sampler
+from hpcload.data.store import Store
+from hpcload.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    CapacityError,
+    CheckpointError,
+    DataError,
+    DeadlineError,
+    HpcloadError,
+    MismatchError,
+    NonFiniteError,
+)
+from hpcload.exchange.federated import federated_average
+from hpcload.exchange.gradients import Gradients
+from hpcload.exchange.replicas import check_replicas, repair_replicas
+from hpcload.exchange.server.client import ParameterServer
+from hpcload.exchange.stream import stream
+from hpcload.kernels.permutation import Permutation
+from hpcload.kernels.shards import Shards
+from hpcload.run.checkpoint import load_checkpoint
+from hpcload.run.metrics import Metrics, Summary
+from hpcload.run.run import Run
+from hpcload.run.schedule import CosineSchedule
+
+__all__ = [
+    "ArgumentError",
+    "ArgumentTypeError",
+    "CapacityError",
+    "CheckpointError",
+    "CosineSchedule",
+    "DataError",
+    "DeadlineError",
+    "Gradients",
+    "HpcloadError",
+    "Loader",
+    "Metrics",
+    "MismatchError",
+    "NonFiniteError",
+    "ParameterServer",
+    "Permutation",
+    "Ragged",
+    "Run",
+    "Sampler",
+    "Shards",
+    "Store",
+    "Summary",
+    "Vote",
+    "World",
+    "check_replicas",
+    "federated_average",
+    "init",
+    "load_checkpoint",
+    "random_crop",
+    "random_flip",
+    "repair_replicas",
+    "stream",
+]
+
+
+def __getattr__(name: str) -> _ModuleType:
+    if name == "torch":
+        return _importlib.import_module("hpcload.torch")
+    raise AttributeError(f"module 'hpcload' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""The life of a training run: checkpoints, preemption, logs, metrics and reports."""

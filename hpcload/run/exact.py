@@ -1,0 +1,29 @@
+"""Sums of floats with no rounding until the end, so that their order does not matter."""
+
+import math
+from fractions import Fraction
+
+_LONG = 16
+
+
+def total(terms: list[float]) -> float:
+    """Return the correctly rounded sum."""
+    try:
+        return math.fsum(terms)
+    except (ValueError, OverflowError):  # infinities of both signs, or an overflow on the way
+        if odd := [term for term in terms if not math.isfinite(term)]:
+            return sum(odd)
+        exact = sum(map(Fraction, terms), Fraction())
+        return float(exact) if abs(exact) < 2**1023 else math.inf if exact > 0 else -math.inf
+
+
+def compact(terms: list[float]) -> list[float]:
+    """Return a few floats with exactly the sum of `terms`."""
+    if len(terms) <= _LONG:
+        return terms
+    parts: list[float] = []
+    while part := total([*terms, *(-each for each in parts)]):
+        if not math.isfinite(part):
+            return [part]
+        parts.append(part)
+    return parts

@@ -1,0 +1,77 @@
+"""Typed settings that can change while a job runs."""
+
+import math
+import numbers
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hpcload.errors import ArgumentError, ArgumentTypeError, choice
+
+_TYPES = float, int, bool, str
+_TRUTH = {"true": True, "false": False, "1": True, "0": False, "yes": True, "no": False}
+
+
+class Change(NamedTuple):
+    """A new value of a hyperparameter, in force from `step` on. `source` says who sent it."""
+
+    version: int
+    step: int
+    name: str
+    value: Any
+    source: str
+
+
+class Hyperparameters:
+    """The values and their changes, the same on every rank."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, Any] = {}
+        self.changes: list[Change] = []
+        self._types: dict[str, type] = {}
+
+    def register(self, name: str, kind: type, default: Any) -> None:
+        """Declare a name. It has the value of its last change, if a checkpoint brought one."""
+        if not isinstance(name, str) or not name or "=" in name:
+            raise ArgumentError(f"A hyperparameter's name is text without '=', not {name!r}.")
+        if name in self._types:
+            raise ArgumentError(f"Hyperparameter {name!r} is registered already.")
+        value = _typed(name, choice("The type", kind, _TYPES), default)
+        for change in self.changes:
+            value = _typed(name, kind, change.value) if change.name == name else value
+        self._types[name], self.values[name] = kind, value
+
+    def _type(self, name: str) -> type:
+        if name not in self._types:
+            known = ", ".join(self._types) or "none"
+            raise ArgumentError(f"There is no hyperparameter {name!r}. Registered: {known}.")
+        return self._types[name]
+
+    def check(self, name: str, value: Any) -> Any:
+        """Return `value` in the registered type, or refuse it."""
+        return _typed(name, self._type(name), value)
+
+    def parse(self, name: str, text: str) -> Any:
+        """Return a value that was typed as text, or refuse it."""
+        kind = self._type(name)
+        try:
+            value = _TRUTH[text.strip().lower()] if kind is bool else kind(text)
+        except (KeyError, ValueError):
+            value = text
+        return _typed(name, kind, value)
+
+    def apply(self, step: int, name: str, value: Any, source: str) -> Change:
+        """Make a checked change."""
+        self.values[name] = value
+        self.changes.append(Change(len(self.changes) + 1, step, name, value, source))
+        return self.changes[-1]
+
+
+def _typed(name: str, kind: type, value: Any) -> Any:
+    truth = isinstance(value, bool | np.bool_)
+    wanted = {float: numbers.Real, int: numbers.Integral}.get(kind, kind)
+    if not (truth if kind is bool else isinstance(value, wanted) and not truth):
+        raise ArgumentTypeError(f"Hyperparameter {name!r} is {kind.__name__}, not {value!r}.")
+    if kind is float and not math.isfinite(value):
+        raise ArgumentError(f"Hyperparameter {name!r} must be finite, not {value!r}.")
+    return kind(value)

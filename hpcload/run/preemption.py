@@ -1,0 +1,49 @@
+"""Notice that the job must stop soon: a signal, or the end of its wall time."""
+
+import math
+import os
+import signal
+import threading
+import time
+from typing import Any
+
+_SIGNALS = signal.SIGUSR1, signal.SIGTERM
+_MARGIN = 30.0  # seconds, or a tenth of the time if that is less
+
+
+class Preemption:
+    """`began` is when `time_limit` started to count, on the monotonic clock."""
+
+    def __init__(self, began: float, time_limit: float | None) -> None:
+        ends = math.inf if time_limit is None else began + time_limit
+        if slurm_ends := int(os.environ.get("SLURM_JOB_END_TIME", 0)):
+            ends = min(ends, time.monotonic() + slurm_ends - time.time())
+        self._stop_at = ends - min(_MARGIN, abs(ends - began) / 10)
+        self._previous: dict[int, Any] = {}
+        self._last, self._longest_gap = time.monotonic(), 0.0
+        self.longest_save = 0.0
+        self.reason = ""
+
+    def listen(self) -> None:
+        """Catch the signals. Only the main thread can."""
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.signal(number, self._catch) for number in _SIGNALS}
+        self._last = time.monotonic()
+
+    def _catch(self, number: int, _: object) -> None:
+        self.reason = signal.Signals(number).name
+
+    def look(self, now: float) -> str:
+        """Return why to stop, if there may be no time for another step and a save."""
+        gap, self._last = now - self._last, now
+        if gap > self._longest_gap:
+            self._longest_gap = gap
+        if now + self._longest_gap + 2 * self.longest_save > self._stop_at:
+            self.reason = self.reason or "the time limit"
+        return self.reason
+
+    def release(self, leaving: bool) -> None:
+        """Stop catching. A job that is `leaving` ignores repeats, so that it keeps its status."""
+        for number, handler in self._previous.items():
+            signal.signal(number, signal.SIG_IGN if leaving else handler or signal.SIG_DFL)
+        self._previous = {}

@@ -1,0 +1,107 @@
+"""Lay out the report. All that comes from the logs is escaped."""
+
+import datetime
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from html import escape
+from pathlib import Path
+
+import numpy as np
+
+from hpcload.run.report import charts
+from hpcload.run.report.history import History, Job, read_history
+from hpcload.run.report.verdict import verdicts
+from hpcload.run.timing import KINDS
+
+_RANKS_LISTED, _CURVES_DRAWN, _ROWS = 8, 60, 50
+_LABELS = {"data": "waiting for data", "exchange": "exchanging", "waiting": "waiting for ranks"}
+_STYLE = """
+body { font: 15px/1.45 system-ui, sans-serif; color: #1c1c1c; background: white;
+       max-width: 60rem; margin: 1.5rem auto; padding: 0 1rem; overflow-wrap: anywhere }
+h1 { font-size: 1.5rem; margin: 0 } h2 { font-size: 1.15rem; margin: 1.6rem 0 .4rem }
+.note { color: #555; margin: .2rem 0 } .key { margin-right: 1.2rem; white-space: nowrap }
+.verdict { border-left: 4px solid #0072b2; background: #eef5fa; padding: .6rem 1rem;
+           margin: .8rem 0; font-size: 1.1rem }
+.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(19rem, 1fr)); gap: 1rem }
+figure { margin: 0 } figcaption b { margin-right: .5rem } svg { width: 100%; height: auto }
+.table { overflow-x: auto } table { border-collapse: collapse; width: 100% }
+th, td { text-align: left; padding: .2rem .6rem; border-bottom: 1px solid #ddd;
+         font-variant-numeric: tabular-nums; overflow-wrap: normal }
+"""
+
+
+def _table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [f"<tr>{''.join(f'<th>{head}</th>' for head in heads)}</tr>"]
+    lines += [f"<tr>{''.join(f'<td>{escape(str(c))}</td>' for c in row)}</tr>" for row in rows]
+    return f'<div class="table"><table>{"".join(lines)}</table></div>'
+
+
+def _time(job: Job) -> Iterator[str]:
+    labels = [_LABELS.get(kind, kind) for kind in KINDS]
+    yield "<h2>Where the time goes</h2><p class=note>"
+    for colour, label in zip(charts.COLOURS.values(), labels, strict=True):
+        yield f'<span class=key><span style="color: {colour}">&#9632;</span> {label}</span> '
+    yield f"</p>{charts.split(job)}"
+    busiest = np.argsort(-(job.spent("computing") + job.spent("data")))[:_RANKS_LISTED]
+    shares = (job.seconds / job.seconds.sum(0)).T
+    rows = [(rank, job.hosts[rank], *(f"{s:.1%}" for s in shares[rank])) for rank in busiest]
+    if len(job.hosts) > _RANKS_LISTED:
+        yield f"<p class=note>The {_RANKS_LISTED} busiest of {len(job.hosts):,} ranks:</p>"
+        rows.append(("all", "median", *(f"{s:.1%}" for s in np.median(shares, 0))))
+    yield _table(["rank", "host", *labels], rows)
+
+
+def _curves(history: History) -> Iterator[str]:
+    restarts = [job.first_step for job in history.jobs[1:]][-_ROWS:]
+    series = list(history.curves.items())[:_CURVES_DRAWN]
+    if rates := sorted(rate for job in history.jobs for rate in job.rates):
+        steps, by_step, by_sample = map(list, zip(*rates, strict=True))
+        unit, values = ("samples", by_sample) if any(by_sample) else ("steps", by_step)
+        series.append((f"throughput, {unit} a second", (steps, values)))
+    yield "<h2>Metrics and throughput</h2><div class=charts>"
+    for name, (steps, values) in series:
+        odd = sum(not math.isfinite(value) for value in values)
+        last = f"{values[-1]:,.0f}" if 1000 <= abs(values[-1]) < 1e12 else f"{values[-1]:.4g}"
+        note = f"last {last}" + f"; {odd:,} not finite" * (odd > 0)
+        yield f"<figure><figcaption><b>{escape(name)}</b> <span class=note>{note}</span>"
+        yield f"</figcaption>{charts.curve(steps, values, restarts)}</figure>"
+    yield "</div>"
+    if (more := len(history.curves) - _CURVES_DRAWN) > 0:
+        yield f"<p class=note>{more:,} more metrics are in metrics.jsonl.</p>"
+
+
+def _jobs(history: History) -> Iterator[str]:
+    rows = []
+    for number, job in enumerate(history.jobs, 1):
+        began = datetime.datetime.fromtimestamp(job.began, datetime.UTC)
+        silent = "running, or killed" if job is history.jobs[-1] else "killed"
+        steps = f"{job.first_step:,} to {job.last_step:,}"
+        size = len(job.hosts), len(set(job.hosts))
+        rows.append((number, f"{began:%Y-%m-%d %H:%M:%S}", *size, steps, job.outcome or silent))
+    yield "<h2>Starts and restarts</h2>"
+    yield _table(["job", "began (UTC)", "ranks", "hosts", "steps", "ended by"], rows[-_ROWS:])
+    if history.changes:
+        keys = "number", "step", "name", "value", "source"
+        yield "<h2>Hyperparameter changes</h2>"
+        changes = [[change[key] for key in keys] for change in history.changes[-_ROWS:]]
+        yield _table(["version", *keys[1:]], changes)
+
+
+def write_report(directory: Path, output: Path) -> list[str]:
+    """Write the page, and return its verdicts."""
+    history, title = read_history(directory), escape(directory.resolve().name)
+    job = history.timed
+    findings = verdicts(job)
+    parts = [
+        '<!doctype html><html lang=en><meta charset=utf-8><meta name=viewport content="width='
+        f'device-width"><title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>'
+    ]
+    if job is not None:
+        parts.append(
+            f"<p class=note>Job {history.jobs.index(job) + 1}: {job.steps:,} steps in "
+            f"{job.seconds.sum(0).mean():,.1f} s on {len(job.hosts):,} ranks</p>"
+        )
+    parts += [f"<p class=verdict>{escape(line)}</p>" for line in findings]
+    parts += [*(_time(job) if job else ()), *_curves(history), *_jobs(history), "</html>"]
+    output.write_text("\n".join(parts), "utf-8", "backslashreplace")
+    return findings

@@ -1,0 +1,306 @@
+"""A training run that survives being stopped."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, NamedTuple, Self
+
+from hpcload.comm.abort import say
+from hpcload.comm.call import Call
+from hpcload.comm.channel import shared_by_all
+from hpcload.comm.world import PREEMPTED, World, channel_of
+from hpcload.errors import (
+    ArgumentError,
+    HpcloadError,
+    MismatchError,
+    amount,
+    integer,
+    real,
+)
+from hpcload.exchange.replicas import check_replicas
+from hpcload.run import inbox
+from hpcload.run import state as objects
+from hpcload.run.hyperparameters import Change, Hyperparameters
+from hpcload.run.keeper import Keeper
+from hpcload.run.monitor import Monitor
+from hpcload.run.preemption import Preemption
+
+_STEP = Call("run.step")
+_TICK = 1.0  # seconds between writes of the logs
+
+
+class _News(NamedTuple):
+    """What some rank has to tell all others."""
+
+    stop: str
+    save: bool
+    tick: bool
+    failed: bool
+    changes: list[tuple[str, Any, str]]
+
+    def __or__(self, other: _News) -> _News:
+        flags = (ours or theirs for ours, theirs in zip(self[:-1], other, strict=False))
+        return _News(*flags, self.changes + other.changes)  # type: ignore[arg-type, call-arg]
+
+
+class Run:
+    """Checkpoints, logs and preemption for a loop. Entering restores `state` in place. Collective.
+
+    `state` maps names to dicts of arrays, to generators, or to anything with `state_dict` and
+    `load_state_dict`. Leaving the block without an error saves.
+
+    - `save_every` steps or `save_seconds` start a save in the background.
+    - `keep` is how many checkpoints stay, beside the best.
+    - `time_limit` is the job's wall time in seconds, counted from `init`.
+    - `check_every` compares the ranks' arrays at every so many steps.
+    - `progress` shows a bar, which `total_steps` gives an end.
+    - `tensorboard` also writes the logged values there, and `trace` all ranks' time for Perfetto.
+    """
+
+    def __init__(
+        self,
+        world: World,
+        directory: str | os.PathLike[str],
+        *,
+        state: Mapping[str, Any],
+        save_every: int | None = None,
+        save_seconds: float | None = None,
+        keep: int = 3,
+        time_limit: float | None = None,
+        check_every: int | None = None,
+        progress: bool = True,
+        total_steps: int | None = None,
+        tensorboard: bool = False,
+        trace: bool = False,
+    ) -> None:
+        self._world, self._channel = world, (channel := channel_of(world))
+        with channel.together("Run") as details:
+            objects.check(state)
+            self.directory, self._state = Path(directory).expanduser().absolute(), dict(state)
+            self._save_every = 0 if save_every is None else integer("save_every", save_every, 1)
+            self._check_every = 0 if check_every is None else integer("check_every", check_every, 1)
+            self._save_seconds = (
+                math.inf if save_seconds is None else amount("save_seconds", save_seconds)
+            )
+            time_limit = None if time_limit is None else amount("time_limit", time_limit)
+            total_steps = None if total_steps is None else integer("total_steps", total_steps)
+            self._display = total_steps, bool(tensorboard), bool(trace), bool(progress)
+            self._keeper = Keeper(world, self.directory, self._state, integer("keep", keep, 1))
+            details.update(directory=os.fspath(directory), state=list(state), trace=bool(trace))
+            details.update(save_every=self._save_every, check_every=self._check_every)
+        self._monitor = Monitor(channel, self.directory)
+        self._preemption = Preemption(world._began, time_limit)
+        self._hyper, self._changes = Hyperparameters(), list[tuple[str, Any, str]]()
+        self._replies: list[Path] = []
+        self._step, self._phase = 0, "new"
+        self._owed, self._stopping = False, ""  # a save that is due; why the job must stop
+
+    @property
+    def global_step(self) -> int:
+        """How often `step` has been called, in this job and those before."""
+        return self._step
+
+    @property
+    def epoch(self) -> int | None:
+        """The epoch of the first loader or sampler in `state`, if there is one."""
+        return next((each.epoch for each in self._state.values() if hasattr(each, "_cursor")), None)
+
+    @property
+    def best_loss(self) -> float | None:
+        """The lowest loss that `save` has been given."""
+        return self._keeper.best_loss
+
+    @property
+    def hyperparameters(self) -> Mapping[str, Any]:
+        """The present value of each registered name: a live, read-only view."""
+        return MappingProxyType(self._hyper.values)
+
+    def __enter__(self) -> Self:
+        if self._phase != "new":
+            raise HpcloadError("A Run can be entered once. Make another to resume.")
+        self._phase = "open"
+        try:
+            self._preemption.listen()
+            saved, same_ranks = self._keeper.open()
+            if saved is not None:
+                self._step = saved["step"]
+                self._hyper.changes = [Change(*change) for change in saved["changes"]]
+                self._monitor.restore(saved["monitor"], same_ranks)
+            self._monitor.start(self._step, *self._display)
+        except BaseException:
+            self._close()
+            raise
+        self._saved_at = time.monotonic()
+        self._tick_at = self._saved_at + _TICK if self._world.rank == 0 else math.inf
+        return self
+
+    def _require_open(self) -> None:
+        if self._phase != "open":
+            raise HpcloadError("Use the Run within its block: `with hpcload.Run(...) as run:`.")
+
+    def step(self) -> None:
+        """Count a step, do what is due, and exit with status 75 if preempted. Collective."""
+        self._require_open()
+        self._step = step = self._step + 1
+        now = time.monotonic()
+        late = now - self._saved_at > self._save_seconds
+        news = self._preemption.look(now) or now > self._tick_at or late or self._changes
+        if self._channel.meet(_STEP, bool(news or self._keeper.failed))[1]:
+            self._confer(now, late)
+        if self._check_every and step % self._check_every == 0:
+            self._check_replicas()
+        if self._save_every and step % self._save_every == 0:
+            self._owed = True
+        # Gradients that are half accumulated are in no checkpoint, so wait for the update.
+        if (self._owed or self._stopping) and not self._world._open_windows:
+            self._save(None, wait=False)
+
+    def _confer(self, now: float, late: bool) -> None:
+        tick = now > self._tick_at
+        with self._channel.together(_STEP.what):
+            if tick:
+                self._tick_at = now + _TICK
+                self._read_inbox()
+        # A change from outside is saved at once, since a rerun would not make it again.
+        save = late or bool(self._replies)
+        mine = _News(self._preemption.reason, save, tick, self._keeper.failed, self._changes)
+        news = self._channel.merge(_STEP.what, mine, _News.__or__)
+        self._changes, self._stopping = [], self._stopping or news.stop
+        self._owed |= news.save
+        if news.failed:
+            self._keeper.wait()
+        with self._channel.together(_STEP.what):
+            for change in [self._hyper.apply(self._step, *each) for each in news.changes]:
+                facts = {"number": change.version, "name": change.name, "value": change.value}
+                self._monitor.event("change", self._step, **facts, source=change.source)
+            while self._replies:
+                inbox.reply(self._replies.pop(), step=self._step)
+        if news.tick:
+            self._monitor.flush(self._step, self.epoch)
+
+    def _read_inbox(self) -> None:
+        for path, texts in inbox.take_requests(self.directory):
+            try:
+                values = {name: self._hyper.parse(name, text) for name, text in texts.items()}
+            except HpcloadError as error:
+                inbox.reply(path, step=self._step, error=str(error))
+            else:
+                self._changes += [(name, value, "hpcload set") for name, value in values.items()]
+                self._replies.append(path)
+
+    def _check_replicas(self) -> None:
+        arrays = objects.replicated(self._state)
+        if arrays and (ranks := check_replicas(self._world, arrays)):
+            raise shared_by_all(
+                MismatchError(
+                    f"At step {self._step:,} the state of {self._channel.topology.names(ranks)} "
+                    "differs from the other ranks'. Look for an update that uses local values."
+                )
+            )
+
+    def save(self, loss: float | None = None, *, wait: bool = True) -> Path:
+        """Save now, and return the checkpoint's path; exit with status 75 if preempted. Collective.
+
+        The checkpoint with the lowest `loss`, which is rank 0's, is kept as the best.
+        """
+        self._require_open()
+        with self._channel.together("run.save") as details:
+            loss = None if loss is None else real("loss", loss)
+            details["wait"] = bool(wait)
+            if self._world._open_windows:
+                raise ArgumentError("Gradients are half accumulated. Call opt.flush() first.")
+        self.preempted()
+        return self._save(self._channel.share("run.save", lambda: loss), wait=wait)
+
+    def _facts(self) -> dict[str, Any]:
+        changes = [list(change) for change in self._hyper.changes]
+        return {"step": self._step, "changes": changes, "monitor": self._monitor.state()}
+
+    def _save(self, loss: float | None, *, wait: bool, last: bool = False) -> Path:
+        self._owed, logs = False, self._monitor.logs
+        self._monitor.flush(self._step, self.epoch)
+        with self._channel.ledger.booking("saving", "checkpoint"):
+            path = self._keeper.save(self._step, loss, self._facts, [logs.metrics] if logs else [])
+            if wait or self._stopping:
+                self._keeper.wait()
+        self._saved_at = time.monotonic()
+        self._preemption.longest_save = self._keeper.longest
+        if self._stopping or last:
+            self._monitor.flush(self._step, self.epoch, last=True)
+            self._monitor.finish(self._step)
+            self._monitor.event("end", self._step, reason=self._stopping or "finished")
+        if self._stopping:
+            self._close()
+            if self._world.rank == 0:
+                say(f"stopping for {self._stopping}: saved step {self._step:,}. Rerun to resume.")
+            raise SystemExit(PREEMPTED)
+        return path
+
+    def preempted(self) -> bool:
+        """Tell whether the job must stop, as the next `step` or `save` then does. Collective."""
+        self._require_open()
+        reason = self._preemption.look(time.monotonic())
+        if self._channel.agree("run.preempted", bool(reason))[1]:
+            self._stopping = self._channel.merge("run.preempted", reason, max)
+        return bool(self._stopping)
+
+    def log(self, values: Mapping[str, Any], weight: float = 1.0) -> None:
+        """Log numbers at this step. The line holds each name's weighted mean over the ranks."""
+        self._require_open()
+        self._monitor.journal.add(self._step, values, weight)
+
+    def register(self, name: str, kind: type, default: Any) -> None:
+        """Declare a hyperparameter of type float, int, bool or str. Collective.
+
+        A change made before a resume wins over `default`.
+        """
+        self._require_open()
+        with self._channel.together("run.register") as details:
+            self._hyper.register(name, kind, default)
+            details[name] = self._hyper.values[name]
+
+    def set(self, name: str, value: Any) -> None:
+        """Change a hyperparameter from any one rank. All ranks have it after the next `step`."""
+        self._require_open()
+        self._changes.append((name, self._hyper.check(name, value), f"rank {self._world.rank}"))
+
+    def changes(self, since: int = 0) -> list[Change]:
+        """Return the changes of hyperparameters after version `since`."""
+        return self._hyper.changes[integer("since", since) :]
+
+    def advise_batch_size(self, current: int, *, memory: float | None = None) -> int | None:
+        """Return the batch size to go on with, or None if no step has run at `current`. Collective.
+
+        `memory` is the share in use of some other limit than the host's, such as a GPU's.
+        """
+        self._require_open()
+        with self._channel.together("run.advise_batch_size") as details:
+            details["current"] = current = integer("current", current, 1)
+            share = -1.0 if memory is None else amount("memory", memory, zero=True)
+        fullest = self._channel.merge("run.advise_batch_size", share, max)
+        self._monitor.flush(self._step, self.epoch)
+        return self._monitor.advisor.advise(current, None if fullest < 0 else fullest)
+
+    def _close(self) -> None:
+        self._phase = "closed"
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._preemption.release, bool(self._stopping))
+            stack.callback(self._keeper.close)
+            self._monitor.close()
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        try:
+            if error is None and self._phase == "open":
+                self._channel.agree("the end of a Run")
+                self._save(None, wait=True, last=True)
+            elif self._phase == "open":  # it may be this rank's alone, so nothing collective
+                with contextlib.suppress(OSError):
+                    self._monitor.event("end", self._step, reason=type(error).__name__)
+        finally:
+            self._close()

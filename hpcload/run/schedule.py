@@ -1,0 +1,30 @@
+"""The learning rate as a function of the step."""
+
+import math
+
+from hpcload.errors import ArgumentError, amount, integer
+
+
+class CosineSchedule:
+    """Rises linearly from 0 to `lr`, falls by a cosine to `min_lr` at `total_steps`, and stays.
+
+    It has no state, so it needs no place in a checkpoint.
+    """
+
+    def __init__(
+        self, lr: float, *, min_lr: float = 0.0, warmup_steps: int = 0, total_steps: int
+    ) -> None:
+        self.lr, self.min_lr = amount("lr", lr), amount("min_lr", min_lr, zero=True)
+        self.warmup_steps = integer("warmup_steps", warmup_steps)
+        self.total_steps = integer("total_steps", total_steps, max(self.warmup_steps, 1))
+        if self.min_lr > self.lr:
+            raise ArgumentError(f"min_lr must be at most lr ({lr}), not {min_lr}.")
+
+    def __call__(self, step: int) -> float:
+        """Return the learning rate at `step`."""
+        if (step := integer("step", step)) >= self.total_steps:
+            return self.min_lr
+        if step < self.warmup_steps:
+            return self.lr * (step / self.warmup_steps)
+        through = (step - self.warmup_steps) / (self.total_steps - self.warmup_steps)
+        return self.lr - (self.lr - self.min_lr) * (1 - math.cos(math.pi * through)) / 2
