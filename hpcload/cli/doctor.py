@@ -49,7 +49,7 @@ def advice(found: dict[str, Any]) -> list[str]:
         largest = found["allreduce"][-1]
         if not all(host["rdma_devices"] for host in hosts):
             lines.append(
-                'Some nodes have no RDMA device, so traffic goes over TCP. Keep the store '
+                "Some nodes have no RDMA device, so traffic goes over TCP. Keep the store "
                 'replicated if it fits, and try compression="bfloat16".'
             )
         elif largest["bytes"] / largest["seconds"] < _ETHERNET:

@@ -1,0 +1,81 @@
+"""Tests marked `mpi` run on real ranks: tests/launch/test_ranks.py starts them in each layout."""
+
+import itertools
+import shutil
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+import hpcload
+from hpcload.comm.abort import abort
+from tests.cluster import launch
+
+hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60)
+hypothesis.settings.load_profile("quick")
+
+
+def pytest_runtest_logreport(report):
+    # The other ranks would wait for this one for ever.
+    mpi = sys.modules.get("mpi4py.MPI")
+    if report.failed and mpi and mpi.COMM_WORLD.size > 1:
+        abort(f"{report.nodeid} failed on rank {mpi.COMM_WORLD.rank}:\n{report.longreprtext}")
+
+
+@pytest.fixture(scope="session")
+def world():
+    with hpcload.init(timeout=120) as world:
+        yield world
+
+
+@pytest.fixture(scope="session")
+def alone():
+    """A world of this rank only, for the one-process reference."""
+    from mpi4py import MPI
+
+    with hpcload.init(MPI.COMM_SELF) as world:
+        yield world
+
+
+@pytest.fixture
+def several(world):
+    if world.size == 1:
+        pytest.skip("needs several ranks")
+
+
+@pytest.fixture
+def nodes(world):
+    if world.num_nodes == 1:
+        pytest.skip("needs several nodes")
+
+
+@pytest.fixture
+def folder(world):
+    """A fresh folder, the same on all ranks."""
+    path = Path(world.broadcast(None if world.rank else tempfile.mkdtemp(prefix="hpcload-test-")))
+    yield path
+    world.barrier()
+    if world.rank == 0:
+        shutil.rmtree(path)
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts a program on several ranks, in `tmp_path`, and ends what is left afterwards."""
+    jobs, numbers = [], itertools.count()
+
+    def start(source, layout=2, mpi="mpich", arguments=(), env=None):
+        if reason := launch.unavailable(mpi, layout):
+            pytest.skip(reason)
+        if not isinstance(source, Path):
+            text, source = textwrap.dedent(source), tmp_path / f"program{next(numbers)}.py"
+            source.write_text(f"import os, sys, time\nimport numpy as np\nimport hpcload\n{text}")
+        jobs.append(launch.Job([source, *arguments], layout, mpi, env, tmp_path))
+        return jobs[-1]
+
+    yield start
+    for job in jobs:
+        job.kill()

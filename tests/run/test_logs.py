@@ -1,0 +1,78 @@
+import json
+import math
+
+import pytest
+
+from hpcload import ArgumentError, ArgumentTypeError, Run
+
+pytestmark = pytest.mark.mpi
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@pytest.mark.parametrize("after_the_step", [False, True])
+def test_no_step_is_repeated_or_lost(world, folder, after_the_step):
+    def go(stop, crash):
+        with Run(world, folder, state={}, save_every=4) as run:
+            if after_the_step and run.global_step:
+                run.log({"x": run.global_step})
+            while run.global_step < stop:
+                if not after_the_step:
+                    run.log({"x": run.global_step})
+                run.step()
+                if after_the_step:
+                    run.log({"x": run.global_step})
+            run.advise_batch_size(1)  # writes the lines past the checkpoint
+            if crash:
+                raise KeyError
+
+    with pytest.raises(KeyError):
+        go(7, True)
+    go(9, False)
+    go(11, False)
+    world.barrier()
+    found = [(line["step"], line["metrics"]["x"]) for line in lines(folder / "metrics.jsonl")]
+    assert found == [(k + after_the_step,) * 2 for k in range(11)]
+
+
+def test_a_line_holds_the_weighted_mean_as_strict_json(world, folder):
+    with Run(world, folder, state={}, tensorboard=True, trace=True) as run:
+        for value, weight in [(1.0, 10), (2.0, 100)][world.rank :: world.size]:
+            run.log({"loss": value, "odd": math.nan}, weight)
+        run.step()
+    world.barrier()
+    assert lines(folder / "metrics.jsonl") == [
+        {"version": 1, "step": 0, "metrics": {"loss": 210 / 110, "odd": "nan"}}
+    ]
+    assert b"loss" in next((folder / "tensorboard").iterdir()).read_bytes()
+    spans = [each for each in json.loads((folder / "trace.json").read_text()) if each["ph"] == "X"]
+    assert {span["pid"] for span in spans} == set(range(world.size))
+    assert {"computing", "waiting", "saving"} <= {span["cat"] for span in spans}
+
+
+def test_hyperparameters_change_on_all_ranks_at_one_step_and_survive(world, folder):
+    last = world.size - 1
+    with Run(world, folder, state={}) as run:
+        run.register("lr", float, 0.1)
+        run.register("depth", int, 2)
+        if world.rank == last:
+            with pytest.raises(ArgumentError, match="no hyperparameter 'rl'. Registered: lr"):
+                run.set("rl", 1.0)
+            for value in 1.5, True, "3":
+                with pytest.raises(ArgumentTypeError, match="is int"):
+                    run.set("depth", value)
+            run.set("lr", 1)
+        assert run.hyperparameters["lr"] == 0.1
+        run.step()
+        assert run.hyperparameters == {"lr": 1.0, "depth": 2}
+        if world.rank == 0:
+            run.set("depth", 3)
+        run.step()
+    with Run(world, folder, state={}) as run:
+        run.register("lr", float, 0.1)
+        assert run.hyperparameters["lr"] == 1
+        assert run.changes() == [(1, 1, "lr", 1, f"rank {last}"), (2, 2, "depth", 3, "rank 0")]
+        assert run.changes(since=1) == run.changes()[1:]
+    assert [each["event"] for each in lines(folder / "events.jsonl")].count("change") == 2

@@ -1,0 +1,62 @@
+import math
+import random
+
+import numpy as np
+import pytest
+
+from hpcload import ArgumentError, ArgumentTypeError, Loader, Metrics, Store
+
+pytestmark = pytest.mark.mpi
+
+
+def test_mean_min_max_and_count(world):
+    metrics = Metrics(world)
+    for value, weight in [(1.0, 10), (2.0, 100), (math.nan, 0)][world.rank :: world.size]:
+        metrics.add("loss", value, weight)
+    if world.rank == world.size - 1:
+        metrics.add("rare", np.float32(0.5))
+    assert metrics.reduce() == {"loss": (210 / 110, 1, 2, 2, 110), "rare": (0.5, 0.5, 0.5, 1, 1)}
+    assert metrics.reduce() == {}
+
+
+def test_the_bits_depend_on_neither_order_nor_ranks(world, alone):
+    draw = random.Random(0)
+    pairs = [(draw.gauss() * 10 ** draw.randint(-9, 9), draw.random()) for _ in range(3000)]
+    ours, reference = Metrics(world), Metrics(alone)
+    for pair in pairs[::-1][world.rank :: world.size]:
+        ours.add("x", *pair)
+    for pair in pairs:
+        reference.add("x", *pair)
+    assert ours.reduce() == reference.reduce()
+
+
+def test_nan_shows_and_history_is_bounded(world):
+    metrics = Metrics(world, history=2)
+    for step in range(5):
+        metrics.add("step", step)
+        metrics.reduce()
+    assert [each["step"].mean for each in metrics.history] == [3, 4]
+    metrics.add("x", math.nan if world.rank == 0 else 1)
+    assert all(map(math.isnan, metrics.reduce()["x"][:3]))
+
+
+def test_bad_adds(world):
+    metrics = Metrics(world)
+    for name, value in (1, 1.0), ("x", "1"), ("x", np.ones(2)):
+        with pytest.raises(ArgumentTypeError):
+            metrics.add(name, value)
+    with pytest.raises(ArgumentError, match="weight"):
+        metrics.add("x", 1, -1)
+    assert metrics.reduce() == {}
+
+
+def test_gather_gives_the_data_sets_order(world):
+    rows = np.array_split(np.arange(21), world.size)[world.rank]
+    with Store.from_arrays(world, {"y": rows}) as store:
+        loader, values, indices = Loader(world, store, global_batch_size=4), [], []
+        for batch in loader:
+            values.append(batch["y"][:, None] * [1.0, 2.0])
+            indices.append(loader.indices)
+    assert Metrics(world).gather(values, indices).tolist() == [[k, 2 * k] for k in range(21)]
+    with pytest.raises(ArgumentError, match="Sample 3 came twice"):
+        Metrics(world).gather([1, 1], [3, 3])

@@ -1,0 +1,23 @@
+import pytest
+import torch
+
+
+@pytest.fixture
+def data():
+    draw = torch.Generator().manual_seed(1)
+    return torch.randn(23, 6, generator=draw), torch.randn(23, 2, generator=draw)
+
+
+@pytest.fixture
+def pair(world):
+    """Builds a model that differs on each rank, and a copy of rank 0's for one process."""
+
+    def pair(build=None):
+        models = []
+        for seed in world.rank, 0:
+            torch.manual_seed(seed)
+            layers = torch.nn.Linear(6, 8), torch.nn.Tanh(), torch.nn.Linear(8, 2)
+            models.append(build() if build else torch.nn.Sequential(*layers))
+        return models
+
+    return pair

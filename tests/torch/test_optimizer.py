@@ -1,0 +1,239 @@
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import mse_loss
+from torch.optim import SGD, AdamW
+from torch.optim.lr_scheduler import LambdaLR, OneCycleLR
+
+import hpcload
+from hpcload import check_replicas
+from hpcload.torch import DistributedOptimizer
+
+pytestmark = [pytest.mark.mpi, pytest.mark.filterwarnings("error::UserWarning")]
+
+
+def assert_same(world, ours, reference, tolerance=1e-5):
+    torch.testing.assert_close(ours.state_dict(), reference.state_dict(), atol=tolerance, rtol=0)
+    assert check_replicas(world, ours) == []
+
+
+def uneven(world, rows):
+    """The last of several ranks gets nothing."""
+    cuts = [len(rows) * k * k // max(world.size - 1, 1) ** 2 for k in range(world.size + 1)]
+    return rows[cuts[world.rank] : cuts[world.rank + 1]]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"overlap": False}, {"algorithm": "ring"}, {"algorithm": "mpi"}, {"reproducible": True}],
+)
+def test_uneven_shares_give_the_weights_of_one_process(world, pair, data, options):
+    def optimizer(model):
+        groups = [{"params": model[0].parameters()}, {"params": model[2].parameters(), "lr": 0.1}]
+        return AdamW(groups, 0.01)
+
+    (ours, reference), (x, y) = pair(), data
+    opt = DistributedOptimizer(world, ours, optimizer(ours), max_norm=0.3, **options)
+    plain = optimizer(reference)
+    schedules = [OneCycleLR(each, 0.05, total_steps=9) for each in (opt, plain)]
+    for _ in range(5):
+        opt.zero_grad()
+        for k, rows in enumerate(uneven(world, torch.arange(23)).tensor_split([2])):
+            opt.backward(mse_loss(ours(x[rows]), y[rows]), weight=len(rows), last=k == 1)
+        opt.step()
+        plain.zero_grad()
+        mse_loss(reference(x), y).backward()
+        norm = nn.utils.clip_grad_norm_(reference.parameters(), 0.3)
+        plain.step()
+        assert opt.norm == pytest.approx(norm.item(), 1e-4)
+        for schedule in schedules:
+            schedule.step()
+    assert_same(world, ours, reference)
+    assert check_replicas(world, opt) == []
+
+
+@pytest.mark.parametrize("clear", ["opt", "model", "in place"])
+def test_plain_backward_weighs_ranks_equally(world, pair, data, clear):
+    (ours, reference), (x, y), n = pair(), data, world.size
+    opt = DistributedOptimizer(world, ours, SGD(ours.parameters(), 0.1, 0.9))
+    plain = SGD(reference.parameters(), 0.1, 0.9)
+    for _ in range(3):
+        (ours if clear == "model" else opt).zero_grad(clear != "in place")
+        mse_loss(ours(x[world.rank]), y[world.rank]).backward()
+        opt.step()
+        plain.zero_grad()
+        mse_loss(reference(x[:n]), y[:n]).backward()
+        plain.step()
+    assert_same(world, ours, reference)
+
+
+def test_accumulation_by_count_with_a_short_last_window(world, pair, data):
+    (ours, reference), (x, y), places = pair(), data, []
+    opt = DistributedOptimizer(world, ours, AdamW(ours.parameters(), 0.01), accumulate=3)
+    for batch in torch.arange(23).split(5):
+        rows, before = uneven(world, batch), ours[0].bias.clone()
+        opt.zero_grad()
+        opt.backward(mse_loss(ours(x[rows]), y[rows]), weight=len(rows))
+        opt.step()
+        places.append(opt.accumulated)
+        assert torch.equal(before, ours[0].bias) == bool(opt.accumulated)
+    opt.flush()
+    plain = AdamW(reference.parameters(), 0.01)
+    for rows in torch.arange(23).split(15):
+        plain.zero_grad()
+        mse_loss(reference(x[rows]), y[rows]).backward()
+        plain.step()
+    assert places == [1, 2, 0, 1, 2]
+    assert_same(world, ours, reference)
+
+
+def test_a_second_backward_after_the_last_still_counts(world, pair, data):
+    (ours, reference), (x, y) = pair(), data
+    opt = DistributedOptimizer(world, ours, SGD(ours.parameters(), 0.1))
+    for rows in uneven(world, torch.arange(23)).split(3):
+        opt.backward(mse_loss(ours(x[rows]), y[rows]), weight=len(rows))
+    opt.step()
+    mse_loss(reference(x), y).backward()
+    SGD(reference.parameters(), 0.1).step()
+    assert_same(world, ours, reference)
+
+
+def test_optimizer_state_is_broadcast(world, pair, data):
+    (ours, _), (x, y) = pair(), data
+    inner = AdamW(ours.parameters(), 0.1 * (1 + world.rank))
+    if world.rank == 0:
+        mse_loss(ours(x), y).backward()
+        inner.step()
+    opt = DistributedOptimizer(world, ours, inner)
+    assert (len(opt.state), opt.param_groups[0]["lr"]) == (4, 0.1)
+    assert check_replicas(world, {"model": ours, "opt": opt}) == []
+
+
+def test_unused_frozen_and_tied_parameters(world):
+    names = "all", "some", "none", "frozen"
+    model = nn.ParameterDict({name: nn.Parameter(torch.ones(2)) for name in names})
+    model["tied"] = model["all"]
+    model["frozen"].requires_grad_(False)
+    inner = SGD([model[name] for name in names], 1.0, weight_decay=0.5)
+    opt = DistributedOptimizer(world, model, inner)
+    loss = (model["all"] + model["tied"] * model["frozen"]).sum()
+    opt.backward(loss if world.rank else loss + model["some"].sum())
+    opt.step()
+    assert model["none"].grad is None
+    values = [model[name][0].item() for name in names]
+    assert values == pytest.approx([-1.5, 0.5 - 1 / world.size, 1, 1])
+    model["frozen"].requires_grad_(True)
+    opt.zero_grad()
+    opt.backward(model["frozen"].sum() * (world.rank == 0) * world.size)
+    opt.step()
+    assert [model[name][0].item() for name in ("all", "frozen")] == pytest.approx([-1.5, -0.5])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sixteen_bits_accumulate_in_float32(world, dtype):
+    model = nn.ParameterList([torch.zeros(1, dtype=dtype), torch.zeros(1, dtype=torch.float64)])
+    opt = DistributedOptimizer(world, model, SGD(model.parameters(), 1.0))
+    count = 512 if dtype == torch.bfloat16 else 4096
+    for _ in range(count):
+        (model[0] + model[1]).sum().backward()
+    opt.step()
+    assert [each.item() for each in model] == [-count, -count]
+    opt.zero_grad()
+    for _ in range(512):
+        opt.backward(model[0].sum(), last=False)
+    opt.step()
+    assert model[0].grad.item() == 1
+
+
+def test_channels_last_autocast_and_sparse(world, pair):
+    def build():
+        convolution = nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last)
+        return nn.ModuleList([convolution, nn.Embedding(9, 2, sparse=True)])
+
+    ours, reference = pair(build)
+    x = torch.randn(4, 3, 5, 5)
+    opt = DistributedOptimizer(world, ours, SGD(ours.parameters(), 0.1))
+    for model, each in (ours, opt), (reference, SGD(reference.parameters(), 0.1)):
+        with torch.autocast("cpu"):
+            loss = model[0](x).float().square().mean() + model[1](torch.tensor([1, 1, 4])).sum()
+        loss.backward()
+        each.step()
+    assert_same(world, ours, reference)
+    assert ours[0].weight.grad.is_contiguous(memory_format=torch.channels_last)
+
+
+def test_batch_norm_buffers_stay_equal(world, data):
+    model, x = nn.BatchNorm1d(6, momentum=1.0), data[0]
+    opt = DistributedOptimizer(world, model, SGD(model.parameters(), 0.1))
+    rows = uneven(world, x)
+    opt.backward(model(rows).sum() if len(rows) else None, weight=len(rows))
+    opt.step()
+    torch.testing.assert_close(model.running_mean, x.mean(0))
+    assert model.num_batches_tracked == 1
+    assert check_replicas(world, model) == []
+
+
+def test_nan_raises_on_all_ranks_or_skips(world, pair, data):
+    (ours, reference), factor = pair(), torch.nan if world.rank == world.size - 1 else 1
+    opt = DistributedOptimizer(world, ours, SGD(ours.parameters(), 0.1))
+    opt.backward(ours(data[0]).sum() * factor)
+    with pytest.raises(hpcload.NonFiniteError, match=f"rank {world.size - 1} on"):
+        opt.step()
+    opt = DistributedOptimizer(world, ours, SGD(ours.parameters(), 0.1), nonfinite="skip")
+    opt.backward(ours(data[0]).sum() * factor)
+    opt.step()
+    assert opt.skipped == 1
+    assert_same(world, ours, reference, 0)
+
+
+def test_a_grad_scaler_skips_on_all_ranks(world, pair, data):
+    (ours, reference), (x, y), scaler = pair(), data, torch.amp.GradScaler("cpu")
+    opt = DistributedOptimizer(world, ours, SGD(ours.parameters(), 0.1))
+    for factor in torch.inf if world.rank == 0 else 1, 1:
+        opt.zero_grad()
+        scaler.scale(mse_loss(ours(x), y) * factor).backward()
+        scaler.step(opt)
+        scaler.update()
+    mse_loss(reference(x), y).backward()
+    SGD(reference.parameters(), 0.1).step()
+    assert_same(world, ours, reference)
+
+
+@pytest.mark.parametrize("compression", [None, "bfloat16"])
+def test_buckets_of_a_larger_model(world, pair, compression):
+    ours, reference = pair(lambda: nn.Sequential(*(nn.Linear(800, 800) for _ in range(3))))
+    x = torch.randn(world.size, 800)
+    opt = DistributedOptimizer(world, ours, SGD(ours.parameters(), 0.1), compression=compression)
+    for model, rows, each in (ours, x[world.rank], opt), (reference, x, None):
+        loss = model(rows).square().mean()
+        opt.backward(loss) if each else loss.backward()
+        (each or SGD(reference.parameters(), 0.1)).step()
+    assert_same(world, ours, reference)
+
+
+def test_the_cosine_schedule_drives_a_scheduler(world, pair):
+    ours, _ = pair()
+    opt = DistributedOptimizer(world, ours, SGD(ours.parameters(), 1.0))
+    scheduler = LambdaLR(opt, hpcload.CosineSchedule(0.1, warmup_steps=2, total_steps=9))
+    opt.step()
+    scheduler.step()
+    assert opt.param_groups[0]["lr"] == 0.05
+
+
+def test_models_that_differ_are_refused(world, several):
+    model = nn.Linear(2, 1 + world.rank)
+    with pytest.raises(hpcload.MismatchError, match="bias"):
+        DistributedOptimizer(world, model, SGD(model.parameters(), 1.0))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_cuda_models_are_staged_through_the_host(world, pair, data):
+    ours, reference = (model.cuda() for model in pair())
+    samples = torch.utils.data.TensorDataset(*data)
+    opt = DistributedOptimizer(world, ours, SGD(ours.parameters(), 0.1))
+    for x, y in hpcload.Loader(world, samples, global_batch_size=23, device="cuda"):
+        opt.backward(mse_loss(ours(x), y), weight=len(x))
+        opt.step()
+    mse_loss(reference(data[0].cuda()), data[1].cuda()).backward()
+    SGD(reference.parameters(), 0.1).step()
+    assert_same(world, ours, reference)
