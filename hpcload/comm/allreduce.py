@@ -161,6 +161,11 @@ class Reducer:
                 part ^= top
                 comm.Allreduce(MPI.IN_PLACE, part.view(f"i{flat.itemsize}"), how)
                 part ^= top
+            elif op == Op.SUM and flat.itemsize < 4:
+                # Some libraries saturate narrow sums in their vector loops, and wrap in the rest.
+                wide = part.astype(np.uint32)
+                comm.Allreduce(MPI.IN_PLACE, wide, how)
+                part[:] = wide
             else:
                 comm.Allreduce(MPI.IN_PLACE, part, how)
         if divisor > 1:

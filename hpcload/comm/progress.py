@@ -12,6 +12,8 @@ import threading
 from hpcload.comm.mpi import MPI
 from hpcload.kernels.probe import Probe
 
+_NEVER_SENT = 32767  # the highest tag that every library has
+
 
 def probe(comm: MPI.Comm, tag: int) -> Probe:
     """Return a way to wait for a message with `tag` that needs neither the GIL nor a core."""
@@ -24,15 +26,13 @@ class Progress:
     """A thread that serves other ranks' one-sided reads."""
 
     def __init__(self, comm: MPI.Intracomm) -> None:
-        self._comm = comm.Dup()  # nothing is ever sent on it
-        self._probe = probe(self._comm, 0)
+        self._probe = probe(comm, _NEVER_SENT)
         self._thread = threading.Thread(
             target=self._probe.wait, args=(math.inf,), name="hpcload-progress", daemon=True
         )
         self._thread.start()
 
     def close(self) -> None:
-        """Stop the thread. Collective."""
+        """Stop the thread."""
         self._probe.stop()
         self._thread.join()
-        self._comm.Free()

@@ -2,6 +2,7 @@
 
 import array
 import tempfile
+import weakref
 from collections.abc import Iterator
 
 import numpy as np
@@ -16,7 +17,8 @@ class Spool:
     """Rows of bytes, written once and read once."""
 
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile(prefix="hpcload-")  # noqa: SIM115 - see `close`
+        self._file = tempfile.TemporaryFile(prefix="hpcload-")  # noqa: SIM115
+        self._close = weakref.finalize(self, self._file.close)  # also when loading fails
         self._lengths = array.array("q")
         self.nbytes = 0
 
@@ -46,8 +48,4 @@ class Spool:
             data = np.frombuffer(self._file.read(offsets[end] - offsets[row]), np.uint8)
             yield Ragged(data, offsets[row : end + 1] - offsets[row])
             row = end
-        self.close()
-
-    def close(self) -> None:
-        """Give the disk space back."""
-        self._file.close()
+        self._close()

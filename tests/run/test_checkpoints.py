@@ -170,7 +170,7 @@ def test_a_misfit_names_the_key(world, folder, params, message):
 def test_what_needs_pickle_is_refused_at_once(world, folder):
     with pytest.raises(ArgumentTypeError, match="in place"):
         Run(world, folder, state={"n": 3})
-    with pytest.raises(CheckpointError, match="state/a/b.*pickle"):
+    with pytest.raises(CheckpointError, match=r"state/a/b.*pickle"):
         Run(world, folder, state={"a": {"b": object()}}).__enter__()
 
 

@@ -58,7 +58,7 @@ def test_hyperparameters_change_on_all_ranks_at_one_step_and_survive(world, fold
         run.register("lr", float, 0.1)
         run.register("depth", int, 2)
         if world.rank == last:
-            with pytest.raises(ArgumentError, match="no hyperparameter 'rl'. Registered: lr"):
+            with pytest.raises(ArgumentError, match=r"no hyperparameter 'rl'\. Registered: lr"):
                 run.set("rl", 1.0)
             for value in 1.5, True, "3":
                 with pytest.raises(ArgumentTypeError, match="is int"):

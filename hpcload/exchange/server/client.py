@@ -100,7 +100,7 @@ class ParameterServer:
         self._rounds = dict(zeros)  # that this rank last pushed to
         self._final: dict[str, Any] | None = None
         self._comm = channel.comm.Dup()
-        self._progress = None if world.rank in self._held else Progress(channel.comm)
+        self._progress = None if world.rank in self._held else Progress(self._comm)
         self._serve(params, {})
         world._closers.append(self.close)
 
