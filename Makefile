@@ -1,0 +1,57 @@
+# Every target sets up what it needs, in .venv and .venv-openmpi.
+PYTHON ?= python3
+PIP := -m pip install --quiet --disable-pip-version-check
+BUILD := pyproject.toml setup.py $(wildcard csrc/* hpcload/kernels/*.pyx hpcload/kernels/*.pxd)
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+export DATA HOROVOD KILLS
+
+.PHONY: demo test test-slurm lint bench docs
+
+demo: .venv/demo
+	rm -rf runs/demo
+	.venv/bin/mpiexec -n 2 .venv/bin/python examples/train_numpy.py --run runs/demo \
+		$(if $(DATA),--data "$$DATA",--data digits --epochs 150)
+
+# Tests marked `mpi` run within tests/launch/test_ranks.py, once for each layout of ranks.
+test: .venv/test .venv-openmpi/ready
+	.venv/bin/python -m pytest -m "not mpi" --ignore tests/slurm $(ARGS)
+
+test-slurm: .venv/test .venv-openmpi/ready
+	tests/cluster/hosts tests/cluster/slurm .venv/bin/python -m pytest tests/slurm $(ARGS)
+
+lint: .venv/test
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/cython-lint hpcload/kernels/*.pyx hpcload/kernels/*.pxd
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+bench: .venv/bench .venv-openmpi/ready
+	.venv/bin/python -m benchmarks $(ARGS)
+
+docs: .venv/test
+	.venv/bin/python docs/reference.py > docs/api.md
+
+.venv/bin/python:
+	$(PYTHON) -m venv .venv
+
+.venv/demo: $(BUILD) | .venv/bin/python
+	@echo "Installing into .venv and compiling the kernels, which takes a minute or two."
+	.venv/bin/python $(PIP) -e ".[mpich,demo,report]"
+	@touch $@
+
+# Only a data set is wanted of aeon, so its own pins are left out.
+.venv/test: $(BUILD) | .venv/bin/python
+	.venv/bin/python $(PIP) -e ".[mpich,test,lint]"
+	.venv/bin/python $(PIP) --no-deps aeon==1.6.0
+	@touch $@ .venv/demo
+
+.venv/bench: .venv/test
+	.venv/bin/python $(PIP) grain
+	@touch $@
+
+# The two MPI wheels bring files of the same names, so they cannot share an environment.
+.venv-openmpi/ready:
+	$(PYTHON) -m venv .venv-openmpi
+	.venv-openmpi/bin/python $(PIP) openmpi
+	@touch $@
