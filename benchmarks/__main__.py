@@ -1,0 +1,86 @@
+"""Run the benchmarks, one job at a time. Tables and plots go to benchmarks/results/."""
+
+import argparse
+import json
+import os
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks import MARK, plots
+from tests.cluster import launch
+
+RESULTS = Path(__file__).parent / "results"
+BOTH, SLOW = ("mpich", "openmpi"), {"RATE": "1gbit"}
+# A module's jobs: the MPI, the ranks on each host, and what to add to the environment.
+JOBS: dict[str, list[tuple[str, str, dict[str, str]]]] = {
+    "allreduce": [(mpi, "2", {}) for mpi in BOTH],
+    "gradients": [(mpi, "2", {}) for mpi in BOTH],
+    "epoch": [("mpich", "1", {})],
+    "transforms": [("mpich", "1", {})],
+    "memory": [("mpich", ranks, {}) for ranks in "14"],
+    "remote": [(mpi, "1+1", {}) for mpi in BOTH],
+    "training": [("mpich", "2", {}), ("mpich", "1+1", SLOW)],
+    "with_horovod": [],
+    "traffic": [("mpich", "2+2", {})],
+    "bookkeeping": [("mpich", "2", {})],
+    "streaming": [(mpi, "1+1", link) for link in ({}, SLOW) for mpi in BOTH],
+    "accuracy": [("mpich", ranks, {}) for ranks in "2435"],
+    "scale": [("mpich", "1", {})],
+}
+LIMIT = 900  # seconds a job
+
+
+def _horovod() -> Iterator[str]:
+    if not (prefix := os.environ.get("HOROVOD")):
+        print("Horovod is left out: set HOROVOD to an environment that has it.")
+        return
+    line = [f"{prefix}/bin/mpiexec", "-n", "2", f"{prefix}/bin/python", "-m"]
+    env = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "HOROVOD_CYCLE_TIME": "0.1"}
+    line.append("benchmarks.with_horovod")
+    yield subprocess.check_output(line, text=True, timeout=LIMIT, env={**os.environ, **env})
+
+
+def _outputs(name: str) -> Iterator[str]:
+    if name == "with_horovod":
+        yield from _horovod()
+    for mpi, layout, env in JOBS[name]:
+        across = "+" in layout
+        if across and not launch.have_hosts():
+            print(f"{name} on {layout} ranks is left out: namespaces cannot be made here.")
+            continue
+        env = {**env, "PYTHONPATH": "examples", "GLOO_SOCKET_IFNAME": "eth0" if across else "lo"}
+        yield launch.Job(["-m", f"benchmarks.{name}"], layout, mpi, env).wait(LIMIT).ok().out
+
+
+def _row(figure: dict[str, Any]) -> str:
+    value, least, most = figure["value"], figure["least"], figure["most"]
+    aim = f"≥ {least:.4g}" if least is not None else f"≤ {most:.3g}" if most is not None else ""
+    missed = (least is not None and value < least) or (most is not None and value > most)
+    digits = 4 if figure["unit"] == "accuracy" else 3
+    times = "; ".join(f"{name} {plots.duration(t)}" for name, t in figure["seconds"].items())
+    cells = figure["work"], f"{value:.{digits}g} {figure['unit']}", aim + " missed" * missed, times
+    return f"| {' | '.join(cells)} |"
+
+
+def main() -> None:
+    """Run the modules named, or all."""
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(JOBS))
+    names = parser.parse_args().names or list(JOBS)
+    if unknown := set(names) - set(JOBS):
+        parser.error(f"there is no benchmark {unknown.pop()!r}")
+    RESULTS.mkdir(exist_ok=True)
+    for name in names:
+        lines = [line for output in _outputs(name) for line in output.splitlines()]
+        figures = [json.loads(line.removeprefix(MARK)) for line in lines if line.startswith(MARK)]
+        table = "\n".join(
+            ["| Work | Result | Aim | Times |\n|---|---|---|---|", *map(_row, figures)]
+        )
+        print(f"## {name}\n\n{table}\n", flush=True)
+        (RESULTS / f"{name}.md").write_text(f"{table}\n", "utf-8")
+        plots.draw(figures, RESULTS / f"{name}.png")
+
+
+main()

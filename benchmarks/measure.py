@@ -1,0 +1,62 @@
+"""How contenders are timed, and how a job tells its figures. It needs nothing of hpcload."""
+
+import json
+import os
+import time
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+from mpi4py import MPI
+
+from benchmarks import MARK
+
+OURS = "hpcload"
+FASHION = os.environ.get("DATA") or "/usr/share/datasets/fashion-mnist"
+COMM = MPI.COMM_WORLD
+
+Action = Callable[[], object]
+
+
+class Figure(NamedTuple):
+    """A result, the bound that it should keep, and the seconds of each contender behind it."""
+
+    work: str
+    value: float
+    unit: str
+    least: float | None = None
+    most: float | None = None
+    seconds: Mapping[str, float] = {}
+
+    def tell(self) -> None:
+        """Hand the figure to `python -m benchmarks`."""
+        if COMM.rank == 0:
+            print(MARK + json.dumps(self._asdict()), flush=True)
+
+
+def race(
+    contenders: Mapping[str, Action], rounds: int, before: Callable[[str], object] = str
+) -> dict[str, float]:
+    """Return each one's median seconds on the slowest rank.
+
+    They take turns, so that noise meets all alike, after a round that warms them up. `before` is
+    given the name, and is not timed.
+    """
+    times = np.empty((rounds + 1, len(contenders)))
+    for row in times:
+        for k, (name, action) in enumerate(contenders.items()):
+            before(name)
+            COMM.Barrier()
+            began = time.perf_counter()
+            action()
+            row[k] = time.perf_counter() - began
+    COMM.Allreduce(MPI.IN_PLACE, times, MPI.MAX)
+    return dict(zip(contenders, np.median(times[1:], 0).tolist(), strict=True))
+
+
+def speed_up(
+    work: str, seconds: Mapping[str, float], peer: str, least: float | None = None
+) -> None:
+    """Tell how many times as fast we are as the best contender whose name begins with `peer`."""
+    best = min(time for name, time in seconds.items() if name.startswith(peer))
+    Figure(work, best / seconds[OURS], f"times {peer}", least, None, seconds).tell()

@@ -1,0 +1,50 @@
+"""One rank's sampling and dealing in jobs that this machine cannot run: simulated, without MPI."""
+
+import time
+import tracemalloc
+from collections.abc import Callable
+
+import numpy as np
+
+import hpcload
+from benchmarks.measure import Figure
+from hpcload.data.epoch import Batching, DealtEpoch
+
+SAMPLES, BATCH, RANKS_A_NODE = 10**10, 256, 8
+
+
+def cost(work: str, step: Callable[[], object], steps: int) -> None:
+    """Tell the mean time of a step, and the most memory that any took."""
+    began = time.perf_counter()
+    for _ in range(steps):
+        step()
+    Figure(f"{work}: time a step", (time.perf_counter() - began) / steps * 1e3, "ms").tell()
+    tracemalloc.start()
+    for _ in range(steps):
+        step()
+    Figure(f"{work}: memory", tracemalloc.get_traced_memory()[1] / 2**20, "MiB").tell()
+    tracemalloc.stop()
+
+
+def simulate(size: int) -> None:
+    """Follow the last node of `size` ranks."""
+    batches = iter(hpcload.Sampler(SAMPLES, size - 1, size, batch_size=BATCH))
+    cost(f"Simulated sampler, {size:,} ranks", lambda: next(batches), 1000)
+
+    shards, order = hpcload.Shards(SAMPLES, size), hpcload.Permutation(SAMPLES)
+    node_of = np.arange(size, dtype=np.int32) // RANKS_A_NODE
+    batchings = [Batching(r, size, size * BATCH, None, False) for r in range(size)[-RANKS_A_NODE:]]
+    epochs = [DealtEpoch(order, each, 0, shards.owner, node_of) for each in batchings]
+    positions, steps = iter(range(0, SAMPLES, size * BATCH)), min(2**17 // size, 200)
+    work = f"Simulated dealing, {size:,} ranks"
+    cost(work, lambda: epochs[-1].share(next(positions)), steps)
+    taken = [each.share(step * size * BATCH) for step in range(3 * steps) for each in epochs]
+    away = node_of[shards.owner(np.concatenate(taken))] != node_of[-1]
+    Figure(f"{work}: remote share", 100 * away.mean(), "%").tell()
+
+
+began = time.perf_counter()
+next(iter(hpcload.Sampler(SAMPLES, 3, 16, batch_size=BATCH)))
+Figure("First batch out of 10¹⁰", (time.perf_counter() - began) * 1e3, "ms", most=10).tell()
+for size in 16, 1024, 16_384:
+    simulate(size)

@@ -1,0 +1,81 @@
+"""PyTorch on Fashion-MNIST, with fused AdamW and clipping, at 64 samples a rank."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+import torch.distributed as dist
+from torch import nn
+
+import hpcload
+from benchmarks import fashion, peers
+from benchmarks.measure import OURS, Action, Figure, race, speed_up
+
+
+def ours(widths: tuple[int, ...], steps: int | None, **options: Any) -> Action:
+    """Return an epoch, or so many steps of one."""
+    model, adamw = peers.build(widths)
+    opt = hpcload.torch.DistributedOptimizer(world, model, adamw, max_norm=1.0, **options)
+    loader = hpcload.Loader(
+        world,
+        store,
+        batch_size=peers.BATCH,
+        micro_batch_size=peers.BATCH if options.get("reproducible") else None,
+        normalize={"x": (fashion.MEAN, fashion.STD)},
+        device="cpu",
+    )
+
+    def run() -> None:
+        for batch in itertools.islice(loader, steps):
+            opt.zero_grad()
+            for part in loader.micro_batches(batch) if options.get("reproducible") else (batch,):
+                loss = nn.functional.cross_entropy(model(part["x"]), part["y"])
+                opt.backward(loss, weight=len(part["y"]))
+            opt.step()
+
+    return run
+
+
+def contenders(widths: tuple[int, ...], steps: int | None) -> dict[str, Action]:
+    """Return what every comparison has."""
+    found = {OURS: ours(widths, steps)}
+    for size in 25, 4 if widths is peers.LARGE else 1:
+        found[f"DDP, {size} MB buckets"] = peers.ddp(*peers.build(widths), steps, size)
+    whole = -(-len(peers.X) // (peers.BATCH * world.size))
+    return found | {
+        "limit: forward and backward": peers.limit(peers.build(widths)[0], steps or whole)
+    }
+
+
+def one_host() -> None:
+    """The ranks share memory."""
+    exact = "hpcload, reproducible"
+    small = contenders(peers.SMALL, None) | {exact: ours(peers.SMALL, None, reproducible=True)}
+    times = race(small, 9)
+    speed_up("PyTorch MLP epoch", times, "DDP", 2.6)
+    both = {name: times[name] for name in (exact, OURS)}
+    work = "PyTorch MLP epoch, reproducible"
+    Figure(work, times[exact] / times[OURS], "times as long as ordinary", None, 1.5, both).tell()
+    speed_up("PyTorch, 25M parameters, 8 steps", race(contenders(peers.LARGE, 8), 5), "DDP", 1)
+
+
+def two_hosts() -> None:
+    """The ranks share a 1 Gbit link."""
+    for name, widths, steps in ("MLP", peers.SMALL, 100), ("25M parameters", peers.LARGE, 2):
+        variants = {
+            "hpcload, no overlap": ours(widths, steps, overlap=False),
+            "hpcload, bfloat16": ours(widths, steps, compression="bfloat16"),
+        }
+        times = race(contenders(widths, steps) | variants, 5)
+        work = f"PyTorch over 1 Gbit, {name}, {steps} steps"
+        speed_up(work, times, "DDP", 1)
+        Figure(f"{work}: overlap", times["hpcload, no overlap"] / times[OURS], "times").tell()
+        Figure(f"{work}: compression", times[OURS] / times["hpcload, bfloat16"], "times").tell()
+
+
+with hpcload.init() as world:
+    hpcload.torch.init_process_group(world)
+    x, y = (np.split(each, world.size)[world.rank] for each in (peers.X, peers.Y))
+    store = hpcload.Store.from_arrays(world, {"x": x, "y": y})
+    (one_host if world.num_nodes == 1 else two_hosts)()
+    dist.destroy_process_group()
