@@ -8,6 +8,7 @@ import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from hpcload.comm.call import Call
@@ -84,15 +85,13 @@ class Reducer:
         self._handed += len(mine)
         return np.ndarray(shape, dtype, mine)
 
-    def _find(self, flat: NDArray[Any]) -> tuple[int, NDArray[Any] | None]:
-        """Return the place of `flat` in our buffers and its twins on the node, or 0 and None."""
+    def _find(self, flat: NDArray[Any]) -> tuple[int, int]:
+        """Return the place of `flat` in our buffers and the bytes to its next twin, or zeros."""
         at = address(flat)
         for start, width, number, alive in self._buffers:
-            if 0 <= at - start < width and (memory := alive()) is not None:
-                shape = self.channel.topology.local_size, len(flat)
-                rows = np.ndarray(shape, flat.dtype, memory, at - start, (width, flat.itemsize))
-                return number + at - start, rows
-        return 0, None
+            if 0 <= at - start < width and alive() is not None:
+                return number + at - start, width
+        return 0, 0
 
     def allreduce(self, array: NDArray[Any], op: str, algorithm: str) -> None:
         """Reduce `array` in place. Collective."""
@@ -118,16 +117,17 @@ class Reducer:
             channel.meet(call, 0, flat)
             channel.board.fold_notes(flat, fold, divisor)
         else:
-            place, rows = self._find(flat) if ours else (0, None)
+            place, pitch = self._find(flat) if ours else (0, 0)
             least, most = channel.meet(call, place)
             with channel:
-                self._run(flat, rows if least == most else None, fold, divisor, algorithm)
+                if pitch and least == most and channel.on_board:
+                    channel.board.fold_shared(flat, pitch, fold, divisor)
+                else:
+                    self._run(flat, pitch * (least == most), fold, divisor, algorithm)
         if not direct:
             array[...] = plain
 
-    def _run(
-        self, flat: NDArray[Any], rows: NDArray[Any] | None, op: Op, divisor: int, algorithm: str
-    ) -> None:
+    def _run(self, flat: NDArray[Any], pitch: int, op: Op, divisor: int, algorithm: str) -> None:
         channel = self.channel
         if channel.size == 1 or not len(flat):
             return
@@ -137,12 +137,18 @@ class Reducer:
             self._library(flat, op, divisor)
         elif algorithm == "ring" or channel.topology.lanes == 1:
             self.ring.allreduce(flat, op, divisor)
-        elif rows is not None:
-            self.hierarchy.reduce(rows, op, divisor)
+        elif pitch:
+            self.hierarchy.reduce(self._twins(flat, pitch), op, divisor)
         elif channel.on_board:
             channel.board.fold_staged(flat, op, divisor)
         else:
             self._staged(flat, op, divisor)
+
+    def _twins(self, flat: NDArray[Any], pitch: int) -> NDArray[Any]:
+        """Return a row for each rank of the node, of which `flat` is this rank's."""
+        topology, strides = self.channel.topology, (pitch, flat.itemsize)
+        first = as_strided(flat, (topology.local_rank + 1, len(flat)), (-pitch, flat.itemsize))[-1]
+        return as_strided(first, (topology.local_size, len(flat)), strides)
 
     def _library(self, flat: NDArray[Any], op: Op, divisor: int) -> None:
         comm, how = self.channel.comm, (MPI.SUM, MPI.MIN, MPI.MAX)[op]

@@ -36,13 +36,11 @@ class Hierarchy:
         return parts
 
     def reduce(self, rows: NDArray[Any], op: Op, divisor: int) -> None:
-        """Reduce the node's buffers, one a row, in place. All must be written beforehand."""
+        """Reduce several nodes' buffers, one a row, in place. All must be written beforehand."""
         local = self._channel.topology.local_rank
         for _, part, ring in self.slices(rows.shape[1]):
             theirs = rows[:, part]
-            if ring is None:
-                combine(theirs, theirs, op, divisor)
-                continue
+            assert ring is not None
             mine = theirs[local : local + 1]
             combine(theirs, mine, op)
             ring.allreduce(mine[0], op, divisor)

@@ -16,11 +16,13 @@ class Ledger:
 
     def enter(self, kind: str, name: str, start: float) -> float:
         """Book the time from `start` to now, less what an inner span has booked. Return it."""
-        start, self._until = max(start, self._until), perf_counter()
-        self.seconds[kind] += self._until - start
+        if start < self._until:
+            start = self._until
+        self._until = now = perf_counter()
+        self.seconds[kind] += now - start
         if self.spans is not None:
-            self.spans.append((kind, name, start, self._until))
-        return self._until - start
+            self.spans.append((kind, name, start, now))
+        return now - start
 
     @contextlib.contextmanager
     def booking(self, kind: str, name: str) -> Iterator[None]:

@@ -76,11 +76,14 @@ def bits(value: Any) -> NDArray[np.uint8]:
     return np.ascontiguousarray(value, value.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
 
 
-def empty_like(value: Any) -> Any:
+def empty_like(value: Any, memory: NDArray[np.uint8] | None = None) -> Any:
     """Return a contiguous array or tensor in host memory, of which `bits` is a view."""
-    if is_tensor(value):
-        return sys.modules["torch"].empty(value.shape, dtype=value.dtype, device="cpu")
-    return np.empty(value.shape, value.dtype.newbyteorder("="))
+    memory = np.empty(value.nbytes, np.uint8) if memory is None else memory
+    if not is_tensor(value):
+        return np.ndarray(value.shape, value.dtype.newbyteorder("="), memory)
+    if not len(memory):
+        return value.new_empty(value.shape, device="cpu")
+    return sys.modules["torch"].from_numpy(memory).view(value.dtype).view(value.shape)
 
 
 def assign(target: Any, source: Any) -> None:

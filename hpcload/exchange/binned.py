@@ -13,10 +13,11 @@ from hpcload.errors import ArgumentError
 from hpcload.exchange.conditions import Conditions
 from hpcload.exchange.sums import Options, Sums
 from hpcload.exchange.weighted import norm_of
-from hpcload.kernels.accumulate import spread
+from hpcload.kernels.accumulate import accumulate, spread
 from hpcload.kernels.bins import MAX_TERMS, align, deposit, withdraw
 
 _ONE = np.ones(1)
+_NO_OVERFLOW = 1e200  # as the weight of any float32
 
 
 class _Bins:
@@ -38,11 +39,11 @@ class _Bins:
         withdraw(self._all_levels, self._all_digits, 1.0, self.mean[None])
         return float(self.mean[0])
 
-    def reduce_in_node(self, factor: float) -> None:
+    def reduce_in_node(self, factor: float, lone: NDArray[np.float64]) -> None:
         """Write this rank's slice of the mean to every rank of the node."""
         for part in self._parts:
             levels, digits = self._all_levels[:, part], self._all_digits[:, :, part]
-            withdraw(levels, digits, factor, self._means[:, part])
+            withdraw(levels, digits, factor, self._means[:, part], lone)
 
     def reduce_by(self, algorithm: str, factor: float) -> None:
         """Find the whole mean through allreduce. Collective."""
@@ -54,7 +55,11 @@ class _Bins:
 
 
 class BinnedSums(Sums):
-    """The weights are summed in the same way as the gradients."""
+    """The weights are summed in the same way as the gradients.
+
+    Within one node a rank's first float32 add is only copied, and turned into digits once a second
+    comes or as it is reduced. Digits take four times the room, and many steps have just one add.
+    """
 
     def __init__(
         self, world: World, what: str, forms: Mapping[Any, tuple[int, Any]], options: Options
@@ -66,32 +71,48 @@ class BinnedSums(Sums):
         parts = [(self._bins[slot.dtype], slice(slot.start, slot.stop)) for slot in self.slots]
         self._sums = [(bins.levels[part], bins.digits[:, part]) for bins, part in parts]
         self.results = [bins.mean[part] for bins, part in parts]
+        self._in_node = self._channel.on_board and options.algorithm in ("auto", "hierarchical")
+        self._defers = self._in_node and list(self.lengths) == [np.float32]
+        self._all_lone = allocate_rows(self._channel, 8, what).view(np.float64)[:, 0]
+
+    def clear(self) -> None:
+        super().clear()
+        self._lone = 0.0  # the weight of the add that `results` hold, if they hold one
 
     def begin(self, weight: float) -> None:
         if self.adds >= (most := MAX_TERMS // self._channel.size):
             raise ArgumentError(f"A reproducible step takes {most:,} adds a rank at most.")
         deposit(self._total.levels, self._total.digits, _ONE, weight, self.adds == 0)
+        for k, have in enumerate(self._have) if self._lone else ():
+            if have:
+                deposit(*self._sums[k], self.results[k], self._lone, True)
+        self._lone = 0.0
         super().begin(weight)
         self._factor = weight
 
     def _put(self, k: int, values: NDArray[Any], scale: float) -> bool:
-        return deposit(*self._sums[k], values, self._factor * scale, not self._have[k])
+        weight = self._factor * scale
+        if self._defers and self.adds == 1 and 0 < weight < _NO_OVERFLOW:
+            self._lone = weight
+            return accumulate(self.results[k], values, 0, 1)
+        return deposit(*self._sums[k], values, weight, not self._have[k])
 
     def _prepare(self) -> None:
         self._conditions.check_adds(self.adds)
         if not all(self._have):
-            for (levels, digits), have in zip(self._sums, self._have, strict=True):
-                if not have:
-                    levels[:], digits[:] = 0, 0
+            for k, (levels, digits) in enumerate(self._sums):
+                if not self._have[k]:
+                    levels[:], digits[:], self.results[k][:] = 0, 0, 0
+        self._all_lone[self._world.local_rank] = self._lone
         if not self.adds:
             self._total.levels[:], self._total.digits[:] = 0, 0
 
     def _exchange(self, early: bool, spoilt: bool) -> float:
         algorithm = self.options.algorithm
-        if self._channel.on_board and algorithm in ("auto", "hierarchical"):
+        if self._in_node:
             factor = 1 / self._total.read_all()
             for bins in self._bins.values():
-                bins.reduce_in_node(factor)
+                bins.reduce_in_node(factor, self._all_lone.copy())
             self._channel.board.sync()
         else:
             self._total.reduce_by(algorithm, 1.0)

@@ -17,6 +17,11 @@ from hpcload.exchange.weighted import Piece, WeightedSums
 _BUCKET_BYTES = 1 << 21
 
 
+def worth_overlapping(nbytes: int) -> bool:
+    """A single bucket is complete only when backward ends, so a thread would just delay it."""
+    return nbytes > _BUCKET_BYTES
+
+
 class OverlappedSums(WeightedSums):
     """After `start`, a bucket goes out once it and all before it are complete.
 

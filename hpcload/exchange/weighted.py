@@ -22,6 +22,7 @@ _Floats = NDArray[np.float64]
 
 _ONE = np.ones(1)
 _RESCALE = 2.0**600
+_CACHED = 1 << 25  # bytes: larger gradients leave the caches between two passes
 
 
 def norm_of(values: NDArray[Any], squares: float | None = None) -> float:
@@ -60,6 +61,7 @@ class WeightedSums(Sums):
             for dtype, n in self.lengths.items()
         }
         self.results = [self._rows[s.dtype][self._local, s.start : s.stop] for s in self.slots]
+        self._uncached = sum(rows.nbytes for rows in self._rows.values()) > _CACHED
         self._buckets = self._cut()
         heads = allocate_rows(channel, 16, what).view(np.float64)
         self._head, self._weights, self._units = heads[self._local], heads[:, 0], heads[:, 1]
@@ -92,7 +94,7 @@ class WeightedSums(Sums):
 
     def _put(self, k: int, values: NDArray[Any], scale: float) -> bool:
         keep, self._held_in[k] = self._held_in[k] / self._unit, self._unit
-        return accumulate(self.results[k], values, keep, self._factor * scale)
+        return accumulate(self.results[k], values, keep, self._factor * scale, self._uncached)
 
     def _settle(self, k: int) -> None:
         """Bring an array that the latest adds left out to the present unit."""
@@ -121,7 +123,7 @@ class WeightedSums(Sums):
 
     def _blend(self, pieces: list[Piece], shares: NDArray[Any]) -> None:
         for rows, mean, ring, place in pieces:
-            squares: float | None = blend(rows, shares, mean)
+            squares: float | None = blend(rows, shares, mean[None])
             if ring is not None:
                 ring.allreduce(mean, Op.SUM, 1, self._narrow(mean))
                 squares = None
@@ -147,15 +149,35 @@ class WeightedSums(Sums):
         shares = self._shares(self._channel, self._weights, self._units)
         if self.options.algorithm in ("mpi", "ring"):
             return self._exchange_whole(shares[self._local : self._local + 1])
+        if self._channel.on_board and list(self.lengths) == [np.float32]:  # no square overflows
+            return self._exchange_in_node(shares)
         for pieces in self._pieces:
             self._blend(pieces, shares)
         return self._finish()
+
+    def _exchange_in_node(self, shares: _Floats) -> float:
+        """Take one pass, or two if there is clipping. The guess changes no bit of the result."""
+        board, (pieces,) = self._channel.board, self._pieces
+        wary = self.options.clip(self.norm or 0) != 1  # as the last step was clipped
+        for rows, _, _, place in pieces:
+            self._norms[place] = math.sqrt(blend(rows, shares, None if wary else rows))
+        board.sync()
+        norm = math.hypot(*self._norms.tolist())
+        factor = self.options.clip(norm)
+        if wary or factor != 1:
+            for rows, mean, _, _ in pieces:
+                if wary:
+                    blend(rows, shares, rows, factor)
+                else:
+                    spread(mean, factor, rows)
+            board.sync()
+        return norm
 
     def _exchange_whole(self, share: NDArray[Any]) -> float:
         reducer = self._world._reducer
         mine = [rows[self._local] for rows in self._rows.values()]
         for flat in mine:
-            blend(flat[None], share, flat)
+            blend(flat[None], share, flat[None])
             if self._narrow(flat):
                 reducer.ring.allreduce(flat, Op.SUM, 1, True)
             else:

@@ -6,10 +6,10 @@ so every instruction set gives the same bits.
 
 cimport numpy as cnp
 from cython cimport floating
-from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
 
 from hpcload.kernels.combine cimport Rows
-from hpcload.kernels.native cimport cloned
+from hpcload.kernels.native cimport cloned, hl_stream, hl_stream_end
 
 cnp.import_array()
 
@@ -25,15 +25,22 @@ ctypedef union Double:
     uint64_t bits
 
 
-cdef cloned _accumulate(
-    floating *total, const floating *values, int64_t count, floating keep, floating weight,
-    bint *finite
-) noexcept nogil:
-    # x - x is +0 for a finite x and NaN otherwise, so the OR of its bits tells.
+cdef inline uint64_t _flaw(floating x) noexcept nogil:
+    # x - x is +0 for a finite x and NaN otherwise, so an OR of these bits tells.
     cdef Single single
     cdef Double wide
-    cdef uint32_t single_bits = 0
-    cdef uint64_t wide_bits = 0
+    if floating is float:
+        single.value = x - x
+        return single.bits
+    else:
+        wide.value = x - x
+        return wide.bits
+
+
+cdef inline bint _add(
+    floating *total, const floating *values, int64_t count, floating keep, floating weight
+) noexcept nogil:
+    cdef uint32_t flaws = 0
     cdef floating x
     cdef int64_t i
     for i in range(count):
@@ -41,19 +48,35 @@ cdef cloned _accumulate(
         if keep != 0:
             x += total[i] * keep
         total[i] = x
-        if floating is float:
-            single.value = x - x
-            single_bits |= single.bits
-        else:
-            wide.value = x - x
-            wide_bits |= wide.bits
-    finite[0] = single_bits == 0 and wide_bits == 0
+        flaws |= <uint32_t>(_flaw(x) >> (8 * sizeof(floating) - 32))
+    return flaws == 0
 
 
-def accumulate(cnp.ndarray total, cnp.ndarray values, double keep, double weight):
+cdef cloned _accumulate(
+    floating *total, const floating *values, int64_t count, floating keep, floating weight,
+    bint uncached, bint *finite
+) noexcept nogil:
+    cdef floating held[2 * LANES]
+    cdef int64_t at = 0
+    finite[0] = True
+    if uncached and keep == 0:
+        at = min(count, <int64_t>(-<uintptr_t>total % 64 // sizeof(floating)))
+        finite[0] = _add(total, values, at, 0, weight)
+        while at + 2 * LANES <= count:
+            finite[0] &= _add(held, values + at, 2 * LANES, 0, weight)
+            hl_stream(total + at, held, sizeof(held))
+            at += 2 * LANES
+        hl_stream_end()
+    finite[0] &= _add(total + at, values + at, count - at, keep, weight)
+
+
+def accumulate(
+    cnp.ndarray total, cnp.ndarray values, double keep, double weight, bint uncached=False
+):
     """Set `total` to `keep * total + weight * values`, and return whether that is finite.
 
-    With `keep` 0 the old contents are never read.
+    With `keep` 0 the old contents are never read. `uncached` says that `total` would leave the
+    caches before its next use.
     """
     cdef void *out = cnp.PyArray_DATA(total)
     cdef void *given = cnp.PyArray_DATA(values)
@@ -61,35 +84,48 @@ def accumulate(cnp.ndarray total, cnp.ndarray values, double keep, double weight
     cdef bint finite = False, single = cnp.PyArray_ITEMSIZE(total) == 4
     with nogil:
         if single:
-            _accumulate(<float *>out, <float *>given, count, <float>keep, <float>weight, &finite)
+            _accumulate(
+                <float *>out, <float *>given, count, <float>keep, <float>weight, uncached, &finite
+            )
         else:
-            _accumulate(<double *>out, <double *>given, count, keep, weight, &finite)
+            _accumulate(<double *>out, <double *>given, count, keep, weight, uncached, &finite)
     return finite
 
 
+ctypedef struct Blend:
+    const double *shares
+    int nrows
+    int ntargets
+    double factor
+
+
 cdef inline void _blend_lanes(
-    floating **rows, const double *shares, int nrows, floating *out, double *squares,
-    int64_t at, int count
+    Blend how, floating **rows, floating **targets, double *squares, int64_t at, int count
 ) noexcept nogil:
     cdef double held[LANES]
+    cdef floating result[LANES]
     cdef floating *row
     cdef int i, k
     for i in range(count):
         held[i] = 0
-    for k in range(nrows):
-        if shares[k] != 0:  # a rank that added nothing has stale numbers in its buffer
+    for k in range(how.nrows):
+        if how.shares[k] != 0:  # a rank that added nothing has stale numbers in its buffer
             row = rows[k] + at
             for i in range(count):
-                held[i] += shares[k] * row[i]
+                held[i] += how.shares[k] * row[i]
     for i in range(count):
         squares[i] += held[i] * held[i]
-    if out != NULL:
+    if how.ntargets:
         for i in range(count):
-            out[at + i] = <floating>held[i]
+            result[i] = <floating>(<floating>held[i] * how.factor)  # rounded as `spread` would
+    for k in range(how.ntargets):
+        row = targets[k] + at
+        for i in range(count):
+            row[i] = result[i]
 
 
 cdef cloned _blend(
-    floating **rows, const double *shares, int nrows, floating *out, int64_t count, double *result
+    Blend how, floating **rows, floating **targets, int64_t count, double *result
 ) noexcept nogil:
     cdef double squares[LANES]
     cdef int64_t at = 0
@@ -97,25 +133,28 @@ cdef cloned _blend(
     for i in range(LANES):
         squares[i] = 0
     while at + LANES <= count:
-        _blend_lanes(rows, shares, nrows, out, squares, at, LANES)
+        _blend_lanes(how, rows, targets, squares, at, LANES)
         at += LANES
-    _blend_lanes(rows, shares, nrows, out, squares, at, count % LANES)
+    _blend_lanes(how, rows, targets, squares, at, count % LANES)
     for i in range(LANES):
         result[0] += squares[i]
 
 
-def blend(cnp.ndarray buffers, const double[::1] shares, cnp.ndarray out):
-    """Write `shares @ buffers` to `out`, unless that is None, and return its sum of squares."""
-    cdef Rows rows = Rows(buffers)
-    cdef void *target = NULL if out is None else cnp.PyArray_DATA(out)
+def blend(cnp.ndarray buffers, const double[::1] shares, cnp.ndarray out, double factor=1):
+    """Return the sum of squares of `shares @ buffers`.
+
+    Unless `out` is None, write `factor` times that product to each of its rows.
+    """
+    cdef Rows rows = Rows(buffers), targets = rows if out is None else Rows(out)
+    cdef Blend how = Blend(&shares[0], rows.count, 0 if out is None else targets.count, factor)
     cdef int64_t count = buffers.shape[1]
     cdef bint single = cnp.PyArray_ITEMSIZE(buffers) == 4
     cdef double result = 0
     with nogil:
         if single:
-            _blend(<float **>rows.at, &shares[0], rows.count, <float *>target, count, &result)
+            _blend(how, <float **>rows.at, <float **>targets.at, count, &result)
         else:
-            _blend(<double **>rows.at, &shares[0], rows.count, <double *>target, count, &result)
+            _blend(how, <double **>rows.at, <double **>targets.at, count, &result)
     return result
 
 

@@ -9,9 +9,11 @@ exactly in doubles, so adding them is associative.
 cimport numpy as cnp
 from cython cimport floating
 from libc.stdint cimport int64_t, uint8_t, uint64_t
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
 from hpcload.kernels.native cimport cloned
+
+import numpy as np
 
 cnp.import_array()
 
@@ -165,26 +167,45 @@ def align(const uint8_t[::1] levels, double[:, ::1] digits, const uint8_t[::1] h
             at += count
 
 
+cdef inline void _gather(
+    Block *block, const uint8_t[:, :] levels, const double[:, :, :] digits, const double *lone,
+    int64_t at, int depth, int count
+) noexcept nogil:
+    cdef uint8_t highest[BLOCK]
+    cdef const uint8_t *row
+    cdef int i, k
+    memset(highest, 0, count)
+    for k in range(levels.shape[0]):
+        row = &levels[k, at]
+        for i in range(count if lone[k] == 0 else 0):
+            highest[i] = row[i] if row[i] > highest[i] else highest[i]
+    _start(block, highest, depth, count)
+    for k in range(levels.shape[0]):
+        if lone[k] == 0:
+            _absorb(block, &levels[k, at], &digits[k, 0, at], digits.strides[1] // 8, depth, count)
+
+
 cdef cloned _withdraw(
-    const uint8_t[:, :] levels, const double[:, :, :] digits, double factor, floating[:, :] out
+    const uint8_t[:, :] levels, const double[:, :, :] digits, const double *lone, double factor,
+    floating[:, :] out
 ) noexcept nogil:
     cdef Block block
-    cdef uint8_t highest[BLOCK]
     cdef floating result[BLOCK]
-    cdef const uint8_t *row
-    cdef int64_t at = 0, total = levels.shape[1], pitch = digits.strides[1] // 8
+    cdef int64_t at = 0, total = levels.shape[1]
     cdef int i, k, count, depth = 2 if floating is float else 3
+    cdef bint all_lone = True
     cdef double low
+    for k in range(levels.shape[0]):
+        all_lone &= lone[k] != 0
     while at < total:
         count = min(total - at, <int64_t>BLOCK)
-        memcpy(highest, &levels[0, at], count)
-        for k in range(1, levels.shape[0]):
-            row = &levels[k, at]
-            for i in range(count):
-                highest[i] = row[i] if row[i] > highest[i] else highest[i]
-        _start(&block, highest, depth, count)
-        for k in range(levels.shape[0]):
-            _absorb(&block, &levels[k, at], &digits[k, 0, at], pitch, depth, count)
+        if all_lone:
+            _split(&block, &out[0, at], lone[0], count, True)
+        else:
+            _gather(&block, levels, digits, lone, at, depth, count)
+        for k in range(all_lone, levels.shape[0]):
+            if lone[k] != 0:
+                _split(&block, &out[k, at], lone[k], count, False)
         for i in range(count):
             low = block.digits[1][i]
             if floating is double:
@@ -197,15 +218,21 @@ cdef cloned _withdraw(
         at += count
 
 
-def withdraw(const uint8_t[:, :] levels, const double[:, :, :] digits, double factor, out):
-    """Add up the ranks' sums, one a row, and write them times `factor` to every row of `out`."""
+def withdraw(
+    const uint8_t[:, :] levels, const double[:, :, :] digits, double factor, out, lone=None
+):
+    """Add up the ranks' sums, one a row, and write them times `factor` to every row of `out`.
+
+    Where `lone` is not 0, that rank's sum is a single term instead: that times its row of `out`.
+    """
+    cdef const double[::1] weights = np.zeros(levels.shape[0]) if lone is None else lone
     cdef float[:, :] single
     cdef double[:, :] wide
     if digits.shape[1] == 2:
         single = out
         with nogil:
-            _withdraw(levels, digits, factor, single)
+            _withdraw(levels, digits, &weights[0], factor, single)
     else:
         wide = out
         with nogil:
-            _withdraw(levels, digits, factor, wide)
+            _withdraw(levels, digits, &weights[0], factor, wide)

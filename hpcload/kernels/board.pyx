@@ -16,6 +16,7 @@ cdef enum:
     WORDS = 5
     NOTE = 4096  # the most bytes that ride along with a meeting
     STAGE = 262144  # small enough to be in cache when the peer reads it
+    GRAIN = 128  # elements: ranks never write to the same cache line
     PATIENCE_NS = 200000
 
 ctypedef struct Post:
@@ -92,6 +93,7 @@ cdef class Board:
     def collect(self):
         """Wait for every rank's post, and return the maximum of each word."""
         cdef int64_t most[WORDS]
+        most[:] = self.desks[self.rank].posts[self.meetings & 1].words
         cdef Post *post
         cdef int i, k
         with nogil:
@@ -99,7 +101,7 @@ cdef class Board:
                 post = &self.desks[k].posts[self.meetings & 1]
                 self._await(&post.meeting, self.meetings)
                 for i in range(WORDS):
-                    most[i] = max(most[i], post.words[i]) if k else post.words[i]
+                    most[i] = max(most[i], post.words[i])
         return most[0], most[1], most[2], most[3], most[4]
 
     def fold_notes(self, cnp.ndarray out, Op op, int divisor):
@@ -110,6 +112,20 @@ cdef class Board:
             self.scratch.at[k] = self.desks[k].posts[self.meetings & 1].note
         cdef Fold how = describe(out.dtype, op, divisor)
         fold(how, self.scratch.at, self.size, &target, 1, cnp.PyArray_SIZE(out))
+
+    def fold_shared(self, cnp.ndarray array, int64_t pitch, Op op, int divisor):
+        """Reduce in place a contiguous array of which each rank has a twin, `pitch` bytes apart."""
+        cdef Fold how = describe(array.dtype, op, divisor)
+        cdef int64_t count = cnp.PyArray_SIZE(array), grains = (count + GRAIN - 1) // GRAIN
+        cdef int64_t start = min(block_start(grains, self.size, self.rank) * GRAIN, count)
+        cdef int64_t stop = min(block_start(grains, self.size, self.rank + 1) * GRAIN, count)
+        cdef char **slices = self.scratch.at
+        cdef int k
+        for k in range(self.size):
+            slices[k] = cnp.PyArray_BYTES(array) + (k - self.rank) * pitch + start * how.itemsize
+        with nogil:
+            fold(how, slices, self.size, slices, self.size, stop - start)
+            self._sync()
 
     def fold_staged(self, cnp.ndarray array, Op op, int divisor):
         """Reduce a private contiguous array in place, a cacheful at a time."""

@@ -7,7 +7,7 @@ from libc.stdint cimport (
 )
 from libc.string cimport memcpy
 
-from hpcload.kernels.native cimport cloned
+from hpcload.kernels.native cimport cloned, prefetch
 
 cnp.import_array()
 
@@ -28,6 +28,8 @@ ctypedef fused number:
 
 cdef enum:
     LANES = 64  # few enough to stay in registers between the loads and the stores
+    LINE = 64
+    AHEAD = 4096  # bytes: a line in another core's cache is slow to come
 
 
 cdef inline void _fold_lanes(
@@ -66,14 +68,37 @@ cdef inline void _fold_lanes(
             other[i] = held[i]
 
 
+cdef inline int64_t _sum_pair(
+    number *one, number *other, number factor, int64_t count
+) noexcept nogil:
+    # With no loop over the ranks a line stays in one register, and more lines are under way.
+    cdef number held[LINE]
+    cdef int64_t at = 0
+    cdef int i, lanes = LINE // sizeof(number)
+    while at + lanes <= count:
+        prefetch(<char *>(one + at) + AHEAD)
+        prefetch(<char *>(other + at) + AHEAD)
+        for i in range(lanes):
+            held[i] = (one[at + i] + other[at + i]) * factor
+        for i in range(lanes):
+            one[at + i] = held[i]
+        for i in range(lanes):
+            other[at + i] = held[i]
+        at += lanes
+    return at
+
+
 cdef cloned _fold(
     Fold how, number **sources, int nsources, number **targets, int ntargets, int64_t count
 ) noexcept nogil:
     cdef int64_t at = 0
+    if number is float or number is double:
+        if how.op == SUM and how.divisor <= 2 and nsources == ntargets == 2 and sources == targets:
+            at = _sum_pair(sources[0], sources[1], <number>1 / how.divisor, count)
     while at + LANES <= count:
         _fold_lanes(how, sources, nsources, targets, ntargets, at, LANES)
         at += LANES
-    _fold_lanes(how, sources, nsources, targets, ntargets, at, count % LANES)
+    _fold_lanes(how, sources, nsources, targets, ntargets, at, count - at)
 
 
 cdef Fold describe(dtype, Op op, int divisor) except *:

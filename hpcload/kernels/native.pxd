@@ -9,6 +9,10 @@ cdef extern from "clones.h" nogil:
     void prefetch "__builtin_prefetch"(const void *address)
 
 
+cdef extern from "streaming.h" nogil:
+    void hl_stream(void *target, const void *source, size_t nbytes)
+    void hl_stream_end()
+
 cdef extern from "flags.h" nogil:
     int64_t hl_now()
     void hl_sleep(int64_t ns)

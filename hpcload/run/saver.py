@@ -1,15 +1,18 @@
 """Take a snapshot on all ranks, and write and publish it while training goes on."""
 
 import functools
+import itertools
 import json
 import shutil
 import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xxhash
 
 from hpcload.comm.background import Background
+from hpcload.comm.shared import aligned
 from hpcload.comm.world import World
 from hpcload.errors import CheckpointError
 from hpcload.exchange.arrays import assign, digest, empty_like
@@ -32,9 +35,14 @@ def _homes(arrays: dict[str, Any], size: int) -> dict[str, int]:
     return homes
 
 
-def _snapshot(array: Any) -> Any:
-    assign(copy := empty_like(array), array)
-    return copy
+def _snapshot(arrays: dict[str, Any]) -> dict[str, Any]:
+    """Copy into one block, which is large enough for huge pages: page faults outlast the copy."""
+    starts = [0, *itertools.accumulate(aligned(array.nbytes) for array in arrays.values())]
+    block, copies = np.empty(starts[-1], np.uint8), {}
+    for start, (key, array) in zip(starts, arrays.items(), strict=False):
+        copies[key] = empty_like(array, block[start : start + array.nbytes])
+        assign(copies[key], array)
+    return copies
 
 
 class Saver:
@@ -75,8 +83,8 @@ class Saver:
         )
         homes |= dict.fromkeys(unable, 0)
         with channel.together(_WHAT):
-            part = {key: _snapshot(arrays[key]) for key, home in homes.items() if home == rank}
-            part |= {checkpoint.own_name(key): _snapshot(arrays[key]) for key in own}
+            part = {key: arrays[key] for key, home in homes.items() if home == rank}
+            part = _snapshot(part | {checkpoint.own_name(key): arrays[key] for key in own})
         changes = {"trees": changed, "arrays": own}
         manifest = {**facts, "ranks": channel.size, "best": best, "trees": trees, "homes": homes}
         manifest["differing"] = sorted(key for key in apart if key.startswith(checkpoint.STATE))

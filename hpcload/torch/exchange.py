@@ -7,7 +7,7 @@ import torch
 
 from hpcload.comm.world import World
 from hpcload.exchange.binned import BinnedSums
-from hpcload.exchange.overlap import OverlappedSums
+from hpcload.exchange.overlap import OverlappedSums, worth_overlapping
 from hpcload.exchange.sums import Options, Sums
 from hpcload.exchange.weighted import WeightedSums
 from hpcload.torch.staging import Staging, WideSum
@@ -25,6 +25,7 @@ class Exchange:
             details.update({f"the memory order of {s.name}": s.order for s in self._stages})
             details["trainable parameters"] = list(params)
         overlap &= world.num_nodes > 1 and options.algorithm in ("auto", "hierarchical")
+        overlap &= worth_overlapping(sum(s.length * s.dtype.itemsize for s in self._stages))
         kind = BinnedSums if options.reproducible else OverlappedSums if overlap else WeightedSums
         forms = {stage.name: (stage.length, stage.dtype) for stage in self._stages}
         self.sums: Sums = kind(world, "opt.step", forms, options)

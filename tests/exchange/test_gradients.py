@@ -163,3 +163,28 @@ def test_reproducible_warns_of_whole_batches(world):
     grads.add(full(1))
     with pytest.warns(RuntimeWarning, match="micro_batch_size"):
         grads.reduce()
+
+
+def test_the_step_before_changes_no_bit(world, make):
+    means = []
+    for before in 1e-6, 1.0:  # clipped or not
+        grads = make({"w": draw(0)["w"]}, max_norm=3.0)
+        for scale in before, 1.0, before, 1e-3:
+            grads.add({"w": draw(world.rank, scale)["w"]}, 3)
+            means.append(grads.reduce()["w"].tobytes())
+    assert means[1::2][:2] == means[1::2][2:]
+    assert np.linalg.norm(np.frombuffer(means[1], np.float32)) == pytest.approx(3)
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 5, 9])
+def test_float32_alone_has_the_bits_of_one_process(world, alone, count):
+    """A rank's only add takes a short cut, which float64 arrays beside it would turn off."""
+    like, wide = {"w": draw(0)["w"]}, {"b": draw(0)["b"]}
+    spread = Gradients(world, like, reproducible=True)
+    single = Gradients(alone, like | wide, reproducible=True)
+    for k in range(count):
+        values = {"w": draw(k, 10.0 ** (k % 3 * 9))["w"]}
+        single.add(values | wide, k + 0.7)
+        if k % world.size == world.rank:
+            spread.add(values, k + 0.7)
+    assert spread.reduce()["w"].tobytes() == single.reduce()["w"].tobytes()

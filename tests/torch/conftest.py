@@ -21,3 +21,9 @@ def pair(world):
         return models
 
     return pair
+
+
+@pytest.fixture(autouse=True)
+def small_buckets(monkeypatch):
+    """So that these small models, too, go between nodes in several buckets."""
+    monkeypatch.setattr("hpcload.exchange.overlap._BUCKET_BYTES", 64)
