@@ -9,12 +9,14 @@ from cython cimport floating
 from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
 
 from hpcload.kernels.combine cimport Rows
-from hpcload.kernels.native cimport cloned, hl_stream, hl_stream_end
+from hpcload.kernels.native cimport cloned, hl_stream, hl_stream_end, prefetch
 
 cnp.import_array()
 
 cdef enum:
     LANES = 32
+    LINE = 64
+    AHEAD = 4096  # bytes: the processor's own prefetcher stops at the end of a page
 
 ctypedef union Single:
     float value
@@ -23,6 +25,12 @@ ctypedef union Single:
 ctypedef union Double:
     double value
     uint64_t bits
+
+
+cdef inline void _look_ahead(const floating *values) noexcept nogil:
+    cdef int line
+    for line in range(<int>(LANES * sizeof(floating) // LINE)):
+        prefetch(<const char *>values + AHEAD + line * LINE)
 
 
 cdef inline uint64_t _flaw(floating x) noexcept nogil:
@@ -56,17 +64,26 @@ cdef cloned _accumulate(
     floating *total, const floating *values, int64_t count, floating keep, floating weight,
     bint uncached, bint *finite
 ) noexcept nogil:
-    cdef floating held[2 * LANES]
+    cdef floating held[LANES]
+    cdef floating flaws[LANES]
+    cdef int i
     cdef int64_t at = 0
     finite[0] = True
     if uncached and keep == 0:
-        at = min(count, <int64_t>(-<uintptr_t>total % 64 // sizeof(floating)))
+        at = min(count, <int64_t>(-<uintptr_t>total % LINE // sizeof(floating)))
         finite[0] = _add(total, values, at, 0, weight)
-        while at + 2 * LANES <= count:
-            finite[0] &= _add(held, values + at, 2 * LANES, 0, weight)
+        for i in range(LANES):
+            flaws[i] = 0
+        while at + LANES <= count:
+            _look_ahead(values + at)
+            for i in range(LANES):
+                held[i] = values[at + i] * weight
+                flaws[i] += held[i] - held[i]
             hl_stream(total + at, held, sizeof(held))
-            at += 2 * LANES
+            at += LANES
         hl_stream_end()
+        for i in range(LANES):
+            finite[0] &= flaws[i] == 0
     finite[0] &= _add(total + at, values + at, count - at, keep, weight)
 
 
@@ -111,6 +128,7 @@ cdef inline void _blend_lanes(
     for k in range(how.nrows):
         if how.shares[k] != 0:  # a rank that added nothing has stale numbers in its buffer
             row = rows[k] + at
+            _look_ahead(row)
             for i in range(count):
                 held[i] += how.shares[k] * row[i]
     for i in range(count):

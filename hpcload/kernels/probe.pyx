@@ -7,7 +7,7 @@ from hpcload.kernels.native cimport hl_now, hl_publish, hl_reached, hl_sleep
 cdef enum:
     BUSY_NS = 3000  # a probe that takes longer has moved somebody's data
     MIN_SLEEP_NS = 20000
-    MAX_SLEEP_NS = 1000000
+    MAX_SLEEP_NS = 4000000
 
 # A communicator is an int or a pointer, by library; either travels in one register.
 ctypedef int (*Iprobe)(int source, int tag, uintptr_t comm, int *flag, void *status) noexcept nogil

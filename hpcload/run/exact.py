@@ -1,12 +1,13 @@
 """Sums of floats with no rounding until the end, so that their order does not matter."""
 
 import math
+from collections.abc import Sequence
 from fractions import Fraction
 
 _LONG = 16
 
 
-def total(terms: list[float]) -> float:
+def total(terms: Sequence[float]) -> float:
     """Return the correctly rounded sum."""
     try:
         return math.fsum(terms)

@@ -32,8 +32,11 @@ def read(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def _append(path: Path, records: list[dict[str, Any]]) -> None:
+    # One call is several times as fast as a call a record. Quotes within text are escaped, and
+    # only records begin with this key, so it marks where to break the lines.
+    text = json.dumps(records)[1:-1].replace(', {"version": ', '\n{"version": ')
     with path.open("a") as file:
-        file.write("".join(json.dumps({"version": VERSION, **each}) + "\n" for each in records))
+        file.write(text + "\n" * bool(records))
 
 
 def _whole_lines(path: Path, most: float) -> int:
@@ -67,12 +70,16 @@ class Logs:
 
     def event(self, kind: str, step: int, **facts: Any) -> None:
         """Record something that happened."""
-        _append(self._events, [{"event": kind, "step": step, "time": time.time(), **facts}])
+        _append(
+            self._events,
+            [{"version": VERSION, "event": kind, "step": step, "time": time.time(), **facts}],
+        )
 
     def write(self, steps: dict[int, dict[str, float]]) -> None:
         """Record the metrics of finished steps."""
         records = [
             {
+                "version": VERSION,
                 "step": step,
                 "metrics": {k: v if math.isfinite(v) else str(v) for k, v in each.items()},
             }

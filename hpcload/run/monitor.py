@@ -76,8 +76,7 @@ class Monitor:
         if throughput:
             self.advisor.read(throughput, memory)
         with channel:
-            entries = channel.comm.reduce(self.journal.mine, union)
-        self.journal.mine = {}
+            entries = channel.comm.reduce(self.journal.take(), union)
         facts, spans = timing.record(step) if timed else None, timing.gather_spans()
         with channel.together(_WHAT):
             if self.logs is not None:

@@ -97,6 +97,7 @@ class Run:
         self._monitor = Monitor(channel, self.directory)
         self._preemption = Preemption(world._began, time_limit)
         self._hyper, self._changes = Hyperparameters(), list[tuple[str, Any, str]]()
+        self._values = MappingProxyType(self._hyper.values)
         self._replies: list[Path] = []
         self._step, self._phase = 0, "new"
         self._owed, self._stopping = False, ""  # a save that is due; why the job must stop
@@ -119,7 +120,7 @@ class Run:
     @property
     def hyperparameters(self) -> Mapping[str, Any]:
         """The present value of each registered name: a live, read-only view."""
-        return MappingProxyType(self._hyper.values)
+        return self._values
 
     def __enter__(self) -> Self:
         if self._phase != "new":
