@@ -1,5 +1,6 @@
 """How much memory a node's ranks may use: the tightest of the machine, cgroups and Slurm."""
 
+import functools
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -26,21 +27,28 @@ class Room(NamedTuple):
         return max(self.limit - self.used, 0)
 
 
-def _cgroups(below: int) -> Iterator[Room]:
-    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+@functools.cache
+def _limit_files(membership: Path, root: Path) -> list[tuple[Path, str, str]]:
+    """Find the files once: a run reads them every second."""
+    found = []
+    for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, group = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
         mount, limit_file, usage_file, prefix = _VERSION_1 if controllers else _VERSION_2
         # Slurm limits the job, a few levels above the task. A container sees only the top.
         for level in (Path(group), *Path(group).parents):
-            folder = _MOUNT / mount / level.relative_to("/")
-            limit = (folder / limit_file).read_text() if (folder / limit_file).exists() else "max"
-            if limit.strip() == "max" or int(limit) >= below:
-                continue
-            stat = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
+            if (path := root / mount / level.relative_to("/") / limit_file).exists():
+                found.append((path, usage_file, prefix))
+    return found
+
+
+def _cgroups(below: int) -> Iterator[Room]:
+    for path, usage_file, prefix in _limit_files(_MEMBERSHIP, _MOUNT):
+        if (limit := path.read_bytes().strip()) != b"max" and int(limit) < below:
+            stat = dict(map(str.split, path.with_name("memory.stat").read_text().splitlines()))
             cache = sum(int(stat[f"{prefix}{age}_file"]) for age in ("active", "inactive"))
-            used = int((folder / usage_file).read_text()) - cache
+            used = int(path.with_name(usage_file).read_text()) - cache
             yield Room(int(limit), used, "the cgroup's memory limit")
 
 

@@ -12,6 +12,12 @@ from hpcload.extras import require
 
 
 def _map_arrays(convert: Callable[[Any], Any], batch: Any) -> Any:
+    if type(batch) is dict:  # the usual case, in few calls
+        return {
+            key: convert(part) if type(part) is np.ndarray else _map_arrays(convert, part)
+            for key, part in batch.items()
+        }
+
     def leaf(part: Any) -> Any:
         if isinstance(part, list):
             return [_map_arrays(convert, sample) for sample in part]

@@ -146,10 +146,20 @@ cdef cloned _blend(
     Blend how, floating **rows, floating **targets, int64_t count, double *result
 ) noexcept nogil:
     cdef double squares[LANES]
+    cdef double pair[2]
     cdef int64_t at = 0
     cdef int i
     for i in range(LANES):
         squares[i] = 0
+    # With the counts as constants the loops over the ranks unroll, and `held` stays in registers.
+    if how.nrows == 2 and how.shares[0] != 0 and how.shares[1] != 0:
+        pair[0], pair[1] = how.shares[0], how.shares[1]
+        while at + LANES <= count and how.ntargets == 0:
+            _blend_lanes(Blend(&pair[0], 2, 0, 1), rows, targets, squares, at, LANES)
+            at += LANES
+        while at + LANES <= count and how.ntargets == 2:
+            _blend_lanes(Blend(&pair[0], 2, 2, how.factor), rows, targets, squares, at, LANES)
+            at += LANES
     while at + LANES <= count:
         _blend_lanes(how, rows, targets, squares, at, LANES)
         at += LANES

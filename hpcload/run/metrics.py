@@ -75,7 +75,8 @@ class Metrics:
 
     def add(self, name: str, value: Any, weight: float = 1.0) -> None:
         """Add a value that is the mean over `weight` samples. Weight 0 adds nothing."""
-        check_name(name)
+        if type(name) is not str:
+            check_name(name)
         if weight := amount("weight", weight, zero=True):
             number = value if type(value) is float else real(f"metric {name!r}", value)
             (recent := self._recent.setdefault(name, [])).append((number, weight))

@@ -22,7 +22,9 @@ class CosineSchedule:
 
     def __call__(self, step: int) -> float:
         """Return the learning rate at `step`."""
-        if (step := integer("step", step)) >= self.total_steps:
+        if type(step) is not int or step < 0:
+            step = integer("step", step)
+        if step >= self.total_steps:
             return self.min_lr
         if step < self.warmup_steps:
             return self.lr * (step / self.warmup_steps)
