@@ -1,0 +1,53 @@
+import json
+import re
+from html.parser import HTMLParser
+
+PROGRAM = """
+    def slow(sample, rng):
+        time.sleep({transform})
+        return sample
+    world = hpcload.init()
+    loader = hpcload.Loader(world, range(120), global_batch_size=6, transform=slow, workers=1)
+    with hpcload.Run(world, "run", state={{}}, trace=True) as run:
+        for batch in loader:
+            time.sleep({compute})
+            run.log({{"loss": 1 / (1 + run.global_step)}})
+            run.step()
+"""
+
+
+def test_a_slow_rank_is_named(start, command, tmp_path):
+    start(PROGRAM.format(transform=0, compute="0.06 if world.rank == 2 else 0.02"), 3).wait().ok()
+    verdict = command("report", "run").stdout.splitlines()[0]
+    assert re.fullmatch(r"Rank 2 on \S+ is \d+% slower than the rest, in computing.", verdict)
+    assert verdict in (tmp_path / "run/report.html").read_text()
+    events = json.loads((tmp_path / "run/trace.json").read_text())
+    assert {(e["pid"], e.get("cat")) for e in events} >= {(0, "waiting"), (2, "computing")}
+
+
+def test_a_slow_transform_blames_data_loading(start, command):
+    start(PROGRAM.format(transform=0.02, compute=0.005)).wait().ok()
+    assert command("report", "run").stdout.startswith("Data loading is the bottleneck")
+
+
+def test_a_crashed_run_of_1000_ranks_with_markup_in_its_names(command, tmp_path):
+    name = "<script>$x^$ & é</script>"
+    seconds = {kind: [1.0] * 1000 for kind in ("data", "exchange", "waiting", "saving")}
+    seconds["computing"] = [14.4 if rank == 777 else 10.0 for rank in range(1000)]
+    events = [
+        {"event": "start", "hosts": [[f"{name}{k}", 8] for k in range(125)]},
+        {"event": "timing", "seconds": 14.0, "steps": 9, "samples": 90, "ranks": seconds},
+        {"event": "change", "number": 1, "name": name, "value": name, "source": "rank 0"},
+    ]
+    metrics = [{"metrics": {name: 1.0, "odd": "nan"}}]
+    for file, records in ("events", events), ("metrics", metrics):
+        lines = [json.dumps({"version": 1, "step": 9, "time": 0, **each}) for each in records]
+        (tmp_path / f"{file}.jsonl").write_text("\n".join([*lines, '{"version": 1, "st']))
+    done = command("report", ".", "-o", "page.html")
+    assert f"Rank 777 on {name}97 is 40% slower" in done.stdout, done.stderr
+    tags, texts, parser = [], [], HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda tag, _: tags.append(tag), texts.append
+    parser.feed(page := (tmp_path / "page.html").read_text())
+    assert not {"script", "link", "img"} & set(tags) and texts.count(name) == 3
+    assert tags.count("tr") < 20 and len(page) < 1_000_000
+    assert "running, or killed" in page

@@ -1,0 +1,34 @@
+PROGRAM = """
+    with hpcload.init() as world, hpcload.Run(world, "run", state={}) as run:
+        run.register("lr", float, 0.1)
+        run.register("note", str, "")
+        print("ready", flush=True)
+        while not run.changes():
+            time.sleep(0.01)
+            run.step()
+        sys.stdout.write(f"{run.global_step} {dict(run.hyperparameters)}\\n")
+"""
+
+
+def test_a_live_job_refuses_bad_changes_and_takes_a_good_one(start, command):
+    job = start(PROGRAM, 3)
+    job.until("ready")
+    for changes, cause in [
+        (["rate=1"], "Registered: lr, note"),
+        (["note=fine", "lr=fast"], "'lr' is float, not 'fast'"),
+        (["lr"], "NAME=VALUE"),
+    ]:
+        done = command("set", "run", *changes)
+        assert done.returncode == 1 and cause in done.stderr
+    done = command("set", "run", "lr=1e-2", "note=a=é $b")
+    step = done.stdout.split()[-2]
+    assert job.wait().ok().out.count(f"{step} {{'lr': 0.01, 'note': 'a=é $b'}}") == 3
+    assert "has ended" in command("set", "run", "lr=1").stderr
+
+
+def test_a_killed_job_does_not_answer(start, command):
+    job = start(PROGRAM, 1)
+    job.until("ready")
+    job.kill()
+    assert "Nothing changed" in command("set", "run", "lr=1", "--wait", 0.1).stderr
+    assert "no run's directory" in command("set", "elsewhere", "lr=1").stderr

@@ -1,0 +1,171 @@
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.cluster import launch
+
+EVERYWHERE = pytest.mark.parametrize(
+    ("layout", "mpi"), [(2, "mpich"), ("1+1", "mpich"), ("2+1", "openmpi")]
+)
+needs_hosts = pytest.mark.skipif(not launch.have_hosts(), reason="namespaces cannot be made here")
+
+
+@EVERYWHERE
+def test_an_exception_ends_the_job_though_threads_live(start, layout, mpi):
+    program = """
+        import threading
+        with hpcload.init() as world:
+            store = hpcload.Store.from_arrays(world, {"x": np.ones((99, 9))}, placement="sharded")
+            threading.Thread(target=time.sleep, args=(999,)).start()
+            for batch in hpcload.Loader(world, store, batch_size=2, workers=4):
+                1 / (world.rank - 1)
+                world.barrier()
+    """
+    result = start(program, layout, mpi).wait(30)
+    assert result.status != 0
+    assert re.search(r"rank 1 on \S+ failed.*world.rank - 1.*ZeroDivision", result.err, re.S)
+
+
+@pytest.mark.parametrize("leave", ["sys.exit(3)", "sys.exit(0)", "pass"])
+@pytest.mark.parametrize(("layout", "mpi"), [(2, "mpich"), ("1+1", "openmpi")])
+def test_a_rank_that_leaves_early_is_named(start, leave, layout, mpi):
+    program = f"""
+        world = hpcload.init()
+        grads = hpcload.Gradients(world, {{"w": np.ones(3)}})
+        if world.rank == 1:
+            {leave}
+        else:
+            grads.reduce()
+    """
+    result = start(program, layout, mpi).wait(30)
+    assert result.status != 0
+    assert re.search(r"rank 1 on \S+ has ended.* in grads.reduce", result.err), str(result)
+
+
+@EVERYWHERE
+def test_a_long_wait_is_warned_of_and_then_ends_the_job(start, layout, mpi):
+    program = """
+        def dawdle():
+            time.sleep(999)
+        world = hpcload.init(timeout=3)
+        array = world.empty(1 << 16)
+        if world.rank == 1:
+            dawdle()
+        world.allreduce(array)
+    """
+    result = start(program, layout, mpi).wait(30)
+    assert result.status != 0
+    missing = r"has waited \d s in world.allreduce.\nMissing: rank 1 on \S+, now at\n.*?in dawdle"
+    assert re.search(f"warning: .*?{missing}.*{missing}.*timeout=3", result.err, re.S), str(result)
+
+
+@EVERYWHERE
+def test_a_stopped_rank_is_named(start, layout, mpi):
+    program = """
+        import signal
+        world = hpcload.init(timeout=2)
+        if world.rank == 1:
+            signal.raise_signal(signal.SIGSTOP)
+        world.barrier()
+    """
+    result = start(program, layout, mpi).wait(40)
+    assert result.status != 0
+    assert re.search(r"Missing: rank 1 on \S+, (no answer: )?stopped", result.err), str(result)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_ctrl_c_ends_a_job_that_waits_for_data(start, workers):
+    job = start(f"""
+        world = hpcload.init()
+        stuck = lambda sample, rng: (print("stuck", flush=True), time.sleep(999))
+        list(hpcload.Loader(world, range(99), batch_size=1, transform=stuck, workers={workers}))
+    """)
+    job.until("stuck")
+    job.process.send_signal(signal.SIGINT)
+    result = job.wait(30)
+    assert result.status != 0 and "KeyboardInterrupt" in result.err, str(result)
+
+
+def test_the_mpiexec_of_another_library_is_refused(start):
+    if reason := launch.unavailable("openmpi", 2):
+        pytest.skip(reason)
+    result = start("hpcload.init()", env=launch.environment("openmpi")).wait(30)
+    assert result.status != 0 and "made each a world of size 1" in result.err, str(result)
+
+
+def test_a_program_that_just_ends_ends_cleanly(start):
+    program = """
+        world = hpcload.init()
+        store = hpcload.Store.from_arrays(world, {"x": np.ones((99, 9))}, placement="sharded")
+        batches = iter(hpcload.Loader(world, store, batch_size=2, workers=2))
+        server = hpcload.ParameterServer(world, {"w": np.ones(3)}, lr=1)
+        next(batches)
+    """
+    assert start(program, "2+1").wait(30).ok().err == ""
+
+
+def test_sigkill_leaves_nothing_of_ours_in_dev_shm(start):
+    before = set(Path("/dev/shm").iterdir())
+    job = start("""
+        world = hpcload.init()
+        held = hpcload.Store.from_arrays(world, {"x": np.ones((999, 99))}), world.empty(1 << 20)
+        print("ready", flush=True)
+        time.sleep(999)
+    """)
+    job.until("ready")
+    job.kill()
+    assert not [p for p in set(Path("/dev/shm").iterdir()) - before if "mpich" not in p.name]
+
+
+@needs_hosts
+def test_a_small_dev_shm_and_a_full_disk(start):
+    program = """
+        world = hpcload.init()
+        os.makedirs("disk", exist_ok=True)
+        if world.local_rank == 0:  # these hosts have their own mounts
+            assert not os.system("mount -o remount,size=64m /dev/shm")
+            assert not os.system("mount -t tmpfs -o size=3m tmpfs disk")
+        world.barrier()
+        store = hpcload.Store.from_arrays(world, {"x": np.ones((64, 1 << 20), np.uint8)})
+        assert store[[0, -1]]["x"].all()
+
+        node = hpcload.init(world.comm.Split(world.node))
+        with hpcload.Run(node, "disk/run", state={"w": {"w": np.ones(1 << 18)}}) as run:
+            run.save()
+            run.step()
+            try:
+                run.save()
+            except hpcload.CheckpointError as error:
+                print("refused:", "No space left" in str(error), flush=True)
+            assert hpcload.load_checkpoint("disk/run")["w"]["w"].all()
+            world.barrier()
+            if node.rank == 0:
+                assert not os.system("mount -o remount,size=9m disk")
+            node.barrier()
+    """
+    assert start(program, "2+1").wait().ok().out.count("True") == 3
+
+
+def test_more_than_two_to_the_31_elements(start):
+    program = """
+        world = hpcload.init()
+        array = world.empty(2**31 + 5, np.int8)
+        array[:] = 0
+        for algorithm in "auto", "ring", "mpi":
+            array[:: 2**29 + 1] = world.rank + 1
+            assert world.allreduce(array, "max", algorithm)[:: 2**29 + 1].tolist() == [2] * 5
+    """
+    start(program, 2, "openmpi").wait(120).ok()
+
+
+def test_importing_starts_nothing_and_plain_python_is_one_rank():
+    program = (
+        "import sys, hpcload\n"
+        "assert not {'mpi4py.MPI', 'numba', 'torch'} & sys.modules.keys()\n"
+        "assert hpcload.init().size == 1"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
