@@ -1,0 +1,128 @@
+"""The batch scripts on real Slurm. `make test-slurm` starts the cluster."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+
+import pytest
+
+from tests.cluster import launch
+from tests.launch.trained import TRAIN, losses, weights
+
+pytestmark = pytest.mark.skipif(
+    not os.environ.get("SLURM_CONF", "").startswith("/run/hosts/"), reason="use `make test-slurm`"
+)
+BOTH = pytest.mark.parametrize("mpi", ["mpich", "openmpi"])
+LONG = "--reproducible", "--epochs", 20
+
+
+def call(*line, mpi="mpich", cwd=None, check=True):
+    env = {**os.environ, **launch.environment(mpi), "OMPI_MCA_mpi_yield_when_idle": "1"}
+    env |= {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp"}
+    done = subprocess.run(
+        [*map(str, line)], env=env, cwd=cwd, capture_output=True, text=True, timeout=90
+    )
+    assert done.returncode == 0 or not check, done.stderr
+    return done
+
+
+class Batch:
+    def __init__(self, folder, script, arguments, mpi):
+        script = launch.ROOT / f"slurm/{script}.sbatch"
+        self.id = call(
+            "sbatch", "--parsable", script, *arguments, mpi=mpi, cwd=folder
+        ).stdout.strip()
+        self._file = folder / f"slurm-{self.id}.out"
+
+    def output(self):
+        return self._file.read_text() if self._file.exists() else ""
+
+    def facts(self):
+        return dict(re.findall(r"(\w+)=(\S+)", call("scontrol", "show", "job", self.id).stdout))
+
+    def until(self, condition):
+        deadline = time.monotonic() + 90
+        while not condition():
+            assert time.monotonic() < deadline, f"{self.facts()}\n{self.output()}"
+            time.sleep(0.1)
+
+    def reach(self, state):
+        ends = {state, "COMPLETED", "FAILED", "CANCELLED"}
+        self.until(lambda: self.facts()["JobState"] in ends)
+        assert self.facts()["JobState"] == state, self.output()
+
+
+@pytest.fixture
+def submit(tmp_path):
+    jobs = []
+
+    def submit(script, *arguments, mpi="mpich"):
+        jobs.append(Batch(tmp_path, script, arguments, mpi))
+        return jobs[-1]
+
+    yield submit
+    for job in jobs:
+        call("scancel", job.id, check=False)
+
+
+@BOTH
+def test_the_cpu_script(submit, mpi):
+    job = submit("cpu", TRAIN, "a run's $folder", mpi=mpi)
+    job.reach("COMPLETED")
+    assert "4 ranks on 2 nodes" in job.output() and weights(job.output())
+
+
+@BOTH
+def test_the_gpu_script_gives_each_rank_a_device(submit, mpi):
+    program = (
+        "import hpcload, os; world = hpcload.init()\n"
+        "mine = world.node, os.environ['CUDA_VISIBLE_DEVICES'].split(',')[world.local_rank]\n"
+        "print(len(set(world.comm.allgather(mine))), 'devices')"
+    )
+    job = submit("gpu", "-c", program, mpi=mpi)
+    job.reach("COMPLETED")
+    assert "4 devices" in job.output()
+
+
+@pytest.mark.parametrize(
+    ("mpi", "stop", "reason"),
+    [
+        ("mpich", ("scancel", "--signal=USR1"), "SIGUSR1"),
+        ("openmpi", ("scancel", "--signal=USR1"), "SIGUSR1"),
+        ("openmpi", ("scontrol", "requeue"), "SIGTERM"),
+    ],
+)
+def test_a_signalled_job_is_requeued_and_ends_as_an_unbroken_one(
+    submit, tmp_path, mpi, stop, reason
+):
+    job = submit("preemptible", TRAIN, "cut", *LONG, "--pause", 0.03, mpi=mpi)
+    job.until(lambda: "from step 0" in job.output())
+    call(*stop, job.id)
+    job.reach("PENDING")
+    # Slurm refuses to start a job again within the second in which it ended.
+    call("scontrol", "update", f"JobId={job.id}", "StartTime=now+2")
+    job.reach("COMPLETED")
+    step = re.search(rf"stopping for {reason}: saved step (\d+)", job.output())[1]
+    assert f"from step {step}" in job.output() and job.facts()["Restarts"] == "1"
+    whole = call(sys.executable, TRAIN, "whole", *LONG, cwd=tmp_path)
+    assert weights(job.output()) == weights(whole.stdout)
+    assert losses(tmp_path / "cut") == losses(tmp_path / "whole")
+
+
+def test_a_cancelled_job_saves_and_stays_cancelled(submit):
+    job = submit("preemptible", TRAIN, "run", "--epochs", 9999)
+    job.until(lambda: "from step 0" in job.output())
+    call("scancel", job.id)
+    job.reach("CANCELLED")
+    assert "stopping for SIGTERM" in job.output() and job.facts()["Restarts"] == "0"
+
+
+@pytest.mark.parametrize(
+    ("mpi", "wrong", "right"), [("mpich", "none", "pmi2"), ("openmpi", "pmi2", "pmix")]
+)
+def test_the_wrong_plugin_is_refused_with_the_right_one(mpi, wrong, right):
+    program = sys.executable, "-c", "import hpcload; hpcload.init()"
+    done = call("srun", "-n2", f"--mpi={wrong}", *program, mpi=mpi, check=False)
+    assert done.returncode != 0 and f"srun --mpi={right}" in done.stderr
