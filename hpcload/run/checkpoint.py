@@ -22,6 +22,7 @@ from hpcload.run import tree
 VERSION = 1
 FOLDER, MANIFEST = "checkpoints", "manifest.json"
 STATE = "state/"  # begins the name of each of the user's entries
+GROUP = 64  # ranks whose small states share a file
 _NAME = re.compile(r"(\d+)-step-(\d+)")
 
 
@@ -66,8 +67,8 @@ def _checksum(path: Path) -> str:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
-def write_part(path: Path, arrays: Mapping[str, Any], own_tree: Any) -> str:
-    """Write contiguous host arrays, and a rank's own state if any. Return the checksum."""
+def write_part(path: Path, arrays: Mapping[str, Any], own: dict[int, Any]) -> str:
+    """Write contiguous host arrays, and what differs on some ranks. Return the checksum."""
     data = {name: bits(array) for name, array in arrays.items()}
     specs = {
         name: safetensors.TensorSpec(
@@ -78,7 +79,7 @@ def write_part(path: Path, arrays: Mapping[str, Any], own_tree: Any) -> str:
         )
         for name, array in arrays.items()
     }
-    safetensors.serialize_file(specs, path, metadata={"own": json.dumps(own_tree)})
+    safetensors.serialize_file(specs, path, metadata={"own": json.dumps(own)})
     path.chmod(path.parent.stat().st_mode & 0o666)  # it makes files private, whatever the umask
     sync(path)
     return _checksum(path)
@@ -129,13 +130,14 @@ class Checkpoint:
         )
         trees, homes = dict(self.manifest["trees"]), self.manifest["homes"]
         own: set[str] = set()
-        if rank and part_name(rank) in self.manifest["parts"]:
-            changes = json.loads(part(rank, "np").metadata()["own"])
-            trees.update(changes["trees"])
-            own = set(changes["arrays"])
+        keeper = rank if part_name(rank) in self.manifest["parts"] else rank - rank % GROUP
+        if rank and part_name(keeper) in self.manifest["parts"]:
+            changes = json.loads(part(keeper, "np").metadata()["own"]).get(str(rank), {})
+            trees.update(changes.get("trees", {}))
+            own = set(changes.get("arrays", ()))
 
         def load(name: str, tensor: bool) -> Any:
-            home, key = (rank, own_name(name)) if name in own else (homes[name], name)
+            home, key = (keeper, own_name(rank, name)) if name in own else (homes[name], name)
             # A tensor would otherwise be a view of the file, which a later save deletes.
             array = part(home, "pt" if tensor else "np").get_tensor(key)
             return array.clone() if tensor else array
@@ -143,9 +145,9 @@ class Checkpoint:
         return trees, functools.partial(tree.decode, load=load)
 
 
-def own_name(name: str) -> str:
-    """Return the name in a rank's part of an array that differs from rank 0's."""
-    return f"own/{name}"
+def own_name(rank: int, name: str) -> str:
+    """Return the stored name of an array that differs from rank 0's."""
+    return f"own/{rank}/{name}"
 
 
 def load_checkpoint(path: str | os.PathLike[str], *, best: bool = False) -> dict[str, Any]:

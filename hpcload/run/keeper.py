@@ -129,7 +129,7 @@ class Keeper:
     def close(self) -> None:
         """Finish writing, and let go of the directory."""
         if self._saver is not None:
-            self._saver.background.close()
+            self._saver.close()
         if self._lock is not None:
             self._lock.close()
 

@@ -21,6 +21,7 @@ from hpcload.run import checkpoint, tree
 _WHAT = "saving a checkpoint"
 _PART_BYTES = 1 << 24  # less is not worth a file that every rank must open
 _MAX_WRITERS = 64
+_PARCEL_BYTES = 1 << 20
 PARTIAL = ".partial"
 
 
@@ -51,6 +52,7 @@ class Saver:
     def __init__(self, world: World, directory: Path, keep: int) -> None:
         self._channel, self._directory, self._keep = world._channel, directory, keep
         self.background = Background(world, "checkpoints")
+        self._group = self.background.channel.comm.Split(world.rank // checkpoint.GROUP)
         self.longest = 0.0  # seconds that writing has taken
 
     def save(
@@ -84,8 +86,8 @@ class Saver:
         homes |= dict.fromkeys(unable, 0)
         with channel.together(_WHAT):
             part = {key: arrays[key] for key, home in homes.items() if home == rank}
-            part = _snapshot(part | {checkpoint.own_name(key): arrays[key] for key in own})
-        changes = {"trees": changed, "arrays": own}
+            part = _snapshot(part | {checkpoint.own_name(rank, key): arrays[key] for key in own})
+        changes = {rank: {"trees": changed, "arrays": own}} if changed or own else {}
         manifest = {**facts, "ranks": channel.size, "best": best, "trees": trees, "homes": homes}
         manifest["differing"] = sorted(key for key in apart if key.startswith(checkpoint.STATE))
         self.background.submit(functools.partial(self._write, name, part, changes, manifest, logs))
@@ -94,7 +96,7 @@ class Saver:
         self,
         name: str,
         part: dict[str, Any],
-        changes: dict[str, Any],
+        changes: dict[int, Any],
         manifest: dict[str, Any],
         logs: list[Path],
     ) -> None:
@@ -112,7 +114,7 @@ class Saver:
             return result
 
         def write() -> dict[str, str]:
-            if not part and not changes["trees"]:
+            if not part and not changes:
                 return {}
             partial.mkdir(parents=True, exist_ok=True)
             return {file: checkpoint.write_part(partial / file, part, changes)}
@@ -129,12 +131,32 @@ class Saver:
 
         began = time.monotonic()
         try:
+            self._pool(part, changes, side.rank in manifest["homes"].values())
             parts = side.merge(_WHAT, attempt(write), dict.__or__)
             attempt(publish)
             self.longest = max(self.longest, time.monotonic() - began)
         finally:
             if side.rank == 0:
                 shutil.rmtree(partial, ignore_errors=True)
+
+    def _pool(self, part: dict[str, Any], changes: dict[int, Any], writer: bool) -> None:
+        """Hand small states to the first rank of the group: every rank has its generators'."""
+        side, nbytes = self.background.channel, sum(array.nbytes for array in part.values())
+        hands_over = self._group.rank > 0 and not writer and nbytes <= _PARCEL_BYTES
+        side.agree(_WHAT)
+        with side:
+            parcels = self._group.gather((part, changes) if hands_over else ({}, {}))
+        if hands_over:
+            part.clear()
+            changes.clear()
+        for arrays, theirs in parcels or ():
+            part.update(arrays)
+            changes.update(theirs)
+
+    def close(self) -> None:
+        """Finish writing. Collective."""
+        self.background.close()
+        self._group.free()
 
     def _prune(self, best: str | None) -> None:
         steps: list[int] = []

@@ -80,6 +80,18 @@ def test_ranks_share_the_writing_of_a_snapshot(world, folder):
     assert (load_checkpoint(path)["params"]["3"] == 3).all()
 
 
+@pytest.mark.parametrize("length", [3, 1 << 18])
+def test_small_states_of_the_ranks_share_a_file(world, folder, monkeypatch, length):
+    monkeypatch.setattr("hpcload.run.checkpoint.GROUP", 2)
+    state = {"own": {"w": np.full(length, world.rank + 1)}}
+    with Run(world, folder, state=state) as run:
+        files = len(list(run.save().glob("part-*")))
+    assert files == (-(-world.size // 2) if length == 3 else world.size)
+    state["own"]["w"][:] = 0
+    with Run(world, folder, state=state):
+        assert (state["own"]["w"] == world.rank + 1).all()
+
+
 def test_the_last_and_the_best_are_kept(world, folder):
     state = {"at": {"step": 0}}
     with Run(world, folder, state=state, keep=2) as run:
