@@ -12,6 +12,7 @@ class Ledger:
         self.seconds = dict.fromkeys(("data", "exchange", "waiting", "saving"), 0.0)
         self.spans: list[tuple[str, str, float, float]] | None = None
         self.samples = 0  # that loaders have delivered, to all ranks
+        self.training: list[object] = []  # if any, the only loaders whose samples count
         self._until = 0.0
 
     def enter(self, kind: str, name: str, start: float) -> float:

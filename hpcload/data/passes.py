@@ -74,9 +74,10 @@ class Pass:
         if cursor.epoch == self._number:
             cursor.position = reached
         loader._latest = epoch, position, self._number
-        loader._ledger.samples += epoch.samples(position, reached)
+        if not (ledger := loader._ledger).training or loader in ledger.training:
+            ledger.samples += epoch.samples(position, reached)
         stats.batches += 1
-        stats.wait_seconds += loader._ledger.enter("data", "loader", began)
+        stats.wait_seconds += ledger.enter("data", "loader", began)
         return batch
 
     def _stop_workers(self) -> None:

@@ -98,7 +98,10 @@ def as_indices(indices, n):
 
 
 cdef class Permutation:
-    """A shuffled order of range(n): any position in constant time and memory. Needs no MPI.
+    """Permutation(n, seed=0, epoch=0)
+--
+
+    A shuffled order of range(n): any position in constant time and memory. Needs no MPI.
 
     `p[i]` is an int; `p[a:b]` and `p[positions]` are int64 arrays.
     """

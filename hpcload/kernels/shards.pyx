@@ -20,7 +20,10 @@ def block(int64_t n, int64_t parts, int64_t part):
 
 
 cdef class Shards:
-    """A split of range(n) over `size` ranks: "block", "cyclic" or seeded "random". Needs no MPI.
+    """Shards(n, size, kind="block", seed=0)
+--
+
+    A split of range(n) over `size` ranks: "block", "cyclic" or seeded "random". Needs no MPI.
 
     Shards differ in length by one at most, and the longer ones come first.
     """

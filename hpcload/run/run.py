@@ -15,6 +15,7 @@ from hpcload.comm.abort import say
 from hpcload.comm.call import Call
 from hpcload.comm.channel import shared_by_all
 from hpcload.comm.world import PREEMPTED, World, channel_of
+from hpcload.data.loader import Loader
 from hpcload.errors import (
     ArgumentError,
     HpcloadError,
@@ -128,6 +129,10 @@ class Run:
         self._phase = "open"
         try:
             self._preemption.listen()
+            # Evaluation would make the throughput swing.
+            self._channel.ledger.training = [
+                each for each in self._state.values() if isinstance(each, Loader)
+            ]
             saved, same_ranks = self._keeper.open()
             if saved is not None:
                 self._step = saved["step"]
@@ -289,7 +294,7 @@ class Run:
         return self._monitor.advisor.advise(current, None if fullest < 0 else fullest)
 
     def _close(self) -> None:
-        self._phase = "closed"
+        self._phase, self._channel.ledger.training = "closed", []
         with contextlib.ExitStack() as stack:
             stack.callback(self._preemption.release, bool(self._stopping))
             stack.callback(self._keeper.close)

@@ -3,6 +3,7 @@ import math
 
 import pytest
 
+import hpcload
 from hpcload import ArgumentError, ArgumentTypeError, Run
 
 pytestmark = pytest.mark.mpi
@@ -76,3 +77,14 @@ def test_hyperparameters_change_on_all_ranks_at_one_step_and_survive(world, fold
         assert run.changes() == [(1, 1, "lr", 1, f"rank {last}"), (2, 2, "depth", 3, "rank 0")]
         assert run.changes(since=1) == run.changes()[1:]
     assert [each["event"] for each in lines(folder / "events.jsonl")].count("change") == 2
+
+
+def test_throughput_counts_only_the_loader_in_the_state(world, folder):
+    train, test = (hpcload.Loader(world, range(n), global_batch_size=4) for n in (10, 99))
+    with hpcload.Run(world, folder, state={"loader": train}, progress=False) as run:
+        for _ in train:
+            list(test)
+            run.step()
+    world.barrier()
+    events = map(json.loads, (folder / "events.jsonl").read_text().splitlines())
+    assert sum(event.get("samples", 0) for event in events) == 10

@@ -57,7 +57,7 @@ def _curves(history: History) -> Iterator[str]:
     if rates := sorted(rate for job in history.jobs for rate in job.rates):
         steps, by_step, by_sample = map(list, zip(*rates, strict=True))
         unit, values = ("samples", by_sample) if any(by_sample) else ("steps", by_step)
-        series.append((f"throughput, {unit} a second", (steps, values)))
+        series.append((f"{unit} a second", (steps, values)))
     yield "<h2>Metrics and throughput</h2><div class=charts>"
     for name, (steps, values) in series:
         odd = sum(not math.isfinite(value) for value in values)

@@ -1,0 +1,55 @@
+"""Every later release must open tests/stored/version-1, a run that two ranks saved at step 3."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import hpcload
+from hpcload.run.report.page import write_report
+
+STORED = Path(__file__).parents[1] / "stored/version-1"
+
+
+def objects(world):
+    rows = np.arange(20 if world.rank == 0 else 0)
+    store = hpcload.Store.from_arrays(world, {"x": rows})
+    model = torch.nn.Linear(2, 1)
+    return {
+        "params": {"w": np.zeros(3, np.float32), "own": np.zeros(1, np.int64)},
+        "loader": hpcload.Loader(world, store, global_batch_size=4, seed=7),
+        "metrics": hpcload.Metrics(world),
+        "server": hpcload.ParameterServer(world, {"w": np.zeros(2)}, lr=1, quorum=9),
+        "model": model,
+        "opt": torch.optim.SGD(model.parameters(), 0.1, momentum=0.5),
+    }
+
+
+def test_it_reads_without_mpi(tmp_path):
+    state = hpcload.load_checkpoint(STORED, best=True)
+    assert state["params"]["w"].tolist() == [1, 2, 3]
+    assert state["model"]["weight"].tolist() == [[0.5, 0.5]]
+    assert write_report(STORED, tmp_path / "page.html")
+    assert "<b>loss</b> <span class=note>last 2<" in (tmp_path / "page.html").read_text()
+
+
+@pytest.mark.mpi
+@pytest.mark.filterwarnings("ignore:.*differed between the 2 ranks")
+def test_it_resumes(world, folder):
+    if world.rank == 0:
+        shutil.copytree(STORED, folder, dirs_exist_ok=True)
+    state = objects(world)
+    with hpcload.Run(world, folder, state=state, progress=False) as run:
+        run.register("lr", float, 1.0)
+        assert (run.global_step, run.best_loss, run.hyperparameters["lr"]) == (3, 0.25, 0.5)
+        rest = [np.concatenate(world.comm.allgather(batch["x"])) for batch in state["loader"]]
+    assert np.array(rest).tolist() == [[1, 7, 10, 11], [13, 16, 0, 18]]
+    assert state["params"]["w"].tolist() == [1, 2, 3]
+    assert state["params"]["own"] == (world.rank if world.size == 2 else 0)
+    assert state["metrics"].reduce()["loss"] == (1, 0, 2, 6, 6)
+    assert state["opt"].param_groups[0]["lr"] == 0.2
+    state["server"].close()
+    assert state["server"].pull()[0]["w"].tolist() == [-1, -1]
+    assert (folder / "metrics.jsonl").read_text().endswith('"metrics": {"note": 7.0}}\n')
