@@ -51,7 +51,7 @@ def race(
             action()
             row[k] = time.perf_counter() - began
     COMM.Allreduce(MPI.IN_PLACE, times, MPI.MAX)
-    return dict(zip(contenders, np.median(times[1:], 0).tolist(), strict=True))
+    return {name: float(np.median(times[1:, k])) for k, name in enumerate(contenders)}
 
 
 def speed_up(

@@ -22,6 +22,7 @@ from hpcload.exchange.arrays import describe, named
 from hpcload.exchange.forms import Forms
 from hpcload.exchange.replicas import copy_from
 from hpcload.exchange.server.book import Book, ServerStats
+from hpcload.exchange.server.desks import allocate_desks
 from hpcload.exchange.server.serving import Serving
 from hpcload.exchange.server.wire import PULLED, PUSHED, REPLY, REQUEST, post
 from hpcload.kernels.accumulate import accumulate
@@ -44,8 +45,9 @@ class Version(int):
 class Push:
     """A push in flight. `wait()` tells whether it was accepted."""
 
-    def __init__(self, server: ParameterServer, sends: list[MPI.Request]) -> None:
-        self._server, self._sends = server, sends
+    def __init__(self, server: ParameterServer) -> None:
+        self._server = server
+        self._sends: list[MPI.Request] = []
         self._accepted: bool | None = None
 
     def wait(self) -> bool:
@@ -99,6 +101,8 @@ class ParameterServer:
         self._lock, self._flying = threading.RLock(), deque[Push]()
         self._rounds = dict(zeros)  # that this rank last pushed to
         self._final: dict[str, Any] | None = None
+        self._desks = allocate_desks(channel, _WHAT, self._held, self._forms)
+        self._desk = self._desks[world.rank]
         self._comm = channel.comm.Dup()
         self._progress = None if world.rank in self._held else Progress(self._comm)
         self._serve(params, {})
@@ -112,7 +116,7 @@ class ParameterServer:
         self._serving = None
         if (mine := self._held.get(self._world.rank)) is not None:
             share = {name: copies[name] for name in mine}
-            self._serving = Serving(self._comm, list(self._held), share, self._book)
+            self._serving = Serving(self._comm, list(self._held), share, self._desks, self._book)
             self._serving.sums = {k: np.array(sums[k], np.float64) for k in mine if k in sums}
         self._channel.agree(_WHAT)
 
@@ -159,12 +163,20 @@ class ParameterServer:
             sent.Wait()
             return reply
 
-    def _receive(self, *groups: Arrays) -> None:
+    def _done(self, server: int) -> list[MPI.Request]:
+        return post(self._comm.Irecv, [np.empty(1, np.uint8)], server, PULLED)
+
+    def _receive(self, params: Arrays, sums: Arrays) -> None:
         arrivals = []
         for rank, names in self._held.items():
+            if rank in self._desks:
+                arrivals += self._done(rank)
+            groups = [sums] if rank in self._desks else [params, sums]
             parts = [group[name] for group in groups for name in names if name in group]
             arrivals += post(self._comm.Irecv, parts, rank, PULLED)
         self._await(functools.partial(MPI.Request.Testall, arrivals))
+        for name in params.keys() & self._desk.keys():
+            params[name][...] = self._desk[name]
 
     def _empty(self, names: Iterable[Any], dtype: Any = None) -> Arrays:
         forms = self._forms
@@ -190,7 +202,7 @@ class ParameterServer:
         else:
             with self._lock:
                 versions = self._ask("pull", chosen)
-                self._receive(params := self._empty(chosen))
+                self._receive(params := self._empty(chosen), {})
         version = Version(max(versions.values()))
         version.names = versions
         dtypes = self._dtypes.items()
@@ -208,21 +220,24 @@ class ParameterServer:
         weight, number = amount("weight", weight, zero=True), integer("version", version)
         given = self._forms.check(grads, whole=False)
         bases = {name: getattr(version, "names", {}).get(name, number) for name in given}
-        push, copies = Push(self, []), self._empty(given)
+        push = Push(self)
         if not weight:
             push._accepted = True
             return push
-        for name, values in given.items():
-            plain = np.ascontiguousarray(values, copies[name].dtype)
-            if not accumulate(copies[name], plain, 0, 1):
-                raise NonFiniteError(f"The gradient of {name!r} holds NaN or infinity.")
         with self._lock:
             if len(self._flying) >= _IN_FLIGHT:
                 self._land()
-            push._sends.append(self._request("push", bases, weight))
+            by_desk = not self._flying  # an earlier push may still lie there
+            copies = self._empty(name for name in given if not by_desk or name not in self._desk)
+            for name, values in given.items():
+                target = copies[name] if name in copies else self._desk[name]
+                if not accumulate(target, np.ascontiguousarray(values, target.dtype), 0, 1):
+                    raise NonFiniteError(f"The gradient of {name!r} holds NaN or infinity.")
+            push._sends.append(self._request("push", bases, weight, by_desk))
             for rank, names in self._held.items():
                 parts = [copies[name] for name in names if name in copies]
                 push._sends += post(self._comm.Isend, parts, rank, PUSHED)
+                push._sends += self._done(rank) if by_desk and rank in self._desks else []
             self._flying.append(push)
         return push
 

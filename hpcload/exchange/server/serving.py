@@ -19,7 +19,8 @@ from hpcload.comm.abort import abort
 from hpcload.comm.mpi import MPI
 from hpcload.comm.progress import probe
 from hpcload.exchange.server.book import Book
-from hpcload.exchange.server.wire import PULLED, PUSHED, REPLY, REQUEST, post
+from hpcload.exchange.server.desks import Desk
+from hpcload.exchange.server.wire import DONE, PULLED, PUSHED, REPLY, REQUEST, post
 from hpcload.kernels.accumulate import accumulate
 from hpcload.kernels.board import until
 
@@ -28,10 +29,15 @@ class Serving:
     """`ranks` are the servers, and the first of them keeps the `book`."""
 
     def __init__(
-        self, comm: MPI.Intracomm, ranks: list[int], params: dict[Any, NDArray[Any]], book: Book
+        self,
+        comm: MPI.Intracomm,
+        ranks: list[int],
+        params: dict[Any, NDArray[Any]],
+        desks: dict[int, Desk],
+        book: Book,
     ) -> None:
         self._comm, self._ranks, self.book = comm, ranks, book
-        self.params = params
+        self.params, self._desks = params, desks
         self.sums: dict[Any, NDArray[np.float64]] = {}  # of the open rounds
         self._inbox = {name: np.empty_like(array) for name, array in params.items()}
         self._sends: list[MPI.Request] = []
@@ -72,12 +78,14 @@ class Serving:
 
     # What the first server does with a client's request.
 
-    def _on_push(self, client: int, bases: dict[Any, int], weight: float) -> dict[Any, int] | None:
+    def _on_push(
+        self, client: int, bases: dict[Any, int], weight: float, by_desk: bool
+    ) -> dict[Any, int] | None:
         book, now = self.book, time.monotonic()
         accepted = book.push(bases, weight, now)
         rounds = {name: book.stats.versions[name] for name in bases}
         steps = book.close_rounds(book.due(now)) if accepted else {}
-        self._order("push", client, list(bases), weight if accepted else 0.0, steps)
+        self._order("push", client, list(bases), weight if accepted else 0.0, steps, by_desk)
         return rounds if accepted else None
 
     def _on_pull(self, client: int, names: list[Any]) -> dict[Any, int]:
@@ -103,10 +111,15 @@ class Serving:
 
     # What every server does, in the first one's order.
 
-    def _do_push(self, client: int, names: list[Any], weight: float, steps: dict[Any, Any]) -> None:
-        grads = {name: self._inbox[name] for name in names if name in self.params}
-        arrivals = post(self._comm.Irecv, grads.values(), client, PUSHED)
-        until(functools.partial(MPI.Request.Testall, arrivals), True)
+    def _do_push(
+        self, client: int, names: list[Any], weight: float, steps: dict[Any, Any], by_desk: bool
+    ) -> None:
+        by_desk &= client in self._desks
+        inbox = self._desks[client] if by_desk else self._inbox
+        grads = {name: inbox[name] for name in names if name in self.params}
+        if not by_desk:
+            arrivals = post(self._comm.Irecv, grads.values(), client, PUSHED)
+            until(functools.partial(MPI.Request.Testall, arrivals), True)
         for name, grad in grads.items() if weight else ():
             if name in steps and name not in self.sums:  # a round of one needs no sum
                 accumulate(self.params[name], grad, 1, -steps[name] * weight)
@@ -114,14 +127,21 @@ class Serving:
                 total = self.sums.setdefault(name, np.zeros(grad.shape))
                 total += np.multiply(grad, weight, dtype=np.float64)
         self._do_step(steps)
+        if by_desk:
+            self._sends += post(self._comm.Isend, DONE, client, PULLED)
 
     def _do_step(self, steps: dict[Any, float]) -> None:
         for name in steps.keys() & self.sums.keys():
             self.params[name] -= steps[name] * self.sums.pop(name)
 
     def _do_send(self, client: int, names: list[Any] | None) -> None:
-        # Copies, so that a slow client holds up no one.
-        arrays = [self.params[k].copy() for k in names or self.params if k in self.params]
+        chosen = [name for name in names or self.params if name in self.params]
+        if client in self._desks:
+            for name in chosen:
+                self._desks[client][name][...] = self.params[name]
+            arrays: list[NDArray[Any]] = [*DONE]
+        else:  # copies, so that a slow client holds up no one
+            arrays = [self.params[name].copy() for name in chosen]
         if names is None:
             arrays += [self.sums[name].copy() for name in self.params if name in self.sums]
         self._sends += post(self._comm.Isend, arrays, client, PULLED)

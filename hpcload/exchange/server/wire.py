@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from hpcload.comm.mpi import MAX_COUNT, MPI
 
 # Requests go from clients to the first server, and orders from there to the others.
 REQUEST, PUSHED, PULLED, REPLY = range(4)
+# What a server sends instead of arrays, once it has read or written a client's desk.
+DONE = [np.zeros(1, np.uint8)]
 
 
 def post(
