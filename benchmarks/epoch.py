@@ -65,9 +65,11 @@ with hpcload.init() as world:
     slow = {"DataLoader, default": lambda: drain(default), "Grain": grain_epoch}
     speed_up("Fashion-MNIST epoch", race(fast, 101) | race(slow, 3), PEER, 1.2)
 
+    out = np.empty((BATCH, 784), np.float32)
+    blocks = np.array_split(x, range(BATCH, len(x), BATCH))
     contenders = {
         OURS: lambda: drain(scaled),
         PEER: lambda: drain(fashion.scaled(a) for a, _ in fashion.take_loop(x, y, rng, BATCH)),
-        "limit: a plain copy": copy,
+        "limit: a plain cast": lambda: [np.copyto(out[: len(each)], each) for each in blocks],
     }
     speed_up("Fashion-MNIST epoch, normalised", race(contenders, 61), PEER, 2)

@@ -1,5 +1,7 @@
 """How contenders are timed, and how a job tells its figures. It needs nothing of hpcload."""
 
+from __future__ import annotations  # Horovod is built for Python 3.9
+
 import json
 import os
 import time

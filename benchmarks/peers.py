@@ -1,5 +1,7 @@
 """The models, and the training loops of PyTorch's own tools. It needs nothing of hpcload."""
 
+from __future__ import annotations  # Horovod is built for Python 3.9
+
 import itertools
 from collections.abc import Callable, Iterator
 
@@ -21,7 +23,8 @@ torch.set_num_threads(1)
 def build(widths: tuple[int, ...], fused: bool = True) -> tuple[nn.Module, torch.optim.Optimizer]:
     """Return an MLP and its optimizer."""
     torch.manual_seed(0)
-    layers = [part for pair in itertools.pairwise(widths) for part in (nn.Linear(*pair), nn.ReLU())]
+    linear = [nn.Linear(*widths[k : k + 2]) for k in range(len(widths) - 1)]
+    layers = [part for each in linear for part in (each, nn.ReLU())]
     model = nn.Sequential(*layers[:-1])
     return model, torch.optim.AdamW(model.parameters(), fused=fused)
 
