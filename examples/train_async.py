@@ -1,7 +1,7 @@
 """Asynchronous SGD beside a slow rank: mpiexec -n 4 python examples/train_async.py
 
-The last rank sleeps until each of its steps has taken ten times as long. Both ways of training take
-64 samples a rank, each with the step size that suits it, and stop at the same test accuracy.
+The last rank sleeps until each of its gradients has taken ten times as long. Both ways of training
+take 64 samples a rank, each with the step size that suits it, and stop at the same test accuracy.
 """
 
 import time

@@ -29,6 +29,8 @@ def named(arrays: Any, *, writable: bool = False) -> dict[Any, Any]:
         if not is_array(value) or (isinstance(value, np.ndarray) and value.dtype.hasobject):
             kind = "an array of objects" if is_array(value) else f"a {type(value).__name__}"
             raise ArgumentTypeError(f"{name!r} must be an array of numbers, not {kind}.")
+        if isinstance(value, np.ma.MaskedArray) or getattr(value, "is_quantized", False):
+            raise ArgumentTypeError(f"{name!r} is masked or quantised. Give its plain values.")
         if writable and isinstance(value, np.ndarray) and not value.flags.writeable:
             raise ArgumentError(f"{name!r} is changed in place, but it is read-only.")
     return {name: arrays[name] for name in sorted(arrays, key=repr)}
@@ -71,7 +73,14 @@ def numbers(value: Any) -> NDArray[Any]:
 def bits(value: Any) -> NDArray[np.uint8]:
     """Return the bytes of `value` in C order: a view if it is contiguous and in host memory."""
     if is_tensor(value):
-        flat = value.detach().cpu().resolve_conj().contiguous().as_strided((value.numel(),), (1,))
+        flat = (
+            value.detach()
+            .cpu()
+            .resolve_conj()
+            .resolve_neg()
+            .contiguous()
+            .as_strided((value.numel(),), (1,))
+        )
         return np.asarray(flat.view(sys.modules["torch"].uint8).numpy())
     return np.ascontiguousarray(value, value.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from hpcload.comm.channel import shared_by_all
 from hpcload.comm.world import World, channel_of
 from hpcload.errors import ArgumentError, ArgumentTypeError, NonFiniteError, amount
-from hpcload.exchange.arrays import assign, describe, named, numbers
+from hpcload.exchange.arrays import assign, describe, digest, named, numbers
 
 Arrays = TypeVar("Arrays", bound=Mapping[Any, Any])
 
@@ -28,11 +28,11 @@ def federated_average(world: World, arrays: Arrays, *, weight: float = 1.0) -> A
         given = named(arrays, writable=True)
         details.update({repr(name): describe(value) for name, value in given.items()})
         values = {name: numbers(value) for name, value in given.items()}
-        infinite = sum(_check(name, array, weight) for name, array in values.items())
+        infinite = {name: array for name, array in values.items() if _check(name, array, weight)}
     total = world.allreduce(np.array(weight))
     if not total:
         raise shared_by_all(ArgumentError(f"{_WHAT} needs a weight above 0 on some rank."))
-    _check_infinities(world, infinite if weight else None)
+    _check_infinities(world, infinite, weight > 0)
     means: dict[Any, NDArray[Any]] = {}
     for group in _groups(values):
         means |= _reduce(world, group, weight / float(total))
@@ -42,25 +42,29 @@ def federated_average(world: World, arrays: Arrays, *, weight: float = 1.0) -> A
     return arrays
 
 
-def _check(name: Any, array: NDArray[Any], weight: float) -> int:
-    """Refuse what has no mean, and count the infinities."""
+def _check(name: Any, array: NDArray[Any], weight: float) -> bool:
+    """Refuse what has no mean, and tell whether it holds infinities."""
     if array.dtype.kind not in "biufc":
         raise ArgumentTypeError(f"{name!r} is {array.dtype}, which has no mean.")
     if not weight or np.isfinite(array).all():
-        return 0
+        return False
     if np.isnan(array).any():
         raise NonFiniteError(f"{name!r} holds NaN. Pass weight=0 to sit this round out.")
-    return int(np.isinf(array).sum())
+    return True
 
 
-def _check_infinities(world: World, count: int | None) -> None:
-    # A mask may hold infinity on every rank. More on one rank means that it has diverged.
+def _check_infinities(world: World, arrays: dict[Any, NDArray[Any]], counts: bool) -> None:
+    # A mask may hold the same infinities on every rank. Others mean that a rank has diverged.
     channel = world._channel
-    if channel.agree(_WHAT, count or 0)[1]:
-        least, _ = channel.agree(_WHAT, 2**62 if count is None else count)
+    if channel.agree(_WHAT, bool(arrays))[1]:
+        mine = {name: digest(np.where(np.isinf(array), array, 0)) for name, array in arrays.items()}
+        everyones = [
+            each for each in channel.gather(_WHAT, mine if counts else None) if each is not None
+        ]
         with channel.together(_WHAT):
-            if (count or 0) > least:
-                raise NonFiniteError("The arrays hold infinities that other ranks' do not.")
+            for name in mine:
+                if any(each.get(name) != mine[name] for each in everyones):
+                    raise NonFiniteError(f"{name!r} holds infinities that other ranks' does not.")
 
 
 def _groups(values: dict[Any, NDArray[Any]]) -> list[dict[Any, NDArray[Any]]]:

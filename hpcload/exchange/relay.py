@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -46,6 +47,17 @@ def _checksum(data: NDArray[np.uint8]) -> int:
     return xxhash.xxh3_64_intdigest(data.data)
 
 
+def _cut(array: Any, start: int, stop: int) -> NDArray[np.uint8]:
+    """Return the bytes of some elements in C order: a view if may be, or a copy of just those."""
+    if not is_tensor(array):
+        flat = np.asarray(array).reshape(-1) if array.flags.c_contiguous else array.flat
+        return np.asarray(flat[start:stop]).view(np.uint8)
+    if array.is_contiguous():
+        return bits(array.view(-1)[start:stop])
+    places = sys.modules["torch"].arange(start, min(stop, array.numel()), device=array.device)
+    return bits(array.detach().take(places))
+
+
 class Relay:
     """After a failure the remaining chunks go empty, so that no message is left unmatched."""
 
@@ -77,17 +89,14 @@ class Relay:
 
     def _chunks(self) -> Iterator[_Chunk]:
         for name, array in self._arrays.items():
-            step, count = self._step(array), self._count(array)
-            scattered = not is_tensor(array) and not array.flags.c_contiguous
-            whole = bits(array) if is_tensor(array) else None
-            if whole is None and not scattered:
-                whole = np.asarray(array).reshape(-1).view(np.uint8)
+            items, count = self._step(array) // max(array.itemsize, 1), self._count(array)
             for k in range(count):
-                if whole is None:
-                    items = step // array.itemsize
-                    data = array.flat[k * items : (k + 1) * items].view(np.uint8)
-                else:
-                    data = whole[k * step : (k + 1) * step]
+                data = np.empty(0, np.uint8)
+                try:
+                    if self._place or not self._given_up:
+                        data = _cut(array, k * items, (k + 1) * items)
+                except Exception as error:
+                    self._fail(DataError(f"{name!r} cannot be read: {error}"))
                 yield _Chunk(name, data, k == count - 1, np.zeros(2, np.uint64))
 
     def _sealed(self) -> Iterator[_Chunk]:

@@ -45,6 +45,8 @@ class _Entry(NamedTuple):
 
 def _contents(arrays: Any, priority: Mapping[Any, float] | None) -> list[_Entry]:
     named(arrays)
+    if not isinstance(priority, Mapping | None):
+        raise ArgumentTypeError(f"priority must map names to numbers, not {priority!r}.")
     ranking = {name: real("A priority", value) for name, value in (priority or {}).items()}
     if unknown := ranking.keys() - arrays.keys():
         raise ArgumentError(f"priority names {unknown.pop()!r}, which is not among the arrays.")
@@ -81,6 +83,10 @@ def stream(
     with channel.together(_WHAT) as details:
         details["root"] = root = integer("root", root, 0, world.size - 1)
         chosen = range(world.size) if to is None else to
+        if not isinstance(chosen, Iterable):
+            raise ArgumentTypeError(f"to must list ranks, such as [1], not {to!r}.")
+        if on_tensor is not None and not callable(on_tensor):
+            raise ArgumentTypeError(f"on_tensor must be a function, not {on_tensor!r}.")
         ranks = {integer("A rank in `to`", rank, 0, world.size - 1) for rank in chosen} - {root}
         details["to"] = sorted(ranks)
         details["chunk_bytes"] = chunk_bytes = integer("chunk_bytes", chunk_bytes, 1, MAX_COUNT)

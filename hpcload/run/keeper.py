@@ -100,8 +100,8 @@ class Keeper:
         assert self._saver is not None
         self.wait()
         for each in self._objects.values():
-            if hasattr(each, "_settle"):  # ours: makes its state the same on all ranks
-                each._settle()
+            if isinstance(each, state.SHARED):
+                each._before_checkpoint()
         self._channel.agree("saving a checkpoint")
         self._serial += 1
         name = checkpoint.name_of(self._serial, step)

@@ -93,11 +93,14 @@ class Metrics:
             tallies[name] = _Tally(compact(products), compact(weights), least, most, len(pairs))
         self._mine, self._recent = _union(self._mine, tallies), {}
 
-    def _settle(self, what: str = "saving Metrics") -> None:
+    def _settle(self, what: str) -> None:
         """Make the adds so far common to all ranks. Collective."""
         self._fold()
         self._common = _union(self._common, self._channel.merge(what, self._mine, _union))
         self._mine = {}
+
+    def _before_checkpoint(self) -> None:
+        self._settle("saving Metrics")
 
     def reduce(self) -> dict[str, Summary]:
         """Summarise all ranks' adds since the last call. Any rank may lack a name. Collective."""

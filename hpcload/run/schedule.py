@@ -8,7 +8,7 @@ from hpcload.errors import ArgumentError, amount, integer
 class CosineSchedule:
     """Rises linearly from 0 to `lr`, falls by a cosine to `min_lr` at `total_steps`, and stays.
 
-    It has no state, so it needs no place in a checkpoint.
+    `schedule(step)` is the rate at that step. It has no state, so no checkpoint need hold it.
     """
 
     def __init__(

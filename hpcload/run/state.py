@@ -9,6 +9,10 @@ import numpy as np
 
 from hpcload.errors import ArgumentTypeError, CheckpointError
 from hpcload.exchange.arrays import assign, describe, is_array, is_tensor, leaves
+from hpcload.exchange.server.client import ParameterServer
+from hpcload.run.metrics import Metrics
+
+SHARED = Metrics, ParameterServer  # their state is the job's, once the ranks have settled it
 
 
 def is_generator(value: Any) -> bool:
@@ -119,7 +123,7 @@ def restore(ours: Any, saved: Any, path: str) -> None:
 
 def replicated(state: Mapping[str, Any]) -> dict[str, Any]:
     """Return the arrays of `state` that every rank should have alike."""
-    chosen = {name: value for name, value in state.items() if not hasattr(value, "_settle")}
+    chosen = {name: value for name, value in state.items() if not isinstance(value, SHARED)}
     return {path: value for path, value in leaves(chosen) if is_array(value)}
 
 

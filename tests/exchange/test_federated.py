@@ -40,3 +40,10 @@ def test_bad_rounds_change_nothing(world):
 def test_one_diverged_client_is_refused(world, several):
     with pytest.raises(hpcload.NonFiniteError, match="infinities"):
         federated_average(world, {"a": np.array([1.0 if world.rank else np.inf])})
+
+
+def test_infinities_of_another_sign_or_place_are_refused(world, several):
+    for other in [-np.inf, 0], [0, np.inf]:
+        arrays = {"w": np.array(other if world.rank else [np.inf, 0])}
+        with pytest.raises(hpcload.NonFiniteError, match="'w' holds infinities"):
+            hpcload.federated_average(world, arrays)

@@ -1,3 +1,4 @@
+import contextlib
 import time
 
 import numpy as np
@@ -125,3 +126,25 @@ def test_an_open_round_survives_a_checkpoint(world, serve, folder):
             assert server.stats().received["w"] == world.size
             server.push(filled(1), 0)
     assert (server.pull()[0]["w"] == -2).all()
+
+
+def test_bad_versions_and_states_change_nothing(world):
+    with ParameterServer(world, {"a": np.ones(1), 7: np.ones(1)}, lr=1, max_staleness=2) as server:
+        with pytest.raises(hpcload.ArgumentError, match="pull without 'a'"):
+            server.push({"a": np.ones(1)}, server.pull(7)[1])
+        with pytest.raises(hpcload.ArgumentError, match="no server state"):
+            server.load_state_dict({"version": 1, "params": server.pull()[0]})
+        assert server.pull()[0]["a"] == 1
+    with pytest.raises(hpcload.HpcloadError, match="closed"):
+        server.load_state_dict(server.state_dict())
+
+
+def test_a_rank_that_exits_well_keeps_serving(world):
+    with (
+        contextlib.suppress(SystemExit),
+        ParameterServer(world, {"w": np.zeros(1)}, lr=1) as server,
+    ):
+        if world.rank == 0:
+            raise SystemExit(0)
+        server.push({"w": np.ones(1)}, 0)
+    assert server.pull()[0]["w"] == 1 - world.size

@@ -86,3 +86,12 @@ def test_bad_arguments(world):
         stream(world, None)
     with pytest.raises(hpcload.ArgumentError, match="priority names 'x'"):
         stream(world, sent(world), priority={"x": 1})
+
+
+def test_a_tensor_that_cannot_be_read_raises_on_all(world, several):
+    torch = pytest.importorskip("torch")
+    odd = {"fine": torch.ones(99), "void": torch.ones(3, device="meta"), "late": torch.ones(99)}
+    with pytest.raises(hpcload.DataError, match="'void' cannot be read"):
+        hpcload.stream(world, odd, chunk_bytes=16)
+    turned = torch.arange(35.0).view(5, 7).T
+    assert hpcload.stream(world, {"t": turned}, chunk_bytes=16)["t"].equal(turned)

@@ -87,8 +87,6 @@ class ParameterServer:
                 details["max_staleness"] = max_staleness = integer("max_staleness", max_staleness)
             if deadline is not None:
                 details["deadline"] = deadline = amount("deadline", deadline)
-                if quorum == 1:
-                    raise ArgumentError("A deadline ends rounds, which need a quorum above 1.")
             details.update({repr(name): describe(array) for name, array in named(params).items()})
         self._dtypes = {name: array.dtype for name, array in params.items()}
         held = _spread({name: params[name].size for name in self._forms.shapes}, servers)
@@ -121,7 +119,7 @@ class ParameterServer:
         self._channel.agree(_WHAT)
 
     def _stop(self, what: str) -> None:
-        self._settle()
+        self._land_all()
         self._channel.agree(what)
         if self._world.rank == 0:
             self._ask("stop")
@@ -149,16 +147,17 @@ class ParameterServer:
         push._accepted, push._sends = rounds is not None, []
         self._rounds.update(rounds or {})
 
-    def _settle(self) -> None:
-        """Wait for this rank's pushes in flight."""
+    def _land_all(self) -> None:
         with self._lock:
             while self._flying:
                 self._land()
 
+    _before_checkpoint = _land_all
+
     def _ask(self, *request: Any) -> Any:
         with self._lock:
             sent = self._request(*request)
-            self._settle()
+            self._land_all()
             reply = self._reply()
             sent.Wait()
             return reply
@@ -184,7 +183,11 @@ class ParameterServer:
 
     def _names(self, names: Any) -> list[Any]:
         chosen = (
-            self._forms.shapes if names is None else [names] if isinstance(names, str) else names
+            self._forms.shapes
+            if names is None
+            else [names]
+            if isinstance(names, str | int)
+            else names
         )
         if not (known := self._forms.known(list(chosen))):
             raise ArgumentError("names is empty. Leave it out to mean all.")
@@ -219,7 +222,10 @@ class ParameterServer:
         """Begin a `push` and return at once. The arrays are copied, so they may be reused."""
         weight, number = amount("weight", weight, zero=True), integer("version", version)
         given = self._forms.check(grads, whole=False)
-        bases = {name: getattr(version, "names", {}).get(name, number) for name in given}
+        pulled = getattr(version, "names", dict.fromkeys(given, number))
+        if self._book.max_staleness is not None and (others := given.keys() - pulled.keys()):
+            raise ArgumentError(f"The version is of a pull without {others.pop()!r}.")
+        bases = {name: pulled.get(name, number) for name in given}
         push = Push(self)
         if not weight:
             push._accepted = True
@@ -279,7 +285,10 @@ class ParameterServer:
         what = "server.load_state_dict"
         state = self._channel.share(what, lambda: dict(state))
         with self._channel.together(what):
-            if state.get("version") != _STATE_VERSION:
+            if self._final is not None:
+                raise HpcloadError("The parameter server has been closed.")
+            keys = {"version", "params", "sums", *self._book.state()}
+            if state.get("version") != _STATE_VERSION or state.keys() != keys:
                 raise ArgumentError(f"This is no server state of version {_STATE_VERSION}.")
             self._forms.check(state["params"], whole=True)
         self._stop(what)
@@ -292,7 +301,7 @@ class ParameterServer:
         if self._final is not None:
             return
         what = "server.close"
-        self._settle()
+        self._land_all()
         self._channel.agree(what)
         self.apply()
         final = self.state_dict()
@@ -309,7 +318,8 @@ class ParameterServer:
         return self
 
     def __exit__(self, kind: object, error: object, trace: object) -> None:
-        if error is None:  # else it may be this rank's alone; the world closes what is left
+        # An error may be this rank's alone, and must not wait; the world closes what is left.
+        if error is None or (isinstance(error, SystemExit) and not error.code):
             self.close()
 
 
