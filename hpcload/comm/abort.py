@@ -26,6 +26,7 @@ def abort(text: str, code: int = 1) -> NoReturn:
         signal.alarm(15)  # in case MPI itself is stuck
         with contextlib.suppress(OSError, ValueError):
             sys.stdout.flush()
+        sys.stderr = sys.__stderr__  # PyTorch's own hook swaps in a buffer that it prints later
         say(text)
         time.sleep(0.3)  # launchers drop the output that they have not yet forwarded
         if MPI.COMM_WORLD.size > 1:

@@ -50,7 +50,7 @@ class World:
         self._exit_code = 1
         # What loaders, gradients and runs need to know of each other.
         self._reseed: Callable[[int], None] | None = None
-        self._micro_batches = 0
+        self._micro_batches = self._last_pieces = 0  # yielded in all, and of the latest batch
         self._conditions: dict[str, str] = {}  # on which reproducible results depend
         self._open_windows: set[int] = set()  # optimizers that are between two updates
         self._began = time.monotonic()

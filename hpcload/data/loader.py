@@ -181,6 +181,7 @@ class Loader:
         """
         count = next((len(part) for part in leaves(batch) if has_rows(part)), 0)
         size = self._batching.micro or max(count, 1)
+        self._world._last_pieces = -(-count // size)
         for start in range(0, count, size):
             if self._world._reseed is not None and self._latest is not None:
                 epoch, position, number = self._latest

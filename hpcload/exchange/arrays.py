@@ -21,6 +21,11 @@ def is_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) or is_tensor(value)
 
 
+def is_sharded(value: Any) -> bool:
+    """Tell whether `value` is a tensor of which FSDP gives each rank a part."""
+    return is_tensor(value) and hasattr(value, "device_mesh")
+
+
 def named(arrays: Any, *, writable: bool = False) -> dict[Any, Any]:
     """Return a dict of arrays or tensors in an order that all ranks share, or refuse it."""
     if not isinstance(arrays, Mapping):
@@ -31,6 +36,8 @@ def named(arrays: Any, *, writable: bool = False) -> dict[Any, Any]:
             raise ArgumentTypeError(f"{name!r} must be an array of numbers, not {kind}.")
         if isinstance(value, np.ma.MaskedArray) or getattr(value, "is_quantized", False):
             raise ArgumentTypeError(f"{name!r} is masked or quantised. Give its plain values.")
+        if is_sharded(value):
+            raise ArgumentTypeError(f"{name!r} is sharded over ranks. Give its full_tensor().")
         if writable and isinstance(value, np.ndarray) and not value.flags.writeable:
             raise ArgumentError(f"{name!r} is changed in place, but it is read-only.")
     return {name: arrays[name] for name in sorted(arrays, key=repr)}

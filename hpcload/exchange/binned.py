@@ -98,7 +98,7 @@ class BinnedSums(Sums):
         return deposit(*self._sums[k], values, weight, not self._have[k])
 
     def _prepare(self) -> None:
-        self._conditions.check_adds(self.adds)
+        self._conditions.check_adds(self.adds, self.weightless)
         if not all(self._have):
             for k, (levels, digits) in enumerate(self._sums):
                 if not self._have[k]:

@@ -55,11 +55,13 @@ class Conditions:
         self._samples, self._pieces = channel.ledger.samples, world._micro_batches
         self._warned = False
 
-    def check_adds(self, adds: int) -> None:
+    def check_adds(self, adds: int, weightless: int) -> None:
         """Warn, once, if a loader is in use but a step's adds were not of its micro-batches."""
         world = self._world
         pieces, self._pieces = world._micro_batches - self._pieces, world._micro_batches
-        if adds > pieces and world._channel.ledger.samples > self._samples and not self._warned:
+        # Earlier pieces may have been an evaluation's, so only the last batch's must all be added.
+        astray = adds > pieces or 0 < adds < min(pieces, world._last_pieces) - weightless
+        if astray and world._channel.ledger.samples > self._samples and not self._warned:
             self._warned = True
             warn(
                 "a rank's batch changes with the rank count. Give the loader a micro_batch_size, "

@@ -67,6 +67,8 @@ class Gradients:
             self._sums.begin(weight)
             for k, values in enumerate(given.values()):
                 self._sums.put(k, np.ascontiguousarray(values, self._sums.slots[k].dtype))
+        else:
+            self._sums.weightless += 1
 
     def reduce(self) -> dict[Any, NDArray[Any]] | None:
         """Return the weighted mean of all adds of all ranks, clipped; None if skipped. Collective.

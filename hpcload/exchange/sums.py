@@ -78,7 +78,7 @@ class Sums(abc.ABC):
 
     def clear(self) -> None:
         """Forget the adds so far."""
-        self.weight, self.adds = 0.0, 0
+        self.weight, self.adds, self.weightless = 0.0, 0, 0
         self._have = [False] * len(self.slots)
         self._not_finite: int | None = None
 

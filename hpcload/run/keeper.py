@@ -62,9 +62,11 @@ class Keeper:
             names = [key.removeprefix(STATE) for key in trees if key.startswith(STATE)]
             saved = {name: decode(trees[STATE + name]) for name in names}
             state.compare(self._objects, saved)
-        for name, each in self._objects.items():
+        # Models first: a DistributedOptimizer notes their buffers as it is restored.
+        later = {name: not hasattr(each, "named_buffers") for name, each in self._objects.items()}
+        for name in sorted(later, key=later.__getitem__):
             with channel.together(resume.WHAT):
-                state.restore(each, saved.pop(name), name)
+                state.restore(self._objects[name], saved.pop(name), name)
         if channel.rank < manifest["ranks"]:
             state.restore_generators(decode_own(own["generators"]))
         self._best, self.best_loss = manifest["best"], manifest["best_loss"]

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from hpcload.errors import CheckpointError
-from hpcload.exchange.arrays import dtype_name, is_array, is_tensor
+from hpcload.exchange.arrays import dtype_name, is_array, is_sharded, is_tensor
 
 _DTYPES = {"bool", "complex64", "bfloat16", "float8_e4m3fn", "float8_e5m2"}
 _DTYPES |= {f"{kind}{size}" for kind in ("int", "uint", "float") for size in (8, 16, 32, 64)}
@@ -49,6 +49,11 @@ def encode(value: Any, path: str, arrays: dict[str, Any]) -> Any:
 def _encode_array(value: Any, path: str, arrays: dict[str, Any]) -> Any:
     if isinstance(value, np.str_):
         return str(value)
+    if is_sharded(value):
+        raise CheckpointError(
+            f"{path!r} is sharded over ranks. Give the Run an object whose state_dict gathers "
+            "it, as torch.distributed.checkpoint.state_dict.get_state_dict can."
+        )
     if dtype_name(value) not in _DTYPES or getattr(value, "is_sparse", False):
         raise CheckpointError(
             f"{path!r} is sparse or {dtype_name(value)}, which safetensors lacks."

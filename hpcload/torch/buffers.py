@@ -19,22 +19,27 @@ class Buffers:
             for name, _ in module.named_buffers(recurse=False)
             if name not in module._non_persistent_buffers_set and world.size > 1
         }
+        self.accept()
+
+    def accept(self) -> None:
+        """Take the present values for those of all ranks."""
         # Kernels update statistics without raising a tensor's version, so only a copy can tell.
         self._agreed = {key: tensor.clone() for key, tensor in self._now().items()}
 
     def _now(self) -> dict[str, torch.Tensor]:
         return {key: getattr(*place).detach() for key, place in self._places.items()}
 
-    def average(self, weight: float) -> None:
-        """Replace those that changed on any rank by their weighted mean. Collective."""
+    def average(self, weight: float) -> list[str]:
+        """Replace those that changed on any rank by their weighted mean; name them. Collective."""
         if not self._places:
-            return
+            return []
         now = self._now()
         changed = np.array([not _same(now[key], self._agreed[key]) for key in now])
         self._world.allreduce(changed, "max")
         if chosen := {key: now[key] for key, differs in zip(now, changed, strict=True) if differs}:
             federated_average(self._world, chosen, weight=weight)
             self._agreed.update({key: tensor.clone() for key, tensor in chosen.items()})
+        return list(chosen)
 
     def recover(self) -> None:
         """After a step with no gradient, undo what is not finite and average the rest."""

@@ -68,13 +68,14 @@ class Exchange:
             self.sums.begin(weight)
         self._collect()
 
-    def add_plain(self, scale: float) -> None:
-        """Add what plain backward passes have left in the parameters, with weight 1."""
+    def add_left(self, weight: float, scale: float = 1.0) -> bool:
+        """Add what other backward passes have left in the parameters, if they have left any."""
         for stage in self._stages:
             stage.drop_old()
-        if any(stage.param.grad is not None for stage in self._stages):
-            self.sums.begin(1.0)
+        if found := any(stage.param.grad is not None for stage in self._stages):
+            self.sums.begin(weight)
             self._collect(scale)
+        return found
 
     def reduce(self, skip: bool) -> bool:
         """Give the parameters the mean, if there is one. Collective."""

@@ -1,7 +1,8 @@
 """Any PyTorch optimizer, stepping on the weighted mean gradient of all ranks."""
 
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -9,18 +10,33 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from hpcload.comm.world import World, channel_of
 from hpcload.errors import ArgumentError, ArgumentTypeError, amount, integer
 from hpcload.exchange import conditions
+from hpcload.exchange.arrays import is_sharded
 from hpcload.exchange.replicas import copy_from
 from hpcload.exchange.sums import Options
 from hpcload.torch.buffers import Buffers
 from hpcload.torch.exchange import Exchange
 
 _WHAT = "DistributedOptimizer"
+_STATISTICS = "running_mean", "running_var", "num_batches_tracked"
 
 
 def _reseed(key: int) -> None:
     torch.default_generator.manual_seed(key)  # torch.manual_seed takes 100 times as long
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         torch.cuda.manual_seed(key)
+
+
+class _Theirs:
+    """An attribute that is read from and written to the wrapped optimizer."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, wrapper: Any, owner: type) -> Any:
+        return self if wrapper is None else getattr(wrapper.optimizer, self._name)
+
+    def __set__(self, wrapper: Any, value: Any) -> None:
+        setattr(wrapper.optimizer, self._name, value)
 
 
 class DistributedOptimizer(torch.optim.Optimizer):
@@ -32,6 +48,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
     """
 
     _step_supports_amp_scaling = True  # so that a GradScaler skips no step on one rank alone
+    param_groups, state, defaults = _Theirs(), _Theirs(), _Theirs()  # type: ignore[assignment]
 
     def __init__(
         self,
@@ -62,6 +79,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
                     optimizer.load_state_dict(state)
         self._buffers = Buffers(world, model)
         self._accumulated, self._scaled, self._covered = 0, False, set[int]()
+        self._weighted = False  # since the last step
         self._exchange = self._cover()
         if reproducible:
             world._reseed = _reseed
@@ -117,6 +135,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
                     param.grad = None
         else:
             self.optimizer.zero_grad(False)
+            self._exchange.remember()
         if not self._accumulated and self._exchange.sums.adds:
             self._exchange.sums.clear()
 
@@ -131,13 +150,17 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """Add the gradient of `loss`, a mean over `weight` samples. Weight 0 adds nothing.
 
         With `last=False` another backward may follow before `step`, so no exchange starts.
+        With `loss=None` it adds the gradients that another optimizer's backward has left.
         """
         weight, exchange = amount("weight", weight, zero=True), self._follow()
-        if weight:
-            if not isinstance(loss, torch.Tensor):
-                raise ArgumentTypeError(f"loss must be a tensor, not {type(loss).__name__}.")
+        self._weighted = True
+        if not weight:
+            exchange.sums.weightless += 1
+        elif isinstance(loss, torch.Tensor):
             last = last and self._accumulated == self._accumulate - 1
             exchange.backward(loss, weight, last, retain_graph=retain_graph)
+        elif loss is not None or not exchange.add_left(weight):
+            raise ArgumentTypeError(f"loss must be a tensor, not {type(loss).__name__}.")
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Reduce the gradients and update the model, unless it is accumulating. Collective."""
@@ -147,7 +170,13 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 loss = closure()
         exchange, scale = self._follow(), self.__dict__.get("grad_scale")
         self._scaled = "found_inf" in self.__dict__
-        exchange.add_plain(1.0 if scale is None else 1 / float(scale))
+        weighted, self._weighted = self._weighted, False
+        if weighted and self._scaled:
+            raise ArgumentError(
+                "A GradScaler cannot see the gradients of opt.backward. Call "
+                "scaler.scale(loss).backward(), or use bfloat16, which needs no scaler."
+            )
+        exchange.add_left(1.0, 1.0 if scale is None else 1 / float(scale))
         self._accumulated += 1
         if self._accumulated == self._accumulate:
             self.flush()
@@ -163,9 +192,14 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._world._open_windows.discard(id(self))
         weight = exchange.sums.weight
         if exchange.reduce(skip=self._scaled and not exchange.sums.finite):
+            if isinstance(self.optimizer, torch.optim.SparseAdam):
+                for param in self._named().values():
+                    param.grad = None if param.grad is None else param.grad.to_sparse(1)
             self.optimizer.step()
             exchange.remember()
-            self._buffers.average(weight)
+            changed = self._buffers.average(weight)
+            if changed and self._options.reproducible and self._world.rank == 0:
+                _warn_of(changed)
         else:
             self._buffers.recover()
 
@@ -183,9 +217,13 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load the wrapped optimizer's state."""
         self.optimizer.load_state_dict(state_dict)
+        self._buffers.accept()  # the model has been restored with it
+
+    def __getstate__(self) -> NoReturn:
+        raise ArgumentTypeError("A DistributedOptimizer cannot be copied. Use its state_dict().")
 
     def __getattr__(self, name: str) -> Any:
-        # param_groups, state, defaults and the hooks are the wrapped optimizer's.
+        # The hooks, too, are the wrapped optimizer's.
         if name == "optimizer":
             raise AttributeError(name)
         return getattr(self.optimizer, name)
@@ -196,14 +234,20 @@ def _check(model: Any, optimizer: Any) -> None:
         raise ArgumentTypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise ArgumentTypeError(f"optimizer must be PyTorch's, not {type(optimizer).__name__}.")
-    if isinstance(model, torch.nn.parallel.DistributedDataParallel) or isinstance(
-        optimizer, DistributedOptimizer
-    ):
+    fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
+    wrapped = isinstance(model, (torch.nn.parallel.DistributedDataParallel, fsdp))
+    wrapped |= any(map(is_sharded, model.parameters()))
+    if wrapped or isinstance(optimizer, DistributedOptimizer):
         raise ArgumentError("The gradients would be exchanged twice. Pass the bare objects.")
     if isinstance(optimizer, torch.optim.LBFGS):
         raise ArgumentError("LBFGS searches on one rank's loss, so the ranks would part ways.")
     if any(map(torch.nn.parameter.is_lazy, model.parameters())):
         raise ArgumentError("Run the model once first, so that its lazy layers have a shape.")
+
+
+def _warn_of(buffers: list[str]) -> None:
+    if names := [name for name in buffers if not name.endswith(_STATISTICS)]:
+        conditions.warn(f"the buffer {names[0]!r} changes with each rank's forward passes.")
 
 
 def _on_host(state: Any) -> Any:

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from hpcload.errors import ArgumentError
+
 
 class Staging:
     """The buffer holds the gradient in the parameter's memory order, as float32 or float64."""
@@ -18,6 +20,7 @@ class Staging:
         by_stride = sorted(range(param.ndim), key=lambda axis: -param.stride()[axis])
         self.order = None if param.is_contiguous() else by_stride
         self._direct = param.is_cpu and param.dtype == self._wide
+        self._form = param.dtype, param.is_cpu, param.stride()
         self._given: tuple[torch.Tensor, int] | None = None
 
     def attach(self, flat: NDArray[Any]) -> None:
@@ -32,7 +35,8 @@ class Staging:
         if (grad := self.param.grad) is None:
             return None
         self.param.grad = None
-        if not self._direct or grad.is_sparse or grad.requires_grad or grad.is_conj():
+        plain = grad.dtype is self._wide and grad.is_cpu and not grad.is_sparse
+        if not plain or grad.requires_grad or grad.is_conj():
             grad = grad.detach().to_dense().to("cpu", self._wide).resolve_conj()
         values = np.ascontiguousarray((grad.permute(self.order) if self.order else grad).numpy())
         return values if values.dtype is self.dtype else values.view(self.dtype)
@@ -40,6 +44,11 @@ class Staging:
     def give(self) -> None:
         """Make the reduced gradient the parameter's."""
         param = self.param
+        if (param.dtype, param.is_cpu, param.stride()) != self._form:
+            raise ArgumentError(
+                f"The dtype, device or memory format of {self.name!r} has changed. Convert the "
+                "model before making the DistributedOptimizer."
+            )
         param.grad = self._view if self._direct else self._view.to(param.device, param.dtype)
 
     def remember(self) -> None:
@@ -48,10 +57,12 @@ class Staging:
         self._given = None if grad is None else (grad, grad._version)
 
     def drop_old(self) -> None:
-        """Remove a gradient that is only the last step's."""
+        """Remove a gradient that is only the last step's, as it was or zeroed in place."""
         grad, given, self._given = self.param.grad, self._given, None
-        if given and grad is given[0] and grad._version == given[1]:
-            self.param.grad = None
+        if given and grad is given[0]:
+            changes = grad._version - given[1]
+            if not changes or (changes == 1 and not grad.to_dense().any()):
+                self.param.grad = None
 
 
 class WideSum:

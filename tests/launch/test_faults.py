@@ -169,3 +169,13 @@ def test_importing_starts_nothing_and_plain_python_is_one_rank():
         "assert hpcload.init().size == 1"
     )
     subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
+
+
+def test_an_exception_is_told_though_pytorch_hooks_them_too(start):
+    program = """
+        world = hpcload.init()
+        hpcload.torch.init_process_group(world)
+        1 / (world.rank - 1)
+        world.barrier()
+    """
+    assert re.search(r"rank 1 on \S+ failed.*ZeroDivision", start(program).wait().err, re.S)

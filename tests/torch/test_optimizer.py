@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -218,6 +220,105 @@ def test_the_cosine_schedule_drives_a_scheduler(world, pair):
     opt.step()
     scheduler.step()
     assert opt.param_groups[0]["lr"] == 0.05
+
+
+@pytest.mark.parametrize("clear", ["opt", "model"])
+def test_zeroing_in_place_gives_an_empty_share_no_weight(world, pair, data, clear):
+    (ours, reference), (x, y) = pair(), data
+    opt = DistributedOptimizer(world, ours, SGD(ours.parameters(), 0.1))
+    plain, rows = SGD(reference.parameters(), 0.1), uneven(world, torch.arange(23))
+    for _ in range(3):
+        (ours if clear == "model" else opt).zero_grad(set_to_none=False)
+        opt.backward(mse_loss(ours(x[rows]), y[rows]), weight=len(rows))
+        opt.step()
+        plain.zero_grad()
+        mse_loss(reference(x), y).backward()
+        plain.step()
+    assert_same(world, ours, reference)
+
+
+def test_two_optimizers_share_one_loss(world, pair, data):
+    (ours, reference), (x, y), rows = pair(), data, uneven(world, torch.arange(23))
+    first, second = (
+        DistributedOptimizer(world, ours[k], SGD(ours[k].parameters(), 0.1)) for k in (0, 2)
+    )
+    with pytest.raises(TypeError, match="loss must be a tensor, not NoneType"):
+        second.backward(None, 1)
+    first.backward(mse_loss(ours(x[rows]), y[rows]), len(rows))
+    second.backward(None, len(rows))
+    first.step()
+    second.step()
+    mse_loss(reference(x), y).backward()
+    SGD(reference.parameters(), 0.1).step()
+    assert_same(world, ours, reference)
+
+
+def test_sparse_adam(world, pair):
+    ours, reference = pair(lambda: nn.Embedding(9, 2, sparse=True))
+    opt = DistributedOptimizer(world, ours, torch.optim.SparseAdam(ours.parameters(), 0.1))
+    plain = torch.optim.SparseAdam(reference.parameters(), 0.1)
+    for words in torch.tensor([[1, 1, 4, 5], [2, 4, 4, 8], [0, 1, 2, 3]]):
+        opt.backward(ours(mine := uneven(world, words)).square().mean(), len(mine))
+        opt.step()
+        plain.zero_grad()
+        reference(words).square().mean().backward()
+        plain.step()
+    assert_same(world, ours, reference)
+
+
+def test_a_grad_scaler_after_a_weighted_backward_is_refused(world, pair, data):
+    (ours, reference), scaler = pair(), torch.amp.GradScaler("cpu")
+    opt = DistributedOptimizer(world, ours, SGD(ours.parameters(), 0.1))
+    opt.backward(scaler.scale(ours(data[0]).sum()), last=False)
+    with pytest.raises(ValueError, match="GradScaler cannot see"):
+        scaler.step(opt)
+    assert_same(world, ours, reference, 0)
+
+
+@pytest.mark.parametrize(
+    "change", [{"dtype": torch.double}, {"memory_format": torch.channels_last}]
+)
+def test_converting_the_model_after_wrapping_is_refused(world, change):
+    model = nn.Conv2d(3, 4, 3)
+    opt = DistributedOptimizer(world, model, SGD(model.parameters(), 0.1))
+    model.to(**change)
+    opt.backward(model.weight.sum())
+    with pytest.raises(ValueError, match="of 'weight' has changed"):
+        opt.step()
+
+
+def test_attributes_are_the_wrapped_optimizers(world, pair):
+    inner = SGD((model := pair()[0]).parameters(), 0.1)
+    opt = DistributedOptimizer(world, model, inner)
+    opt.param_groups = [{**opt.param_groups[0], "lr": 0.5}]
+    assert inner.param_groups[0]["lr"] == 0.5
+    with pytest.raises(TypeError, match="cannot be copied"):
+        copy.deepcopy(opt)
+
+
+def test_a_skipped_step_after_a_resume_keeps_the_restored_buffers(world, several, folder):
+    for resumed in False, True:
+        model = nn.BatchNorm1d(2)
+        opt = DistributedOptimizer(world, model, SGD(model.parameters(), 0.1), nonfinite="skip")
+        with hpcload.Run(world, folder, state={"opt": opt, "model": model}, progress=False):
+            if resumed:
+                opt.backward(model(torch.full((3, 2), torch.nan)).sum())
+                opt.step()
+            else:
+                model.running_mean.fill_(7)
+    assert model.running_mean.tolist() == [7, 7]
+
+
+def test_what_breaks_reproducibility_is_warned_of(world, several, data, recwarn):
+    model = nn.utils.spectral_norm(nn.Linear(6, 2))
+    opt = DistributedOptimizer(world, model, SGD(model.parameters(), 0.1), reproducible=True)
+    loader = hpcload.Loader(world, data[0], global_batch_size=23, micro_batch_size=2, device="cpu")
+    for part in loader.micro_batches(next(iter(loader))):
+        model(part).sum().backward()
+    opt.step()
+    said = " ".join(str(each.message) for each in recwarn)
+    assert "one gradient for each" in said
+    assert ("'weight_u' changes" in said) == (world.rank == 0)
 
 
 def test_models_that_differ_are_refused(world, several):
