@@ -52,6 +52,7 @@ class World:
         self._reseed: Callable[[int], None] | None = None
         self._micro_batches = self._last_pieces = 0  # yielded in all, and of the latest batch
         self._conditions: dict[str, str] = {}  # on which reproducible results depend
+        self._steps = 0  # of any Run
         self._open_windows: set[int] = set()  # optimizers that are between two updates
         self._began = time.monotonic()
         _open.append(self)

@@ -39,11 +39,36 @@ def blame(index: int) -> Iterator[None]:
         raise failure(index, error) from error
 
 
+def plain(value: Any) -> NDArray[Any]:
+    """Return a value as an array, unless that would lose a mask or turn numbers into text."""
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise DataError("it has masked values. Fill them in first, with `filled`.")
+    array = np.asarray(value)
+    if array.dtype.kind in "US" and isinstance(value, list | tuple) and _is_mixed(value):
+        raise DataError("it mixes text and numbers.")
+    return array
+
+
+def _is_mixed(items: Sequence[Any]) -> bool:
+    return any(
+        issubclass(kind, family) != isinstance(items[0], family)
+        for kind in set(map(type, items))
+        for family in (str | bytes, list | tuple, Mapping)
+    )
+
+
+def is_record(sample: Any) -> bool:
+    """Tell whether a sample is a sequence of fields, and not the numbers of one."""
+    if not isinstance(sample, list):
+        return isinstance(sample, tuple)
+    return _is_mixed(sample) or any(getattr(each, "shape", ()) for each in sample)
+
+
 def as_row(value: Any) -> NDArray[Any]:
     """Return a value as an array; text and bytes become uint8, text as UTF-8."""
     if isinstance(value, str | bytes):
         return np.frombuffer(value.encode() if isinstance(value, str) else value, np.uint8)
-    return np.asarray(value)
+    return plain(value)
 
 
 def like(sample: Any, parts: Sequence[Any]) -> Any:
@@ -54,10 +79,16 @@ def like(sample: Any, parts: Sequence[Any]) -> Any:
 def _layout(sample: Any) -> object:
     if isinstance(sample, Mapping):
         return set(sample)
-    is_record = isinstance(sample, list) and any(
-        hasattr(each, "shape") and each.shape for each in sample
-    )
-    return len(sample) if isinstance(sample, tuple) or is_record else None
+    return len(sample) if is_record(sample) else None
+
+
+def _arrays(samples: Sequence[Any], indices: Sequence[int]) -> list[NDArray[Any]]:
+    found: list[NDArray[Any]] = []
+    try:
+        found.extend(map(plain, samples))
+    except Exception as error:
+        raise failure(indices[len(found)], error) from error
+    return found
 
 
 def collate(samples: Sequence[Any], indices: Sequence[int], ragged: Any = ()) -> Any:
@@ -72,16 +103,16 @@ def collate(samples: Sequence[Any], indices: Sequence[int], ragged: Any = ()) ->
     if isinstance(first, Mapping):
         columns = {key: [sample[key] for sample in samples] for key in first}
         return {
-            key: join_rows([np.asarray(row) for row in rows])
+            key: join_rows(_arrays(rows, indices))
             if key in ragged and np.ndim(rows[0])
             else collate(rows, indices)
             for key, rows in columns.items()
         }
     if layout is not None:
         return like(first, [collate(part, indices) for part in zip(*samples, strict=True)])
-    if isinstance(first, str | bytes) or np.asarray(first).dtype.hasobject:
+    if isinstance(first, str | bytes) or _arrays([first], indices)[0].dtype.hasobject:
         return list(samples)
-    rows = [np.asarray(sample) for sample in samples]
+    rows = _arrays(samples, indices)
     for index, row in zip(indices, rows, strict=True):
         if row.shape != rows[0].shape or (row.dtype.kind in "OUS") != (rows[0].dtype.kind in "US"):
             raise DataError(

@@ -20,15 +20,36 @@ class Cursor:
         self.position = 0  # after the last batch delivered
         self.within: Any = None  # what else the position depends on, such as a user's order
         self.restores = 0
+        self.spent = False  # a pass has delivered its last batch, and that was not its first
+        self.peeked = False  # a pass was dropped after one batch, with no step of a Run
+
+    def begin(self) -> None:
+        """Start a pass. `zip` and counted `next` calls finish one without asking past its end."""
+        if self.spent:
+            self.finish(self.epoch)
+        self.position, self.peeked = self.start, False
+
+    def reach(self, epoch: int, before: int, position: int, end: int) -> None:
+        """Note that a batch has been delivered, unless `epoch` has been left."""
+        if epoch == self.epoch:
+            self.position, self.spent = position, position == end and before > self.start
+
+    def forget_peek(self) -> None:
+        """Go back before a batch that was only looked at."""
+        if self.peeked:
+            self.begin()
 
     def finish(self, epoch: int) -> None:
         """Move on, unless `epoch` has been left already."""
         if epoch == self.epoch:
             self.epoch, self.start, self.position, self.within = epoch + 1, 0, 0, None
+            self.spent = self.peeked = False
 
     def epochs(self, n: int) -> Iterator[int]:
         """Yield the epochs still to do below `n`, moving on after each."""
         n = integer("n", n)
+        if self.spent:
+            self.begin()
         while (epoch := self.epoch) < n:
             yield epoch
             self.finish(epoch)
@@ -70,3 +91,4 @@ class Cursor:
         )
         self.start = self.position = int(state["position"])
         self.restores += 1
+        self.spent = self.peeked = False

@@ -11,7 +11,7 @@ from typing import Any
 from hpcload.data.form import Name, Rows
 from hpcload.data.ragged import offsets_of
 from hpcload.data.readers import idx
-from hpcload.data.readers.hdf5 import Hdf5
+from hpcload.data.readers.hdf5 import Hdf5, is_hdf5
 from hpcload.data.readers.npy import Npy, open_npz
 from hpcload.data.readers.parquet import Parquet
 from hpcload.data.readers.source import Into, Source
@@ -38,7 +38,7 @@ def _source(path: str, key: str | None, name: Name) -> Source:
     if os.path.isdir(path):
         raise DataError(f"it is a folder. Name its parts with a glob, such as {path}/*.parquet.")
     with open(path, "rb") as file:
-        head = file.read(520)
+        head = file.read(8)
     if zipped := head.startswith(b"\x1f\x8b"):
         with gzip.open(path) as stream:
             head = stream.read(8)
@@ -46,7 +46,7 @@ def _source(path: str, key: str | None, name: Name) -> Source:
         return open_npz(path, key, name)
     elif head.startswith(b"PAR1"):
         return Parquet(path, key, name)
-    elif b"\x89HDF\r\n\x1a\n" in (head[:8], head[512:]):
+    elif not head.startswith(b"\x93NUMPY") and is_hdf5(path):
         return Hdf5(path, key, name)
     elif head.startswith(b"CDF"):
         raise DataError("it is classic NetCDF. Convert it with `nccopy -k nc4`.")
@@ -59,7 +59,7 @@ def _source(path: str, key: str | None, name: Name) -> Source:
             else "it is empty."
         )
     if key is not None:
-        raise DataError(f"it holds one array and has no keys, so leave out {key!r}.")
+        raise DataError(f"it has no keys, so leave out {key!r}. Name several parts with a glob.")
     return (idx.Idx if is_idx else Npy)(path, zipped)
 
 
@@ -77,8 +77,10 @@ class Files:
             with self._blame(path):
                 parts.append(_source(os.path.abspath(path), key, name))
         self.parts = [part for part in parts if part.rows] or parts[:1]
-        first = self.parts[0]
+        first = next((part for part in self.parts if part.sure), self.parts[0])
         for part in self.parts:
+            if not part.sure and first.form.ragged:
+                part.form = first.form
             if part.form != first.form:
                 raise DataError(
                     f"field {name!r}: the rows of {part.path} are {part.form}, but those of "
@@ -94,7 +96,7 @@ class Files:
             yield
         except Exception as error:
             plain = isinstance(error, HpcloadError | PermissionError | MemoryError)
-            cause = f"{error}" if plain else f"it is truncated or damaged: {error}"
+            cause = f"{error}" if plain else f"it cannot be read; it may be truncated: {error}"
             raise DataError(f"field {self.name!r} ({path}): {cause}") from error
 
     def pieces(self, start: int, stop: int, into: Into) -> Iterator[Rows]:

@@ -38,7 +38,7 @@ class Filler:
         into = self._next_rows if in_place else self._column.form.empty
         pieces = source.pieces() if isinstance(source, Spool) else source.pieces(into)
         if not in_place:
-            self._route(pieces, first_row, bar)
+            self._route(self._small(pieces), first_row, bar)
             return
         with self._channel.together(self._what):
             for piece in pieces:
@@ -62,6 +62,12 @@ class Filler:
         table[slots, 0], table[slots, 1] = self._top + rows.offsets[:-1], rows.lengths
         heap[self._top : self._top + len(rows.values)] = rows.values
         self._top += len(rows.values)
+
+    def _small(self, pieces: Iterator[Rows]) -> Iterator[Rows]:
+        """Cut what a file could only give whole, since routing copies a piece three times."""
+        for piece in pieces:
+            step = len(piece) if isinstance(piece, Ragged) else self._column.form.piece_rows
+            yield from (piece[start:stop] for start, stop in cuts(0, len(piece), step))
 
     def _route(self, pieces: Iterator[Rows], row: int, bar: tqdm[Any]) -> None:
         channel = self._channel

@@ -26,7 +26,7 @@ from hpcload.data.passes import Pass
 from hpcload.data.schedule import Schedule
 from hpcload.data.stats import LoaderStats, WorkerStats
 from hpcload.data.store import Store
-from hpcload.data.transform import chains, is_compiled
+from hpcload.data.transform import chains, takes_whole
 from hpcload.errors import ArgumentError, ArgumentTypeError, HpcloadError, amount, choice, integer
 from hpcload.kernels.draws import keys
 
@@ -134,7 +134,7 @@ class Loader:
             for name in (*by_field, *(scales if not callable(collate) else ())):
                 choice("A field to transform or normalize", name, holdings.forms)
         if collate is not True or not all(
-            name is not None and not holdings.forms[name].ragged and is_compiled(chain)
+            name is not None and takes_whole(holdings.forms[name], chain)
             for name, chain in by_field.items()
         ):
             return FromSamples(data, by_field, scales, collate), False

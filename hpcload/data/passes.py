@@ -21,8 +21,9 @@ class Pass:
 
     def __init__(self, loader: Loader) -> None:
         self._loader, self._cursor = loader, (cursor := loader._cursor)
+        cursor.begin()
         self._seed, self._number, self._restores = cursor.seed, cursor.epoch, cursor.restores
-        self._position = cursor.position = cursor.start
+        self._position, self._delivered, self._steps = cursor.start, 0, loader._world._steps
         self._closed = self._finished = self._measured = False
         self._plan()
 
@@ -71,8 +72,8 @@ class Pass:
         if device:
             device.receive(batch)
         self._position = reached = min(position + epoch.stride, epoch.end)
-        if cursor.epoch == self._number:
-            cursor.position = reached
+        cursor.reach(self._number, position, reached, epoch.end)
+        self._delivered += 1
         loader._latest = epoch, position, self._number
         if not (ledger := loader._ledger).training or loader in ledger.training:
             ledger.samples += epoch.samples(position, reached)
@@ -92,3 +93,9 @@ class Pass:
 
     def __del__(self) -> None:
         self._stop_workers()
+        cursor = self._cursor
+        mine = self._number, self._restores, self._position
+        if self._delivered and mine == (cursor.epoch, cursor.restores, cursor.position):
+            cursor.peeked = self._delivered == 1 and self._steps == self._loader._world._steps
+            if cursor.spent:
+                cursor.finish(self._number)

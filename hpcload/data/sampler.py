@@ -45,10 +45,10 @@ class Sampler:
 
     def __iter__(self) -> Iterator[list[int]]:
         cursor = self._cursor
+        cursor.begin()
         number, epoch = cursor.epoch, self._epoch(cursor.start)
         for position in range(cursor.start, epoch.end, epoch.stride):
-            if cursor.epoch == number:
-                cursor.position = min(position + epoch.stride, epoch.end)
+            cursor.reach(number, position, min(position + epoch.stride, epoch.end), epoch.end)
             yield epoch.share(position).tolist()
         cursor.finish(number)
 

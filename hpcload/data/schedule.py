@@ -1,6 +1,7 @@
 """Choose a loader's kind of epoch: global, dealt by locality, shard-local, or the user's own."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -53,6 +54,16 @@ class Schedule:
                 f'With shuffle="local" all ranks take equal batches, so the global batch size must '
                 f"be a multiple of {batching.size}, not {batching.total}."
             )
+        if self.kind == "local" and batching.drop_last and batching.rank == 0:
+            counts = self._shard[1]
+            if (dropped := self._n - self.steps(batching) * batching.total) >= batching.total:
+                warnings.warn(
+                    f"drop_last ends an epoch with the smallest shard, which leaves out "
+                    f"{dropped:,} of {self._n:,} samples: shards have {counts.min():,} to "
+                    f'{counts.max():,}. Make the store with shards="random".',
+                    RuntimeWarning,
+                    stacklevel=3,
+                )
         return batching
 
     def steps(self, batching: Batching) -> int:

@@ -8,8 +8,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from hpcload.data.form import Indices, Name
-from hpcload.errors import ArgumentTypeError
+from hpcload.data.form import Form, Indices, Name
+from hpcload.errors import ArgumentTypeError, DataError
 from hpcload.kernels.draws import KeyedBits, keys
 
 Chain = tuple[Callable[..., Any], ...]
@@ -29,17 +29,32 @@ def keys_for(seed: int, epoch: int, field: Name | None, indices: Indices) -> NDA
     return keys(seed, epoch, xxhash.xxh32_intdigest(repr(field).encode()), indices)
 
 
+def _for_numba(value: Any) -> Any:
+    """Return a tensor or an image as an array, and refuse the dtype that Numba lacks."""
+    if hasattr(value, "__array_interface__") or hasattr(value, "__array__"):
+        value = value if isinstance(value, np.generic) else np.asarray(value)
+        if value.dtype == np.float16:
+            raise DataError("Numba has no float16. Convert the row first, in a Python transform.")
+    return value
+
+
 def apply(chain: Chain, key: np.uint64, value: Any) -> Any:
     """Run a chain of transforms on one value."""
     draws.key[0] = key
     for transform in chain:
+        if _is_compiled(transform):
+            value = _for_numba(value)
         value = transform(value, draws.rng)
     return value
 
 
-def is_compiled(chain: Chain) -> bool:
-    """Tell whether all of a chain is Numba's, without importing Numba."""
-    return all(hasattr(transform, "nopython_signatures") for transform in chain)
+def _is_compiled(transform: Any) -> bool:
+    return hasattr(transform, "nopython_signatures")  # without importing Numba
+
+
+def takes_whole(form: Form, chain: Chain) -> bool:
+    """Tell whether a chain can run over many rows of a field in one compiled call."""
+    return not form.ragged and form.dtype != np.float16 and all(map(_is_compiled, chain))
 
 
 def chains(transform: Any) -> dict[Name | None, Chain]:

@@ -8,6 +8,7 @@ from typing import Any, TextIO
 
 from hpcload.comm.abort import say
 from hpcload.comm.world import World
+from hpcload.data.loader import Loader
 from hpcload.errors import CheckpointError
 from hpcload.exchange import conditions
 from hpcload.run import checkpoint, resume, state, tree
@@ -104,6 +105,8 @@ class Keeper:
         for each in self._objects.values():
             if isinstance(each, state.SHARED):
                 each._before_checkpoint()
+            elif isinstance(each, Loader):
+                each._cursor.forget_peek()
         self._channel.agree("saving a checkpoint")
         self._serial += 1
         name = checkpoint.name_of(self._serial, step)

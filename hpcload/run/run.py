@@ -154,6 +154,7 @@ class Run:
         """Count a step, do what is due, and exit with status 75 if preempted. Collective."""
         self._require_open()
         self._step = step = self._step + 1
+        self._world._steps += 1
         now = time.monotonic()
         late = now - self._saved_at > self._save_seconds
         news = self._preemption.look(now) or now > self._tick_at or late or self._changes

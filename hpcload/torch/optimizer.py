@@ -48,7 +48,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
     """
 
     _step_supports_amp_scaling = True  # so that a GradScaler skips no step on one rank alone
-    param_groups, state, defaults = _Theirs(), _Theirs(), _Theirs()  # type: ignore[assignment]
+    param_groups, state, defaults = _Theirs(), _Theirs(), _Theirs()
 
     def __init__(
         self,

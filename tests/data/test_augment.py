@@ -35,3 +35,17 @@ def test_a_kernel_that_fails_names_the_sample(alone):
     store = hpcload.Store.from_arrays(alone, {"x": np.arange(9)[:, None]})
     with pytest.raises(hpcload.DataError, match="sample 5 failed: ValueError: five"):
         list(hpcload.Loader(alone, store, batch_size=9, transform={"x": picky}))
+
+
+def test_kernels_take_tensors_and_images_but_not_float16(alone):
+    import torch
+    from PIL import Image
+
+    image = np.arange(6, dtype=np.uint8).reshape(2, 3)
+    options = {"batch_size": 2, "transform": {"x": hpcload.random_flip(1)}}
+    data = [{"x": torch.tensor(image)}, {"x": Image.fromarray(image)}]
+    (batch,) = hpcload.Loader(alone, data, **options)
+    assert (batch["x"] == image[:, ::-1]).all()
+    store = hpcload.Store.from_arrays(alone, {"x": image[None].astype(np.float16)})
+    with pytest.raises(hpcload.DataError, match="Numba has no float16"):
+        list(hpcload.Loader(alone, store, **options))

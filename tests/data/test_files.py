@@ -24,15 +24,15 @@ def idx(array):
     return struct.pack(">2xBB3I", 0x0C, 3, *array.shape) + array.astype(">i4").tobytes()
 
 
-def hdf5(path, data, attrs=(), **options):
-    with h5py.File(path, "w") as file:
+def hdf5(path, data, attrs=(), userblock=None, **options):
+    with h5py.File(path, "w", userblock_size=userblock) as file:
         file.create_dataset("group/x", data=data, **options).attrs.update(attrs)
 
 
-def netcdf(path, values, dtype="i4", **attrs):
+def netcdf(path, values, dtype="i4", fill=-999, **attrs):
     with netCDF4.Dataset(path, "w") as file:
         axes = [file.createDimension(f"d{k}", n).name for k, n in enumerate(values.shape)]
-        variable = file.createVariable("x", dtype, axes, zlib=True, fill_value=-999)
+        variable = file.createVariable("x", dtype, axes, zlib=True, fill_value=fill)
         variable.setncatts(attrs)
         variable[:] = values
 
@@ -46,7 +46,30 @@ def npz(path, write=np.savez, array=ROWS):
         write(file, x=array, other=ROWS[:3])
 
 
+def array_typed(path):
+    with h5py.File(path, "w") as file:
+        file.create_dataset("x", (23, 2), np.dtype((np.int32, 3)))[...] = ROWS
+
+
+def virtual(path, source="source.h5", key="group/x"):
+    hdf5(path.with_name("source.h5"), ROWS)
+    layout = h5py.VirtualLayout(ROWS.shape, ROWS.dtype)
+    layout[:] = h5py.VirtualSource(source, key, ROWS.shape)
+    with h5py.File(path, "w") as file:
+        file.create_virtual_dataset("x", layout)
+
+
+def strange_filter(path):
+    with h5py.File(path, "w") as file:
+        data = file.create_dataset("x", (4,), "i4", compression=32008, allow_unknown_filter=True)
+        data.id.write_direct_chunk((0,), bytes(16))
+
+
 WRITERS = {
+    "hdf5, user block": lambda p: hdf5(p, ROWS, userblock=4096),
+    "hdf5, array type": array_typed,
+    "hdf5, virtual": virtual,
+    "netcdf, in range": lambda p: netcdf(p, ROWS, fill=None, valid_range=np.int32([0, 137])),
     "npy": lambda p: save(p, ROWS),
     "npy, big-endian": lambda p: save(p, ROWS.astype(">i4")),
     "npy, Fortran": lambda p: save(p, np.asfortranarray(ROWS)),
@@ -116,6 +139,28 @@ def test_variable_length_rows(world, written, kind):
         assert [row.tolist() for row in store[::-1]["x"]] == LISTS[::-1]
 
 
+@pytest.mark.parametrize("row", [[1, 2], [[1, 2], [3, 4]]])
+def test_a_part_of_empty_lists_takes_the_others_form(world, written, folder, row):
+    written(lambda p: parquet(p, [[], []]), "part-1")
+    written(lambda p: parquet(p, [row]), "part-2")
+    with Store.open(world, {"x": folder / "part-*"}) as store:
+        assert [each.tolist() for each in store[:]["x"]] == [[], [], row]
+
+
+@pytest.mark.filterwarnings("ignore:Stored array in format 3.0")
+def test_names_of_records_in_any_script(world, written):
+    records = np.ones(5, [("温度", "f4"), ("n", "i2")])
+    with Store.open(world, {"x": written(lambda p: save(p, records))}) as store:
+        np.testing.assert_array_equal(store[:]["x"], records, strict=True)
+
+
+def test_a_piece_that_came_whole_is_routed_in_parts(world, written, monkeypatch):
+    monkeypatch.setattr("hpcload.data.form.PIECE_BYTES", 70)
+    path = written(WRITERS["npz, compressed Fortran"])
+    with Store.open(world, {"x": path}, placement="sharded", shards="random") as store:
+        np.testing.assert_array_equal(store[:]["x"], ROWS)
+
+
 def test_text_comes_as_utf8(world, written):
     path = written(lambda p: parquet(p, ["é", "", "abc"]))
     with Store.open(world, {"text": (path, "x")}) as store:
@@ -154,6 +199,15 @@ def test_a_chunk_is_decoded_once_a_rank(world, written, monkeypatch):
         (lambda p: parquet(p, [*range(22), None]), None, "nulls"),
         (lambda p: parquet(p, [*LISTS, [None]]), None, "nulls"),
         (lambda p: netcdf(p, np.ma.masked_equal(ROWS, 137)), None, "nulls"),
+        (lambda p: netcdf(p, np.ma.masked_equal(ROWS, 137), "i2", None), None, "value -32767"),
+        (lambda p: netcdf(p, np.ma.masked_equal(ROWS, 137), "u8", None), None, "nulls"),
+        (lambda p: netcdf(p, np.ma.masked_equal(ROWS, 137), "f4", None), None, "nulls"),
+        (lambda p: netcdf(p, ROWS, valid_range=np.int32([0, 136])), None, "valid limit 136"),
+        (lambda p: netcdf(p, ROWS, valid_min=1), None, "valid limit 1"),
+        (lambda p: hdf5(p, ROWS, {"scale_factor": [1, 2, 3]}), None, "must be one number"),
+        (lambda p: virtual(p, "gone.h5"), None, "gone.h5 is missing"),
+        (lambda p: virtual(p, key="y"), None, "source.h5 has no 'y'"),
+        (strange_filter, None, "filter 32008"),
     ],
 )
 def test_bad_files(world, written, write, key, message):

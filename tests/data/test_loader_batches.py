@@ -45,6 +45,33 @@ def test_samples_collate_to_their_own_shape(world):
     assert short["pair"].x.shape == (int(world.rank == 0), 2)
 
 
+def test_a_list_of_unlike_things_is_a_record(world):
+    data = [[k, f"s{k}", [k, k]] for k in range(world.size)]
+    ((number, text, pair),) = Loader(world, data, batch_size=1, shuffle=False)
+    assert [number.item(), text[0], pair[0].tolist()] == data[world.rank]
+    with Store.from_dataset(world, data) as store:
+        assert store[:][0].tolist() == list(range(world.size))
+
+
+@pytest.mark.parametrize(
+    ("sample", "cause"), [(np.ma.masked_equal([1, 2], 2), "masked"), ([[1, 2], [3]], "inhomogen")]
+)
+def test_samples_that_are_no_arrays_are_named(alone, sample, cause):
+    data = [np.ones(2, int), sample]
+    with pytest.raises(hpcload.DataError, match=f"sample 1 .*{cause}"):
+        list(Loader(alone, data, batch_size=2))
+    with pytest.raises(hpcload.DataError, match=f"sample 1 .*{cause}"):
+        Store.from_dataset(alone, data)
+
+
+@pytest.mark.parametrize(
+    ("x", "cause"), [(np.ma.masked_equal([1], 1), "masked"), ([1, "a"], "mix")]
+)
+def test_arrays_that_would_lose_their_meaning_are_refused(world, x, cause):
+    with pytest.raises(hpcload.DataError, match=f"'x'.*{cause}"):
+        Store.from_arrays(world, {"x": x})
+
+
 def test_own_collation_or_none(world):
     options = {"batch_size": 2, "shuffle": False}
     data, first = range(2 * world.size), 2 * world.rank

@@ -44,6 +44,43 @@ def test_a_peek_loses_nothing_and_leaks_no_thread(world, numbers, joined):
     assert joined(loader) == cut(Permutation(40), 4)
 
 
+def test_a_pass_is_finished_by_its_last_batch(world, numbers, joined):
+    loader = Loader(world, numbers(8), global_batch_size=4)
+    for epoch in range(2):
+        assert joined(itertools.islice(loader, 2)) == cut(Permutation(8, 0, epoch), 4)
+        assert loader.epoch == epoch + 1
+    for epoch in range(2, 4):
+        batches = iter(loader)
+        assert joined([next(batches), next(batches)]) == cut(Permutation(8, 0, epoch), 4)
+
+
+def test_a_peek_at_the_only_batch_left_loses_nothing(world, numbers, joined):
+    loader = Loader(world, numbers(8), global_batch_size=4)
+    loader.load_state_dict({**loader.state_dict(), "position": 4})
+    next(iter(loader))
+    assert joined(loader) == cut(Permutation(8), 4)[1:]
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_checkpoint_counts_no_peek(world, numbers, folder, trains):
+    loader = Loader(world, numbers(12), global_batch_size=4)
+    with hpcload.Run(world, folder, state={"loader": loader}, progress=False) as run:
+        for _ in loader:
+            if trains:
+                run.step()
+            break
+    assert hpcload.load_checkpoint(folder)["loader"]["position"] == 4 * trains
+
+
+def test_dropping_much_of_uneven_shards_is_warned_of(world, numbers, several, recwarn):
+    store = numbers(40 * world.size, placement="sharded").subset(slice(30, None))
+    assert len(Loader(world, store, batch_size=5, shuffle="local", drop_last=True)) == 2
+    said = [str(each.message) for each in recwarn]
+    assert any(f"leaves out {30 * (world.size - 1)} of" in text for text in said) != bool(
+        world.rank
+    )
+
+
 def test_epochs_move_on_after_a_break(world, numbers, joined):
     loader, firsts = Loader(world, numbers(40), global_batch_size=4), []
     for epoch in loader.epochs(3):

@@ -31,6 +31,13 @@ def test_resumes_on_another_rank_count_and_batch_size():
         Sampler(21, batch_size=2).load_state_dict(state)
 
 
+def test_a_pass_is_finished_by_its_last_batch():
+    sampler = Sampler(8, batch_size=4)
+    for epoch in range(2):
+        batches = iter(sampler)
+        assert next(batches) + next(batches) == list(Permutation(8, 0, epoch))
+
+
 def test_a_batch_of_ten_billion_samples_takes_little_memory():
     tracemalloc.start()
     batch = next(iter(Sampler(10**10, 1000, 1024, batch_size=256)))

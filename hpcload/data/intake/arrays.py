@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hpcload.comm.channel import Channel
-from hpcload.data.collate import as_row
+from hpcload.data.collate import as_row, plain
 from hpcload.data.form import Form, Name, Rows, cuts
 from hpcload.data.intake.fields import (
     SAME_ROWS,
@@ -29,7 +29,7 @@ def _array_field(name: Name, given: Any) -> tuple[Form | None, Any]:
     """Return the form of rows in memory, if they tell it, and the rows."""
     try:
         if isinstance(given, Ragged):
-            return Form.of(given.values.dtype, given.values.shape[1:], True), given
+            return Form.of(plain(given.values).dtype, given.values.shape[1:], True), given
         if _is_list(given) and not given:
             return None, given
         if _is_list(given) and as_row(given[0]).ndim:
@@ -39,7 +39,7 @@ def _array_field(name: Name, given: Any) -> tuple[Form | None, Any]:
                 raise DataError(f"its rows may differ only in their first axis, not in {shapes}.")
             dtype = np.result_type(*{row.dtype for row in full or rows})
             return Form.of(dtype, (full or rows)[0].shape[1:], True), rows
-        array = np.asarray(given)
+        array = plain(given)
         rows_of(array.shape)
         return Form.of(array.dtype, array.shape[1:]), array
     except (ValueError, TypeError) as error:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hpcload.comm.channel import Channel
-from hpcload.data.collate import as_row, blame, check_dataset
+from hpcload.data.collate import as_row, blame, check_dataset, is_record
 from hpcload.data.form import Form, Name, Rows, raw
 from hpcload.data.intake.fields import (
     Field,
@@ -66,7 +66,7 @@ def from_dataset(channel: Channel, dataset: Any) -> Intake:
             with blame(index):
                 sample = dataset[index]
                 if not isinstance(sample, Mapping):
-                    sample = dict(enumerate(sample)) if isinstance(sample, tuple) else {0: sample}
+                    sample = dict(enumerate(sample)) if is_record(sample) else {0: sample}
                 mine = mine or {name: _Decoded() for name in sample}
                 if sample.keys() != mine.keys():
                     raise DataError(f"it has the fields {list(sample)}, not {list(mine)}.")

@@ -1,5 +1,6 @@
-"""HDF5 files, and NetCDF-4 files with their packing and missing values."""
+"""HDF5 files, NetCDF-4 files among them."""
 
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,12 +9,22 @@ from numpy.typing import NDArray
 
 from hpcload.data.form import PIECE_BYTES, Form, Rows, cuts
 from hpcload.data.ragged import Ragged, join_bytes, join_rows
+from hpcload.data.readers.netcdf import Conventions, is_dimension
 from hpcload.data.readers.source import Into, Source, pick_key, rows_of
 from hpcload.errors import DataError
 from hpcload.extras import require
 
-_NETCDF_UNWRITTEN = 9.969209968386869e36
-_NETCDF_DIMENSION = b"This is a netCDF dimension but not a netCDF variable"
+
+def is_hdf5(path: str) -> bool:
+    """Look for the signature, which may follow a user block of 512 bytes times a power of two."""
+    with open(path, "rb") as file:
+        places = [0, *(1 << k for k in range(9, os.path.getsize(path).bit_length()))]
+        return any(os.pread(file.fileno(), 8, at) == b"\x89HDF\r\n\x1a\n" for at in places)
+
+
+def _open(path: str) -> Any:
+    # Locks are missing on many parallel file systems, and a reader needs none.
+    return require("h5py", "hdf5").File(path, "r", locking=False, rdcc_nbytes=1 << 25)
 
 
 class Hdf5(Source):
@@ -22,7 +33,7 @@ class Hdf5(Source):
     def __init__(self, path: str, key: str | None, field: object) -> None:
         h5py = require("h5py", "hdf5")
         self.path = path
-        with self._open() as file:
+        with _open(path) as file:
             if key is None or not _is_array(file.get(key)):
                 names: list[str] = []
                 file.visit(names.append)
@@ -33,67 +44,57 @@ class Hdf5(Source):
             item = h5py.check_vlen_dtype(data.dtype)
             self.text = item in (str, bytes)
             if item is None:
-                self.stored = Form.of(data.dtype, data.shape[1:])
+                self.stored = Form.of(data.dtype.base, data.shape[1:] + data.dtype.shape)
             elif data.ndim == 1:
                 self.stored = Form.of(np.dtype(np.uint8 if self.text else item), (), ragged=True)
             else:
                 raise DataError(f"variable-length data needs one axis, not shape {data.shape}.")
             # h5py hands over such rows in the file's byte order, but labels them native.
             self.swapped = item is not None and not self.text and not np.dtype(item).isnative
-            self._read_conventions(data)
+            self.conventions = Conventions(data, self.stored.dtype)
+            self.form = self.stored._replace(dtype=self.conventions.dtype)
+            if data.is_virtual:
+                self._check_sources(data)
 
-    def _open(self) -> Any:
-        # Locks are missing on many parallel file systems, and a reader needs none.
-        return require("h5py", "hdf5").File(self.path, "r", locking=False, rdcc_nbytes=1 << 25)
-
-    def _read_conventions(self, data: Any) -> None:
-        attrs, dtype = data.attrs, self.stored.dtype
-        self.missing = [
-            value
-            for name in ("_FillValue", "missing_value")
-            for value in np.ravel(attrs.get(name, ()))
-            if dtype.kind in "iuf" and np.issubdtype(value.dtype, np.number)
-        ]
-        if dtype.kind == "f" and data.fillvalue == _NETCDF_UNWRITTEN:
-            self.missing.append(data.fillvalue)
-        if dtype.kind == "i" and attrs.get("_Unsigned") in ("true", b"true"):
-            dtype = np.dtype(f"u{dtype.itemsize}")
-        self.packed = dtype
-        self.packing = {
-            name: np.asarray(attrs[name]).reshape(())
-            for name in ("scale_factor", "add_offset")
-            if name in attrs
-        }
-        if self.packing:
-            dtype = np.result_type(np.float32, dtype, *self.packing.values())
-        self.form = self.stored._replace(dtype=dtype)
+    def _check_sources(self, data: Any) -> None:
+        """HDF5 reads a part of a virtual dataset that it cannot find as zeros."""
+        layout, here = data.id.get_create_plist(), os.path.dirname(data.file.filename)
+        prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", here).split(":")
+        for k in range(layout.get_virtual_count()):
+            name, key = layout.get_virtual_filename(k), layout.get_virtual_dsetname(k)
+            if "%b" in name + key:  # an open-ended series, as long as the parts that exist
+                continue
+            name = data.file.filename if name == "." else name.replace("%%", "%")
+            # As HDF5 searches: a path as it is, then its last part in other places.
+            first, short = ([name], os.path.basename(name)) if os.path.isabs(name) else ([], name)
+            places = [os.path.join(place, short) for place in (*filter(None, prefixes), here, "")]
+            if (path := next(filter(os.path.isfile, first + places), None)) is None:
+                raise DataError(f"it is virtual, and its source {name} is missing.")
+            with _open(path) as file:
+                if (source := file.get(key)) is None:
+                    raise DataError(f"it is virtual, and its source {path} has no {key!r}.")
+                if source.is_virtual:
+                    self._check_sources(source)
 
     def _check_present(self, values: NDArray[Any], first: int, last: int) -> None:
-        flat = values.reshape(-1)
-        for value in self.missing:
-            if any((flat[a:b] == value).any() for a, b in cuts(0, len(flat), PIECE_BYTES)):
-                raise DataError(
-                    f"{self.key!r} has nulls (its fill value {value}) within rows {first:,} to "
-                    f"{last - 1:,}. Fill them in, or store them as NaN."
-                )
-
-    def _unpack(self, values: NDArray[Any], out: NDArray[Any]) -> NDArray[Any]:
-        out[...] = values.view(self.packed)
-        if self.packing:
-            out *= self.packing.get("scale_factor", 1)
-            out += self.packing.get("add_offset", 0)
-        return out
+        if cause := self.conventions.null(values):
+            raise DataError(
+                f"{self.key!r} has nulls ({cause}) within rows {first:,} to {last - 1:,}. "
+                "Fill them in, or store them as NaN."
+            )
 
     def _fixed(self, data: Any, start: int, stop: int, into: Into) -> Iterator[Rows]:
         # Whole bands of chunks, so that none is decoded twice.
         for first, last in cuts(start, stop, max(self.form.piece_rows // self.band, 1) * self.band):
             out = into(last - first)
-            plain = self.form == self.stored and not self.packing
+            plain = self.form == self.stored and not self.conventions.packing
             values = out if plain else self.stored.empty(last - first)
-            if values.size:
+            if data.dtype.shape:  # an array type, which read_direct does not take
+                values[...] = data[first:last]
+            elif values.size:
                 data.read_direct(values, np.s_[first:last])
             self._check_present(values, first, last)
-            yield out if plain else self._unpack(values, out)
+            yield out if plain else self.conventions.unpack(values, out)
 
     def _variable(self, data: Any, start: int, stop: int) -> Iterator[Rows]:
         step = 16  # rows; their size shows only once they are read
@@ -105,19 +106,34 @@ class Hdf5(Source):
                 values = values.byteswap()
             values = values.astype(self.stored.dtype, copy=False)
             self._check_present(values, start, start + len(rows))
-            yield Ragged(self._unpack(values, self.form.empty(len(values))), piece.offsets)
+            yield Ragged(
+                self.conventions.unpack(values, self.form.empty(len(values))), piece.offsets
+            )
             start += len(rows)
             step = max(min(2 * step, step * PIECE_BYTES // (values.nbytes + 128 * step)), 1)
 
     def pieces(self, start: int, stop: int, into: Into) -> Iterator[Rows]:
-        with self._open() as file:
-            if self.form.ragged:
-                yield from self._variable(file[self.key], start, stop)
-            else:
-                yield from self._fixed(file[self.key], start, stop, into)
+        with _open(self.path) as file:
+            data = file[self.key]
+            try:
+                if self.form.ragged:
+                    yield from self._variable(data, start, stop)
+                else:
+                    yield from self._fixed(data, start, stop, into)
+            except OSError:
+                _check_filters(data)
+                raise
+
+
+def _check_filters(data: Any) -> None:
+    layout = data.id.get_create_plist()
+    for number, *_ in map(layout.get_filter, range(layout.get_nfilters())):
+        if not require("h5py", "hdf5").h5z.filter_avail(number):
+            raise DataError(
+                f"it is compressed by HDF5 filter {number}, which h5py lacks. Install hdf5plugin "
+                "and import it first."
+            )
 
 
 def _is_array(node: Any) -> bool:
-    name = node.attrs.get("NAME") if hasattr(node, "dtype") else None
-    is_dimension = isinstance(name, bytes) and name.startswith(_NETCDF_DIMENSION)
-    return hasattr(node, "shape") and not is_dimension
+    return hasattr(node, "shape") and not is_dimension(node)

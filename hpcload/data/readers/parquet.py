@@ -14,6 +14,8 @@ from hpcload.data.readers.source import Into, Source, pick_key
 from hpcload.errors import DataError
 from hpcload.extras import require
 
+_RAGGED_ROWS = 256  # at a time: a group's mean row says little of its longest
+
 
 class Parquet(Source):
     """One column of a file."""
@@ -25,13 +27,6 @@ class Parquet(Source):
             groups = [file.metadata.row_group(g) for g in range(file.num_row_groups)]
             self.bounds = [0, *itertools.accumulate(group.num_rows for group in groups)]
             self.rows = self.bounds[-1]
-            chunks = [group.column(c) for group in groups for c in range(group.num_columns)]
-            nbytes = sum(
-                max(chunk.total_uncompressed_size, 8 * chunk.num_values)
-                for chunk in chunks
-                if f"{chunk.path_in_schema}.".startswith(f"{self.key}.")
-            )
-            self.step = max(self.rows * PIECE_BYTES // max(nbytes, PIECE_BYTES), 1)
             self.form = self._form(file)
 
     def _open(self) -> Any:
@@ -40,17 +35,28 @@ class Parquet(Source):
             self.path, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
         )
 
-    def _columns(self, file: Any, groups: range) -> Iterator[Any]:
-        for batch in file.iter_batches(self.step, groups, [self.key], use_threads=False):
-            yield batch.column(self.key)
+    def _columns(self, file: Any, groups: range, ragged: bool) -> Iterator[Any]:
+        for g in groups:
+            group = file.metadata.row_group(g)
+            nbytes = sum(
+                max(chunk.total_uncompressed_size, 8 * chunk.num_values)
+                for chunk in map(group.column, range(group.num_columns))
+                if f"{chunk.path_in_schema}.".startswith(f"{self.key}.")
+            )
+            step = max(group.num_rows * PIECE_BYTES // max(nbytes, PIECE_BYTES), 1)
+            step = min(step, _RAGGED_ROWS) if ragged else step
+            for batch in file.iter_batches(step, [g], [self.key], use_threads=False):
+                yield batch.column(self.key)
 
     def _form(self, file: Any) -> Form:
         empty = require("pyarrow", "parquet").nulls(0, file.schema_arrow.field(self.key).type)
         values, lengths = self._convert(empty)
+        self.sure = not str(empty.type).endswith(": null>")
         if 0 in values.shape[1:]:  # lists within lists: only the data tells their length
-            for column in self._columns(file, range(file.num_row_groups)):
+            for column in self._columns(file, range(file.num_row_groups), True):
                 if (values := self._convert(column)[0]).size:
                     break
+            self.sure = lengths is None or values.size > 0
         return Form.of(values.dtype, values.shape[1:], lengths is not None)
 
     def _convert(self, column: Any) -> tuple[NDArray[Any], NDArray[Any] | None]:
@@ -93,7 +99,7 @@ class Parquet(Source):
         )
         at = self.bounds[groups.start]
         with self._open() as file:
-            for column in self._columns(file, groups):
+            for column in self._columns(file, groups, self.form.ragged):
                 wanted, at = column[max(start - at, 0) : stop - at], at + len(column)
                 if len(wanted):
                     yield self._piece(wanted, into)

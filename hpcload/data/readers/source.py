@@ -19,6 +19,7 @@ class Source(abc.ABC):
     path: str
     rows: int
     form: Form
+    sure = True  # of the form, which lists that are all empty do not tell
 
     @abc.abstractmethod
     def pieces(self, start: int, stop: int, into: Into) -> Iterator[Rows]:
