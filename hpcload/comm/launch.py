@@ -3,12 +3,16 @@
 import contextlib
 import functools
 import os
+import socket
 import sys
 
 import psutil
 
 from hpcload.comm.mpi import MPI
 from hpcload.errors import HpcloadError
+from hpcload.kernels.alarm import Alarm
+
+_STARTING = 10.0  # seconds that MPI itself may need, however short the timeout
 
 # The innermost launcher comes first. SLURM_NTASKS is also set for a plain `python` in a job.
 _LAUNCHERS = {
@@ -22,6 +26,16 @@ def library() -> str:
     """Return the name and version of the MPI library in use."""
     name, version = MPI.get_vendor()
     return f"{name} {'.'.join(map(str, version))}"
+
+
+def starting(timeout: float) -> Alarm:
+    """Return a time limit for the start, when the watchdog cannot yet reach the other ranks."""
+    soon, late = min(60.0, timeout / 3 + _STARTING), timeout + _STARTING
+    wait = f"process {os.getpid()} on {socket.gethostname()} has waited"
+    cause = "s in init. Some rank has not called it: look for its own error above."
+    warning = f"hpcload: warning: {wait} {soon:.0f} {cause}\n"
+    verdict = f"hpcload: {wait} {late:.0f} {cause} That is past the timeout, which ends the job.\n"
+    return Alarm(soon, warning.encode(), late, verdict.encode())
 
 
 def check_launch() -> None:

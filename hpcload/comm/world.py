@@ -6,6 +6,7 @@ import atexit
 import functools
 import os
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar
 
@@ -16,7 +17,7 @@ from hpcload.comm.abort import abort, abort_on_uncaught_exception
 from hpcload.comm.allreduce import Reducer
 from hpcload.comm.broadcast import broadcast
 from hpcload.comm.channel import Channel
-from hpcload.comm.launch import check_launch, check_threads
+from hpcload.comm.launch import check_launch, check_threads, starting
 from hpcload.comm.mpi import MPI
 from hpcload.comm.topology import Topology
 from hpcload.comm.vote import Vote, vote
@@ -54,6 +55,8 @@ class World:
         self._conditions: dict[str, str] = {}  # on which reproducible results depend
         self._steps = 0  # of any Run
         self._open_windows: set[int] = set()  # optimizers that are between two updates
+        self._sums: weakref.WeakSet[Any] = weakref.WeakSet()  # of gradients
+        self._unheeded = ""  # a signal that came too late for a Run to stop
         self._began = time.monotonic()
         _open.append(self)
 
@@ -99,9 +102,15 @@ class World:
         """Count the ranks that say yes; more than half carry the vote. Collective.
 
         Any rank may pass a `proposal` under a `key`; of several, the lowest rank's is put. `yes`
-        may then be a function of the proposed value. With no proposal, a function says no.
+        may then be a function of the proposed value. With no proposal, a function says no. Ranks
+        that name a key must name the same.
         """
         return vote(self._channel, yes, key, proposal)
+
+    def _accumulating(self) -> bool:
+        """Tell whether any rank holds gradients that are not yet reduced. Collective."""
+        mine = bool(self._open_windows) or any(s.adds > s.old_adds for s in self._sums)
+        return bool(self._channel.agree("saving a checkpoint", mine)[1])
 
     def _side_channel(self) -> Channel:
         """Return a channel for a background thread. Collective."""
@@ -169,16 +178,16 @@ def init(comm: MPI.Intracomm | None = None, *, timeout: float = 1800.0) -> World
     `comm` defaults to all ranks. A collective that waits `timeout` seconds ends the job, and so
     does an uncaught exception on any rank.
     """
-    check_threads()
-    abort_on_uncaught_exception()
-    timeout = amount("timeout", timeout)
-    if comm is None:
-        check_launch()
-        comm = MPI.COMM_WORLD
-    elif not isinstance(comm, MPI.Comm) or comm == MPI.COMM_NULL or comm.Is_inter():
-        raise ArgumentTypeError(f"comm must be an mpi4py intracommunicator, not {comm!r}.")
-    _close_worlds_at_exit()
-    return World(MPI.Intracomm(comm), timeout)
+    with starting(timeout := amount("timeout", timeout)):
+        check_threads()
+        abort_on_uncaught_exception()
+        if comm is None:
+            check_launch()
+            comm = MPI.COMM_WORLD
+        elif not isinstance(comm, MPI.Comm) or comm == MPI.COMM_NULL or comm.Is_inter():
+            raise ArgumentTypeError(f"comm must be an mpi4py intracommunicator, not {comm!r}.")
+        _close_worlds_at_exit()
+        return World(MPI.Intracomm(comm), timeout)
 
 
 def channel_of(world: World) -> Channel:

@@ -85,7 +85,7 @@ class Loader:
             if micro_batch_size is not None:
                 micro_batch_size = integer("micro_batch_size", micro_batch_size, 1)
             batching = Batching(world.rank, world.size, total, micro_batch_size, bool(drop_last))
-            self._batching = self._schedule.check(batching)
+            self._batching, self._first_size = self._schedule.check(batching), total
             self._cursor = Cursor(seed, length=n, fingerprint=None, shuffle=self._schedule.kind)
             self._prefetch = integer("prefetch", prefetch, 1, _MAX_PREFETCH)
             self._timeout = math.inf if timeout is None else amount("timeout", timeout)
@@ -203,11 +203,19 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch delivered: JSON-safe, and equal on all ranks."""
-        return self._cursor.state()
+        sizes = [self._first_size, self._batching.total]
+        return self._cursor.state() | ({"resized": sizes} if sizes[0] != sizes[1] else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Resume from `state_dict`, with its seed, on any rank count and batch size."""
+        """Resume from `state_dict`, with its seed, on any rank count and batch size.
+
+        A `resize` comes back too, if this loader was made with the same global size as that one.
+        """
         self._cursor.check(state)
+        first, total = state.get("resized", (None, None))
+        if first == self._first_size:
+            total = integer("resized", total, 1)
+            self._batching = self._schedule.check(self._batching._replace(total=total))
         self.close()
         self._cursor.restore(state)
 

@@ -75,10 +75,12 @@ class Sums(abc.ABC):
         self.used = self._all = [True] * len(forms)
         self.early = self.spoilt = False  # an exchange has begun; the sums changed after that
         self.clear()
+        world._sums.add(self)
 
     def clear(self) -> None:
         """Forget the adds so far."""
         self.weight, self.adds, self.weightless = 0.0, 0, 0
+        self.old_adds = 0  # from before a Run began, which does not wait for them
         self._have = [False] * len(self.slots)
         self._not_finite: int | None = None
 

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -47,6 +47,8 @@ class Keeper:
         with channel.together(resume.WHAT):
             for path in damaged if channel.rank == 0 else ():
                 path.rename(path.with_name(f"{path.name}.damaged"))
+            if channel.rank == 0 and found is None:
+                resume.keep_old_log(self._directory)
         folder = self._directory / checkpoint.FOLDER
         serials = (checkpoint.numbers_of(path)[0] for path in folder.glob("[0-9]*-step-[0-9]*"))
         self._serial = channel.share(resume.WHAT, lambda: max(serials, default=0))
@@ -70,8 +72,13 @@ class Keeper:
                 state.restore(self._objects[name], saved.pop(name), name)
         if channel.rank < manifest["ranks"]:
             state.restore_generators(decode_own(own["generators"]))
-        self._best, self.best_loss = manifest["best"], manifest["best_loss"]
+        best = manifest["best"]
+        lost = best and not channel.share(resume.WHAT, found.path.with_name(best).exists)
+        self._best, self.best_loss = (None, None) if lost else (best, manifest["best_loss"])
         if channel.rank == 0:
+            if lost:
+                text = f"The best checkpoint, {best}, is gone. The next loss will count as best."
+                warnings.warn(text, RuntimeWarning, stacklevel=2)
             say(f"resuming {self._directory} at step {manifest['step']:,}")
             if not same and (apart := manifest["differing"]):
                 warnings.warn(
@@ -96,9 +103,7 @@ class Keeper:
         """The most seconds that writing a checkpoint has taken."""
         return 0.0 if self._saver is None else self._saver.longest
 
-    def save(
-        self, step: int, loss: float | None, run: Callable[[], dict[str, Any]], logs: list[Path]
-    ) -> Path:
+    def save(self, step: int, loss: float | None, run: dict[str, Any], logs: list[Path]) -> Path:
         """Start a checkpoint, once the one before is written. Collective."""
         assert self._saver is not None
         self.wait()
@@ -114,7 +119,7 @@ class Keeper:
         if loss is not None and math.isfinite(loss) and loss < _or_inf(self.best_loss):
             self._best, self.best_loss = name, loss
         facts = {"step": step, "best_loss": self.best_loss, "conditions": self._world._conditions}
-        mine = run() if self._channel.rank == 0 else {}
+        mine = run if self._channel.rank == 0 else {}
         try:
             self._saver.save(name, lambda: self._entries(mine), facts, logs, self._best)
         except Exception:

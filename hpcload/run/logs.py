@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hpcload.errors import DataError
-from hpcload.extras import require
+from hpcload.run.tensorboard import TensorBoard
 
 VERSION = 1
 METRICS, EVENTS = "metrics.jsonl", "events.jsonl"
@@ -56,14 +56,7 @@ class Logs:
 
     def __init__(self, directory: Path, step: int, length: int, tensorboard: bool) -> None:
         self.metrics, self._events = directory / METRICS, directory / EVENTS
-        self._board = None
-        if tensorboard:
-            # A new name for each start, in their order: two may fall within one second.
-            self._board = require("tensorboardX", "tensorboard").SummaryWriter(
-                str(directory / "tensorboard"),
-                purge_step=step,
-                filename_suffix=f".{time.time_ns()}",
-            )
+        self._board = TensorBoard(directory / "tensorboard", step) if tensorboard else None
         for path, most in (self.metrics, length), (self._events, math.inf):
             path.touch()
             os.truncate(path, _whole_lines(path, most))
@@ -87,12 +80,10 @@ class Logs:
         ]
         _append(self.metrics, records)
         if self._board is not None:
-            for step, values in steps.items():
-                for name, value in values.items():
-                    self._board.add_scalar(name, value, step)
+            self._board.write(steps)
 
     def close(self) -> None:
-        """Flush TensorBoard's events."""
+        """Close TensorBoard's file."""
         if self._board is not None:
             self._board.close()
             self._board = None

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from hpcload.comm.channel import shared_by_all
 from hpcload.comm.world import World, channel_of
 from hpcload.errors import ArgumentError, ArgumentTypeError, amount, integer, real
-from hpcload.exchange.arrays import is_array, numbers
+from hpcload.exchange.arrays import numbers
 from hpcload.run.exact import compact, total
 
 _STATE_VERSION = 1
@@ -152,6 +152,6 @@ class Metrics:
 
 
 def _joined(given: Any) -> NDArray[Any]:
-    if isinstance(given, list | tuple) and given and is_array(given[0]) and given[0].ndim:
+    if isinstance(given, list | tuple) and given and numbers(given[0]).ndim:
         return np.concatenate([numbers(part) for part in given if len(part)] or [np.empty(0)])
     return np.atleast_1d(numbers(given))

@@ -14,7 +14,7 @@ _MARGIN = 30.0  # seconds, or a tenth of the time if that is less
 class Preemption:
     """`began` is when `time_limit` started to count, on the monotonic clock."""
 
-    def __init__(self, began: float, time_limit: float | None) -> None:
+    def __init__(self, began: float, time_limit: float | None, signalled: str) -> None:
         ends = math.inf if time_limit is None else began + time_limit
         if slurm_ends := int(os.environ.get("SLURM_JOB_END_TIME", 0)):
             ends = min(ends, time.monotonic() + slurm_ends - time.time())
@@ -22,7 +22,7 @@ class Preemption:
         self._previous: dict[int, Any] = {}
         self._last, self._longest_gap = time.monotonic(), 0.0
         self.longest_save = 0.0
-        self.reason = ""
+        self.reason = self.signalled = signalled
 
     def listen(self) -> None:
         """Catch the signals. Only the main thread can."""
@@ -31,7 +31,7 @@ class Preemption:
         self._last = time.monotonic()
 
     def _catch(self, number: int, _: object) -> None:
-        self.reason = signal.Signals(number).name
+        self.reason = self.signalled = signal.Signals(number).name
 
     def look(self, now: float) -> str:
         """Return why to stop, if there may be no time for another step and a save."""

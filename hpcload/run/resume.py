@@ -12,6 +12,7 @@ from typing import TextIO
 from hpcload.comm.channel import Channel, shared_by_all
 from hpcload.errors import CheckpointError
 from hpcload.run.checkpoint import FOLDER, Checkpoint, DamageError, newest_first
+from hpcload.run.logs import EVENTS, METRICS
 from hpcload.run.saver import PARTIAL
 
 WHAT = "entering a Run"
@@ -49,6 +50,16 @@ def claim(directory: Path) -> TextIO:
     for leftover in (directory / FOLDER).glob(f"*{PARTIAL}"):
         shutil.rmtree(leftover)
     return lock
+
+
+def keep_old_log(directory: Path) -> None:
+    """Warn that a job has run here and left no checkpoint, and move its metrics aside."""
+    if (directory / EVENTS).exists():
+        text = f"{directory} holds an earlier job's logs but no checkpoint, so this starts afresh."
+        if (log := directory / METRICS).exists() and log.stat().st_size:
+            kept = log.rename(log.with_stem(f"metrics-{log.stat().st_mtime_ns}"))
+            text += f" Its metrics are now {kept.name}."
+        warnings.warn(text, RuntimeWarning, stacklevel=2)
 
 
 def _open(path: Path) -> Checkpoint | str:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import math
+import operator
 import os
 import time
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
@@ -16,15 +18,7 @@ from hpcload.comm.call import Call
 from hpcload.comm.channel import shared_by_all
 from hpcload.comm.world import PREEMPTED, World, channel_of
 from hpcload.data.loader import Loader
-from hpcload.errors import (
-    ArgumentError,
-    HpcloadError,
-    MismatchError,
-    amount,
-    integer,
-    real,
-)
-from hpcload.exchange.replicas import check_replicas
+from hpcload.errors import ArgumentError, HpcloadError, amount, integer, real
 from hpcload.run import inbox
 from hpcload.run import state as objects
 from hpcload.run.hyperparameters import Change, Hyperparameters
@@ -34,6 +28,7 @@ from hpcload.run.preemption import Preemption
 
 _STEP = Call("run.step")
 _TICK = 1.0  # seconds between writes of the logs
+_LONG_WINDOW = 1000  # steps
 
 
 class _News(NamedTuple):
@@ -96,12 +91,13 @@ class Run:
             details.update(directory=os.fspath(directory), state=list(state), trace=bool(trace))
             details.update(save_every=self._save_every, check_every=self._check_every)
         self._monitor = Monitor(channel, self.directory)
-        self._preemption = Preemption(world._began, time_limit)
+        self._preemption = Preemption(world._began, time_limit, world._unheeded)
         self._hyper, self._changes = Hyperparameters(), list[tuple[str, Any, str]]()
         self._values = MappingProxyType(self._hyper.values)
         self._replies: list[Path] = []
         self._step, self._phase = 0, "new"
         self._owed, self._stopping = False, ""  # a save that is due; why the job must stop
+        self._unchecked, self._put_off = False, 0
 
     @property
     def global_step(self) -> int:
@@ -129,6 +125,8 @@ class Run:
         self._phase = "open"
         try:
             self._preemption.listen()
+            for sums in self._world._sums:
+                sums.old_adds = sums.adds
             # Evaluation would make the throughput swing.
             self._channel.ledger.training = [
                 each for each in self._state.values() if isinstance(each, Loader)
@@ -137,6 +135,8 @@ class Run:
             if saved is not None:
                 self._step = saved["step"]
                 self._hyper.changes = [Change(*change) for change in saved["changes"]]
+                if self._world.rank == 0:
+                    self._changes = list(saved.get("pending", ()))
                 self._monitor.restore(saved["monitor"], same_ranks)
             self._monitor.start(self._step, *self._display)
         except BaseException:
@@ -161,11 +161,24 @@ class Run:
         if self._channel.meet(_STEP, bool(news or self._keeper.failed))[1]:
             self._confer(now, late)
         if self._check_every and step % self._check_every == 0:
-            self._check_replicas()
+            self._unchecked = True
         if self._save_every and step % self._save_every == 0:
             self._owed = True
-        # Gradients that are half accumulated are in no checkpoint, so wait for the update.
-        if (self._owed or self._stopping) and not self._world._open_windows:
+        if self._owed or self._stopping or self._unchecked:
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        # Within an update, gradients are in no checkpoint and buffers are not yet averaged.
+        if self._world._accumulating():
+            self._put_off += 1
+            if self._put_off == _LONG_WINDOW and self._world.rank == 0:
+                text = f"Saving has waited {_LONG_WINDOW:,} steps for gradients to be reduced."
+                warnings.warn(text, RuntimeWarning, stacklevel=3)
+            return
+        unchecked, self._unchecked, self._put_off = self._unchecked, False, 0
+        if unchecked:
+            objects.check_alike(self._world, self._state, self._step)
+        if self._owed or self._stopping:
             self._save(None, wait=False)
 
     def _confer(self, now: float, late: bool) -> None:
@@ -201,16 +214,6 @@ class Run:
                 self._changes += [(name, value, "hpcload set") for name, value in values.items()]
                 self._replies.append(path)
 
-    def _check_replicas(self) -> None:
-        arrays = objects.replicated(self._state)
-        if arrays and (ranks := check_replicas(self._world, arrays)):
-            raise shared_by_all(
-                MismatchError(
-                    f"At step {self._step:,} the state of {self._channel.topology.names(ranks)} "
-                    "differs from the other ranks'. Look for an update that uses local values."
-                )
-            )
-
     def save(self, loss: float | None = None, *, wait: bool = True) -> Path:
         """Save now, and return the checkpoint's path; exit with status 75 if preempted. Collective.
 
@@ -220,20 +223,23 @@ class Run:
         with self._channel.together("run.save") as details:
             loss = None if loss is None else real("loss", loss)
             details["wait"] = bool(wait)
-            if self._world._open_windows:
-                raise ArgumentError("Gradients are half accumulated. Call opt.flush() first.")
+        if self._world._accumulating():
+            text = "Gradients are half accumulated. Call opt.flush() or grads.reduce() first."
+            raise shared_by_all(ArgumentError(text))
         self.preempted()
         return self._save(self._channel.share("run.save", lambda: loss), wait=wait)
-
-    def _facts(self) -> dict[str, Any]:
-        changes = [list(change) for change in self._hyper.changes]
-        return {"step": self._step, "changes": changes, "monitor": self._monitor.state()}
 
     def _save(self, loss: float | None, *, wait: bool, last: bool = False) -> Path:
         self._owed, logs = False, self._monitor.logs
         self._monitor.flush(self._step, self.epoch)
         with self._channel.ledger.booking("saving", "checkpoint"):
-            path = self._keeper.save(self._step, loss, self._facts, [logs.metrics] if logs else [])
+            facts = {
+                "step": self._step,
+                "changes": [list(change) for change in self._hyper.changes],
+                "pending": self._channel.merge("run.save", self._changes, operator.add),
+                "monitor": self._monitor.state(),
+            }
+            path = self._keeper.save(self._step, loss, facts, [logs.metrics] if logs else [])
             if wait or self._stopping:
                 self._keeper.wait()
         self._saved_at = time.monotonic()
@@ -250,12 +256,15 @@ class Run:
         return path
 
     def preempted(self) -> bool:
-        """Tell whether the job must stop, as the next `step` or `save` then does. Collective."""
+        """Tell whether the job must stop, as the next `step` or `save` then does. Collective.
+
+        It is false while gradients are half accumulated, since the job cannot stop then.
+        """
         self._require_open()
         reason = self._preemption.look(time.monotonic())
         if self._channel.agree("run.preempted", bool(reason))[1]:
             self._stopping = self._channel.merge("run.preempted", reason, max)
-        return bool(self._stopping)
+        return bool(self._stopping) and not self._world._accumulating()
 
     def log(self, values: Mapping[str, Any], weight: float = 1.0) -> None:
         """Log numbers at this step. The line holds each name's weighted mean over the ranks."""
@@ -290,12 +299,15 @@ class Run:
         with self._channel.together("run.advise_batch_size") as details:
             details["current"] = current = integer("current", current, 1)
             share = -1.0 if memory is None else amount("memory", memory, zero=True)
+            if share > 1:
+                raise ArgumentError(f"memory is a share from 0 to 1, not {memory}.")
         fullest = self._channel.merge("run.advise_batch_size", share, max)
         self._monitor.flush(self._step, self.epoch)
         return self._monitor.advisor.advise(current, None if fullest < 0 else fullest)
 
     def _close(self) -> None:
         self._phase, self._channel.ledger.training = "closed", []
+        self._world._unheeded = "" if self._stopping else self._preemption.signalled
         with contextlib.ExitStack() as stack:
             stack.callback(self._preemption.release, bool(self._stopping))
             stack.callback(self._keeper.close)

@@ -7,8 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from hpcload.errors import ArgumentTypeError, CheckpointError
-from hpcload.exchange.arrays import assign, describe, is_array, is_tensor, leaves
+from hpcload.comm.channel import shared_by_all
+from hpcload.comm.world import World
+from hpcload.errors import ArgumentTypeError, CheckpointError, MismatchError
+from hpcload.exchange.arrays import assign, describe, digest, is_array, is_tensor, leaves
+from hpcload.exchange.replicas import check_replicas
 from hpcload.exchange.server.client import ParameterServer
 from hpcload.run.metrics import Metrics
 
@@ -109,22 +112,39 @@ def restore(ours: Any, saved: Any, path: str) -> None:
                 (ours.set_state if is_generator(ours) else ours.load_state_dict)(saved)
         except Exception as error:
             raise _misfit(path, f"refuses it: {str(error).rstrip('.')}") from error
-    elif _in_place(ours):
-        for key, value in _by_key(saved).items():
-            if _in_place(ours[key]):
-                restore(ours[key], value, f"{path}/{key}")
-            elif not isinstance(ours, tuple):
-                ours[key] = value
-    elif isinstance(ours, list):
-        ours[:] = saved
     else:
-        ours.update(saved)
+        before, after = _by_key(ours), dict(_by_key(saved))
+        for key, value in after.items():
+            if _in_place(held := before.get(key)) or _both_containers(held, value):
+                restore(held, value, f"{path}/{key}")
+                after[key] = held
+        if isinstance(ours, list):
+            ours[:] = after.values()
+        elif isinstance(ours, MutableMapping):
+            for key in ours.keys() - after.keys():
+                del ours[key]
+            for key, value in after.items():
+                ours[key] = value
 
 
-def replicated(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the arrays of `state` that every rank should have alike."""
+def _both_containers(ours: Any, saved: Any) -> bool:
+    return any(isinstance(ours, k) and isinstance(saved, k) for k in (MutableMapping, list))
+
+
+def check_alike(world: World, state: Mapping[str, Any], step: int) -> None:
+    """Raise unless the arrays of `state` are the same on every rank. Collective."""
     chosen = {name: value for name, value in state.items() if not isinstance(value, SHARED)}
-    return {path: value for path, value in leaves(chosen) if is_array(value)}
+    arrays = {path: value for path, value in leaves(chosen) if is_array(value)}
+    if arrays and (ranks := check_replicas(world, arrays)):
+        channel, mine = world._channel, {path: digest(each) for path, each in arrays.items()}
+        first = channel.share("run.step", lambda: mine)
+        paths = channel.merge("run.step", [k for k in first if mine.get(k) != first[k]], max)
+        raise shared_by_all(
+            MismatchError(
+                f"At step {step:,} the state of {channel.topology.names(ranks)} differs from the "
+                f"other ranks' in {paths[:5]}. Look for an update that uses local values."
+            )
+        )
 
 
 def capture_generators() -> dict[str, Any]:

@@ -51,3 +51,18 @@ def test_serves_as_a_batch_sampler():
 
     loader = DataLoader(range(10), batch_sampler=Sampler(10, 1, 2, batch_size=2, shuffle=False))
     assert [batch.tolist() for batch in loader] == [[2, 3], [6, 7], [9]]
+
+
+def test_the_manuals_options_take_an_empty_share_and_spare_the_generator():
+    import torch
+    from torch.utils.data import DataLoader, default_collate
+
+    loader = DataLoader(
+        range(3),
+        batch_sampler=Sampler(3, 1, 2, batch_size=1, shuffle=False),
+        collate_fn=lambda samples: default_collate(samples) if samples else None,
+        generator=torch.Generator(),
+    )
+    before = torch.get_rng_state()
+    assert list(loader) == [1, None]
+    assert torch.equal(before, torch.get_rng_state())

@@ -179,3 +179,14 @@ def test_an_exception_is_told_though_pytorch_hooks_them_too(start):
         world.barrier()
     """
     assert re.search(r"rank 1 on \S+ failed.*ZeroDivision", start(program).wait().err, re.S)
+
+
+def test_a_rank_that_never_reaches_init_ends_the_job(start):
+    program = """
+        if os.environ["PMI_RANK"] == "1":
+            time.sleep(999)
+        hpcload.init(timeout=0.3)
+    """
+    result = start(program).wait(30)
+    assert result.status != 0
+    assert re.search(r"warning: .* in init.*past the timeout", result.err, re.S), str(result)

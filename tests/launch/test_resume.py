@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import hpcload
+from tests.cluster.launch import ROOT
 from tests.launch.trained import TRAIN, losses, pids, weights
 
 
@@ -73,6 +74,39 @@ def test_an_evaluation_loop_can_heed_a_signal(start):
     assert result.status == 75 and result.out.count("left at 3.") == 2, str(result)
 
 
+def test_a_signal_after_the_last_step_stops_the_next_run(start):
+    result = start("""
+        import signal
+        with hpcload.init() as world:
+            with hpcload.Run(world, "first", state={}):
+                if world.rank:
+                    signal.raise_signal(signal.SIGTERM)
+            with hpcload.Run(world, "second", state={}) as run:
+                run.step()
+    """).wait()
+    assert result.status == 75 and "saved step 1" in result.err, str(result)
+
+
+def test_the_manuals_evaluation_is_done_again_after_a_stop(start):
+    sample = re.search(
+        r"^validation = .*?(?=```)", (ROOT / "docs/runs.md").read_text(), re.S | re.M
+    )
+    program = f"""
+        import signal
+        world, store = hpcload.init(), [{{"x": k}} for k in range(1000)]
+        loader, add = hpcload.Loader(world, store, global_batch_size=100), hpcload.Metrics.add
+        def interrupted(*arguments, weight):
+            if sys.argv[1] == str(loader.epoch):
+                signal.raise_signal(signal.SIGUSR1)
+            add(*arguments, weight)
+        hpcload.Metrics.add = interrupted
+        exec({sample[0]!r})
+        print(run.global_step, [each["ink"].weight for each in scores.history])
+    """
+    assert start(program, arguments=[1]).wait().status == 75
+    assert "20 [1000.0, 1000.0]" in start(program, arguments=[0]).wait().ok().out
+
+
 def test_kills_at_random_moments_lose_and_corrupt_nothing(start, tmp_path):
     kills, draw = int(os.environ.get("KILLS") or 5), random.Random(0)
     flags = ["--reproducible", "--epochs", 12 * kills]
@@ -88,7 +122,7 @@ def test_kills_at_random_moments_lose_and_corrupt_nothing(start, tmp_path):
         assert f"from step {published} " in job.output()
         time.sleep(draw.uniform(0, 0.2))
         job.kill() if draw.random() < 0.5 else os.kill(victim, signal.SIGKILL)
-        assert "Warning" not in job.wait().err
+        assert job.wait().err.count("Warning") <= (not published)  # of starting afresh
         names = [path.name for path in (tmp_path / "cut/checkpoints").glob("*[0-9]")]
         steps = [int(name.split("-")[-1]) for name in names]
         assert max(steps, default=0) >= published

@@ -12,6 +12,7 @@ import pytest
 from hpcload import (
     ArgumentTypeError,
     CheckpointError,
+    Gradients,
     Loader,
     Metrics,
     MismatchError,
@@ -68,6 +69,60 @@ def test_all_kinds_of_state_come_back_in_place(world, folder):
     assert second["arrays"]["fortran"] is held
     np.testing.assert_equal(second["arrays"], first["arrays"])
     assert load_checkpoint(folder)["arrays"]["own"].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("beside", [0, np.zeros(1)])
+def test_nested_containers_keep_their_identity(world, folder, beside):
+    for k in range(2):
+        losses, early = [], {"bad": 0, "once": 1}
+        with Run(world, folder, state={"a": {"w": beside, "losses": losses, "b": [early]}}):
+            losses.append(k)
+            early["bad"] += early.pop("once", 10)
+    assert (losses, early) == ([0, 1], {"bad": 11})
+
+
+def test_a_save_waits_for_accumulated_gradients_of_any_rank(world, folder):
+    grads = Gradients(world, like := {"w": np.zeros(1)})
+    with Run(world, folder, state={}, save_every=2, keep=9) as run:
+        for k in range(6):
+            grads.add(like, weight=world.rank == 0)
+            if k % 3 == 2:
+                grads.reduce()
+            else:
+                with pytest.raises(ValueError, match="half accumulated"):
+                    run.save()
+            run.step()
+    assert steps_kept(folder) == [3, 6]
+
+
+def test_a_new_batch_size_and_a_change_not_yet_made_survive(world, folder):
+    for resumed, size in enumerate([4, 4, 5]):
+        loader = Loader(world, range(99), global_batch_size=size)
+        with Run(world, folder, state={"loader": loader}) as run:
+            run.register("lr", float, 1.0)
+            if resumed:
+                run.step()
+                assert loader.global_batch_size == (9 if size == 4 else 5)
+                assert run.changes() == [(1, 1, "lr", 0.5, f"rank {world.size - 1}")]
+            else:
+                loader.resize(global_batch_size=9)
+                if world.rank == world.size - 1:
+                    run.set("lr", 0.5)
+
+
+def test_lost_checkpoints_are_told_of(world, folder, recwarn):
+    with Run(world, folder, state={}) as run:
+        best = run.save(1.0)
+        run.log({"x": 7})
+        run.step()
+    on_first(world, lambda: shutil.rmtree(best))
+    with Run(world, folder, state={}) as run:
+        assert run.best_loss is None
+    on_first(world, lambda: shutil.rmtree(folder / "checkpoints"))
+    count_to(world, folder, 1)
+    said = " ".join(str(each.message) for each in recwarn)
+    assert world.rank or ("is gone" in said and "starts afresh" in said)
+    assert '"x": 7' in next(folder.glob("metrics-*.jsonl")).read_text()
 
 
 def test_ranks_share_the_writing_of_a_snapshot(world, folder):
@@ -196,7 +251,7 @@ def test_check_every_names_the_rank(world, folder, several):
     with Run(world, folder, state={"params": params}, check_every=2) as run:
         params["w"][0] = 5e-324 * (world.rank == 1)
         run.step()
-        with pytest.raises(MismatchError, match="At step 2 the state of rank 1 on"):
+        with pytest.raises(MismatchError, match=r"At step 2 the state of rank 1 on.*params/w"):
             run.step()
 
 

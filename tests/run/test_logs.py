@@ -43,11 +43,12 @@ def test_a_line_holds_the_weighted_mean_as_strict_json(world, folder):
         for value, weight in [(1.0, 10), (2.0, 100)][world.rank :: world.size]:
             run.log({"loss": value, "odd": math.nan}, weight)
         run.step()
+        run.save()
+        assert b"loss" in next((folder / "tensorboard").iterdir()).read_bytes()
     world.barrier()
     assert lines(folder / "metrics.jsonl") == [
         {"version": 1, "step": 0, "metrics": {"loss": 210 / 110, "odd": "nan"}}
     ]
-    assert b"loss" in next((folder / "tensorboard").iterdir()).read_bytes()
     spans = [each for each in json.loads((folder / "trace.json").read_text()) if each["ph"] == "X"]
     assert {span["pid"] for span in spans} == set(range(world.size))
     assert {"computing", "waiting", "saving"} <= {span["cat"] for span in spans}

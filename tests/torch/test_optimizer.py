@@ -309,6 +309,22 @@ def test_a_skipped_step_after_a_resume_keeps_the_restored_buffers(world, several
     assert model.running_mean.tolist() == [7, 7]
 
 
+def test_checks_and_preemption_wait_for_the_update(world, data, folder):
+    model = nn.BatchNorm1d(6)
+    opt = DistributedOptimizer(world, model, SGD(model.parameters(), 0.1), accumulate=3)
+    with hpcload.Run(world, folder, state={"model": model}, check_every=1) as run:
+        for _ in range(3):
+            opt.backward(model(data[0][world.rank :]).sum())
+            opt.step()
+            run.step()
+        opt.step()
+        run._preemption.reason = "a test"
+        assert not run.preempted()
+        opt.flush()
+        assert run.preempted()
+        run._preemption.reason = run._stopping = ""
+
+
 def test_what_breaks_reproducibility_is_warned_of(world, several, data, recwarn):
     model = nn.utils.spectral_norm(nn.Linear(6, 2))
     opt = DistributedOptimizer(world, model, SGD(model.parameters(), 0.1), reproducible=True)
