@@ -16,4 +16,12 @@
 #undef CYTHON_INLINE
 #define CYTHON_INLINE inline __attribute__((always_inline))
 
+/* Copy 64 bytes. GCC's memcpy keeps to 16 at a time even with AVX2, and fewer instructions a line
+ * let the processor wait for more lines at once. */
+static CYTHON_INLINE void hl_copy_line(void *target, const void *source) {
+    typedef char half __attribute__((vector_size(32), aligned(1), may_alias));
+    ((half *)target)[0] = ((const half *)source)[0];
+    ((half *)target)[1] = ((const half *)source)[1];
+}
+
 #endif

@@ -1,6 +1,7 @@
 """Batches gathered from a store's arrays, with no Python for each sample."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from hpcload.data.builder import Builder, Work
 from hpcload.data.collate import blame, failure
 from hpcload.data.epoch import Epoch
 from hpcload.data.form import Form, Indices, Name, cuts
-from hpcload.data.normalize import Normalizer
+from hpcload.data.normalize import Normalizer, Tables, gather_for
 from hpcload.data.store import Store
 from hpcload.data.transform import Chain, draws, keys_for
 from hpcload.errors import DataError
@@ -26,7 +27,8 @@ class _Field:
 
     def __init__(self, name: Name, chain: Chain, normalizer: Normalizer | None, keep: int) -> None:
         self.name, self.normalizer, self._keep = name, normalizer, keep
-        self.gather = normalizer.gather if normalizer else gather
+        self.gather: Callable[..., NDArray[Any]] = gather
+        self.tables: Tables | None = None  # gather's last argument
         self.form: Form | None = None  # after the transforms
         self.kernels = None
         if chain:
@@ -36,7 +38,8 @@ class _Field:
 
     def settle(self, form: Form) -> None:
         if self.normalizer:
-            self.normalizer.tables(form.shape, form.dtype)
+            self.tables = self.normalizer.tables(form.shape, form.dtype)
+            self.gather = gather_for(form.dtype)
         self.buffers = Buffers(
             form.shape, np.float32 if self.normalizer else form.dtype, self._keep
         )
@@ -66,7 +69,7 @@ class _Field:
             except Exception as error:
                 raise failure(indices[start + at[0]], error) from error
             if self.normalizer:
-                self.normalizer.gather(made, np.arange(len(made)), out[part])
+                self.gather(made, np.arange(len(made)), out[part], self.tables)
 
 
 class FromRows(Builder):
@@ -94,15 +97,14 @@ class FromRows(Builder):
             self.row_bytes += 4 * math.prod(form.shape) if name in normalizers else form.width
 
     def build(self, epoch: Epoch, position: int, seed: int, number: int) -> Any:
-        tables = self._holdings.tables
-        if tables is None or not self._plain or self._holdings.remote:
+        holdings = self._holdings
+        if (tables := holdings.tables) is None or not self._plain or holdings.remote:
             return super().build(epoch, position, seed, number)
-        rows = self._holdings.slots(self._store._rows(epoch.share(position)))
-        assert rows is not None
-        return {
-            name: field.gather(tables[name], rows, field.buffers.take(len(rows)))
-            for name, field in self._fields.items()
-        }
+        rows: Any = holdings.slots(self._store._rows(epoch.share(position)))
+        batch, count = {}, len(rows)
+        for name, field in self._fields.items():
+            batch[name] = field.gather(tables[name], rows, field.buffers.take(count), field.tables)
+        return batch
 
     def begin(self, epoch: Epoch, position: int, seed: int, number: int) -> Work:
         indices = epoch.share(position)
@@ -131,7 +133,7 @@ class FromRows(Builder):
                     keys = keys_for(seed, number, field.name, indices[start:stop])
                     field.transform(table, rows[start:stop], indices[start:stop], keys, out)
                 else:
-                    field.gather(table, rows[start:stop], out)
+                    field.gather(table, rows[start:stop], out, field.tables)
 
         def finish() -> Any:
             for name in self._normalizers.keys() - self._fields.keys():

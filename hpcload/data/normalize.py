@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,15 @@ from hpcload.kernels.gather import gather
 
 Tables = tuple[NDArray[np.float64], NDArray[np.float32]]
 _MIN_PERIOD = 1024  # a short period, such as 3 channels, is repeated to fill the vector unit
+
+
+def _widened(source: NDArray[Any], rows: Indices, out: NDArray[Any], tables: Tables) -> Any:
+    return gather(source[rows].astype(np.float64), np.arange(len(rows)), out, tables)
+
+
+def gather_for(dtype: np.dtype[Any]) -> Callable[..., NDArray[Any]]:
+    """Return the kernel that normalises rows of `dtype`, or a detour if C has no such type."""
+    return _widened if dtype.char in "eg" or not dtype.isnative else gather
 
 
 class Normalizer:
@@ -52,18 +61,12 @@ class Normalizer:
             table = np.tile(table, 64 * -(-_MIN_PERIOD // 64 // math.prod(tail)))
         return table, table.astype(np.float32)
 
-    def gather(self, source: NDArray[Any], rows: Indices, out: NDArray[Any]) -> NDArray[Any]:
-        """Write the normalised `source[rows]` to `out`."""
-        tables = self.tables(source.shape[1:], source.dtype)
-        if source.dtype.char in "eg" or not source.dtype.isnative:
-            source, rows = source[rows].astype(np.float64), np.arange(len(rows))
-        return gather(source, rows, out, tables)
-
     def __call__(self, rows: Any) -> Rows:
         if isinstance(rows, Ragged):
             return Ragged(self(rows.values), rows.offsets)
         rows = np.ascontiguousarray(rows)
-        return self.gather(rows, np.arange(len(rows)), np.empty(rows.shape, np.float32))
+        tables, out = self.tables(rows.shape[1:], rows.dtype), np.empty(rows.shape, np.float32)
+        return gather_for(rows.dtype)(rows, np.arange(len(rows)), out, tables)
 
     def one(self, row: Any) -> Any:
         """Normalise a single row."""

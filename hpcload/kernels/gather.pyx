@@ -6,7 +6,7 @@ from libc.stdint cimport (
 )
 from libc.string cimport memcpy
 
-from hpcload.kernels.native cimport cloned, prefetch
+from hpcload.kernels.native cimport cloned, hl_copy_line, prefetch
 
 cnp.import_array()
 
@@ -24,8 +24,9 @@ ctypedef fused pixel:
 
 cdef enum:
     LINE = 64
-    AHEAD = 8  # rows: shuffled rows defeat the processor's own prefetcher
-    REACH = 1024  # bytes of a row to prefetch; the processor follows on from there
+    AHEAD = 5  # rows: shuffled rows defeat the processor's own prefetcher
+    WIDE = 4096  # bytes of a row from which the processor's own does well
+    RUN = 64  # items that are normalised between two prefetches
 
 ctypedef struct Job:
     const char *source
@@ -38,14 +39,10 @@ ctypedef struct Job:
     int64_t period
 
 
-cdef inline void _look_ahead(const Job *job, int64_t i) noexcept nogil:
-    cdef const char *row
-    cdef int64_t at = 0
-    if i < job.count:
-        row = job.source + job.rows[i] * job.width
-        while at < min(job.width + LINE - 1, <int64_t>REACH):
-            prefetch(row + at)
-            at += LINE
+cdef inline const char *_later(const Job *job, int64_t i) noexcept nogil:
+    # Each line that is read asks for the same line of this row. A burst of requests for the
+    # whole row would fill the processor's queue and stall the copy.
+    return job.source + job.rows[min(i + AHEAD, job.count - 1)] * job.width
 
 
 cdef inline void _copy_items(const Job *job, size_t width) noexcept nogil:
@@ -57,6 +54,7 @@ cdef inline void _copy_items(const Job *job, size_t width) noexcept nogil:
 cdef cloned _copy(Job job) noexcept nogil:
     cdef int64_t i, at
     cdef const char *row
+    cdef const char *later
     cdef char *out
     # A constant width turns memcpy into one move.
     if job.width == 1:
@@ -65,41 +63,64 @@ cdef cloned _copy(Job job) noexcept nogil:
         _copy_items(&job, 4)
     elif job.width == 8:
         _copy_items(&job, 8)
-    elif job.width < LINE or job.width > 4 * REACH:
+    elif job.width < LINE or job.width > WIDE:
         _copy_items(&job, job.width)
     else:
         for i in range(job.count):
-            _look_ahead(&job, i + AHEAD)
+            later = _later(&job, i)
             row, out, at = job.source + job.rows[i] * job.width, job.out + i * job.width, 0
             while at + LINE < job.width:
-                memcpy(out + at, row + at, LINE)
+                prefetch(later + at)
+                hl_copy_line(out + at, row + at)
                 at += LINE
-            memcpy(out + job.width - LINE, row + job.width - LINE, LINE)
+            prefetch(later + at)
+            prefetch(later + job.width - 1)
+            hl_copy_line(out + job.width - LINE, row + job.width - LINE)
+
+
+cdef inline void _scale(
+    const Job *job, const pixel *row, float *out, int64_t phase, int64_t count
+) noexcept nogil:
+    cdef const double *table = job.table + phase
+    cdef const float *narrow = job.narrow + phase
+    cdef float mean = narrow[0], scale = narrow[job.period]
+    cdef int64_t j
+    # float32 would round wide values before the mean is taken off.
+    if sizeof(pixel) > 2 and job.period == 1:
+        for j in range(count):
+            out[j] = (row[j] - table[0]) * table[1]
+    elif sizeof(pixel) > 2:
+        for j in range(count):
+            out[j] = (row[j] - table[j]) * table[job.period + j]
+    elif job.period == 1:
+        for j in range(count):
+            out[j] = (<float>row[j] - mean) * scale
+    else:
+        for j in range(count):
+            out[j] = (<float>row[j] - narrow[j]) * narrow[job.period + j]
 
 
 cdef cloned _normalize(Job job, const pixel *row) noexcept nogil:
-    cdef int64_t i, j, left, count, items = job.width // sizeof(pixel)
+    cdef int64_t i, at, phase, count, items = job.width // sizeof(pixel)
     cdef float *out = <float *>job.out
-    cdef float mean = job.narrow[0], scale = job.narrow[job.period]
+    cdef const char *later
+    cdef int line
     for i in range(job.count):
-        _look_ahead(&job, i + AHEAD // 2)
-        row, left = <const pixel *>(job.source + job.rows[i] * job.width), items
-        while left:
-            count = left if job.period == 1 else min(left, job.period)
-            # float32 would round wide values before the mean is taken off.
-            if sizeof(pixel) > 2 and job.period == 1:
-                for j in range(count):
-                    out[j] = (row[j] - job.table[0]) * job.table[1]
-            elif sizeof(pixel) > 2:
-                for j in range(count):
-                    out[j] = (row[j] - job.table[j]) * job.table[job.period + j]
-            elif job.period == 1:
-                for j in range(count):
-                    out[j] = (<float>row[j] - mean) * scale
+        row = <const pixel *>(job.source + job.rows[i] * job.width)
+        later, at, phase = _later(&job, i), 0, 0
+        while at < items:
+            count = items - at if job.period == 1 else min(items - at, job.period - phase)
+            for line in range(<int>sizeof(pixel) if job.width <= WIDE else 0):
+                prefetch(later + at * sizeof(pixel) + line * LINE)
+            if count >= RUN and job.width <= WIDE:
+                count = RUN
+                _scale(&job, row + at, out + at, phase, RUN)
             else:
-                for j in range(count):
-                    out[j] = (<float>row[j] - job.narrow[j]) * job.narrow[job.period + j]
-            row, out, left = row + count, out + count, left - count
+                _scale(&job, row + at, out + at, phase, count)
+            at += count
+            phase = 0 if phase + count >= job.period else phase + count
+        prefetch(later + job.width - 1)
+        out += items
 
 
 cdef void _normalize_any(Job job, char kind, int itemsize) noexcept nogil:

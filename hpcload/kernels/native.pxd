@@ -7,6 +7,7 @@ cdef extern from "clones.h" nogil:
     # As a return type: the function is compiled once for each instruction set.
     ctypedef void cloned "HL_CLONES void"
     void prefetch "__builtin_prefetch"(const void *address)
+    void hl_copy_line(void *target, const void *source)
 
 
 cdef extern from "streaming.h" nogil:
