@@ -10,7 +10,6 @@ import contextlib
 import functools
 import pickle
 from collections.abc import Callable, Iterator
-from time import perf_counter
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -18,12 +17,12 @@ from numpy.typing import NDArray
 
 from hpcload import errors
 from hpcload.comm.call import Call
-from hpcload.comm.ledger import Ledger
 from hpcload.comm.mpi import MAX_COUNT, MPI
 from hpcload.comm.shared import allocate_rows
 from hpcload.comm.topology import Topology
 from hpcload.errors import HpcloadError, MismatchError
 from hpcload.kernels.board import DESK_BYTES, Board, until
+from hpcload.kernels.ledger import Ledger, now
 
 T = TypeVar("T")
 
@@ -62,7 +61,7 @@ class Channel:
 
     def __enter__(self) -> None:
         self.busy += 1
-        self._began = perf_counter()
+        self._began = now()
 
     def __exit__(self, *_: object) -> None:
         self.busy -= 1
@@ -73,16 +72,15 @@ class Channel:
             raise HpcloadError(f"{call.what} cannot run: {self.broken}.")
         self.call = call
         self.meetings += 1
-        words = call.signature, -call.signature, trouble, value, -value
         if self.on_board:
-            self.board.post(words, note)
+            self.board.post(call.signature, trouble, value, note)
         else:
-            self._words[:] = words
+            self._words[:] = call.signature, -call.signature, trouble, value, -value
             self._request = self.comm.Iallreduce(MPI.IN_PLACE, self._words, MPI.MAX)
 
     def _collect(self) -> tuple[int, ...]:
         self.busy += 1
-        start = perf_counter()
+        start = now()
         try:
             if self.on_board:
                 return self.board.collect()

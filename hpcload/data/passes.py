@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from time import perf_counter
 from typing import TYPE_CHECKING, Any, Self
 
 from hpcload.data.builder import Work
 from hpcload.data.collate import nbytes
 from hpcload.data.workers import Workers
 from hpcload.errors import HpcloadError
+from hpcload.kernels.ledger import now
 
 if TYPE_CHECKING:
     from hpcload.data.loader import Loader
@@ -60,7 +60,7 @@ class Pass:
             self._stop_workers()
             cursor.finish(self._number)
             raise StopIteration
-        began = perf_counter()
+        began = now()
         if self.workers is None:
             batch = loader._builder.build(epoch, position, self._seed, self._number)
             if not self._measured:
@@ -71,14 +71,15 @@ class Pass:
             batch = self.workers.next(loader._timeout)
         if device:
             device.receive(batch)
-        self._position = reached = min(position + epoch.stride, epoch.end)
+        reached = position + epoch.stride
+        self._position = reached = reached if reached < epoch.end else epoch.end
         cursor.reach(self._number, position, reached, epoch.end)
         self._delivered += 1
         loader._latest = epoch, position, self._number
-        if not (ledger := loader._ledger).training or loader in ledger.training:
-            ledger.samples += epoch.samples(position, reached)
         stats.batches += 1
-        stats.wait_seconds += ledger.enter("data", "loader", began)
+        stats.wait_seconds += loader._ledger.deliver(
+            loader, epoch.samples(position, reached), began
+        )
         return batch
 
     def _stop_workers(self) -> None:

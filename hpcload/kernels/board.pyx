@@ -79,13 +79,11 @@ cdef class Board:
         with nogil:
             self._sync()
 
-    def post(self, tuple words, cnp.ndarray note):
-        """Arrive at the next meeting with five integers and perhaps a small contiguous array."""
+    def post(self, int64_t call, int64_t trouble, int64_t value, cnp.ndarray note):
+        """Arrive at the next meeting, perhaps with a small contiguous array."""
         self.meetings += 1
-        cdef int i
         cdef Post *post = &self.desks[self.rank].posts[self.meetings & 1]
-        for i in range(WORDS):
-            post.words[i] = words[i]
+        post.words[:] = [call, -call, trouble, value, -value]
         if note is not None:
             memcpy(post.note, cnp.PyArray_DATA(note), cnp.PyArray_NBYTES(note))
         hl_publish(&post.meeting, self.meetings)

@@ -2,13 +2,13 @@
 
 import json
 import os
-import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from hpcload.comm.channel import Channel
+from hpcload.kernels import ledger
 
 KINDS = ("data", "computing", "exchange", "waiting", "saving")
 TRACE = "trace.json"
@@ -21,7 +21,7 @@ class Timing:
     def __init__(self, channel: Channel, step: int, trace: Path | None) -> None:
         self._channel, self._ledger, self._trace = channel, channel.ledger, trace
         # The ranks' clocks differ, but they left that meeting together.
-        self._began = self._since = self._traced = time.perf_counter()
+        self._began = self._since = self._traced = ledger.now()
         self._booked, self._step = dict(self._ledger.seconds), step
         self._samples = self._ledger.samples
         if trace is not None:
@@ -35,12 +35,12 @@ class Timing:
 
     def due(self) -> bool:
         """Tell whether to record. Records grow rarer with the run's age and the rank count."""
-        now = time.perf_counter()
+        now = ledger.now()
         return now - self._since > max(min((now - self._began) / 10, 300), self._channel.size / 50)
 
     def record(self, step: int) -> dict[str, Any] | None:
         """Return on rank 0 all ranks' seconds since the last record. Follows a meeting."""
-        now, seconds = time.perf_counter(), dict(self._ledger.seconds)
+        now, seconds = ledger.now(), dict(self._ledger.seconds)
         spent = {kind: seconds[kind] - self._booked[kind] for kind in seconds}
         spent["computing"] = max(now - self._since - sum(spent.values()), 0)
         mine, channel = np.array([spent[kind] for kind in KINDS]), self._channel
