@@ -50,6 +50,8 @@ with hpcload.init() as world:
     plain = hpcload.Loader(world, store, batch_size=BATCH)
     scales = {"x": (fashion.MEAN, fashion.STD)}
     scaled = hpcload.Loader(world, store, batch_size=BATCH, normalize=scales)
+    alone = hpcload.Loader(world, store, batch_size=BATCH, workers=0)
+    scaled_alone = hpcload.Loader(world, store, batch_size=BATCH, normalize=scales, workers=0)
     batched = DataLoader(Batched(), BATCH, True, collate_fn=lambda batch: batch)
     default = DataLoader(TensorDataset(torch.from_numpy(x), torch.from_numpy(y)), BATCH, True)
 
@@ -59,6 +61,7 @@ with hpcload.init() as world:
     fast = {
         OURS: lambda: drain(plain),
         PEER: lambda: drain(fashion.take_loop(x, y, rng, BATCH)),
+        "hpcload, no thread": lambda: drain(alone),
         "DataLoader, __getitems__": lambda: drain(batched),
         "limit: a plain copy": copy,
     }
@@ -70,6 +73,7 @@ with hpcload.init() as world:
     contenders = {
         OURS: lambda: drain(scaled),
         PEER: lambda: drain(fashion.scaled(a) for a, _ in fashion.take_loop(x, y, rng, BATCH)),
+        "hpcload, no thread": lambda: drain(scaled_alone),
         "limit: a plain cast": lambda: [np.copyto(out[: len(each)], each) for each in blocks],
     }
     speed_up("Fashion-MNIST epoch, normalised", race(contenders, 61), PEER, 2)

@@ -36,6 +36,12 @@ static inline bool hl_reached(int64_t *flag, int64_t count) {
     return atomic_load_explicit((_Atomic int64_t *)flag, memory_order_acquire) >= count;
 }
 
+/* Take the next number. Acquire and release: a thread that was let in for a later item may draw an
+ * earlier one, or the reverse, and must see what the others had seen. */
+static inline int64_t hl_claim(int64_t *counter) {
+    return atomic_fetch_add_explicit((_Atomic int64_t *)counter, 1, memory_order_acq_rel);
+}
+
 /* Pass the time between two looks: spin, then yield the core, then sleep.
  * Yielding is nearly free on an idle core, so nobody has to know whether ranks outnumber cores.
  * A background thread sleeps at once, because its core belongs to the user's computation. */

@@ -18,7 +18,9 @@ from hpcload.errors import DataError
 from hpcload.kernels.buffers import Buffers
 from hpcload.kernels.gather import gather
 
-WORTH_SHARING = 1 << 21  # bytes: handing over a smaller batch costs more than gathering it
+# Bytes of a batch below which handing it over costs more than gathering it.
+WORTH_SHARING = 1 << 21  # to threads that run Python
+WORTH_CONVEYING = 1 << 17  # to threads that do not
 _IN_CACHE = 1 << 20  # bytes between a transform and normalising
 
 
@@ -96,11 +98,29 @@ class FromRows(Builder):
                     field.settle(form)
             self.row_bytes += 4 * math.prod(form.shape) if name in normalizers else form.width
 
+    @property
+    def only_copies(self) -> bool:
+        """Whether the kernel makes a whole batch from this node's memory."""
+        near = self._holdings.tables is not None and not self._holdings.remote
+        return near and self._plain and all(f.gather is gather for f in self._fields.values())
+
+    def copies(self) -> list[tuple[Any, ...]]:
+        """Return the fields as a `Belt` takes them."""
+        self._holdings.check_open()
+        tables: Any = self._holdings.tables
+        return [(name, tables[name], f.buffers.take, f.tables) for name, f in self._fields.items()]
+
+    def slots(self, epoch: Epoch, position: int) -> Any:
+        """Return where a step's rows lie in this node's tables."""
+        if (rows := self._holdings.slots(self._store._rows(epoch.share(position)))) is None:
+            self._holdings.check_open()
+        return rows
+
     def build(self, epoch: Epoch, position: int, seed: int, number: int) -> Any:
         holdings = self._holdings
         if (tables := holdings.tables) is None or not self._plain or holdings.remote:
             return super().build(epoch, position, seed, number)
-        rows: Any = holdings.slots(self._store._rows(epoch.share(position)))
+        rows = self.slots(epoch, position)
         batch, count = {}, len(rows)
         for name, field in self._fields.items():
             batch[name] = field.gather(tables[name], rows, field.buffers.take(count), field.tables)

@@ -73,12 +73,16 @@ class Holdings:
             self.stats.local_samples += len(indices)
         return indices
 
+    def check_open(self) -> None:
+        """Refuse to be read after `close`."""
+        if not self._columns:
+            raise HpcloadError("The store has been closed.")
+
     def take(self, indices: Indices, counted: bool = True) -> dict[Name, Rows]:
         """Return copies of the rows at valid `indices`. Our own reads are not `counted`."""
         columns, remote = self._columns, self.remote
         stats = self.stats if counted else StoreStats()
-        if not columns:
-            raise HpcloadError("The store has been closed.")
+        self.check_open()
         nodes, slots = self._layout.locate(indices)
         far = nodes != self.world.node
         away, hits = np.flatnonzero(far), 0

@@ -19,7 +19,7 @@ from hpcload.data.cursor import Cursor
 from hpcload.data.device import Device
 from hpcload.data.epoch import Batching, Epoch, global_size
 from hpcload.data.form import Indices
-from hpcload.data.from_rows import WORTH_SHARING, FromRows
+from hpcload.data.from_rows import WORTH_CONVEYING, WORTH_SHARING, FromRows
 from hpcload.data.from_samples import FromSamples
 from hpcload.data.normalize import normalizers
 from hpcload.data.passes import Pass
@@ -90,7 +90,8 @@ class Loader:
             self._prefetch = integer("prefetch", prefetch, 1, _MAX_PREFETCH)
             self._timeout = math.inf if timeout is None else amount("timeout", timeout)
             self._device = None if device is None else Device(device)
-            self._builder, light = self._choose_builder(data, transform, normalize, collate)
+            self._light: FromRows | None = None  # the builder, if it merely copies
+            self._builder = self._choose_builder(data, transform, normalize, collate)
             if workers is not None:
                 workers = integer("workers", workers, 0, _MAX_WORKERS)
             if workers == 0 and (pin or timeout is not None):
@@ -106,9 +107,10 @@ class Loader:
         mask = os.sched_getaffinity(0)
         cpus = affinity.own_cpus(channel.topology.node_comm.allgather(mask), world.local_rank)
         if workers is None:
-            small = light and self._row_bytes * total < WORTH_SHARING * world.size
-            inline = (small or (light and len(cpus) == 1)) and not pin and timeout is None
-            workers = 0 if inline else min(len(cpus), _MAX_DEFAULT_WORKERS)
+            workers = 1 if self._small_copies() else min(len(cpus), _MAX_DEFAULT_WORKERS)
+            if self._light and not pin and timeout is None:
+                tiny = self._light.row_bytes * total < WORTH_CONVEYING * world.size
+                workers = 0 if tiny or len(cpus) == 1 else workers
         affinity.check_binding(workers)
         places = [cpus[k % len(cpus)] for k in range(workers)]
         self._stats = LoaderStats(numa_nodes=affinity.numa_nodes(mask))
@@ -119,16 +121,13 @@ class Loader:
         self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()
         self._latest: tuple[Epoch, int, int] | None = None
 
-    def _choose_builder(
-        self, data: Any, transform: Any, normalize: Any, collate: Any
-    ) -> tuple[Builder, bool]:
-        """Return how batches are made, and whether that is a mere copy from this node's memory."""
+    def _choose_builder(self, data: Any, transform: Any, normalize: Any, collate: Any) -> Builder:
         by_field, scales = chains(transform), normalizers(normalize)
         if not callable(collate) and not isinstance(collate, bool | None):
             raise ArgumentTypeError(f"collate must be a function, True or False, not {collate!r}.")
         self._even_batches = False
         if not isinstance(data, Store):
-            return FromSamples(data, by_field, scales, collate), False
+            return FromSamples(data, by_field, scales, collate)
         holdings = data._holdings
         if None not in by_field:
             for name in (*by_field, *(scales if not callable(collate) else ())):
@@ -137,12 +136,17 @@ class Loader:
             name is not None and takes_whole(holdings.forms[name], chain)
             for name, chain in by_field.items()
         ):
-            return FromSamples(data, by_field, scales, collate), False
+            return FromSamples(data, by_field, scales, collate)
         builder = FromRows(data, by_field, scales, self._prefetch + 3)
-        self._row_bytes = builder.row_bytes
         self._even_batches = not any(form.ragged for form in holdings.forms.values())
-        slow = by_field or holdings.remote or holdings.tables is None
-        return builder, not slow and not (self._device and self._device.copies)
+        if builder.only_copies and not (self._device and self._device.copies):
+            self._light = builder
+        return builder
+
+    def _small_copies(self) -> FromRows | None:
+        """Return the builder if its batches are mere copies, and too small to cut up."""
+        light, most = self._light, WORTH_SHARING * self._world.size
+        return light if light and light.row_bytes * self._batching.total < most else None
 
     def __len__(self) -> int:
         return self._schedule.steps(self._batching)
@@ -221,8 +225,8 @@ class Loader:
 
     def stats(self) -> LoaderStats:
         """Return what this rank's loader has done so far."""
+        live = [each.workers.settle() for each in self._passes if each.workers]
         stats = copy.deepcopy(self._stats)
-        live = [each.workers.queues.lengths() for each in self._passes if each.workers]
         stats.queue_lengths = np.sum([[0] * (len(stats.workers) + 1), *live], 0).tolist()
         if not stats.workers:
             stats.batch_seconds = stats.wait_seconds

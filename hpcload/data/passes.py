@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from hpcload.data.builder import Work
 from hpcload.data.collate import nbytes
+from hpcload.data.conveyor import Conveyor
 from hpcload.data.workers import Workers
 from hpcload.errors import HpcloadError
 from hpcload.kernels.ledger import now
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 class Pass:
     """Delivers an epoch's batches. No generator, so that it outlives an error or a time-out."""
 
-    workers: Workers | None = None
+    workers: Workers | Conveyor | None = None
 
     def __init__(self, loader: Loader) -> None:
         self._loader, self._cursor = loader, (cursor := loader._cursor)
@@ -32,16 +33,20 @@ class Pass:
         self._stop_workers()
         self._batching, self._measured = loader._batching, False
         self._epoch = epoch = loader._schedule.epoch(self._cursor, self._batching, self._position)
-        if loader._stats.workers:
-            builder, device = loader._builder, loader._device
+        builder, device = loader._builder, loader._device
+        positions = range(self._position, epoch.end, epoch.stride)
+        self._sends = device is not None
+        if loader._stats.workers and (small := loader._small_copies()):
+            self.workers = Conveyor(small, epoch, positions, loader._prefetch, loader._stats)
+        elif loader._stats.workers:
+            self._sends = False
 
             # The threads must not refer to the pass, or dropping it would not stop them.
             def begin(position: int) -> Work:
                 work = builder.begin(epoch, position, seed, number)
                 return work._replace(finish=lambda: device.send(work.finish())) if device else work
 
-            positions = iter(range(self._position, epoch.end, epoch.stride))
-            self.workers = Workers(begin, positions, loader._prefetch, loader._stats)
+            self.workers = Workers(begin, iter(positions), loader._prefetch, loader._stats)
 
     def __iter__(self) -> Self:
         return self
@@ -66,10 +71,10 @@ class Pass:
             if not self._measured:
                 stats.peak_buffer_bytes = max(stats.peak_buffer_bytes, nbytes(batch))
                 self._measured = loader._even_batches
-            batch = device.send(batch) if device else batch
         else:
             batch = self.workers.next(loader._timeout)
         if device:
+            batch = device.send(batch) if self._sends else batch
             device.receive(batch)
         reached = position + epoch.stride
         self._position = reached = reached if reached < epoch.end else epoch.end

@@ -48,7 +48,7 @@ class Workers:
     ) -> None:
         self._begin, self._positions, self._stats = begin, positions, stats
         self._count = count = len(stats.workers)
-        self.queues = Queues(count, prefetch + _RANGES_A_WORKER * count)
+        self._queues = Queues(count, prefetch + _RANGES_A_WORKER * count)
         self._jobs: dict[int, _Job] = {}
         self._admitted: deque[int] = deque()
         self._numbers = itertools.count()
@@ -68,14 +68,14 @@ class Workers:
             number = next(self._numbers)
             self._jobs[number] = _Job(position)
             self._admitted.append(number)
-            self.queues.push(self._count, number << _RANGE_BITS)
+            self._queues.push(self._count, number << _RANGE_BITS)
 
     def _serve(self, worker: int) -> None:
         stats = self._stats.workers[worker]
         try:
             if stats.cpu is not None:
                 os.sched_setaffinity(0, {stats.cpu})
-            while taken := self.queues.take(worker):
+            while taken := self._queues.take(worker):
                 began = perf_counter()
                 self._do(worker, taken[0], began)
                 stats.tasks += 1
@@ -94,7 +94,7 @@ class Workers:
                         min(job.work.rows, _RANGES_A_WORKER * self._count), 1
                     )
                 for other in range(job.ranges - 1, 0, -1):
-                    self.queues.push(worker, task + other)
+                    self._queues.push(worker, task + other)
             job.work.run(*block(job.work.rows, job.ranges, part))
         except Exception as error:
             job.errors[part] = error
@@ -138,9 +138,13 @@ class Workers:
         batch, job.batch = job.batch, None
         return batch
 
+    def settle(self) -> list[int]:
+        """Return the lengths of the queues. The statistics are always up to date."""
+        return self._queues.lengths()
+
     def close(self) -> None:
         """Stop the threads. One that is stuck in the user's code ends when that returns."""
-        self.queues.close()
+        self._queues.close()
         deadline = perf_counter() + 1
         if threading.current_thread() not in self._threads:  # the collector can run anywhere
             for thread in self._threads:

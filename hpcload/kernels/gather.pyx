@@ -28,16 +28,6 @@ cdef enum:
     WIDE = 4096  # bytes of a row from which the processor's own does well
     RUN = 64  # items that are normalised between two prefetches
 
-ctypedef struct Job:
-    const char *source
-    const int64_t *rows
-    char *out
-    int64_t count
-    int64_t width  # bytes a source row
-    const double *table  # `period` means, then as many reciprocals of the deviation
-    const float *narrow  # the same as float32
-    int64_t period
-
 
 cdef inline const char *_later(const Job *job, int64_t i) noexcept nogil:
     # Each line that is read asks for the same line of this row. A burst of requests for the
@@ -123,8 +113,12 @@ cdef cloned _normalize(Job job, const pixel *row) noexcept nogil:
         out += items
 
 
-cdef void _normalize_any(Job job, char kind, int itemsize) noexcept nogil:
-    if kind == b"f" and itemsize == 4:
+cdef void run(Job job) noexcept nogil:
+    cdef char kind = job.kind
+    cdef int itemsize = job.itemsize
+    if job.table == NULL:
+        _copy(job)
+    elif kind == b"f" and itemsize == 4:
         _normalize(job, <const float *>NULL)
     elif kind == b"f":
         _normalize(job, <const double *>NULL)
@@ -146,30 +140,32 @@ cdef void _normalize_any(Job job, char kind, int itemsize) noexcept nogil:
         _normalize(job, <const uint64_t *>NULL)
 
 
+cdef Job plan(cnp.ndarray source, cnp.ndarray rows, cnp.ndarray out, tuple tables):
+    cdef Job job
+    cdef cnp.dtype dtype = source.descr
+    cdef int axis
+    job.source, job.out = cnp.PyArray_BYTES(source), cnp.PyArray_BYTES(out)
+    job.rows, job.count = <int64_t *>cnp.PyArray_DATA(rows), rows.shape[0]
+    job.kind, job.itemsize = dtype.kind, cnp.PyArray_ITEMSIZE(source)
+    job.width, job.table, job.narrow, job.period = job.itemsize, NULL, NULL, 0
+    for axis in range(1, source.ndim):
+        job.width *= source.shape[axis]
+    if tables is not None:
+        job.table = <double *>cnp.PyArray_DATA(tables[0])
+        job.narrow = <float *>cnp.PyArray_DATA(tables[1])
+        job.period = cnp.PyArray_DIM(tables[0], 1)
+    return job
+
+
 def gather(cnp.ndarray source, cnp.ndarray rows, cnp.ndarray out, tuple tables=None):
     """Write `source[rows]` to `out` and return that. All are contiguous; `rows` is valid int64.
 
     `tables` holds one (2, period) array of means and scales, as float64 and as float32. With it,
     `out` is float32 and the table repeats along each row.
     """
-    cdef Job job
-    cdef cnp.dtype dtype = source.descr
-    cdef int axis, itemsize = cnp.PyArray_ITEMSIZE(source)
-    cdef char kind = dtype.kind
-    job.source, job.out = cnp.PyArray_BYTES(source), cnp.PyArray_BYTES(out)
-    job.rows, job.count = <int64_t *>cnp.PyArray_DATA(rows), rows.shape[0]
-    job.width = itemsize
-    for axis in range(1, source.ndim):
-        job.width *= source.shape[axis]
-    if tables is None:
-        with nogil:
-            _copy(job)
-        return out
-    job.table = <double *>cnp.PyArray_DATA(tables[0])
-    job.narrow = <float *>cnp.PyArray_DATA(tables[1])
-    job.period = cnp.PyArray_DIM(tables[0], 1)
+    cdef Job job = plan(source, rows, out, tables)
     with nogil:
-        _normalize_any(job, kind, itemsize)
+        run(job)
     return out
 
 

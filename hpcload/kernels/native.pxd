@@ -19,8 +19,20 @@ cdef extern from "flags.h" nogil:
     void hl_sleep(int64_t ns)
     void hl_publish(int64_t *flag, int64_t count)
     bint hl_reached(int64_t *flag, int64_t count)
+    int64_t hl_claim(int64_t *counter)
     void hl_pause(int64_t waited_ns, bint background)
     bint hl_await(int64_t *flag, int64_t count, int64_t since, int64_t patience, bint background)
+
+
+cdef extern from "<semaphore.h>" nogil:
+    ctypedef struct sem_t:
+        pass
+    int sem_init(sem_t *semaphore, int shared, unsigned value)
+    int sem_destroy(sem_t *semaphore)
+    int sem_post(sem_t *semaphore)
+    int sem_wait(sem_t *semaphore)
+    int sem_trywait(sem_t *semaphore)
+    int sem_getvalue(sem_t *semaphore, int *value)
 
 
 cdef inline uint64_t scramble(uint64_t x) noexcept nogil:

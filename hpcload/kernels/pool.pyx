@@ -3,7 +3,9 @@
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.stdint cimport int64_t, uint64_t
 
-from hpcload.kernels.native cimport hl_publish, hl_reached
+from hpcload.kernels.native cimport (
+    hl_publish, hl_reached, sem_destroy, sem_init, sem_post, sem_t, sem_wait
+)
 
 
 cdef extern from "deque.h" nogil:
@@ -17,15 +19,6 @@ cdef extern from "deque.h" nogil:
     hl_outcome hl_deque_pop(hl_deque *deque, uint64_t *task)
     hl_outcome hl_deque_steal(hl_deque *deque, uint64_t *task)
     int64_t hl_deque_length(hl_deque *deque)
-
-
-cdef extern from "<semaphore.h>" nogil:
-    ctypedef struct sem_t:
-        pass
-    int sem_init(sem_t *semaphore, int shared, unsigned value)
-    int sem_destroy(sem_t *semaphore)
-    int sem_post(sem_t *semaphore)
-    int sem_wait(sem_t *semaphore)
 
 
 cdef class Queues:

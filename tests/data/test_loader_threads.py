@@ -2,6 +2,7 @@ import os
 import threading
 import time
 
+import numpy as np
 import pytest
 
 import hpcload
@@ -73,6 +74,29 @@ def test_idle_workers_steal_and_it_is_counted(alone):
     assert sum(worker.stolen for worker in stats.workers) == 1
     assert (stats.batches, stats.peak_buffer_bytes, stats.queue_lengths) == (1, 16, [0, 0, 0])
     assert min(stats.mean_batch_seconds, stats.wait_seconds, stats.workers[0].busy_seconds) > 0
+
+
+@pytest.mark.parametrize(("count", "prefetch"), [(1, 1), (1, 4), (3, 2), (3, 64)])
+def test_small_copies_on_threads_are_those_made_inline(alone, count, prefetch):
+    x = np.random.default_rng(0).integers(0, 256, (20_000, 200), np.uint8)
+    store = hpcload.Store.from_arrays(alone, {"x": x, "z": x[:, :70], "y": np.arange(len(x))})
+    options = {"batch_size": 37, "normalize": {"z": (1, 2)}, "prefetch": prefetch}
+    loader = Loader(alone, store, workers=count, pin=True, **options)
+    for ours, plain in zip(loader, Loader(alone, store, workers=0, **options), strict=True):
+        assert all(np.array_equal(ours[name], plain[name]) for name in plain)
+    stats = loader.stats()
+    assert 0 < sum(worker.tasks for worker in stats.workers) <= stats.batches == len(loader)
+    assert stats.peak_buffer_bytes == (prefetch + 1) * 37 * 488
+    assert store.stats().local_samples == 2 * len(x)
+
+
+@pytest.mark.parametrize("count", [0, 2])
+def test_a_store_closed_within_a_pass_is_named(alone, count):
+    store = hpcload.Store.from_arrays(alone, {"x": np.ones((99, 99))})
+    batches = iter(Loader(alone, store, batch_size=2, workers=count))
+    store.close()
+    with pytest.raises(hpcload.HpcloadError, match="store has been closed"):
+        list(batches)
 
 
 def test_pinning_stays_inside_the_mask(alone):
