@@ -139,9 +139,11 @@ class Relay:
         if self._given_up:
             chunk.seal[1] = 0
         # A synchronous send ends only once the receiver has room, which is the back-pressure.
-        parts = chunk.seal, chunk.data[: 0 if self._given_up else None]
-        target = self._chain[self._place + 1]
-        self._sends.append((chunk, [self._comm.Issend(p, target, self._data_tag) for p in parts]))
+        # The seal goes eagerly: waiting for its answer too takes a third of Open MPI's speed.
+        target = self._chain[self._place + 1], self._data_tag
+        seal = self._comm.Isend(chunk.seal, *target)
+        data = self._comm.Issend(chunk.data[: 0 if self._given_up else None], *target)
+        self._sends.append((chunk, [seal, data]))
 
     def _fail(self, error: Exception) -> None:
         if not self._given_up:
