@@ -66,8 +66,8 @@ def stream(
     on_tensor: Callable[[Any, Any], object] | None = None,
     progress: Callable[[StreamProgress], object] | bool = False,
     deadline: float | None = None,
-    chunk_bytes: int = 1 << 20,
-    window: int = 8,
+    chunk_bytes: int = 1 << 21,
+    window: int = 4,
 ) -> dict[Any, Any] | None:
     """Send the arrays or tensors of `root`, where the others pass None. Collective.
 
