@@ -21,29 +21,32 @@ class Cursor:
         self.within: Any = None  # what else the position depends on, such as a user's order
         self.restores = 0
         self.spent = False  # a pass has delivered its last batch, and that was not its first
-        self.peeked = False  # a pass was dropped after one batch, with no step of a Run
+        self.before_peek: int | None = None  # the position, if a peek was the last to move it
 
-    def begin(self) -> None:
-        """Start a pass. `zip` and counted `next` calls finish one without asking past its end."""
-        if self.spent:
+    def begin(self) -> int:
+        """Start a pass, and return the position that it found."""
+        if self.spent:  # `zip` and counted `next` calls never ask past the end
             self.finish(self.epoch)
-        self.position, self.peeked = self.start, False
+        self.forget_peek()
+        found, self.position = self.position, self.start
+        return found
 
     def reach(self, epoch: int, before: int, position: int, end: int) -> None:
         """Note that a batch has been delivered, unless `epoch` has been left."""
         if epoch == self.epoch:
             self.position, self.spent = position, position == end and before > self.start
+            self.before_peek = None
 
     def forget_peek(self) -> None:
         """Go back before a batch that was only looked at."""
-        if self.peeked:
-            self.begin()
+        if self.before_peek is not None:
+            self.position, self.before_peek = self.before_peek, None
 
     def finish(self, epoch: int) -> None:
         """Move on, unless `epoch` has been left already."""
         if epoch == self.epoch:
             self.epoch, self.start, self.position, self.within = epoch + 1, 0, 0, None
-            self.spent = self.peeked = False
+            self.spent, self.before_peek = False, None
 
     def epochs(self, n: int) -> Iterator[int]:
         """Yield the epochs still to do below `n`, moving on after each."""
@@ -91,4 +94,4 @@ class Cursor:
         )
         self.start = self.position = int(state["position"])
         self.restores += 1
-        self.spent = self.peeked = False
+        self.spent, self.before_peek = False, None

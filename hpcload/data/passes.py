@@ -22,7 +22,7 @@ class Pass:
 
     def __init__(self, loader: Loader) -> None:
         self._loader, self._cursor = loader, (cursor := loader._cursor)
-        cursor.begin()
+        self._found = cursor.begin()
         self._seed, self._number, self._restores = cursor.seed, cursor.epoch, cursor.restores
         self._position, self._delivered, self._steps = cursor.start, 0, loader._world._steps
         self._closed = self._finished = self._measured = False
@@ -101,7 +101,9 @@ class Pass:
         self._stop_workers()
         cursor = self._cursor
         mine = self._number, self._restores, self._position
-        if self._delivered and mine == (cursor.epoch, cursor.restores, cursor.position):
-            cursor.peeked = self._delivered == 1 and self._steps == self._loader._world._steps
-            if cursor.spent:
-                cursor.finish(self._number)
+        if mine != (cursor.epoch, cursor.restores, cursor.position):
+            return
+        if self._delivered == 1 and self._steps == self._loader._world._steps:
+            cursor.before_peek = self._found
+        elif hasattr(self, "_epoch") and self._position >= self._epoch.end:
+            cursor.finish(self._number)

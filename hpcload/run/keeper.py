@@ -67,9 +67,10 @@ class Keeper:
             state.compare(self._objects, saved)
         # Models first: a DistributedOptimizer notes their buffers as it is restored.
         later = {name: not hasattr(each, "named_buffers") for name, each in self._objects.items()}
+        filled: dict[int, Any] = {}
         for name in sorted(later, key=later.__getitem__):
             with channel.together(resume.WHAT):
-                state.restore(self._objects[name], saved.pop(name), name)
+                state.restore(self._objects[name], saved.pop(name), name, filled)
         if channel.rank < manifest["ranks"]:
             state.restore_generators(decode_own(own["generators"]))
         best = manifest["best"]

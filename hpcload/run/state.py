@@ -100,8 +100,11 @@ def _by_key(container: Any) -> Any:
     return container if isinstance(container, Mapping) else dict(enumerate(container))
 
 
-def restore(ours: Any, saved: Any, path: str) -> None:
-    """Copy `saved`, which `compare` has passed, into `ours`."""
+def restore(ours: Any, saved: Any, path: str, filled: dict[int, Any]) -> None:
+    """Copy `saved`, which `compare` has passed, into `ours`.
+
+    `filled` has the plain containers restored so far, by id: two entries may begin as one object.
+    """
     if is_array(ours):
         assign(ours, saved)
     elif _has_state(ours) or is_generator(ours):
@@ -115,8 +118,13 @@ def restore(ours: Any, saved: Any, path: str) -> None:
     else:
         before, after = _by_key(ours), dict(_by_key(saved))
         for key, value in after.items():
-            if _in_place(held := before.get(key)) or _both_containers(held, value):
-                restore(held, value, f"{path}/{key}")
+            if id(held := before.get(key)) in filled:
+                alike = not _in_place([held, value]) and held == value
+                after[key] = held if alike else value
+            elif _in_place(held) or _both_containers(held, value):
+                if not _in_place(held):
+                    filled[id(held)] = held
+                restore(held, value, f"{path}/{key}", filled)
                 after[key] = held
         if isinstance(ours, list):
             ours[:] = after.values()

@@ -68,14 +68,13 @@ class Exchange:
             self.sums.begin(weight)
         self._collect()
 
-    def add_left(self, weight: float, scale: float = 1.0) -> bool:
-        """Add what other backward passes have left in the parameters, if they have left any."""
+    def add_left(self, weight: float | None, scale: float = 1.0) -> None:
+        """Add what other backward passes have left. With no `weight` it counts 1, if any is."""
         for stage in self._stages:
             stage.drop_old()
-        if found := any(stage.param.grad is not None for stage in self._stages):
-            self.sums.begin(weight)
+        if weight or any(stage.param.grad is not None for stage in self._stages):
+            self.sums.begin(weight or 1.0)
             self._collect(scale)
-        return found
 
     def reduce(self, skip: bool) -> bool:
         """Give the parameters the mean, if there is one. Collective."""

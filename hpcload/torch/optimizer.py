@@ -159,7 +159,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
         elif isinstance(loss, torch.Tensor):
             last = last and self._accumulated == self._accumulate - 1
             exchange.backward(loss, weight, last, retain_graph=retain_graph)
-        elif loss is not None or not exchange.add_left(weight):
+        elif loss is None:
+            exchange.add_left(weight)
+        else:
             raise ArgumentTypeError(f"loss must be a tensor, not {type(loss).__name__}.")
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -176,7 +178,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 "A GradScaler cannot see the gradients of opt.backward. Call "
                 "scaler.scale(loss).backward(), or use bfloat16, which needs no scaler."
             )
-        exchange.add_left(1.0, 1.0 if scale is None else 1 / float(scale))
+        exchange.add_left(None, 1.0 if scale is None else 1 / float(scale))
         self._accumulated += 1
         if self._accumulated == self._accumulate:
             self.flush()

@@ -19,8 +19,7 @@ class Staging:
         self.length = param.numel() * (1 + param.is_complex())
         by_stride = sorted(range(param.ndim), key=lambda axis: -param.stride()[axis])
         self.order = None if param.is_contiguous() else by_stride
-        self._direct = param.is_cpu and param.dtype == self._wide
-        self._form = param.dtype, param.is_cpu, param.stride()
+        self._param_dtype = param.dtype
         self._given: tuple[torch.Tensor, int] | None = None
 
     def attach(self, flat: NDArray[Any]) -> None:
@@ -29,6 +28,7 @@ class Staging:
         axes = self.order or range(self.param.ndim)
         view = view.view([self.param.shape[axis] for axis in axes])
         self._view = view.permute(np.argsort(self.order).tolist()) if self.order else view
+        self._strides = self.param.stride()
 
     def take(self) -> NDArray[Any] | None:
         """Remove the parameter's gradient, and return it as a contiguous array."""
@@ -44,12 +44,15 @@ class Staging:
     def give(self) -> None:
         """Make the reduced gradient the parameter's."""
         param = self.param
-        if (param.dtype, param.is_cpu, param.stride()) != self._form:
+        if param.dtype is not self._param_dtype:
             raise ArgumentError(
-                f"The dtype, device or memory format of {self.name!r} has changed. Convert the "
-                "model before making the DistributedOptimizer."
+                f"The dtype of {self.name!r} has changed. Convert the model before making the "
+                "DistributedOptimizer."
             )
-        param.grad = self._view if self._direct else self._view.to(param.device, param.dtype)
+        if param.is_cpu and param.dtype is self._wide and param.stride() == self._strides:
+            param.grad = self._view
+        else:  # fused optimizers take the layouts to be the same
+            param.grad = torch.empty_like(param).copy_(self._view)
 
     def remember(self) -> None:
         """Note the gradient as the step has left it."""

@@ -173,6 +173,14 @@ def test_packed_netcdf_is_unpacked(world, written):
         np.testing.assert_array_equal(store[:]["x"], ROWS / 4 + 270)
 
 
+def test_a_valid_limit_is_rounded_as_the_values(world, written):
+    values = np.full(5, np.pi, np.float32)
+    with Store.open(
+        world, {"x": written(lambda p: hdf5(p, values, {"valid_max": np.pi}))}
+    ) as store:
+        assert (store[:]["x"] == values).all()
+
+
 def test_a_chunk_is_decoded_once_a_rank(world, written, monkeypatch):
     monkeypatch.setattr("hpcload.data.form.PIECE_BYTES", 70)
     path, reads, read = written(WRITERS["hdf5, chunked"]), [], h5py.Dataset.read_direct

@@ -51,6 +51,8 @@ def test_a_list_of_unlike_things_is_a_record(world):
     assert [number.item(), text[0], pair[0].tolist()] == data[world.rank]
     with Store.from_dataset(world, data) as store:
         assert store[:][0].tolist() == list(range(world.size))
+    with Store.from_dataset(world, [[np.ones(3)] * k for k in (1, 2)]) as store:
+        assert [row.shape for row in store[:][0]] == [(1, 3), (2, 3)]
 
 
 @pytest.mark.parametrize(

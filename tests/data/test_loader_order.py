@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import json
 import threading
@@ -70,6 +71,26 @@ def test_a_checkpoint_counts_no_peek(world, numbers, folder, trains):
                 run.step()
             break
     assert hpcload.load_checkpoint(folder)["loader"]["position"] == 4 * trains
+
+
+@pytest.mark.parametrize("stop", range(1, 8))
+def test_zipped_loaders_with_a_peek_resume_at_any_step(world, numbers, folder, stop):
+    seen = []
+    for end in stop, None:
+        one, other = (Loader(world, numbers(12), global_batch_size=4) for _ in range(2))
+        state = {"one": one, "other": other}
+        with contextlib.suppress(KeyError), hpcload.Run(world, folder, state=state) as run:
+            for _ in one.epochs(3):
+                for a, b in zip(one, other):  # noqa: B905 - `strict` would ask both to the end
+                    assert (a["y"] == b["y"]).all()
+                    seen += itertools.chain(*world.comm.allgather(a["y"].tolist()))
+                    if run.global_step == 1:
+                        next(iter(one))
+                    run.step()
+                    if run.global_step == end:
+                        run.save()
+                        raise KeyError
+    assert seen == [k for epoch in range(3) for k in Permutation(12, 0, epoch)]
 
 
 def test_dropping_much_of_uneven_shards_is_warned_of(world, numbers, several, recwarn):

@@ -81,6 +81,15 @@ def test_nested_containers_keep_their_identity(world, folder, beside):
     assert (losses, early) == ([0, 1], {"bad": 11})
 
 
+def test_entries_that_begin_as_one_object_are_restored_apart(world, folder):
+    for first in True, False:
+        held = dict.fromkeys(("best", "last"), {"loss": 9})  # noqa: RUF024
+        with Run(world, folder, state={"held": held}):
+            if first:
+                held.update(best={"loss": 1}, last={"loss": 5})
+    assert held == {"best": {"loss": 1}, "last": {"loss": 5}}
+
+
 def test_a_save_waits_for_accumulated_gradients_of_any_rank(world, folder):
     grads = Gradients(world, like := {"w": np.zeros(1)})
     with Run(world, folder, state={}, save_every=2, keep=9) as run:

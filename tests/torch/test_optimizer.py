@@ -242,8 +242,6 @@ def test_two_optimizers_share_one_loss(world, pair, data):
     first, second = (
         DistributedOptimizer(world, ours[k], SGD(ours[k].parameters(), 0.1)) for k in (0, 2)
     )
-    with pytest.raises(TypeError, match="loss must be a tensor, not NoneType"):
-        second.backward(None, 1)
     first.backward(mse_loss(ours(x[rows]), y[rows]), len(rows))
     second.backward(None, len(rows))
     first.step()
@@ -275,14 +273,26 @@ def test_a_grad_scaler_after_a_weighted_backward_is_refused(world, pair, data):
     assert_same(world, ours, reference, 0)
 
 
-@pytest.mark.parametrize(
-    "change", [{"dtype": torch.double}, {"memory_format": torch.channels_last}]
-)
-def test_converting_the_model_after_wrapping_is_refused(world, change):
-    model = nn.Conv2d(3, 4, 3)
-    opt = DistributedOptimizer(world, model, SGD(model.parameters(), 0.1))
-    model.to(**change)
-    opt.backward(model.weight.sum())
+def test_a_second_optimizer_counts_the_ranks_that_did_not_use_it(world):
+    model = nn.ParameterList([torch.zeros(1)])
+    opt = DistributedOptimizer(world, model, SGD(model.parameters(), 1.0))
+    if world.rank == 0:
+        model[0].sum().backward()
+    opt.backward(None, 3)
+    opt.step()
+    assert model[0].item() == pytest.approx(-1 / world.size)
+
+
+def test_a_new_layout_after_wrapping_works_and_a_new_dtype_is_refused(world, pair):
+    ours, reference = pair(lambda: nn.Conv2d(3, 4, 3))
+    opt = DistributedOptimizer(world, ours, SGD(ours.parameters(), 0.1, fused=True))
+    ours.to(memory_format=torch.channels_last)
+    for model, each in (ours, opt), (reference, SGD(reference.parameters(), 0.1)):
+        model.weight.square().sum().backward()
+        each.step()
+    assert_same(world, ours, reference)
+    opt.zero_grad()
+    opt.backward(ours.double().weight.sum())
     with pytest.raises(ValueError, match="of 'weight' has changed"):
         opt.step()
 

@@ -52,6 +52,13 @@ class _Decoded:
             yield rows
 
 
+def _has_fields(sample: Any) -> bool:
+    """A list of like arrays, such as frames, is the rows of one field."""
+    if isinstance(sample, list) and all(hasattr(each, "dtype") for each in sample):
+        return is_record(sample) and len({(each.dtype, each.shape) for each in sample}) > 1
+    return is_record(sample)
+
+
 def from_dataset(channel: Channel, dataset: Any) -> Intake:
     """Decode this rank's block of a data set. Collective."""
     what = "Store.from_dataset"
@@ -66,7 +73,7 @@ def from_dataset(channel: Channel, dataset: Any) -> Intake:
             with blame(index):
                 sample = dataset[index]
                 if not isinstance(sample, Mapping):
-                    sample = dict(enumerate(sample)) if is_record(sample) else {0: sample}
+                    sample = dict(enumerate(sample)) if _has_fields(sample) else {0: sample}
                 mine = mine or {name: _Decoded() for name in sample}
                 if sample.keys() != mine.keys():
                     raise DataError(f"it has the fields {list(sample)}, not {list(mine)}.")

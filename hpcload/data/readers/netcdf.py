@@ -63,6 +63,9 @@ class Conventions:
 
     def _bounds(self, attrs: Any, name: str, stored: np.dtype[Any]) -> list[Any]:
         values = _numbers(attrs, name)
+        if stored.kind == "f" and not self.packing:  # round a limit as the values were
+            with np.errstate(over="ignore"):
+                values = values.astype(stored)
         if values.dtype == stored:
             return list(values.view(self._packed))
         # Some writers give a packed variable's range in unpacked units, which NetCDF ignores.
