@@ -29,6 +29,7 @@ def test_stock_ddp_with_exact_weighting(world, pair, data):
         plain.zero_grad()
         mse_loss(reference(data[0][rows]), data[1][rows]).backward()
         plain.step()
+    del ddp, opt  # PyTorch can deadlock if DDP outlives its group
     dist.destroy_process_group()
     torch.testing.assert_close(ours.state_dict(), reference.state_dict(), atol=1e-5, rtol=0)
 
