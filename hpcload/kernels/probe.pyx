@@ -5,7 +5,8 @@ from libc.stdint cimport int64_t, uintptr_t
 from hpcload.kernels.native cimport hl_now, hl_publish, hl_reached, hl_sleep
 
 cdef enum:
-    BUSY_NS = 3000  # a probe that takes longer has moved somebody's data
+    BUSY = 3  # a probe that takes so many times as long as an idle one has moved somebody's data
+    MIN_IDLE_NS = 1000
     MIN_SLEEP_NS = 20000
     MAX_SLEEP_NS = 4000000
 
@@ -20,14 +21,16 @@ cdef class Probe:
     cdef uintptr_t comm
     cdef int source, tag
     cdef int64_t stopped
+    cdef int64_t idle_ns  # learnt, since it varies tenfold with the processor and the library
 
     def __init__(self, uintptr_t iprobe, uintptr_t comm, int source, int tag):
         self.iprobe, self.comm, self.source, self.tag = <Iprobe>iprobe, comm, source, tag
+        self.idle_ns = MIN_IDLE_NS
 
     def wait(self, double seconds):
         """Return true once a message is there, or false after `seconds` or `stop`."""
         cdef int64_t status[16]
-        cdef int64_t before, now = hl_now(), active = now
+        cdef int64_t before, busy_ns, now = hl_now(), active = now
         cdef double deadline = now + seconds * 1e9
         cdef int found = 0, streak = 0
         with nogil:
@@ -39,11 +42,13 @@ cdef class Probe:
                     break
                 # The first probe after a sleep is slow from cold caches alone, so look twice.
                 streak += 1
-                if now - before > BUSY_NS:
+                busy_ns = BUSY * max(self.idle_ns, <int64_t>MIN_IDLE_NS)
+                if now - before > busy_ns:
                     active = now if streak > 1 else active
                     if streak < 64:
                         continue
                 streak = 0
+                self.idle_ns += (min(now - before, busy_ns) - self.idle_ns) // 8
                 hl_sleep(min(MIN_SLEEP_NS + (now - active) // 8, <int64_t>MAX_SLEEP_NS))
         return found != 0
 
