@@ -1,14 +1,24 @@
-/* Stores that go past the caches, which saves reading the lines that they overwrite. */
+/* Stores that wait less for the lines that they overwrite. */
 #ifndef HL_STREAMING_H
 #define HL_STREAMING_H
 
 #include <stddef.h>
 #include <string.h>
 
+/* Fetch a line for writing. A line that is first read from another core's cache takes a second trip
+ * to own. The builtin would fetch it for reading, since no x86-64 level names this instruction. */
+static inline void hl_prefetch_own(const void *address) {
+#ifdef __x86_64__
+    __asm__ volatile("prefetchw %a0" : : "p"(address));
+#else
+    __builtin_prefetch(address, 1);
+#endif
+}
+
 #ifdef __SSE2__
 #include <emmintrin.h>
 
-/* `target` and `nbytes` are multiples of 16. */
+/* Store past the caches. `target` and `nbytes` are multiples of 16. */
 static inline void hl_stream(void *target, const void *source, size_t nbytes) {
     for (size_t i = 0; i < nbytes / 16; i++)
         _mm_stream_si128((__m128i *)target + i, _mm_loadu_si128((const __m128i *)source + i));

@@ -7,7 +7,7 @@ from libc.stdint cimport (
 )
 from libc.string cimport memcpy
 
-from hpcload.kernels.native cimport cloned, prefetch
+from hpcload.kernels.native cimport cloned, hl_prefetch_own
 
 cnp.import_array()
 
@@ -29,7 +29,7 @@ ctypedef fused number:
 cdef enum:
     LANES = 64  # few enough to stay in registers between the loads and the stores
     LINE = 64
-    AHEAD = 4096  # bytes: a line in another core's cache is slow to come
+    AHEAD = 2048  # bytes: a line in another core's cache is slow to come
 
 
 cdef inline void _fold_lanes(
@@ -64,6 +64,8 @@ cdef inline void _fold_lanes(
                 held[i] *= x
     for k in range(ntargets):
         other = targets[k] + at
+        for i in range(<int>(LANES * sizeof(number) // LINE)):
+            hl_prefetch_own(<char *>other + AHEAD + i * LINE)
         for i in range(count):
             other[i] = held[i]
 
@@ -76,8 +78,8 @@ cdef inline int64_t _sum_pair(
     cdef int64_t at = 0
     cdef int i, lanes = LINE // sizeof(number)
     while at + lanes <= count:
-        prefetch(<char *>(one + at) + AHEAD)
-        prefetch(<char *>(other + at) + AHEAD)
+        hl_prefetch_own(<char *>(one + at) + AHEAD)
+        hl_prefetch_own(<char *>(other + at) + AHEAD)
         for i in range(lanes):
             held[i] = (one[at + i] + other[at + i]) * factor
         for i in range(lanes):
