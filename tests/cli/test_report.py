@@ -27,7 +27,8 @@ def test_a_slow_rank_is_named(start, command, tmp_path):
 
 def test_a_slow_transform_blames_data_loading(start, command):
     start(PROGRAM.format(transform=0.02, compute=0.005)).wait().ok()
-    assert command("report", "run").stdout.startswith("Data loading is the bottleneck")
+    verdicts = command("report", "run").stdout  # noise may make one rank's loading the slowest
+    assert "Data loading is the bottleneck" in verdicts and "computing" not in verdicts
 
 
 def test_a_crashed_run_of_1000_ranks_with_markup_in_its_names(command, tmp_path):
