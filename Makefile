@@ -1,6 +1,8 @@
 # Every target sets up what it needs, in .venv and .venv-openmpi.
 PYTHON ?= python3
-PIP := -m pip install --quiet --disable-pip-version-check
+# Bytecode is made on first use: compiling all of PyTorch would take longer than installing it.
+PIP := -m pip install --quiet --disable-pip-version-check --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 BUILD := pyproject.toml setup.py $(wildcard csrc/* hpcload/kernels/*.pyx hpcload/kernels/*.pxd)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export DATA HOROVOD KILLS

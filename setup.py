@@ -7,6 +7,7 @@ import numpy
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
+JOBS = min(os.cpu_count() or 1, 8)
 C_SOURCES = {"pool": ["csrc/deque.c"]}
 # A fused multiply-add rounds once, so allowing it would tie results to the processor.
 FLAGS = ["-std=gnu11", "-O3", "-g0", "-ffp-contract=off", "-fno-trapping-math"]
@@ -24,16 +25,18 @@ extensions = [
     for source in sorted(Path("hpcload/kernels").glob("*.pyx"))
 ]
 
-setup(
-    ext_modules=cythonize(
-        extensions,
-        build_dir="build",
-        compiler_directives={
-            "language_level": 3,
-            "boundscheck": False,
-            "wraparound": False,
-            "cdivision": True,
-        },
-    ),
-    options={"build_ext": {"parallel": min(os.cpu_count() or 1, 8)}},
-)
+if __name__ == "__main__":  # Cython's worker processes may import this file
+    setup(
+        ext_modules=cythonize(
+            extensions,
+            build_dir="build",
+            nthreads=JOBS,
+            compiler_directives={
+                "language_level": 3,
+                "boundscheck": False,
+                "wraparound": False,
+                "cdivision": True,
+            },
+        ),
+        options={"build_ext": {"parallel": JOBS}},
+    )

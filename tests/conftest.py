@@ -14,6 +14,8 @@ import hpcload
 from hpcload.comm.abort import abort
 from tests.cluster import launch
 
+pytest_plugins = ["tests.launch.builds"]
+
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60)
 hypothesis.settings.load_profile("quick")
 

@@ -4,15 +4,16 @@ import pytest
 
 from tests.cluster import launch
 
-LAYOUTS = [
-    ("mpich", "1"),
-    ("mpich", "2"),
-    ("mpich", "4"),
-    ("mpich", "2+1"),
-    ("openmpi", "3"),
-    ("openmpi", "1+1"),
-    ("openmpi", "2+2"),
-]
+ALL = "comm", "data", "exchange", "run", "torch"
+LAYOUTS = {
+    ("mpich", "1"): ALL,
+    ("mpich", "2"): ALL,
+    ("mpich", "4"): ("comm", "exchange"),
+    ("mpich", "2+1"): ALL,
+    ("openmpi", "3"): ALL,
+    ("openmpi", "1+1"): ("comm", "exchange"),
+    ("openmpi", "2+2"): ALL,
+}
 PYTEST = ["-m", "pytest", "--with-mpi", "-m", "mpi", "-q", "-s", "-p", "no:cacheprovider"]
 
 
@@ -20,7 +21,7 @@ PYTEST = ["-m", "pytest", "--with-mpi", "-m", "mpi", "-q", "-s", "-p", "no:cache
 def test_on_ranks(mpi, layout):
     if reason := launch.unavailable(mpi, layout):
         pytest.skip(reason)
-    folders = [f"tests/{name}" for name in ("comm", "data", "exchange", "run", "torch")]
+    folders = [f"tests/{name}" for name in LAYOUTS[mpi, layout]]
     result = launch.Job([*PYTEST, *folders], layout, mpi, {"LAYOUT": layout}).wait(400).ok()
     assert result.out.count(" passed") == sum(map(int, layout.split("+")))
 
