@@ -1,5 +1,6 @@
 """Send buckets of gradients between nodes while the rest are still being computed."""
 
+import contextlib
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -15,11 +16,23 @@ from hpcload.exchange.sums import Options
 from hpcload.exchange.weighted import Piece, WeightedSums
 
 _BUCKET_BYTES = 1 << 21
+_CARRIERS = 2  # so that the link stays busy while one of them sums a bucket
 
 
 def worth_overlapping(nbytes: int) -> bool:
     """A single bucket is complete only when backward ends, so a thread would just delay it."""
     return nbytes > _BUCKET_BYTES
+
+
+class _Carrier(Background):
+    """A thread that exchanges buckets, one at a time."""
+
+    shares: NDArray[np.float64]
+
+    def __init__(self, world: World, what: str) -> None:
+        super().__init__(world, "gradients")
+        self.heads = allocate_rows(world._channel, 16, what).view(np.float64)
+        self.hierarchy = Hierarchy(self.channel)
 
 
 class OverlappedSums(WeightedSums):
@@ -34,14 +47,11 @@ class OverlappedSums(WeightedSums):
     ) -> None:
         self._sent = 0
         super().__init__(world, what, forms, options)
-        self._background = Background(world, "gradients")
-        side = self._background.channel
-        self._early_heads = allocate_rows(self._channel, 16, what).view(np.float64)
-        hierarchy = Hierarchy(side)
+        self._carriers = [_Carrier(world, what) for _ in range(_CARRIERS)]
         self._early_pieces: list[list[Piece]] = []
         for b, pieces in enumerate(self._pieces):
             pieces[:] = [piece._replace(mean=np.empty_like(piece.mean)) for piece in pieces]
-            rings = [piece.ring for piece in self._share(b, hierarchy)]
+            rings = [piece.ring for piece in self._share(b, self._carriers[b % _CARRIERS].hierarchy)]
             self._early_pieces.append(
                 [piece._replace(ring=ring) for piece, ring in zip(pieces, rings, strict=True)]
             )
@@ -74,7 +84,8 @@ class OverlappedSums(WeightedSums):
         if not self.early:
             self.early, self._sent = True, 0
             self._missing = [set(bucket) for bucket in self._members]
-            self._background.submit(functools.partial(self._weigh, self.weight, self._unit))
+            for carrier in self._carriers:
+                carrier.submit(functools.partial(self._weigh, carrier, self.weight, self._unit))
 
     def put(self, k: int, values: NDArray[Any], scale: float = 1.0) -> None:
         super().put(k, values, scale)
@@ -85,26 +96,29 @@ class OverlappedSums(WeightedSums):
                 self._send()
 
     def _send(self) -> None:
-        self._background.submit(functools.partial(self._carry, self._sent))
+        carrier = self._carriers[self._sent % _CARRIERS]
+        carrier.submit(functools.partial(self._carry, carrier, self._sent))
         self._sent += 1
 
-    def _weigh(self, weight: float, unit: float) -> None:
-        side, heads = self._background.channel, self._early_heads
+    def _weigh(self, carrier: _Carrier, weight: float, unit: float) -> None:
+        side, heads = carrier.channel, carrier.heads
         heads[self._local, :2] = weight, unit
         side.meet(self.call)
         with side:
-            self._early_shares = self._shares(side, heads[:, 0], heads[:, 1])
+            carrier.shares = self._shares(side, heads[:, 0], heads[:, 1])
 
-    def _carry(self, bucket: int) -> None:
-        with (side := self._background.channel):
+    def _carry(self, carrier: _Carrier, bucket: int) -> None:
+        with (side := carrier.channel):
             side.board.sync()
-            self._blend(self._early_pieces[bucket], self._early_shares)
+            self._blend(self._early_pieces[bucket], carrier.shares)
 
     def _complete(self) -> None:
         self.start()
         while self._sent < len(self._members):
             self._send()
-        self._background.join()
+        with contextlib.ExitStack() as joins:  # all of them, though one may raise
+            for carrier in self._carriers:
+                joins.callback(carrier.join)
 
     def _abandon(self, early: bool) -> None:
         if early:
@@ -122,4 +136,5 @@ class OverlappedSums(WeightedSums):
         if self.close in self._world._closers:
             self._world._closers.remove(self.close)
         self._abandon(bool(self._channel.agree(self.call.what, self.early)[1]))
-        self._background.close()
+        for carrier in self._carriers:
+            carrier.close()
