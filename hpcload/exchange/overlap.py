@@ -51,7 +51,9 @@ class OverlappedSums(WeightedSums):
         self._early_pieces: list[list[Piece]] = []
         for b, pieces in enumerate(self._pieces):
             pieces[:] = [piece._replace(mean=np.empty_like(piece.mean)) for piece in pieces]
-            rings = [piece.ring for piece in self._share(b, self._carriers[b % _CARRIERS].hierarchy)]
+            rings = [
+                piece.ring for piece in self._share(b, self._carriers[b % _CARRIERS].hierarchy)
+            ]
             self._early_pieces.append(
                 [piece._replace(ring=ring) for piece, ring in zip(pieces, rings, strict=True)]
             )

@@ -13,11 +13,12 @@ from tests.cluster.launch import ROOT
 PIP = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target"]
 # One instruction set builds fastest, and is what a processor without AVX runs.
 PLAIN = {**os.environ, "CFLAGS": "-DHL_NO_CLONES"}
+UNOPTIMISED = {**PLAIN, "CC": """sh -c 'exec cc "$@" -O0' cc"""}  # the last -O counts
 
 
-def call(*line, cwd):
+def call(*line, cwd, env=PLAIN):
     line = "chrt", "--idle", "0", *line
-    done = subprocess.run(line, cwd=cwd, env=PLAIN, capture_output=True, text=True, timeout=1800)
+    done = subprocess.run(line, cwd=cwd, env=env, capture_output=True, text=True, timeout=1800)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     return done.stdout
 
@@ -40,7 +41,7 @@ def from_wheel(source, folder):
 
 
 def from_git(source, folder):
-    call(*PIP, "site", f"git+{source.as_uri()}", cwd=folder)
+    call(*PIP, "site", f"git+{source.as_uri()}", cwd=folder, env=UNOPTIMISED)
     return folder / "site"
 
 

@@ -5,14 +5,15 @@ import pytest
 from tests.cluster import launch
 
 ALL = "comm", "data", "exchange", "run", "torch"
+SUMS = "comm", "exchange"  # quick, and where a layout matters most
 LAYOUTS = {
     ("mpich", "1"): ALL,
     ("mpich", "2"): ALL,
-    ("mpich", "4"): ("comm", "exchange"),
     ("mpich", "2+1"): ALL,
-    ("openmpi", "3"): ALL,
-    ("openmpi", "1+1"): ("comm", "exchange"),
     ("openmpi", "2+2"): ALL,
+    ("openmpi", "3"): SUMS,
+    ("openmpi", "4"): SUMS,
+    ("openmpi", "1+1"): SUMS,
 }
 PYTEST = ["-m", "pytest", "--with-mpi", "-m", "mpi", "-q", "-s", "-p", "no:cacheprovider"]
 
