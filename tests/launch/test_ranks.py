@@ -7,7 +7,7 @@ from tests.cluster import launch
 ALL = "comm", "data", "exchange", "run", "torch"
 SUMS = "comm", "exchange"  # quick, and where a layout matters most
 LAYOUTS = {
-    ("mpich", "1"): ALL,
+    ("mpich", "1"): ("comm", "data", "exchange"),  # runs and PyTorch have a one-rank reference
     ("mpich", "2"): ALL,
     ("mpich", "2+1"): ALL,
     ("openmpi", "2+2"): ALL,
