@@ -20,8 +20,12 @@ static inline void hl_prefetch_own(const void *address) {
 
 /* Store past the caches. `target` and `nbytes` are multiples of 16. */
 static inline void hl_stream(void *target, const void *source, size_t nbytes) {
-    for (size_t i = 0; i < nbytes / 16; i++)
-        _mm_stream_si128((__m128i *)target + i, _mm_loadu_si128((const __m128i *)source + i));
+    for (size_t i = 0; i < nbytes / 16; i++) {
+        __m128i *place = (__m128i *)target + i;
+        _mm_stream_si128(place, _mm_loadu_si128((const __m128i *)source + i));
+        /* Keep the compiler from interleaving two lines, which would go out half filled. */
+        __asm__ volatile("" : : "m"(*place));
+    }
 }
 
 /* A release does not order these stores, so end each run of them with this. */

@@ -6,25 +6,18 @@ so every instruction set gives the same bits.
 
 cimport numpy as cnp
 from cython cimport floating
-from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
+from libc.float cimport FLT_MIN
+from libc.stdint cimport int64_t, uintptr_t
 
 from hpcload.kernels.combine cimport Rows
-from hpcload.kernels.native cimport cloned, hl_stream, hl_stream_end, prefetch
+from hpcload.kernels.native cimport cloned, hl_prefetch_own, hl_stream, hl_stream_end, prefetch
 
 cnp.import_array()
 
 cdef enum:
     LANES = 32
     LINE = 64
-    AHEAD = 4096  # bytes: the processor's own prefetcher stops at the end of a page
-
-ctypedef union Single:
-    float value
-    uint32_t bits
-
-ctypedef union Double:
-    double value
-    uint64_t bits
+    AHEAD = 2048  # bytes: the processor's own prefetcher stops at the end of a page
 
 
 cdef inline void _look_ahead(const floating *values) noexcept nogil:
@@ -33,58 +26,57 @@ cdef inline void _look_ahead(const floating *values) noexcept nogil:
         prefetch(<const char *>values + AHEAD + line * LINE)
 
 
-cdef inline uint64_t _flaw(floating x) noexcept nogil:
-    # x - x is +0 for a finite x and NaN otherwise, so an OR of these bits tells.
-    cdef Single single
-    cdef Double wide
-    if floating is float:
-        single.value = x - x
-        return single.bits
-    else:
-        wide.value = x - x
-        return wide.bits
+cdef inline void _claim_ahead(const floating *values) noexcept nogil:
+    cdef int line
+    for line in range(<int>(LANES * sizeof(floating) // LINE)):
+        hl_prefetch_own(<const char *>values + AHEAD + line * LINE)
 
 
-cdef inline bint _add(
-    floating *total, const floating *values, int64_t count, floating keep, floating weight
+cdef inline void _add_lanes(
+    floating *total, const floating *values, floating keep, floating weight, floating *flaws,
+    int count, bint uncached
 ) noexcept nogil:
-    cdef uint32_t flaws = 0
-    cdef floating x
-    cdef int64_t i
+    cdef floating held[LANES]
+    cdef int i
     for i in range(count):
-        x = values[i] * weight
-        if keep != 0:
-            x += total[i] * keep
-        total[i] = x
-        flaws |= <uint32_t>(_flaw(x) >> (8 * sizeof(floating) - 32))
-    return flaws == 0
+        held[i] = values[i] * weight
+    if keep != 0:
+        for i in range(count):
+            held[i] += total[i] * keep
+    for i in range(count):
+        flaws[i] += held[i] - held[i]  # 0 for a finite number, and NaN otherwise
+    if uncached:
+        hl_stream(total, held, sizeof(held))
+    else:
+        for i in range(count):
+            total[i] = held[i]
 
 
 cdef cloned _accumulate(
     floating *total, const floating *values, int64_t count, floating keep, floating weight,
     bint uncached, bint *finite
 ) noexcept nogil:
-    cdef floating held[LANES]
     cdef floating flaws[LANES]
     cdef int i
-    cdef int64_t at = 0
-    finite[0] = True
+    cdef int64_t at = min(count, <int64_t>(-<uintptr_t>total % LINE // sizeof(floating)))
+    for i in range(LANES):
+        flaws[i] = 0
+    _add_lanes(total, values, keep, weight, flaws, at % LANES, False)
     if uncached and keep == 0:
-        at = min(count, <int64_t>(-<uintptr_t>total % LINE // sizeof(floating)))
-        finite[0] = _add(total, values, at, 0, weight)
-        for i in range(LANES):
-            flaws[i] = 0
         while at + LANES <= count:
             _look_ahead(values + at)
-            for i in range(LANES):
-                held[i] = values[at + i] * weight
-                flaws[i] += held[i] - held[i]
-            hl_stream(total + at, held, sizeof(held))
+            _add_lanes(total + at, values + at, 0, weight, flaws, LANES, True)
             at += LANES
         hl_stream_end()
-        for i in range(LANES):
-            finite[0] &= flaws[i] == 0
-    finite[0] &= _add(total + at, values + at, count - at, keep, weight)
+    while at + LANES <= count:
+        _look_ahead(values + at)
+        _claim_ahead(total + at)
+        _add_lanes(total + at, values + at, keep, weight, flaws, LANES, False)
+        at += LANES
+    _add_lanes(total + at, values + at, keep, weight, flaws, (count - at) % LANES, False)
+    finite[0] = True
+    for i in range(LANES):
+        finite[0] &= flaws[i] == 0
 
 
 def accumulate(
@@ -109,6 +101,16 @@ def accumulate(
     return finite
 
 
+cdef inline void _scale(floating *values, double factor, int count) noexcept nogil:
+    cdef int i
+    if floating is float and factor >= FLT_MIN:  # half the work, where a float can hold it
+        for i in range(count):
+            values[i] *= <float>factor
+    else:
+        for i in range(count):
+            values[i] = <floating>(values[i] * factor)
+
+
 ctypedef struct Blend:
     const double *shares
     int nrows
@@ -128,14 +130,18 @@ cdef inline void _blend_lanes(
     for k in range(how.nrows):
         if how.shares[k] != 0:  # a rank that added nothing has stale numbers in its buffer
             row = rows[k] + at
-            _look_ahead(row)
+            if how.ntargets == how.nrows:  # the rows themselves, as a rule
+                _claim_ahead(row)
+            else:
+                _look_ahead(row)
             for i in range(count):
                 held[i] += how.shares[k] * row[i]
     for i in range(count):
         squares[i] += held[i] * held[i]
     if how.ntargets:
         for i in range(count):
-            result[i] = <floating>(<floating>held[i] * how.factor)  # rounded as `spread` would
+            result[i] = <floating>held[i]
+        _scale(result, how.factor, count)
     for k in range(how.ntargets):
         row = targets[k] + at
         for i in range(count):
@@ -193,9 +199,11 @@ cdef inline void _spread_lanes(
     cdef floating *row
     cdef int i, k
     for i in range(count):
-        held[i] = <floating>(values[at + i] * factor)
+        held[i] = values[at + i]
+    _scale(held, factor, count)
     for k in range(nrows):
         row = rows[k] + at
+        _claim_ahead(row)
         for i in range(count):
             row[i] = held[i]
 
