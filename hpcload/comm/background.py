@@ -16,25 +16,28 @@ class Background:
 
     def __init__(self, world: World, name: str) -> None:
         self._world, self.channel = world, world._side_channel()
-        self._tasks: queue.Queue[Callable[[], None] | None] = queue.Queue()
+        self._tasks: queue.Queue[tuple[Callable[[], None], threading.Event] | None] = queue.Queue()
         self.error: Exception | None = None
         self._thread = threading.Thread(target=self._run, name=f"hpcload-{name}", daemon=True)
         self._thread.start()
         world._closers.append(self.close)
 
     def _run(self) -> None:
-        while task := self._tasks.get():
+        while queued := self._tasks.get():
+            task, over = queued
             try:
                 if self.error is None:
                     task()
             except Exception as error:
                 self.error = error
-            del task  # it may hold a whole checkpoint
+            del task, queued  # it may hold a whole checkpoint
+            over.set()
             self._tasks.task_done()
 
-    def submit(self, task: Callable[[], None]) -> None:
-        """Queue a task. After one has failed, the rest are dropped until `join`."""
-        self._tasks.put(task)
+    def submit(self, task: Callable[[], None]) -> threading.Event:
+        """Queue a task, and return the event of its end. After a failure all drop until `join`."""
+        self._tasks.put((task, over := threading.Event()))
+        return over
 
     def join(self) -> None:
         """Wait for the tasks so far, and raise the first error among them."""

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import itertools
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcload.comm.background import Background
+from hpcload.comm.call import Call
 from hpcload.comm.hierarchy import Hierarchy
-from hpcload.comm.shared import allocate_rows
 from hpcload.comm.world import World
 from hpcload.exchange.sums import Options
-from hpcload.exchange.weighted import Piece, WeightedSums
+from hpcload.exchange.weighted import Piece, Scales, WeightedSums
+from hpcload.kernels.accumulate import spread
 
 _BUCKET_BYTES = 1 << 21
 _CARRIERS = 2  # so that the link stays busy while one of them sums a bucket
@@ -31,8 +34,14 @@ class _Carrier(Background):
 
     def __init__(self, world: World, what: str) -> None:
         super().__init__(world, "gradients")
-        self.heads = allocate_rows(world._channel, 16, what).view(np.float64)
-        self.hierarchy = Hierarchy(self.channel)
+        self._scales, self.hierarchy = Scales(self.channel, what), Hierarchy(self.channel)
+
+    def weigh(self, call: Call, weight: float, unit: float) -> None:
+        """Begin a step. Each carrier meets by itself, to learn of a rank that will not come."""
+        self._scales.post(weight, unit)
+        self.channel.meet(call)
+        with self.channel:
+            self.shares = self._scales.shares()
 
 
 class OverlappedSums(WeightedSums):
@@ -45,18 +54,14 @@ class OverlappedSums(WeightedSums):
     def __init__(
         self, world: World, what: str, forms: Mapping[Any, tuple[int, Any]], options: Options
     ) -> None:
-        self._sent = 0
+        self._sent: list[threading.Event] = []
         super().__init__(world, what, forms, options)
         self._carriers = [_Carrier(world, what) for _ in range(_CARRIERS)]
-        self._early_pieces: list[list[Piece]] = []
-        for b, pieces in enumerate(self._pieces):
+        self._routes: list[tuple[_Carrier, list[Piece]]] = []
+        for (b, pieces), carrier in zip(enumerate(self._pieces), itertools.cycle(self._carriers)):
             pieces[:] = [piece._replace(mean=np.empty_like(piece.mean)) for piece in pieces]
-            rings = [
-                piece.ring for piece in self._share(b, self._carriers[b % _CARRIERS].hierarchy)
-            ]
-            self._early_pieces.append(
-                [piece._replace(ring=ring) for piece, ring in zip(pieces, rings, strict=True)]
-            )
+            beside = zip(pieces, self._share(b, carrier.hierarchy), strict=True)
+            self._routes.append((carrier, [one._replace(ring=other.ring) for one, other in beside]))
         world._closers.append(self.close)
 
     def _cut(self) -> list[NDArray[Any]]:
@@ -84,40 +89,39 @@ class OverlappedSums(WeightedSums):
     def start(self) -> None:
         """Take the add that has just begun for the last, and start the exchange."""
         if not self.early:
-            self.early, self._sent = True, 0
+            self.early, self._sent = True, []
             self._missing = [set(bucket) for bucket in self._members]
             for carrier in self._carriers:
-                carrier.submit(functools.partial(self._weigh, carrier, self.weight, self._unit))
+                carrier.submit(functools.partial(carrier.weigh, self.call, self.weight, self._unit))
 
     def put(self, k: int, values: NDArray[Any], scale: float = 1.0) -> None:
         super().put(k, values, scale)
         if self.early:
-            self.spoilt |= self._bucket_of[k] < self._sent
+            self.spoilt |= self._bucket_of[k] < len(self._sent)
             self._missing[self._bucket_of[k]].discard(k)
-            while self._sent < len(self._members) and not self._missing[self._sent]:
+            while len(self._sent) < len(self._members) and not self._missing[len(self._sent)]:
                 self._send()
 
     def _send(self) -> None:
-        carrier = self._carriers[self._sent % _CARRIERS]
-        carrier.submit(functools.partial(self._carry, carrier, self._sent))
-        self._sent += 1
+        carrier, pieces = self._routes[len(self._sent)]
+        self._sent.append(carrier.submit(functools.partial(self._carry, carrier, pieces)))
 
-    def _weigh(self, carrier: _Carrier, weight: float, unit: float) -> None:
-        side, heads = carrier.channel, carrier.heads
-        heads[self._local, :2] = weight, unit
-        side.meet(self.call)
-        with side:
-            carrier.shares = self._shares(side, heads[:, 0], heads[:, 1])
-
-    def _carry(self, carrier: _Carrier, bucket: int) -> None:
+    def _carry(self, carrier: _Carrier, pieces: list[Piece]) -> None:
         with (side := carrier.channel):
             side.board.sync()
-            self._blend(self._early_pieces[bucket], carrier.shares)
+            self._blend(pieces, carrier.shares)
 
-    def _complete(self) -> None:
+    def _complete(self, *, hand_out: bool = False) -> None:
         self.start()
-        while self._sent < len(self._members):
+        while len(self._sent) < len(self._members):
             self._send()
+        if hand_out:  # while the later buckets are still on the link
+            for arrived, (carrier, pieces) in zip(self._sent, self._routes, strict=True):
+                arrived.wait()
+                if carrier.error:
+                    break
+                for piece in pieces:
+                    spread(piece.mean, 1, piece.rows)
         with contextlib.ExitStack() as joins:  # all of them, though one may raise
             for carrier in self._carriers:
                 joins.callback(carrier.join)
@@ -129,9 +133,12 @@ class OverlappedSums(WeightedSums):
                 self._channel.board.sync()
 
     def _exchange(self, early: bool, spoilt: bool) -> float:
+        if early and not spoilt:
+            self._complete(hand_out=True)
+            return self._finish(handed_out=True)
         if early:
             self._complete()
-        return self._finish() if early and not spoilt else super()._exchange(early, spoilt)
+        return super()._exchange(early, spoilt)
 
     def close(self) -> None:
         """Finish an exchange that only some ranks began, and stop the thread. Collective."""

@@ -34,6 +34,29 @@ def norm_of(values: NDArray[Any], squares: float | None = None) -> float:
     return math.sqrt(blend(values[None], _ONE * scale, None)) / scale
 
 
+class Scales:
+    """Tells what each buffer of a node counts for in the mean. Collective to make."""
+
+    def __init__(self, channel: Channel, what: str) -> None:
+        self._channel, heads = channel, allocate_rows(channel, 16, what).view(np.float64)
+        self._head = heads[channel.topology.local_rank]
+        self._weights, self._units = heads[:, 0], heads[:, 1]
+
+    def post(self, weight: float, unit: float) -> None:
+        """Show this rank's total weight, and the unit of its buffer. A meeting must follow."""
+        self._head[0], self._head[1] = weight, unit
+
+    def shares(self) -> _Floats:
+        """Return a factor for each rank of the node. Collective."""
+        channel, units = self._channel, self._units
+        if channel.on_board:
+            return units / math.fsum(self._weights.tolist())
+        channel.board.sync()
+        total = self._head[:1].copy()
+        until(channel.comm.Iallreduce(MPI.IN_PLACE, total).Test, channel.background)
+        return units / float(total[0]) if total[0] else np.zeros(len(units))
+
+
 class Piece(NamedTuple):
     """This rank's part of a bucket."""
 
@@ -63,8 +86,7 @@ class WeightedSums(Sums):
         self.results = [self._rows[s.dtype][self._local, s.start : s.stop] for s in self.slots]
         self._uncached = sum(rows.nbytes for rows in self._rows.values()) > _CACHED
         self._buckets = self._cut()
-        heads = allocate_rows(channel, 16, what).view(np.float64)
-        self._head, self._weights, self._units = heads[self._local], heads[:, 0], heads[:, 1]
+        self._scales = Scales(channel, what)
         count = len(self._buckets) * topology.lanes
         self._norms = allocate_rows(channel, 8 * count, what).view(np.float64)[0, :count]
         self._pieces = [self._share(b, world._reducer.hierarchy) for b in range(len(self._buckets))]
@@ -110,16 +132,7 @@ class WeightedSums(Sums):
         if self._held_in.count(self._unit) < len(self.slots):
             for k in range(len(self.slots)):
                 self._settle(k)
-        self._head[0], self._head[1] = self.weight, self._unit
-
-    def _shares(self, channel: Channel, weights: _Floats, units: _Floats) -> _Floats:
-        """Return what each buffer of the node counts for in the mean. Follows a meeting."""
-        if channel.on_board:
-            return units / math.fsum(weights.tolist())
-        channel.board.sync()
-        total = weights[self._local : self._local + 1].copy()
-        until(channel.comm.Iallreduce(MPI.IN_PLACE, total).Test, channel.background)
-        return units / float(total[0]) if total[0] else np.zeros(len(units))
+        self._scales.post(self.weight, self._unit)
 
     def _blend(self, pieces: list[Piece], shares: NDArray[Any]) -> None:
         for rows, mean, ring, place in pieces:
@@ -133,20 +146,22 @@ class WeightedSums(Sums):
         between_nodes = not self._channel.on_board
         return bool(self.options.compression) and values.itemsize == 4 and between_nodes
 
-    def _finish(self) -> float:
+    def _finish(self, *, handed_out: bool = False) -> float:
+        """Give all ranks the clipped mean. `handed_out` says that they have it, unclipped."""
         # Every node holds the whole mean by now, so the norm needs no traffic.
         board = self._channel.board
         board.sync()
         norm = math.hypot(*self._norms.tolist())
         factor = self.options.clip(norm)
-        for pieces in self._pieces:
-            for piece in pieces:
-                spread(piece.mean, factor, piece.rows)
-        board.sync()
+        if factor != 1 or not handed_out:
+            for pieces in self._pieces:
+                for piece in pieces:
+                    spread(piece.mean, factor, piece.rows)
+            board.sync()
         return norm
 
     def _exchange(self, early: bool, spoilt: bool) -> float:
-        shares = self._shares(self._channel, self._weights, self._units)
+        shares = self._scales.shares()
         if self.options.algorithm in ("mpi", "ring"):
             return self._exchange_whole(shares[self._local : self._local + 1])
         if self._channel.on_board and list(self.lengths) == [np.float32]:  # no square overflows
