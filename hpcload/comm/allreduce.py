@@ -17,7 +17,6 @@ from hpcload.comm.hierarchy import Hierarchy
 from hpcload.comm.mpi import MAX_COUNT, MPI
 from hpcload.comm.shared import allocate_rows
 from hpcload.errors import ArgumentError, ArgumentTypeError, choice
-from hpcload.kernels.board import NOTE_BYTES
 from hpcload.kernels.combine import Op
 from hpcload.kernels.mapping import address
 from hpcload.kernels.ring import Ring
@@ -35,7 +34,6 @@ class _Plan(NamedTuple):
     mean: bool
     exact: np.dtype[Any]  # holds the values while they are reduced
     scalar: np.dtype[Any]  # the same bytes, as the kernels take them
-    nbytes: int
 
 
 @functools.lru_cache(1024)
@@ -55,7 +53,7 @@ def _plan(shape: tuple[int, ...], dtype: np.dtype[Any], op: str, algorithm: str)
     elif dtype.kind == "b":
         scalar, fold = np.dtype(np.uint8), Op.MIN if fold == Op.MIN else Op.MAX
     call = Call(_WHAT, {"shape": shape, "dtype": native.name, "op": op, "algorithm": algorithm})
-    return _Plan(call, fold, op == "mean", exact, scalar, math.prod(shape) * exact.itemsize)
+    return _Plan(call, fold, op == "mean", exact, scalar)
 
 
 class Reducer:
@@ -101,7 +99,7 @@ class Reducer:
                 raise ArgumentTypeError(
                     f"allreduce works in place on a NumPy array, not a {type(array).__name__}."
                 )
-            call, fold, mean, exact, scalar, nbytes = _plan(array.shape, array.dtype, op, algorithm)
+            call, fold, mean, exact, scalar = _plan(array.shape, array.dtype, op, algorithm)
             flags = array.flags
             if not flags.writeable:
                 raise ArgumentError("allreduce works in place, but the array is read-only.")
@@ -113,17 +111,13 @@ class Reducer:
         flat = flat if scalar is exact else flat.view(scalar)
         divisor = channel.size if mean else 1
         ours = algorithm == "auto" or algorithm == "hierarchical"
-        if ours and channel.on_board and nbytes <= NOTE_BYTES:
-            channel.meet(call, 0, flat)
-            channel.board.fold_notes(flat, fold, divisor)
+        place, pitch = self._find(flat) if ours and self._buffers else (0, 0)
+        if ours and channel.on_board:
+            channel.reduce_on_board(call, flat, fold, divisor, place, pitch)
         else:
-            place, pitch = self._find(flat) if ours else (0, 0)
             least, most = channel.meet(call, place)
             with channel:
-                if pitch and least == most and channel.on_board:
-                    channel.board.fold_shared(flat, pitch, fold, divisor)
-                else:
-                    self._run(flat, pitch * (least == most), fold, divisor, algorithm)
+                self._run(flat, pitch * (least == most), fold, divisor, algorithm)
         if not direct:
             array[...] = plain
 
@@ -131,7 +125,7 @@ class Reducer:
         channel = self.channel
         if channel.size == 1 or not len(flat):
             return
-        if algorithm == "auto" and not channel.on_board and flat.nbytes < _LATENCY_BOUND:
+        if algorithm == "auto" and flat.nbytes < _LATENCY_BOUND:
             algorithm = "mpi"
         if algorithm == "mpi":
             self._library(flat, op, divisor)
@@ -139,8 +133,6 @@ class Reducer:
             self.ring.allreduce(flat, op, divisor)
         elif pitch:
             self.hierarchy.reduce(self._twins(flat, pitch), op, divisor)
-        elif channel.on_board:
-            channel.board.fold_staged(flat, op, divisor)
         else:
             self._staged(flat, op, divisor)
 

@@ -22,7 +22,7 @@ from hpcload.comm.shared import allocate_rows
 from hpcload.comm.topology import Topology
 from hpcload.errors import HpcloadError, MismatchError
 from hpcload.kernels.board import DESK_BYTES, Board, until
-from hpcload.kernels.ledger import Ledger, now
+from hpcload.kernels.meeting import Attendee
 
 T = TypeVar("T")
 
@@ -32,74 +32,35 @@ _LEAVE = Call("the end of the program")
 _plain_call = functools.cache(Call)
 
 
-class Channel:
+class Channel(Attendee):
     """One thread's way to the other ranks. Collective to make.
 
     `with channel:` marks the transfers that follow a meeting, for the watchdog and the ledger.
     """
 
-    board: Board
+    call: Call
 
     def __init__(
         self, comm: MPI.Intracomm, topology: Topology, *, background: bool = False
     ) -> None:
+        super().__init__(_plain_call("init"))
         self.comm, self.topology, self.background = comm.Dup(), topology, background
         self.rank, self.size = topology.rank, topology.size
-        self.ledger = Ledger()
-        self.call = _plain_call("init")
-        self.meetings = 0
-        self.busy = 0
         self.beats = 0  # signs of life in work that has no meetings
-        self.broken = ""  # why the ranks can no longer meet
-        self.on_board = False
-        self._began = 0.0
         self._words = np.empty(5, np.int64)
         self._request = MPI.REQUEST_NULL
         desks = allocate_rows(self, DESK_BYTES, "init")
         self.board = Board(desks, topology.local_rank, self.comm.Iprobe, background)
         self.on_board = topology.num_nodes == 1
 
-    def __enter__(self) -> None:
-        self.busy += 1
-        self._began = now()
+    def _send(self, words: list[int]) -> None:
+        self._words[:] = words
+        self._request = self.comm.Iallreduce(MPI.IN_PLACE, self._words, MPI.MAX)
 
-    def __exit__(self, *_: object) -> None:
-        self.busy -= 1
-        self.ledger.enter("exchange", self.call.what, self._began)
-
-    def _post(self, call: Call, trouble: int, value: int, note: NDArray[Any] | None) -> None:
-        if self.broken:
-            raise HpcloadError(f"{call.what} cannot run: {self.broken}.")
-        self.call = call
-        self.meetings += 1
-        if self.on_board:
-            self.board.post(call.signature, trouble, value, note)
-        else:
-            self._words[:] = call.signature, -call.signature, trouble, value, -value
-            self._request = self.comm.Iallreduce(MPI.IN_PLACE, self._words, MPI.MAX)
-
-    def _collect(self) -> tuple[int, ...]:
-        self.busy += 1
-        start = now()
-        try:
-            if self.on_board:
-                return self.board.collect()
-            until(self._request.Test, self.background)
-            return tuple(self._words.tolist())
-        except BaseException:
-            self.broken = f"{self.call.what} was interrupted, so the ranks are out of step"
-            raise
-        finally:
-            self.busy -= 1
-            self.ledger.enter("waiting", self.call.what, start)
-
-    def meet(self, call: Call, value: int = 0, note: NDArray[Any] | None = None) -> tuple[int, int]:
-        """Wait until all ranks make `call`. Return the least and the greatest `value`."""
-        self._post(call, 0, value, note)
-        highest, lowest, trouble, most, least = self._collect()
-        if trouble or highest != -lowest:
-            self._raise(trouble, None)
-        return -least, most
+    def _receive(self) -> list[int]:
+        until(self._request.Test, self.background)
+        words: list[int] = self._words.tolist()
+        return words
 
     def agree(self, what: str, value: int = 0) -> tuple[int, int]:
         """Meet for a call that has no arguments to compare."""
@@ -109,8 +70,8 @@ class Channel:
         """Go to the meeting that the others expect, and make them raise `error` too."""
         if self.broken:
             raise error
-        self._post(_plain_call(what), _FAILED - self.rank, 0, None)
-        self._raise(self._collect()[2], error)
+        self._post(_plain_call(what), _FAILED - self.rank)
+        self._raise(self._outcome()[1], error)
 
     @contextlib.contextmanager
     def together(self, what: str) -> Iterator[dict[str, Any]]:
@@ -154,12 +115,11 @@ class Channel:
 
     def announce_leaving(self) -> None:
         """Arrive at the last meeting, without waiting for it."""
-        self._post(_LEAVE, _LEAVING - self.rank, 0, None)
+        self._post(_LEAVE, _LEAVING - self.rank)
 
     def all_left(self) -> bool:
         """Wait for the last meeting. Return false if the others came for a collective instead."""
-        highest, lowest, *_ = self._collect()
-        return highest == -lowest
+        return self._outcome()[0]
 
     def spread_bytes(self, data: NDArray[np.uint8], root: int) -> None:
         """Broadcast contiguous bytes in place, after a meeting."""

@@ -5,7 +5,7 @@ from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
-from hpcload.kernels.combine cimport Fold, Op, Rows, describe, fold
+from hpcload.kernels.combine cimport Fold, Rows, fold
 from hpcload.kernels.native cimport (
     block_start, hl_await, hl_now, hl_pause, hl_publish, hl_reached
 )
@@ -13,27 +13,10 @@ from hpcload.kernels.native cimport (
 cnp.import_array()
 
 cdef enum:
-    WORDS = 5
-    NOTE = 4096  # the most bytes that ride along with a meeting
-    STAGE = 262144  # small enough to be in cache when the peer reads it
     GRAIN = 128  # elements: ranks never write to the same cache line
     PATIENCE_NS = 200000
 
-ctypedef struct Post:
-    int64_t meeting
-    int64_t words[WORDS]
-    char _apart[128 - 8 * (1 + WORDS)]
-    char note[NOTE]
-
-ctypedef struct Desk:
-    int64_t syncs
-    char _apart[120]
-    # A rank can be one meeting ahead of the slowest reader, never two.
-    Post posts[2]
-    char stage[STAGE]
-
 DESK_BYTES = sizeof(Desk)
-NOTE_BYTES = NOTE
 
 
 cdef class Board:
@@ -41,14 +24,6 @@ cdef class Board:
 
     `idle` is called now and then during a wait, to keep MPI moving.
     """
-
-    cdef cnp.ndarray memory
-    cdef Desk *desks
-    cdef Rows scratch
-    cdef object idle
-    cdef int rank, size
-    cdef int64_t syncs, meetings
-    cdef readonly bint background
 
     def __init__(self, cnp.ndarray memory, int rank, idle, bint background):
         self.memory, self.rank, self.idle, self.background = memory, rank, idle, background
@@ -79,19 +54,17 @@ cdef class Board:
         with nogil:
             self._sync()
 
-    def post(self, int64_t call, int64_t trouble, int64_t value, cnp.ndarray note):
+    cdef void post(self, const int64_t *words, cnp.ndarray note) noexcept:
         """Arrive at the next meeting, perhaps with a small contiguous array."""
         self.meetings += 1
         cdef Post *post = &self.desks[self.rank].posts[self.meetings & 1]
-        post.words[:] = [call, -call, trouble, value, -value]
+        memcpy(post.words, words, sizeof(post.words))
         if note is not None:
             memcpy(post.note, cnp.PyArray_DATA(note), cnp.PyArray_NBYTES(note))
         hl_publish(&post.meeting, self.meetings)
 
-    def collect(self):
-        """Wait for every rank's post, and return the maximum of each word."""
-        cdef int64_t most[WORDS]
-        most[:] = self.desks[self.rank].posts[self.meetings & 1].words
+    cdef int collect(self, int64_t *most) except -1:
+        """Wait for every rank's post, and raise each word of `most` to their maximum."""
         cdef Post *post
         cdef int i, k
         with nogil:
@@ -100,20 +73,18 @@ cdef class Board:
                 self._await(&post.meeting, self.meetings)
                 for i in range(WORDS):
                     most[i] = max(most[i], post.words[i])
-        return most[0], most[1], most[2], most[3], most[4]
+        return 0
 
-    def fold_notes(self, cnp.ndarray out, Op op, int divisor):
+    cdef void fold_notes(self, cnp.ndarray out, Fold how) noexcept:
         """Reduce the arrays posted at the last meeting into `out`."""
         cdef int k
         cdef char *target = cnp.PyArray_BYTES(out)
         for k in range(self.size):
             self.scratch.at[k] = self.desks[k].posts[self.meetings & 1].note
-        cdef Fold how = describe(out.dtype, op, divisor)
         fold(how, self.scratch.at, self.size, &target, 1, cnp.PyArray_SIZE(out))
 
-    def fold_shared(self, cnp.ndarray array, int64_t pitch, Op op, int divisor):
+    cdef int fold_shared(self, cnp.ndarray array, int64_t pitch, Fold how) except -1:
         """Reduce in place a contiguous array of which each rank has a twin, `pitch` bytes apart."""
-        cdef Fold how = describe(array.dtype, op, divisor)
         cdef int64_t count = cnp.PyArray_SIZE(array), grains = (count + GRAIN - 1) // GRAIN
         cdef int64_t start = min(block_start(grains, self.size, self.rank) * GRAIN, count)
         cdef int64_t stop = min(block_start(grains, self.size, self.rank + 1) * GRAIN, count)
@@ -124,10 +95,10 @@ cdef class Board:
         with nogil:
             fold(how, slices, self.size, slices, self.size, stop - start)
             self._sync()
+        return 0
 
-    def fold_staged(self, cnp.ndarray array, Op op, int divisor):
+    cdef int fold_staged(self, cnp.ndarray array, Fold how) except -1:
         """Reduce a private contiguous array in place, a cacheful at a time."""
-        cdef Fold how = describe(array.dtype, op, divisor)
         cdef char *data = cnp.PyArray_BYTES(array)
         cdef int64_t left = cnp.PyArray_SIZE(array), count
         with nogil:
@@ -136,6 +107,7 @@ cdef class Board:
                 self._fold_stage(how, data, count)
                 data += count * how.itemsize
                 left -= count
+        return 0
 
     cdef int _fold_stage(self, Fold how, char *data, int64_t count) except -1 nogil:
         # This rank's own slice never leaves `data`; the others' go out and come back reduced.

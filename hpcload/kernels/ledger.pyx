@@ -15,12 +15,6 @@ def now():
 cdef class Ledger:
     """Seconds spent on each kind of thing but computing, and single spans while tracing."""
 
-    cdef public dict seconds
-    cdef public list spans
-    cdef public int64_t samples  # that loaders have delivered, to all ranks
-    cdef public list training  # if any, the only loaders whose samples count
-    cdef double until
-
     def __init__(self):
         self.seconds = dict.fromkeys(("data", "exchange", "waiting", "saving"), 0.0)
         self.training = []
