@@ -2,6 +2,9 @@ import json
 import re
 from html.parser import HTMLParser
 
+import numpy as np
+import pytest
+
 PROGRAM = """
     def slow(sample, rng):
         time.sleep({transform})
@@ -16,6 +19,12 @@ PROGRAM = """
 """
 
 
+def write_log(path, records):
+    """As a job leaves it that is killed within a line."""
+    lines = [json.dumps({"version": 1, "step": 9, "time": 0, **each}) for each in records]
+    path.write_text("\n".join([*lines, '{"version": 1, "st']))
+
+
 def test_a_slow_rank_is_named(start, command, tmp_path):
     start(PROGRAM.format(transform=0, compute="0.06 if world.rank == 2 else 0.02"), 3).wait().ok()
     verdict = command("report", "run").stdout.splitlines()[0]
@@ -27,8 +36,21 @@ def test_a_slow_rank_is_named(start, command, tmp_path):
 
 def test_a_slow_transform_blames_data_loading(start, command):
     start(PROGRAM.format(transform=0.02, compute=0.005)).wait().ok()
-    verdicts = command("report", "run").stdout  # noise may make one rank's loading the slowest
-    assert "Data loading is the bottleneck" in verdicts and "computing" not in verdicts
+    verdicts = command("report", "run").stdout
+    assert verdicts.startswith("Data loading is the bottleneck") and "computing" not in verdicts
+
+
+@pytest.mark.parametrize(
+    ("data", "computing", "order"),
+    [([8, 11], [1, 1], ["Data", "Rank"]), ([3, 3], [1, 7], ["Rank", "Data"])],
+)
+def test_the_costlier_finding_comes_first(command, tmp_path, data, computing, order):
+    busy = np.add(data, computing)
+    seconds = {"data": data, "computing": computing, "waiting": (busy.max() - busy).tolist()}
+    seconds |= {"exchange": [0, 0], "saving": [0, 0]}
+    timing = {"event": "timing", "seconds": 12, "steps": 9, "samples": 90, "ranks": seconds}
+    write_log(tmp_path / "events.jsonl", [{"event": "start", "hosts": [["a", 2]]}, timing])
+    assert [line.split()[0] for line in command("report", ".").stdout.splitlines()[:2]] == order
 
 
 def test_a_crashed_run_of_1000_ranks_with_markup_in_its_names(command, tmp_path):
@@ -40,10 +62,8 @@ def test_a_crashed_run_of_1000_ranks_with_markup_in_its_names(command, tmp_path)
         {"event": "timing", "seconds": 14.0, "steps": 9, "samples": 90, "ranks": seconds},
         {"event": "change", "number": 1, "name": name, "value": name, "source": "rank 0"},
     ]
-    metrics = [{"metrics": {name: 1.0, "odd": "nan"}}]
-    for file, records in ("events", events), ("metrics", metrics):
-        lines = [json.dumps({"version": 1, "step": 9, "time": 0, **each}) for each in records]
-        (tmp_path / f"{file}.jsonl").write_text("\n".join([*lines, '{"version": 1, "st']))
+    write_log(tmp_path / "events.jsonl", events)
+    write_log(tmp_path / "metrics.jsonl", [{"metrics": {name: 1.0, "odd": "nan"}}])
     done = command("report", ".", "-o", "page.html")
     assert f"Rank 777 on {name}97 is 40% slower" in done.stdout, done.stderr
     tags, texts, parser = [], [], HTMLParser()

@@ -21,7 +21,8 @@ _CAUSES = {
 }
 
 
-def _slow_ranks(job: Job) -> list[str]:
+def _slow_ranks(job: Job) -> tuple[float, list[str]]:
+    """Return the share of the job's time that the slowest rank costs, and what to say."""
     computing, data = job.spent("computing"), job.spent("data")
     busy, total = computing + data, job.seconds.sum(0).mean()
     # The lower median, so that of two ranks the slower is held against the faster.
@@ -38,7 +39,7 @@ def _slow_ranks(job: Job) -> list[str]:
         hosts = list(dict.fromkeys(job.hosts[rank] for rank in rest))
         where = ", ".join(hosts) if len(hosts) <= _NAMED else f"{len(hosts):,} hosts"
         lines.append(f"Also slow: {len(rest):,} more on {where}.")
-    return lines
+    return float(excess.max() / total), lines
 
 
 def verdicts(job: Job | None) -> list[str]:
@@ -47,8 +48,11 @@ def verdicts(job: Job | None) -> list[str]:
         return ["No step has been timed yet."]
     total = job.seconds.sum(0)
     share = {kind: float(np.median(job.spent(kind) / total)) for kind in (*_CAUSES, "waiting")}
-    lines = _slow_ranks(job)
-    lines += [text.format(share[k]) for k, (most, text) in _CAUSES.items() if share[k] > most]
+    found = [_slow_ranks(job)]
+    for kind, (most, text) in _CAUSES.items():
+        if share[kind] > most:
+            found.append((share[kind], [text.format(share[kind])]))
+    lines = [line for _, said in sorted(found, reverse=True) for line in said]
     if not lines and share["waiting"] > 0.25:
         lines.append(
             f"Ranks wait for each other {share['waiting']:.0%} of the time, though none is slow "
