@@ -92,6 +92,22 @@ def bits(value: Any) -> NDArray[np.uint8]:
     return np.ascontiguousarray(value, value.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
 
 
+def memory_order(value: Any) -> list[int] | None:
+    """Return the axes from the slowest in memory to the fastest, or None for C order."""
+    if value.is_contiguous() if is_tensor(value) else value.flags.c_contiguous:
+        return None
+    strides = value.stride() if is_tensor(value) else value.strides
+    return sorted(range(value.ndim), key=lambda axis: -abs(strides[axis]))
+
+
+def in_order(value: Any, axes: list[int]) -> Any:
+    """Return the same values, laid out in the `memory_order` `axes`."""
+    back = np.argsort(axes).tolist()
+    if is_tensor(value):
+        return value.permute(axes).contiguous().permute(back)
+    return np.ascontiguousarray(value.transpose(axes)).transpose(back)
+
+
 def empty_like(value: Any, memory: NDArray[np.uint8] | None = None) -> Any:
     """Return a contiguous array or tensor in host memory, of which `bits` is a view."""
     memory = np.empty(value.nbytes, np.uint8) if memory is None else memory

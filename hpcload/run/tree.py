@@ -13,7 +13,14 @@ from typing import Any
 import numpy as np
 
 from hpcload.errors import CheckpointError
-from hpcload.exchange.arrays import dtype_name, is_array, is_sharded, is_tensor
+from hpcload.exchange.arrays import (
+    dtype_name,
+    in_order,
+    is_array,
+    is_sharded,
+    is_tensor,
+    memory_order,
+)
 
 _DTYPES = {"bool", "complex64", "bfloat16", "float8_e4m3fn", "float8_e5m2"}
 _DTYPES |= {f"{kind}{size}" for kind in ("int", "uint", "float") for size in (8, 16, 32, 64)}
@@ -63,7 +70,9 @@ def _encode_array(value: Any, path: str, arrays: dict[str, Any]) -> Any:
     while path in arrays:
         path += "'"
     arrays[path] = value
-    return {"tensor" if is_tensor(value) else "array": path}
+    node = {"tensor" if is_tensor(value) else "array": path}
+    # A fused optimizer pairs its state with a parameter by place in memory, not by index.
+    return node if (axes := memory_order(value)) is None else {"ordered": [node, axes]}
 
 
 def decode(node: Any, load: Callable[[str, bool], Any]) -> Any:
@@ -89,5 +98,6 @@ _KINDS: dict[str, Callable[[Any], Any]] = {
     "tuple": tuple,
     "dict": dict,
     "counter": lambda pairs: Counter(dict(pairs)),
+    "ordered": lambda pair: in_order(*pair),
     "scalar": lambda pair: np.dtype(pair[0]).type(pair[1]),
 }

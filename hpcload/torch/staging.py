@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from hpcload.errors import ArgumentError
+from hpcload.exchange.arrays import memory_order
 
 
 class Staging:
@@ -17,8 +18,7 @@ class Staging:
         self._wide = torch.promote_types(param.dtype, torch.float32)
         self.dtype = np.dtype(f"f{self._wide.to_real().itemsize}")
         self.length = param.numel() * (1 + param.is_complex())
-        by_stride = sorted(range(param.ndim), key=lambda axis: -param.stride()[axis])
-        self.order = None if param.is_contiguous() else by_stride
+        self.order = memory_order(param)
         self._param_dtype = param.dtype
         self._given: tuple[torch.Tensor, int] | None = None
 

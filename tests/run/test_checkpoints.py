@@ -68,7 +68,9 @@ def test_all_kinds_of_state_come_back_in_place(world, folder):
     assert second["plain"] == first["plain"]
     assert second["arrays"]["fortran"] is held
     np.testing.assert_equal(second["arrays"], first["arrays"])
-    assert load_checkpoint(folder)["arrays"]["own"].tolist() == [0, 0]
+    loaded = load_checkpoint(folder)["arrays"]
+    assert loaded["own"].tolist() == [0, 0]
+    assert loaded["fortran"].strides == held.strides
 
 
 @pytest.mark.parametrize("beside", [0, np.zeros(1)])
