@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any, Self
 
 from hpcload.data.builder import Work
@@ -19,6 +20,7 @@ class Pass:
     """Delivers an epoch's batches. No generator, so that it outlives an error or a time-out."""
 
     workers: Workers | Conveyor | None = None
+    _end = math.inf  # until the epoch is planned, which a user's order can fail
 
     def __init__(self, loader: Loader) -> None:
         self._loader, self._cursor = loader, (cursor := loader._cursor)
@@ -33,7 +35,7 @@ class Pass:
         self._stop_workers()
         self._batching, self._measured = loader._batching, False
         self._epoch = epoch = loader._schedule.epoch(self._cursor, self._batching, self._position)
-        builder, device = loader._builder, loader._device
+        builder, device, self._end = loader._builder, loader._device, epoch.end
         positions = range(self._position, epoch.end, epoch.stride)
         self._sends = device is not None
         if loader._stats.workers and (small := loader._small_copies()):
@@ -105,5 +107,5 @@ class Pass:
             return
         if self._delivered == 1 and self._steps == self._loader._world._steps:
             cursor.before_peek = self._found
-        elif hasattr(self, "_epoch") and self._position >= self._epoch.end:
+        elif self._position >= self._end:
             cursor.finish(self._number)

@@ -91,7 +91,7 @@ class Workers:
                 job.began, job.work = began, self._begin(job.position)
                 if job.work.divisible and self._count > 1:
                     # Each range costs some Python, and a batch that waits evens out the load too.
-                    each = 1 if self._queues.lengths()[-1] else _RANGES_A_WORKER
+                    each = 1 if self._queues.backlog() else _RANGES_A_WORKER
                     job.left = job.ranges = max(min(job.work.rows, each * self._count), 1)
                 for other in range(job.ranges - 1, 0, -1):
                     self._queues.push(worker, task + other)

@@ -82,6 +82,10 @@ cdef class Queues:
         """Return how many tasks each deque holds."""
         return [hl_deque_length(self.deques[k]) for k in range(self.workers + 1)]
 
+    def backlog(self):
+        """Return how many tasks from outside no worker has taken yet."""
+        return hl_deque_length(self.deques[self.workers])
+
     def close(self):
         """Wake every worker and give it no more tasks."""
         hl_publish(&self.closed, 1)

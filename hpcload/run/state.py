@@ -121,8 +121,8 @@ def restore(ours: Any, saved: Any, path: str, filled: dict[int, Any]) -> None:
             if id(held := before.get(key)) in filled:
                 alike = not _in_place([held, value]) and held == value
                 after[key] = held if alike else value
-            elif _in_place(held) or _both_containers(held, value):
-                if not _in_place(held):
+            elif (referenced := _in_place(held)) or _both_containers(held, value):
+                if not referenced:
                     filled[id(held)] = held
                 restore(held, value, f"{path}/{key}", filled)
                 after[key] = held
