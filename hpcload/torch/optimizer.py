@@ -13,6 +13,7 @@ from hpcload.exchange import conditions
 from hpcload.exchange.arrays import is_sharded
 from hpcload.exchange.replicas import copy_from
 from hpcload.exchange.sums import Options
+from hpcload.torch import fused
 from hpcload.torch.buffers import Buffers
 from hpcload.torch.exchange import Exchange
 
@@ -99,7 +100,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._frozen = [p for p in params.values() if id(p) not in self._covered]
         self._groups = len(self.param_groups)
         covered = {name: p for name, p in params.items() if id(p) in self._covered}
-        return Exchange(self._world, covered, self._options, self._overlap)
+        everywhere, _ = self._world._channel.agree(_WHAT, fused.suits(self.optimizer))
+        self._fused = fused.FusedAdam(self.optimizer) if everywhere else None
+        options = self._options._replace(max_norm=None) if everywhere else self._options
+        return Exchange(self._world, covered, options, self._overlap)
 
     def _follow(self) -> Exchange:
         """Take in parameters that have been added or unfrozen."""
@@ -194,16 +198,22 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._world._open_windows.discard(id(self))
         weight = exchange.sums.weight
         if exchange.reduce(skip=self._scaled and not exchange.sums.finite):
-            if isinstance(self.optimizer, torch.optim.SparseAdam):
-                for param in self._named().values():
-                    param.grad = None if param.grad is None else param.grad.to_sparse(1)
-            self.optimizer.step()
+            self._update()
             exchange.remember()
             changed = self._buffers.average(weight)
             if changed and self._options.reproducible and self._world.rank == 0:
                 _warn_of(changed)
         else:
             self._buffers.recover()
+
+    def _update(self) -> None:
+        if self._fused:
+            self._fused.step(self._options.clip(self._exchange.sums.norm or 0))
+            return
+        if isinstance(self.optimizer, torch.optim.SparseAdam):
+            for param in self._named().values():
+                param.grad = None if param.grad is None else param.grad.to_sparse(1)
+        self.optimizer.step()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters, and give all ranks rank 0's values of them. Collective."""

@@ -1,0 +1,117 @@
+"""The step of `Adam(fused=True)` and `AdamW(fused=True)` on one CPU thread, clipping as it goes.
+
+The state stays in the optimizer, as PyTorch keeps it, so either can take the next step.
+"""
+
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from hpcload.exchange.arrays import memory_order
+from hpcload.kernels.accumulate import spread
+from hpcload.kernels.adam import adam
+
+_Arrays = tuple[NDArray[Any], ...]
+_PYTORCH = sys.modules[torch.optim.Optimizer.__module__]
+_SMALLEST = float(np.finfo(np.float32).tiny)
+
+
+def suits(optimizer: torch.optim.Optimizer) -> bool:
+    """On several threads PyTorch's own kernel is the faster, and a subclass may step otherwise."""
+    return (
+        type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+        and torch.get_num_threads() == 1
+        and all(group["fused"] for group in optimizer.param_groups)
+        and all(_plain(p) for group in optimizer.param_groups for p in group["params"])
+    )
+
+
+def _plain(tensor: torch.Tensor) -> bool:
+    ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return ordinary and tensor.is_cpu and tensor.dtype is torch.float32
+
+
+def _flat(tensor: torch.Tensor, like: torch.Tensor) -> NDArray[Any] | None:
+    """Return a view of the memory of `tensor`, if that is dense and in the order of `like`."""
+    if not _plain(tensor) or tensor.is_sparse or tensor.shape != like.shape:
+        return None
+    ordered = tensor.detach().permute(axes) if (axes := memory_order(like)) else tensor.detach()
+    return ordered.view(-1).numpy() if ordered.is_contiguous() else None
+
+
+class FusedAdam:
+    """Steps an optimizer that `suits`. The bits do not depend on which ranks have hooks."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizer: Any = optimizer
+        # The views keep their memory alive, so no other tensor can come to lie at those addresses.
+        self._views: dict[int, tuple[list[int], _Arrays]] = {}
+
+    def step(self, clip: float) -> None:
+        """Multiply the gradients by `clip`, and update the parameters."""
+        optimizer = self._optimizer
+        scheduled = vars(optimizer).get("step")
+        if scheduled is not None and not hasattr(scheduled, "_wrapped_by_lr_sched"):
+            self._clip(clip)
+            optimizer.step()
+            return
+        optimizer._opt_called = True  # or a scheduler warns that it was stepped first
+        if (
+            optimizer._optimizer_step_pre_hooks
+            or optimizer._optimizer_step_post_hooks
+            or _PYTORCH._global_optimizer_pre_hooks
+            or _PYTORCH._global_optimizer_post_hooks
+            or clip < _SMALLEST
+        ):
+            self._clip(clip)
+            optimizer.profile_hook_step(lambda _: self._update(1.0))(optimizer)
+        else:
+            self._update(clip)
+
+    def _clip(self, clip: float) -> None:
+        if clip == 1:
+            return
+        for group in self._optimizer.param_groups:
+            for param in group["params"]:
+                if param.grad is not None:
+                    flat = _flat(param.grad, param.grad)
+                    assert flat is not None
+                    spread(flat, clip, flat[None])
+
+    def _update(self, clip: float) -> None:
+        optimizer = self._optimizer
+        groups = [(group, self._arrays(group)) for group in optimizer.param_groups]
+        if any(arrays is None for _, arrays in groups):
+            self._clip(clip)
+            type(optimizer).step.__wrapped__(optimizer)  # without the hooks
+            return
+        for group, arrays in groups:
+            assert arrays is not None
+            decoupled = group.get("decoupled_weight_decay", type(optimizer) is torch.optim.AdamW)
+            lr, (beta1, beta2), eps = group["lr"], group["betas"], group["eps"]
+            adam(arrays, clip, lr, beta1, beta2, eps, group["weight_decay"], decoupled)
+
+    def _arrays(self, group: dict[str, Any]) -> list[_Arrays] | None:
+        """Return what the kernel takes, or None if PyTorch must step, as at first."""
+        if group["amsgrad"] or group["maximize"] or not group["fused"]:
+            return None
+        found, states = [], self._optimizer.state
+        for param in group["params"]:
+            if (grad := param.grad) is None:
+                continue
+            if not (state := states.get(param)):
+                return None
+            tensors = param, grad, state["exp_avg"], state["exp_avg_sq"], state["step"]
+            places = [tensor.data_ptr() for tensor in tensors]
+            known = self._views.get(id(param))
+            if known is None or known[0] != places:
+                views = [*(_flat(t, param) for t in tensors[:4]), _flat(tensors[4], tensors[4])]
+                arrays = tuple(view for view in views if view is not None)
+                if len(arrays) < len(views):
+                    return None
+                known = self._views[id(param)] = places, arrays
+            found.append(known[1])
+        return found
