@@ -50,6 +50,7 @@ def test_the_costlier_finding_comes_first(command, tmp_path, data, computing, or
     seconds |= {"exchange": [0, 0], "saving": [0, 0]}
     timing = {"event": "timing", "seconds": 12, "steps": 9, "samples": 90, "ranks": seconds}
     write_log(tmp_path / "events.jsonl", [{"event": "start", "hosts": [["a", 2]]}, timing])
+    (tmp_path / "metrics.jsonl").touch()
     assert [line.split()[0] for line in command("report", ".").stdout.splitlines()[:2]] == order
 
 
