@@ -15,6 +15,16 @@ static inline void hl_prefetch_own(const void *address) {
 #endif
 }
 
+/* How many bytes ahead to prefetch when reducing several buffers. Intel's own prefetcher stops at
+ * the end of a page. AMD's does 5 to 10% better if left alone. */
+static inline size_t hl_lead(void) {
+#ifdef __x86_64__
+    return __builtin_cpu_is("amd") ? 0 : 2048;
+#else
+    return 2048;
+#endif
+}
+
 #ifdef __SSE2__
 #include <emmintrin.h>
 

@@ -7,6 +7,13 @@ def accumulate(
     total: NDArray[Any], values: NDArray[Any], keep: float, weight: float, uncached: bool = False
 ) -> bool: ...
 def blend(
-    buffers: NDArray[Any], shares: NDArray[np.float64], out: NDArray[Any] | None, factor: float = 1
+    buffers: NDArray[Any],
+    shares: NDArray[np.float64],
+    out: NDArray[Any] | None,
+    factor: float = 1,
+    stand_in: NDArray[Any] | None = None,
+    row: int = 0,
 ) -> float: ...
-def spread(values: NDArray[Any], factor: float, buffers: NDArray[Any]) -> None: ...
+def spread(
+    values: NDArray[Any], factor: float, buffers: NDArray[Any], uncached: int = -1
+) -> None: ...

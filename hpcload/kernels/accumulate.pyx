@@ -6,30 +6,37 @@ so every instruction set gives the same bits.
 
 cimport numpy as cnp
 from cython cimport floating
-from libc.float cimport FLT_MIN
+from libc.float cimport FLT_MAX, FLT_MIN
+from libc.math cimport fabsf
 from libc.stdint cimport int64_t, uintptr_t
 
 from hpcload.kernels.combine cimport Rows
-from hpcload.kernels.native cimport cloned, hl_prefetch_own, hl_stream, hl_stream_end, prefetch
+from hpcload.kernels.native cimport (
+    cloned, hl_lead, hl_prefetch_own, hl_stream, hl_stream_end, prefetch
+)
 
 cnp.import_array()
 
 cdef enum:
     LANES = 32
     LINE = 64
-    AHEAD = 2048  # bytes: the processor's own prefetcher stops at the end of a page
+    AHEAD = 2048  # bytes: a single stream gains from this on any processor
 
 
-cdef inline void _look_ahead(const floating *values) noexcept nogil:
+cdef inline int64_t _before_line(const floating *values, int64_t count) noexcept nogil:
+    return min(count, <int64_t>(-<uintptr_t>values % LINE // sizeof(floating)))
+
+
+cdef inline void _look_ahead(const floating *values, size_t lead) noexcept nogil:
     cdef int line
     for line in range(<int>(LANES * sizeof(floating) // LINE)):
-        prefetch(<const char *>values + AHEAD + line * LINE)
+        prefetch(<const char *>values + lead + line * LINE)
 
 
-cdef inline void _claim_ahead(const floating *values) noexcept nogil:
+cdef inline void _claim_ahead(const floating *values, size_t lead) noexcept nogil:
     cdef int line
     for line in range(<int>(LANES * sizeof(floating) // LINE)):
-        hl_prefetch_own(<const char *>values + AHEAD + line * LINE)
+        hl_prefetch_own(<const char *>values + lead + line * LINE)
 
 
 cdef inline void _add_lanes(
@@ -58,19 +65,19 @@ cdef cloned _accumulate(
 ) noexcept nogil:
     cdef floating flaws[LANES]
     cdef int i
-    cdef int64_t at = min(count, <int64_t>(-<uintptr_t>total % LINE // sizeof(floating)))
+    cdef int64_t at = _before_line(total, count)
     for i in range(LANES):
         flaws[i] = 0
     _add_lanes(total, values, keep, weight, flaws, at % LANES, False)
     if uncached and keep == 0:
         while at + LANES <= count:
-            _look_ahead(values + at)
+            _look_ahead(values + at, AHEAD)
             _add_lanes(total + at, values + at, 0, weight, flaws, LANES, True)
             at += LANES
         hl_stream_end()
     while at + LANES <= count:
-        _look_ahead(values + at)
-        _claim_ahead(total + at)
+        _look_ahead(values + at, AHEAD)
+        _claim_ahead(total + at, AHEAD)
         _add_lanes(total + at, values + at, keep, weight, flaws, LANES, False)
         at += LANES
     _add_lanes(total + at, values + at, keep, weight, flaws, (count - at) % LANES, False)
@@ -131,9 +138,9 @@ cdef inline void _blend_lanes(
         if how.shares[k] != 0:  # a rank that added nothing has stale numbers in its buffer
             row = rows[k] + at
             if how.ntargets == how.nrows:  # the rows themselves, as a rule
-                _claim_ahead(row)
+                _claim_ahead(row, hl_lead())
             else:
-                _look_ahead(row)
+                _look_ahead(row, hl_lead())
             for i in range(count):
                 held[i] += how.shares[k] * row[i]
     for i in range(count):
@@ -148,6 +155,43 @@ cdef inline void _blend_lanes(
             row[i] = result[i]
 
 
+cdef inline int64_t _halve(
+    float **rows, float **targets, int ntargets, double factor, double *total, int64_t count
+) noexcept nogil:
+    # The mean of two equal shares needs no float64 to be rounded correctly, which halves the work.
+    cdef const float *one = rows[0]
+    cdef const float *other = rows[1]
+    cdef float a, b, half = 0.5
+    cdef float held[LANES]
+    cdef double squares[LANES]
+    cdef size_t lead = hl_lead()
+    cdef int64_t at = 0
+    cdef int i, k
+    for i in range(LANES):
+        squares[i] = 0
+    while at + LANES <= count:
+        if ntargets == 2:
+            _claim_ahead(one + at, lead)
+            _claim_ahead(other + at, lead)
+        else:
+            _look_ahead(one + at, lead)
+            _look_ahead(other + at, lead)
+        for i in range(LANES):
+            a, b = one[at + i], other[at + i]
+            # Halving first would lose a subnormal's last bit, and adding first can overflow.
+            held[i] = (a + b) * half if fabsf(a + b) <= FLT_MAX else a * half + b * half
+        for i in range(LANES):
+            squares[i] += <double>held[i] * held[i]
+        _scale(held, factor, LANES)
+        for k in range(ntargets):
+            for i in range(LANES):
+                targets[k][at + i] = held[i]
+        at += LANES
+    for i in range(LANES):
+        total[i] = squares[i]
+    return at
+
+
 cdef cloned _blend(
     Blend how, floating **rows, floating **targets, int64_t count, double *result
 ) noexcept nogil:
@@ -157,11 +201,17 @@ cdef cloned _blend(
     cdef int i
     for i in range(LANES):
         squares[i] = 0
+    if floating is float:
+        if how.nrows == 2 and how.shares[0] == how.shares[1] == 0.5:
+            at = _halve(rows, targets, how.ntargets, how.factor, squares, count)
     # With the counts as constants the loops over the ranks unroll, and `held` stays in registers.
     if how.nrows == 2 and how.shares[0] != 0 and how.shares[1] != 0:
         pair[0], pair[1] = how.shares[0], how.shares[1]
         while at + LANES <= count and how.ntargets == 0:
             _blend_lanes(Blend(&pair[0], 2, 0, 1), rows, targets, squares, at, LANES)
+            at += LANES
+        while at + LANES <= count and how.ntargets == 1:
+            _blend_lanes(Blend(&pair[0], 2, 1, how.factor), rows, targets, squares, at, LANES)
             at += LANES
         while at + LANES <= count and how.ntargets == 2:
             _blend_lanes(Blend(&pair[0], 2, 2, how.factor), rows, targets, squares, at, LANES)
@@ -174,8 +224,11 @@ cdef cloned _blend(
         result[0] += squares[i]
 
 
-def blend(cnp.ndarray buffers, const double[::1] shares, cnp.ndarray out, double factor=1):
-    """Return the sum of squares of `shares @ buffers`.
+def blend(
+    cnp.ndarray buffers, const double[::1] shares, cnp.ndarray out, double factor=1,
+    cnp.ndarray stand_in=None, int row=0
+):
+    """Return the sum of squares of `shares @ buffers`, with any `stand_in` as that `row`.
 
     Unless `out` is None, write `factor` times that product to each of its rows.
     """
@@ -184,6 +237,8 @@ def blend(cnp.ndarray buffers, const double[::1] shares, cnp.ndarray out, double
     cdef int64_t count = buffers.shape[1]
     cdef bint single = cnp.PyArray_ITEMSIZE(buffers) == 4
     cdef double result = 0
+    if stand_in is not None:
+        rows.at[row] = cnp.PyArray_BYTES(stand_in)
     with nogil:
         if single:
             _blend(how, <float **>rows.at, <float **>targets.at, count, &result)
@@ -193,7 +248,8 @@ def blend(cnp.ndarray buffers, const double[::1] shares, cnp.ndarray out, double
 
 
 cdef inline void _spread_lanes(
-    const floating *values, double factor, floating **rows, int nrows, int64_t at, int count
+    const floating *values, double factor, floating **rows, int nrows, int unread, int64_t at,
+    int count
 ) noexcept nogil:
     cdef floating held[LANES]
     cdef floating *row
@@ -203,29 +259,37 @@ cdef inline void _spread_lanes(
     _scale(held, factor, count)
     for k in range(nrows):
         row = rows[k] + at
-        _claim_ahead(row)
+        if k == unread:
+            hl_stream(row, held, sizeof(held))
+            continue
+        _claim_ahead(row, hl_lead())
         for i in range(count):
             row[i] = held[i]
 
 
 cdef cloned _spread(
-    const floating *values, double factor, floating **rows, int nrows, int64_t count
+    const floating *values, double factor, floating **rows, int nrows, int unread, int64_t count
 ) noexcept nogil:
-    cdef int64_t at = 0
+    cdef int64_t at = _before_line(rows[max(unread, 0)], count)
+    _spread_lanes(values, factor, rows, nrows, -1, 0, at % LANES)
     while at + LANES <= count:
-        _spread_lanes(values, factor, rows, nrows, at, LANES)
+        _spread_lanes(values, factor, rows, nrows, unread, at, LANES)
         at += LANES
-    _spread_lanes(values, factor, rows, nrows, at, count % LANES)
+    hl_stream_end()
+    _spread_lanes(values, factor, rows, nrows, -1, at, (count - at) % LANES)
 
 
-def spread(cnp.ndarray values, double factor, cnp.ndarray buffers):
-    """Write `factor * values` to every row of `buffers`, of which `values` may be one."""
+def spread(cnp.ndarray values, double factor, cnp.ndarray buffers, int uncached=-1):
+    """Write `factor * values` to every row of `buffers`, of which `values` may be one.
+
+    The row numbered `uncached` is in no cache, and is written past them.
+    """
     cdef Rows rows = Rows(buffers)
     cdef void *given = cnp.PyArray_DATA(values)
     cdef int64_t count = buffers.shape[1]
     cdef bint single = cnp.PyArray_ITEMSIZE(buffers) == 4
     with nogil:
         if single:
-            _spread(<float *>given, factor, <float **>rows.at, rows.count, count)
+            _spread(<float *>given, factor, <float **>rows.at, rows.count, uncached, count)
         else:
-            _spread(<double *>given, factor, <double **>rows.at, rows.count, count)
+            _spread(<double *>given, factor, <double **>rows.at, rows.count, uncached, count)

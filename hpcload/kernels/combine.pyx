@@ -7,7 +7,7 @@ from libc.stdint cimport (
 )
 from libc.string cimport memcpy
 
-from hpcload.kernels.native cimport cloned, hl_prefetch_own
+from hpcload.kernels.native cimport cloned, hl_lead, hl_prefetch_own
 
 cnp.import_array()
 
@@ -29,7 +29,6 @@ ctypedef fused number:
 cdef enum:
     LANES = 64  # few enough to stay in registers between the loads and the stores
     LINE = 64
-    AHEAD = 2048  # bytes: a line in another core's cache is slow to come
 
 
 cdef inline void _fold_lanes(
@@ -38,6 +37,7 @@ cdef inline void _fold_lanes(
     cdef number held[LANES]
     cdef number *other = sources[0] + at
     cdef number x
+    cdef size_t lead = hl_lead()
     cdef int i, k
     for i in range(count):
         held[i] = other[i]
@@ -65,7 +65,7 @@ cdef inline void _fold_lanes(
     for k in range(ntargets):
         other = targets[k] + at
         for i in range(<int>(LANES * sizeof(number) // LINE)):
-            hl_prefetch_own(<char *>other + AHEAD + i * LINE)
+            hl_prefetch_own(<char *>other + lead + i * LINE)
         for i in range(count):
             other[i] = held[i]
 
@@ -76,10 +76,11 @@ cdef inline int64_t _sum_pair(
     # With no loop over the ranks a line stays in one register, and more lines are under way.
     cdef number held[LINE]
     cdef int64_t at = 0
+    cdef size_t lead = hl_lead()
     cdef int i, lanes = LINE // sizeof(number)
     while at + lanes <= count:
-        hl_prefetch_own(<char *>(one + at) + AHEAD)
-        hl_prefetch_own(<char *>(other + at) + AHEAD)
+        hl_prefetch_own(<char *>(one + at) + lead)
+        hl_prefetch_own(<char *>(other + at) + lead)
         for i in range(lanes):
             held[i] = (one[at + i] + other[at + i]) * factor
         for i in range(lanes):

@@ -14,6 +14,7 @@ cdef extern from "streaming.h" nogil:
     void hl_stream(void *target, const void *source, size_t nbytes)
     void hl_stream_end()
     void hl_prefetch_own(const void *address)
+    size_t hl_lead()
 
 cdef extern from "flags.h" nogil:
     int64_t hl_now()

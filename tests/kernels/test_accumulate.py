@@ -1,8 +1,9 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpcload.kernels.accumulate import accumulate
+from hpcload.kernels.accumulate import accumulate, blend, spread
 
 
 @given(st.integers(0, 17), st.integers(1, 400), st.sampled_from("fd"), st.booleans(), st.data())
@@ -14,3 +15,22 @@ def test_any_alignment_and_length_with_or_without_the_caches(start, count, dtype
     np.testing.assert_array_equal(memory, expected)
     values[data.draw(st.integers(0, count - 1))] = data.draw(st.sampled_from([np.nan, -np.inf]))
     assert not accumulate(total, values, 0, 0.5, uncached)
+
+
+@given(st.integers(0, 17), st.integers(1, 400), st.sampled_from("fd"), st.integers(-1, 2))
+def test_spread_writes_its_rows_and_nothing_else(start, count, dtype, uncached):
+    memory, values = np.full((3, 501), 7, dtype), np.arange(count, dtype=dtype)
+    expected = memory.copy()
+    expected[:, start : start + count] = values / 2
+    spread(values, 0.5, memory[:, start : start + count], uncached)
+    np.testing.assert_array_equal(memory, expected)
+
+
+def test_the_mean_of_two_is_correctly_rounded_from_the_least_float_to_the_greatest():
+    rng = np.random.default_rng(0)
+    near = rng.choice([0, 0x00800000, 0x3F800000, 0x7E800000], 9999)
+    sizes = near + rng.integers(0, 1 << 24, (2, 9999))
+    rows = (sizes | rng.integers(0, 2, sizes.shape) << 31).astype(np.uint32).view(np.float32)
+    exact = rows.mean(0, float)
+    assert blend(rows, np.full(2, 0.5), rows) == pytest.approx(exact @ exact, 1e-7)
+    np.testing.assert_array_equal(rows, [exact.astype(np.float32)] * 2)
