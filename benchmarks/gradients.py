@@ -18,8 +18,8 @@ with hpcload.init() as world:
     flat = np.zeros(ARRAYS * LENGTH, np.float32)
     parts = list(zip(given.values(), np.split(flat, ARRAYS), strict=True))
 
-    def ours() -> None:
-        grads.add(given, WEIGHT)
+    def ours(last: bool = True) -> None:
+        grads.add(given, WEIGHT, last)
         grads.reduce()
 
     def by_hand(gloo: bool = False) -> None:
@@ -35,6 +35,7 @@ with hpcload.init() as world:
 
     contenders = {
         OURS: ours,
+        "hpcload, last=False": lambda: ours(last=False),
         "NumPy and mpi4py": by_hand,
         "Gloo": lambda: by_hand(gloo=True),
         "limit: a plain copy": lambda: [np.copyto(part, array) for array, part in parts],

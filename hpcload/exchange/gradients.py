@@ -10,10 +10,9 @@ from hpcload.comm.channel import shared_by_all
 from hpcload.comm.world import World, channel_of
 from hpcload.errors import ArgumentError, amount
 from hpcload.exchange.arrays import describe, named
-from hpcload.exchange.binned import BinnedSums
+from hpcload.exchange.choice import make_sums
 from hpcload.exchange.forms import Forms
 from hpcload.exchange.sums import Options
-from hpcload.exchange.weighted import WeightedSums
 
 
 class Gradients:
@@ -42,9 +41,8 @@ class Gradients:
             self._forms = forms = Forms(like)
             details.update(options._asdict())
             details.update({repr(name): describe(array) for name, array in named(like).items()})
-        kind = BinnedSums if options.reproducible else WeightedSums
         flat = {name: (like[name].size, dtype) for name, dtype in forms.dtypes.items()}
-        self._sums = kind(world, "grads.reduce", flat, options)
+        self._sums = make_sums(world, "grads.reduce", flat, options)
         means = dict(zip(flat, self._sums.results, strict=True))
         self._means = {name: means[name].reshape(array.shape) for name, array in like.items()}
         self._narrow = {k: a.dtype for k, a in like.items() if a.dtype.itemsize < 4}
@@ -59,16 +57,25 @@ class Gradients:
         """How many steps `nonfinite="skip"` has dropped."""
         return self._sums.skipped
 
-    def add(self, arrays: Mapping[Any, NDArray[Any]], weight: float = 1.0) -> None:
-        """Add a gradient that is the mean over `weight` samples. Weight 0 adds nothing."""
-        weight = amount("weight", weight, zero=True)
+    def add(
+        self, arrays: Mapping[Any, NDArray[Any]], weight: float = 1.0, last: bool = False
+    ) -> None:
+        """Add a gradient that is the mean over `weight` samples. Weight 0 adds nothing.
+
+        `last` promises that `reduce` comes next, and that the arrays stay unchanged until then.
+        On one node, that spares a step's only add part of its copy.
+        """
+        weight, sums = amount("weight", weight, zero=True), self._sums
         given = self._forms.check(arrays, whole=True)
+        if sums.closed:
+            raise ArgumentError("The add before this one had last=True, so reduce must come next.")
+        sums.closed, put = bool(last), sums.lend if last else sums.put
         if weight:
-            self._sums.begin(weight)
+            sums.begin(weight)
             for k, values in enumerate(given.values()):
-                self._sums.put(k, np.ascontiguousarray(values, self._sums.slots[k].dtype))
+                put(k, np.ascontiguousarray(values, sums.slots[k].dtype))
         else:
-            self._sums.weightless += 1
+            sums.weightless += 1
 
     def reduce(self) -> dict[Any, NDArray[Any]] | None:
         """Return the weighted mean of all adds of all ranks, clipped; None if skipped. Collective.

@@ -1,4 +1,4 @@
-"""What both ways of summing gradients share: the layout, the meeting, and its rare outcomes."""
+"""What all ways of summing gradients share: the layout, the meeting, and its rare outcomes."""
 
 import abc
 from collections.abc import Mapping
@@ -80,13 +80,14 @@ class Sums(abc.ABC):
     def clear(self) -> None:
         """Forget the adds so far."""
         self.weight, self.adds, self.weightless = 0.0, 0, 0
+        self.closed = False  # the caller has said that no add follows
         self.old_adds = 0  # from before a Run began, which does not wait for them
         self._have = [False] * len(self.slots)
         self._not_finite: int | None = None
 
     @property
     def finite(self) -> bool:
-        """Whether this rank's adds so far are free of NaN and infinity."""
+        """Whether what this rank has `put` so far is free of NaN and infinity."""
         return self._not_finite is None
 
     def begin(self, weight: float) -> None:
@@ -96,9 +97,26 @@ class Sums(abc.ABC):
 
     def put(self, k: int, values: NDArray[Any], scale: float = 1.0) -> None:
         """Add `scale` times array `k`, given contiguous and in its slot's dtype."""
-        if not self._put(k, values, scale) and self._not_finite is None:
-            self._not_finite = k
+        if not self._put(k, values, scale):
+            self._flag(k)
         self._have[k] = True
+
+    def lend(self, k: int, values: NDArray[Any]) -> None:
+        """`put` an array that stays unchanged until `reduce`."""
+        self.put(k, values)
+
+    def _flag(self, k: int) -> None:
+        if self._not_finite is None:
+            self._not_finite = k
+
+    def _culprit(self) -> int:
+        """Name this rank's array that is not finite, or 0. The lowest rank has the highest."""
+        channel, bad = self._channel, self._not_finite
+        return 0 if bad is None else (channel.size - channel.rank) * len(self.slots) + bad
+
+    def _late_culprit(self) -> int:
+        """Return the highest `_culprit` among lent arrays, after the exchange. Collective."""
+        return 0
 
     @abc.abstractmethod
     def _put(self, k: int, values: NDArray[Any], scale: float) -> bool:
@@ -123,22 +141,22 @@ class Sums(abc.ABC):
         _, state = channel.meet(self.call, _UNUSUAL if unusual else _EARLY * self.early)
         early, spoilt, self.used, culprit = state == _EARLY, False, self._all, 0
         if state == _UNUSUAL:
-            bad = self._not_finite
-            mine = 0 if bad is None else (channel.size - channel.rank) * len(have) + bad
-            facts = np.array([mine, skip, self.early, self.spoilt, *have], np.int64)
+            facts = np.array([self._culprit(), skip, self.early, self.spoilt, *have], np.int64)
             self._world._reducer.allreduce(facts, "max", "auto")
             culprit, skip, early, spoilt, *self.used = facts.tolist()
         try:
             if culprit or skip or not any(self.used):
-                self.norm = None
                 self._abandon(early)
-                if culprit and not skip and self.options.nonfinite == "raise":
-                    raise self._blame(culprit)
-                self.skipped += bool(culprit or skip)
-                return False
-            with channel:
-                self.norm = self._exchange(early, spoilt)
-            return True
+            else:
+                with channel:
+                    self.norm = self._exchange(early, spoilt)
+                if not (culprit := self._late_culprit()):
+                    return True
+            self.norm = None
+            if culprit and not skip and self.options.nonfinite == "raise":
+                raise self._blame(culprit)
+            self.skipped += bool(culprit or skip)
+            return False
         finally:
             self.early = self.spoilt = False
             self.clear()

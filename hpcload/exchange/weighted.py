@@ -164,29 +164,9 @@ class WeightedSums(Sums):
         shares = self._scales.shares()
         if self.options.algorithm in ("mpi", "ring"):
             return self._exchange_whole(shares[self._local : self._local + 1])
-        if self._channel.on_board and list(self.lengths) == [np.float32]:  # no square overflows
-            return self._exchange_in_node(shares)
         for pieces in self._pieces:
             self._blend(pieces, shares)
         return self._finish()
-
-    def _exchange_in_node(self, shares: _Floats) -> float:
-        """Take one pass, or two if there is clipping. The guess changes no bit of the result."""
-        board, (pieces,) = self._channel.board, self._pieces
-        wary = self.options.clip(self.norm or 0) != 1  # as the last step was clipped
-        for rows, _, _, place in pieces:
-            self._norms[place] = math.sqrt(blend(rows, shares, None if wary else rows))
-        board.sync()
-        norm = math.hypot(*self._norms.tolist())
-        factor = self.options.clip(norm)
-        if wary or factor != 1:
-            for rows, mean, _, _ in pieces:
-                if wary:
-                    blend(rows, shares, rows, factor)
-                else:
-                    spread(mean, factor, rows)
-            board.sync()
-        return norm
 
     def _exchange_whole(self, share: NDArray[Any]) -> float:
         reducer = self._world._reducer

@@ -1,15 +1,16 @@
 """Collect a model's gradients into the sums, and hand their mean back."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 
 from hpcload.comm.world import World
-from hpcload.exchange.binned import BinnedSums
-from hpcload.exchange.overlap import OverlappedSums, worth_overlapping
-from hpcload.exchange.sums import Options, Sums
-from hpcload.exchange.weighted import WeightedSums
+from hpcload.exchange.choice import make_sums
+from hpcload.exchange.overlap import OverlappedSums
+from hpcload.exchange.sums import Options
 from hpcload.torch.staging import Staging, WideSum
 
 
@@ -24,11 +25,8 @@ class Exchange:
             self._stages = [Staging(name, params[name]) for name in reversed(params)]
             details.update({f"the memory order of {s.name}": s.order for s in self._stages})
             details["trainable parameters"] = list(params)
-        overlap &= world.num_nodes > 1 and options.algorithm in ("auto", "hierarchical")
-        overlap &= worth_overlapping(sum(s.length * s.dtype.itemsize for s in self._stages))
-        kind = BinnedSums if options.reproducible else OverlappedSums if overlap else WeightedSums
         forms = {stage.name: (stage.length, stage.dtype) for stage in self._stages}
-        self.sums: Sums = kind(world, "opt.step", forms, options)
+        self.sums = make_sums(world, "opt.step", forms, options, overlap=overlap)
         self._hooks: list[Any] = []
         self._listening = False
         for k, (stage, flat) in enumerate(zip(self._stages, self.sums.results, strict=True)):
@@ -37,7 +35,7 @@ class Exchange:
             param.requires_grad_(True)  # hooks need it, and it may be frozen just for now
             if param.itemsize < 4:
                 self._hooks += WideSum(param).hooks
-            if kind is OverlappedSums:
+            if isinstance(self.sums, OverlappedSums):
                 hook = functools.partial(self._on_gradient, k)
                 self._hooks.append(param.register_post_accumulate_grad_hook(hook))  # type: ignore[no-untyped-call]
             param.requires_grad_(trainable)
@@ -46,10 +44,10 @@ class Exchange:
         if self._listening and (values := self._stages[k].take()) is not None:
             self.sums.put(k, values)
 
-    def _collect(self, scale: float = 1.0) -> None:
+    def _collect(self, put: Callable[[int, NDArray[Any]], None]) -> None:
         for k, stage in enumerate(self._stages):
             if (values := stage.take()) is not None:
-                self.sums.put(k, values, scale)
+                put(k, values)
 
     def backward(self, loss: torch.Tensor, weight: float, last: bool, **kwargs: Any) -> None:
         """Add the gradient of `loss`, and start the exchange if it is the `last`."""
@@ -66,7 +64,7 @@ class Exchange:
         else:
             loss.backward(**kwargs)  # type: ignore[no-untyped-call]
             self.sums.begin(weight)
-        self._collect()
+        self._collect(self.sums.lend if last else self.sums.put)
 
     def add_left(self, weight: float | None, scale: float = 1.0) -> None:
         """Add what other backward passes have left. With no `weight` it counts 1, if any is."""
@@ -74,7 +72,7 @@ class Exchange:
             stage.drop_old()
         if weight or any(stage.param.grad is not None for stage in self._stages):
             self.sums.begin(weight or 1.0)
-            self._collect(scale)
+            self._collect(lambda k, values: self.sums.put(k, values, scale))
 
     def reduce(self, skip: bool) -> bool:
         """Give the parameters the mean, if there is one. Collective."""
