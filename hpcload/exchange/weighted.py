@@ -40,7 +40,9 @@ class Scales:
     def __init__(self, channel: Channel, what: str) -> None:
         self._channel, heads = channel, allocate_rows(channel, 16, what).view(np.float64)
         self._head = heads[channel.topology.local_rank]
-        self._weights, self._units = heads[:, 0], heads[:, 1]
+        self._heads, self._units = heads[:, :2], heads[:, 1]
+        self._seen: list[list[float]] = []
+        self._shares: _Floats = np.empty(0)
 
     def post(self, weight: float, unit: float) -> None:
         """Show this rank's total weight, and the unit of its buffer. A meeting must follow."""
@@ -50,7 +52,9 @@ class Scales:
         """Return a factor for each rank of the node. Collective."""
         channel, units = self._channel, self._units
         if channel.on_board:
-            return units / math.fsum(self._weights.tolist())
+            if (heads := self._heads.tolist()) != self._seen:  # most steps weigh as the last did
+                self._seen, self._shares = heads, units / math.fsum(weight for weight, _ in heads)
+            return self._shares
         channel.board.sync()
         total = self._head[:1].copy()
         until(channel.comm.Iallreduce(MPI.IN_PLACE, total).Test, channel.background)

@@ -225,15 +225,16 @@ cdef cloned _blend(
 
 
 def blend(
-    cnp.ndarray buffers, const double[::1] shares, cnp.ndarray out, double factor=1,
+    cnp.ndarray buffers, cnp.ndarray shares, cnp.ndarray out, double factor=1,
     cnp.ndarray stand_in=None, int row=0
 ):
     """Return the sum of squares of `shares @ buffers`, with any `stand_in` as that `row`.
 
-    Unless `out` is None, write `factor` times that product to each of its rows.
+    `shares` is float64. Unless `out` is None, write `factor` times the product to each of its rows.
     """
     cdef Rows rows = Rows(buffers), targets = rows if out is None else Rows(out)
-    cdef Blend how = Blend(&shares[0], rows.count, 0 if out is None else targets.count, factor)
+    cdef const double *factors = <double *>cnp.PyArray_DATA(shares)
+    cdef Blend how = Blend(factors, rows.count, 0 if out is None else targets.count, factor)
     cdef int64_t count = buffers.shape[1]
     cdef bint single = cnp.PyArray_ITEMSIZE(buffers) == 4
     cdef double result = 0

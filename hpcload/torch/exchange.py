@@ -53,7 +53,7 @@ class Exchange:
         """Add the gradient of `loss`, and start the exchange if it is the `last`."""
         for stage in self._stages:
             stage.drop_old()
-        if last and isinstance(self.sums, OverlappedSums):
+        if last and type(self.sums) is OverlappedSums:
             self.sums.begin(weight)
             self.sums.start()
             self._listening = True
@@ -68,9 +68,10 @@ class Exchange:
 
     def add_left(self, weight: float | None, scale: float = 1.0) -> None:
         """Add what other backward passes have left. With no `weight` it counts 1, if any is."""
-        for stage in self._stages:
+        left = [stage for stage in self._stages if stage.param.grad is not None]
+        for stage in left:
             stage.drop_old()
-        if weight or any(stage.param.grad is not None for stage in self._stages):
+        if weight or (left and any(stage.param.grad is not None for stage in left)):
             self.sums.begin(weight or 1.0)
             self._collect(lambda k, values: self.sums.put(k, values, scale))
 

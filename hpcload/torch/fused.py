@@ -16,6 +16,7 @@ from hpcload.kernels.adam import adam
 
 _Arrays = tuple[NDArray[Any], ...]
 _PYTORCH = sys.modules[torch.optim.Optimizer.__module__]
+_address = torch.Tensor.data_ptr
 _SMALLEST = float(np.finfo(np.float32).tiny)
 
 
@@ -47,6 +48,7 @@ class FusedAdam:
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer: Any = optimizer
+        self._decoupled = type(optimizer) is torch.optim.AdamW  # where no group says
         # The views keep their memory alive, so no other tensor can come to lie at those addresses.
         self._views: dict[int, tuple[list[int], _Arrays]] = {}
 
@@ -83,16 +85,16 @@ class FusedAdam:
 
     def _update(self, clip: float) -> None:
         optimizer = self._optimizer
-        groups = [(group, self._arrays(group)) for group in optimizer.param_groups]
-        if any(arrays is None for _, arrays in groups):
-            self._clip(clip)
-            type(optimizer).step.__wrapped__(optimizer)  # without the hooks
-            return
-        for group, arrays in groups:
-            assert arrays is not None
-            decoupled = group.get("decoupled_weight_decay", type(optimizer) is torch.optim.AdamW)
-            lr, (beta1, beta2), eps = group["lr"], group["betas"], group["eps"]
-            adam(arrays, clip, lr, beta1, beta2, eps, group["weight_decay"], decoupled)
+        calls: list[tuple[Any, ...]] = []
+        for group in optimizer.param_groups:
+            if (arrays := self._arrays(group)) is None:
+                self._clip(clip)
+                type(optimizer).step.__wrapped__(optimizer)  # without the hooks
+                return
+            decay = group["weight_decay"], group.get("decoupled_weight_decay", self._decoupled)
+            calls.append((arrays, clip, group["lr"], *group["betas"], group["eps"], *decay))
+        for call in calls:
+            adam(*call)
 
     def _arrays(self, group: dict[str, Any]) -> list[_Arrays] | None:
         """Return what the kernel takes, or None if PyTorch must step, as at first."""
@@ -105,7 +107,7 @@ class FusedAdam:
             if not (state := states.get(param)):
                 return None
             tensors = param, grad, state["exp_avg"], state["exp_avg_sq"], state["step"]
-            places = [tensor.data_ptr() for tensor in tensors]
+            places = [*map(_address, tensors)]
             known = self._views.get(id(param))
             if known is None or known[0] != places:
                 views = [*(_flat(t, param) for t in tensors[:4]), _flat(tensors[4], tensors[4])]

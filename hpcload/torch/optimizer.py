@@ -107,7 +107,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def _follow(self) -> Exchange:
         """Take in parameters that have been added or unfrozen."""
-        if len(self.param_groups) != self._groups or any(p.requires_grad for p in self._frozen):
+        thawed = self._frozen and any(p.requires_grad for p in self._frozen)
+        if thawed or len(self.optimizer.param_groups) != self._groups:
             old = self._exchange
             if old.sums.adds or self._accumulated:
                 raise ArgumentError("Add or unfreeze parameters between updates, not within one.")
