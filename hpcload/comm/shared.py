@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from hpcload.comm.limits import Room, room
 from hpcload.errors import CapacityError, size_text
-from hpcload.kernels.mapping import Mapping
+from hpcload.kernels.mapping import Mapping, nameless_file
 from hpcload.kernels.shards import block
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def _node_file(channel: Channel, what: str) -> Iterator[int]:
                     if named:
                         fd, path = tempfile.mkstemp(prefix="hpcload-", dir=_SHM)
                     else:
-                        fd = os.memfd_create("hpcload")
+                        fd = nameless_file()
                         path = f"/proc/{os.getpid()}/fd/{fd}"
                     offer = path, os.fstat(fd).st_ino
             offer = node.bcast(offer)

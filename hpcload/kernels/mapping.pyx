@@ -13,11 +13,26 @@ import os
 
 cnp.import_array()
 
+cdef extern from "<sys/syscall.h>":
+    long SYS_memfd_create
+
+cdef extern from "<unistd.h>":
+    long syscall(long number, ...)
+
 cdef enum:
+    MEMFD_CLOEXEC = 1
     HUGE = 2097152
     # MADV_POPULATE_WRITE and MADV_COLLAPSE (Linux 6.1); older headers lack the names.
     POPULATE = 23
     COLLAPSE = 25
+
+
+def nameless_file():
+    """Return a new memfd. Pythons built for an old glibc, as conda's are, have no call for it."""
+    cdef long fd = syscall(SYS_memfd_create, <const char *>b"hpcload", <int>MEMFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(errno, os.strerror(errno))
+    return fd
 
 
 cdef class Mapping:

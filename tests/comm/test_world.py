@@ -67,6 +67,13 @@ def test_too_much_shared_memory_is_refused_on_every_rank(world):
         world.empty(2**42)
 
 
+def test_sharing_works_on_a_python_without_memfd_create(world, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    buffer = world.empty(5000)
+    buffer[:] = 1
+    assert (world.allreduce(buffer) == world.size).all()
+
+
 def test_sharing_falls_back_to_dev_shm_and_leaves_nothing(world, monkeypatch):
     reopen = shared._reopen
     monkeypatch.setattr(shared, "_reopen", lambda p, i: None if "/proc" in p else reopen(p, i))
