@@ -137,6 +137,12 @@ class Keeper:
             self._best, self.best_loss = self._before
             raise
 
+    def finish(self) -> None:
+        """Wait for the checkpoint and free its copy, so that training may have that memory."""
+        self.wait()
+        if self._saver is not None:
+            self._saver.release()
+
     def close(self) -> None:
         """Finish writing, and let go of the directory."""
         if self._saver is not None:

@@ -241,7 +241,7 @@ class Run:
             }
             path = self._keeper.save(self._step, loss, facts, [logs.metrics] if logs else [])
             if wait or self._stopping:
-                self._keeper.wait()
+                self._keeper.finish()
         self._saved_at = time.monotonic()
         self._preemption.longest_save = self._keeper.longest
         if self._stopping or last:

@@ -36,16 +36,6 @@ def _homes(arrays: dict[str, Any], size: int) -> dict[str, int]:
     return homes
 
 
-def _snapshot(arrays: dict[str, Any]) -> dict[str, Any]:
-    """Copy into one block, which is large enough for huge pages: page faults outlast the copy."""
-    starts = [0, *itertools.accumulate(aligned(array.nbytes) for array in arrays.values())]
-    block, copies = np.empty(starts[-1], np.uint8), {}
-    for start, (key, array) in zip(starts, arrays.items(), strict=False):
-        copies[key] = empty_like(array, block[start : start + array.nbytes])
-        assign(copies[key], array)
-    return copies
-
-
 class Saver:
     """Rank 0's state is written once, shared among the ranks; others add what differs in theirs."""
 
@@ -54,6 +44,23 @@ class Saver:
         self.background = Background(world, "checkpoints")
         self._group = self.background.channel.comm.Split(world.rank // checkpoint.GROUP)
         self.longest = 0.0  # seconds that writing has taken
+        self.release()
+
+    def release(self) -> None:
+        """Let go of the memory that snapshots are taken into."""
+        self._block = np.empty(0, np.uint8)
+
+    def _snapshot(self, arrays: dict[str, Any]) -> dict[str, Any]:
+        """Copy into one block, the last save's if it will do: page faults outlast the copy."""
+        starts = [0, *itertools.accumulate(aligned(array.nbytes) for array in arrays.values())]
+        if len(self._block) < starts[-1]:
+            self.release()
+            self._block = np.empty(starts[-1], np.uint8)
+        copies = {}
+        for start, (key, array) in zip(starts, arrays.items(), strict=False):
+            copies[key] = empty_like(array, self._block[start : start + array.nbytes])
+            assign(copies[key], array)
+        return copies
 
     def save(
         self, name: str, entries: Any, facts: dict[str, Any], logs: list[Path], best: str | None
@@ -86,7 +93,8 @@ class Saver:
         homes |= dict.fromkeys(unable, 0)
         with channel.together(_WHAT):
             part = {key: arrays[key] for key, home in homes.items() if home == rank}
-            part = _snapshot(part | {checkpoint.own_name(rank, key): arrays[key] for key in own})
+            part |= {checkpoint.own_name(rank, key): arrays[key] for key in own}
+            part = self._snapshot(part)
         changes = {rank: {"trees": changed, "arrays": own}} if changed or own else {}
         manifest = {**facts, "ranks": channel.size, "best": best, "trees": trees, "homes": homes}
         manifest["differing"] = sorted(key for key in apart if key.startswith(checkpoint.STATE))
@@ -157,6 +165,7 @@ class Saver:
         """Finish writing. Collective."""
         self.background.close()
         self._group.free()
+        self.release()
 
     def _prune(self, best: str | None) -> None:
         steps: list[int] = []

@@ -146,6 +146,17 @@ def test_ranks_share_the_writing_of_a_snapshot(world, folder):
     assert (load_checkpoint(path)["params"]["3"] == 3).all()
 
 
+def test_saves_in_the_background_stay_apart_while_the_state_grows_and_shrinks(world, folder):
+    params, lengths, paths = {}, [1 << 18, 1 << 18, 1 << 19, 5], []
+    with Run(world, folder, state={"params": params}, keep=9) as run:
+        for k, length in enumerate(lengths):
+            params["w"] = np.full(length, k)
+            paths.append(run.save(wait=False))
+            run.step()
+    for k, (path, length) in enumerate(zip(paths, lengths, strict=True)):
+        assert np.array_equal(load_checkpoint(path)["params"]["w"], np.full(length, k))
+
+
 @pytest.mark.parametrize("length", [3, 1 << 18])
 def test_small_states_of_the_ranks_share_a_file(world, folder, monkeypatch, length):
     monkeypatch.setattr("hpcload.run.checkpoint.GROUP", 2)
