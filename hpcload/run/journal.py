@@ -6,7 +6,7 @@ from typing import Any
 
 from hpcload.errors import ArgumentTypeError, amount, real
 from hpcload.run.exact import compact, total
-from hpcload.run.metrics import Summary, check_name
+from hpcload.run.metrics import COUNTS, Summary, check_name
 
 # (step, name) -> terms of the weighted sum and of the weight, in turns. Flat tuples are quick to
 # send, and the garbage collector leaves them alone.
@@ -44,7 +44,8 @@ class Journal:
         """Take this rank's values. The caches are cold after a step, so all else waits."""
         if type(values) is not dict and not isinstance(values, Mapping):
             raise ArgumentTypeError(f"Log a dict by name, not a {type(values).__name__}.")
-        if not (weight := amount("weight", weight, zero=True)):
+        counted = type(weight) is int and 0 < weight < COUNTS
+        if not counted and not (weight := amount("weight", weight, zero=True)):
             return
         checked = []
         for name, value in values.items():
@@ -58,9 +59,8 @@ class Journal:
         """Return this rank's entries since the last call."""
         added, self._added, entries = self._added, [], Entries()
         for step, name, value, weight in added:
-            entries[step, name] = (*entries.get((step, name), ()), value * weight, weight)
-            if len(entries[step, name]) > 8 * _LONG:
-                entries[step, name] = _shortened(entries[step, name])
+            terms = (*entries.get(key := (step, name), ()), value * weight, float(weight))
+            entries[key] = terms if len(terms) <= 8 * _LONG else _shortened(terms)
         return entries
 
     def finished(self, everyones: Entries, before: int) -> dict[int, dict[str, float]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from hpcload.run.exact import compact, total
 
 _STATE_VERSION = 1
 _AT_ONCE = 1024
+COUNTS = 1 << 30  # weights below this skip the call that checks them: caches are cold after a step
 
 
 class Summary(NamedTuple):
@@ -69,7 +70,7 @@ class Metrics:
     def __init__(self, world: World, *, history: int = 1000) -> None:
         self._channel = channel_of(world)
         self.history: deque[dict[str, Summary]] = deque(maxlen=integer("history", history))
-        self._recent: dict[str, list[tuple[float, float]]] = {}
+        self._recent = defaultdict[str, list[tuple[float, float]]](list)
         self._mine: dict[str, _Tally] = {}
         self._common: dict[str, _Tally] = {}  # merged for a checkpoint, but not yet reduced
 
@@ -77,21 +78,24 @@ class Metrics:
         """Add a value that is the mean over `weight` samples. Weight 0 adds nothing."""
         if type(name) is not str:
             check_name(name)
-        if weight := amount("weight", weight, zero=True):
+        if type(weight) is not int or not 0 < weight < COUNTS:
+            weight = amount("weight", weight, zero=True)
+        if weight:
             number = value if type(value) is float else real(f"metric {name!r}", value)
-            (recent := self._recent.setdefault(name, [])).append((number, weight))
+            (recent := self._recent[name]).append((number, weight))
             if len(recent) >= _AT_ONCE:
                 self._fold()
 
     def _fold(self) -> None:
         tallies = {}
         for name, pairs in self._recent.items():
-            values, weights = map(list, zip(*pairs, strict=True))
+            values, weights = ([*map(float, each)] for each in zip(*pairs, strict=True))
             products = [value * weight for value, weight in pairs]
             # NumPy's keep NaN whatever the order, and adding 0 drops the sign of a zero.
             least, most = float(np.min(values)) + 0.0, float(np.max(values)) + 0.0
             tallies[name] = _Tally(compact(products), compact(weights), least, most, len(pairs))
-        self._mine, self._recent = _union(self._mine, tallies), {}
+        self._mine = _union(self._mine, tallies)
+        self._recent.clear()
 
     def _settle(self, what: str) -> None:
         """Make the adds so far common to all ranks. Collective."""
@@ -146,7 +150,7 @@ class Metrics:
             {name: _Tally(*tally) for name, tally in state[key].items()}
             for key in ("common", "mine")
         )
-        self._recent = {}
+        self._recent.clear()
         self.history.clear()
         self.history.extend({k: Summary(*s) for k, s in each.items()} for each in state["history"])
 

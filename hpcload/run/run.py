@@ -152,7 +152,8 @@ class Run:
 
     def step(self) -> None:
         """Count a step, do what is due, and exit with status 75 if preempted. Collective."""
-        self._require_open()
+        if self._phase != "open":  # here and in `log`, the call would cost more than the work
+            self._require_open()
         self._step = step = self._step + 1
         self._world._steps += 1
         now = time.monotonic()
@@ -268,7 +269,8 @@ class Run:
 
     def log(self, values: Mapping[str, Any], weight: float = 1.0) -> None:
         """Log numbers at this step. The line holds each name's weighted mean over the ranks."""
-        self._require_open()
+        if self._phase != "open":
+            self._require_open()
         self._monitor.journal.add(self._step, values, weight)
 
     def register(self, name: str, kind: type, default: Any) -> None:
