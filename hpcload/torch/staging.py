@@ -19,7 +19,7 @@ class Staging:
         self.dtype = np.dtype(f"f{self._wide.to_real().itemsize}")
         self.length = param.numel() * (1 + param.is_complex())
         self.order = memory_order(param)
-        self._param_dtype = param.dtype
+        self._param_dtype, self._strides = param.dtype, param.stride()
         self._given: tuple[torch.Tensor, int] | None = None
 
     def attach(self, flat: NDArray[Any]) -> None:
@@ -28,7 +28,7 @@ class Staging:
         axes = self.order or range(self.param.ndim)
         view = view.view([self.param.shape[axis] for axis in axes])
         self._view = view.permute(np.argsort(self.order).tolist()) if self.order else view
-        self._strides = self.param.stride()
+        self._flat, self._address = flat, view.data_ptr()
 
     def take(self) -> NDArray[Any] | None:
         """Remove the parameter's gradient, and return it as a contiguous array."""
@@ -49,6 +49,8 @@ class Staging:
                 f"The dtype of {self.name!r} has changed. Convert the model before making the "
                 "DistributedOptimizer."
             )
+        if self._view.data_ptr() != self._address:  # as `model.to` and `share_memory` leave it
+            self.attach(self._flat)
         if param.is_cpu and param.dtype is self._wide and param.stride() == self._strides:
             param.grad = self._view
         else:  # fused optimizers take the layouts to be the same

@@ -44,6 +44,26 @@ def test_uneven_shares_give_the_weights_of_one_process(world, pair, data, option
     assert check_replicas(world, opt) == []
 
 
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda model: model.double().float(),
+        lambda model: model.to(memory_format=torch.channels_last),
+        nn.Module.share_memory,
+    ],
+)
+def test_gradients_stay_fresh_after_the_model_has_moved_them(world, move):
+    model = nn.Conv2d(2, 3, 2, bias=False)
+    opt = DistributedOptimizer(world, model, SGD(model.parameters(), 0.1))
+    for step in range(1, 4):
+        wanted = step * torch.arange(24.0).view(3, 2, 2, 2)
+        opt.zero_grad()
+        opt.backward((model.weight * wanted).sum())
+        opt.step()
+        torch.testing.assert_close(model.weight.grad, wanted)
+        move(model)
+
+
 @pytest.mark.parametrize("clear", ["opt", "model", "in place"])
 def test_plain_backward_weighs_ranks_equally(world, pair, data, clear):
     (ours, reference), (x, y), n = pair(), data, world.size
