@@ -19,7 +19,7 @@ with hpcload.init() as world:
     parts = list(zip(given.values(), np.split(flat, ARRAYS), strict=True))
 
     def ours(last: bool = True) -> None:
-        grads.add(given, WEIGHT, last)
+        grads.add(given, WEIGHT, last=last)
         grads.reduce()
 
     def by_hand(gloo: bool = False) -> None:

@@ -58,7 +58,7 @@ class Gradients:
         return self._sums.skipped
 
     def add(
-        self, arrays: Mapping[Any, NDArray[Any]], weight: float = 1.0, last: bool = False
+        self, arrays: Mapping[Any, NDArray[Any]], weight: float = 1.0, *, last: bool = False
     ) -> None:
         """Add a gradient that is the mean over `weight` samples. Weight 0 adds nothing.
 
