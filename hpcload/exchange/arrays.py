@@ -108,6 +108,15 @@ def in_order(value: Any, axes: list[int]) -> Any:
     return np.ascontiguousarray(value.transpose(axes)).transpose(back)
 
 
+def align_state(optimizer: Any) -> None:
+    """Lay a PyTorch optimizer's state out as its parameters: fused steps pair them by address."""
+    for param, state in getattr(optimizer, "state", {}).items():  # some wrappers keep none
+        for name, value in state.items() if is_tensor(param) and type(state) is dict else ():
+            twin = is_tensor(value) and value.shape == param.shape and not value.is_sparse
+            if twin and memory_order(value) != (axes := memory_order(param)):
+                state[name] = in_order(value, axes) if axes else value.contiguous()
+
+
 def empty_like(value: Any, memory: NDArray[np.uint8] | None = None) -> Any:
     """Return a contiguous array or tensor in host memory, of which `bits` is a view."""
     memory = np.empty(value.nbytes, np.uint8) if memory is None else memory

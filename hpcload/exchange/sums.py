@@ -71,7 +71,7 @@ class Sums(abc.ABC):
             self.lengths[dtype] = start + length
             self.slots.append(Slot(dtype, start, start + length))
         self.norm: float | None = None
-        self.skipped = 0
+        self.skipped, self.marked = 0, False
         self.used = self._all = [True] * len(forms)
         self.early = self.spoilt = False  # an exchange has begun; the sums changed after that
         self.clear()
@@ -133,17 +133,22 @@ class Sums(abc.ABC):
     def _abandon(self, early: bool) -> None:  # noqa: B027 - only an early exchange leaves work
         """Give up this step. Collective."""
 
-    def reduce(self, *, skip: bool = False) -> bool:
-        """Take the clipped mean. Return false if there is none; `skip` forces that. Collective."""
+    def reduce(self, *, skip: bool = False, mark: bool = False) -> bool:
+        """Take the clipped mean. Return false if there is none; `skip` forces that. Collective.
+
+        `marked` then tells whether any rank passed `mark`, which spares the caller a meeting.
+        """
         channel, have = self._channel, self._have
         self._prepare()
-        unusual = skip or self.spoilt or not self.finite or not all(have)
+        unusual = skip or mark or self.spoilt or not self.finite or not all(have)
         _, state = channel.meet(self.call, _UNUSUAL if unusual else _EARLY * self.early)
         early, spoilt, self.used, culprit = state == _EARLY, False, self._all, 0
         if state == _UNUSUAL:
-            facts = np.array([self._culprit(), skip, self.early, self.spoilt, *have], np.int64)
+            mine = [self._culprit(), skip, mark, self.early, self.spoilt, *have]
+            facts = np.array(mine, np.int64)
             self._world._reducer.allreduce(facts, "max", "auto")
-            culprit, skip, early, spoilt, *self.used = facts.tolist()
+            culprit, skip, mark, early, spoilt, *self.used = facts.tolist()
+        self.marked = mark
         try:
             if culprit or skip or not any(self.used):
                 self._abandon(early)

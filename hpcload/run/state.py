@@ -10,7 +10,15 @@ import numpy as np
 from hpcload.comm.channel import shared_by_all
 from hpcload.comm.world import World
 from hpcload.errors import ArgumentTypeError, CheckpointError, MismatchError
-from hpcload.exchange.arrays import assign, describe, digest, is_array, is_tensor, leaves
+from hpcload.exchange.arrays import (
+    align_state,
+    assign,
+    describe,
+    digest,
+    is_array,
+    is_tensor,
+    leaves,
+)
 from hpcload.exchange.replicas import check_replicas
 from hpcload.exchange.server.client import ParameterServer
 from hpcload.run.metrics import Metrics
@@ -115,6 +123,8 @@ def restore(ours: Any, saved: Any, path: str, filled: dict[int, Any]) -> None:
                 (ours.set_state if is_generator(ours) else ours.load_state_dict)(saved)
         except Exception as error:
             raise _misfit(path, f"refuses it: {str(error).rstrip('.')}") from error
+        if (torch := sys.modules.get("torch")) and isinstance(ours, torch.optim.Optimizer):
+            align_state(ours)
     else:
         before, after = _by_key(ours), dict(_by_key(saved))
         for key, value in after.items():

@@ -75,9 +75,9 @@ class Exchange:
             self.sums.begin(weight or 1.0)
             self._collect(lambda k, values: self.sums.put(k, values, scale))
 
-    def reduce(self, skip: bool) -> bool:
+    def reduce(self, skip: bool, mark: bool) -> bool:
         """Give the parameters the mean, if there is one. Collective."""
-        if reduced := self.sums.reduce(skip=skip):
+        if reduced := self.sums.reduce(skip=skip, mark=mark):
             for stage, used in zip(self._stages, self.sums.used, strict=True):
                 if used:
                     stage.give()

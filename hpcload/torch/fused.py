@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from hpcload.exchange.arrays import memory_order
+from hpcload.exchange.arrays import align_state, memory_order
 from hpcload.kernels.accumulate import spread
 from hpcload.kernels.adam import adam
 
@@ -22,11 +22,13 @@ _SMALLEST = float(np.finfo(np.float32).tiny)
 
 def suits(optimizer: torch.optim.Optimizer) -> bool:
     """On several threads PyTorch's own kernel is the faster, and a subclass may step otherwise."""
+    params = [param for group in optimizer.param_groups for param in group["params"]]
     return (
         type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
         and torch.get_num_threads() == 1
         and all(group["fused"] for group in optimizer.param_groups)
-        and all(_plain(p) for group in optimizer.param_groups for p in group["params"])
+        and all(map(_plain, params))
+        and len(set(params)) == len(params)  # one listed twice would be clipped twice
     )
 
 
@@ -52,11 +54,21 @@ class FusedAdam:
         # The views keep their memory alive, so no other tensor can come to lie at those addresses.
         self._views: dict[int, tuple[list[int], _Arrays]] = {}
 
-    def step(self, clip: float) -> None:
-        """Multiply the gradients by `clip`, and update the parameters."""
+    def replaced(self) -> bool:
+        """Tell whether anything but a scheduler has put its own `step` on the optimizer."""
+        if (step := vars(self._optimizer).get("step")) is None:
+            return False
+        scheduled = hasattr(step, "_wrapped_by_lr_sched")  # which `functools.wraps` copies
+        plain = type(self._optimizer).step
+        return not scheduled or getattr(step, "__wrapped__", plain) is not plain
+
+    def step(self, clip: float, replaced: bool) -> None:
+        """Multiply the gradients by `clip`, and update the parameters.
+
+        The two kernels round differently, so `replaced` is true on all ranks if it is on any.
+        """
         optimizer = self._optimizer
-        scheduled = vars(optimizer).get("step")
-        if scheduled is not None and not hasattr(scheduled, "_wrapped_by_lr_sched"):
+        if replaced:
             self._clip(clip)
             optimizer.step()
             return
@@ -89,6 +101,7 @@ class FusedAdam:
         for group in optimizer.param_groups:
             if (arrays := self._arrays(group)) is None:
                 self._clip(clip)
+                align_state(optimizer)
                 type(optimizer).step.__wrapped__(optimizer)  # without the hooks
                 return
             decay = group["weight_decay"], group.get("decoupled_weight_decay", self._decoupled)

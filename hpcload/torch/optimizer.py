@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from hpcload.comm.world import World, channel_of
 from hpcload.errors import ArgumentError, ArgumentTypeError, amount, integer
 from hpcload.exchange import conditions
-from hpcload.exchange.arrays import is_sharded
+from hpcload.exchange.arrays import align_state, is_sharded
 from hpcload.exchange.replicas import copy_from
 from hpcload.exchange.sums import Options
 from hpcload.torch import fused
@@ -78,6 +78,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             with channel.together(_WHAT):
                 if world.rank:
                     optimizer.load_state_dict(state)
+        align_state(optimizer)
         self._buffers = Buffers(world, model)
         self._accumulated, self._scaled, self._covered = 0, False, set[int]()
         self._weighted = False  # since the last step
@@ -198,7 +199,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._accumulated, exchange = 0, self._exchange
         self._world._open_windows.discard(id(self))
         weight = exchange.sums.weight
-        if exchange.reduce(skip=self._scaled and not exchange.sums.finite):
+        replaced = self._fused is not None and self._fused.replaced()
+        if exchange.reduce(self._scaled and not exchange.sums.finite, replaced):
             self._update()
             exchange.remember()
             changed = self._buffers.average(weight)
@@ -209,7 +211,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def _update(self) -> None:
         if self._fused:
-            self._fused.step(self._options.clip(self._exchange.sums.norm or 0))
+            sums = self._exchange.sums
+            self._fused.step(self._options.clip(sums.norm or 0), sums.marked)
             return
         if isinstance(self.optimizer, torch.optim.SparseAdam):
             for param in self._named().values():
@@ -230,6 +233,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load the wrapped optimizer's state."""
         self.optimizer.load_state_dict(state_dict)
+        align_state(self.optimizer)
         self._buffers.accept()  # the model has been restored with it
 
     def __getstate__(self) -> NoReturn:

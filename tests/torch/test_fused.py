@@ -1,16 +1,18 @@
 import copy
+import functools
 
 import pytest
 import torch
 from torch import nn
 from torch.optim import Adam, AdamW
-from torch.optim.lr_scheduler import OneCycleLR
+from torch.optim.lr_scheduler import ConstantLR, OneCycleLR
 
 from hpcload import Run, check_replicas
 from hpcload.torch import DistributedOptimizer, fused
 from tests.torch.helpers import assert_same, uneven
 
 pytestmark = [pytest.mark.mpi, pytest.mark.filterwarnings("error::UserWarning")]
+FIRST, LAST = torch.contiguous_format, torch.channels_last
 
 
 @pytest.fixture
@@ -90,12 +92,27 @@ def test_variants_are_left_to_pytorch_and_still_clipped(world, pair, data, stepp
     assert stepped == []
 
 
-def test_a_replaced_step_is_called(world, pair, data):
+@pytest.mark.parametrize("scheduled", [False, True])
+def test_a_step_replaced_on_one_rank_is_called_and_changes_no_bit(
+    world, pair, data, stepped, scheduled
+):
     both, calls = Both(world, pair(), data[0], adamw), []
-    step = both.opt.optimizer.step
-    both.opt.optimizer.step = lambda: calls.append(step())
+    inner = both.opt.optimizer
+    for each in (inner, both.plain) if scheduled else ():
+        ConstantLR(each, factor=1)
+    if world.rank == 0:
+        step = inner.step
+        inner.step = functools.wraps(step)(lambda: calls.append(step()))
     both.run()
-    assert len(calls) == 3
+    assert (len(calls), stepped) == (3 if world.rank == 0 else 0, [])
+
+
+def test_a_parameter_listed_twice_is_clipped_once(world, pair, data):
+    def make(model):
+        with pytest.warns(UserWarning, match="duplicate parameters"):
+            return AdamW([*model.parameters(), model[0].weight], 0.01, fused=True)
+
+    Both(world, pair(), data[0], make).run()
 
 
 def test_a_hook_on_one_rank_sees_the_clipped_gradient_and_changes_no_bit(world, pair, data):
@@ -128,23 +145,44 @@ def test_unused_and_added_parameters_count_their_own_steps(world, pair, data, st
     assert stepped == [2, 2, 0, 2, 2]
 
 
+@pytest.mark.parametrize("formats", [(LAST, LAST), (LAST, FIRST), (FIRST, LAST)], ids=str)
 @pytest.mark.parametrize("wrapped", [True, False])
-def test_channels_last_across_a_resume(world, pair, folder, stepped, wrapped):
-    def start():
-        models = pair(lambda: nn.Conv2d(3, 5, 3).to(memory_format=torch.channels_last))
+def test_memory_formats_across_a_resume(world, pair, folder, stepped, wrapped, formats):
+    def start(form):
+        models = pair(lambda: nn.Conv2d(3, 5, 3).to(memory_format=form))
         both = Both(world, models, x, adamw)
         state = {"model": both.ours, "opt": both.opt if wrapped else both.opt.optimizer}
         return both, Run(world, folder, state=state, progress=False)
 
     x = torch.randn(7, 3, 4, 4, generator=torch.manual_seed(1))
-    first, run = start()
+    first, run = start(formats[0])
     with run:
         first.run(2)
-    second, run = start()
+    second, run = start(formats[1])
     second.reference, second.plain = first.reference, first.plain
     with run:
         second.run(2)
     assert stepped == [2, 2, 2]
+
+
+@pytest.mark.parametrize("when", ["before wrapping", "after wrapping", "converted"])
+def test_a_contiguous_state_meets_a_channels_last_model(world, pair, when):
+    def make(model):
+        optimizer = adamw(model)
+        if when == "before wrapping":
+            optimizer.load_state_dict(saved)
+        return optimizer
+
+    x = torch.randn(7, 3, 4, 4, generator=torch.manual_seed(1))
+    both = Both(world, pair(lambda: nn.Conv2d(3, 5, 3)), x, adamw)
+    both.run(2)
+    saved = copy.deepcopy(both.opt.state_dict())
+    both.ours.to(memory_format=LAST)
+    if when != "converted":
+        both.opt = DistributedOptimizer(world, both.ours, make(both.ours), max_norm=both.max_norm)
+    if when == "after wrapping":
+        both.opt.load_state_dict(saved)
+    both.run(2)
 
 
 def test_a_loaded_state_takes_the_place_of_the_old(world, pair, data, stepped):
