@@ -12,7 +12,7 @@ from libc.stdint cimport int64_t, uintptr_t
 
 from hpcload.kernels.combine cimport Rows
 from hpcload.kernels.native cimport (
-    cloned, hl_lead, hl_prefetch_own, hl_stream, hl_stream_end, prefetch
+    cloned, hl_lead, hl_prefetch_own, hl_stream, hl_stream_end, hl_weave, prefetch
 )
 
 cnp.import_array()
@@ -65,21 +65,23 @@ cdef cloned _accumulate(
 ) noexcept nogil:
     cdef floating flaws[LANES]
     cdef int i
-    cdef int64_t at = _before_line(total, count)
+    cdef int64_t at, turn, first = _before_line(total, count), blocks = (count - first) // LANES
     for i in range(LANES):
         flaws[i] = 0
-    _add_lanes(total, values, keep, weight, flaws, at % LANES, False)
+    _add_lanes(total, values, keep, weight, flaws, first % LANES, False)
     if uncached and keep == 0:
-        while at + LANES <= count:
+        for turn in range(blocks):
+            at = first + hl_weave(turn, blocks) * LANES
             _look_ahead(values + at, AHEAD)
             _add_lanes(total + at, values + at, 0, weight, flaws, LANES, True)
-            at += LANES
         hl_stream_end()
-    while at + LANES <= count:
-        _look_ahead(values + at, AHEAD)
-        _claim_ahead(total + at, AHEAD)
-        _add_lanes(total + at, values + at, keep, weight, flaws, LANES, False)
-        at += LANES
+    else:
+        for turn in range(blocks):
+            at = first + hl_weave(turn, blocks) * LANES
+            _look_ahead(values + at, AHEAD)
+            _claim_ahead(total + at, AHEAD)
+            _add_lanes(total + at, values + at, keep, weight, flaws, LANES, False)
+    at = first + blocks * LANES
     _add_lanes(total + at, values + at, keep, weight, flaws, (count - at) % LANES, False)
     finite[0] = True
     for i in range(LANES):
@@ -271,12 +273,14 @@ cdef inline void _spread_lanes(
 cdef cloned _spread(
     const floating *values, double factor, floating **rows, int nrows, int unread, int64_t count
 ) noexcept nogil:
-    cdef int64_t at = _before_line(rows[max(unread, 0)], count)
-    _spread_lanes(values, factor, rows, nrows, -1, 0, at % LANES)
-    while at + LANES <= count:
+    cdef int64_t first = _before_line(rows[max(unread, 0)], count)
+    cdef int64_t at, turn, blocks = (count - first) // LANES
+    _spread_lanes(values, factor, rows, nrows, -1, 0, first % LANES)
+    for turn in range(blocks):
+        at = first + hl_weave(turn, blocks) * LANES
         _spread_lanes(values, factor, rows, nrows, unread, at, LANES)
-        at += LANES
     hl_stream_end()
+    at = first + blocks * LANES
     _spread_lanes(values, factor, rows, nrows, -1, at, (count - at) % LANES)
 
 

@@ -15,6 +15,7 @@ cdef extern from "streaming.h" nogil:
     void hl_stream_end()
     void hl_prefetch_own(const void *address)
     size_t hl_lead()
+    int64_t hl_weave(int64_t turn, int64_t count)
 
 cdef extern from "flags.h" nogil:
     int64_t hl_now()

@@ -6,20 +6,23 @@ from hypothesis import strategies as st
 from hpcload.kernels.accumulate import accumulate, blend, spread
 
 
-@given(st.integers(0, 17), st.integers(1, 400), st.sampled_from("fd"), st.booleans(), st.data())
+@given(st.integers(0, 17), st.integers(1, 900), st.sampled_from("fd"), st.booleans(), st.data())
 def test_any_alignment_and_length_with_or_without_the_caches(start, count, dtype, uncached, data):
-    memory, values = np.full(500, 7, dtype), np.arange(count, dtype=dtype)
+    memory, values = np.full(1000, 7, dtype), np.arange(count, dtype=dtype)
     total, expected = memory[start : start + count], memory.copy()
     expected[start : start + count] = values / 2
     assert accumulate(total, values, 0, 0.5, uncached)
+    np.testing.assert_array_equal(memory, expected)
+    expected[start : start + count] = values
+    assert accumulate(total, values, 1, 0.5, uncached)  # shows a block that is taken twice
     np.testing.assert_array_equal(memory, expected)
     values[data.draw(st.integers(0, count - 1))] = data.draw(st.sampled_from([np.nan, -np.inf]))
     assert not accumulate(total, values, 0, 0.5, uncached)
 
 
-@given(st.integers(0, 17), st.integers(1, 400), st.sampled_from("fd"), st.integers(-1, 2))
+@given(st.integers(0, 17), st.integers(1, 900), st.sampled_from("fd"), st.integers(-1, 2))
 def test_spread_writes_its_rows_and_nothing_else(start, count, dtype, uncached):
-    memory, values = np.full((3, 501), 7, dtype), np.arange(count, dtype=dtype)
+    memory, values = np.full((3, 1001), 7, dtype), np.arange(count, dtype=dtype)
     expected = memory.copy()
     expected[:, start : start + count] = values / 2
     spread(values, 0.5, memory[:, start : start + count], uncached)
