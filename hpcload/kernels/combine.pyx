@@ -29,6 +29,8 @@ ctypedef fused number:
 cdef enum:
     LANES = 64  # few enough to stay in registers between the loads and the stores
     LINE = 64
+    PAGE = 4096
+    CACHED = 1048576  # bytes of each of two buffers that a core's own caches may hold
 
 
 cdef inline void _fold_lanes(
@@ -70,23 +72,36 @@ cdef inline void _fold_lanes(
             other[i] = held[i]
 
 
+cdef inline void _sum_line(number *one, number *other, number factor, size_t lead) noexcept nogil:
+    cdef number held[LINE]
+    cdef int i, lanes = LINE // sizeof(number)
+    hl_prefetch_own(<char *>one + lead)
+    hl_prefetch_own(<char *>other + lead)
+    for i in range(lanes):
+        held[i] = (one[i] + other[i]) * factor
+    for i in range(lanes):
+        one[i] = held[i]
+    for i in range(lanes):
+        other[i] = held[i]
+
+
 cdef inline int64_t _sum_pair(
     number *one, number *other, number factor, int64_t count
 ) noexcept nogil:
     # With no loop over the ranks a line stays in one register, and more lines are under way.
-    cdef number held[LINE]
-    cdef int64_t at = 0
     cdef size_t lead = hl_lead()
-    cdef int i, lanes = LINE // sizeof(number)
+    cdef int64_t at = 0, apart, lanes = LINE // sizeof(number)
+    cdef int k
+    if lead and count * sizeof(number) >= CACHED:
+        # Four places at once, as in `hl_weave`, whose arithmetic would cost too much for one line.
+        apart = count * sizeof(number) // (4 * PAGE) * PAGE // sizeof(number)
+        while at < apart:
+            for k in range(4):
+                _sum_line(one + at + k * apart, other + at + k * apart, factor, lead // 2)
+            at += lanes
+        at *= 4
     while at + lanes <= count:
-        hl_prefetch_own(<char *>(one + at) + lead)
-        hl_prefetch_own(<char *>(other + at) + lead)
-        for i in range(lanes):
-            held[i] = (one[at + i] + other[at + i]) * factor
-        for i in range(lanes):
-            one[at + i] = held[i]
-        for i in range(lanes):
-            other[at + i] = held[i]
+        _sum_line(one + at, other + at, factor, lead)
         at += lanes
     return at
 

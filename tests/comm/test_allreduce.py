@@ -42,6 +42,14 @@ def test_every_length_leaves_the_same_bits_on_all_ranks(world, algorithm, shared
         assert hpcload.check_replicas(world, {"mine": mine}) == []
 
 
+@pytest.mark.parametrize("dtype", "fd")
+def test_shared_buffers_larger_than_the_caches_sum_each_element_once(world, dtype):
+    for length in 1 << 18, 1 << 19, 777_777:
+        mine = world.empty(length, dtype)
+        mine[:] = np.arange(length)
+        np.testing.assert_array_equal(world.allreduce(mine), np.arange(length) * world.size)
+
+
 def test_every_memory_layout(world):
     base = np.arange(6000.0).reshape(60, 100)
     unaligned = np.zeros(48001, np.uint8)[1:].view(float).reshape(60, 100)
