@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,8 +17,8 @@ from hpcload.comm.mpi import MAX_COUNT, MPI
 from hpcload.comm.shared import allocate_rows
 from hpcload.errors import ArgumentError, ArgumentTypeError, choice
 from hpcload.kernels.combine import Op
-from hpcload.kernels.mapping import address
 from hpcload.kernels.ring import Ring
+from hpcload.kernels.shortcut import Shortcut
 
 ALGORITHMS = ("auto", "mpi", "ring", "hierarchical")
 _OPS = {"sum": Op.SUM, "mean": Op.SUM, "min": Op.MIN, "max": Op.MAX}
@@ -61,8 +60,7 @@ class Reducer:
 
     def __init__(self, channel: Channel) -> None:
         self.channel, self.hierarchy = channel, Hierarchy(channel)
-        self._buffers: list[tuple[int, int, int, weakref.ref[NDArray[np.uint8]]]] = []
-        self._handed = 1  # bytes so far, so that a number tells both a buffer and a place in it
+        self._shortcut = Shortcut(channel.reduce_on_board)
         self._stage: NDArray[np.uint8] | None = None
 
     @functools.cached_property
@@ -77,22 +75,13 @@ class Reducer:
         nbytes = math.prod(shape) * dtype.itemsize
         rows = allocate_rows(self.channel, nbytes, "world.empty")
         mine = rows[self.channel.topology.local_rank]
-        assert isinstance(rows.base, np.ndarray)
-        self._buffers = [each for each in self._buffers if each[3]() is not None]
-        self._buffers.append((address(mine), len(mine), self._handed, weakref.ref(rows.base)))
-        self._handed += len(mine)
+        self._shortcut.add(mine, rows.base)
         return np.ndarray(shape, dtype, mine)
-
-    def _find(self, flat: NDArray[Any]) -> tuple[int, int]:
-        """Return the place of `flat` in our buffers and the bytes to its next twin, or zeros."""
-        at = address(flat)
-        for start, width, number, alive in self._buffers:
-            if 0 <= at - start < width and alive() is not None:
-                return number + at - start, width
-        return 0, 0
 
     def allreduce(self, array: NDArray[Any], op: str, algorithm: str) -> None:
         """Reduce `array` in place. Collective."""
+        if self._shortcut.take(array, op, algorithm):
+            return
         channel = self.channel
         try:
             if not isinstance(array, np.ndarray):
@@ -111,8 +100,10 @@ class Reducer:
         flat = flat if scalar is exact else flat.view(scalar)
         divisor = channel.size if mean else 1
         ours = algorithm == "auto" or algorithm == "hierarchical"
-        place, pitch = self._find(flat) if ours and self._buffers else (0, 0)
+        place, pitch = self._shortcut.find(flat) if ours else (0, 0)
         if ours and channel.on_board:
+            if direct and scalar is exact:
+                self._shortcut.learn(array, op, algorithm, call, fold, divisor)
             channel.reduce_on_board(call, flat, fold, divisor, place, pitch)
         else:
             least, most = channel.meet(call, place)

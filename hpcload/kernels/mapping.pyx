@@ -1,6 +1,5 @@
 """A shared mapping of a file, aligned so that the kernel can back it with huge pages."""
 
-cimport numpy as cnp
 from cpython.buffer cimport PyBuffer_FillInfo
 from libc.errno cimport errno
 from libc.stdint cimport uintptr_t
@@ -10,8 +9,6 @@ from posix.mman cimport (
 )
 
 import os
-
-cnp.import_array()
 
 cdef extern from "<sys/syscall.h>":
     long SYS_memfd_create
@@ -68,8 +65,3 @@ cdef class Mapping:
                 if madvise(self.data + at, 1, POPULATE) or madvise(self.data + at, HUGE, COLLAPSE):
                     break
                 at += HUGE
-
-
-def address(cnp.ndarray array):
-    """Return where the first element of `array` lies."""
-    return <uintptr_t>cnp.PyArray_DATA(array)

@@ -98,3 +98,23 @@ def test_different_calls_name_both_sides(world, several):
         world.allreduce(np.ones(4, np.int32 if world.rank else np.float32))
     with pytest.raises(hpcload.MismatchError, match=r"world\.barrier.*world\.allreduce"):
         world.allreduce(np.ones(4)) if world.rank else world.barrier()
+
+
+def test_a_call_much_like_the_last_gets_its_own_result(world):
+    shapes = (3000,), (3001,), (30, 100), (100, 30), (), (0,)
+    for _ in range(2):
+        for shape in shapes:
+            for dtype in "fdeD":
+                for op, expected in ("sum", 2 * world.size), ("mean", 2), ("mean", 2):
+                    for mine in np.empty(shape, dtype), world.empty(shape, dtype):
+                        mine[...] = 2  # shared memory may come back as plain, and the reverse
+                        assert (world.allreduce(mine, op) == expected).all()
+
+
+def test_a_call_much_like_the_last_is_still_checked(world, several):
+    mine = world.allreduce(np.ones((30, 100)))
+    with pytest.raises(hpcload.MismatchError, match="shape"):
+        world.allreduce(mine.T.copy() if world.rank else mine)
+    mine.flags.writeable = world.rank > 0
+    with pytest.raises(hpcload.HpcloadError, match="read-only"):
+        world.allreduce(mine)

@@ -1,0 +1,17 @@
+from collections.abc import Callable
+from typing import Any
+
+from numpy.typing import NDArray
+
+from hpcload.kernels.combine import Op
+
+class Shortcut:
+    def __init__(
+        self, reduce_on_board: Callable[[Any, NDArray[Any], Op, int, int, int], None]
+    ) -> None: ...
+    def add(self, row: NDArray[Any], owner: object) -> None: ...
+    def find(self, array: NDArray[Any]) -> tuple[int, int]: ...
+    def learn(
+        self, array: NDArray[Any], op: str, algorithm: str, call: Any, fold: Op, divisor: int
+    ) -> None: ...
+    def take(self, given: object, op: str, algorithm: str) -> bool: ...
