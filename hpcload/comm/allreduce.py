@@ -37,8 +37,7 @@ class _Plan(NamedTuple):
 
 @functools.lru_cache(1024)
 def _plan(shape: tuple[int, ...], dtype: np.dtype[Any], op: str, algorithm: str) -> _Plan:
-    fold = _OPS[choice("op", op, _OPS)]
-    choice("algorithm", algorithm, ALGORITHMS)
+    fold = _OPS[op]
     if dtype.kind not in "biufc":
         raise ArgumentTypeError(f"allreduce takes numbers, not an array of {dtype}.")
     if op == "mean" and dtype.kind in "biu":
@@ -88,6 +87,8 @@ class Reducer:
                 raise ArgumentTypeError(
                     f"allreduce works in place on a NumPy array, not a {type(array).__name__}."
                 )
+            choice("op", op, _OPS)  # here, since the cache of plans would fail on a list
+            choice("algorithm", algorithm, ALGORITHMS)
             call, fold, mean, exact, scalar = _plan(array.shape, array.dtype, op, algorithm)
             flags = array.flags
             if not flags.writeable:

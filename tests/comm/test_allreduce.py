@@ -84,6 +84,8 @@ def test_a_bad_argument_on_one_rank_raises_on_all(world):
     last = world.rank == world.size - 1
     with pytest.raises(hpcload.ArgumentError, match="op must be one of"):
         world.allreduce(np.ones(3), "prod" if last else "sum")
+    with pytest.raises(hpcload.ArgumentError, match="algorithm must be one of"):
+        world.allreduce(np.ones(3), algorithm=["ring"] if last else "ring")
     with pytest.raises(TypeError, match="not a list"):
         world.allreduce([1.0] if last else np.ones(1))
     with pytest.raises(TypeError, match="cannot hold a mean"):
@@ -105,9 +107,9 @@ def test_a_call_much_like_the_last_gets_its_own_result(world):
     for _ in range(2):
         for shape in shapes:
             for dtype in "fdeD":
-                for op, expected in ("sum", 2 * world.size), ("mean", 2), ("mean", 2):
+                for op, expected in ("sum", world.size**2), *[("mean", world.size)] * 2:
                     for mine in np.empty(shape, dtype), world.empty(shape, dtype):
-                        mine[...] = 2  # shared memory may come back as plain, and the reverse
+                        mine[...] = 2 * world.rank + 1
                         assert (world.allreduce(mine, op) == expected).all()
 
 
@@ -115,6 +117,8 @@ def test_a_call_much_like_the_last_is_still_checked(world, several):
     mine = world.allreduce(np.ones((30, 100)))
     with pytest.raises(hpcload.MismatchError, match="shape"):
         world.allreduce(mine.T.copy() if world.rank else mine)
+    with pytest.raises(hpcload.MismatchError, match="algorithm"):
+        world.allreduce(mine, algorithm="ring" if world.rank else "auto")
     mine.flags.writeable = world.rank > 0
     with pytest.raises(hpcload.HpcloadError, match="read-only"):
         world.allreduce(mine)
