@@ -30,13 +30,15 @@ def compare(world: hpcload.World, label: str, nbytes: int) -> None:
         f"{PEER}, two buffers": apart,
         "limit: a plain copy": lambda: np.copyto(other, theirs),
     }
+    if nbytes == 4096:
+        contenders[f"{PEER}, bare"] = lambda: COMM.Allreduce(MPI.IN_PLACE, theirs)
     inputs = {"shared": shared, "plain": plain}
     rounds = min(max((1 << 30) // nbytes, 25), 1000)
     times = race(contenders, rounds, lambda name: inputs.get(name, theirs).fill(world.rank + 1))
     ours = {name: times.pop(name) for name in inputs}
     where = f"{label}, {MPI.get_vendor()[0]}"
     if nbytes == 4096:
-        bare = race({"": lambda: COMM.Allreduce(MPI.IN_PLACE, theirs, MPI.MAX)}, rounds)[""]
+        bare = times[f"{PEER}, bare"]
         seconds = {OURS: ours["plain"], f"{PEER}, bare": bare}
         extra = (ours["plain"] - bare) * 1e6
         Figure(f"Mean of plain arrays, {where}", extra, "µs over MPI", None, 5, seconds).tell()
