@@ -190,7 +190,9 @@ def test_saves_by_steps_and_by_time(world, folder, options):
 
 def flip(path):
     data = bytearray(path.read_bytes())
-    data[len(data) // 2] ^= 1
+    # A manifest's middle may be the last digit of a timing, which can change and parse the same.
+    at = data.index(b', "best_loss"') - 1 if path.suffix == ".json" else len(data) // 2
+    data[at] ^= 1
     path.write_bytes(data)
 
 
