@@ -81,10 +81,11 @@ def amount(name: str, value: Any, *, zero: bool = False) -> float:
 
 def choice(name: str, value: T, allowed: Collection[Any]) -> T:
     """Return `value` if it is one of `allowed`, or refuse it."""
-    if not any(isinstance(value, type(option)) and value == option for option in allowed):
-        options = ", ".join(map(repr, allowed))
-        raise ArgumentError(f"{name} must be one of {options}, not {value!r}.")
-    return value
+    for option in allowed:  # `any` would add over a microsecond to an allreduce
+        if isinstance(value, type(option)) and value == option:
+            return value
+    options = ", ".join(map(repr, allowed))
+    raise ArgumentError(f"{name} must be one of {options}, not {value!r}.")
 
 
 def size_text(nbytes: int) -> str:
