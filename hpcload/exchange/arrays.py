@@ -111,7 +111,9 @@ def in_order(value: Any, axes: list[int]) -> Any:
 def align_state(optimizer: Any) -> None:
     """Lay a PyTorch optimizer's state out as its parameters: fused steps pair them by address."""
     for param, state in getattr(optimizer, "state", {}).items():  # some wrappers keep none
-        for name, value in state.items() if is_tensor(param) and type(state) is dict else ():
+        if not is_tensor(param) or type(state) is not dict:
+            continue
+        for name, value in state.items():
             twin = is_tensor(value) and value.shape == param.shape and not value.is_sparse
             if twin and memory_order(value) != (axes := memory_order(param)):
                 state[name] = in_order(value, axes) if axes else value.contiguous()
