@@ -1,8 +1,7 @@
-"""Tests marked `mpi` run on real ranks: tests/launch/test_ranks.py starts them in each layout."""
+"""Tests marked `mpi` run on real ranks: tests/cluster/ranks.py starts them in each layout."""
 
 import itertools
 import shutil
-import sys
 import tempfile
 import textwrap
 from pathlib import Path
@@ -11,20 +10,12 @@ import hypothesis
 import pytest
 
 import hpcload
-from hpcload.comm.abort import abort
 from tests.cluster import launch
 
-pytest_plugins = ["tests.launch.builds"]
+pytest_plugins = ["tests.cluster.ranks", "tests.launch.builds"]
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60)
 hypothesis.settings.load_profile("quick")
-
-
-def pytest_runtest_logreport(report):
-    # The other ranks would wait for this one for ever.
-    mpi = sys.modules.get("mpi4py.MPI")
-    if report.failed and mpi and mpi.COMM_WORLD.size > 1:
-        abort(f"{report.nodeid} failed on rank {mpi.COMM_WORLD.rank}:\n{report.longreprtext}")
 
 
 @pytest.fixture(scope="session")

@@ -9,8 +9,8 @@ from hpcload.comm import shared
 pytestmark = pytest.mark.mpi
 
 
-def test_ranks_and_nodes_are_as_launched(world):
-    counts = [int(count) for count in os.environ.get("LAYOUT", str(world.size)).split("+")]
+def test_ranks_and_nodes_are_as_launched(world, layout):
+    counts = [int(count) for count in (layout or f"-{world.size}").split("-")[1].split("+")]
     assert (world.size, world.num_nodes) == (sum(counts), len(counts))
     assert world.local_size == counts[world.node]
     assert world.rank == sum(counts[: world.node]) + world.local_rank
