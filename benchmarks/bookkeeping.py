@@ -73,7 +73,7 @@ def save_pause(world: hpcload.World, folder: Path) -> None:
     with hpcload.Run(world, folder, state={"model": state}, keep=1, progress=False) as run:
 
         def settle(_: str) -> None:
-            run._keeper.wait()
+            run._checkpointer.wait()
             if world.rank == 0:
                 (folder / "theirs.pt").unlink(missing_ok=True)
                 os.sync()

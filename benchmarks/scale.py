@@ -1,4 +1,4 @@
-"""One rank's sampling and dealing in jobs that this machine cannot run: simulated, without MPI."""
+"""One rank's sampling and assignment in jobs too large to run: simulated, without MPI."""
 
 import time
 import tracemalloc
@@ -8,7 +8,7 @@ import numpy as np
 
 import hpcload
 from benchmarks.measure import Figure
-from hpcload.data.epoch import Batching, DealtEpoch
+from hpcload.loader.order.epoch import Batching, LocalityEpoch
 
 SAMPLES, BATCH, RANKS_A_NODE = 10**10, 256, 8
 
@@ -34,9 +34,9 @@ def simulate(size: int) -> None:
     shards, order = hpcload.Shards(SAMPLES, size), hpcload.Permutation(SAMPLES)
     node_of = np.arange(size, dtype=np.int32) // RANKS_A_NODE
     batchings = [Batching(r, size, size * BATCH, None, False) for r in range(size)[-RANKS_A_NODE:]]
-    epochs = [DealtEpoch(order, each, 0, shards.owner, node_of) for each in batchings]
+    epochs = [LocalityEpoch(order, each, 0, shards.owner, node_of) for each in batchings]
     positions, steps = iter(range(0, SAMPLES, size * BATCH)), min(2**17 // size, 200)
-    work = f"Simulated dealing, {size:,} ranks"
+    work = f"Simulated assignment, {size:,} ranks"
     cost(work, lambda: epochs[-1].share(next(positions)), steps)
     taken = [each.share(step * size * BATCH) for step in range(3 * steps) for each in epochs]
     away = node_of[shards.owner(np.concatenate(taken))] != node_of[-1]

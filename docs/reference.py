@@ -7,12 +7,12 @@ from typing import Any
 
 import hpcload
 import hpcload.torch
-from hpcload.data.holdings import StoreStats
-from hpcload.data.stats import LoaderStats, WorkerStats
 from hpcload.exchange.relay import StreamProgress
-from hpcload.exchange.server.book import ServerStats
 from hpcload.exchange.server.client import Push
+from hpcload.exchange.server.rounds import ServerStats
+from hpcload.loader.stats import LoaderStats, WorkerStats
 from hpcload.run.hyperparameters import Change
+from hpcload.store.memory.stored_rows import StoreStats
 
 # Calls hand these out, and users never make them.
 RESULTS = Change, LoaderStats, Push, ServerStats, StoreStats, StreamProgress, WorkerStats

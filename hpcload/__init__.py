@@ -6,13 +6,9 @@ The names here and in `hpcload.torch` are public. All other modules are private.
 import importlib as _importlib
 from types import ModuleType as _ModuleType
 
+from hpcload.checkpoint.format import load_checkpoint
 from hpcload.comm.vote import Vote
 from hpcload.comm.world import World, init
-from hpcload.data.augment import random_crop, random_flip
-from hpcload.data.loader import Loader
-from hpcload.data.ragged import Ragged
-from hpcload.data.sampler import Sampler
-from hpcload.data.store import Store
 from hpcload.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -25,16 +21,20 @@ from hpcload.errors import (
     NonFiniteError,
 )
 from hpcload.exchange.federated import federated_average
-from hpcload.exchange.gradients import Gradients
 from hpcload.exchange.replicas import check_replicas, repair_replicas
 from hpcload.exchange.server.client import ParameterServer
 from hpcload.exchange.stream import stream
+from hpcload.gradients.gradients import Gradients
 from hpcload.kernels.permutation import Permutation
 from hpcload.kernels.shards import Shards
-from hpcload.run.checkpoint import load_checkpoint
-from hpcload.run.metrics import Metrics, Summary
+from hpcload.loader.loader import Loader
+from hpcload.loader.order.sampler import Sampler
+from hpcload.loader.transforms.augment import random_crop, random_flip
 from hpcload.run.run import Run
 from hpcload.run.schedule import CosineSchedule
+from hpcload.run.telemetry.metrics import Metrics, Summary
+from hpcload.store.ragged import Ragged
+from hpcload.store.store import Store
 
 __all__ = [
     "ArgumentError",

@@ -12,7 +12,7 @@ import pytest
 import hpcload
 from tests.cluster import launch
 
-pytest_plugins = ["tests.cluster.ranks", "tests.launch.builds"]
+pytest_plugins = ["tests.cluster.ranks", "tests.launch.builds", "tests.stores"]
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60)
 hypothesis.settings.load_profile("quick")

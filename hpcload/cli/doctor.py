@@ -105,9 +105,9 @@ def doctor(as_json: bool) -> int:
     try:
         world = init(timeout=120)
     except (HpcloadError, RuntimeError) as error:  # mpi4py raises the latter without a library
-        mend = "" if isinstance(error, HpcloadError) else " Load an MPI, or add the mpich extra."
-        if mend or MPI.COMM_WORLD.rank == 0:
-            text = f"{error}{mend}"
+        fix = "" if isinstance(error, HpcloadError) else " Load an MPI, or add the mpich extra."
+        if fix or MPI.COMM_WORLD.rank == 0:
+            text = f"{error}{fix}"
             print(
                 json.dumps({"error": text}) if as_json else text,
                 file=None if as_json else sys.stderr,

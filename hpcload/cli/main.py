@@ -7,8 +7,9 @@ from pathlib import Path
 
 from hpcload.cli.doctor import doctor
 from hpcload.errors import ArgumentError, HpcloadError, amount
-from hpcload.run import inbox, logs
+from hpcload.run import inbox
 from hpcload.run.report.page import write_report
+from hpcload.run.telemetry import logs
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -13,8 +13,8 @@ from hpcload.comm.launch import library
 from hpcload.comm.mpi import MPI
 from hpcload.comm.shared import node_room
 from hpcload.comm.world import World
-from hpcload.data import affinity
-from hpcload.data.store import Store
+from hpcload.loader.prefetch import affinity
+from hpcload.store.store import Store
 
 _SIZES = 4096, 1 << 20, 1 << 24
 _ROWS, _ROW_BYTES, _BATCH = 1024, 1024, 256

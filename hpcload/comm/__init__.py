@@ -1,1 +1,1 @@
-"""The world of ranks: how they meet, share memory, reduce arrays and notice faults."""
+"""The world of ranks: how they synchronise, share memory, reduce arrays and notice faults."""

@@ -54,12 +54,12 @@ def _plan(shape: tuple[int, ...], dtype: np.dtype[Any], op: str, algorithm: str)
     return _Plan(call, fold, op == "mean", exact, scalar)
 
 
-class Reducer:
+class Allreducer:
     """The allreduce algorithms of one channel, and the shared buffers that it has handed out."""
 
     def __init__(self, channel: Channel) -> None:
         self.channel, self.hierarchy = channel, Hierarchy(channel)
-        self._shortcut = Shortcut(channel.reduce_on_board)
+        self._shortcut = Shortcut(channel.reduce_in_node)
         self._stage: NDArray[np.uint8] | None = None
 
     @functools.cached_property
@@ -102,12 +102,12 @@ class Reducer:
         divisor = channel.size if mean else 1
         ours = algorithm == "auto" or algorithm == "hierarchical"
         place, pitch = self._shortcut.find(flat) if ours else (0, 0)
-        if ours and channel.on_board:
+        if ours and channel.one_node:
             if direct and scalar is exact:
                 self._shortcut.learn(array, op, algorithm, call, fold, divisor)
-            channel.reduce_on_board(call, flat, fold, divisor, place, pitch)
+            channel.reduce_in_node(call, flat, fold, divisor, place, pitch)
         else:
-            least, most = channel.meet(call, place)
+            least, most = channel.synchronize(call, place)
             with channel:
                 self._run(flat, pitch * (least == most), fold, divisor, algorithm)
         if not direct:
@@ -169,6 +169,6 @@ class Reducer:
             part = flat[start : start + stage.shape[1]]
             rows = stage[:, : len(part)]
             rows[local] = part
-            self.channel.board.sync()
+            self.channel.mailboxes.barrier()
             self.hierarchy.reduce(rows, op, divisor)
             part[:] = rows[local]

@@ -11,7 +11,7 @@ class Background:
     """Runs tasks in order, with a `channel` of its own. Collective to make.
 
     Every rank must submit the same tasks. The thread is a daemon, unlike an executor's, so that a
-    rank which ends early still reaches the meeting at which the others learn of it.
+    rank which ends early still reaches the sync point at which the others learn of it.
     """
 
     def __init__(self, world: World, name: str) -> None:

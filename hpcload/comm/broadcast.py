@@ -26,7 +26,7 @@ def broadcast(channel: Channel, value: Any, root: int) -> Any:
     except Exception as error:
         channel.fail(_WHAT, error)
     mark = Call(_WHAT, {"form": form}).signature if is_array else 0
-    least, most = channel.meet(Call(_WHAT, {"root": root}), mark)
+    least, most = channel.synchronize(Call(_WHAT, {"root": root}), mark)
     if most == 0:
         return channel.share(_WHAT, lambda: value, root)
     if least != most:

@@ -1,6 +1,6 @@
-"""A private communicator on which every collective begins with a meeting.
+"""A private communicator on which every collective begins with a sync point.
 
-A meeting takes the maximum of five integers over the ranks. That shows whether all make the same
+A sync point takes the maximum of five integers over the ranks. That shows whether all make the same
 call, and whether one has failed or ended, before any data moves.
 """
 
@@ -21,8 +21,8 @@ from hpcload.comm.mpi import MAX_COUNT, MPI
 from hpcload.comm.shared import allocate_rows
 from hpcload.comm.topology import Topology
 from hpcload.errors import HpcloadError, MismatchError
-from hpcload.kernels.board import DESK_BYTES, Board, until
-from hpcload.kernels.meeting import Attendee
+from hpcload.kernels.mailboxes import MAILBOX_BYTES, Mailboxes, until
+from hpcload.kernels.sync_point import SyncPoint
 
 T = TypeVar("T")
 
@@ -32,10 +32,10 @@ _LEAVE = Call("the end of the program")
 _plain_call = functools.cache(Call)
 
 
-class Channel(Attendee):
+class Channel(SyncPoint):
     """One thread's way to the other ranks. Collective to make.
 
-    `with channel:` marks the transfers that follow a meeting, for the watchdog and the ledger.
+    `with channel:` marks the transfers that follow a sync point, for the watchdog and the timer.
     """
 
     call: Call
@@ -46,12 +46,12 @@ class Channel(Attendee):
         super().__init__(_plain_call("init"))
         self.comm, self.topology, self.background = comm.Dup(), topology, background
         self.rank, self.size = topology.rank, topology.size
-        self.beats = 0  # signs of life in work that has no meetings
+        self.beats = 0  # signs of life in work that has no sync_points
         self._words = np.empty(5, np.int64)
         self._request = MPI.REQUEST_NULL
-        desks = allocate_rows(self, DESK_BYTES, "init")
-        self.board = Board(desks, topology.local_rank, self.comm.Iprobe, background)
-        self.on_board = topology.num_nodes == 1
+        mailboxes = allocate_rows(self, MAILBOX_BYTES, "init")
+        self.mailboxes = Mailboxes(mailboxes, topology.local_rank, self.comm.Iprobe, background)
+        self.one_node = topology.num_nodes == 1
 
     def _send(self, words: list[int]) -> None:
         self._words[:] = words
@@ -63,11 +63,11 @@ class Channel(Attendee):
         return words
 
     def agree(self, what: str, value: int = 0) -> tuple[int, int]:
-        """Meet for a call that has no arguments to compare."""
-        return self.meet(_plain_call(what), value)
+        """Synchronise for a call that has no arguments to compare."""
+        return self.synchronize(_plain_call(what), value)
 
     def fail(self, what: str, error: Exception) -> NoReturn:
-        """Go to the meeting that the others expect, and make them raise `error` too."""
+        """Go to the sync point that the others expect, and make them raise `error` too."""
         if self.broken:
             raise error
         self._post(_plain_call(what), _FAILED - self.rank)
@@ -75,13 +75,13 @@ class Channel(Attendee):
 
     @contextlib.contextmanager
     def together(self, what: str) -> Iterator[dict[str, Any]]:
-        """Run a local block, then meet. It may fill the dict with what all ranks must agree on."""
+        """Run a local block, then synchronise. The dict takes what all ranks must agree on."""
         details: dict[str, Any] = {}
         try:
             yield details
         except Exception as error:
             self.fail(what, error)
-        self.meet(Call(what, details))
+        self.synchronize(Call(what, details))
 
     def _raise(self, trouble: int, error: Exception | None) -> NoReturn:
         name = self.topology.name
@@ -114,15 +114,15 @@ class Channel(Attendee):
         return HpcloadError, f"{type(error).__name__}: {error} (From {where}.)"
 
     def announce_leaving(self) -> None:
-        """Arrive at the last meeting, without waiting for it."""
+        """Arrive at the last sync point, without waiting for it."""
         self._post(_LEAVE, _LEAVING - self.rank)
 
     def all_left(self) -> bool:
-        """Wait for the last meeting. Return false if the others came for a collective instead."""
+        """Wait for the last sync point. Return false if the others came for a collective."""
         return self._outcome()[0]
 
     def spread_bytes(self, data: NDArray[np.uint8], root: int) -> None:
-        """Broadcast contiguous bytes in place, after a meeting."""
+        """Broadcast contiguous bytes in place, after a sync point."""
         with self:
             for start in range(0, len(data), MAX_COUNT):
                 request = self.comm.Ibcast(data[start : start + MAX_COUNT], root)

@@ -45,4 +45,4 @@ class Hierarchy:
             combine(theirs, mine, op)
             ring.allreduce(mine[0], op, divisor)
             combine(mine, theirs, op)
-        self._channel.board.sync()
+        self._channel.mailboxes.barrier()

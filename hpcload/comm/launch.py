@@ -43,13 +43,13 @@ def check_launch() -> None:
     variable = next((name for name in _LAUNCHERS if name in os.environ), None)
     if variable is None or MPI.COMM_WORLD.size > 1 or int(os.environ[variable]) <= 1:
         return
-    launcher, mend = _LAUNCHERS[variable], "Use the mpiexec that came with that library."
+    launcher, fix = _LAUNCHERS[variable], "Use the mpiexec that came with that library."
     if os.environ.get("SLURM_STEP_NUM_TASKS") == os.environ[variable]:
         plugin = "pmix" if MPI.get_vendor()[0] == "Open MPI" else "pmi2"
-        launcher, mend = "srun", f"Launch with `srun --mpi={plugin}`."
+        launcher, fix = "srun", f"Launch with `srun --mpi={plugin}`."
     raise HpcloadError(
         f"{launcher} started {os.environ[variable]} processes, but {library()} made each a world "
-        f"of size 1, so each would train alone. {mend}"
+        f"of size 1, so each would train alone. {fix}"
     )
 
 

@@ -22,7 +22,7 @@ _QUESTION, _ANSWER = 1, 2
 
 class _Answer(NamedTuple):
     inside: bool  # the same collective as the rank that asks
-    working: bool  # it has lately done work that needs no meeting
+    working: bool  # it has lately done work that needs no sync point
     stack: str
     stopped: list[int]  # ranks of its node
 
@@ -73,7 +73,7 @@ class Watchdog:
         if not channel.busy:
             self._waits.pop(key, None)
             return
-        place = channel.meetings, channel.beats
+        place = channel.sync_points, channel.beats
         if key not in self._waits or self._waits[key][0] != place:
             self._waits[key] = place, now, self._warn_after
         _, since, due = self._waits[key]
@@ -85,8 +85,8 @@ class Watchdog:
                 self._waits[key] = place, since, 2 * due
             if waited < self.timeout + self._turn + 3 * _ANSWER_WITHIN:
                 return
-        answers = self._inquire(key, channel.meetings)
-        if not channel.busy or (channel.meetings, channel.beats) != place:
+        answers = self._inquire(key, channel.sync_points)
+        if not channel.busy or (channel.sync_points, channel.beats) != place:
             return
         if any(answer.working for answer in answers.values()):
             del self._waits[key]
@@ -116,11 +116,11 @@ class Watchdog:
         if self._sends and MPI.Request.Testall(self._sends):
             self._sends = []
 
-    def _answer(self, key: int, meetings: int) -> _Answer:
+    def _answer(self, key: int, sync_points: int) -> _Answer:
         channel = self._channels.get(key)
         frame = sys._current_frames().get(self._main)
         return _Answer(
-            channel is not None and channel.meetings >= meetings and channel.busy > 0,
+            channel is not None and channel.sync_points >= sync_points and channel.busy > 0,
             time.monotonic() - self._beaten < self._warn_after,
             "".join(traceback.format_stack(frame)[-6:])[-1500:] if frame else "",
             self._stopped() if self._topology.local_rank < 2 else [],
@@ -134,11 +134,11 @@ class Watchdog:
             if psutil.pid_exists(pid) and psutil.Process(pid).status() in halted
         ]
 
-    def _inquire(self, key: int, meetings: int) -> dict[int, _Answer]:
+    def _inquire(self, key: int, sync_points: int) -> dict[int, _Answer]:
         self._inquiries += 1
         rank, size = self._topology.rank, self._topology.size
-        self._answers = {rank: self._answer(key, meetings)._replace(stopped=self._stopped())}
-        question = self._inquiries, (key, meetings)
+        self._answers = {rank: self._answer(key, sync_points)._replace(stopped=self._stopped())}
+        question = self._inquiries, (key, sync_points)
         for other in range(size):
             if other != rank:
                 self._sends.append(self._comm.isend(question, other, _QUESTION))

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from hpcload.comm.abort import abort, abort_on_uncaught_exception
-from hpcload.comm.allreduce import Reducer
+from hpcload.comm.allreduce import Allreducer
 from hpcload.comm.broadcast import broadcast
 from hpcload.comm.channel import Channel
 from hpcload.comm.launch import check_launch, check_threads, starting
@@ -45,7 +45,7 @@ class World:
         self.node, self.num_nodes = topology.node, topology.num_nodes
         self.comm = comm.Dup()
         self._channel = Channel(comm, topology)
-        self._reducer = Reducer(self._channel)
+        self._allreducer = Allreducer(self._channel)
         self._watchdog = Watchdog(self._channel, timeout)
         self._closers: list[Callable[[], None]] = []  # collective; run once all ranks have left
         self._exit_code = 1
@@ -56,7 +56,7 @@ class World:
         self._steps = 0  # of any Run
         self._open_windows: set[int] = set()  # optimizers that are between two updates
         self._sums: weakref.WeakSet[Any] = weakref.WeakSet()  # of gradients
-        self._unheeded = ""  # a signal that came too late for a Run to stop
+        self._unhandled = ""  # a signal that came too late for a Run to stop
         self._began = time.monotonic()
         _open.append(self)
 
@@ -84,7 +84,7 @@ class World:
         `op` is "sum", "mean", "min" or "max". `algorithm` is "auto", "mpi", "ring" or
         "hierarchical". Every rank gets the same bits.
         """
-        self._reducer.allreduce(array, op, algorithm)
+        self._allreducer.allreduce(array, op, algorithm)
         return array
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> NDArray[Any]:
@@ -94,7 +94,7 @@ class World:
             if np.dtype(dtype).kind not in "biufc":
                 raise ArgumentTypeError(f"world.empty holds numbers, not {np.dtype(dtype)}.")
             details.update(shape=lengths, dtype=np.dtype(dtype).str)
-        return self._reducer.empty(lengths, np.dtype(dtype))
+        return self._allreducer.empty(lengths, np.dtype(dtype))
 
     def vote(
         self, yes: bool | Callable[[Any], bool], *, key: str | None = None, proposal: Any = None

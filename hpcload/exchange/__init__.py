@@ -1,1 +1,1 @@
-"""Keep the ranks' models equal: gradients, replicas, servers, federated means and streams."""
+"""Keep the ranks' models equal: replicas, servers, federated means and streams."""

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from hpcload.comm.channel import shared_by_all
 from hpcload.comm.world import World, channel_of
 from hpcload.errors import ArgumentError, ArgumentTypeError, NonFiniteError, amount
-from hpcload.exchange.arrays import assign, describe, digest, named, numbers
+from hpcload.trees.arrays import assign, describe, digest, named, numbers
 
 Arrays = TypeVar("Arrays", bound=Mapping[Any, Any])
 

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from hpcload.comm.channel import Channel
 from hpcload.comm.mpi import MPI
 from hpcload.errors import DataError, DeadlineError
-from hpcload.exchange.arrays import bits, is_tensor
-from hpcload.kernels.board import until
+from hpcload.kernels.mailboxes import until
+from hpcload.trees.arrays import bits, is_tensor
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import xxhash
 from hpcload.comm.channel import Channel
 from hpcload.comm.world import World, channel_of
 from hpcload.errors import ArgumentError, integer
-from hpcload.exchange.arrays import assign, bits, describe, digest, empty_like, is_array, leaves
+from hpcload.trees.arrays import assign, bits, describe, digest, empty_like, is_array, leaves
 
 
 def _arrays(held: Any) -> list[tuple[str, Any]]:

@@ -23,9 +23,9 @@ from hpcload.errors import (
     real,
     size_text,
 )
-from hpcload.exchange.arrays import dtype_name, is_tensor, named
 from hpcload.exchange.relay import Relay, StreamProgress
 from hpcload.extras import require
+from hpcload.trees.arrays import dtype_name, is_tensor, named
 
 _WHAT = "stream"
 

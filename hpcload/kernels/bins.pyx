@@ -1,4 +1,4 @@
-"""Sums whose bits do not depend on the order or grouping of their terms.
+"""Reducer whose bits do not depend on the order or grouping of their terms.
 
 After Demmel and Nguyen's reproducible summation. A term is written in base 2**32, with digits at
 fixed exponents. Each element keeps the `level` of its largest term's first digit, and the sums of

@@ -9,7 +9,7 @@ _Indices = NDArray[np.int64]
 KINDS: tuple[str, ...]
 
 def block(n: int, parts: int, part: int) -> tuple[int, int]: ...
-def deal(
+def assign_by_locality(
     pieces: Iterable[tuple[_Indices, _Indices]], total: int, node_of: NDArray[np.int32], rank: int
 ) -> _Indices: ...
 

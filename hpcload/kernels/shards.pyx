@@ -1,4 +1,4 @@
-"""Which rank holds which samples, and how a global batch is dealt to where its samples are."""
+"""Which rank holds which samples, and how a global batch is assigned to where its samples are."""
 
 from libc.stdint cimport int32_t, int64_t
 
@@ -94,7 +94,7 @@ cdef class Shards:
         return ranks, places
 
 
-def deal(pieces, int64_t total, const int32_t[::1] node_of, int rank):
+def assign_by_locality(pieces, int64_t total, const int32_t[::1] node_of, int rank):
     """Return the share of a batch for `rank`, each node taking first the samples that it holds.
 
     `pieces` yields the `total` samples in order, as arrays of indices and of their owners. Shares

@@ -1,1 +1,1 @@
-"""The life of a training run: checkpoints, preemption, logs, metrics and reports."""
+"""The life of a training run: when it saves and stops, and what it logs."""

@@ -17,14 +17,14 @@ from hpcload.comm.abort import say
 from hpcload.comm.call import Call
 from hpcload.comm.channel import shared_by_all
 from hpcload.comm.world import PREEMPTED, World, channel_of
-from hpcload.data.loader import Loader
 from hpcload.errors import ArgumentError, HpcloadError, amount, integer, real
+from hpcload.loader.loader import Loader
 from hpcload.run import inbox
 from hpcload.run import state as objects
+from hpcload.run.checkpointer import Checkpointer
 from hpcload.run.hyperparameters import Change, Hyperparameters
-from hpcload.run.keeper import Keeper
-from hpcload.run.monitor import Monitor
 from hpcload.run.preemption import Preemption
+from hpcload.run.telemetry.monitor import Monitor
 
 _STEP = Call("run.step")
 _TICK = 1.0  # seconds between writes of the logs
@@ -87,11 +87,13 @@ class Run:
             time_limit = None if time_limit is None else amount("time_limit", time_limit)
             total_steps = None if total_steps is None else integer("total_steps", total_steps)
             self._display = total_steps, bool(tensorboard), bool(trace), bool(progress)
-            self._keeper = Keeper(world, self.directory, self._state, integer("keep", keep, 1))
+            self._checkpointer = Checkpointer(
+                world, self.directory, self._state, integer("keep", keep, 1)
+            )
             details.update(directory=os.fspath(directory), state=list(state), trace=bool(trace))
             details.update(save_every=self._save_every, check_every=self._check_every)
         self._monitor = Monitor(channel, self.directory)
-        self._preemption = Preemption(world._began, time_limit, world._unheeded)
+        self._preemption = Preemption(world._began, time_limit, world._unhandled)
         self._hyper, self._changes = Hyperparameters(), list[tuple[str, Any, str]]()
         self._values = MappingProxyType(self._hyper.values)
         self._replies: list[Path] = []
@@ -112,7 +114,7 @@ class Run:
     @property
     def best_loss(self) -> float | None:
         """The lowest loss that `save` has been given."""
-        return self._keeper.best_loss
+        return self._checkpointer.best_loss
 
     @property
     def hyperparameters(self) -> Mapping[str, Any]:
@@ -128,10 +130,10 @@ class Run:
             for sums in self._world._sums:
                 sums.old_adds = sums.adds
             # Evaluation would make the throughput swing.
-            self._channel.ledger.training = [
+            self._channel.timer.training = [
                 each for each in self._state.values() if isinstance(each, Loader)
             ]
-            saved, same_ranks = self._keeper.open()
+            saved, same_ranks = self._checkpointer.open()
             if saved is not None:
                 self._step = saved["step"]
                 self._hyper.changes = [Change(*change) for change in saved["changes"]]
@@ -159,8 +161,8 @@ class Run:
         now = time.monotonic()
         late = now - self._saved_at > self._save_seconds
         news = self._preemption.look(now) or now > self._tick_at or late or self._changes
-        if self._channel.meet(_STEP, bool(news or self._keeper.failed))[1]:
-            self._confer(now, late)
+        if self._channel.synchronize(_STEP, bool(news or self._checkpointer.failed))[1]:
+            self._share_news(now, late)
         if self._check_every and step % self._check_every == 0:
             self._unchecked = True
         if self._save_every and step % self._save_every == 0:
@@ -182,7 +184,7 @@ class Run:
         if self._owed or self._stopping:
             self._save(None, wait=False)
 
-    def _confer(self, now: float, late: bool) -> None:
+    def _share_news(self, now: float, late: bool) -> None:
         tick = now > self._tick_at
         with self._channel.together(_STEP.what):
             if tick:
@@ -190,12 +192,12 @@ class Run:
                 self._read_inbox()
         # A change from outside is saved at once, since a rerun would not make it again.
         save = late or bool(self._replies)
-        mine = _News(self._preemption.reason, save, tick, self._keeper.failed, self._changes)
+        mine = _News(self._preemption.reason, save, tick, self._checkpointer.failed, self._changes)
         news = self._channel.merge(_STEP.what, mine, _News.__or__)
         self._changes, self._stopping = [], self._stopping or news.stop
         self._owed |= news.save
         if news.failed:
-            self._keeper.wait()
+            self._checkpointer.wait()
         with self._channel.together(_STEP.what):
             for change in [self._hyper.apply(self._step, *each) for each in news.changes]:
                 facts = {"number": change.version, "name": change.name, "value": change.value}
@@ -233,18 +235,18 @@ class Run:
     def _save(self, loss: float | None, *, wait: bool, last: bool = False) -> Path:
         self._owed, logs = False, self._monitor.logs
         self._monitor.flush(self._step, self.epoch)
-        with self._channel.ledger.booking("saving", "checkpoint"):
+        with self._channel.timer.booking("saving", "checkpoint"):
             facts = {
                 "step": self._step,
                 "changes": [list(change) for change in self._hyper.changes],
                 "pending": self._channel.merge("run.save", self._changes, operator.add),
                 "monitor": self._monitor.state(),
             }
-            path = self._keeper.save(self._step, loss, facts, [logs.metrics] if logs else [])
+            path = self._checkpointer.save(self._step, loss, facts, [logs.metrics] if logs else [])
             if wait or self._stopping:
-                self._keeper.finish()
+                self._checkpointer.finish()
         self._saved_at = time.monotonic()
-        self._preemption.longest_save = self._keeper.longest
+        self._preemption.longest_save = self._checkpointer.longest
         if self._stopping or last:
             self._monitor.flush(self._step, self.epoch, last=True)
             self._monitor.finish(self._step)
@@ -271,7 +273,7 @@ class Run:
         """Log numbers at this step. The line holds each name's weighted mean over the ranks."""
         if self._phase != "open":
             self._require_open()
-        self._monitor.journal.add(self._step, values, weight)
+        self._monitor.log_buffer.add(self._step, values, weight)
 
     def register(self, name: str, kind: type, default: Any) -> None:
         """Declare a hyperparameter of type float, int, bool or str. Collective.
@@ -308,11 +310,11 @@ class Run:
         return self._monitor.advisor.advise(current, None if fullest < 0 else fullest)
 
     def _close(self) -> None:
-        self._phase, self._channel.ledger.training = "closed", []
-        self._world._unheeded = "" if self._stopping else self._preemption.signalled
+        self._phase, self._channel.timer.training = "closed", []
+        self._world._unhandled = "" if self._stopping else self._preemption.signalled
         with contextlib.ExitStack() as stack:
             stack.callback(self._preemption.release, bool(self._stopping))
-            stack.callback(self._keeper.close)
+            stack.callback(self._checkpointer.close)
             self._monitor.close()
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:

@@ -10,7 +10,10 @@ import numpy as np
 from hpcload.comm.channel import shared_by_all
 from hpcload.comm.world import World
 from hpcload.errors import ArgumentTypeError, CheckpointError, MismatchError
-from hpcload.exchange.arrays import (
+from hpcload.exchange.replicas import check_replicas
+from hpcload.exchange.server.client import ParameterServer
+from hpcload.run.telemetry.metrics import Metrics
+from hpcload.trees.arrays import (
     align_state,
     assign,
     describe,
@@ -19,9 +22,6 @@ from hpcload.exchange.arrays import (
     is_tensor,
     leaves,
 )
-from hpcload.exchange.replicas import check_replicas
-from hpcload.exchange.server.client import ParameterServer
-from hpcload.run.metrics import Metrics
 
 SHARED = Metrics, ParameterServer  # their state is the job's, once the ranks have settled it
 

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from hpcload.comm.world import World
-from hpcload.exchange.arrays import bits
 from hpcload.exchange.federated import federated_average
+from hpcload.trees.arrays import bits
 
 
 class Buffers:

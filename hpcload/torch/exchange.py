@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 
 from hpcload.comm.world import World
-from hpcload.exchange.choice import make_sums
-from hpcload.exchange.overlap import OverlappedSums
-from hpcload.exchange.sums import Options
+from hpcload.gradients.reducers.choice import make_reducer
+from hpcload.gradients.reducers.overlap import OverlappedReducer
+from hpcload.gradients.reducers.reducer import Options
 from hpcload.torch.staging import Staging, WideSum
 
 
@@ -26,7 +26,7 @@ class Exchange:
             details.update({f"the memory order of {s.name}": s.order for s in self._stages})
             details["trainable parameters"] = list(params)
         forms = {stage.name: (stage.length, stage.dtype) for stage in self._stages}
-        self.sums = make_sums(world, "opt.step", forms, options, overlap=overlap)
+        self.sums = make_reducer(world, "opt.step", forms, options, overlap=overlap)
         self._hooks: list[Any] = []
         self._listening = False
         for k, (stage, flat) in enumerate(zip(self._stages, self.sums.results, strict=True)):
@@ -35,7 +35,7 @@ class Exchange:
             param.requires_grad_(True)  # hooks need it, and it may be frozen just for now
             if param.itemsize < 4:
                 self._hooks += WideSum(param).hooks
-            if isinstance(self.sums, OverlappedSums):
+            if isinstance(self.sums, OverlappedReducer):
                 hook = functools.partial(self._on_gradient, k)
                 self._hooks.append(param.register_post_accumulate_grad_hook(hook))  # type: ignore[no-untyped-call]
             param.requires_grad_(trainable)
@@ -53,7 +53,7 @@ class Exchange:
         """Add the gradient of `loss`, and start the exchange if it is the `last`."""
         for stage in self._stages:
             stage.drop_old()
-        if last and type(self.sums) is OverlappedSums:
+        if last and type(self.sums) is OverlappedReducer:
             self.sums.begin(weight)
             self.sums.start()
             self._listening = True
@@ -92,5 +92,5 @@ class Exchange:
         """Let go of the parameters. Collective."""
         for hook in self._hooks:
             hook.remove()
-        if isinstance(self.sums, OverlappedSums):
+        if isinstance(self.sums, OverlappedReducer):
             self.sums.close()

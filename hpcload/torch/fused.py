@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from hpcload.exchange.arrays import align_state, memory_order
 from hpcload.kernels.accumulate import spread
 from hpcload.kernels.adam import adam
+from hpcload.trees.arrays import align_state, memory_order
 
 _Arrays = tuple[NDArray[Any], ...]
 _PYTORCH = sys.modules[torch.optim.Optimizer.__module__]

@@ -9,13 +9,13 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from hpcload.comm.world import World, channel_of
 from hpcload.errors import ArgumentError, ArgumentTypeError, amount, integer
-from hpcload.exchange import conditions
-from hpcload.exchange.arrays import align_state, is_sharded
 from hpcload.exchange.replicas import copy_from
-from hpcload.exchange.sums import Options
+from hpcload.gradients import conditions
+from hpcload.gradients.reducers.reducer import Options
 from hpcload.torch import fused
 from hpcload.torch.buffers import Buffers
 from hpcload.torch.exchange import Exchange
+from hpcload.trees.arrays import align_state, is_sharded
 
 _WHAT = "DistributedOptimizer"
 _STATISTICS = "running_mean", "running_var", "num_batches_tracked"

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from hpcload.errors import ArgumentError
-from hpcload.exchange.arrays import memory_order
+from hpcload.trees.arrays import memory_order
 
 
 class Staging:

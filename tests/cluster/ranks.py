@@ -17,9 +17,9 @@ import pytest
 from hpcload.comm.abort import abort
 from tests.cluster import launch
 
-SUMS = "comm", "exchange"  # quick, and where a layout matters most
+SUMS = "comm", "gradients", "exchange"  # quick, and where a layout matters most
 LAYOUTS = {  # the folders that each runs, or None for all
-    "mpich-1": (*SUMS, "data"),  # runs and PyTorch have a one-rank reference
+    "mpich-1": (*SUMS, "store", "loader"),  # runs and PyTorch have a one-rank reference
     "mpich-2": None,
     "mpich-2+1": None,
     "openmpi-2+2": None,

@@ -26,5 +26,5 @@ def pair(world):
 @pytest.fixture(autouse=True)
 def small_buckets(monkeypatch):
     """So that these small models, too, go between nodes in several buckets, and are lent."""
-    monkeypatch.setattr("hpcload.exchange.local._LEAST", 8)
-    monkeypatch.setattr("hpcload.exchange.overlap._BUCKET_BYTES", 64)
+    monkeypatch.setattr("hpcload.gradients.reducers.local._LEAST", 8)
+    monkeypatch.setattr("hpcload.gradients.reducers.overlap._BUCKET_BYTES", 64)

@@ -18,15 +18,15 @@ from hpcload.comm.mpi import MPI
 from hpcload.comm.progress import Progress
 from hpcload.comm.world import World, channel_of
 from hpcload.errors import ArgumentError, HpcloadError, NonFiniteError, amount, integer
-from hpcload.exchange.arrays import describe, named
-from hpcload.exchange.forms import Forms
 from hpcload.exchange.replicas import copy_from
-from hpcload.exchange.server.book import Book, ServerStats
-from hpcload.exchange.server.desks import allocate_desks
+from hpcload.exchange.server.buffers import allocate_buffers
+from hpcload.exchange.server.messages import PULLED, PUSHED, REPLY, REQUEST, post
+from hpcload.exchange.server.rounds import Rounds, ServerStats
 from hpcload.exchange.server.serving import Serving
-from hpcload.exchange.server.wire import PULLED, PUSHED, REPLY, REQUEST, post
+from hpcload.gradients.shapes import Shapes
 from hpcload.kernels.accumulate import accumulate
-from hpcload.kernels.board import until
+from hpcload.kernels.mailboxes import until
+from hpcload.trees.arrays import describe, named
 
 Arrays = dict[Any, NDArray[Any]]
 
@@ -79,7 +79,7 @@ class ParameterServer:
     ) -> None:
         self._world, self._channel = world, (channel := channel_of(world))
         with channel.together(_WHAT) as details:
-            self._forms = Forms(params)
+            self._forms = Shapes(params)
             details["lr"] = lr = amount("lr", lr, zero=True)
             details["servers"] = servers = integer("servers", servers, 1, world.size)
             details["quorum"] = quorum = integer("quorum", quorum, 1)
@@ -93,14 +93,14 @@ class ParameterServer:
         # Evenly over the ranks, and so over the nodes.
         self._held = {k * world.size // servers: names for k, names in enumerate(held)}
         zeros = dict.fromkeys(params, 0)
-        self._book = Book(
+        self._rounds = Rounds(
             ServerStats(held, zeros, quorum, dict(zeros)), lr, max_staleness, deadline
         )
         self._lock, self._flying = threading.RLock(), deque[Push]()
-        self._rounds = dict(zeros)  # that this rank last pushed to
+        self._pushed_to = dict(zeros)  # that this rank last pushed to
         self._final: dict[str, Any] | None = None
-        self._desks = allocate_desks(channel, _WHAT, self._held, self._forms)
-        self._desk = self._desks[world.rank]
+        self._buffers = allocate_buffers(channel, _WHAT, self._held, self._forms)
+        self._own_buffers = self._buffers[world.rank]
         self._comm = channel.comm.Dup()
         self._progress = None if world.rank in self._held else Progress(self._comm)
         self._serve(params, {})
@@ -114,7 +114,9 @@ class ParameterServer:
         self._serving = None
         if (mine := self._held.get(self._world.rank)) is not None:
             share = {name: copies[name] for name in mine}
-            self._serving = Serving(self._comm, list(self._held), share, self._desks, self._book)
+            self._serving = Serving(
+                self._comm, list(self._held), share, self._buffers, self._rounds
+            )
             self._serving.sums = {k: np.array(sums[k], np.float64) for k in mine if k in sums}
         self._channel.agree(_WHAT)
 
@@ -145,7 +147,7 @@ class ParameterServer:
         push, rounds = self._flying.popleft(), self._reply()
         self._await(functools.partial(MPI.Request.Testall, push._sends))
         push._accepted, push._sends = rounds is not None, []
-        self._rounds.update(rounds or {})
+        self._pushed_to.update(rounds or {})
 
     def _land_all(self) -> None:
         with self._lock:
@@ -168,14 +170,14 @@ class ParameterServer:
     def _receive(self, params: Arrays, sums: Arrays) -> None:
         arrivals = []
         for rank, names in self._held.items():
-            if rank in self._desks:
+            if rank in self._buffers:
                 arrivals += self._done(rank)
-            groups = [sums] if rank in self._desks else [params, sums]
+            groups = [sums] if rank in self._buffers else [params, sums]
             parts = [group[name] for group in groups for name in names if name in group]
             arrivals += post(self._comm.Irecv, parts, rank, PULLED)
         self._await(functools.partial(MPI.Request.Testall, arrivals))
-        for name in params.keys() & self._desk.keys():
-            params[name][...] = self._desk[name]
+        for name in params.keys() & self._own_buffers.keys():
+            params[name][...] = self._own_buffers[name]
 
     def _empty(self, names: Iterable[Any], dtype: Any = None) -> Arrays:
         forms = self._forms
@@ -201,7 +203,7 @@ class ParameterServer:
         chosen = self._names(names)
         if self._final is not None:
             params = {name: self._final["params"][name].copy() for name in chosen}
-            versions = {name: self._book.stats.versions[name] for name in chosen}
+            versions = {name: self._rounds.stats.versions[name] for name in chosen}
         else:
             with self._lock:
                 versions = self._ask("pull", chosen)
@@ -223,7 +225,7 @@ class ParameterServer:
         weight, number = amount("weight", weight, zero=True), integer("version", version)
         given = self._forms.check(grads, whole=False)
         pulled = getattr(version, "names", dict.fromkeys(given, number))
-        if self._book.max_staleness is not None and (others := given.keys() - pulled.keys()):
+        if self._rounds.max_staleness is not None and (others := given.keys() - pulled.keys()):
             raise ArgumentError(f"The version is of a pull without {others.pop()!r}.")
         bases = {name: pulled.get(name, number) for name in given}
         push = Push(self)
@@ -233,24 +235,26 @@ class ParameterServer:
         with self._lock:
             if len(self._flying) >= _IN_FLIGHT:
                 self._land()
-            by_desk = not self._flying  # an earlier push may still lie there
-            copies = self._empty(name for name in given if not by_desk or name not in self._desk)
+            by_memory = not self._flying  # an earlier push may still lie there
+            copies = self._empty(
+                name for name in given if not by_memory or name not in self._own_buffers
+            )
             for name, values in given.items():
-                target = copies[name] if name in copies else self._desk[name]
+                target = copies[name] if name in copies else self._own_buffers[name]
                 if not accumulate(target, np.ascontiguousarray(values, target.dtype), 0, 1):
                     raise NonFiniteError(f"The gradient of {name!r} holds NaN or infinity.")
-            push._sends.append(self._request("push", bases, weight, by_desk))
+            push._sends.append(self._request("push", bases, weight, by_memory))
             for rank, names in self._held.items():
                 parts = [copies[name] for name in names if name in copies]
                 push._sends += post(self._comm.Isend, parts, rank, PUSHED)
-                push._sends += self._done(rank) if by_desk and rank in self._desks else []
+                push._sends += self._done(rank) if by_memory and rank in self._buffers else []
             self._flying.append(push)
         return push
 
     def ready(self, name: Any) -> bool:
         """Tell whether the round that this rank last pushed `name` to has been applied."""
         self._forms.known([name])
-        return bool(self.stats().versions[name] > self._rounds[name])
+        return bool(self.stats().versions[name] > self._pushed_to[name])
 
     def apply(self, names: Iterable[Any] | None = None) -> list[Any]:
         """Apply the open rounds of all names or of `names` now. Return the names that had one."""
@@ -259,7 +263,7 @@ class ParameterServer:
     @property
     def lr(self) -> float:
         """The learning rate. Any rank may set it, for all."""
-        return self._book.lr if self._final else float(self._ask("lr", None))
+        return self._rounds.lr if self._final else float(self._ask("lr", None))
 
     @lr.setter
     def lr(self, lr: float) -> None:
@@ -267,7 +271,9 @@ class ParameterServer:
 
     def stats(self) -> ServerStats:
         """Return the servers' counts."""
-        stats: ServerStats = copy.deepcopy(self._book.stats) if self._final else self._ask("stats")
+        stats: ServerStats = (
+            copy.deepcopy(self._rounds.stats) if self._final else self._ask("stats")
+        )
         return stats
 
     def state_dict(self) -> dict[str, Any]:
@@ -275,10 +281,10 @@ class ParameterServer:
         if self._final is not None:
             return copy.deepcopy(self._final)
         with self._lock:
-            book = self._ask("state")
-            params, sums = self._empty(self._dtypes), self._empty(book["weights"], np.float64)
+            rounds = self._ask("state")
+            params, sums = self._empty(self._dtypes), self._empty(rounds["weights"], np.float64)
             self._receive(params, sums)
-        return {"version": _STATE_VERSION, "params": params, "sums": sums, **book}
+        return {"version": _STATE_VERSION, "params": params, "sums": sums, **rounds}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go back to rank 0's `state`, on any number of ranks and servers. Collective."""
@@ -287,13 +293,13 @@ class ParameterServer:
         with self._channel.together(what):
             if self._final is not None:
                 raise HpcloadError("The parameter server has been closed.")
-            keys = {"version", "params", "sums", *self._book.state()}
+            keys = {"version", "params", "sums", *self._rounds.state()}
             if state.get("version") != _STATE_VERSION or state.keys() != keys:
                 raise ArgumentError(f"This is no server state of version {_STATE_VERSION}.")
             self._forms.check(state["params"], whole=True)
         self._stop(what)
-        self._book.restore(dict(state), time.monotonic())
-        self._rounds = dict(self._book.stats.versions)
+        self._rounds.restore(dict(state), time.monotonic())
+        self._pushed_to = dict(self._rounds.stats.versions)
         self._serve(state["params"], state["sums"])
 
     def close(self) -> None:
@@ -307,7 +313,7 @@ class ParameterServer:
         final = self.state_dict()
         self._stop(what)
         self._final = final
-        self._book.restore(final, 0.0)
+        self._rounds.restore(final, 0.0)
         if self._progress is not None:
             self._progress.close()
         self._comm.Free()

@@ -18,26 +18,26 @@ from numpy.typing import NDArray
 from hpcload.comm.abort import abort
 from hpcload.comm.mpi import MPI
 from hpcload.comm.progress import probe
-from hpcload.exchange.server.book import Book
-from hpcload.exchange.server.desks import Desk
-from hpcload.exchange.server.wire import DONE, PULLED, PUSHED, REPLY, REQUEST, post
+from hpcload.exchange.server.buffers import Buffers
+from hpcload.exchange.server.messages import DONE, PULLED, PUSHED, REPLY, REQUEST, post
+from hpcload.exchange.server.rounds import Rounds
 from hpcload.kernels.accumulate import accumulate
-from hpcload.kernels.board import until
+from hpcload.kernels.mailboxes import until
 
 
 class Serving:
-    """`ranks` are the servers, and the first of them keeps the `book`."""
+    """`ranks` are the servers, and the first of them keeps the `rounds`."""
 
     def __init__(
         self,
         comm: MPI.Intracomm,
         ranks: list[int],
         params: dict[Any, NDArray[Any]],
-        desks: dict[int, Desk],
-        book: Book,
+        buffers: dict[int, Buffers],
+        rounds: Rounds,
     ) -> None:
-        self._comm, self._ranks, self.book = comm, ranks, book
-        self.params, self._desks = params, desks
+        self._comm, self._ranks, self.rounds = comm, ranks, rounds
+        self.params, self._buffers = params, buffers
         self.sums: dict[Any, NDArray[np.float64]] = {}  # of the open rounds
         self._inbox = {name: np.empty_like(array) for name, array in params.items()}
         self._sends: list[MPI.Request] = []
@@ -49,10 +49,10 @@ class Serving:
         first, status = self._comm.rank == self._ranks[0], MPI.Status()
         try:
             while self._running:
-                patience = self.book.next_due() - time.monotonic() if first else 1.0
+                patience = self.rounds.next_due() - time.monotonic() if first else 1.0
                 found = self._probe.wait(min(patience, 1.0))
                 if first:
-                    self._close_rounds(self.book.due(time.monotonic()))
+                    self._close_rounds(self.rounds.due(time.monotonic()))
                 if found:
                     kind, *arguments = self._comm.recv(None, MPI.ANY_SOURCE, REQUEST, status)
                     if first:
@@ -72,39 +72,39 @@ class Serving:
         getattr(self, f"_do_{kind}")(*arguments)
 
     def _close_rounds(self, names: list[Any]) -> list[Any]:
-        if steps := self.book.close_rounds(names):
+        if steps := self.rounds.close_rounds(names):
             self._order("step", steps)
         return list(steps)
 
     # What the first server does with a client's request.
 
     def _on_push(
-        self, client: int, bases: dict[Any, int], weight: float, by_desk: bool
+        self, client: int, bases: dict[Any, int], weight: float, by_memory: bool
     ) -> dict[Any, int] | None:
-        book, now = self.book, time.monotonic()
-        accepted = book.push(bases, weight, now)
-        rounds = {name: book.stats.versions[name] for name in bases}
-        steps = book.close_rounds(book.due(now)) if accepted else {}
-        self._order("push", client, list(bases), weight if accepted else 0.0, steps, by_desk)
-        return rounds if accepted else None
+        rounds, now = self.rounds, time.monotonic()
+        accepted = rounds.push(bases, weight, now)
+        versions = {name: rounds.stats.versions[name] for name in bases}
+        steps = rounds.close_rounds(rounds.due(now)) if accepted else {}
+        self._order("push", client, list(bases), weight if accepted else 0.0, steps, by_memory)
+        return versions if accepted else None
 
     def _on_pull(self, client: int, names: list[Any]) -> dict[Any, int]:
         self._order("send", client, names)
-        return {name: self.book.stats.versions[name] for name in names}
+        return {name: self.rounds.stats.versions[name] for name in names}
 
     def _on_state(self, client: int) -> dict[str, Any]:
         self._order("send", client, None)
-        return self.book.state()
+        return self.rounds.state()
 
     def _on_apply(self, client: int, names: list[Any]) -> list[Any]:
         return self._close_rounds(names)
 
     def _on_stats(self, client: int) -> Any:
-        return self.book.stats
+        return self.rounds.stats
 
     def _on_lr(self, client: int, lr: float | None) -> float:
-        self.book.lr = self.book.lr if lr is None else lr
-        return self.book.lr
+        self.rounds.lr = self.rounds.lr if lr is None else lr
+        return self.rounds.lr
 
     def _on_stop(self, client: int) -> None:
         self._order("stop")
@@ -112,12 +112,12 @@ class Serving:
     # What every server does, in the first one's order.
 
     def _do_push(
-        self, client: int, names: list[Any], weight: float, steps: dict[Any, Any], by_desk: bool
+        self, client: int, names: list[Any], weight: float, steps: dict[Any, Any], by_memory: bool
     ) -> None:
-        by_desk &= client in self._desks
-        inbox = self._desks[client] if by_desk else self._inbox
+        by_memory &= client in self._buffers
+        inbox = self._buffers[client] if by_memory else self._inbox
         grads = {name: inbox[name] for name in names if name in self.params}
-        if not by_desk:
+        if not by_memory:
             arrivals = post(self._comm.Irecv, grads.values(), client, PUSHED)
             until(functools.partial(MPI.Request.Testall, arrivals), True)
         for name, grad in grads.items() if weight else ():
@@ -127,7 +127,7 @@ class Serving:
                 total = self.sums.setdefault(name, np.zeros(grad.shape))
                 total += np.multiply(grad, weight, dtype=np.float64)
         self._do_step(steps)
-        if by_desk:
+        if by_memory:
             self._sends += post(self._comm.Isend, DONE, client, PULLED)
 
     def _do_step(self, steps: dict[Any, float]) -> None:
@@ -136,9 +136,9 @@ class Serving:
 
     def _do_send(self, client: int, names: list[Any] | None) -> None:
         chosen = [name for name in names or self.params if name in self.params]
-        if client in self._desks:
+        if client in self._buffers:
             for name in chosen:
-                self._desks[client][name][...] = self.params[name]
+                self._buffers[client][name][...] = self.params[name]
             arrays: list[NDArray[Any]] = [*DONE]
         else:  # copies, so that a slow client holds up no one
             arrays = [self.params[name].copy() for name in chosen]

@@ -8,7 +8,7 @@ import numpy as np
 
 from hpcload.extras import require
 from hpcload.run.report.history import Job
-from hpcload.run.timing import KINDS
+from hpcload.run.telemetry.timing import KINDS
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = dict(zip(KINDS, ("#e69f00", "#0072b2", "#009e73", "#bbbbbb", "#cc79a7"), strict=True))

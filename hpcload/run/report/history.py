@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcload.errors import DataError
-from hpcload.run import logs
-from hpcload.run.timing import KINDS
+from hpcload.run.telemetry import logs
+from hpcload.run.telemetry.timing import KINDS
 
 
 @dataclass(eq=False)

@@ -11,7 +11,7 @@ import numpy as np
 from hpcload.run.report import charts
 from hpcload.run.report.history import History, Job, read_history
 from hpcload.run.report.verdict import verdicts
-from hpcload.run.timing import KINDS
+from hpcload.run.telemetry.timing import KINDS
 
 _RANKS_LISTED, _CURVES_DRAWN, _ROWS = 8, 60, 50
 _LABELS = {"data": "waiting for data", "exchange": "exchanging", "waiting": "waiting for ranks"}

@@ -1,0 +1,1 @@
+"""State on disk: its format, and how it is written and restored."""

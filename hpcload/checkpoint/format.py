@@ -1,0 +1,175 @@
+"""A checkpoint on disk: a folder of safetensors parts and a manifest. Needs no MPI."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import os
+import re
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import xxhash
+
+from hpcload.checkpoint import encoding
+from hpcload.errors import CheckpointError
+from hpcload.trees.arrays import bits, dtype_name
+
+VERSION = 1
+FOLDER, MANIFEST = "checkpoints", "manifest.json"
+STATE = "state/"  # begins the name of each of the user's entries
+GROUP = 64  # ranks whose small states share a file
+_NAME = re.compile(r"(\d+)-step-(\d+)")
+
+
+class DamageError(CheckpointError):
+    """A checkpoint's file is missing, truncated or altered."""
+
+
+def name_of(serial: int, step: int) -> str:
+    """Return a folder's name. The serial number lets a step be saved twice."""
+    return f"{serial:06d}-step-{step}"
+
+
+def numbers_of(path: Path) -> tuple[int, int]:
+    """Return the serial number and the step of a checkpoint."""
+    found = _NAME.search(path.name)
+    assert found is not None
+    return int(found[1]), int(found[2])
+
+
+def newest_first(directory: Path) -> list[Path]:
+    """Return the published checkpoints of a run."""
+    paths = [path for path in (directory / FOLDER).glob("*") if _NAME.fullmatch(path.name)]
+    return sorted(paths, key=numbers_of, reverse=True)
+
+
+def part_name(rank: int) -> str:
+    """Return the name of the file that `rank` writes."""
+    return f"part-{rank}.safetensors"
+
+
+def sync(path: Path) -> None:
+    """Force a file's contents, or a folder's entries, to the disk."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
+def write_part(path: Path, arrays: Mapping[str, Any], own: dict[int, Any]) -> str:
+    """Write contiguous host arrays, and what differs on some ranks. Return the checksum."""
+    data = {name: bits(array) for name, array in arrays.items()}
+    specs = {
+        name: safetensors.TensorSpec(
+            dtype=dtype_name(array),
+            shape=list(array.shape),
+            data_ptr=data[name].ctypes.data,
+            data_len=data[name].nbytes,
+        )
+        for name, array in arrays.items()
+    }
+    safetensors.serialize_file(specs, path, metadata={"own": json.dumps(own)})
+    path.chmod(path.parent.stat().st_mode & 0o666)  # it makes files private, whatever the umask
+    sync(path)
+    return _checksum(path)
+
+
+def _sealed(manifest: dict[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(manifest).encode())
+
+
+def write_manifest(folder: Path, contents: dict[str, Any]) -> None:
+    """Write the manifest, with the format's version and a checksum of its own."""
+    manifest = {"version": VERSION, **contents}
+    (folder / MANIFEST).write_text(json.dumps({**manifest, "checksum": _sealed(manifest)}))
+    sync(folder / MANIFEST)
+    sync(folder)
+
+
+class Checkpoint:
+    """A checkpoint whose manifest is intact."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            manifest = json.loads((path / MANIFEST).read_bytes())
+            intact = manifest.pop("checksum") == _sealed(manifest)
+        except (FileNotFoundError, ValueError, KeyError, AttributeError, TypeError):
+            intact = False
+        if not intact:
+            raise DamageError(f"{path / MANIFEST} is missing, truncated or altered.")
+        if manifest["version"] != VERSION:
+            raise CheckpointError(
+                f"{path} has format version {manifest['version']!r}, and this hpcload reads "
+                f"version {VERSION}. Upgrade hpcload."
+            )
+        self.manifest: dict[str, Any] = manifest
+
+    def verify(self, parts: Iterable[str]) -> None:
+        """Check files against their checksums."""
+        for part in parts:
+            path = self.path / part
+            if not path.exists() or _checksum(path) != self.manifest["parts"][part]:
+                raise DamageError(f"{path} is missing, truncated or altered.")
+
+    def reader(self, rank: int = 0) -> tuple[dict[str, Any], Any]:
+        """Return each entry in its JSON form, as `rank` had it, and a function to decode one."""
+        part: Any = functools.cache(
+            lambda k, kind: safetensors.safe_open(self.path / part_name(k), kind)
+        )
+        trees, homes = dict(self.manifest["trees"]), self.manifest["homes"]
+        own: set[str] = set()
+        owner = rank if part_name(rank) in self.manifest["parts"] else rank - rank % GROUP
+        if rank and part_name(owner) in self.manifest["parts"]:
+            changes = json.loads(part(owner, "np").metadata()["own"]).get(str(rank), {})
+            trees.update(changes.get("trees", {}))
+            own = set(changes.get("arrays", ()))
+
+        def load(name: str, tensor: bool) -> Any:
+            home, key = (owner, own_name(rank, name)) if name in own else (homes[name], name)
+            # A tensor would otherwise be a view of the file, which a later save deletes.
+            array = part(home, "pt" if tensor else "np").get_tensor(key)
+            return array.clone() if tensor else array
+
+        return trees, functools.partial(encoding.decode, load=load)
+
+
+def own_name(rank: int, name: str) -> str:
+    """Return the stored name of an array that differs from rank 0's."""
+    return f"own/{rank}/{name}"
+
+
+def load_checkpoint(path: str | os.PathLike[str], *, best: bool = False) -> dict[str, Any]:
+    """Return rank 0's `state` from a run's newest checkpoint, or its `best`. Needs no MPI.
+
+    `path` is a run's directory, or one checkpoint's. Objects come as their state dicts.
+    """
+    given = Path(path)
+    candidates = [given] if (given / MANIFEST).exists() else newest_first(given)
+    for candidate in candidates:
+        try:
+            checkpoint = Checkpoint(candidate)
+            if best:
+                if (name := checkpoint.manifest["best"]) is None:
+                    raise CheckpointError(f"{given} has no best checkpoint: see run.save(loss).")
+                checkpoint = Checkpoint(candidate.with_name(name))
+            checkpoint.verify({part_name(k) for k in checkpoint.manifest["homes"].values()})
+        except DamageError as error:
+            if candidate == candidates[-1]:
+                raise
+            warnings.warn(f"{error} Trying the checkpoint before.", RuntimeWarning, stacklevel=2)
+            continue
+        trees, decode = checkpoint.reader()
+        return {k.removeprefix(STATE): decode(t) for k, t in trees.items() if k.startswith(STATE)}
+    raise CheckpointError(f"There is no checkpoint in {given}.")

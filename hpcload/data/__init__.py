@@ -1,1 +1,0 @@
-"""From files to batches: the order of samples, the store, and the loader."""

@@ -1,0 +1,28 @@
+"""The messages between a parameter server's ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcload.comm.mpi import MAX_COUNT, MPI
+
+# Requests go from clients to the first server, and orders from there to the others.
+REQUEST, PUSHED, PULLED, REPLY = range(4)
+# What a server sends instead of arrays, once it has read or written a client's buffers.
+DONE = [np.zeros(1, np.uint8)]
+
+
+def post(
+    start: Callable[..., MPI.Request], arrays: Iterable[NDArray[Any]], rank: int, tag: int
+) -> list[MPI.Request]:
+    """Start to send or receive contiguous arrays. Each request keeps its array alive."""
+    flats = [array.reshape(-1) for array in arrays]
+    return [
+        start(flat[at : at + MAX_COUNT], rank, tag)
+        for flat in flats
+        for at in range(0, len(flat), MAX_COUNT)
+    ]

@@ -1,0 +1,1 @@
+"""The weighted mean of gradients over adds and ranks."""

@@ -1,0 +1,91 @@
+"""The weighted mean of NumPy gradients over adds and ranks."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcload.comm.channel import shared_by_all
+from hpcload.comm.world import World, channel_of
+from hpcload.errors import ArgumentError, amount
+from hpcload.gradients.reducers.choice import make_reducer
+from hpcload.gradients.reducers.reducer import Options
+from hpcload.gradients.shapes import Shapes
+from hpcload.trees.arrays import describe, named
+
+
+class Gradients:
+    """Accumulates gradients shaped as the arrays of `like`. Collective to make.
+
+    - `max_norm` clips the mean by its global L2 norm.
+    - `algorithm` is as in `World.allreduce`.
+    - `reproducible` makes the bits of the mean independent of which rank added what.
+    - `compression="bfloat16"` halves the float32 traffic between nodes.
+    - `nonfinite` is "raise" or "skip": what all ranks do about NaN or infinity on one.
+    """
+
+    def __init__(
+        self,
+        world: World,
+        like: Mapping[Any, NDArray[Any]],
+        *,
+        max_norm: float | None = None,
+        algorithm: str = "auto",
+        reproducible: bool = False,
+        compression: str | None = None,
+        nonfinite: str = "raise",
+    ) -> None:
+        with channel_of(world).together("Gradients") as details:
+            options = Options(max_norm, algorithm, reproducible, compression, nonfinite).checked()
+            self._forms = forms = Shapes(like)
+            details.update(options._asdict())
+            details.update({repr(name): describe(array) for name, array in named(like).items()})
+        flat = {name: (like[name].size, dtype) for name, dtype in forms.dtypes.items()}
+        self._sums = make_reducer(world, "grads.reduce", flat, options)
+        means = dict(zip(flat, self._sums.results, strict=True))
+        self._means = {name: means[name].reshape(array.shape) for name, array in like.items()}
+        self._narrow = {k: a.dtype for k, a in like.items() if a.dtype.itemsize < 4}
+
+    @property
+    def norm(self) -> float | None:
+        """The L2 norm of the last mean, before clipping."""
+        return self._sums.norm
+
+    @property
+    def skipped(self) -> int:
+        """How many steps `nonfinite="skip"` has dropped."""
+        return self._sums.skipped
+
+    def add(
+        self, arrays: Mapping[Any, NDArray[Any]], weight: float = 1.0, *, last: bool = False
+    ) -> None:
+        """Add a gradient that is the mean over `weight` samples. Weight 0 adds nothing.
+
+        `last` promises that `reduce` comes next, and that the arrays stay unchanged until then.
+        On one node, that spares a step's only add part of its copy.
+        """
+        weight, sums = amount("weight", weight, zero=True), self._sums
+        given = self._forms.check(arrays, whole=True)
+        if sums.closed:
+            raise ArgumentError("The add before this one had last=True, so reduce must come next.")
+        sums.closed, put = bool(last), sums.lend if last else sums.put
+        if weight:
+            sums.begin(weight)
+            for k, values in enumerate(given.values()):
+                put(k, np.ascontiguousarray(values, sums.slots[k].dtype))
+        else:
+            sums.weightless += 1
+
+    def reduce(self) -> dict[Any, NDArray[Any]] | None:
+        """Return the weighted mean of all adds of all ranks, clipped; None if skipped. Collective.
+
+        The arrays are this rank's own, and valid until the next `add` or `reduce`.
+        """
+        if not self._sums.reduce():
+            if any(self._sums.used):
+                return None
+            raise shared_by_all(
+                ArgumentError("No rank has added a gradient with a weight above 0 to reduce.")
+            )
+        return self._means | {k: self._means[k].astype(dtype) for k, dtype in self._narrow.items()}

@@ -1,0 +1,1 @@
+"""The ways of summing gradients over ranks."""

@@ -1,0 +1,34 @@
+"""Which way of summing gradients fits a job."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from hpcload.comm.world import World
+from hpcload.gradients.reducers.binned import BinnedReducer
+from hpcload.gradients.reducers.local import LocalReducer
+from hpcload.gradients.reducers.overlap import OverlappedReducer, worth_overlapping
+from hpcload.gradients.reducers.reducer import Options, Reducer
+from hpcload.gradients.reducers.weighted import WeightedReducer
+
+
+def make_reducer(
+    world: World,
+    what: str,
+    forms: Mapping[Any, tuple[int, np.dtype[Any]]],
+    options: Options,
+    *,
+    overlap: bool = False,
+) -> Reducer:
+    """`overlap` says that the caller can start an exchange early. Collective."""
+    kind: type[Reducer] = WeightedReducer
+    if options.reproducible:
+        kind = BinnedReducer
+    elif options.algorithm in ("auto", "hierarchical"):
+        if world.num_nodes == 1 and {dtype.itemsize for _, dtype in forms.values()} == {4}:
+            kind = LocalReducer
+        elif world.num_nodes > 1 and overlap:
+            nbytes = sum(length * dtype.itemsize for length, dtype in forms.values())
+            kind = OverlappedReducer if worth_overlapping(nbytes) else kind
+    return kind(world, what, forms, options)

@@ -1,0 +1,177 @@
+"""What all ways of summing gradients share: the layout, the sync point, and its rare outcomes."""
+
+import abc
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcload.comm.allreduce import ALGORITHMS
+from hpcload.comm.call import Call
+from hpcload.comm.channel import shared_by_all
+from hpcload.comm.world import World
+from hpcload.errors import ArgumentError, NonFiniteError, amount, choice
+
+_EARLY, _UNUSUAL = 1, 2
+
+
+class Options(NamedTuple):
+    """How gradients are reduced; the same on every rank."""
+
+    max_norm: float | None
+    algorithm: str
+    reproducible: bool
+    compression: str | None
+    nonfinite: str
+
+    def checked(self) -> "Options":
+        """Return the options in plain form, or refuse them."""
+        choice("algorithm", self.algorithm, ALGORITHMS)
+        choice("nonfinite", self.nonfinite, ("raise", "skip"))
+        choice("compression", self.compression, (None, "bfloat16"))
+        if self.compression and (self.reproducible or self.algorithm == "mpi"):
+            other = "reproducible=True" if self.reproducible else 'algorithm="mpi"'
+            raise ArgumentError(f"compression rounds partial sums in our ring, so not {other}.")
+        max_norm = None if self.max_norm is None else amount("max_norm", self.max_norm)
+        return self._replace(max_norm=max_norm, reproducible=bool(self.reproducible))
+
+    def clip(self, norm: float) -> float:
+        """Return the factor that brings `norm` within `max_norm`."""
+        return 1.0 if self.max_norm is None or norm <= self.max_norm else self.max_norm / norm
+
+
+class Slot(NamedTuple):
+    """Where one array lies in the flat buffer of its dtype, which is float32 or float64."""
+
+    dtype: np.dtype[Any]
+    start: int
+    stop: int
+
+
+class Reducer(abc.ABC):
+    """Weighted sums of flat arrays, given as name -> (length, dtype). Collective to make.
+
+    An add is `begin`, then `put` for any of the arrays. After `reduce`, `results` hold the mean
+    until the next `put`, and `used` says which arrays any rank had.
+    """
+
+    results: list[NDArray[Any]]
+
+    def __init__(
+        self, world: World, what: str, forms: Mapping[Any, tuple[int, Any]], options: Options
+    ) -> None:
+        self._world, self._channel, self.options = world, world._channel, options
+        self._names = list(forms)
+        self.call = Call(what, {"arrays": dict(forms), **options._asdict()})
+        self.lengths: dict[np.dtype[Any], int] = {}
+        self.slots: list[Slot] = []
+        for length, kind in forms.values():
+            start = self.lengths.get(dtype := np.dtype(kind), 0)
+            self.lengths[dtype] = start + length
+            self.slots.append(Slot(dtype, start, start + length))
+        self.norm: float | None = None
+        self.skipped, self.marked = 0, False
+        self.used = self._all = [True] * len(forms)
+        self.early = self.spoilt = False  # an exchange has begun; the sums changed after that
+        self.clear()
+        world._sums.add(self)
+
+    def clear(self) -> None:
+        """Forget the adds so far."""
+        self.weight, self.adds, self.weightless = 0.0, 0, 0
+        self.closed = False  # the caller has said that no add follows
+        self.old_adds = 0  # from before a Run began, which does not wait for them
+        self._have = [False] * len(self.slots)
+        self._not_finite: int | None = None
+
+    @property
+    def finite(self) -> bool:
+        """Whether what this rank has `put` so far is free of NaN and infinity."""
+        return self._not_finite is None
+
+    def begin(self, weight: float) -> None:
+        """Start an add of `weight`, which is above 0."""
+        self.weight += weight
+        self.adds += 1
+
+    def put(self, k: int, values: NDArray[Any], scale: float = 1.0) -> None:
+        """Add `scale` times array `k`, given contiguous and in its slot's dtype."""
+        if not self._put(k, values, scale):
+            self._flag(k)
+        self._have[k] = True
+
+    def lend(self, k: int, values: NDArray[Any]) -> None:
+        """`put` an array that stays unchanged until `reduce`."""
+        self.put(k, values)
+
+    def _flag(self, k: int) -> None:
+        if self._not_finite is None:
+            self._not_finite = k
+
+    def _culprit(self) -> int:
+        """Name this rank's array that is not finite, or 0. The lowest rank has the highest."""
+        channel, bad = self._channel, self._not_finite
+        return 0 if bad is None else (channel.size - channel.rank) * len(self.slots) + bad
+
+    def _late_culprit(self) -> int:
+        """Return the highest `_culprit` among lent arrays, after the exchange. Collective."""
+        return 0
+
+    @abc.abstractmethod
+    def _put(self, k: int, values: NDArray[Any], scale: float) -> bool:
+        """Add an array, and return whether the sum is finite."""
+
+    @abc.abstractmethod
+    def _prepare(self) -> None:
+        """Make this rank's sums ready for the others to read."""
+
+    @abc.abstractmethod
+    def _exchange(self, early: bool, spoilt: bool) -> float:
+        """Fill `results` and return their norm before clipping. Collective."""
+
+    def _abandon(self, early: bool) -> None:  # noqa: B027 - only an early exchange leaves work
+        """Give up this step. Collective."""
+
+    def reduce(self, *, skip: bool = False, mark: bool = False) -> bool:
+        """Take the clipped mean. Return false if there is none; `skip` forces that. Collective.
+
+        `marked` then tells whether any rank passed `mark`, which spares the caller a sync point.
+        """
+        channel, have = self._channel, self._have
+        self._prepare()
+        unusual = skip or mark or self.spoilt or not self.finite or not all(have)
+        _, state = channel.synchronize(self.call, _UNUSUAL if unusual else _EARLY * self.early)
+        early, spoilt, self.used, culprit = state == _EARLY, False, self._all, 0
+        if state == _UNUSUAL:
+            mine = [self._culprit(), skip, mark, self.early, self.spoilt, *have]
+            facts = np.array(mine, np.int64)
+            self._world._allreducer.allreduce(facts, "max", "auto")
+            culprit, skip, mark, early, spoilt, *self.used = facts.tolist()
+        self.marked = mark
+        try:
+            if culprit or skip or not any(self.used):
+                self._abandon(early)
+            else:
+                with channel:
+                    self.norm = self._exchange(early, spoilt)
+                if not (culprit := self._late_culprit()):
+                    return True
+            self.norm = None
+            if culprit and not skip and self.options.nonfinite == "raise":
+                raise self._blame(culprit)
+            self.skipped += bool(culprit or skip)
+            return False
+        finally:
+            self.early = self.spoilt = False
+            self.clear()
+
+    def _blame(self, culprit: int) -> Exception:
+        back, k = divmod(culprit, len(self.slots))
+        where = self._channel.topology.name(self._channel.size - back)
+        return shared_by_all(
+            NonFiniteError(
+                f"The gradient of {self._names[k]!r} holds NaN or infinity on {where}. Lower the "
+                'learning rate, check that rank\'s data, or pass nonfinite="skip".'
+            )
+        )

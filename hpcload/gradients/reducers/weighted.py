@@ -1,0 +1,190 @@
+"""The ordinary mode: floating-point sums in node-shared memory, each rank reducing its slice."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcload.comm.channel import Channel
+from hpcload.comm.hierarchy import Hierarchy
+from hpcload.comm.mpi import MPI
+from hpcload.comm.shared import allocate_rows
+from hpcload.comm.world import World
+from hpcload.gradients.reducers.reducer import Options, Reducer
+from hpcload.kernels.accumulate import accumulate, blend, spread
+from hpcload.kernels.combine import Op
+from hpcload.kernels.mailboxes import until
+from hpcload.kernels.ring import Ring
+
+_Floats = NDArray[np.float64]
+
+_ONE = np.ones(1)
+_RESCALE = 2.0**600
+_CACHED = 1 << 25  # bytes: larger gradients leave the caches between two passes
+
+
+def norm_of(values: NDArray[Any], squares: float | None = None) -> float:
+    """Return the L2 norm of a flat array, even where its squares leave the range of float64."""
+    squares = blend(values[None], _ONE, None) if squares is None else squares
+    if values.itemsize == 4 or 1e-280 < squares < math.inf:
+        return math.sqrt(squares)
+    scale = _RESCALE if squares < 1 else 1 / _RESCALE
+    return math.sqrt(blend(values[None], _ONE * scale, None)) / scale
+
+
+class Scales:
+    """Tells what each buffer of a node counts for in the mean. Collective to make."""
+
+    def __init__(self, channel: Channel, what: str) -> None:
+        self._channel, heads = channel, allocate_rows(channel, 16, what).view(np.float64)
+        self._head = heads[channel.topology.local_rank]
+        self._heads, self._units = heads[:, :2], heads[:, 1]
+        self._seen: list[list[float]] = []
+        self._shares: _Floats = np.empty(0)
+
+    def post(self, weight: float, unit: float) -> None:
+        """Show this rank's total weight, and the unit of its buffer. A sync point must follow."""
+        self._head[0], self._head[1] = weight, unit
+
+    def shares(self) -> _Floats:
+        """Return a factor for each rank of the node. Collective."""
+        channel, units = self._channel, self._units
+        if channel.one_node:
+            if (heads := self._heads.tolist()) != self._seen:  # most steps weigh as the last did
+                self._seen, self._shares = heads, units / math.fsum(weight for weight, _ in heads)
+            return self._shares
+        channel.mailboxes.barrier()
+        total = self._head[:1].copy()
+        until(channel.comm.Iallreduce(MPI.IN_PLACE, total).Test, channel.background)
+        return units / float(total[0]) if total[0] else np.zeros(len(units))
+
+
+class Piece(NamedTuple):
+    """This rank's part of a bucket."""
+
+    rows: NDArray[Any]  # of every rank of the node
+    mean: NDArray[Any]  # where their mean is formed
+    ring: Ring | None
+    place: int  # among the partial norms
+
+
+class WeightedReducer(Reducer):
+    """A rank's buffer holds the sum of weight * gradient, divided by a unit.
+
+    The unit is the first weight, doubled until it covers the total. So one add is an exact copy,
+    equal weights add exactly, and the buffer cannot overflow.
+    """
+
+    def __init__(
+        self, world: World, what: str, forms: Mapping[Any, tuple[int, Any]], options: Options
+    ) -> None:
+        super().__init__(world, what, forms, options)
+        channel, topology = self._channel, self._channel.topology
+        self._local = topology.local_rank
+        self._rows = {
+            dtype: allocate_rows(channel, n * dtype.itemsize, what).view(dtype)[:, :n]
+            for dtype, n in self.lengths.items()
+        }
+        self.results = [self._rows[s.dtype][self._local, s.start : s.stop] for s in self.slots]
+        self._uncached = sum(rows.nbytes for rows in self._rows.values()) > _CACHED
+        self._buckets = self._cut()
+        self._scales = Scales(channel, what)
+        count = len(self._buckets) * topology.lanes
+        self._norms = allocate_rows(channel, 8 * count, what).view(np.float64)[0, :count]
+        self._pieces = [
+            self._share(b, world._allreducer.hierarchy) for b in range(len(self._buckets))
+        ]
+
+    def _cut(self) -> list[NDArray[Any]]:
+        """Return the buckets, each with a row for every rank of the node."""
+        return list(self._rows.values())
+
+    def _share(self, bucket: int, hierarchy: Hierarchy) -> list[Piece]:
+        rows, first = self._buckets[bucket], bucket * self._channel.topology.lanes
+        return [
+            Piece(rows[:, part], rows[self._local, part], ring, first + lane)
+            for lane, part, ring in hierarchy.slices(rows.shape[1])
+        ]
+
+    def clear(self) -> None:
+        super().clear()
+        self._unit = 0.0
+        self._held_in = [0.0] * len(self.slots)  # the unit at each array's last put
+
+    def begin(self, weight: float) -> None:
+        super().begin(weight)
+        self._unit = self._unit or weight
+        while self._unit < self.weight:
+            self._unit *= 2
+        self._factor = weight / self._unit
+
+    def _put(self, k: int, values: NDArray[Any], scale: float) -> bool:
+        keep, self._held_in[k] = self._held_in[k] / self._unit, self._unit
+        return accumulate(self.results[k], values, keep, self._factor * scale, self._uncached)
+
+    def _settle(self, k: int) -> None:
+        """Bring an array that the latest adds left out to the present unit."""
+        if self._held_in[k] == self._unit:
+            return
+        if self._held_in[k]:
+            self.results[k] *= self._held_in[k] / self._unit
+        else:
+            self.results[k][:] = 0
+        self._held_in[k] = self._unit
+
+    def _prepare(self) -> None:
+        if self._held_in.count(self._unit) < len(self.slots):
+            for k in range(len(self.slots)):
+                self._settle(k)
+        self._scales.post(self.weight, self._unit)
+
+    def _blend(self, pieces: list[Piece], shares: NDArray[Any]) -> None:
+        for rows, mean, ring, place in pieces:
+            squares: float | None = blend(rows, shares, mean[None])
+            if ring is not None:
+                ring.allreduce(mean, Op.SUM, 1, self._narrow(mean))
+                squares = None
+            self._norms[place] = norm_of(mean, squares)
+
+    def _narrow(self, values: NDArray[Any]) -> bool:
+        between_nodes = not self._channel.one_node
+        return bool(self.options.compression) and values.itemsize == 4 and between_nodes
+
+    def _finish(self, *, handed_out: bool = False) -> float:
+        """Give all ranks the clipped mean. `handed_out` says that they have it, unclipped."""
+        # Every node holds the whole mean by now, so the norm needs no traffic.
+        mailboxes = self._channel.mailboxes
+        mailboxes.barrier()
+        norm = math.hypot(*self._norms.tolist())
+        factor = self.options.clip(norm)
+        if factor != 1 or not handed_out:
+            for pieces in self._pieces:
+                for piece in pieces:
+                    spread(piece.mean, factor, piece.rows)
+            mailboxes.barrier()
+        return norm
+
+    def _exchange(self, early: bool, spoilt: bool) -> float:
+        shares = self._scales.shares()
+        if self.options.algorithm in ("mpi", "ring"):
+            return self._exchange_whole(shares[self._local : self._local + 1])
+        for pieces in self._pieces:
+            self._blend(pieces, shares)
+        return self._finish()
+
+    def _exchange_whole(self, share: NDArray[Any]) -> float:
+        reducer = self._world._allreducer
+        mine = [rows[self._local] for rows in self._rows.values()]
+        for flat in mine:
+            blend(flat[None], share, flat[None])
+            if self._narrow(flat):
+                reducer.ring.allreduce(flat, Op.SUM, 1, True)
+            else:
+                reducer.allreduce(flat, "sum", self.options.algorithm)
+        norm = math.hypot(*map(norm_of, mine))
+        if (factor := self.options.clip(norm)) != 1:
+            for flat in mine:
+                spread(flat, factor, flat[None])
+        return norm

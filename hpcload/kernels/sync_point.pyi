@@ -1,0 +1,25 @@
+from typing import Any
+
+from numpy.typing import NDArray
+
+from hpcload.kernels.combine import Op
+from hpcload.kernels.mailboxes import Mailboxes
+from hpcload.kernels.timer import Timer
+
+class SyncPoint:
+    mailboxes: Mailboxes
+    one_node: bool
+    call: Any
+    sync_points: int
+    busy: int
+    broken: str
+    timer: Timer
+    def __init__(self, call: Any) -> None: ...
+    def __enter__(self) -> None: ...
+    def __exit__(self, kind: object, error: object, trace: object) -> None: ...
+    def _post(self, call: Any, trouble: int) -> None: ...
+    def _outcome(self) -> tuple[bool, int]: ...
+    def synchronize(self, call: Any, value: int = 0) -> tuple[int, int]: ...
+    def reduce_in_node(
+        self, call: Any, flat: NDArray[Any], op: Op, divisor: int, place: int, pitch: int
+    ) -> None: ...

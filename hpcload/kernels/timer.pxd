@@ -1,0 +1,11 @@
+from libc.stdint cimport int64_t
+
+
+cdef class Timer:
+    cdef public dict seconds
+    cdef public list spans
+    cdef public int64_t samples  # that loaders have delivered, to all ranks
+    cdef public list training  # if any, the only loaders whose samples count
+    cdef double until
+
+    cpdef double enter(self, str kind, str name, double start)

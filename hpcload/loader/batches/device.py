@@ -1,0 +1,68 @@
+"""Batches as PyTorch tensors: views on the CPU, copies through pinned memory for CUDA."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from hpcload.errors import ArgumentError
+from hpcload.extras import require
+from hpcload.loader.batches.collate import map_leaves
+from hpcload.store.ragged import Ragged
+
+
+def _map_arrays(convert: Callable[[Any], Any], batch: Any) -> Any:
+    if type(batch) is dict:  # the usual case, in few calls
+        return {
+            key: convert(part) if type(part) is np.ndarray else _map_arrays(convert, part)
+            for key, part in batch.items()
+        }
+
+    def leaf(part: Any) -> Any:
+        if isinstance(part, list):
+            return [_map_arrays(convert, sample) for sample in part]
+        if isinstance(part, Ragged):
+            return Ragged(convert(part.values), part.offsets)
+        return convert(part)
+
+    return map_leaves(leaf, batch)
+
+
+class Device:
+    """`send` runs where the batch was made, and `receive` on the consumer's thread."""
+
+    def __init__(self, device: Any) -> None:
+        self._torch = torch = require("torch", "torch")
+        try:
+            self._device = torch.empty(0, device=device).device
+        except (RuntimeError, AssertionError, TypeError) as error:
+            raise ArgumentError(f"device={device!r} cannot be used: {error}") from error
+        self.copies = self._device.type != "cpu"
+        self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
+
+    def _move(self, part: Any) -> Any:
+        if isinstance(part, np.ndarray) and part.dtype.kind in "biufc":
+            part = self._torch.from_numpy(part)
+        if not self.copies or not isinstance(part, self._torch.Tensor):
+            return part
+        pinned = part.pin_memory() if self._stream is not None and part.is_cpu else part
+        return pinned.to(self._device, non_blocking=self._stream is not None)
+
+    def send(self, batch: Any) -> Any:
+        """Return the batch on the device."""
+        if self._stream is None:
+            return _map_arrays(self._move, batch)
+        with self._torch.cuda.stream(self._stream):
+            batch = _map_arrays(self._move, batch)
+        self._stream.synchronize()
+        return batch
+
+    def receive(self, batch: Any) -> None:
+        """Keep the side stream from reusing the batch's memory while the consumer's reads it."""
+        if self._stream is not None:
+            _map_arrays(self._claim, batch)
+
+    def _claim(self, part: Any) -> Any:
+        if isinstance(part, self._torch.Tensor):
+            part.record_stream(self._torch.cuda.current_stream(self._device))
+        return part

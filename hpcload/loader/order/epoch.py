@@ -1,0 +1,139 @@
+"""One epoch's steps as one rank sees them: pure functions of a position, needing no MPI."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcload.errors import ArgumentError, integer
+from hpcload.kernels.shards import assign_by_locality, block
+from hpcload.store.schema import Indices, cuts
+
+_AT_ONCE = 16384  # indices: enough to pay for a call, few enough to stay in cache
+
+
+class Batching(NamedTuple):
+    """How an order is cut into steps, and a step into the ranks' shares."""
+
+    rank: int
+    size: int
+    total: int  # samples a step, over all ranks
+    micro: int | None
+    drop_last: bool
+
+    def share(self, count: int) -> tuple[int, int]:
+        """Return this rank's part of a global batch of `count` samples, in whole micro-batches."""
+        unit = self.micro or 1
+        first, last = block(-(-count // unit), self.size, self.rank)
+        return min(first * unit, count), min(last * unit, count)
+
+
+def global_size(size: int, batch_size: int | None, global_batch_size: int | None) -> int:
+    """Return the samples a step, from whichever of the two sizes was given."""
+    if (batch_size is None) == (global_batch_size is None):
+        raise ArgumentError("Give exactly one of batch_size (a rank) and global_batch_size.")
+    if batch_size is None:
+        return integer("global_batch_size", global_batch_size, 1)
+    return size * integer("batch_size", batch_size, 1)
+
+
+class Order(Protocol):
+    """The samples of an epoch, by position."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, positions: Indices, /) -> Indices: ...
+
+
+class InOrder:
+    """range(n), unshuffled."""
+
+    def __init__(self, n: int) -> None:
+        self._n = n
+
+    def __len__(self) -> int:
+        return self._n
+
+    def __getitem__(self, positions: Indices) -> Indices:
+        return positions
+
+
+class Epoch:
+    """Steps through one global order, from position `start`; each rank takes a block of a step."""
+
+    def __init__(self, order: Order, batching: Batching, start: int) -> None:
+        self._order, self._batching, self._length = order, batching, len(order)
+        self.stride = batching.total
+        left = max(self._length - start, 0)
+        self.end = start + (left - left % self.stride if batching.drop_last else left)
+        self._ahead: tuple[int, list[Indices]] = 0, []
+
+    def share(self, position: int) -> Indices:
+        """Return this rank's samples of the step that begins at `position`."""
+        first, shares = self._ahead
+        step = (position - first) // self.stride
+        if 0 <= step < len(shares):
+            return shares[step]
+        mine = np.arange(*self._batching.share(min(self.stride, self._length - position)))
+        steps = max(min((self._length - position) // self.stride, _AT_ONCE // (len(mine) + 16)), 1)
+        positions = position + mine + self.stride * np.arange(steps)[:, None]
+        shares = list(self._order[positions])
+        self._ahead = position, shares
+        return shares[0]
+
+    def samples(self, start: int, stop: int) -> int:
+        """Return how many samples all ranks take between two positions."""
+        return stop - start
+
+    def first_sample(self, position: int) -> int:
+        """Return a sample of the step, from which a rank with no rows learns their shape."""
+        return int(self._order[np.array([position])][0])
+
+    def first_micro_batch(self, position: int) -> int:
+        """Return where this rank's share of the step begins, in the epoch as a whole."""
+        return position + self._batching.share(min(self.stride, self._length - position))[0]
+
+
+class LocalityEpoch(Epoch):
+    """The same global batches, assigned so that a node takes first the samples that it holds."""
+
+    def __init__(
+        self,
+        order: Order,
+        batching: Batching,
+        start: int,
+        owners: Callable[[Indices], Indices],
+        node_of: NDArray[np.int32],
+    ) -> None:
+        super().__init__(order, batching, start)
+        self._owners, self._node_of = owners, node_of
+
+    def _pieces(self, start: int, stop: int) -> Iterator[tuple[Indices, Indices]]:
+        for first, last in cuts(0, stop - start, _AT_ONCE):
+            indices = self._order[np.arange(start + first, start + last)]
+            yield indices, self._owners(indices)
+
+    def share(self, position: int) -> Indices:
+        stop = min(position + self.stride, self._length)
+        pieces = self._pieces(position, stop)
+        return assign_by_locality(pieces, stop - position, self._node_of, self._batching.rank)
+
+
+class LocalEpoch(Epoch):
+    """Each rank steps through its own shard. A position counts rows of one shard."""
+
+    def __init__(self, order: Order, batching: Batching, start: int, counts: Indices) -> None:
+        alone = batching._replace(rank=0, size=1, total=batching.total // batching.size)
+        length = counts.min() if batching.drop_last else counts.max()
+        super().__init__(InOrder(int(length)), alone, start)
+        self._shard, self._counts = order, counts
+        self._before = int(counts[: batching.rank].sum())
+
+    def samples(self, start: int, stop: int) -> int:
+        return int((self._counts.clip(start, stop) - start).sum())
+
+    def share(self, position: int) -> Indices:
+        return self._shard[np.arange(position, min(position + self.stride, len(self._shard)))]
+
+    def first_micro_batch(self, position: int) -> int:
+        return self._before + position

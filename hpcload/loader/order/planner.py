@@ -1,0 +1,139 @@
+"""Choose a loader's kind of epoch: global, assigned by locality, shard-local, or the user's own."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from hpcload.comm.channel import Channel
+from hpcload.errors import ArgumentError, ArgumentTypeError
+from hpcload.kernels.keyed_random import keys
+from hpcload.kernels.permutation import Permutation, as_indices
+from hpcload.kernels.shards import Shards
+from hpcload.loader.order.cursor import Cursor
+from hpcload.loader.order.epoch import Batching, Epoch, InOrder, LocalEpoch, LocalityEpoch, Order
+from hpcload.store.schema import Indices, cuts
+from hpcload.store.store import Store
+
+_SHARD_ORDER = 2**32  # a purpose that no transform's random numbers have
+
+
+class _Shuffled:
+    def __init__(self, pick: Callable[[Indices], Indices], order: Permutation) -> None:
+        self._pick, self._order = pick, order
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def __getitem__(self, positions: Indices) -> Indices:
+        return self._pick(self._order[positions])
+
+
+class Planner:
+    """Makes the `Epoch` that a cursor stands in."""
+
+    def __init__(self, channel: Channel, data: Any, shuffle: bool | str, sampler: Any) -> None:
+        if sampler is not None and not (
+            hasattr(sampler, "__iter__") and hasattr(sampler, "__len__")
+        ):
+            raise ArgumentTypeError("sampler needs __len__ and __iter__, which yields indices.")
+        if sampler is not None and shuffle == "local":
+            raise ArgumentError('A sampler sets the order, so shuffle="local" cannot.')
+        self._channel, self._n, self._sampler = channel, len(data), sampler
+        self._store = data if isinstance(data, Store) else None
+        self.kind = shuffle if sampler is None else "sampler"
+        self._sampled: tuple[int, Indices, str] | None = None
+
+    def check(self, batching: Batching) -> Batching:
+        """Return `batching`, or refuse one that this kind of epoch cannot follow."""
+        if self.kind == "local" and batching.total % batching.size:
+            raise ArgumentError(
+                f'With shuffle="local" all ranks take equal batches, so the global batch size must '
+                f"be a multiple of {batching.size}, not {batching.total}."
+            )
+        if self.kind == "local" and batching.drop_last and batching.rank == 0:
+            counts = self._shard[1]
+            if (dropped := self._n - self.steps(batching) * batching.total) >= batching.total:
+                warnings.warn(
+                    f"drop_last ends an epoch with the smallest shard, which leaves out "
+                    f"{dropped:,} of {self._n:,} samples: shards have {counts.min():,} to "
+                    f'{counts.max():,}. Make the store with shards="random".',
+                    RuntimeWarning,
+                    stacklevel=3,
+                )
+        return batching
+
+    def steps(self, batching: Batching) -> int:
+        """Return the steps of a whole epoch."""
+        if self.kind == "local":
+            epoch: Epoch = LocalEpoch(InOrder(0), batching, 0, self._shard[1])
+        else:
+            n = self._n if self._sampler is None else len(self._sampler)
+            epoch = Epoch(InOrder(n), batching, 0)
+        return -(-epoch.end // epoch.stride)
+
+    def epoch(self, cursor: Cursor, batching: Batching, start: int) -> Epoch:
+        """Return the steps from `start` on. Collective once an epoch with a user's sampler."""
+        order: Order = InOrder(self._n)
+        if self.kind == "local":
+            pick, counts, name = self._shard
+            self._pin(cursor, name, start)
+            seed = int(keys(cursor.seed, 0, _SHARD_ORDER, np.array([batching.rank]))[0])
+            order = _Shuffled(pick, Permutation(int(counts[batching.rank]), seed, cursor.epoch))
+            return LocalEpoch(order, batching, start, counts)
+        if self.kind == "sampler":
+            order, name = self._sample(cursor.epoch)
+            self._pin(cursor, name, start)
+        elif self.kind:
+            order = Permutation(self._n, cursor.seed, cursor.epoch)
+        # Micro-batches must not depend on the placement, so they are not assigned by locality.
+        if self._store is not None and self._store._stored.remote and not batching.micro:
+            return LocalityEpoch(
+                order, batching, start, self._owners, self._channel.topology.node_of
+            )
+        return Epoch(order, batching, start)
+
+    @staticmethod
+    def _pin(cursor: Cursor, name: str, start: int) -> None:
+        if start and cursor.within != name:
+            raise ArgumentError(
+                f"The state stands within an epoch over {cursor.within}, but this loader has "
+                f"{name}, so samples would be lost. Resume as before, or from an epoch's start."
+            )
+        cursor.within = name
+
+    def _owners(self, indices: Indices) -> Indices:
+        assert self._store is not None
+        return self._store._stored.shards._locate(self._store._rows(indices))[0]
+
+    @functools.cached_property
+    def _shard(self) -> tuple[Callable[[Indices], Indices], Indices, str]:
+        """Return this rank's samples by position, every rank's count, and a name for the split."""
+        rank, size, store = self._channel.rank, self._channel.size, self._store
+        shards = Shards(self._n, size) if store is None else store._stored.shards
+        pick: Callable[[Indices], Indices] = functools.partial(shards.indices, rank)
+        counts = np.diff(shards._bounds)
+        if store is not None and store._select is not None:
+            mine, counts = [np.empty(0, np.int64)], np.zeros(size, np.int64)
+            for start, stop in cuts(0, self._n, 1 << 16):
+                owners = self._owners(np.arange(start, stop))
+                counts += np.bincount(owners, minlength=size)
+                mine.append(start + np.flatnonzero(owners == rank))
+            pick = np.concatenate(mine).__getitem__
+        return pick, counts, f"{size} {shards.kind} shards ({xxhash.xxh32_hexdigest(counts.data)})"
+
+    def _sample(self, epoch: int) -> tuple[Indices, str]:
+        if self._sampled is None or self._sampled[0] != epoch:
+            with self._channel.together("iter(loader)") as details:
+                if hasattr(self._sampler, "set_epoch"):
+                    self._sampler.set_epoch(epoch)
+                order = as_indices(list(self._sampler), self._n)
+                if order.ndim != 1:
+                    raise ArgumentError("sampler must yield single indices, not batches of them.")
+                name = f"the sampler's order {xxhash.xxh3_64_hexdigest(order.data)}"
+                details["one order for the whole job, here"] = name
+            self._sampled = epoch, order, name
+        return self._sampled[1:]

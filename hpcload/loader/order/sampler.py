@@ -1,0 +1,71 @@
+"""The loader's order of samples, for those who load them some other way."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from hpcload.errors import choice, integer
+from hpcload.kernels.permutation import Permutation
+from hpcload.loader.order.cursor import Cursor
+from hpcload.loader.order.epoch import Batching, Epoch, InOrder, global_size
+
+
+class Sampler:
+    """The batches of indices into `n` samples that `rank` of `size` takes. Needs no MPI.
+
+    It serves as PyTorch's `batch_sampler`. Every rank takes the same number of steps, so a list
+    may be empty. Epochs and state work as in `Loader`.
+    """
+
+    def __init__(
+        self,
+        n: int,
+        rank: int = 0,
+        size: int = 1,
+        *,
+        batch_size: int | None = None,
+        global_batch_size: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+    ) -> None:
+        self._n, size = integer("n", n), integer("size", size, 1)
+        total = global_size(size, batch_size, global_batch_size)
+        rank = integer("rank", rank, 0, size - 1)
+        self._batching = Batching(rank, size, total, None, bool(drop_last))
+        self._shuffle = choice("shuffle", shuffle, (True, False))
+        self._cursor = Cursor(seed, length=self._n, fingerprint=None, shuffle=shuffle)
+
+    def _epoch(self, start: int) -> Epoch:
+        n, cursor = self._n, self._cursor
+        order = Permutation(n, cursor.seed, cursor.epoch) if self._shuffle else InOrder(n)
+        return Epoch(order, self._batching, start)
+
+    def __len__(self) -> int:
+        return -(-self._epoch(0).end // self._batching.total)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        cursor = self._cursor
+        cursor.begin()
+        number, epoch = cursor.epoch, self._epoch(cursor.start)
+        for position in range(cursor.start, epoch.end, epoch.stride):
+            cursor.reach(number, position, min(position + epoch.stride, epoch.end), epoch.end)
+            yield epoch.share(position).tolist()
+        cursor.finish(number)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next pass belongs to."""
+        return self._cursor.epoch
+
+    def epochs(self, n: int) -> Iterator[int]:
+        """Yield the epoch numbers still to do, below `n`."""
+        return self._cursor.epochs(n)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the place after the last batch yielded, which a DataLoader may have prefetched."""
+        return self._cursor.state()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Resume from `state_dict`, with any rank count and batch size."""
+        self._cursor.check(state)
+        self._cursor.restore(state)

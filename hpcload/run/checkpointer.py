@@ -1,0 +1,158 @@
+"""What a run's checkpoints hold, and how a run comes back from one."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TextIO
+
+from hpcload.checkpoint import encoding, restore
+from hpcload.checkpoint import format as checkpoint
+from hpcload.checkpoint.format import STATE
+from hpcload.checkpoint.writer import Writer
+from hpcload.comm.abort import say
+from hpcload.comm.world import World
+from hpcload.errors import CheckpointError
+from hpcload.gradients import conditions
+from hpcload.loader.loader import Loader
+from hpcload.run import state
+from hpcload.run.telemetry.logs import keep_old_log
+
+
+class Checkpointer:
+    """Saves and restores the user's `objects`, the generators, and the run's own facts."""
+
+    def __init__(
+        self, world: World, directory: Path, objects: Mapping[str, Any], keep: int
+    ) -> None:
+        self._world, self._channel, self._directory = world, world._channel, directory
+        self._objects, self._keep = objects, keep
+        self._lock: TextIO | None = None
+        self._writer: Writer | None = None
+        self._serial = 0
+        self._best: str | None = None
+        self.best_loss: float | None = None
+
+    def _entries(self, run: dict[str, Any]) -> dict[str, Any]:
+        users = {STATE + name: state.capture(each) for name, each in self._objects.items()}
+        return {**users, "run": run, "generators": state.capture_generators()}
+
+    def open(self) -> tuple[dict[str, Any] | None, bool]:
+        """Restore the newest checkpoint. Return its run's facts, and if the ranks are as many."""
+        channel = self._channel
+        with channel.together(restore.WHAT):
+            for key, value in self._entries({}).items():  # fail now, not at the first save
+                encoding.encode(value, key, {})
+            if channel.rank == 0:
+                self._lock = restore.claim(self._directory)
+        found, damaged = restore.newest_whole(channel, self._directory)
+        run = None if found is None else self._restore(found)
+        with channel.together(restore.WHAT):
+            for path in damaged if channel.rank == 0 else ():
+                path.rename(path.with_name(f"{path.name}.damaged"))
+            if channel.rank == 0 and found is None:
+                keep_old_log(self._directory)
+        folder = self._directory / checkpoint.FOLDER
+        serials = (checkpoint.numbers_of(path)[0] for path in folder.glob("[0-9]*-step-[0-9]*"))
+        self._serial = channel.share(restore.WHAT, lambda: max(serials, default=0))
+        self._writer = Writer(self._world, self._directory, self._keep)
+        return run, found is not None and found.manifest["ranks"] == channel.size
+
+    def _restore(self, found: checkpoint.Checkpoint) -> dict[str, Any]:
+        channel, manifest = self._channel, found.manifest
+        same = manifest["ranks"] == channel.size
+        with channel.together(restore.WHAT):
+            first, decode_first = found.reader()
+            own, decode_own = found.reader(channel.rank)
+            trees, decode = (own, decode_own) if same else (first, decode_first)
+            names = [key.removeprefix(STATE) for key in trees if key.startswith(STATE)]
+            saved = {name: decode(trees[STATE + name]) for name in names}
+            state.compare(self._objects, saved)
+        # Models first: a DistributedOptimizer notes their buffers as it is restored.
+        later = {name: not hasattr(each, "named_buffers") for name, each in self._objects.items()}
+        filled: dict[int, Any] = {}
+        for name in sorted(later, key=later.__getitem__):
+            with channel.together(restore.WHAT):
+                state.restore(self._objects[name], saved.pop(name), name, filled)
+        if channel.rank < manifest["ranks"]:
+            state.restore_generators(decode_own(own["generators"]))
+        best = manifest["best"]
+        lost = best and not channel.share(restore.WHAT, found.path.with_name(best).exists)
+        self._best, self.best_loss = (None, None) if lost else (best, manifest["best_loss"])
+        if channel.rank == 0:
+            if lost:
+                text = f"The best checkpoint, {best}, is gone. The next loss will count as best."
+                warnings.warn(text, RuntimeWarning, stacklevel=2)
+            say(f"resuming {self._directory} at step {manifest['step']:,}")
+            if not same and (apart := manifest["differing"]):
+                warnings.warn(
+                    f"{', '.join(apart)} differed between the {manifest['ranks']} ranks that saved "
+                    f"it. All {channel.size} ranks now have rank 0's.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+            if difference := conditions.contrast(self._world._conditions, manifest["conditions"]):
+                conditions.warn(f"this job differs from the one before: {difference}.")
+        self._world._conditions = self._world._conditions or manifest["conditions"]
+        run: dict[str, Any] = decode_first(first["run"])
+        return run
+
+    @property
+    def failed(self) -> bool:
+        """Whether a save in the background has failed."""
+        return self._writer is not None and self._writer.background.error is not None
+
+    @property
+    def longest(self) -> float:
+        """The most seconds that writing a checkpoint has taken."""
+        return 0.0 if self._writer is None else self._writer.longest
+
+    def save(self, step: int, loss: float | None, run: dict[str, Any], logs: list[Path]) -> Path:
+        """Start a checkpoint, once the one before is written. Collective."""
+        assert self._writer is not None
+        self.wait()
+        for each in self._objects.values():
+            if isinstance(each, state.SHARED):
+                each._before_checkpoint()
+            elif isinstance(each, Loader):
+                each._cursor.forget_peek()
+        self._channel.agree("saving a checkpoint")
+        self._serial += 1
+        name = checkpoint.name_of(self._serial, step)
+        self._before = self._best, self.best_loss
+        if loss is not None and math.isfinite(loss) and loss < _or_inf(self.best_loss):
+            self._best, self.best_loss = name, loss
+        facts = {"step": step, "best_loss": self.best_loss, "conditions": self._world._conditions}
+        mine = run if self._channel.rank == 0 else {}
+        try:
+            self._writer.save(name, lambda: self._entries(mine), facts, logs, self._best)
+        except Exception:
+            self._best, self.best_loss = self._before
+            raise
+        return self._directory / checkpoint.FOLDER / name
+
+    def wait(self) -> None:
+        """Wait for the checkpoint being written. If that failed, every rank raises."""
+        try:
+            if self._writer is not None:
+                self._writer.background.join()
+        except CheckpointError:
+            self._best, self.best_loss = self._before
+            raise
+
+    def finish(self) -> None:
+        """Wait for the checkpoint and free its copy, so that training may have that memory."""
+        self.wait()
+        if self._writer is not None:
+            self._writer.release()
+
+    def close(self) -> None:
+        """Finish writing, and let go of the directory."""
+        if self._writer is not None:
+            self._writer.close()
+        if self._lock is not None:
+            self._lock.close()
+
+
+def _or_inf(loss: float | None) -> float:
+    return math.inf if loss is None else loss

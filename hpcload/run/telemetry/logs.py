@@ -1,0 +1,100 @@
+"""A run's JSON Lines files. Rank 0 writes them, and reading needs no MPI."""
+
+import json
+import math
+import os
+import time
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from hpcload.errors import DataError
+from hpcload.run.telemetry.tensorboard import TensorBoard
+
+VERSION = 1
+METRICS, EVENTS = "metrics.jsonl", "events.jsonl"
+
+
+def read(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield the records of a log. A live or killed job may have left the last one unfinished."""
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if not line.endswith(b"\n") or not line.strip():
+                continue
+            try:
+                record = json.loads(line)
+                version = record["version"]
+            except (ValueError, KeyError, TypeError) as error:
+                raise DataError(f"Line {number:,} of {path} is no record of a run.") from error
+            if version != VERSION:
+                raise DataError(f"{path} has format version {version!r}. Upgrade hpcload.")
+            yield record
+
+
+def _append(path: Path, records: list[dict[str, Any]]) -> None:
+    # One call is several times as fast as a call a record. Quotes within text are escaped, and
+    # only records begin with this key, so it marks where to break the lines.
+    text = json.dumps(records)[1:-1].replace(', {"version": ', '\n{"version": ')
+    with path.open("a") as file:
+        file.write(text + "\n" * bool(records))
+
+
+def _whole_lines(path: Path, most: float) -> int:
+    """Return the length of the whole lines within the first `most` bytes."""
+    with path.open("rb") as file:
+        end = int(min(file.seek(0, os.SEEK_END), most))
+        while end:
+            file.seek(start := max(end - 65536, 0))
+            if (at := file.read(end - start).rfind(b"\n")) >= 0:
+                return start + at + 1
+            end = start
+    return 0
+
+
+class Logs:
+    """Metrics go back to `length` bytes, as of the checkpoint at `step`. Events only ever grow."""
+
+    def __init__(self, directory: Path, step: int, length: int, tensorboard: bool) -> None:
+        self.metrics, self._events = directory / METRICS, directory / EVENTS
+        self._board = TensorBoard(directory / "tensorboard", step) if tensorboard else None
+        for path, most in (self.metrics, length), (self._events, math.inf):
+            path.touch()
+            os.truncate(path, _whole_lines(path, most))
+
+    def event(self, kind: str, step: int, **facts: Any) -> None:
+        """Record something that happened."""
+        _append(
+            self._events,
+            [{"version": VERSION, "event": kind, "step": step, "time": time.time(), **facts}],
+        )
+
+    def write(self, steps: dict[int, dict[str, float]]) -> None:
+        """Record the metrics of finished steps."""
+        records = [
+            {
+                "version": VERSION,
+                "step": step,
+                "metrics": {k: v if math.isfinite(v) else str(v) for k, v in each.items()},
+            }
+            for step, each in steps.items()
+        ]
+        _append(self.metrics, records)
+        if self._board is not None:
+            self._board.write(steps)
+
+    def close(self) -> None:
+        """Close TensorBoard's file."""
+        if self._board is not None:
+            self._board.close()
+            self._board = None
+
+
+def keep_old_log(directory: Path) -> None:
+    """Warn that a job has run here and left no checkpoint, and move its metrics aside."""
+    if (directory / EVENTS).exists():
+        text = f"{directory} holds an earlier job's logs but no checkpoint, so this starts afresh."
+        if (log := directory / METRICS).exists() and log.stat().st_size:
+            kept = log.rename(log.with_stem(f"metrics-{log.stat().st_mtime_ns}"))
+            text += f" Its metrics are now {kept.name}."
+        warnings.warn(text, RuntimeWarning, stacklevel=2)

@@ -1,0 +1,108 @@
+"""The bookkeeping that a run does about once a second: logs, timing, readings and the display."""
+
+import itertools
+import time
+from pathlib import Path
+from typing import Any
+
+from hpcload.comm.channel import Channel
+from hpcload.comm.shared import node_room
+from hpcload.errors import CheckpointError
+from hpcload.run.telemetry.advice import Advisor
+from hpcload.run.telemetry.log_buffer import LogBuffer, union
+from hpcload.run.telemetry.logs import Logs
+from hpcload.run.telemetry.progress import Progress
+from hpcload.run.telemetry.timing import TRACE, Timing
+
+_WHAT = "writing the run's logs"
+
+
+class Monitor:
+    """Only rank 0 has `logs` and a display."""
+
+    def __init__(self, channel: Channel, directory: Path) -> None:
+        self._channel, self._directory = channel, directory
+        self.log_buffer, self.advisor = LogBuffer(), Advisor()
+        self.logs: Logs | None = None
+        self._progress: Progress | None = None
+        self._timing: Timing | None = None
+        self._length = 0
+
+    def state(self) -> dict[str, Any]:
+        """Return what a checkpoint keeps. Follows `flush`."""
+        unwritten = self.log_buffer.restored | self.log_buffer.open
+        return {"length": self._length, "unwritten": unwritten, "advisor": self.advisor.state()}
+
+    def restore(self, state: dict[str, Any], same_ranks: bool) -> None:
+        """Undo `state`."""
+        self._length, self.log_buffer.restored = state["length"], state["unwritten"]
+        if same_ranks:
+            self.advisor.restore(state["advisor"])
+
+    def start(
+        self, step: int, total: int | None, tensorboard: bool, trace: bool, progress: bool
+    ) -> None:
+        """Open the logs where the checkpoint left them. Collective."""
+        channel = self._channel
+        with channel.together(_WHAT):
+            if channel.rank == 0:
+                self.logs = Logs(self._directory, step, self._length, tensorboard)
+                names = map(channel.topology.host, range(channel.size))
+                hosts = [[host, len(list(ranks))] for host, ranks in itertools.groupby(names)]
+                self.logs.event("start", step, hosts=hosts)
+                self._progress = Progress(step, total) if progress else None
+        self._timing = Timing(channel, step, self._directory / TRACE if trace else None)
+        self._read_at = time.monotonic(), channel.timer.samples, step
+
+    def _reading(self, step: int) -> tuple[float, float]:
+        """Return rank 0's throughput, or 0 if no step has passed, and the node's memory use."""
+        channel, now = self._channel, time.monotonic()
+        since, samples, then = self._read_at
+        if step == then:
+            return 0.0, 0.0
+        self._read_at = now, channel.timer.samples, step
+        throughput = (channel.timer.samples - samples or step - then) / (now - since)
+        if channel.topology.local_rank:
+            return 0.0, 0.0
+        room = node_room(channel.topology)
+        return throughput * (channel.rank == 0), room.used / room.limit
+
+    def flush(self, step: int, epoch: int | None, *, last: bool = False) -> None:
+        """Write the metrics of the steps before `step`, and all else that is due. Collective."""
+        channel, timing = self._channel, self._timing
+        assert timing is not None
+        mine: tuple[float, ...] = *self._reading(step), last or (channel.rank == 0 and timing.due())
+        throughput, memory, timed = channel.merge(_WHAT, mine, lambda a, b: tuple(map(max, a, b)))
+        if throughput:
+            self.advisor.read(throughput, memory)
+        with channel:
+            entries = channel.comm.reduce(self.log_buffer.take(), union)
+        facts, spans = timing.record(step) if timed else None, timing.gather_spans()
+        with channel.together(_WHAT):
+            if self.logs is not None:
+                try:
+                    self.logs.write(self.log_buffer.finished(entries or {}, step))
+                    self._length = self.logs.metrics.stat().st_size
+                    timing.write_spans(spans)
+                    if facts:
+                        self.logs.event("timing", step, **facts)
+                except OSError as error:
+                    raise CheckpointError(f"{self._directory} takes no logs: {error}.") from error
+        if self._progress is not None:
+            self._progress.show(step, epoch, self.log_buffer.latest, last)
+
+    def event(self, kind: str, step: int, **facts: Any) -> None:
+        """Record something that happened, on rank 0."""
+        if self.logs is not None:
+            self.logs.event(kind, step, **facts)
+
+    def finish(self, step: int) -> None:
+        """Write the last step's metrics. A resume takes the line back, and may add to it."""
+        if self.logs is not None:
+            self.logs.write(self.log_buffer.finished({}, step + 1))
+
+    def close(self) -> None:
+        """Close the files and the display."""
+        for each in self._progress, self.logs, self._timing:
+            if each is not None:
+                each.close()

@@ -1,0 +1,1 @@
+"""Where rows are held: placement, allocation, remote reads, caches and codecs."""

@@ -1,0 +1,143 @@
+"""Make a store's memory: measure the fields, choose the placement, allocate and fill."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcload.comm.channel import Channel
+from hpcload.comm.mpi import MPI
+from hpcload.comm.shared import aligned, allocate, node_room
+from hpcload.errors import ArgumentError, CapacityError, size_text
+from hpcload.kernels.shards import Shards
+from hpcload.store.memory.codec import WORTH_COMPRESSING, Codec
+from hpcload.store.memory.columns import SPAN, Column, MappedColumn, is_mappable
+from hpcload.store.memory.fill import Filler
+from hpcload.store.memory.placement import Layout, choose
+from hpcload.store.schema import FieldInfo, Indices, Name
+from hpcload.store.sources.inputs import InputField, Inputs, progress_bar
+from hpcload.store.sources.spool import Spool
+
+
+@dataclass
+class Built:
+    """A store's rows as this node holds them."""
+
+    placement: str
+    shards: Shards  # which rank holds a row when sharded, and visits it in a shard-local epoch
+    layout: Layout
+    memory: NDArray[np.uint8]
+    columns: dict[Name, Column | MappedColumn]
+
+
+class _Sized:
+    """A field and the memory that it needs. Rows of varying size are spooled to find that out."""
+
+    def __init__(self, name: Name, field: InputField, codec: Codec | None) -> None:
+        form = field.form
+        self.name, self.field = name, field
+        self.codec = codec if form.ragged or form.width >= WORTH_COMPRESSING else None
+        self.spool = Spool() if form.ragged or self.codec else None
+        self.entry: FieldInfo = SPAN if self.spool else form
+
+    def measure(self, channel: Channel, what: str, count: int) -> None:
+        if self.spool is None:
+            return
+        form, room = self.field.form, node_room(channel.topology)
+        with channel.together(what), progress_bar(channel, f"reading {self.name}", count) as bar:
+            for piece in self.field.pieces(form.empty):
+                packed = form.to_bytes(piece)
+                packed = self.codec.compress(packed) if self.codec else packed
+                self.spool.add(packed.values, packed.lengths.tolist())
+                channel.beats += 1
+                bar.update(len(piece))
+                if self.spool.nbytes > room.free:
+                    raise CapacityError(
+                        f"One rank's share of field {self.name!r} needs over "
+                        f"{size_text(self.spool.nbytes)}, but {room.source} leaves "
+                        f"{size_text(room.free)} free. Use more nodes or memory."
+                    )
+
+    def heaps(self, channel: Channel, what: str, shards: Shards, first_row: int) -> Indices:
+        """Return the heap bytes of each of `shards`. Collective."""
+        heaps = np.zeros(channel.size, np.int64)
+        if self.spool is not None:
+            lengths = self.spool.lengths
+            np.add.at(heaps, shards._locate(first_row + np.arange(len(lengths)))[0], lengths)
+            channel.agree(what)
+            with channel:
+                channel.comm.Allreduce(MPI.IN_PLACE, heaps)
+        return heaps
+
+
+def _check_mapped(fields: list[_Sized], compression: str | None) -> None:
+    if compression:
+        raise ArgumentError('placement="mapped" leaves the files as they are: drop compression.')
+    for each in fields:
+        if not is_mappable(files := each.field.files):
+            raise ArgumentError(
+                f"field {each.name!r} ({files.pattern if files else 'in memory'}) cannot be "
+                "mapped: only uncompressed .npy and IDX files can stay on disk."
+            )
+
+
+def build(
+    channel: Channel, inputs: Inputs, placement: str, kind: str, compression: str | None
+) -> Built:
+    """Load the fields. Collective."""
+    what, topology = inputs.what, channel.topology
+    with channel.together(what):
+        codec = Codec(compression) if compression else None
+        fields = [_Sized(name, field, codec) for name, field in inputs.fields.items()]
+        if placement == "mapped":
+            _check_mapped(fields, compression)
+    brought = Shards._of_counts(inputs.counts)
+    shards = brought if kind == "block" else Shards(brought.n, channel.size, kind)
+    first_row, count = int(brought._bounds[channel.rank]), brought.count(channel.rank)
+    for each in fields:
+        each.measure(channel, what, count)
+    mappable = [each for each in fields if is_mappable(each.field.files) and not each.spool]
+    if placement == "auto":
+        held = {
+            each: each.heaps(channel, what, shards, first_row)
+            + np.diff(shards._bounds) * each.entry.width
+            for each in fields
+        }
+        rest = sum(int(held[each].sum()) for each in fields if each not in mappable)
+        placement = choose(channel, what, np.sum([*held.values()], 0), rest if mappable else None)
+    sharded = placement == "sharded"
+    layout = Layout(topology, shards if sharded else brought, sharded)
+
+    ends = np.zeros(topology.num_nodes, np.int64)  # of each node's memory, so far
+    places = {}
+    for each in fields:
+        if placement != "mapped" or each not in mappable:
+            heaps = each.heaps(channel, what, layout.shards, first_row)
+            heap_at = ends + _aligned(layout.node_rows * each.entry.width)
+            places[each] = ends, heap_at, heaps
+            ends = heap_at + _aligned(layout.arrange(heaps)[1])
+    node = topology.node
+    memory = allocate(channel, int(ends[node]), what)
+
+    columns: dict[Name, Column | MappedColumn] = {}
+    for each in fields:
+        if each not in places:
+            assert each.field.files is not None
+            columns[each.name] = MappedColumn(each.field.files)
+            continue
+        table_at, heap_at, heaps = places[each]
+        shape = (layout.node_rows[node], *each.entry.shape)
+        table = np.ndarray(shape, each.entry.dtype, memory[table_at[node] :])
+        heap = memory[heap_at[node] :] if each.spool else None
+        columns[each.name] = column = Column(
+            each.field.form, each.codec, table, heap, table_at, heap_at
+        )
+        with progress_bar(channel, f"loading {each.name}", count) as bar:
+            filler = Filler(channel, what, layout, column, heaps)
+            filler.fill(each.spool or each.field, first_row, bar)
+    channel.agree(what)
+    return Built(placement, shards, layout, memory, columns)
+
+
+def _aligned(nbytes: Indices) -> Indices:
+    return np.array([aligned(each) for each in nbytes.tolist()])

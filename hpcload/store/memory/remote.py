@@ -1,0 +1,142 @@
+"""Read rows from other nodes by one-sided MPI, which an RDMA fabric serves without their help."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import time
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcload.comm.channel import Channel
+from hpcload.comm.mpi import MAX_COUNT, MPI
+from hpcload.comm.progress import Progress
+from hpcload.errors import DataError, DeadlineError, HpcloadError, size_text
+from hpcload.kernels.gather import copy_spans
+from hpcload.kernels.mailboxes import until
+from hpcload.store.memory.columns import Column
+from hpcload.store.ragged import Ragged, offsets_of
+from hpcload.store.schema import Indices
+
+_MAX_SPANS = 8192  # a transfer: libraries describe each span to the target
+
+Nodes = NDArray[np.int32]
+Transfers = list[tuple[int, float]]  # the bytes and seconds of each
+
+
+class Remote:
+    """A window on every node's part of a store. Collective to make."""
+
+    def __init__(
+        self,
+        channel: Channel,
+        memory: NDArray[np.uint8],
+        columns: list[Column],
+        timeout: float,
+    ) -> None:
+        self._topology, self._columns = channel.topology, columns
+        self._timeout = timeout
+        # Every rank exposes its node's memory, so that readers spread over a node's ranks.
+        self._servers = self._topology.lane(self._topology.local_rank)
+        with channel:
+            self._progress = Progress(channel.comm)
+            self._window = MPI.Win.Create(memory, comm=channel.comm)
+            self._window.Lock_all(MPI.MODE_NOCHECK)
+        self._readers, self._closed = 0, False
+        self._idle = threading.Condition()
+
+    def read(self, nodes: Nodes, slots: Indices) -> tuple[list[Ragged], Transfers]:
+        """Return each column's stored bytes of the rows at `slots` of `nodes`."""
+        with self._idle:
+            if self._closed:
+                raise HpcloadError("The store has been closed.")
+            self._readers += 1
+        try:
+            entries = [
+                (column.table_at[nodes] + slots * column.width, np.full(len(slots), column.width))
+                for column in self._columns
+            ]
+            done: Transfers = []
+            rows = self._fetch(nodes, entries, done)
+            spans = {}
+            for k, column in enumerate(self._columns):
+                if column.heap is not None:
+                    starts, lengths = rows[k].values.view(np.int64).reshape(-1, 2).T
+                    spans[k] = column.heap_at[nodes] + starts, lengths
+            for k, values in zip(spans, self._fetch(nodes, [*spans.values()], done), strict=True):
+                rows[k] = values
+            return rows, done
+        finally:
+            with self._idle:
+                self._readers -= 1
+                self._idle.notify_all()
+
+    def _fetch(
+        self, nodes: Nodes, spans: list[tuple[Indices, Indices]], done: Transfers
+    ) -> list[Ragged]:
+        if not spans:
+            return []
+        starts, lengths = (np.concatenate(each) for each in zip(*spans, strict=True))
+        if lengths.max() > MAX_COUNT:
+            raise DataError(f"A remote row may have {size_text(MAX_COUNT)} a field at most.")
+        owners = np.tile(nodes, len(spans))
+        order = np.lexsort((starts, owners))
+        order = order[lengths[order] > 0]
+        landed = offsets_of(lengths[order])
+        wire = np.empty(landed[-1], np.uint8)
+        done += self._transfer(owners[order], starts[order], landed, wire)
+        at = np.zeros(len(starts), np.int64)
+        at[order] = landed[:-1]
+        result = []
+        for places, (_, sizes) in zip(at.reshape(len(spans), -1), spans, strict=True):
+            offsets = offsets_of(sizes)
+            result.append(Ragged(np.empty(offsets[-1], np.uint8), offsets))
+            copy_spans(wire, places, result[-1].values, offsets, sizes)
+        return result
+
+    def _transfer(
+        self, owners: Nodes, starts: Indices, landed: Indices, wire: NDArray[np.uint8]
+    ) -> Transfers:
+        began, lengths, first, pending = time.perf_counter(), np.diff(landed), 0, []
+        while first < len(owners):
+            last = min(
+                int(owners.searchsorted(owners[first], "right")),
+                int(landed.searchsorted(landed[first] + MAX_COUNT, "right")) - 1,
+                first + _MAX_SPANS,
+            )
+            shape = MPI.BYTE.Create_hindexed(
+                lengths[first:last].tolist(), starts[first:last].tolist()
+            ).Commit()
+            part, server = wire[landed[first] : landed[last]], self._servers[owners[first]]
+            pending.append((self._window.Rget(part, server, (0, 1, shape)), server, part, shape))
+            first = last
+        background = threading.current_thread() is not threading.main_thread()
+        done = []
+        for request, server, part, shape in pending:
+            until(functools.partial(self._landed, request, server, began), background)
+            shape.Free()
+            done.append((len(part), time.perf_counter() - began))
+        return done
+
+    def _landed(self, request: MPI.Request, server: int, began: float) -> bool:
+        if request.Test():
+            return True
+        if time.perf_counter() - began > self._timeout:
+            raise DeadlineError(
+                f"{self._topology.name(server)} has not served a read of its rows within "
+                f"{self._timeout:g} s. It may be stopped or cut off."
+            )
+        return False
+
+    def stop_reading(self) -> None:
+        """Let the reads under way finish, and refuse later ones."""
+        with self._idle:
+            self._closed = True
+            self._idle.wait_for(lambda: not self._readers)
+
+    def close(self) -> None:
+        """Free the window. Collective."""
+        self._window.Unlock_all()
+        self._window.Free()
+        self._progress.close()

@@ -1,0 +1,70 @@
+"""Read the samples of a Python data set, and name the one that fails."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcload.errors import ArgumentTypeError, DataError
+
+
+def check_dataset(data: Any) -> int:
+    """Return the length of a data set, or refuse what is none."""
+    if (
+        isinstance(data, dict | str)
+        or not hasattr(data, "__len__")
+        or not hasattr(data, "__getitem__")
+    ):
+        raise ArgumentTypeError(
+            f"The data must be a Store or have __len__ and __getitem__ by number, which a "
+            f"{type(data).__name__} has not. Store.from_arrays and Store.open take dicts."
+        )
+    return len(data)
+
+
+def failure(index: int, error: BaseException) -> DataError:
+    """Return the error for a sample that could not be made."""
+    return DataError(f"sample {index} failed: {type(error).__name__}: {error}")
+
+
+@contextlib.contextmanager
+def blame(index: int) -> Iterator[None]:
+    """Name the sample in any error, even one that would end an epoch or a thread quietly."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        raise failure(index, error) from error
+
+
+def plain(value: Any) -> NDArray[Any]:
+    """Return a value as an array, unless that would lose a mask or turn numbers into text."""
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise DataError("it has masked values. Fill them in first, with `filled`.")
+    array = np.asarray(value)
+    if array.dtype.kind in "US" and isinstance(value, list | tuple) and _is_mixed(value):
+        raise DataError("it mixes text and numbers.")
+    return array
+
+
+def _is_mixed(items: Sequence[Any]) -> bool:
+    return any(
+        issubclass(kind, family) != isinstance(items[0], family)
+        for kind in set(map(type, items))
+        for family in (str | bytes, list | tuple, Mapping)
+    )
+
+
+def is_record(sample: Any) -> bool:
+    """Tell whether a sample is a sequence of fields, and not the numbers of one."""
+    if not isinstance(sample, list):
+        return isinstance(sample, tuple)
+    return _is_mixed(sample) or any(getattr(each, "shape", ()) for each in sample)
+
+
+def as_row(value: Any) -> NDArray[Any]:
+    """Return a value as an array; text and bytes become uint8, text as UTF-8."""
+    if isinstance(value, str | bytes):
+        return np.frombuffer(value.encode() if isinstance(value, str) else value, np.uint8)
+    return plain(value)

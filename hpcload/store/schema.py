@@ -1,0 +1,82 @@
+"""What the rows of a field look like."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcload.errors import DataError
+from hpcload.store.ragged import Ragged
+
+Values = NDArray[Any] | Ragged
+Indices = NDArray[np.int64]
+Name = str | int
+
+PIECE_BYTES = 1 << 22  # how much is read, packed or sent at a time while loading
+
+
+class FieldInfo(NamedTuple):
+    """The dtype and shape of a row. A ragged row has one more axis in front, of any length."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    ragged: bool = False
+
+    @classmethod
+    def of(cls, dtype: np.dtype[Any], shape: tuple[int, ...], ragged: bool = False) -> "FieldInfo":
+        """Return the form in which rows are held: native byte order, and no Python objects."""
+        if dtype.hasobject:
+            raise DataError(
+                "it holds Python objects, which hpcload never unpickles or stores. Save numbers; "
+                "for rows of different lengths use Parquet lists, HDF5 or a list of arrays."
+            )
+        plain = dtype if dtype.names else np.dtype(dtype.str)  # without h5py's metadata
+        return cls(plain.newbyteorder("="), tuple(map(int, shape)), ragged)
+
+    @property
+    def width(self) -> int:
+        """The bytes of a row, or of one element of a ragged row."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def piece_rows(self) -> int:
+        """How many fixed rows make a piece."""
+        return max(PIECE_BYTES // max(self.width, 1), 1)
+
+    def empty(self, rows: int) -> NDArray[Any]:
+        """Return room for `rows` rows."""
+        return np.empty((rows, *self.shape), self.dtype)
+
+    def to_bytes(self, rows: Values) -> Ragged:
+        """Return the bytes of each row."""
+        if isinstance(rows, Ragged):
+            values, offsets = rows.values, rows.offsets
+        else:
+            values, offsets = rows, np.arange(len(rows) + 1)
+        return Ragged(raw(np.ascontiguousarray(values, self.dtype)), offsets * self.width)
+
+    def from_bytes(self, packed: Ragged) -> Values:
+        """Undo `to_bytes`, without a copy."""
+        if not self.ragged:
+            return np.ndarray((len(packed), *self.shape), self.dtype, packed.values)
+        offsets = packed.offsets // max(self.width, 1)
+        return Ragged(np.ndarray((offsets[-1], *self.shape), self.dtype, packed.values), offsets)
+
+    def __str__(self) -> str:
+        lengths = ["any length"] * self.ragged + [str(length) for length in self.shape]
+        return f"{self.dtype} of shape ({', '.join(lengths)})"
+
+
+def raw(array: NDArray[Any]) -> NDArray[np.uint8]:
+    """Return the bytes of a contiguous array, as a view."""
+    return array.reshape(-1).view(np.uint8)
+
+
+def cuts(start: int, stop: int, step: int) -> Iterator[tuple[int, int]]:
+    """Cut a range at the multiples of `step`."""
+    while start < stop:
+        end = min(start // step * step + step, stop)
+        yield start, end
+        start = end

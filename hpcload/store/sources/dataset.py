@@ -1,0 +1,100 @@
+"""Fields from any object with `__len__` and `__getitem__`."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from hpcload.comm.channel import Channel
+from hpcload.errors import DataError
+from hpcload.kernels.shards import block
+from hpcload.store.samples import as_row, blame, check_dataset, is_record
+from hpcload.store.schema import FieldInfo, Name, Values, raw
+from hpcload.store.sources.inputs import (
+    InputField,
+    Inputs,
+    block_counts,
+    check_fields,
+    common_info,
+    progress_bar,
+)
+from hpcload.store.sources.source import Into
+from hpcload.store.sources.spool import Spool
+
+
+class _Decoded:
+    """One field of the samples that this rank has decoded."""
+
+    def __init__(self) -> None:
+        self.spool, self.lengths = Spool(), set[tuple[int, ...]]()
+        self.form: FieldInfo | None = None  # as if ragged, unless the rows are scalars
+        self.sure = False
+
+    def add(self, name: Name, value: Any) -> None:
+        row = as_row(value)
+        form = FieldInfo.of(row.dtype, row.shape[1:], row.ndim > 0)
+        if row.size and self.sure and form != self.form:
+            raise DataError(f"field {name!r} is {form}, but was {self.form} in earlier samples.")
+        if not self.sure:
+            self.form, self.sure = form, row.size > 0
+        # Text is ragged even where all of it happens to be equally long.
+        if len(self.lengths) < 2:
+            self.lengths |= {(0,), (1,)} if isinstance(value, str | bytes) else {row.shape[:1]}
+        self.spool.add(raw(np.ascontiguousarray(row, form.dtype)), [row.nbytes])
+
+    def pieces(self, form: FieldInfo, into: Into) -> Iterator[Values]:
+        for packed in self.spool.pieces():
+            rows = form.from_bytes(packed)
+            if not form.ragged:
+                rows, values = into(len(rows)), rows
+                rows[...] = values
+            yield rows
+
+
+def _has_fields(sample: Any) -> bool:
+    """A list of like arrays, such as frames, is the rows of one field."""
+    if isinstance(sample, list) and all(hasattr(each, "dtype") for each in sample):
+        return is_record(sample) and len({(each.dtype, each.shape) for each in sample}) > 1
+    return is_record(sample)
+
+
+def from_dataset(channel: Channel, dataset: Any) -> Inputs:
+    """Decode this rank's block of a data set. Collective."""
+    what = "Store.from_dataset"
+    with channel.together(what) as details:
+        details["length"] = n = check_dataset(dataset)
+        if n == 0:
+            raise DataError("The data set is empty, so its fields are unknown.")
+    start, stop = block(n, channel.size, channel.rank)
+    mine: dict[Name, _Decoded] = {}
+    with channel.together(what), progress_bar(channel, "decoding", stop - start) as bar:
+        for index in range(start, stop):
+            with blame(index):
+                sample = dataset[index]
+                if not isinstance(sample, Mapping):
+                    sample = dict(enumerate(sample)) if _has_fields(sample) else {0: sample}
+                mine = mine or {name: _Decoded() for name in sample}
+                if sample.keys() != mine.keys():
+                    raise DataError(f"it has the fields {list(sample)}, not {list(mine)}.")
+                for name, field in mine.items():
+                    field.add(name, sample[name])
+            bar.update()
+    told = {k: (f.form, f.sure, f.lengths) for k, f in mine.items()}
+    everyone = [each for each in channel.gather(what, told) if each]
+    with channel.together(what):
+        check_fields(everyone[0] if everyone else {})
+        if mine and mine.keys() != everyone[0].keys():
+            raise DataError(
+                f"sample {start:,} has the fields {list(mine)}, not {list(everyone[0])}."
+            )
+    given = {}
+    for name in everyone[0]:
+        form = common_info(channel, name, [each[name][:2] for each in everyone])
+        lengths = {length for each in everyone for length in each[name][2]}
+        if form.ragged and len(lengths) == 1:
+            form = FieldInfo(form.dtype, (*lengths.pop(), *form.shape))
+        given[name] = InputField(
+            form, functools.partial((mine.get(name) or _Decoded()).pieces, form)
+        )
+    return Inputs(what, given, block_counts(n, channel.size))

@@ -1,0 +1,74 @@
+"""The fields of a store in the making."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tqdm import tqdm
+
+from hpcload.comm.channel import Channel, shared_by_all
+from hpcload.comm.launch import on_terminal
+from hpcload.errors import ArgumentError, ArgumentTypeError, DataError, MismatchError
+from hpcload.kernels.shards import block
+from hpcload.store.schema import FieldInfo, Name, Values
+from hpcload.store.sources.parts import Files
+from hpcload.store.sources.source import Into
+
+SAME_ROWS = "Every field needs one row a sample."
+
+
+@dataclass
+class InputField:
+    """This rank's rows of a field, and the files that they come from, if any."""
+
+    form: FieldInfo
+    pieces: Callable[[Into], Iterator[Values]]
+    files: Files | None = None
+
+
+@dataclass
+class Inputs:
+    """The fields of a store, and how many rows each rank brings."""
+
+    what: str
+    fields: dict[Name, InputField]
+    counts: list[int]
+
+
+def progress_bar(channel: Channel, text: str, total: int) -> "tqdm[Any]":
+    """Return a bar that rank 0 shows on a terminal if the work takes a while."""
+    hidden = channel.rank > 0 or not on_terminal()
+    return tqdm(desc=text, total=total, unit=" rows", disable=hidden, delay=0.5, leave=False)
+
+
+def block_counts(n: int, size: int) -> list[int]:
+    """Return the lengths of balanced blocks."""
+    return [stop - start for start, stop in (block(n, size, rank) for rank in range(size))]
+
+
+def check_fields(fields: Any) -> None:
+    """Refuse what is no dict of fields."""
+    if not isinstance(fields, Mapping) or not all(isinstance(k, str | int) for k in fields):
+        raise ArgumentTypeError(f"fields must be a dict by name, not {type(fields).__name__}.")
+    if not fields:
+        raise ArgumentError("A store needs at least one field.")
+
+
+def common_info(
+    channel: Channel, name: Name, told: list[tuple[FieldInfo | None, bool]]
+) -> FieldInfo:
+    """Return the form on which the ranks agree. Only those that have values can be sure of it."""
+    forms = [(rank, form) for rank, (form, sure) in enumerate(told) if form and sure]
+    forms = forms or [(rank, form) for rank, (form, _) in enumerate(told) if form][:1]
+    if not forms:
+        raise shared_by_all(DataError(f"field {name!r} is an empty list on every rank."))
+    (first, form), where = forms[0], channel.topology.name
+    for rank, other in forms:
+        if other != form:
+            raise shared_by_all(
+                MismatchError(
+                    f"field {name!r} has rows of {form} on {where(first)}, but of {other} on "
+                    f"{where(rank)}."
+                )
+            )
+    return form

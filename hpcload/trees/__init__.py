@@ -1,0 +1,1 @@
+"""Nested state, and the arrays of any library within it."""
