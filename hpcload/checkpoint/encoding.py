@@ -5,7 +5,10 @@ object with one key, which names its kind.
 """
 
 import base64
+import dataclasses
+import functools
 import math
+import sys
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,14 +16,8 @@ from typing import Any
 import numpy as np
 
 from hpcload.errors import CheckpointError
-from hpcload.trees.arrays import (
-    dtype_name,
-    in_order,
-    is_array,
-    is_sharded,
-    is_tensor,
-    memory_order,
-)
+from hpcload.trees import walk
+from hpcload.trees.arrays import dtype_name, is_array, kind_of, memory_order
 
 _DTYPES = {"bool", "complex64", "bfloat16", "float8_e4m3fn", "float8_e5m2"}
 _DTYPES |= {f"{kind}{size}" for kind in ("int", "uint", "float") for size in (8, 16, 32, 64)}
@@ -36,27 +33,27 @@ def encode(value: Any, path: str, arrays: dict[str, Any]) -> Any:
         return value if math.isfinite(value) else {"float": repr(value)}
     if isinstance(value, bytes):
         return {"bytes": base64.b64encode(value).decode()}
-    if isinstance(value, list | tuple):
-        items = [encode(each, f"{path}/{k}", arrays) for k, each in enumerate(value)]
+    if (held := walk.children(value)) is None:
+        raise CheckpointError(
+            f"{path!r} is a {type(value).__name__}, which a checkpoint cannot hold without pickle. "
+            "Use arrays, numbers, text, and dicts, lists, tuples and dataclasses of them."
+        )
+    items = [encode(each, f"{path}/{key}", arrays) for key, each in held.items()]
+    if isinstance(value, list | tuple) and not walk.is_named_tuple(value):
         return items if isinstance(value, list) else {"tuple": items}
+    keys = (encode(key, f"{path}/key", arrays) for key in held)
+    pairs = [list(pair) for pair in zip(keys, items, strict=True)]
+    if type(value) is OrderedDict:  # a PyTorch module's has the versions of its layers beside
+        return {"ordered_dict": [pairs, encode(vars(value), path, arrays)]}
     if isinstance(value, Mapping):
-        pairs = [
-            [encode(key, f"{path}/key", arrays), encode(each, f"{path}/{key}", arrays)]
-            for key, each in value.items()
-        ]
-        if hasattr(value, "_metadata"):  # the versions of a PyTorch module's layers
-            return {"module": [pairs, encode(value._metadata, path, arrays)]}
         return {"counter" if isinstance(value, Counter) else "dict": pairs}
-    raise CheckpointError(
-        f"{path!r} is a {type(value).__name__}, which a checkpoint cannot hold without pickle. "
-        "Use arrays, tensors, numbers, text, and dicts, lists and tuples of them."
-    )
+    return {"record": [type(value).__module__, type(value).__qualname__, pairs]}
 
 
 def _encode_array(value: Any, path: str, arrays: dict[str, Any]) -> Any:
     if isinstance(value, np.str_):
         return str(value)
-    if is_sharded(value):
+    if hasattr(value, "device_mesh"):
         raise CheckpointError(
             f"{path!r} is sharded over ranks. Give the Run an object whose state_dict gathers "
             "it, as torch.distributed.checkpoint.state_dict.get_state_dict can."
@@ -70,7 +67,7 @@ def _encode_array(value: Any, path: str, arrays: dict[str, Any]) -> Any:
     while path in arrays:
         path += "'"
     arrays[path] = value
-    node = {"tensor" if is_tensor(value) else "array": path}
+    node = {kind_of(value).NAME: path}
     # A fused optimizer pairs its state with a parameter by place in memory, not by index.
     return node if (axes := memory_order(value)) is None else {"ordered": [node, axes]}
 
@@ -84,12 +81,33 @@ def decode(node: Any, load: Callable[[str, bool], Any]) -> Any:
     ((kind, content),) = node.items()
     if kind in ("array", "tensor"):
         return load(content, kind == "tensor")
-    content = decode(content, load)
-    if kind == "module":
-        state = OrderedDict(content[0])
-        state._metadata = content[1]  # type: ignore[attr-defined]
-        return state
-    return _KINDS[kind](content)
+    return _KINDS[kind](decode(content, load))
+
+
+def _ordered_dict(pairs: list[Any], attributes: dict[str, Any]) -> Any:
+    result: OrderedDict[Any, Any] = OrderedDict(pairs)
+    vars(result).update(attributes)
+    return result
+
+
+def _record(module: str, name: str, pairs: list[Any]) -> Any:
+    """Return a named tuple or dataclass if the program has that class, or else a tuple or dict.
+
+    Nothing is imported for it, and none of its code runs.
+    """
+    items, scope = dict(pairs), sys.modules.get(module)
+    kind: Any = functools.reduce(
+        lambda x, k: getattr(x, "__dict__", {}).get(k), name.split("."), scope
+    )
+    if all(isinstance(key, int) for key in items) and not dataclasses.is_dataclass(kind):
+        known = isinstance(kind, type) and len(getattr(kind, "_fields", "?")) == len(items)
+        return tuple.__new__(kind if known and issubclass(kind, tuple) else tuple, items.values())
+    if isinstance(kind, type) and getattr(kind, "__dataclass_fields__", {}).keys() >= items.keys():
+        result = object.__new__(kind)
+        for key, value in items.items():
+            object.__setattr__(result, key, value)
+        return result
+    return items
 
 
 _KINDS: dict[str, Callable[[Any], Any]] = {
@@ -98,6 +116,9 @@ _KINDS: dict[str, Callable[[Any], Any]] = {
     "tuple": tuple,
     "dict": dict,
     "counter": lambda pairs: Counter(dict(pairs)),
-    "ordered": lambda pair: in_order(*pair),
+    "ordered": lambda pair: kind_of(pair[0]).in_order(*pair),
+    "ordered_dict": lambda pair: _ordered_dict(*pair),
+    "module": lambda pair: _ordered_dict(pair[0], {"_metadata": pair[1]}),  # version 1
+    "record": lambda parts: _record(*parts),
     "scalar": lambda pair: np.dtype(pair[0]).type(pair[1]),
 }

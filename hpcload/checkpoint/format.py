@@ -19,7 +19,7 @@ from hpcload.checkpoint import encoding
 from hpcload.errors import CheckpointError
 from hpcload.trees.arrays import bits, dtype_name
 
-VERSION = 1
+VERSION = 2
 FOLDER, MANIFEST = "checkpoints", "manifest.json"
 STATE = "state/"  # begins the name of each of the user's entries
 GROUP = 64  # ranks whose small states share a file
@@ -109,10 +109,10 @@ class Checkpoint:
             intact = False
         if not intact:
             raise DamageError(f"{path / MANIFEST} is missing, truncated or altered.")
-        if manifest["version"] != VERSION:
+        if manifest["version"] not in range(1, VERSION + 1):
             raise CheckpointError(
                 f"{path} has format version {manifest['version']!r}, and this hpcload reads "
-                f"version {VERSION}. Upgrade hpcload."
+                f"up to version {VERSION}. Upgrade hpcload."
             )
         self.manifest: dict[str, Any] = manifest
 

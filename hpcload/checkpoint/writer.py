@@ -17,7 +17,7 @@ from hpcload.comm.background import Background
 from hpcload.comm.shared import aligned
 from hpcload.comm.world import World
 from hpcload.errors import CheckpointError
-from hpcload.trees.arrays import assign, digest, empty_like
+from hpcload.trees.arrays import digest, empty_like, restore
 
 _WHAT = "saving a checkpoint"
 _PART_BYTES = 1 << 24  # less is not worth a file that every rank must open
@@ -60,7 +60,7 @@ class Writer:
         copies = {}
         for start, (key, array) in zip(starts, arrays.items(), strict=False):
             copies[key] = empty_like(array, self._block[start : start + array.nbytes])
-            assign(copies[key], array)
+            restore(copies[key], array)
         return copies
 
     def save(

@@ -1,6 +1,5 @@
 """The mean of the ranks' models."""
 
-from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,9 +8,10 @@ from numpy.typing import NDArray
 from hpcload.comm.channel import shared_by_all
 from hpcload.comm.world import World, channel_of
 from hpcload.errors import ArgumentError, ArgumentTypeError, NonFiniteError, amount
-from hpcload.trees.arrays import assign, describe, digest, named, numbers
+from hpcload.trees import walk
+from hpcload.trees.arrays import describe, digest, named, numbers, restore
 
-Arrays = TypeVar("Arrays", bound=Mapping[Any, Any])
+Arrays = TypeVar("Arrays")
 
 _WHAT = "federated_average"
 _AT_ONCE = 1 << 21  # elements: small arrays travel together
@@ -20,8 +20,8 @@ _AT_ONCE = 1 << 21  # elements: small arrays travel together
 def federated_average(world: World, arrays: Arrays, *, weight: float = 1.0) -> Arrays:
     """Replace each array by its weighted mean over the ranks, and return `arrays`. Collective.
 
-    `arrays` may be a PyTorch state dict. Integer arrays take the maximum instead. A rank with
-    weight 0 adds nothing and still gets the result.
+    `arrays` may be nested, or a PyTorch state dict. Integer arrays take the maximum instead. A rank
+    with weight 0 adds nothing and still gets the result.
     """
     with channel_of(world).together(_WHAT) as details:
         weight = amount("weight", weight, zero=True)
@@ -37,9 +37,9 @@ def federated_average(world: World, arrays: Arrays, *, weight: float = 1.0) -> A
     for group in _groups(values):
         means |= _reduce(world, group, weight / float(total))
     # Only now, since tied arrays share their memory.
-    for name, mean in means.items():
-        assign(given[name], mean)
-    return arrays
+    restored = {name: restore(given[name], mean) for name, mean in means.items()}
+    result: Arrays = walk.fill(arrays, restored, walk.update)
+    return result
 
 
 def _check(name: Any, array: NDArray[Any], weight: float) -> bool:

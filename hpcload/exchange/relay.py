@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -17,7 +16,7 @@ from hpcload.comm.channel import Channel
 from hpcload.comm.mpi import MPI
 from hpcload.errors import DataError, DeadlineError
 from hpcload.kernels.mailboxes import until
-from hpcload.trees.arrays import bits, is_tensor
+from hpcload.trees.arrays import kind_of
 
 
 @dataclass(frozen=True)
@@ -45,17 +44,6 @@ class _Chunk(NamedTuple):
 
 def _checksum(data: NDArray[np.uint8]) -> int:
     return xxhash.xxh3_64_intdigest(data.data)
-
-
-def _cut(array: Any, start: int, stop: int) -> NDArray[np.uint8]:
-    """Return the bytes of some elements in C order: a view if may be, or a copy of just those."""
-    if not is_tensor(array):
-        flat = np.asarray(array).reshape(-1) if array.flags.c_contiguous else array.flat
-        return np.asarray(flat[start:stop]).view(np.uint8)
-    if array.is_contiguous():
-        return bits(array.view(-1)[start:stop])
-    places = sys.modules["torch"].arange(start, min(stop, array.numel()), device=array.device)
-    return bits(array.detach().take(places))
 
 
 class Relay:
@@ -94,7 +82,7 @@ class Relay:
                 data = np.empty(0, np.uint8)
                 try:
                     if self._place or not self._given_up:
-                        data = _cut(array, k * items, (k + 1) * items)
+                        data = kind_of(array).elements(array, k * items, (k + 1) * items)
                 except Exception as error:
                     self._fail(DataError(f"{name!r} cannot be read: {error}"))
                 yield _Chunk(name, data, k == count - 1, np.zeros(2, np.uint64))

@@ -8,20 +8,20 @@ import xxhash
 from hpcload.comm.channel import Channel
 from hpcload.comm.world import World, channel_of
 from hpcload.errors import ArgumentError, integer
-from hpcload.trees.arrays import assign, bits, describe, digest, empty_like, is_array, leaves
-
-
-def _arrays(held: Any) -> list[tuple[str, Any]]:
-    found = [(path, value) for path, value in leaves(held) if is_array(value)]
-    if not found:
-        raise ArgumentError(f"There are no arrays in the {type(held).__name__} to compare.")
-    return found
+from hpcload.trees import walk
+from hpcload.trees.arrays import arrays_in, bits, describe, digest, empty_like, restore
 
 
 def _hashes(channel: Channel, what: str, held: Any) -> list[int] | None:
     """Return every rank's hash, or None if all are equal."""
     with channel.together(what):
-        digests = [(path, digest(value)) for path, value in _arrays(held)]
+        digests = [(path, digest(value)) for path, value in arrays_in(held).items()]
+        if not digests:
+            raise ArgumentError(f"There are no arrays in the {type(held).__name__} to compare.")
+    return _compare(channel, what, digests)
+
+
+def _compare(channel: Channel, what: str, digests: Any) -> list[int] | None:
     mine = xxhash.xxh3_64_intdigest(repr(digests).encode()) >> 1
     least, most = channel.agree(what, mine)
     return None if least == most else channel.gather(what, mine)
@@ -31,16 +31,27 @@ def _commonest(hashes: list[int]) -> int:
     return Counter(hashes).most_common(1)[0][0]  # of equals, the first met
 
 
+def differences(channel: Channel, what: str, held: Any) -> tuple[list[int], list[Any]] | None:
+    """Return the ranks that differ from the majority, and in which arrays, or None. Collective."""
+    with channel.together(what):
+        mine = {walk.name_of(path): digest(value) for path, value in arrays_in(held).items()}
+    if (hashes := _compare(channel, what, mine)) is None:
+        return None
+    first, majority = channel.share(what, lambda: mine), _commonest(hashes)
+    names = channel.merge(what, {k for k in first | mine if mine.get(k) != first.get(k)}, set.union)
+    return [rank for rank, each in enumerate(hashes) if each != majority], sorted(names, key=repr)
+
+
 def copy_from(channel: Channel, what: str, held: Any, root: int) -> None:
     """Give all the arrays within `held` the bits that they have on `root`. Collective."""
     with channel.together(what) as details:
-        arrays = [(path, value) for path, value in leaves(held) if is_array(value)]
-        details.update({repr(path): describe(value) for path, value in arrays})
-    for _, value in arrays:
+        arrays = arrays_in(held)
+        details.update({repr(walk.name_of(path)): describe(x) for path, x in arrays.items()})
+    for value in arrays.values():
         landing = value if channel.rank == root else empty_like(value)
         channel.spread_bytes(bits(landing), root)
         if channel.rank != root:
-            assign(value, landing)
+            restore(value, landing)
 
 
 def check_replicas(world: World, arrays: Any) -> list[int]:

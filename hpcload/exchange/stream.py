@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import math
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
 from tqdm import tqdm
 
 from hpcload.comm.mpi import MAX_COUNT
@@ -24,8 +24,8 @@ from hpcload.errors import (
     size_text,
 )
 from hpcload.exchange.relay import Relay, StreamProgress
-from hpcload.extras import require
-from hpcload.trees.arrays import dtype_name, is_tensor, named
+from hpcload.trees import walk
+from hpcload.trees.arrays import by_name, is_flat, kind_named, kind_of, named
 
 _WHAT = "stream"
 
@@ -33,32 +33,34 @@ _WHAT = "stream"
 class _Entry(NamedTuple):
     name: Any
     shape: tuple[int, ...]
-    dtype: Any  # NumPy's, or the name of PyTorch's
+    dtype: Any
+    kind: str
     nbytes: int
 
     def empty(self) -> Any:
-        if not isinstance(self.dtype, str):
-            return np.empty(self.shape, self.dtype)
-        torch = require("torch", "torch")
-        return torch.empty(self.shape, dtype=getattr(torch, self.dtype), device="cpu")
+        return kind_named(self.kind).empty(self.shape, self.dtype)
 
 
-def _contents(arrays: Any, priority: Mapping[Any, float] | None) -> list[_Entry]:
-    named(arrays)
+def _contents(tree: Any, priority: Mapping[Any, float] | None) -> tuple[list[_Entry], Any]:
+    """Return the arrays in the order of sending, and the containers if they are no mere dict."""
+    named(tree)
+    arrays = by_name(tree)
     if not isinstance(priority, Mapping | None):
         raise ArgumentTypeError(f"priority must map names to numbers, not {priority!r}.")
     ranking = {name: real("A priority", value) for name, value in (priority or {}).items()}
     if unknown := ranking.keys() - arrays.keys():
         raise ArgumentError(f"priority names {unknown.pop()!r}, which is not among the arrays.")
-    return [
-        _Entry(name, tuple(a.shape), dtype_name(a) if is_tensor(a) else a.dtype, a.nbytes)
+    entries = [
+        _Entry(name, tuple(a.shape), a.dtype, kind_of(a).NAME, a.nbytes)
         for name, a in sorted(arrays.items(), key=lambda item: -ranking.get(item[0], 0))
     ]
+    mere = is_flat(tree) and not isinstance(tree, OrderedDict)
+    return entries, None if mere else walk.fill(tree, dict.fromkeys(arrays))
 
 
 def stream(
     world: World,
-    arrays: Mapping[Any, Any] | None,
+    arrays: Any,
     *,
     root: int = 0,
     to: Iterable[int] | None = None,
@@ -68,10 +70,11 @@ def stream(
     deadline: float | None = None,
     chunk_bytes: int = 1 << 21,
     window: int = 4,
-) -> dict[Any, Any] | None:
+) -> Any:
     """Send the arrays or tensors of `root`, where the others pass None. Collective.
 
-    Return them on the root and on the ranks `to`, by default all, and None on the rest.
+    Return them on the root and on the ranks `to`, by default all, and None on the rest. They may
+    be nested, and then have names such as "encoder/weight".
 
     - `priority` maps names to numbers, and the highest go first. The root's counts.
     - `on_tensor(name, array)` runs on a receiver as each lands.
@@ -94,7 +97,7 @@ def stream(
         ends = began + (math.inf if deadline is None else amount("deadline", deadline))
         if not callable(progress) and not isinstance(progress, bool):
             raise ArgumentTypeError(f"progress must be a function or a bool, not {progress!r}.")
-    contents = channel.share(_WHAT, lambda: _contents(arrays, priority), root)
+    contents, containers = channel.share(_WHAT, lambda: _contents(arrays, priority), root)
     total, node_of = sum(entry.nbytes for entry in contents), channel.topology.node_of
     held: dict[Any, Any] | None = None
     with channel.together(_WHAT):
@@ -106,8 +109,9 @@ def stream(
                     f"{size_text(room.free)} free."
                 )
             held = {entry.name: entry.empty() for entry in contents}
-        elif world.rank == root and arrays is not None:
-            held = {entry.name: arrays[entry.name] for entry in contents}
+        elif world.rank == root:
+            given = by_name(arrays)
+            held = {entry.name: given[entry.name] for entry in contents}
     # Node by node, so that the data crosses into each node once.
     chain = [root, *sorted(ranks, key=lambda r: (node_of[r] != node_of[root], node_of[r], r))]
     with channel.together(_WHAT), contextlib.ExitStack() as stack:
@@ -117,4 +121,4 @@ def stream(
                 progress = lambda done: bar.update(done.bytes - bar.n)  # noqa: E731
             report = progress if callable(progress) else None
             Relay(channel, chain, held, chunk_bytes, window, ends).run(on_tensor, report)
-    return held
+    return held if held is None or containers is None else walk.fill(containers, held)

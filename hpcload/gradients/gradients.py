@@ -1,10 +1,8 @@
 """The weighted mean of NumPy gradients over adds and ranks."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hpcload.comm.channel import shared_by_all
 from hpcload.comm.world import World, channel_of
@@ -12,11 +10,12 @@ from hpcload.errors import ArgumentError, amount
 from hpcload.gradients.reducers.choice import make_reducer
 from hpcload.gradients.reducers.reducer import Options
 from hpcload.gradients.shapes import Shapes
-from hpcload.trees.arrays import describe, named
+from hpcload.trees import walk
+from hpcload.trees.arrays import by_name, describe
 
 
 class Gradients:
-    """Accumulates gradients shaped as the arrays of `like`. Collective to make.
+    """Accumulates gradients shaped as `like`, a dict or any tree of arrays. Collective to make.
 
     - `max_norm` clips the mean by its global L2 norm.
     - `algorithm` is as in `World.allreduce`.
@@ -28,7 +27,7 @@ class Gradients:
     def __init__(
         self,
         world: World,
-        like: Mapping[Any, NDArray[Any]],
+        like: Any,
         *,
         max_norm: float | None = None,
         algorithm: str = "auto",
@@ -39,8 +38,12 @@ class Gradients:
         with channel_of(world).together("Gradients") as details:
             options = Options(max_norm, algorithm, reproducible, compression, nonfinite).checked()
             self._forms = forms = Shapes(like)
+            # Only the containers are kept, so that the caller may let go of the arrays.
+            tree, like = like, by_name(like)
+            mere = type(tree) is dict and forms.flat
+            self._tree = None if mere else walk.fill(tree, dict.fromkeys(like))
             details.update(options._asdict())
-            details.update({repr(name): describe(array) for name, array in named(like).items()})
+            details.update({repr(name): describe(array) for name, array in like.items()})
         flat = {name: (like[name].size, dtype) for name, dtype in forms.dtypes.items()}
         self._sums = make_reducer(world, "grads.reduce", flat, options)
         means = dict(zip(flat, self._sums.results, strict=True))
@@ -57,9 +60,7 @@ class Gradients:
         """How many steps `nonfinite="skip"` has dropped."""
         return self._sums.skipped
 
-    def add(
-        self, arrays: Mapping[Any, NDArray[Any]], weight: float = 1.0, *, last: bool = False
-    ) -> None:
+    def add(self, arrays: Any, weight: float = 1.0, *, last: bool = False) -> None:
         """Add a gradient that is the mean over `weight` samples. Weight 0 adds nothing.
 
         `last` promises that `reduce` comes next, and that the arrays stay unchanged until then.
@@ -77,7 +78,7 @@ class Gradients:
         else:
             sums.weightless += 1
 
-    def reduce(self) -> dict[Any, NDArray[Any]] | None:
+    def reduce(self) -> Any:
         """Return the weighted mean of all adds of all ranks, clipped; None if skipped. Collective.
 
         The arrays are this rank's own, and valid until the next `add` or `reduce`.
@@ -88,4 +89,5 @@ class Gradients:
             raise shared_by_all(
                 ArgumentError("No rank has added a gradient with a weight above 0 to reduce.")
             )
-        return self._means | {k: self._means[k].astype(dtype) for k, dtype in self._narrow.items()}
+        means = self._means | {k: self._means[k].astype(dtype) for k, dtype in self._narrow.items()}
+        return means if self._tree is None else walk.fill(self._tree, means)

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcload.errors import ArgumentError, ArgumentTypeError
-from hpcload.trees.arrays import is_tensor, named, numbers
+from hpcload.trees import walk
+from hpcload.trees.arrays import by_name, is_flat, named, numbers
 
 
 class Shapes:
@@ -18,11 +19,16 @@ class Shapes:
         if not arrays:
             raise ArgumentError("The dict of arrays is empty.")
         for name, array in arrays.items():
-            if is_tensor(array) or array.dtype.kind != "f" or array.dtype.itemsize > 8:
+            if (
+                not isinstance(array, np.ndarray)
+                or array.dtype.kind != "f"
+                or array.dtype.itemsize > 8
+            ):
                 raise ArgumentTypeError(
                     f"{name!r} must be a NumPy array of float16, float32 or float64, not "
                     f"{array.dtype}."
                 )
+        self.flat = is_flat(like)
         self.shapes = {name: array.shape for name, array in arrays.items()}
         self.dtypes = {k: np.dtype(f"f{max(a.dtype.itemsize, 4)}") for k, a in arrays.items()}
 
@@ -36,6 +42,8 @@ class Shapes:
 
     def check(self, arrays: Any, *, whole: bool) -> dict[Any, NDArray[Any]]:
         """Return gradients in our order, or refuse them. If `whole`, none may be missing."""
+        if not self.flat and walk.children(arrays) is not None:
+            arrays = by_name(arrays)
         if not isinstance(arrays, Mapping):
             raise ArgumentTypeError(f"Gradients are a dict by name, not a {type(arrays).__name__}.")
         names: Any = self.shapes

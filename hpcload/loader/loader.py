@@ -15,7 +15,7 @@ from hpcload.comm.world import World, channel_of
 from hpcload.errors import ArgumentError, ArgumentTypeError, HpcloadError, amount, choice, integer
 from hpcload.kernels.keyed_random import keys
 from hpcload.loader.batches.builder import Builder
-from hpcload.loader.batches.collate import has_rows, leaves, rows
+from hpcload.loader.batches.collate import length, rows
 from hpcload.loader.batches.device import Device
 from hpcload.loader.batches.from_rows import WORTH_QUEUEING, WORTH_SHARING, FromRows
 from hpcload.loader.batches.from_samples import FromSamples
@@ -184,7 +184,7 @@ class Loader:
         What a micro-batch holds does not depend on the rank count. Without `micro_batch_size`, the
         batch is one piece.
         """
-        count = next((len(part) for part in leaves(batch) if has_rows(part)), 0)
+        count = length(batch)
         size = self._batching.micro or max(count, 1)
         self._world._last_pieces = -(-count // size)
         for start in range(0, count, size):

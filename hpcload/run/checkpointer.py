@@ -2,31 +2,31 @@
 
 import math
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TextIO
 
 from hpcload.checkpoint import encoding, restore
 from hpcload.checkpoint import format as checkpoint
 from hpcload.checkpoint.format import STATE
+from hpcload.checkpoint.generators import capture_generators, restore_generators
+from hpcload.checkpoint.state import State
 from hpcload.checkpoint.writer import Writer
 from hpcload.comm.abort import say
 from hpcload.comm.world import World
 from hpcload.errors import CheckpointError
+from hpcload.exchange.server.client import ParameterServer
 from hpcload.gradients import conditions
 from hpcload.loader.loader import Loader
-from hpcload.run import state
 from hpcload.run.telemetry.logs import keep_old_log
+from hpcload.run.telemetry.metrics import Metrics
 
 
 class Checkpointer:
     """Saves and restores the user's `objects`, the generators, and the run's own facts."""
 
-    def __init__(
-        self, world: World, directory: Path, objects: Mapping[str, Any], keep: int
-    ) -> None:
+    def __init__(self, world: World, directory: Path, state: State, keep: int) -> None:
         self._world, self._channel, self._directory = world, world._channel, directory
-        self._objects, self._keep = objects, keep
+        self._state, self._keep, self._outline = state, keep, ""
         self._lock: TextIO | None = None
         self._writer: Writer | None = None
         self._serial = 0
@@ -34,13 +34,14 @@ class Checkpointer:
         self.best_loss: float | None = None
 
     def _entries(self, run: dict[str, Any]) -> dict[str, Any]:
-        users = {STATE + name: state.capture(each) for name, each in self._objects.items()}
-        return {**users, "run": run, "generators": state.capture_generators()}
+        users = {STATE + name: each for name, each in self._state.capture().items()}
+        return {**users, "run": run, "generators": capture_generators(), "outline": self._outline}
 
     def open(self) -> tuple[dict[str, Any] | None, bool]:
         """Restore the newest checkpoint. Return its run's facts, and if the ranks are as many."""
         channel = self._channel
         with channel.together(restore.WHAT):
+            self._outline = self._state.outline()
             for key, value in self._entries({}).items():  # fail now, not at the first save
                 encoding.encode(value, key, {})
             if channel.rank == 0:
@@ -64,18 +65,15 @@ class Checkpointer:
         with channel.together(restore.WHAT):
             first, decode_first = found.reader()
             own, decode_own = found.reader(channel.rank)
-            trees, decode = (own, decode_own) if same else (first, decode_first)
-            names = [key.removeprefix(STATE) for key in trees if key.startswith(STATE)]
-            saved = {name: decode(trees[STATE + name]) for name in names}
-            state.compare(self._objects, saved)
-        # Models first: a DistributedOptimizer notes their buffers as it is restored.
-        later = {name: not hasattr(each, "named_buffers") for name, each in self._objects.items()}
-        filled: dict[int, Any] = {}
-        for name in sorted(later, key=later.__getitem__):
-            with channel.together(restore.WHAT):
-                state.restore(self._objects[name], saved.pop(name), name, filled)
+        trees, decode = (own, decode_own) if same else (first, decode_first)
+
+        def read() -> tuple[dict[str, Any], str | None]:
+            saved = {k.removeprefix(STATE): decode(trees[k]) for k in trees if k.startswith(STATE)}
+            return saved, trees.get("outline")
+
+        self._state.restore(channel, restore.WHAT, read)
         if channel.rank < manifest["ranks"]:
-            state.restore_generators(decode_own(own["generators"]))
+            restore_generators(decode_own(own["generators"]))
         best = manifest["best"]
         lost = best and not channel.share(restore.WHAT, found.path.with_name(best).exists)
         self._best, self.best_loss = (None, None) if lost else (best, manifest["best_loss"])
@@ -111,8 +109,8 @@ class Checkpointer:
         """Start a checkpoint, once the one before is written. Collective."""
         assert self._writer is not None
         self.wait()
-        for each in self._objects.values():
-            if isinstance(each, state.SHARED):
+        for each in self._state.objects():
+            if isinstance(each, Metrics | ParameterServer):
                 each._before_checkpoint()
             elif isinstance(each, Loader):
                 each._cursor.forget_peek()

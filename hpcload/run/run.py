@@ -13,18 +13,23 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
+from hpcload.checkpoint.fit import parts
+from hpcload.checkpoint.state import State
 from hpcload.comm.abort import say
 from hpcload.comm.call import Call
 from hpcload.comm.channel import shared_by_all
 from hpcload.comm.world import PREEMPTED, World, channel_of
-from hpcload.errors import ArgumentError, HpcloadError, amount, integer, real
+from hpcload.errors import ArgumentError, HpcloadError, MismatchError, amount, integer, real
+from hpcload.exchange.replicas import differences
+from hpcload.exchange.server.client import ParameterServer
 from hpcload.loader.loader import Loader
 from hpcload.run import inbox
-from hpcload.run import state as objects
 from hpcload.run.checkpointer import Checkpointer
 from hpcload.run.hyperparameters import Change, Hyperparameters
 from hpcload.run.preemption import Preemption
+from hpcload.run.telemetry.metrics import Metrics
 from hpcload.run.telemetry.monitor import Monitor
+from hpcload.trees import walk
 
 _STEP = Call("run.step")
 _TICK = 1.0  # seconds between writes of the logs
@@ -77,8 +82,7 @@ class Run:
     ) -> None:
         self._world, self._channel = world, (channel := channel_of(world))
         with channel.together("Run") as details:
-            objects.check(state)
-            self.directory, self._state = Path(directory).expanduser().absolute(), dict(state)
+            self.directory, self._state = Path(directory).expanduser().absolute(), State(state)
             self._save_every = 0 if save_every is None else integer("save_every", save_every, 1)
             self._check_every = 0 if check_every is None else integer("check_every", check_every, 1)
             self._save_seconds = (
@@ -109,7 +113,9 @@ class Run:
     @property
     def epoch(self) -> int | None:
         """The epoch of the first loader or sampler in `state`, if there is one."""
-        return next((each.epoch for each in self._state.values() if hasattr(each, "_cursor")), None)
+        return next(
+            (each.epoch for each in self._state.objects() if hasattr(each, "_cursor")), None
+        )
 
     @property
     def best_loss(self) -> float | None:
@@ -131,7 +137,7 @@ class Run:
                 sums.old_adds = sums.adds
             # Evaluation would make the throughput swing.
             self._channel.timer.training = [
-                each for each in self._state.values() if isinstance(each, Loader)
+                each for each in self._state.objects() if isinstance(each, Loader)
             ]
             saved, same_ranks = self._checkpointer.open()
             if saved is not None:
@@ -180,9 +186,22 @@ class Run:
             return
         unchecked, self._unchecked, self._put_off = self._unchecked, False, 0
         if unchecked:
-            objects.check_alike(self._world, self._state, self._step)
+            self._check_replicas()
         if self._owed or self._stopping:
             self._save(None, wait=False)
+
+    def _check_replicas(self) -> None:
+        def own(_: walk.Path, each: Any) -> Any:
+            return None if isinstance(each, Metrics | ParameterServer) else each
+
+        held, channel = walk.map_leaves(own, self._state.entries(), parts), self._channel
+        if found := differences(channel, _STEP.what, held):
+            text = (
+                f"At step {self._step:,} the state of {channel.topology.names(found[0])} differs "
+                f"from the other ranks' in {found[1][:5]}. Look for an update that uses local "
+                "values."
+            )
+            raise shared_by_all(MismatchError(text))
 
     def _share_news(self, now: float, late: bool) -> None:
         tick = now > self._tick_at

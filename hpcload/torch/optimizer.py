@@ -15,7 +15,8 @@ from hpcload.gradients.reducers.reducer import Options
 from hpcload.torch import fused
 from hpcload.torch.buffers import Buffers
 from hpcload.torch.exchange import Exchange
-from hpcload.trees.arrays import align_state, is_sharded
+from hpcload.trees import walk
+from hpcload.trees.arrays import align_state
 
 _WHAT = "DistributedOptimizer"
 _STATISTICS = "running_mean", "running_var", "num_batches_tracked"
@@ -74,7 +75,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             details.update(options._asdict(), accumulate=self._accumulate, overlap=self._overlap)
         copy_from(channel, _WHAT, {"model": model.state_dict(), "params": self._named()}, 0)
         if world.size > 1:
-            state = channel.share(_WHAT, lambda: _on_host(optimizer.state_dict()))
+            state = channel.share(_WHAT, lambda: walk.map_leaves(_on_host, optimizer.state_dict()))
             with channel.together(_WHAT):
                 if world.rank:
                     optimizer.load_state_dict(state)
@@ -253,7 +254,7 @@ def _check(model: Any, optimizer: Any) -> None:
         raise ArgumentTypeError(f"optimizer must be PyTorch's, not {type(optimizer).__name__}.")
     fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
     wrapped = isinstance(model, (torch.nn.parallel.DistributedDataParallel, fsdp))
-    wrapped |= any(map(is_sharded, model.parameters()))
+    wrapped |= any(hasattr(param, "device_mesh") for param in model.parameters())
     if wrapped or isinstance(optimizer, DistributedOptimizer):
         raise ArgumentError("The gradients would be exchanged twice. Pass the bare objects.")
     if isinstance(optimizer, torch.optim.LBFGS):
@@ -267,7 +268,5 @@ def _warn_of(buffers: list[str]) -> None:
         conditions.warn(f"the buffer {names[0]!r} changes with each rank's forward passes.")
 
 
-def _on_host(state: Any) -> Any:
-    if isinstance(state, dict):
-        return {key: _on_host(value) for key, value in state.items()}
-    return state.cpu() if isinstance(state, torch.Tensor) else state
+def _on_host(_: walk.Path, value: Any) -> Any:
+    return value.cpu() if isinstance(value, torch.Tensor) else value

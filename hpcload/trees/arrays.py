@@ -1,65 +1,125 @@
-"""Treat NumPy arrays and PyTorch tensors alike, without importing PyTorch."""
+"""Treat the arrays of all libraries alike. A library is imported only once its arrays are met."""
 
+import functools
+import importlib
 import sys
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Protocol
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
 from hpcload.errors import ArgumentError, ArgumentTypeError
+from hpcload.trees import numpy_arrays, walk
+
+Bytes = NDArray[np.uint8]
+_LIBRARIES = {"tensor": ("torch", "Tensor", "torch_tensors")}  # its module, class and adapter
 
 
-def is_tensor(value: Any) -> bool:
-    """Tell whether `value` is a PyTorch tensor."""
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+class ArrayKind(Protocol):
+    """What we need of an array library. Each has a module of these functions."""
+
+    NAME: str  # in checkpoints
+
+    def dtype_name(self, x: Any) -> str:
+        """Return the name that the libraries share for the dtype."""
+
+    def flaw(self, x: Any, writable: bool) -> str:
+        """Say why `x` is no plain array of numbers, if it is none."""
+
+    def numbers(self, x: Any, /) -> NDArray[Any]:
+        """Return the values in host memory: a view if may be, and float32 for types NumPy lacks."""
+
+    def bits(self, x: Any) -> Bytes:
+        """Return the bytes in C order: a view if `x` is contiguous and in host memory."""
+
+    def elements(self, x: Any, start: int, stop: int) -> Bytes:
+        """Return the bytes of some elements in C order, copying at most those."""
+
+    def strides(self, x: Any) -> tuple[int, ...] | None:
+        """Return the strides, or None for C order."""
+
+    def in_order(self, x: Any, axes: list[int]) -> Any:
+        """Return the same values, laid out in the `memory_order` `axes`."""
+
+    def empty(self, shape: tuple[int, ...], dtype: Any, memory: Bytes | None = None) -> Any:
+        """Return a contiguous array in host memory, of which `bits` is a view."""
+
+    def restore(self, x: Any, source: Any) -> Any:
+        """Return `x` with the values of `source`: `x` itself, unless it is immutable."""
+
+
+@functools.cache
+def kind_named(name: str) -> ArrayKind:
+    """Return the adapter with that `NAME`."""
+    if name == numpy_arrays.NAME:
+        return numpy_arrays
+    return importlib.import_module(f"hpcload.trees.{_LIBRARIES[name][2]}")
+
+
+def _library_of(value: Any) -> str | None:
+    for name, (module, kind, _) in _LIBRARIES.items():
+        if isinstance(value, getattr(sys.modules.get(module), kind, ())):
+            return name
+    return None
+
+
+def kind_of(value: Any) -> ArrayKind:
+    """Return the adapter of an array. NumPy's takes all else that has numbers."""
+    return kind_named(_library_of(value) or numpy_arrays.NAME)
 
 
 def is_array(value: Any) -> bool:
-    """Tell whether `value` is an array or a tensor."""
-    return isinstance(value, np.ndarray) or is_tensor(value)
+    """Tell whether `value` is an array of any library."""
+    return isinstance(value, np.ndarray) or _library_of(value) is not None
 
 
-def is_sharded(value: Any) -> bool:
-    """Tell whether `value` is a tensor of which FSDP gives each rank a part."""
-    return is_tensor(value) and hasattr(value, "device_mesh")
+def by_name(tree: Any) -> dict[Any, Any]:
+    """Return the leaves of a tree by name, but for None."""
+    found = {}
+    for path, value in walk.leaves(tree):
+        if (name := walk.name_of(path)) in found:
+            raise ArgumentError(f"Two arrays have the name {name!r}. Rename one.")
+        if value is not None:
+            found[name] = value
+    return found
 
 
-def named(arrays: Any, *, writable: bool = False) -> dict[Any, Any]:
-    """Return a dict of arrays or tensors in an order that all ranks share, or refuse it."""
-    if not isinstance(arrays, Mapping):
-        raise ArgumentTypeError(f"Give a dict of arrays by name, not a {type(arrays).__name__}.")
+def named(tree: Any, *, writable: bool = False) -> dict[Any, Any]:
+    """Return the arrays of a tree by name, in an order that all ranks share, or refuse it."""
+    if walk.children(tree) is None:
+        raise ArgumentTypeError(f"Give a dict of arrays by name, not a {type(tree).__name__}.")
+    arrays = by_name(tree)
     for name, value in arrays.items():
-        if not is_array(value) or (isinstance(value, np.ndarray) and value.dtype.hasobject):
-            kind = "an array of objects" if is_array(value) else f"a {type(value).__name__}"
-            raise ArgumentTypeError(f"{name!r} must be an array of numbers, not {kind}.")
-        if isinstance(value, np.ma.MaskedArray) or getattr(value, "is_quantized", False):
-            raise ArgumentTypeError(f"{name!r} is masked or quantised. Give its plain values.")
-        if is_sharded(value):
-            raise ArgumentTypeError(f"{name!r} is sharded over ranks. Give its full_tensor().")
-        if writable and isinstance(value, np.ndarray) and not value.flags.writeable:
-            raise ArgumentError(f"{name!r} is changed in place, but it is read-only.")
+        if not is_array(value):
+            raise ArgumentTypeError(
+                f"{name!r} must be an array of numbers, not a {type(value).__name__}."
+            )
+        for error, changed in (ArgumentTypeError, False), (ArgumentError, writable):
+            if flaw := kind_of(value).flaw(value, changed):
+                raise error(f"{name!r} {flaw}.")
     return {name: arrays[name] for name in sorted(arrays, key=repr)}
 
 
-def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield all that nested dicts, lists and objects with a `state_dict` hold, by path."""
-    if hasattr(value, "state_dict"):
-        value = value.state_dict()
-    if isinstance(value, Mapping):
-        for key in sorted(value, key=repr):
-            yield from leaves(value[key], f"{path}/{key}" if path else str(key))
-    elif isinstance(value, list | tuple):
-        for place, each in enumerate(value):
-            yield from leaves(each, f"{path}/{place}")
-    else:
-        yield path, value
+def is_flat(tree: Any) -> bool:
+    """Tell whether a tree is just a dict of arrays."""
+    return isinstance(tree, Mapping) and all(map(is_array, tree.values()))
+
+
+def _state_children(node: Any) -> walk.Children | None:
+    return walk.children(node.state_dict() if hasattr(node, "state_dict") else node)
+
+
+def arrays_in(held: Any) -> dict[walk.Path, Any]:
+    """Return the arrays in a tree and its objects' state dicts, in an order that ranks share."""
+    found = (pair for pair in walk.leaves(held, _state_children) if is_array(pair[1]))
+    return dict(sorted(found, key=lambda pair: repr(pair[0])))
 
 
 def dtype_name(value: Any) -> str:
-    """Return the name that NumPy and PyTorch share for the dtype of `value`."""
-    return str(value.dtype).removeprefix("torch.") if is_tensor(value) else str(value.dtype.name)
+    """Return the name that the libraries share for the dtype of `value`."""
+    return kind_of(value).dtype_name(value)
 
 
 def describe(value: Any) -> str:
@@ -68,76 +128,44 @@ def describe(value: Any) -> str:
 
 
 def numbers(value: Any) -> NDArray[Any]:
-    """Return the values in host memory: a view if may be, and float32 for types NumPy lacks."""
-    if not is_tensor(value):
-        return np.asarray(value)
-    tensor = value.detach()
-    if tensor.is_floating_point() and tensor.itemsize < 4:
-        tensor = tensor.float()
-    return np.asarray(tensor.numpy(force=True))
+    """Return the values as NumPy's."""
+    return kind_of(value).numbers(value)
 
 
-def bits(value: Any) -> NDArray[np.uint8]:
-    """Return the bytes of `value` in C order: a view if it is contiguous and in host memory."""
-    if is_tensor(value):
-        flat = (
-            value.detach()
-            .cpu()
-            .resolve_conj()
-            .resolve_neg()
-            .contiguous()
-            .as_strided((value.numel(),), (1,))
-        )
-        return np.asarray(flat.view(sys.modules["torch"].uint8).numpy())
-    return np.ascontiguousarray(value, value.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
+def bits(value: Any) -> Bytes:
+    """Return the bytes of `value` in C order."""
+    return kind_of(value).bits(value)
 
 
 def memory_order(value: Any) -> list[int] | None:
     """Return the axes from the slowest in memory to the fastest, or None for C order."""
-    if value.is_contiguous() if is_tensor(value) else value.flags.c_contiguous:
+    if (strides := kind_of(value).strides(value)) is None:
         return None
-    strides = value.stride() if is_tensor(value) else value.strides
     return sorted(range(value.ndim), key=lambda axis: -abs(strides[axis]))
-
-
-def in_order(value: Any, axes: list[int]) -> Any:
-    """Return the same values, laid out in the `memory_order` `axes`."""
-    back = np.argsort(axes).tolist()
-    if is_tensor(value):
-        return value.permute(axes).contiguous().permute(back)
-    return np.ascontiguousarray(value.transpose(axes)).transpose(back)
 
 
 def align_state(optimizer: Any) -> None:
     """Lay a PyTorch optimizer's state out as its parameters: fused steps pair them by address."""
     for param, state in getattr(optimizer, "state", {}).items():  # some wrappers keep none
-        if not is_tensor(param) or type(state) is not dict:
-            continue
-        for name, value in state.items():
-            twin = is_tensor(value) and value.shape == param.shape and not value.is_sparse
+        for name, value in state.items() if is_array(param) and type(state) is dict else ():
+            twin = _library_of(value) and value.shape == param.shape and not value.is_sparse
             if twin and memory_order(value) != (axes := memory_order(param)):
-                state[name] = in_order(value, axes) if axes else value.contiguous()
+                state[name] = kind_of(value).in_order(value, axes or [*range(value.ndim)])
 
 
-def empty_like(value: Any, memory: NDArray[np.uint8] | None = None) -> Any:
-    """Return a contiguous array or tensor in host memory, of which `bits` is a view."""
+def empty_like(value: Any, memory: Bytes | None = None) -> Any:
+    """Return a contiguous array in host memory and native byte order."""
     memory = np.empty(value.nbytes, np.uint8) if memory is None else memory
-    if not is_tensor(value):
-        return np.ndarray(value.shape, value.dtype.newbyteorder("="), memory)
-    if not len(memory):
-        return value.new_empty(value.shape, device="cpu")
-    return sys.modules["torch"].from_numpy(memory).view(value.dtype).view(value.shape)
+    return kind_of(value).empty(tuple(value.shape), value.dtype, memory)
 
 
-def assign(target: Any, source: Any) -> None:
-    """Copy values into an array or tensor."""
-    if is_tensor(target):
-        target.detach().copy_(sys.modules["torch"].as_tensor(source))
-    else:
-        target[...] = numbers(source)
+def restore(target: Any, source: Any) -> Any:
+    """Return `target` with the values of `source`, which may be of another library."""
+    kind = kind_of(target)
+    return kind.restore(target, source if kind is kind_of(source) else numbers(source))
 
 
 def digest(value: Any) -> int:
-    """Hash the dtype, the shape and every bit of an array or tensor."""
+    """Hash the dtype, the shape and every bit of an array."""
     seed = xxhash.xxh3_64_intdigest(describe(value).encode())
     return xxhash.xxh3_64_intdigest(bits(value).data, seed)

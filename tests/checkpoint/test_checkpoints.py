@@ -307,6 +307,6 @@ def test_a_newer_format_is_refused(world, folder):
     (path,) = folder.glob("checkpoints/*")
     contents = json.loads((path / "manifest.json").read_text())
     del contents["checksum"]
-    on_first(world, lambda: checkpoint.write_manifest(path, {**contents, "version": 2}))
-    with pytest.raises(CheckpointError, match="format version 2"):
+    on_first(world, lambda: checkpoint.write_manifest(path, {**contents, "version": 99}))
+    with pytest.raises(CheckpointError, match="format version 99"):
         count_to(world, folder, 1)

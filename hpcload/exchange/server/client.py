@@ -17,7 +17,14 @@ from hpcload.comm.call import Call
 from hpcload.comm.mpi import MPI
 from hpcload.comm.progress import Progress
 from hpcload.comm.world import World, channel_of
-from hpcload.errors import ArgumentError, HpcloadError, NonFiniteError, amount, integer
+from hpcload.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    HpcloadError,
+    NonFiniteError,
+    amount,
+    integer,
+)
 from hpcload.exchange.replicas import copy_from
 from hpcload.exchange.server.buffers import allocate_buffers
 from hpcload.exchange.server.messages import PULLED, PUSHED, REPLY, REQUEST, post
@@ -80,6 +87,8 @@ class ParameterServer:
         self._world, self._channel = world, (channel := channel_of(world))
         with channel.together(_WHAT) as details:
             self._forms = Shapes(params)
+            if not self._forms.flat:
+                raise ArgumentTypeError("A parameter server takes a flat dict of arrays by name.")
             details["lr"] = lr = amount("lr", lr, zero=True)
             details["servers"] = servers = integer("servers", servers, 1, world.size)
             details["quorum"] = quorum = integer("quorum", quorum, 1)

@@ -1,6 +1,6 @@
-"""Join samples into a batch of the same structure, and walk such structures."""
+"""Join samples into a batch of the same structure, and cut such batches."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 from hpcload.errors import DataError
 from hpcload.store.ragged import Ragged, join_rows
 from hpcload.store.samples import failure, is_record, plain
+from hpcload.trees import walk
 
 
 def like(sample: Any, parts: Sequence[Any]) -> Any:
-    """Return `parts` as the same kind of tuple as `sample`."""
-    return type(sample)(*parts) if hasattr(sample, "_fields") else tuple(parts)
+    """Return `parts` as the same kind of tuple as `sample`. In a batch, a list would hold rows."""
+    return walk.rebuild(() if isinstance(sample, list) else sample, dict(enumerate(parts)))
 
 
 def _layout(sample: Any) -> object:
@@ -42,12 +43,13 @@ def collate(samples: Sequence[Any], indices: Sequence[int], ragged: Any = ()) ->
             raise DataError(f"sample {index} has other fields than sample {indices[0]}.")
     if isinstance(first, Mapping):
         columns = {key: [sample[key] for sample in samples] for key in first}
-        return {
+        fields = {
             key: join_rows(_arrays(rows, indices))
             if key in ragged and np.ndim(rows[0])
             else collate(rows, indices)
             for key, rows in columns.items()
         }
+        return walk.rebuild(first, fields)
     if layout is not None:
         return like(first, [collate(part, indices) for part in zip(*samples, strict=True)])
     if isinstance(first, str | bytes) or _arrays([first], indices)[0].dtype.hasobject:
@@ -63,36 +65,27 @@ def collate(samples: Sequence[Any], indices: Sequence[int], ragged: Any = ()) ->
     return np.array(rows)
 
 
-def map_leaves(convert: Callable[[Any], Any], batch: Any) -> Any:
-    """Return the batch with `convert` applied to all that its dicts and tuples hold."""
-    if isinstance(batch, Mapping):
-        return {key: map_leaves(convert, value) for key, value in batch.items()}
-    if isinstance(batch, tuple):
-        return like(batch, [map_leaves(convert, value) for value in batch])
-    return convert(batch)
+def _fields(batch: Any) -> walk.Children | None:
+    return None if isinstance(batch, list) else walk.children(batch)  # a list holds rows
 
 
-def leaves(batch: Any) -> list[Any]:
-    """Return all that the dicts and tuples of a batch hold."""
-    found: list[Any] = []
-    map_leaves(found.append, batch)
-    return found
+def length(batch: Any) -> int:
+    """Return how many rows a batch has."""
+    return next((len(part) for _, part in walk.leaves(batch, _fields) if _has_rows(part)), 0)
 
 
 def rows(batch: Any, start: int, stop: int) -> Any:
     """Return views of some rows of a batch. What has no rows is passed on whole."""
-    return map_leaves(lambda part: part[start:stop] if has_rows(part) else part, batch)
+    return walk.map_leaves(lambda _, x: x[start:stop] if _has_rows(x) else x, batch, _fields)
 
 
-def has_rows(part: Any) -> bool:
-    """Tell whether a part of a batch has a row for each sample."""
+def _has_rows(part: Any) -> bool:
     return isinstance(part, list | Ragged) or getattr(part, "ndim", 0) > 0
 
 
 def nbytes(batch: Any) -> int:
     """Return the size of the arrays in a batch."""
-    if isinstance(batch, Ragged):
-        return int(batch.values.nbytes + batch.offsets.nbytes)
-    if isinstance(batch, Mapping | tuple | list):
-        return sum(map(nbytes, batch.values() if isinstance(batch, Mapping) else batch))
-    return int(getattr(batch, "nbytes", 0))
+    return sum(
+        int(x.values.nbytes + x.offsets.nbytes if type(x) is Ragged else getattr(x, "nbytes", 0))
+        for _, x in walk.leaves(batch)
+    )

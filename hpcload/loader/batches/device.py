@@ -7,25 +7,17 @@ import numpy as np
 
 from hpcload.errors import ArgumentError
 from hpcload.extras import require
-from hpcload.loader.batches.collate import map_leaves
 from hpcload.store.ragged import Ragged
+from hpcload.trees import walk
 
 
 def _map_arrays(convert: Callable[[Any], Any], batch: Any) -> Any:
-    if type(batch) is dict:  # the usual case, in few calls
-        return {
-            key: convert(part) if type(part) is np.ndarray else _map_arrays(convert, part)
-            for key, part in batch.items()
-        }
+    def leaf(_: walk.Path, part: Any) -> Any:
+        return Ragged(convert(part.values), part.offsets) if type(part) is Ragged else convert(part)
 
-    def leaf(part: Any) -> Any:
-        if isinstance(part, list):
-            return [_map_arrays(convert, sample) for sample in part]
-        if isinstance(part, Ragged):
-            return Ragged(convert(part.values), part.offsets)
-        return convert(part)
-
-    return map_leaves(leaf, batch)
+    if type(batch) is dict and all(type(part) is np.ndarray for part in batch.values()):
+        return {key: convert(part) for key, part in batch.items()}  # the usual case, in few calls
+    return walk.map_leaves(leaf, batch)
 
 
 class Device:

@@ -15,12 +15,13 @@ from hpcload.loader.transforms.normalize import Normalizer
 from hpcload.store.samples import failure
 from hpcload.store.schema import Indices, Name
 from hpcload.store.store import Store
+from hpcload.trees import walk
 
 
 def _replace(record: Any, name: Name, change: Callable[[Any], Any]) -> Any:
     """Return a copy of a dict or tuple with one field changed; the original may be the user's."""
     if isinstance(record, Mapping) and name in record:
-        return {**record, name: change(record[name])}
+        return walk.rebuild(record, {**record, name: change(record[name])})
     if isinstance(record, tuple | list) and isinstance(name, int) and 0 <= name < len(record):
         return collate.like(record, [*record[:name], change(record[name]), *record[name + 1 :]])
     raise DataError(f"there is no field {name!r}. Name a dict's key, or a place in a tuple.")

@@ -1,0 +1,151 @@
+"""Read the user's objects for a checkpoint, and restore them in place."""
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from hpcload.checkpoint import encoding
+from hpcload.checkpoint.fit import compare, fits, has_state, holds_references, is_object, parts
+from hpcload.comm.channel import Channel
+from hpcload.errors import ArgumentTypeError, CheckpointError
+from hpcload.trees import walk
+from hpcload.trees.arrays import align_state, describe, digest, is_array, restore
+
+
+def _contents(_: walk.Path, value: Any) -> Any:
+    if has_state(value):
+        return value.state_dict()
+    if is_object(value):
+        return value.get_state() if hasattr(value, "get_state") else value.bit_generator.state
+    return value
+
+
+def _load(ours: Any, saved: Any, path: walk.Path) -> None:
+    try:
+        if isinstance(ours, np.random.Generator):
+            ours.bit_generator.state = saved
+        else:
+            (ours.load_state_dict if has_state(ours) else ours.set_state)(saved)
+    except Exception as error:
+        raise CheckpointError(
+            f"The checkpoint does not fit the program: {walk.name_of(path)!r} refuses it: "
+            f"{str(error).rstrip('.')}."
+        ) from error
+    if hasattr(ours, "param_groups"):
+        align_state(ours)
+
+
+def _equal(one: Any, other: Any) -> bool:
+    def summary(tree: Any) -> list[Any]:
+        return [(path, digest(x) if is_array(x) else x) for path, x in walk.leaves(tree)]
+
+    return summary(one) == summary(other)
+
+
+class _Restoring:
+    """Copies saved values into the program's arrays and containers, and lists its `objects`."""
+
+    def __init__(self) -> None:
+        self.objects: list[tuple[Any, Any, walk.Path]] = []
+        self._done: dict[int, tuple[Any, Any, Any]] = {}  # by id: it, what it got, and the result
+
+    def __call__(self, ours: Any, saved: Any, path: walk.Path, taken: bool = False) -> Any:
+        """Return what belongs at `path`: `ours` itself, where that can take `saved`."""
+        if is_object(ours):
+            self.objects.append((ours, saved, path))
+            return ours
+        if done := self._done.get(id(ours)):  # two entries may begin as one object
+            if _equal(done[1], saved):
+                return done[2]
+            taken = True
+        before, after = parts(ours), walk.children(saved)
+        growing = any(isinstance(ours, k) and isinstance(saved, k) for k in (MutableMapping, list))
+        if is_array(ours) and fits(ours, saved) and not taken:
+            result = restore(ours, saved)
+        elif before is None or after is None or not (growing or before.keys() == after.keys()):
+            return saved
+        else:
+            items = {k: self(before.get(k), each, (*path, k), taken) for k, each in after.items()}
+            # The saved class may be unknown here, and version 1 knew of none.
+            model = saved if type(ours) is tuple and walk.is_named_tuple(saved) else ours
+            result = (walk.rebuild if taken else walk.update)(model, items)
+        self._done.setdefault(id(ours), (ours, saved, result))
+        return result
+
+
+class State:
+    """The user's dict, read afresh at each save."""
+
+    def __init__(self, live: Any) -> None:
+        if not isinstance(live, Mapping) or not all(isinstance(name, str) for name in live):
+            raise ArgumentTypeError(f"state must be a dict by name, not {type(live).__name__}.")
+        for name, value in live.items():
+            if parts(value) is None and not (holds_references(value) or hasattr(value, "dtype")):
+                raise ArgumentTypeError(
+                    f"state[{name!r}] is a {type(value).__name__}, which cannot be restored in "
+                    "place. Put it in a dict."
+                )
+        self._live, self._declared = live, list(live)
+        self._warn = functools.cache(lambda text: warnings.warn(text, RuntimeWarning, stacklevel=2))
+
+    def entries(self) -> dict[str, Any]:
+        """Return what is saved. An entry that was added later is, if it can come back."""
+        live = self._live
+        return {k: live[k] for k in live if k in self._declared or self._can_add(k, live[k])}
+
+    def _can_add(self, name: Any, value: Any) -> bool:
+        try:
+            encoding.encode(value, name, {})
+        except CheckpointError:
+            pass
+        else:
+            if isinstance(name, str):
+                return True
+        self._warn(f"state[{name!r}] is not saved. Put objects in the state before making the Run.")
+        return False
+
+    def objects(self) -> list[Any]:
+        """Return all that has a state of its own, at any depth."""
+        declared = [self._live.get(name) for name in self._declared]
+        return [each for _, each in walk.leaves(declared, parts) if is_object(each)]
+
+    def capture(self) -> dict[str, Any]:
+        """Return the plain contents of each entry. Arrays are not copied."""
+        return {k: walk.map_leaves(_contents, each, parts) for k, each in self.entries().items()}
+
+    def outline(self) -> str:
+        """Hash which arrays and objects there are."""
+        found = [
+            (repr(path), describe(x) if is_array(x) else "")
+            for path, x in walk.leaves(self._live, parts)
+            if is_array(x) or is_object(x)
+        ]
+        return xxhash.xxh3_64_hexdigest(repr([sorted(self._declared), sorted(found)]).encode())
+
+    def restore(self, channel: Channel, what: str, read: Callable[[], tuple[Any, Any]]) -> None:
+        """Take the entries that `read` gives, beside the `outline` that their job began with.
+
+        If this job begins alike, any other difference is the program's own doing. Collective.
+        """
+        with channel.together(what):
+            saved, outline = read()
+            ours = {name: self._live[name] for name in self._declared}
+            compare(ours, saved, strict=outline != self.outline())
+        with channel.together(what):
+            restoring = _Restoring()
+            values = {name: restoring(ours.get(name), saved[name], (name,)) for name in saved}
+            if walk.update(self._live, ours | values) is not self._live:
+                raise CheckpointError("state must be a dict, to take what is immutable within it.")
+            # Models first: a DistributedOptimizer notes their buffers as it is restored.
+            for each in restoring.objects:
+                if hasattr(each[0], "named_buffers"):
+                    _load(*each)
+        for name in self._declared:  # one at a time, since some are collective
+            with channel.together(what):
+                for each in restoring.objects:
+                    if each[2][0] == name and not hasattr(each[0], "named_buffers"):
+                        _load(*each)

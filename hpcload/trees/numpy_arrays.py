@@ -1,0 +1,47 @@
+"""The `ArrayKind` of NumPy."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+NAME = "array"
+numbers = np.asarray
+
+
+def dtype_name(x: Any) -> str:
+    return str(x.dtype.name)
+
+
+def flaw(x: Any, writable: bool) -> str:
+    if isinstance(x, np.ma.MaskedArray):
+        return "is masked. Give its plain values"
+    if x.dtype.hasobject:
+        return "must be an array of numbers, not an array of objects"
+    return "is changed in place, but it is read-only" if writable and not x.flags.writeable else ""
+
+
+def bits(x: Any) -> NDArray[np.uint8]:
+    return np.ascontiguousarray(x, x.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
+
+
+def elements(x: Any, start: int, stop: int) -> NDArray[np.uint8]:
+    flat = np.asarray(x).reshape(-1) if x.flags.c_contiguous else x.flat
+    return np.asarray(flat[start:stop]).view(np.uint8)
+
+
+def strides(x: Any) -> tuple[int, ...] | None:
+    return None if x.flags.c_contiguous else x.strides
+
+
+def in_order(x: Any, axes: list[int]) -> Any:
+    return np.ascontiguousarray(x.transpose(axes)).transpose(np.argsort(axes))
+
+
+def empty(shape: tuple[int, ...], dtype: Any, memory: NDArray[np.uint8] | None = None) -> Any:
+    return np.ndarray(shape, dtype if memory is None else dtype.newbyteorder("="), memory)
+
+
+def restore(x: Any, source: Any) -> Any:
+    x[...] = source
+    return x

@@ -1,0 +1,98 @@
+"""The one walker of nested state: dicts, lists, tuples, named tuples and dataclasses."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+Path = tuple[Any, ...]
+Children = Mapping[Any, Any]
+
+
+def children(node: Any) -> Children | None:
+    """Return what a container holds, by key, place or field. A leaf gives None."""
+    if isinstance(node, Mapping):
+        return node
+    if isinstance(node, list | tuple):
+        return dict(enumerate(node))
+    if dataclasses.is_dataclass(type(node)):
+        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+    return None
+
+
+def is_named_tuple(node: Any) -> bool:
+    """Tell whether `node` is a tuple with fields."""
+    return isinstance(node, tuple) and hasattr(node, "_fields")
+
+
+def rebuild(node: Any, items: Children) -> Any:
+    """Return a new container of the type of `node`, which holds `items`."""
+    if is_named_tuple(node):
+        return tuple.__new__(type(node), items.values())
+    if isinstance(node, list | tuple):
+        return (list if isinstance(node, list) else tuple)(items.values())
+    if isinstance(node, Mapping):
+        # A copy keeps a subclass's attributes. One of another mapping might share its contents.
+        subclass = isinstance(node, dict) and type(node) is not dict
+        return update(copy.copy(node), items) if subclass else dict(items)
+    twin = copy.copy(node)
+    for name, value in items.items():
+        object.__setattr__(twin, name, value)
+    return twin
+
+
+def update(node: Any, items: Children) -> Any:
+    """Make `node` hold `items`, and return it. One that is immutable is rebuilt if it must be."""
+    held = children(node) or {}
+    changed = {k: each for k, each in items.items() if k not in held or held[k] is not each}
+    if not changed and len(held) == len(items):
+        return node
+    if isinstance(node, list):
+        node[:] = items.values()
+    elif isinstance(node, MutableMapping):
+        for key in node.keys() - items.keys():
+            del node[key]
+        for key, value in changed.items():
+            node[key] = value
+    elif (options := getattr(node, "__dataclass_params__", None)) and not options.frozen:
+        for name, value in changed.items():
+            setattr(node, name, value)
+    else:
+        return rebuild(node, items)
+    return node
+
+
+def leaves(
+    tree: Any, expand: Callable[[Any], Children | None] = children, path: Path = ()
+) -> Iterator[tuple[Path, Any]]:
+    """Yield each leaf with its path. `expand` may open more nodes than `children`, or fewer."""
+    if (items := expand(tree)) is None:
+        yield path, tree
+    else:
+        for key, each in items.items():
+            yield from leaves(each, expand, (*path, key))
+
+
+def map_leaves(
+    convert: Callable[[Path, Any], Any],
+    tree: Any,
+    expand: Callable[[Any], Children | None] = children,
+    make: Callable[[Any, Children], Any] = rebuild,
+    path: Path = (),
+) -> Any:
+    """Return the same tree with each leaf converted; with `make=update`, in place."""
+    if (items := expand(tree)) is None:
+        return convert(path, tree)
+    return make(
+        tree, {k: map_leaves(convert, each, expand, make, (*path, k)) for k, each in items.items()}
+    )
+
+
+def name_of(path: Path) -> Any:
+    """Return how users refer to a leaf: by its key at the top, and as "a/b/0" further down."""
+    return path[0] if len(path) == 1 else "/".join(map(str, path))
+
+
+def fill(tree: Any, values: Children, make: Callable[[Any, Children], Any] = rebuild) -> Any:
+    """Return `tree` with the leaves that `values` names replaced."""
+    return map_leaves(lambda path, leaf: values.get(name_of(path), leaf), tree, make=make)
