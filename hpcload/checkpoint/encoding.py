@@ -103,7 +103,7 @@ def _record(module: str, name: str, pairs: list[Any]) -> Any:
         known = isinstance(kind, type) and len(getattr(kind, "_fields", "?")) == len(items)
         return tuple.__new__(kind if known and issubclass(kind, tuple) else tuple, items.values())
     if isinstance(kind, type) and getattr(kind, "__dataclass_fields__", {}).keys() >= items.keys():
-        result = object.__new__(kind)
+        result: Any = object.__new__(kind)
         for key, value in items.items():
             object.__setattr__(result, key, value)
         return result

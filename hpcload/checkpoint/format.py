@@ -21,18 +21,19 @@ from hpcload.trees.arrays import bits, dtype_name
 
 VERSION = 2
 FOLDER, MANIFEST = "checkpoints", "manifest.json"
+FINAL = ".final"  # ends the name of a last state that a run cannot go on from
 STATE = "state/"  # begins the name of each of the user's entries
 GROUP = 64  # ranks whose small states share a file
-_NAME = re.compile(r"(\d+)-step-(\d+)")
+_NAME = re.compile(r"(\d+)-step-(\d+)(\.final)?")
 
 
 class DamageError(CheckpointError):
     """A checkpoint's file is missing, truncated or altered."""
 
 
-def name_of(serial: int, step: int) -> str:
+def name_of(serial: int, step: int, resumable: bool) -> str:
     """Return a folder's name. The serial number lets a step be saved twice."""
-    return f"{serial:06d}-step-{step}"
+    return f"{serial:06d}-step-{step}" + ("" if resumable else FINAL)
 
 
 def numbers_of(path: Path) -> tuple[int, int]:

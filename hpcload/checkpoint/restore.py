@@ -9,8 +9,8 @@ import warnings
 from pathlib import Path
 from typing import TextIO
 
-from hpcload.checkpoint.format import FOLDER, Checkpoint, DamageError, newest_first
-from hpcload.checkpoint.writer import PARTIAL
+from hpcload.checkpoint.format import FINAL, FOLDER, Checkpoint, DamageError, newest_first
+from hpcload.checkpoint.retention import PARTIAL
 from hpcload.comm.channel import Channel, shared_by_all
 from hpcload.errors import CheckpointError
 
@@ -72,6 +72,7 @@ def _damage(channel: Channel, found: Checkpoint) -> str:
 def newest_whole(channel: Channel, directory: Path) -> tuple[Checkpoint | None, list[Path]]:
     """Return the checkpoint to resume from, and the damaged ones after it. Collective."""
     paths, problems = channel.share(WHAT, lambda: newest_first(directory)), []
+    paths = [path for path in paths if path.suffix != FINAL]
     for path in paths:
         found = channel.share(WHAT, lambda: _open(path))  # noqa: B023 - called at once
         problem = found if isinstance(found, str) else _damage(channel, found)

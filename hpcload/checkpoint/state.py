@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -108,10 +108,11 @@ class State:
         self._warn(f"state[{name!r}] is not saved. Put objects in the state before making the Run.")
         return False
 
-    def objects(self) -> list[Any]:
-        """Return all that has a state of its own, at any depth."""
+    def objects(self) -> Iterator[Any]:
+        """Yield all that has a state of its own, at any depth. The top level comes first."""
         declared = [self._live.get(name) for name in self._declared]
-        return [each for _, each in walk.leaves(declared, parts) if is_object(each)]
+        declared.sort(key=is_object, reverse=True)
+        return (each for _, each in walk.leaves(declared, parts) if is_object(each))
 
     def capture(self) -> dict[str, Any]:
         """Return the plain contents of each entry. Arrays are not copied."""

@@ -13,9 +13,10 @@ import xxhash
 
 from hpcload.checkpoint import encoding
 from hpcload.checkpoint import format as checkpoint
+from hpcload.checkpoint.retention import PARTIAL, prune
 from hpcload.comm.background import Background
 from hpcload.comm.shared import aligned
-from hpcload.comm.world import World
+from hpcload.comm.world import World, channel_of
 from hpcload.errors import CheckpointError
 from hpcload.trees.arrays import digest, empty_like, restore
 
@@ -23,7 +24,6 @@ _WHAT = "saving a checkpoint"
 _PART_BYTES = 1 << 24  # less is not worth a file that every rank must open
 _MAX_WRITERS = 64
 _PARCEL_BYTES = 1 << 20
-PARTIAL = ".partial"
 
 
 def _homes(arrays: dict[str, Any], size: int) -> dict[str, int]:
@@ -41,7 +41,7 @@ class Writer:
     """Rank 0's state is written once, shared among the ranks; others add what differs in theirs."""
 
     def __init__(self, world: World, directory: Path, keep: int) -> None:
-        self._channel, self._directory, self._keep = world._channel, directory, keep
+        self._channel, self._directory, self._keep = channel_of(world), directory, keep
         self.background = Background(world, "checkpoints")
         self._group = self.background.channel.comm.Split(world.rank // checkpoint.GROUP)
         self.longest = 0.0  # seconds that writing has taken
@@ -136,7 +136,7 @@ class Writer:
                 partial.rename(final)
                 checkpoint.sync(final.parent)
                 checkpoint.sync(self._directory)
-                self._prune(manifest["best"])
+                prune(self._directory, self._keep, manifest["best"])
 
         began = time.monotonic()
         try:
@@ -167,13 +167,3 @@ class Writer:
         self.background.close()
         self._group.free()
         self.release()
-
-    def _prune(self, best: str | None) -> None:
-        steps: list[int] = []
-        for path in checkpoint.newest_first(self._directory):
-            step = checkpoint.numbers_of(path)[1]
-            if step not in steps and len(steps) < self._keep:
-                steps.append(step)
-            elif path.name != best:
-                # Renamed first, so that a kill leaves no half checkpoint under a good name.
-                shutil.rmtree(path.rename(path.with_name(path.name + PARTIAL)))

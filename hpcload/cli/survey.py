@@ -12,7 +12,7 @@ import numpy as np
 from hpcload.comm.launch import library
 from hpcload.comm.mpi import MPI
 from hpcload.comm.shared import node_room
-from hpcload.comm.world import World
+from hpcload.comm.world import World, channel_of
 from hpcload.loader.prefetch import affinity
 from hpcload.store.store import Store
 
@@ -21,7 +21,7 @@ _ROWS, _ROW_BYTES, _BATCH = 1024, 1024, 256
 
 
 def _hosts(world: World) -> list[dict[str, Any]]:
-    topology, host = world._channel.topology, None
+    topology, host = channel_of(world).topology, None
     masks = topology.node_comm.gather(sorted(os.sched_getaffinity(0)))
     if masks is not None:
         room = node_room(topology)
@@ -41,7 +41,7 @@ def _hosts(world: World) -> list[dict[str, Any]]:
             "rdma_devices": sorted(path.name for path in Path("/sys/class/infiniband").glob("*")),
             "omp_num_threads": os.environ.get("OMP_NUM_THREADS"),
         }
-    return [each for each in world._channel.gather("doctor", host) if each]
+    return [each for each in channel_of(world).gather("doctor", host) if each]
 
 
 def _seconds(world: World, action: Callable[[], object]) -> float:
@@ -67,7 +67,7 @@ def _allreduce(world: World, nbytes: int) -> dict[str, float]:
 
 def _reads(world: World) -> dict[str, Any]:
     rows = np.ones((_ROWS, _ROW_BYTES), np.uint8)
-    away = np.flatnonzero(world._channel.topology.node_of == (world.node + 1) % world.num_nodes)
+    away = np.flatnonzero(channel_of(world).topology.node_of == (world.node + 1) % world.num_nodes)
     owner = away[world.local_rank % len(away)]
     chosen = owner * _ROWS + np.random.default_rng(0).permutation(_ROWS)[:_BATCH]
     with Store.from_arrays(world, {"x": rows}, placement="sharded") as store:

@@ -4,7 +4,7 @@ import queue
 import threading
 from collections.abc import Callable
 
-from hpcload.comm.world import World
+from hpcload.comm.world import World, context_of
 
 
 class Background:
@@ -15,12 +15,13 @@ class Background:
     """
 
     def __init__(self, world: World, name: str) -> None:
-        self._world, self.channel = world, world._side_channel()
+        self._context = context_of(world)
+        self.channel = self._context.side_channel()
         self._tasks: queue.Queue[tuple[Callable[[], None], threading.Event] | None] = queue.Queue()
         self.error: Exception | None = None
         self._thread = threading.Thread(target=self._run, name=f"hpcload-{name}", daemon=True)
         self._thread.start()
-        world._closers.append(self.close)
+        context_of(world).on_close(self.close)
 
     def _run(self) -> None:
         while queued := self._tasks.get():
@@ -48,8 +49,7 @@ class Background:
 
     def close(self) -> None:
         """Finish the tasks and stop the thread. Collective."""
-        if self.close in self._world._closers:
-            self._world._closers.remove(self.close)
+        self._context.forget(self.close)
         if self._thread.is_alive():
             self._tasks.put(None)
             self._thread.join()

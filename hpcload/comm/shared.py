@@ -11,22 +11,28 @@ import os
 import tempfile
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, cast
+from typing import Any, Protocol, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hpcload.comm.limits import Room, room
+from hpcload.comm.topology import Topology
 from hpcload.errors import CapacityError, size_text
 from hpcload.kernels.mapping import Mapping, nameless_file
 from hpcload.kernels.shards import block
 
-if TYPE_CHECKING:
-    from hpcload.comm.channel import Channel
-    from hpcload.comm.topology import Topology
-
 _SHM = "/dev/shm"
 _held: weakref.WeakKeyDictionary[Mapping, int] = weakref.WeakKeyDictionary()
+
+
+class Ranks(Protocol):
+    """What allocating needs of a channel, which itself lives in such memory."""
+
+    topology: Topology
+
+    def agree(self, what: str, value: int = 0) -> tuple[int, int]: ...
+    def together(self, what: str) -> contextlib.AbstractContextManager[dict[str, Any]]: ...
 
 
 def aligned(nbytes: int, to: int = 128) -> int:
@@ -48,7 +54,7 @@ def _reopen(path: str, inode: int) -> int | None:
 
 
 @contextlib.contextmanager
-def _node_file(channel: Channel, what: str) -> Iterator[int]:
+def _node_file(channel: Ranks, what: str) -> Iterator[int]:
     node, fd = channel.topology.node_comm, None
     try:
         for named in (False, True):
@@ -78,7 +84,7 @@ def _node_file(channel: Channel, what: str) -> Iterator[int]:
             os.close(fd)
 
 
-def allocate(channel: Channel, nbytes: int, what: str) -> NDArray[np.uint8]:
+def allocate(channel: Ranks, nbytes: int, what: str) -> NDArray[np.uint8]:
     """Return `nbytes` of zeros, the same memory on every rank of this node. Collective."""
     topology = channel.topology
     needs = f"{what} needs {size_text(nbytes)} on {topology.host(topology.rank)}"
@@ -103,7 +109,7 @@ def allocate(channel: Channel, nbytes: int, what: str) -> NDArray[np.uint8]:
     return np.frombuffer(cast(bytearray, mapping), np.uint8, nbytes)
 
 
-def allocate_rows(channel: Channel, nbytes: int, what: str) -> NDArray[np.uint8]:
+def allocate_rows(channel: Ranks, nbytes: int, what: str) -> NDArray[np.uint8]:
     """Return a row of at least `nbytes` for each rank of this node. Collective."""
     rows, width = channel.topology.local_size, aligned(nbytes)
     return allocate(channel, rows * width, what).reshape(rows, width)

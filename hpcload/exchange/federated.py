@@ -55,7 +55,7 @@ def _check(name: Any, array: NDArray[Any], weight: float) -> bool:
 
 def _check_infinities(world: World, arrays: dict[Any, NDArray[Any]], counts: bool) -> None:
     # A mask may hold the same infinities on every rank. Others mean that a rank has diverged.
-    channel = world._channel
+    channel = channel_of(world)
     if channel.agree(_WHAT, bool(arrays))[1]:
         mine = {name: digest(np.where(np.isinf(array), array, 0)) for name, array in arrays.items()}
         everyones = [

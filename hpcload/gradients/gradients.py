@@ -7,9 +7,9 @@ import numpy as np
 from hpcload.comm.channel import shared_by_all
 from hpcload.comm.world import World, channel_of
 from hpcload.errors import ArgumentError, amount
-from hpcload.gradients.reducers.choice import make_reducer
 from hpcload.gradients.reducers.reducer import Options
 from hpcload.gradients.shapes import Shapes
+from hpcload.gradients.window import Window
 from hpcload.trees import walk
 from hpcload.trees.arrays import by_name, describe
 
@@ -45,7 +45,8 @@ class Gradients:
             details.update(options._asdict())
             details.update({repr(name): describe(array) for name, array in like.items()})
         flat = {name: (like[name].size, dtype) for name, dtype in forms.dtypes.items()}
-        self._sums = make_reducer(world, "grads.reduce", flat, options)
+        self._window = Window(world)
+        self._sums = self._window.make_reducer("grads.reduce", flat, options)
         means = dict(zip(flat, self._sums.results, strict=True))
         self._means = {name: means[name].reshape(array.shape) for name, array in like.items()}
         self._narrow = {k: a.dtype for k, a in like.items() if a.dtype.itemsize < 4}

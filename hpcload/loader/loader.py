@@ -11,22 +11,22 @@ from typing import Any, Self
 
 import numpy as np
 
-from hpcload.comm.world import World, channel_of
-from hpcload.errors import ArgumentError, ArgumentTypeError, HpcloadError, amount, choice, integer
+from hpcload.comm.world import World, channel_of, context_of
+from hpcload.errors import ArgumentError, HpcloadError, amount, choice, integer
 from hpcload.kernels.keyed_random import keys
-from hpcload.loader.batches.builder import Builder
+from hpcload.loader.batches.choice import choose_builder
 from hpcload.loader.batches.collate import length, rows
 from hpcload.loader.batches.device import Device
-from hpcload.loader.batches.from_rows import WORTH_QUEUEING, WORTH_SHARING, FromRows
-from hpcload.loader.batches.from_samples import FromSamples
+from hpcload.loader.batches.from_rows import WORTH_QUEUEING
 from hpcload.loader.iterator import LoaderIterator
 from hpcload.loader.order.cursor import Cursor
-from hpcload.loader.order.epoch import Batching, Epoch, global_size
+from hpcload.loader.order.epoch import Batching, global_size
 from hpcload.loader.order.planner import Planner
+from hpcload.loader.pipeline import Pipeline
 from hpcload.loader.prefetch import affinity
 from hpcload.loader.stats import LoaderStats, WorkerStats
-from hpcload.loader.transforms.chains import chains, takes_whole
 from hpcload.loader.transforms.normalize import normalizers
+from hpcload.reproducibility import Reproducibility
 from hpcload.store.samples import check_dataset
 from hpcload.store.schema import Indices
 from hpcload.store.store import Store
@@ -76,85 +76,65 @@ class Loader:
         pin: bool = False,
         timeout: float | None = None,
     ) -> None:
-        self._world, self._channel = world, (channel := channel_of(world))
-        self._timer = channel.timer
+        self._channel = channel = channel_of(world)
+        self._reproducibility = context_of(world).attribute(Reproducibility)
         with channel.together("Loader") as details:
             n = check_dataset(data)
-            shuffle = choice("shuffle", shuffle, (True, False, "local"))
-            self._planner = Planner(channel, data, shuffle, sampler)
-            total = global_size(world.size, batch_size, global_batch_size)
+            planner = Planner(
+                channel, data, choice("shuffle", shuffle, (True, False, "local")), sampler
+            )
+            self._first_size = total = global_size(world.size, batch_size, global_batch_size)
             if micro_batch_size is not None:
                 micro_batch_size = integer("micro_batch_size", micro_batch_size, 1)
             batching = Batching(world.rank, world.size, total, micro_batch_size, bool(drop_last))
-            self._batching, self._first_size = self._planner.check(batching), total
-            self._cursor = Cursor(seed, length=n, fingerprint=None, shuffle=self._planner.kind)
-            self._prefetch = integer("prefetch", prefetch, 1, _MAX_PREFETCH)
-            self._timeout = math.inf if timeout is None else amount("timeout", timeout)
-            self._device = None if device is None else Device(device)
-            self._light: FromRows | None = None  # the builder, if it merely copies
-            self._builder = self._choose_builder(data, transform, normalize, collate)
+            cursor = Cursor(seed, length=n, fingerprint=None, shuffle=planner.kind)
+            prefetch = integer("prefetch", prefetch, 1, _MAX_PREFETCH)
+            self._pipeline = Pipeline(
+                cursor,
+                planner,
+                planner.check(batching),
+                choose_builder(data, transform, normalize, collate, prefetch + 3),
+                None if device is None else Device(device),
+                prefetch,
+                math.inf if timeout is None else amount("timeout", timeout),
+                channel.timer,
+            )
             if workers is not None:
                 workers = integer("workers", workers, 0, _MAX_WORKERS)
             if workers == 0 and (pin or timeout is not None):
                 raise ArgumentError("pin and timeout apply to threads, and workers=0 has none.")
-            details.update(self._cursor.identity, seed=self._cursor.seed, drop_last=bool(drop_last))
+            details.update(cursor.identity, seed=cursor.seed, drop_last=bool(drop_last))
             details.update(global_batch_size=total, micro_batch_size=micro_batch_size)
             details.update(normalize=sorted(map(repr, normalizers(normalize).items())))
             details.update(data="a Store" if isinstance(data, Store) else "a data set")
         if isinstance(data, Store):
-            self._cursor.identity["fingerprint"] = channel.share("Loader", data._fingerprint)
+            cursor.identity["fingerprint"] = channel.share("Loader", data._fingerprint)
             with channel.together("Loader") as details:
                 details["rows"] = data._rows(np.arange(0, n, n // 8 + 1)).tolist()
-        mask = os.sched_getaffinity(0)
-        cpus = affinity.own_cpus(channel.topology.node_comm.allgather(mask), world.local_rank)
+        self._cursor = self.__participant__ = cursor
+        self._iterators: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
+        self._place_workers(workers, pin, pin or timeout is not None)
+
+    def _place_workers(self, workers: int | None, pin: bool, needed: bool) -> None:
+        pipeline, topology, mask = self._pipeline, self._channel.topology, os.sched_getaffinity(0)
+        cpus = affinity.own_cpus(topology.node_comm.allgather(mask), topology.local_rank)
         if workers is None:
-            workers = 1 if self._small_copies() else min(len(cpus), _MAX_DEFAULT_WORKERS)
-            if self._light and not pin and timeout is None:
-                tiny = self._light.row_bytes * total < WORTH_QUEUEING * world.size
-                workers = 0 if tiny or len(cpus) == 1 else workers
+            workers = 1 if pipeline.copier() else min(len(cpus), _MAX_DEFAULT_WORKERS)
+            if not needed and pipeline.copier(2**63 if len(cpus) == 1 else WORTH_QUEUEING):
+                workers = 0
         affinity.check_binding(workers)
-        places = [cpus[k % len(cpus)] for k in range(workers)]
-        self._stats = LoaderStats(numa_nodes=affinity.numa_nodes(mask))
-        self._stats.workers = [
+        pipeline.stats.numa_nodes = affinity.numa_nodes(mask)
+        pipeline.stats.workers = [
             WorkerStats(cpu=cpu, numa_node=affinity.numa_node(cpu)) if pin else WorkerStats()
-            for cpu in places
+            for cpu in (cpus[k % len(cpus)] for k in range(workers))
         ]
-        self._passes: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
-        self._latest: tuple[Epoch, int, int] | None = None
-
-    def _choose_builder(self, data: Any, transform: Any, normalize: Any, collate: Any) -> Builder:
-        by_field, scales = chains(transform), normalizers(normalize)
-        if not callable(collate) and not isinstance(collate, bool | None):
-            raise ArgumentTypeError(f"collate must be a function, True or False, not {collate!r}.")
-        self._even_batches = False
-        if not isinstance(data, Store):
-            return FromSamples(data, by_field, scales, collate)
-        stored = data._stored
-        if None not in by_field:
-            for name in (*by_field, *(scales if not callable(collate) else ())):
-                choice("A field to transform or normalize", name, stored.forms)
-        if collate is not True or not all(
-            name is not None and takes_whole(stored.forms[name], chain)
-            for name, chain in by_field.items()
-        ):
-            return FromSamples(data, by_field, scales, collate)
-        builder = FromRows(data, by_field, scales, self._prefetch + 3)
-        self._even_batches = not any(form.ragged for form in stored.forms.values())
-        if builder.only_copies and not (self._device and self._device.copies):
-            self._light = builder
-        return builder
-
-    def _small_copies(self) -> FromRows | None:
-        """Return the builder if its batches are mere copies, and too small to cut up."""
-        light, most = self._light, WORTH_SHARING * self._world.size
-        return light if light and light.row_bytes * self._batching.total < most else None
 
     def __len__(self) -> int:
-        return self._planner.steps(self._batching)
+        return self._pipeline.planner.steps(self._pipeline.batching)
 
     def __iter__(self) -> Iterator[Any]:
-        self._passes.add(current := LoaderIterator(self))
-        return current
+        self._iterators.add(iterator := LoaderIterator(self._pipeline))
+        return iterator
 
     @property
     def epoch(self) -> int:
@@ -164,19 +144,32 @@ class Loader:
     @property
     def global_batch_size(self) -> int:
         """The samples of a full step, over all ranks."""
-        return self._batching.total
+        return self._pipeline.batching.total
 
     @property
     def indices(self) -> Indices:
         """Which samples the batch just delivered holds, row by row."""
-        if self._latest is None:
+        if self._pipeline.latest is None:
             raise HpcloadError("The loader has delivered no batch yet.")
-        epoch, position, _ = self._latest
+        epoch, position, _ = self._pipeline.latest
         return epoch.share(position).copy()
 
     def epochs(self, n: int) -> Iterator[int]:
-        """Yield the epoch numbers still to do, below `n`. It moves on even after a `break`."""
+        """Yield the epoch numbers still to do, below `n`. It moves on even after a `break`.
+
+        Within one of them, a further pass repeats that epoch's order and moves no saved position.
+        """
         return self._cursor.epochs(n)
+
+    def peek(self) -> Any:
+        """Return the next batch, moving nothing. Collective with a `sampler`."""
+        pipeline = self._pipeline
+        for walk in self._cursor.upcoming():
+            epoch = pipeline.planner.epoch(walk, pipeline.batching)
+            if walk.position < epoch.end:
+                batch = pipeline.builder.build(epoch, walk.position, walk.seed, walk.epoch)
+                return pipeline.to_device(batch)
+        raise HpcloadError("The loader has no batch to peek at: its epochs are empty.")
 
     def micro_batches(self, batch: Any) -> Iterator[Any]:
         """Yield views of the batch just delivered, `micro_batch_size` rows each; none if empty.
@@ -184,31 +177,34 @@ class Loader:
         What a micro-batch holds does not depend on the rank count. Without `micro_batch_size`, the
         batch is one piece.
         """
-        count = length(batch)
-        size = self._batching.micro or max(count, 1)
-        self._world._last_pieces = -(-count // size)
+        count, pipeline, record = length(batch), self._pipeline, self._reproducibility
+        size = pipeline.batching.micro or max(count, 1)
+        record.last_pieces = -(-count // size)
         for start in range(0, count, size):
-            if self._world._reseed is not None and self._latest is not None:
-                epoch, position, number = self._latest
+            if record.reseed is not None and pipeline.latest is not None:
+                epoch, position, number = pipeline.latest
                 where = np.array([epoch.first_micro_batch(position) + start])
-                self._world._reseed(int(keys(self._cursor.seed, number, _MICRO_BATCH, where)[0]))
-            self._world._micro_batches += self._batching.micro is not None
+                record.reseed(int(keys(self._cursor.seed, number, _MICRO_BATCH, where)[0]))
+            record.micro_batches += pipeline.batching.micro is not None
             yield batch if size >= count else rows(batch, start, start + size)
+
+    def _resized(self, total: int) -> Batching:
+        batching = self._pipeline.batching
+        same = total == batching.total
+        return batching if same else self._pipeline.planner.check(batching._replace(total=total))
 
     def resize(
         self, *, batch_size: int | None = None, global_batch_size: int | None = None
     ) -> None:
         """Take a new batch size from the next step on, even within an epoch. Collective."""
         with self._channel.together("loader.resize") as details:
-            total = global_size(self._world.size, batch_size, global_batch_size)
-            batching = self._planner.check(self._batching._replace(total=total))
-            details["global_batch_size"] = total
-        if batching != self._batching:
-            self._batching = batching
+            batching = self._resized(global_size(self._channel.size, batch_size, global_batch_size))
+            details["global_batch_size"] = batching.total
+        self._pipeline.batching = batching
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch delivered: JSON-safe, and equal on all ranks."""
-        sizes = [self._first_size, self._batching.total]
+        sizes = [self._first_size, self.global_batch_size]
         return self._cursor.state() | ({"resized": sizes} if sizes[0] != sizes[1] else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -219,15 +215,14 @@ class Loader:
         self._cursor.check(state)
         first, total = state.get("resized", (None, None))
         if first == self._first_size:
-            total = integer("resized", total, 1)
-            self._batching = self._planner.check(self._batching._replace(total=total))
+            self._pipeline.batching = self._resized(integer("resized", total, 1))
         self.close()
         self._cursor.restore(state)
 
     def stats(self) -> LoaderStats:
         """Return what this rank's loader has done so far."""
-        live = [each.workers.settle() for each in self._passes if each.workers]
-        stats = copy.deepcopy(self._stats)
+        live = [each.workers.settle() for each in self._iterators if each.workers]
+        stats = copy.deepcopy(self._pipeline.stats)
         stats.queue_lengths = np.sum([[0] * (len(stats.workers) + 1), *live], 0).tolist()
         if not stats.workers:
             stats.batch_seconds = stats.wait_seconds
@@ -235,7 +230,7 @@ class Loader:
 
     def close(self) -> None:
         """Stop the threads of unfinished passes. Dropping a pass does the same."""
-        for each in list(self._passes):
+        for each in list(self._iterators):
             each.close()
 
     def __enter__(self) -> Self:

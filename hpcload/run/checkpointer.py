@@ -12,21 +12,19 @@ from hpcload.checkpoint.generators import capture_generators, restore_generators
 from hpcload.checkpoint.state import State
 from hpcload.checkpoint.writer import Writer
 from hpcload.comm.abort import say
-from hpcload.comm.world import World
+from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import CheckpointError
-from hpcload.exchange.server.client import ParameterServer
-from hpcload.gradients import conditions
-from hpcload.loader.loader import Loader
+from hpcload.reproducibility import Reproducibility
 from hpcload.run.telemetry.logs import keep_old_log
-from hpcload.run.telemetry.metrics import Metrics
 
 
 class Checkpointer:
     """Saves and restores the user's `objects`, the generators, and the run's own facts."""
 
     def __init__(self, world: World, directory: Path, state: State, keep: int) -> None:
-        self._world, self._channel, self._directory = world, world._channel, directory
+        self._world, self._channel, self._directory = world, channel_of(world), directory
         self._state, self._keep, self._outline = state, keep, ""
+        self._reproducibility = context_of(world).attribute(Reproducibility)
         self._lock: TextIO | None = None
         self._writer: Writer | None = None
         self._serial = 0
@@ -89,9 +87,7 @@ class Checkpointer:
                     RuntimeWarning,
                     stacklevel=2,
                 )
-            if difference := conditions.contrast(self._world._conditions, manifest["conditions"]):
-                conditions.warn(f"this job differs from the one before: {difference}.")
-        self._world._conditions = self._world._conditions or manifest["conditions"]
+        self._reproducibility.resume(channel, manifest["conditions"])
         run: dict[str, Any] = decode_first(first["run"])
         return run
 
@@ -105,22 +101,25 @@ class Checkpointer:
         """The most seconds that writing a checkpoint has taken."""
         return 0.0 if self._writer is None else self._writer.longest
 
-    def save(self, step: int, loss: float | None, run: dict[str, Any], logs: list[Path]) -> Path:
-        """Start a checkpoint, once the one before is written. Collective."""
+    def save(
+        self, step: int, loss: float | None, run: dict[str, Any], logs: list[Path], whole: bool
+    ) -> Path:
+        """Start a checkpoint, once the one before is written. Collective.
+
+        One that is not of a `whole` window is for `load_checkpoint` alone.
+        """
         assert self._writer is not None
         self.wait()
-        for each in self._state.objects():
-            if isinstance(each, Metrics | ParameterServer):
-                each._before_checkpoint()
-            elif isinstance(each, Loader):
-                each._cursor.forget_peek()
-        self._channel.agree("saving a checkpoint")
         self._serial += 1
-        name = checkpoint.name_of(self._serial, step)
+        name = checkpoint.name_of(self._serial, step, whole)
         self._before = self._best, self.best_loss
         if loss is not None and math.isfinite(loss) and loss < _or_inf(self.best_loss):
             self._best, self.best_loss = name, loss
-        facts = {"step": step, "best_loss": self.best_loss, "conditions": self._world._conditions}
+        facts = {
+            "step": step,
+            "best_loss": self.best_loss,
+            "conditions": self._reproducibility.conditions,
+        }
         mine = run if self._channel.rank == 0 else {}
         try:
             self._writer.save(name, lambda: self._entries(mine), facts, logs, self._best)

@@ -11,6 +11,12 @@ _SIGNALS = signal.SIGUSR1, signal.SIGTERM
 _MARGIN = 30.0  # seconds, or a tenth of the time if that is less
 
 
+class Unhandled:
+    """A world's signal that came too late for one Run, and so stops the next."""
+
+    signal = ""
+
+
 class Preemption:
     """`began` is when `time_limit` started to count, on the monotonic clock."""
 

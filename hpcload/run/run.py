@@ -8,7 +8,7 @@ import operator
 import os
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self
@@ -18,22 +18,26 @@ from hpcload.checkpoint.state import State
 from hpcload.comm.abort import say
 from hpcload.comm.call import Call
 from hpcload.comm.channel import shared_by_all
-from hpcload.comm.world import PREEMPTED, World, channel_of
+from hpcload.comm.world import PREEMPTED, World, channel_of, context_of
 from hpcload.errors import ArgumentError, HpcloadError, MismatchError, amount, integer, real
 from hpcload.exchange.replicas import differences
-from hpcload.exchange.server.client import ParameterServer
+from hpcload.gate import Gate, JobWide, Participant, participant_of
 from hpcload.loader.loader import Loader
+from hpcload.loader.order.cursor import Cursor, note_step
 from hpcload.run import inbox
 from hpcload.run.checkpointer import Checkpointer
 from hpcload.run.hyperparameters import Change, Hyperparameters
-from hpcload.run.preemption import Preemption
-from hpcload.run.telemetry.metrics import Metrics
+from hpcload.run.preemption import Preemption, Unhandled
 from hpcload.run.telemetry.monitor import Monitor
 from hpcload.trees import walk
 
 _STEP = Call("run.step")
 _TICK = 1.0  # seconds between writes of the logs
-_LONG_WINDOW = 1000  # steps
+_LONG_WINDOW, _COLLECT_EVERY = 1000, 100  # steps
+_HALF_ACCUMULATED = (
+    "The Run ends with gradients half accumulated, so a rerun goes on from the checkpoint before, "
+    "and the last state is for load_checkpoint alone. Call opt.flush() or grads.reduce() first."
+)
 
 
 class _News(NamedTuple):
@@ -53,8 +57,9 @@ class _News(NamedTuple):
 class Run:
     """Checkpoints, logs and preemption for a loop. Entering restores `state` in place. Collective.
 
-    `state` maps names to dicts of arrays, to generators, or to anything with `state_dict` and
-    `load_state_dict`. Leaving the block without an error saves.
+    `state` maps names to arrays, generators and anything with `state_dict` and `load_state_dict`,
+    or to containers of those and of plain values. Each save reads that dict afresh. Leaving the
+    block without an error saves.
 
     - `save_every` steps or `save_seconds` start a save in the background.
     - `keep` is how many checkpoints stay, beside the best.
@@ -97,7 +102,9 @@ class Run:
             details.update(directory=os.fspath(directory), state=list(state), trace=bool(trace))
             details.update(save_every=self._save_every, check_every=self._check_every)
         self._monitor = Monitor(channel, self.directory)
-        self._preemption = Preemption(world._began, time_limit, world._unhandled)
+        context = context_of(world)
+        self._gate, self._unhandled = context.attribute(Gate), context.attribute(Unhandled)
+        self._preemption = Preemption(context.began, time_limit, self._unhandled.signal)
         self._hyper, self._changes = Hyperparameters(), list[tuple[str, Any, str]]()
         self._values = MappingProxyType(self._hyper.values)
         self._replies: list[Path] = []
@@ -113,9 +120,7 @@ class Run:
     @property
     def epoch(self) -> int | None:
         """The epoch of the first loader or sampler in `state`, if there is one."""
-        return next(
-            (each.epoch for each in self._state.objects() if hasattr(each, "_cursor")), None
-        )
+        return next((each.epoch for each in self._participants() if isinstance(each, Cursor)), None)
 
     @property
     def best_loss(self) -> float | None:
@@ -133,11 +138,10 @@ class Run:
         self._phase = "open"
         try:
             self._preemption.listen()
-            for sums in self._world._sums:
-                sums.old_adds = sums.adds
+            self._gate.before_run()
             # Evaluation would make the throughput swing.
             self._channel.timer.training = [
-                each for each in self._state.objects() if isinstance(each, Loader)
+                participant_of(each) for each in self._state.objects() if isinstance(each, Loader)
             ]
             saved, same_ranks = self._checkpointer.open()
             if saved is not None:
@@ -163,7 +167,7 @@ class Run:
         if self._phase != "open":  # here and in `log`, the call would cost more than the work
             self._require_open()
         self._step = step = self._step + 1
-        self._world._steps += 1
+        note_step()
         now = time.monotonic()
         late = now - self._saved_at > self._save_seconds
         news = self._preemption.look(now) or now > self._tick_at or late or self._changes
@@ -176,9 +180,15 @@ class Run:
         if self._owed or self._stopping or self._unchecked:
             self._catch_up()
 
+    def _participants(self) -> Iterator[Participant]:
+        return filter(None, map(participant_of, self._state.objects()))
+
+    def _may_save(self, collect: bool = True) -> bool:
+        return self._gate.is_open(self._channel, self._participants(), collect)
+
     def _catch_up(self) -> None:
         # Within an update, gradients are in no checkpoint and buffers are not yet averaged.
-        if self._world._accumulating():
+        if not self._may_save(self._put_off % _COLLECT_EVERY == 0):
             self._put_off += 1
             if self._put_off == _LONG_WINDOW and self._world.rank == 0:
                 text = f"Saving has waited {_LONG_WINDOW:,} steps for gradients to be reduced."
@@ -192,7 +202,7 @@ class Run:
 
     def _check_replicas(self) -> None:
         def own(_: walk.Path, each: Any) -> Any:
-            return None if isinstance(each, Metrics | ParameterServer) else each
+            return None if isinstance(participant_of(each), JobWide) else each
 
         held, channel = walk.map_leaves(own, self._state.entries(), parts), self._channel
         if found := differences(channel, _STEP.what, held):
@@ -245,13 +255,15 @@ class Run:
         with self._channel.together("run.save") as details:
             loss = None if loss is None else real("loss", loss)
             details["wait"] = bool(wait)
-        if self._world._accumulating():
+        if not self._may_save():
             text = "Gradients are half accumulated. Call opt.flush() or grads.reduce() first."
             raise shared_by_all(ArgumentError(text))
         self.preempted()
         return self._save(self._channel.share("run.save", lambda: loss), wait=wait)
 
-    def _save(self, loss: float | None, *, wait: bool, last: bool = False) -> Path:
+    def _save(
+        self, loss: float | None, *, wait: bool, last: bool = False, whole: bool = True
+    ) -> Path:
         self._owed, logs = False, self._monitor.logs
         self._monitor.flush(self._step, self.epoch)
         with self._channel.timer.booking("saving", "checkpoint"):
@@ -261,7 +273,10 @@ class Run:
                 "pending": self._channel.merge("run.save", self._changes, operator.add),
                 "monitor": self._monitor.state(),
             }
-            path = self._checkpointer.save(self._step, loss, facts, [logs.metrics] if logs else [])
+            self._gate.before_save(self._channel, self._participants())
+            path = self._checkpointer.save(
+                self._step, loss, facts, [logs.metrics] if logs else [], whole
+            )
             if wait or self._stopping:
                 self._checkpointer.finish()
         self._saved_at = time.monotonic()
@@ -286,7 +301,7 @@ class Run:
         reason = self._preemption.look(time.monotonic())
         if self._channel.agree("run.preempted", bool(reason))[1]:
             self._stopping = self._channel.merge("run.preempted", reason, max)
-        return bool(self._stopping) and not self._world._accumulating()
+        return bool(self._stopping) and self._may_save()
 
     def log(self, values: Mapping[str, Any], weight: float = 1.0) -> None:
         """Log numbers at this step. The line holds each name's weighted mean over the ranks."""
@@ -330,7 +345,7 @@ class Run:
 
     def _close(self) -> None:
         self._phase, self._channel.timer.training = "closed", []
-        self._world._unhandled = "" if self._stopping else self._preemption.signalled
+        self._unhandled.signal = "" if self._stopping else self._preemption.signalled
         with contextlib.ExitStack() as stack:
             stack.callback(self._preemption.release, bool(self._stopping))
             stack.callback(self._checkpointer.close)
@@ -340,7 +355,9 @@ class Run:
         try:
             if error is None and self._phase == "open":
                 self._channel.agree("the end of a Run")
-                self._save(None, wait=True, last=True)
+                if not (whole := self._may_save()) and self._world.rank == 0:
+                    warnings.warn(_HALF_ACCUMULATED, RuntimeWarning, stacklevel=2)
+                self._save(None, wait=True, last=True, whole=whole)
             elif self._phase == "open":  # it may be this rank's alone, so nothing collective
                 with contextlib.suppress(OSError):
                     self._monitor.event("end", self._step, reason=type(error).__name__)

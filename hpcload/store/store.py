@@ -182,7 +182,7 @@ class Store:
             return dataclasses.replace(stats)
         stats.collective_calls += 1
         counts = np.array(dataclasses.astuple(stats), object)
-        return StoreStats(*self._stored.world._channel.merge("store.stats", counts, np.add))
+        return StoreStats(*channel_of(self._stored.world).merge("store.stats", counts, np.add))
 
     def close(self) -> None:
         """Free the memory, for subsets too; on a subset it does nothing. Collective."""

@@ -1,16 +1,17 @@
 """Collect a model's gradients into the sums, and hand their mean back."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 
-from hpcload.comm.world import World
-from hpcload.gradients.reducers.choice import make_reducer
+from hpcload.comm.world import World, channel_of
 from hpcload.gradients.reducers.overlap import OverlappedReducer
 from hpcload.gradients.reducers.reducer import Options
+from hpcload.gradients.window import Window
 from hpcload.torch.staging import Staging, WideSum
 
 
@@ -18,17 +19,24 @@ class Exchange:
     """The gradients of a fixed set of parameters. Collective to make."""
 
     def __init__(
-        self, world: World, params: dict[str, torch.Tensor], options: Options, overlap: bool
+        self,
+        world: World,
+        window: Window,
+        params: dict[str, torch.Tensor],
+        options: Options,
+        overlap: bool,
     ) -> None:
-        with world._channel.together("DistributedOptimizer") as details:
+        with channel_of(world).together("DistributedOptimizer") as details:
             # Backward reaches the last layers first.
             self._stages = [Staging(name, params[name]) for name in reversed(params)]
             details.update({f"the memory order of {s.name}": s.order for s in self._stages})
             details["trainable parameters"] = list(params)
         forms = {stage.name: (stage.length, stage.dtype) for stage in self._stages}
-        self.sums = make_reducer(world, "opt.step", forms, options, overlap=overlap)
+        self.sums = window.make_reducer("opt.step", forms, options, overlap)
         self._hooks: list[Any] = []
         self._listening = False
+        # The model must not keep a dropped optimizer's buffers alive through its hooks.
+        self._unhook = weakref.finalize(window, _remove, self._hooks)
         for k, (stage, flat) in enumerate(zip(self._stages, self.sums.results, strict=True)):
             stage.attach(flat)
             param, trainable = stage.param, stage.param.requires_grad
@@ -90,7 +98,10 @@ class Exchange:
 
     def close(self) -> None:
         """Let go of the parameters. Collective."""
-        for hook in self._hooks:
-            hook.remove()
-        if isinstance(self.sums, OverlappedReducer):
-            self.sums.close()
+        self._unhook()
+        self.sums.close()
+
+
+def _remove(hooks: list[Any]) -> None:
+    for hook in hooks:
+        hook.remove()

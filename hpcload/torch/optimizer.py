@@ -7,11 +7,12 @@ from typing import Any, NoReturn
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from hpcload.comm.world import World, channel_of
+from hpcload import reproducibility
+from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import ArgumentError, ArgumentTypeError, amount, integer
 from hpcload.exchange.replicas import copy_from
-from hpcload.gradients import conditions
 from hpcload.gradients.reducers.reducer import Options
+from hpcload.gradients.window import Window
 from hpcload.torch import fused
 from hpcload.torch.buffers import Buffers
 from hpcload.torch.exchange import Exchange
@@ -81,14 +82,17 @@ class DistributedOptimizer(torch.optim.Optimizer):
                     optimizer.load_state_dict(state)
         align_state(optimizer)
         self._buffers = Buffers(world, model)
-        self._accumulated, self._scaled, self._covered = 0, False, set[int]()
+        self._window = self.__participant__ = Window(world)
+        self._scaled, self._covered = False, set[int]()
         self._weighted = False  # since the last step
         self._exchange = self._cover()
         if reproducible:
-            world._reseed = _reseed
+            context_of(world).attribute(reproducibility.Reproducibility).reseed = _reseed
             tracks = (isinstance(m, _BatchNorm) and m.track_running_stats for m in model.modules())
             if world.rank == 0 and any(tracks):
-                conditions.warn("BatchNorm's running statistics do, though the weights do not.")
+                reproducibility.warn(
+                    "BatchNorm's running statistics do, though the weights do not."
+                )
 
     def _named(self) -> dict[str, torch.Tensor]:
         """Return the optimizer's parameters, in the model's order and by its names."""
@@ -102,17 +106,17 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._frozen = [p for p in params.values() if id(p) not in self._covered]
         self._groups = len(self.param_groups)
         covered = {name: p for name, p in params.items() if id(p) in self._covered}
-        everywhere, _ = self._world._channel.agree(_WHAT, fused.suits(self.optimizer))
+        everywhere, _ = channel_of(self._world).agree(_WHAT, fused.suits(self.optimizer))
         self._fused = fused.FusedAdam(self.optimizer) if everywhere else None
         options = self._options._replace(max_norm=None) if everywhere else self._options
-        return Exchange(self._world, covered, options, self._overlap)
+        return Exchange(self._world, self._window, covered, options, self._overlap)
 
     def _follow(self) -> Exchange:
         """Take in parameters that have been added or unfrozen."""
         thawed = self._frozen and any(p.requires_grad for p in self._frozen)
         if thawed or len(self.optimizer.param_groups) != self._groups:
             old = self._exchange
-            if old.sums.adds or self._accumulated:
+            if old.sums.adds or self._window.steps:
                 raise ArgumentError("Add or unfreeze parameters between updates, not within one.")
             old.close()
             self._exchange = self._cover()
@@ -122,7 +126,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
     @property
     def accumulated(self) -> int:
         """How many steps have passed since the last update: 0 right after one."""
-        return self._accumulated
+        return self._window.steps
 
     @property
     def norm(self) -> float | None:
@@ -143,7 +147,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         else:
             self.optimizer.zero_grad(False)
             self._exchange.remember()
-        if not self._accumulated and self._exchange.sums.adds:
+        if not self._window.steps and self._exchange.sums.adds:
             self._exchange.sums.clear()
 
     def backward(
@@ -164,7 +168,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         if not weight:
             exchange.sums.weightless += 1
         elif isinstance(loss, torch.Tensor):
-            last = last and self._accumulated == self._accumulate - 1
+            last = last and self._window.steps == self._accumulate - 1
             exchange.backward(loss, weight, last, retain_graph=retain_graph)
         elif loss is None:
             exchange.add_left(weight)
@@ -186,19 +190,16 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 "scaler.scale(loss).backward(), or use bfloat16, which needs no scaler."
             )
         exchange.add_left(None, 1.0 if scale is None else 1 / float(scale))
-        self._accumulated += 1
-        if self._accumulated == self._accumulate:
+        self._window.steps += 1
+        if self._window.steps == self._accumulate:
             self.flush()
-        else:
-            self._world._open_windows.add(id(self))
         return loss
 
     def flush(self) -> None:
         """Update the model now from a short accumulation window, if one is open. Collective."""
-        if not self._accumulated:
+        if not self._window.steps:
             return
-        self._accumulated, exchange = 0, self._exchange
-        self._world._open_windows.discard(id(self))
+        self._window.steps, exchange = 0, self._exchange
         weight = exchange.sums.weight
         replaced = self._fused is not None and self._fused.replaced()
         if exchange.reduce(self._scaled and not exchange.sums.finite, replaced):
@@ -222,7 +223,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters, and give all ranks rank 0's values of them. Collective."""
-        with (channel := self._world._channel).together("opt.add_param_group"):
+        with (channel := channel_of(self._world)).together("opt.add_param_group"):
             self.optimizer.add_param_group(param_group)
         copy_from(channel, "opt.add_param_group", self.param_groups[-1]["params"], 0)
         self._follow()
@@ -265,7 +266,7 @@ def _check(model: Any, optimizer: Any) -> None:
 
 def _warn_of(buffers: list[str]) -> None:
     if names := [name for name in buffers if not name.endswith(_STATISTICS)]:
-        conditions.warn(f"the buffer {names[0]!r} changes with each rank's forward passes.")
+        reproducibility.warn(f"the buffer {names[0]!r} changes with each rank's forward passes.")
 
 
 def _on_host(_: walk.Path, value: Any) -> Any:

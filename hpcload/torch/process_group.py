@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-from hpcload.comm.world import World, channel_of
+from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import ArgumentError, choice
 
 _WHAT = "init_process_group"
@@ -19,7 +19,7 @@ def init_process_group(world: World, backend: str = "gloo") -> None:
     `backend` is "gloo" or "nccl". With NCCL each rank first selects a GPU by its local rank.
     """
     channel = channel_of(world)
-    timeout = datetime.timedelta(seconds=world._watchdog.timeout)
+    timeout = datetime.timedelta(seconds=context_of(world).watchdog.timeout)
     with channel.together(_WHAT) as details:
         details["backend"] = choice("backend", backend, ("gloo", "nccl"))
         if dist.is_initialized():

@@ -148,3 +148,14 @@ def test_a_rank_that_exits_well_keeps_serving(world):
             raise SystemExit(0)
         server.push({"w": np.ones(1)}, 0)
     assert server.pull()[0]["w"] == 1 - world.size
+
+
+def test_a_restored_round_that_is_due_at_once_is_applied(world):
+    with ParameterServer(world, {"w": np.zeros(1)}, lr=1, quorum=9) as server:
+        if world.rank == 0:
+            server.push({"w": np.ones(1)}, 0)
+        state = server.state_dict()
+    for _ in range(5):
+        with ParameterServer(world, {"w": np.zeros(1)}, lr=1, quorum=9, deadline=1e-9) as server:
+            server.load_state_dict(state)
+        assert server.pull()[0]["w"] == -1

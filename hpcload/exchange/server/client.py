@@ -8,6 +8,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 from hpcload.comm.call import Call
 from hpcload.comm.mpi import MPI
 from hpcload.comm.progress import Progress
-from hpcload.comm.world import World, channel_of
+from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -30,6 +31,7 @@ from hpcload.exchange.server.buffers import allocate_buffers
 from hpcload.exchange.server.messages import PULLED, PUSHED, REPLY, REQUEST, post
 from hpcload.exchange.server.rounds import Rounds, ServerStats
 from hpcload.exchange.server.serving import Serving
+from hpcload.gate import JobWide
 from hpcload.gradients.shapes import Shapes
 from hpcload.kernels.accumulate import accumulate
 from hpcload.kernels.mailboxes import until
@@ -52,17 +54,18 @@ class Version(int):
 class Push:
     """A push in flight. `wait()` tells whether it was accepted."""
 
-    def __init__(self, server: ParameterServer) -> None:
-        self._server = server
-        self._sends: list[MPI.Request] = []
-        self._accepted: bool | None = None
+    def __init__(self, wait: Callable[[], bool]) -> None:
+        self._wait = wait
 
     def wait(self) -> bool:
         """Return whether the push was accepted, once the server has said."""
-        with self._server._lock:
-            while self._accepted is None:
-                self._server._land()
-            return self._accepted
+        return self._wait()
+
+
+@dataclass
+class _Flight:
+    sends: list[MPI.Request]
+    accepted: bool | None = None
 
 
 class ParameterServer:
@@ -105,7 +108,7 @@ class ParameterServer:
         self._rounds = Rounds(
             ServerStats(held, zeros, quorum, dict(zeros)), lr, max_staleness, deadline
         )
-        self._lock, self._flying = threading.RLock(), deque[Push]()
+        self._lock, self._flying = threading.RLock(), deque[_Flight]()
         self._pushed_to = dict(zeros)  # that this rank last pushed to
         self._final: dict[str, Any] | None = None
         self._buffers = allocate_buffers(channel, _WHAT, self._held, self._forms)
@@ -113,7 +116,7 @@ class ParameterServer:
         self._comm = channel.comm.Dup()
         self._progress = None if world.rank in self._held else Progress(self._comm)
         self._serve(params, {})
-        world._closers.append(self.close)
+        context_of(world).on_close(self.close)
 
     def _serve(self, params: Mapping[Any, Any], sums: Mapping[Any, Any]) -> None:
         copies = {
@@ -123,10 +126,10 @@ class ParameterServer:
         self._serving = None
         if (mine := self._held.get(self._world.rank)) is not None:
             share = {name: copies[name] for name in mine}
+            open_sums = {k: np.array(sums[k], np.float64) for k in mine if k in sums}
             self._serving = Serving(
-                self._comm, list(self._held), share, self._buffers, self._rounds
+                self._comm, list(self._held), share, open_sums, self._buffers, self._rounds
             )
-            self._serving.sums = {k: np.array(sums[k], np.float64) for k in mine if k in sums}
         self._channel.agree(_WHAT)
 
     def _stop(self, what: str) -> None:
@@ -154,8 +157,8 @@ class ParameterServer:
 
     def _land(self) -> None:
         push, rounds = self._flying.popleft(), self._reply()
-        self._await(functools.partial(MPI.Request.Testall, push._sends))
-        push._accepted, push._sends = rounds is not None, []
+        self._await(functools.partial(MPI.Request.Testall, push.sends))
+        push.accepted, push.sends = rounds is not None, []
         self._pushed_to.update(rounds or {})
 
     def _land_all(self) -> None:
@@ -163,7 +166,9 @@ class ParameterServer:
             while self._flying:
                 self._land()
 
-    _before_checkpoint = _land_all
+    @property
+    def __participant__(self) -> JobWide:
+        return JobWide(self._land_all)
 
     def _ask(self, *request: Any) -> Any:
         with self._lock:
@@ -237,10 +242,8 @@ class ParameterServer:
         if self._rounds.max_staleness is not None and (others := given.keys() - pulled.keys()):
             raise ArgumentError(f"The version is of a pull without {others.pop()!r}.")
         bases = {name: pulled.get(name, number) for name in given}
-        push = Push(self)
         if not weight:
-            push._accepted = True
-            return push
+            return Push(lambda: True)
         with self._lock:
             if len(self._flying) >= _IN_FLIGHT:
                 self._land()
@@ -252,13 +255,19 @@ class ParameterServer:
                 target = copies[name] if name in copies else self._own_buffers[name]
                 if not accumulate(target, np.ascontiguousarray(values, target.dtype), 0, 1):
                     raise NonFiniteError(f"The gradient of {name!r} holds NaN or infinity.")
-            push._sends.append(self._request("push", bases, weight, by_memory))
+            push = _Flight([self._request("push", bases, weight, by_memory)])
             for rank, names in self._held.items():
                 parts = [copies[name] for name in names if name in copies]
-                push._sends += post(self._comm.Isend, parts, rank, PUSHED)
-                push._sends += self._done(rank) if by_memory and rank in self._buffers else []
+                push.sends += post(self._comm.Isend, parts, rank, PUSHED)
+                push.sends += self._done(rank) if by_memory and rank in self._buffers else []
             self._flying.append(push)
-        return push
+        return Push(functools.partial(self._outcome, push))
+
+    def _outcome(self, push: _Flight) -> bool:
+        with self._lock:
+            while push.accepted is None:
+                self._land()
+            return push.accepted
 
     def ready(self, name: Any) -> bool:
         """Tell whether the round that this rank last pushed `name` to has been applied."""
@@ -326,8 +335,7 @@ class ParameterServer:
         if self._progress is not None:
             self._progress.close()
         self._comm.Free()
-        if self.close in self._world._closers:
-            self._world._closers.remove(self.close)
+        context_of(self._world).forget(self.close)
 
     def __enter__(self) -> Self:
         return self

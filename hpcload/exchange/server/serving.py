@@ -33,12 +33,13 @@ class Serving:
         comm: MPI.Intracomm,
         ranks: list[int],
         params: dict[Any, NDArray[Any]],
+        sums: dict[Any, NDArray[np.float64]],
         buffers: dict[int, Buffers],
         rounds: Rounds,
     ) -> None:
         self._comm, self._ranks, self.rounds = comm, ranks, rounds
         self.params, self._buffers = params, buffers
-        self.sums: dict[Any, NDArray[np.float64]] = {}  # of the open rounds
+        self.sums = sums  # of the open rounds, which may fall due as soon as the thread runs
         self._inbox = {name: np.empty_like(array) for name, array in params.items()}
         self._sends: list[MPI.Request] = []
         self._probe, self._running = probe(comm, REQUEST), True

@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcload.comm.shared import allocate_rows
-from hpcload.comm.world import World
+from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import ArgumentError
-from hpcload.gradients.conditions import Conditions
 from hpcload.gradients.reducers.reducer import Options, Reducer
 from hpcload.gradients.reducers.weighted import norm_of
 from hpcload.kernels.accumulate import accumulate, spread
 from hpcload.kernels.bins import MAX_TERMS, align, deposit, withdraw
+from hpcload.reproducibility import AddCheck, Reproducibility
 
 _ONE = np.ones(1)
 _NO_OVERFLOW = 1e200  # as the weight of any float32
@@ -24,7 +24,7 @@ class _Bins:
     """The sums of `length` elements, and room for their mean, with a row for each local rank."""
 
     def __init__(self, world: World, what: str, length: int, dtype: np.dtype[Any]) -> None:
-        self._allreducer, channel = world._allreducer, world._channel
+        self._allreducer, channel = context_of(world).allreducer, channel_of(world)
         self._local, depth = world.local_rank, 2 if dtype.itemsize == 4 else 3
         self._all_levels = allocate_rows(channel, length, what)[:, :length]
         digits = allocate_rows(channel, 8 * depth * length, what).view(np.float64)
@@ -65,7 +65,9 @@ class BinnedReducer(Reducer):
         self, world: World, what: str, forms: Mapping[Any, tuple[int, Any]], options: Options
     ) -> None:
         super().__init__(world, what, forms, options)
-        self._conditions = Conditions(world)
+        record = context_of(world).attribute(Reproducibility)
+        record.compare(self._channel)
+        self._check_adds = AddCheck(record, self._channel)
         self._total = _Bins(world, what, 1, np.dtype(np.float64))
         self._bins = {dtype: _Bins(world, what, n, dtype) for dtype, n in self.lengths.items()}
         parts = [(self._bins[slot.dtype], slice(slot.start, slot.stop)) for slot in self.slots]
@@ -98,7 +100,7 @@ class BinnedReducer(Reducer):
         return deposit(*self._sums[k], values, weight, not self._have[k])
 
     def _prepare(self) -> None:
-        self._conditions.check_adds(self.adds, self.weightless)
+        self._check_adds(self.adds, self.weightless)
         if not all(self._have):
             for k, (levels, digits) in enumerate(self._sums):
                 if not self._have[k]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hpcload.comm.world import World
+from hpcload.comm.world import World, context_of
 from hpcload.gradients.reducers.reducer import Options
 from hpcload.gradients.reducers.weighted import WeightedReducer
 from hpcload.kernels.accumulate import accumulate, blend, spread
@@ -34,7 +34,7 @@ class LocalReducer(WeightedReducer):
         super().__init__(world, what, forms, options)
         self._parts: list[_Part] = []
         self._spans: dict[int, slice] = {}  # of the arrays that are worth borrowing
-        for _, mine, _ in world._allreducer.hierarchy.slices(self._buckets[0].shape[1]):
+        for _, mine, _ in context_of(world).allreducer.hierarchy.slices(self._buckets[0].shape[1]):
             done = mine.start
             for k, (_, start, stop) in enumerate(self.slots):
                 first, last = max(mine.start, start), min(mine.stop, stop)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from hpcload.comm.background import Background
 from hpcload.comm.call import Call
 from hpcload.comm.hierarchy import Hierarchy
-from hpcload.comm.world import World
+from hpcload.comm.world import World, context_of
 from hpcload.gradients.reducers.reducer import Options
 from hpcload.gradients.reducers.weighted import Piece, Scales, WeightedReducer
 from hpcload.kernels.accumulate import spread
@@ -51,6 +51,8 @@ class OverlappedReducer(WeightedReducer):
     `reduce` exchanges them again.
     """
 
+    has_threads = True
+
     def __init__(
         self, world: World, what: str, forms: Mapping[Any, tuple[int, Any]], options: Options
     ) -> None:
@@ -62,7 +64,6 @@ class OverlappedReducer(WeightedReducer):
             pieces[:] = [piece._replace(mean=np.empty_like(piece.mean)) for piece in pieces]
             beside = zip(pieces, self._share(b, sender.hierarchy), strict=True)
             self._routes.append((sender, [one._replace(ring=other.ring) for one, other in beside]))
-        world._closers.append(self.close)
 
     def _cut(self) -> list[NDArray[Any]]:
         members: list[list[int]] = []
@@ -142,8 +143,9 @@ class OverlappedReducer(WeightedReducer):
 
     def close(self) -> None:
         """Finish an exchange that only some ranks began, and stop the thread. Collective."""
-        if self.close in self._world._closers:
-            self._world._closers.remove(self.close)
+        context_of(self._world).forget(self.close)
         self._abandon(bool(self._channel.agree(self.call.what, self.early)[1]))
         for sender in self._senders:
             sender.close()
+        self.early = False
+        super().close()

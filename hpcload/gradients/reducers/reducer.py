@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from hpcload.comm.allreduce import ALGORITHMS
 from hpcload.comm.call import Call
 from hpcload.comm.channel import shared_by_all
-from hpcload.comm.world import World
+from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import ArgumentError, NonFiniteError, amount, choice
 
 _EARLY, _UNUSUAL = 1, 2
@@ -57,11 +57,12 @@ class Reducer(abc.ABC):
     """
 
     results: list[NDArray[Any]]
+    has_threads = False  # which only `close` ends
 
     def __init__(
         self, world: World, what: str, forms: Mapping[Any, tuple[int, Any]], options: Options
     ) -> None:
-        self._world, self._channel, self.options = world, world._channel, options
+        self._world, self._channel, self.options = world, channel_of(world), options
         self._names = list(forms)
         self.call = Call(what, {"arrays": dict(forms), **options._asdict()})
         self.lengths: dict[np.dtype[Any], int] = {}
@@ -75,7 +76,6 @@ class Reducer(abc.ABC):
         self.used = self._all = [True] * len(forms)
         self.early = self.spoilt = False  # an exchange has begun; the sums changed after that
         self.clear()
-        world._sums.add(self)
 
     def clear(self) -> None:
         """Forget the adds so far."""
@@ -146,7 +146,7 @@ class Reducer(abc.ABC):
         if state == _UNUSUAL:
             mine = [self._culprit(), skip, mark, self.early, self.spoilt, *have]
             facts = np.array(mine, np.int64)
-            self._world._allreducer.allreduce(facts, "max", "auto")
+            context_of(self._world).allreducer.allreduce(facts, "max", "auto")
             culprit, skip, mark, early, spoilt, *self.used = facts.tolist()
         self.marked = mark
         try:
@@ -165,6 +165,10 @@ class Reducer(abc.ABC):
         finally:
             self.early = self.spoilt = False
             self.clear()
+
+    def close(self) -> None:
+        """Forget the adds so far, and stop any threads. Collective."""
+        self.clear()
 
     def _blame(self, culprit: int) -> Exception:
         back, k = divmod(culprit, len(self.slots))

@@ -11,7 +11,7 @@ from hpcload.comm.channel import Channel
 from hpcload.comm.hierarchy import Hierarchy
 from hpcload.comm.mpi import MPI
 from hpcload.comm.shared import allocate_rows
-from hpcload.comm.world import World
+from hpcload.comm.world import World, context_of
 from hpcload.gradients.reducers.reducer import Options, Reducer
 from hpcload.kernels.accumulate import accumulate, blend, spread
 from hpcload.kernels.combine import Op
@@ -94,7 +94,8 @@ class WeightedReducer(Reducer):
         count = len(self._buckets) * topology.lanes
         self._norms = allocate_rows(channel, 8 * count, what).view(np.float64)[0, :count]
         self._pieces = [
-            self._share(b, world._allreducer.hierarchy) for b in range(len(self._buckets))
+            self._share(b, context_of(world).allreducer.hierarchy)
+            for b in range(len(self._buckets))
         ]
 
     def _cut(self) -> list[NDArray[Any]]:
@@ -175,7 +176,7 @@ class WeightedReducer(Reducer):
         return self._finish()
 
     def _exchange_whole(self, share: NDArray[Any]) -> float:
-        reducer = self._world._allreducer
+        reducer = context_of(self._world).allreducer
         mine = [rows[self._local] for rows in self._rows.values()]
         for flat in mine:
             blend(flat[None], share, flat[None])

@@ -19,6 +19,8 @@ class Work(NamedTuple):
 class Builder(abc.ABC):
     """Makes the batch of a step."""
 
+    even = False  # whether no batch is larger than the first
+
     @abc.abstractmethod
     def begin(self, epoch: Epoch, position: int, seed: int, number: int) -> Work:
         """Start on the step at `position` of epoch `number`."""

@@ -87,7 +87,7 @@ class FromRows(Builder):
         self._store, self._stored, self._normalizers = store, store._stored, normalizers
         self._fields: dict[Name, _Field] = {}
         self._plain = not chains
-        self.row_bytes = 0
+        self.row_bytes, self.even = 0, not any(f.ragged for f in self._stored.forms.values())
         for name, form in self._stored.forms.items():
             if name in normalizers and form.ragged:
                 normalizers[name].tables(form.shape, form.dtype)

@@ -1,66 +1,177 @@
 """How far a loader or sampler has come, and the stored form of that."""
 
+from __future__ import annotations
+
+import warnings
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hpcload.errors import ArgumentError, ArgumentTypeError, integer
+from hpcload.gate import Participant
 
-# Version 1 fixes these keys, Permutation's order, and Store._fingerprint.
+# Version 1 fixes these keys, Permutation's order, and Rows.fingerprint.
 VERSION = 1
 _MOST = 2**64 - 1
 
 
-class Cursor:
+_unstepped: weakref.WeakSet[Pass] = weakref.WeakSet()
+
+
+def note_step() -> None:
+    """Tell the passes under way that a Run has taken a step, so they are for training."""
+    if _unstepped:
+        for each in list(_unstepped):
+            each.note_step()
+        _unstepped.clear()
+
+
+class Pass:
+    """One walk through an epoch, for as long as its `holder` lives.
+
+    It moves the position of `cursor`, unless it has none. `within` is as in `Cursor`.
+    """
+
+    def __init__(
+        self,
+        cursor: Cursor | None,
+        holder: object,
+        seed: int,
+        epoch: int,
+        position: int,
+        within: Any,
+    ) -> None:
+        self._cursor, self._holder = cursor, weakref.ref(holder)
+        self.seed, self.epoch, self.position, self.within = seed, epoch, position, within
+        self.found = 0  # the cursor's position before this pass
+        self.batches, self.stepped, self._at_end = 0, False, False
+
+    @property
+    def dropped(self) -> bool:
+        """Whether no more batches can be asked of it."""
+        return self._holder() is None
+
+    @property
+    def used(self) -> bool:
+        """Whether it has been more than a look at one batch."""
+        return self.batches > 1 or self.stepped
+
+    @property
+    def spent(self) -> bool:
+        """Whether it is over, though `zip` and counted `next` calls never ask past the end."""
+        return self._at_end and (self.used or not self.batches)
+
+    def plan(self, end: int) -> None:
+        """Note where the epoch ends, since a restored one may have no batch left."""
+        if self._cursor and self.position >= end:
+            self._at_end = True
+            self._cursor.follow(self)
+
+    def advance(self, position: int, end: int) -> None:
+        """Note that a batch has been delivered."""
+        self.position, self._at_end = position, position == end
+        self.batches += 1
+        if self.batches == (1 if self._cursor else 2):
+            _unstepped.add(self)
+        if self._cursor:
+            self._cursor.follow(self)
+
+    def note_step(self) -> None:
+        """Hear of a step of a Run."""
+        self.stepped = not self.dropped
+        if self.stepped and not self._cursor and not self._at_end:
+            warnings.warn(
+                "run.step() was called in a further pass within one of loader.epochs(), which "
+                "moves no saved position, so a resume would leave it out. Train in the first pass.",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+
+    def finish(self) -> None:
+        """Note that there is no batch left."""
+        self._at_end = True
+        if self._cursor:
+            self._cursor.finish(self.epoch)
+
+
+class Cursor(Participant):
     """An epoch and a position in it. `identity` is what a stored state must have in common."""
 
     def __init__(self, seed: int, **identity: Any) -> None:
         self.seed, self.identity = integer("seed", seed, 0, _MOST), identity
-        self.epoch = 0
-        self.start = 0  # where a pass begins: not 0 only in a restored epoch
-        self.position = 0  # after the last batch delivered
-        self.within: Any = None  # what else the position depends on, such as a user's order
-        self.restores = 0
-        self.spent = False  # a pass has delivered its last batch, and that was not its first
-        self.before_peek: int | None = None  # the position, if a peek was the last to move it
+        self.restores, self._epoch = 0, 0
+        self._start = 0  # where a pass begins: not 0 only in a restored epoch
+        self._position = 0  # after the last batch delivered
+        self._within: Any = None  # what else the position depends on, such as a user's order
+        self._last: Pass | None = None  # that has moved the position in this epoch
+        self._loops = 0  # of `epochs`, under way
+        self._finished: int | None = None  # the epoch that has been left in this turn of them
 
-    def begin(self) -> int:
-        """Start a pass, and return the position that it found."""
-        if self.spent:  # `zip` and counted `next` calls never ask past the end
-            self.finish(self.epoch)
-        self.forget_peek()
-        found, self.position = self.position, self.start
-        return found
+    @property
+    def epoch(self) -> int:
+        """The epoch of the position. A pass that was dropped at its end has finished it."""
+        if (last := self._last) and last.spent and last.dropped:
+            self.finish(last.epoch)
+        return self._epoch
 
-    def reach(self, epoch: int, before: int, position: int, end: int) -> None:
-        """Note that a batch has been delivered, unless `epoch` has been left."""
-        if epoch == self.epoch:
-            self.position, self.spent = position, position == end and before > self.start
-            self.before_peek = None
+    def _finish_spent(self) -> None:
+        if self._last and self._last.spent:
+            self.finish(self._epoch)
 
-    def forget_peek(self) -> None:
+    def before_save(self) -> None:
         """Go back before a batch that was only looked at."""
-        if self.before_peek is not None:
-            self.position, self.before_peek = self.before_peek, None
+        if (last := self._last) and last.dropped and last.batches == 1 and not last.stepped:
+            self._position, self._last = last.found, None
+
+    def begin(self, holder: object) -> Pass:
+        """Start a pass. Within `epochs`, a further one repeats the epoch and moves nothing."""
+        last = self._last
+        begun = last and last.used and (last.stepped or last.spent or not last.dropped)
+        if self._loops and (begun or self._finished is not None):
+            number = self._epoch if self._finished is None else self._finished
+            return Pass(None, holder, self.seed, number, 0, None)
+        self._finish_spent()
+        self.before_save()
+        new = Pass(self, holder, self.seed, self._epoch, self._start, self._within)
+        new.found, self._position = self._position, self._start
+        return new
+
+    def upcoming(self) -> Iterator[Pass]:
+        """Yield where the next batch lies, and then where it does if that epoch has none left."""
+        last, number = self._last, self._epoch
+        position = last.position if last and (last.spent or not last.dropped) else self._start
+        yield Pass(None, self, self.seed, number, position, self._within)
+        yield Pass(None, self, self.seed, number + 1, 0, None)
+
+    def follow(self, mover: Pass) -> None:
+        """Go to where a pass stands, unless its epoch has been left for good."""
+        if mover.epoch == self._epoch or (self._loops and mover.epoch == self._finished):
+            self._epoch, self._position, self._within = mover.epoch, mover.position, mover.within
+            self._last = mover
 
     def finish(self, epoch: int) -> None:
         """Move on, unless `epoch` has been left already."""
-        if epoch == self.epoch:
-            self.epoch, self.start, self.position, self.within = epoch + 1, 0, 0, None
-            self.spent, self.before_peek = False, None
+        if epoch == self._epoch:
+            self._epoch, self._start, self._position, self._within = epoch + 1, 0, 0, None
+            self._last, self._finished = None, epoch
 
     def epochs(self, n: int) -> Iterator[int]:
         """Yield the epochs still to do below `n`, moving on after each."""
         n = integer("n", n)
-        if self.spent:
-            self.begin()
-        while (epoch := self.epoch) < n:
-            yield epoch
-            self.finish(epoch)
+        self._finish_spent()
+        self._loops += 1
+        try:
+            while (epoch := self._epoch) < n:
+                self._finished = None
+                yield epoch
+                self.finish(epoch)
+        finally:
+            self._loops -= 1
 
     def state(self) -> dict[str, Any]:
         """Return the stored form."""
-        place = {"seed": self.seed, "epoch": self.epoch, "position": self.position}
-        within = self.within if self.position else None
+        place = {"seed": self.seed, "epoch": self.epoch, "position": self._position}
+        within = self._within if self._position else None
         return {"version": VERSION, **self.identity, **place, "within": within}
 
     def check(self, state: Mapping[str, Any]) -> None:
@@ -87,11 +198,7 @@ class Cursor:
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Go to a state that `check` has passed, taking its seed."""
-        self.seed, self.epoch, self.within = (
-            int(state["seed"]),
-            int(state["epoch"]),
-            state["within"],
-        )
-        self.start = self.position = int(state["position"])
+        self.seed, self._epoch = int(state["seed"]), int(state["epoch"])
+        self._start = self._position = int(state["position"])
+        self._within, self._last, self._finished = state["within"], None, None
         self.restores += 1
-        self.spent, self.before_peek = False, None

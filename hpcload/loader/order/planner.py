@@ -13,7 +13,7 @@ from hpcload.errors import ArgumentError, ArgumentTypeError
 from hpcload.kernels.keyed_random import keys
 from hpcload.kernels.permutation import Permutation, as_indices
 from hpcload.kernels.shards import Shards
-from hpcload.loader.order.cursor import Cursor
+from hpcload.loader.order.cursor import Pass
 from hpcload.loader.order.epoch import Batching, Epoch, InOrder, LocalEpoch, LocalityEpoch, Order
 from hpcload.store.schema import Indices, cuts
 from hpcload.store.store import Store
@@ -33,7 +33,7 @@ class _Shuffled:
 
 
 class Planner:
-    """Makes the `Epoch` that a cursor stands in."""
+    """Makes the `Epoch` that a pass stands in."""
 
     def __init__(self, channel: Channel, data: Any, shuffle: bool | str, sampler: Any) -> None:
         if sampler is not None and not (
@@ -75,20 +75,21 @@ class Planner:
             epoch = Epoch(InOrder(n), batching, 0)
         return -(-epoch.end // epoch.stride)
 
-    def epoch(self, cursor: Cursor, batching: Batching, start: int) -> Epoch:
-        """Return the steps from `start` on. Collective once an epoch with a user's sampler."""
+    def epoch(self, walk: Pass, batching: Batching) -> Epoch:
+        """Return the steps that a pass has left. Collective once an epoch with a user's sampler."""
         order: Order = InOrder(self._n)
+        start = walk.position
         if self.kind == "local":
             pick, counts, name = self._shard
-            self._pin(cursor, name, start)
-            seed = int(keys(cursor.seed, 0, _SHARD_ORDER, np.array([batching.rank]))[0])
-            order = _Shuffled(pick, Permutation(int(counts[batching.rank]), seed, cursor.epoch))
+            self._pin(walk, name)
+            seed = int(keys(walk.seed, 0, _SHARD_ORDER, np.array([batching.rank]))[0])
+            order = _Shuffled(pick, Permutation(int(counts[batching.rank]), seed, walk.epoch))
             return LocalEpoch(order, batching, start, counts)
         if self.kind == "sampler":
-            order, name = self._sample(cursor.epoch)
-            self._pin(cursor, name, start)
+            order, name = self._sample(walk.epoch)
+            self._pin(walk, name)
         elif self.kind:
-            order = Permutation(self._n, cursor.seed, cursor.epoch)
+            order = Permutation(self._n, walk.seed, walk.epoch)
         # Micro-batches must not depend on the placement, so they are not assigned by locality.
         if self._store is not None and self._store._stored.remote and not batching.micro:
             return LocalityEpoch(
@@ -97,13 +98,13 @@ class Planner:
         return Epoch(order, batching, start)
 
     @staticmethod
-    def _pin(cursor: Cursor, name: str, start: int) -> None:
-        if start and cursor.within != name:
+    def _pin(walk: Pass, name: str) -> None:
+        if walk.position and walk.within != name:
             raise ArgumentError(
-                f"The state stands within an epoch over {cursor.within}, but this loader has "
+                f"The state stands within an epoch over {walk.within}, but this loader has "
                 f"{name}, so samples would be lost. Resume as before, or from an epoch's start."
             )
-        cursor.within = name
+        walk.within = name
 
     def _owners(self, indices: Indices) -> Indices:
         assert self._store is not None

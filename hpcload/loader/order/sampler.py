@@ -33,24 +33,25 @@ class Sampler:
         rank = integer("rank", rank, 0, size - 1)
         self._batching = Batching(rank, size, total, None, bool(drop_last))
         self._shuffle = choice("shuffle", shuffle, (True, False))
-        self._cursor = Cursor(seed, length=self._n, fingerprint=None, shuffle=shuffle)
+        self._cursor = self.__participant__ = Cursor(
+            seed, length=self._n, fingerprint=None, shuffle=shuffle
+        )
 
-    def _epoch(self, start: int) -> Epoch:
-        n, cursor = self._n, self._cursor
-        order = Permutation(n, cursor.seed, cursor.epoch) if self._shuffle else InOrder(n)
+    def _epoch(self, seed: int, number: int, start: int) -> Epoch:
+        order = Permutation(self._n, seed, number) if self._shuffle else InOrder(self._n)
         return Epoch(order, self._batching, start)
 
     def __len__(self) -> int:
-        return -(-self._epoch(0).end // self._batching.total)
+        return -(-self._epoch(0, 0, 0).end // self._batching.total)
 
     def __iter__(self) -> Iterator[list[int]]:
-        cursor = self._cursor
-        cursor.begin()
-        number, epoch = cursor.epoch, self._epoch(cursor.start)
-        for position in range(cursor.start, epoch.end, epoch.stride):
-            cursor.reach(number, position, min(position + epoch.stride, epoch.end), epoch.end)
+        holder: set[None] = set()  # lives as long as this generator
+        walk = self._cursor.begin(holder)
+        epoch = self._epoch(walk.seed, walk.epoch, walk.position)
+        for position in range(walk.position, epoch.end, epoch.stride):
+            walk.advance(min(position + epoch.stride, epoch.end), epoch.end)
             yield epoch.share(position).tolist()
-        cursor.finish(number)
+        walk.finish()
 
     @property
     def epoch(self) -> int:

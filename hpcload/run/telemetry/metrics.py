@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from hpcload.comm.channel import shared_by_all
 from hpcload.comm.world import World, channel_of
 from hpcload.errors import ArgumentError, ArgumentTypeError, amount, integer, real
+from hpcload.gate import JobWide
 from hpcload.run.telemetry.exact import compact, total
 from hpcload.trees.arrays import numbers
 
@@ -103,8 +104,9 @@ class Metrics:
         self._common = _union(self._common, self._channel.merge(what, self._mine, _union))
         self._mine = {}
 
-    def _before_checkpoint(self) -> None:
-        self._settle("saving Metrics")
+    @property
+    def __participant__(self) -> JobWide:
+        return JobWide(lambda: self._settle("saving Metrics"))
 
     def reduce(self) -> dict[str, Summary]:
         """Summarise all ranks' adds since the last call. Any rank may lack a name. Collective."""

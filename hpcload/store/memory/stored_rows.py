@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hpcload.comm.world import World
+from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import HpcloadError
 from hpcload.store.memory.build import Built
 from hpcload.store.memory.cache import Cache
@@ -57,9 +57,12 @@ class StoredRows:
         self.remote: Remote | None = None
         if built.layout.sharded and world.num_nodes > 1:
             self.remote = Remote(
-                world._channel, built.memory, [*held.values()], world._watchdog.timeout
+                channel_of(world),
+                built.memory,
+                [*held.values()],
+                context_of(world).watchdog.timeout,
             )
-            world._closers.append(self.close)
+            context_of(world).on_close(self.close)
 
     def slots(self, indices: Indices) -> Indices | None:
         """Return the rows' places in `tables` and count them as read, or None if they have none."""
@@ -116,12 +119,11 @@ class StoredRows:
     def close(self) -> None:
         """Let go of the memory. Collective if other nodes read it."""
         if self.remote is not None and self._columns:
-            channel = self.world._channel
+            channel = channel_of(self.world)
             self.remote.stop_reading()
             channel.agree("store.close")
             self.stats.collective_calls += 1
             with channel:
                 self.remote.close()
-            if self.close in self.world._closers:
-                self.world._closers.remove(self.close)
+            context_of(self.world).forget(self.close)
         self._columns, self.tables, self._cache, self.remote = {}, None, None, None

@@ -1,0 +1,114 @@
+"""The private side of a world: its channels, and what must be freed when all ranks have left."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import gc
+import os
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from hpcload.comm.abort import abort
+from hpcload.comm.allreduce import Allreducer
+from hpcload.comm.channel import Channel
+from hpcload.comm.mpi import MPI
+from hpcload.comm.topology import Topology
+from hpcload.comm.watchdog import Watchdog
+
+T = TypeVar("T")
+
+_FAILED_EXIT_WAIT = 5.0
+_open: list[Context] = []
+
+
+class Context:
+    """Collective to make. `began` is when, on the monotonic clock."""
+
+    def __init__(self, comm: MPI.Intracomm, timeout: float) -> None:
+        _close_all_at_exit()
+        self.channel = Channel(comm, Topology(comm))
+        self.allreducer, self.watchdog = Allreducer(self.channel), Watchdog(self.channel, timeout)
+        self.began, self.exit_code = time.monotonic(), 1
+        self._closers: dict[Callable[[], None], weakref.ref[Any] | None] = {}
+        self._attributes: dict[type, Any] = {}
+        _open.append(self)
+
+    def attribute(self, kind: type[T]) -> T:
+        """Return this world's one `kind`. Higher layers cache theirs here, as on a communicator."""
+        found: T = self._attributes.get(kind) or self._attributes.setdefault(kind, kind())
+        return found
+
+    def side_channel(self) -> Channel:
+        """Return a channel for a background thread. Collective."""
+        channel = Channel(self.channel.comm, self.channel.topology, background=True)
+        self.watchdog.watch(channel)
+        return channel
+
+    def on_close(self, close: Callable[[], None], owner: object = None) -> None:
+        """Have a collective `close` called at the end, or once all ranks have dropped `owner`."""
+        self._closers[close] = None if owner is None else weakref.ref(owner)
+
+    def forget(self, close: Callable[[], None]) -> None:
+        """Undo `on_close`."""
+        self._closers.pop(close, None)
+
+    def close_dropped(self) -> None:
+        """Close what no rank has an owner for. Collective, which a finaliser could not be."""
+        if owners := {close: owner for close, owner in self._closers.items() if owner}:
+            gc.collect()
+            gone = np.array([owner() is None for owner in owners.values()])
+            self.allreducer.allreduce(gone, "min", "auto")
+            for close in [close for close, dropped in zip(owners, gone, strict=True) if dropped]:
+                self.forget(close)
+                close()
+
+    def expect_failure(self, code: int) -> None:
+        """Note that this rank is exiting with `code`, perhaps alone."""
+        self.exit_code, self.watchdog.timeout = code, min(self.watchdog.timeout, _FAILED_EXIT_WAIT)
+
+    def close(self) -> None:
+        """Wait for every rank, then `free`. Collective."""
+        _leave([self] if self in _open else [])
+
+    def free(self) -> None:
+        """Release all that the world holds, once every rank has left."""
+        while self._closers:
+            self._closers.popitem()[0]()
+        self.watchdog.close()
+        self.channel.topology.node_comm.Free()
+        self.channel.free()
+
+
+def _leave(contexts: list[Context]) -> None:
+    # Announce on all before waiting on any: the others may be in a collective of any of them.
+    for context in contexts:
+        _open.remove(context)
+        if (channel := context.channel).broken and channel.size > 1:
+            abort(f"rank {channel.rank} ends the job, because {channel.broken}.")
+        channel.broken = ""
+        channel.announce_leaving()
+    for context in contexts:
+        if not (channel := context.channel).all_left():
+            time.sleep(3)  # the waiting ranks can say where they are
+            name = channel.topology.name(channel.rank)
+            abort(f"{name} has ended while other ranks wait for it.", context.exit_code)
+    for context in contexts:
+        context.free()
+
+
+@functools.cache
+def _close_all_at_exit() -> None:
+    pid = os.getpid()
+
+    def close_all(*_: object) -> None:
+        if os.getpid() == pid:
+            _leave(_open[::-1])
+
+    atexit.register(close_all)
+    # MPI deletes this attribute first thing when a program finalises it by hand.
+    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=close_all), None)

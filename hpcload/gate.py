@@ -1,0 +1,74 @@
+"""The one gate that every save passes: may the state be saved now?"""
+
+import gc
+import weakref
+from collections.abc import Callable, Iterable
+
+from hpcload.comm.channel import Channel
+
+_WHAT = "saving a checkpoint"
+
+
+class Participant:
+    """What has a say in saving. An object in a Run's state shows its own as `__participant__`."""
+
+    def before_run(self) -> None:
+        """Hear that a Run begins."""
+
+    def at_boundary(self) -> bool:
+        """Tell whether a checkpoint could hold all that this rank has done."""
+        return True
+
+    def before_save(self) -> None:
+        """Make the state ready to be read. Collective."""
+
+
+class JobWide(Participant):
+    """Of a state that is the job's and no replica, once the ranks have `settle`d it."""
+
+    def __init__(self, settle: Callable[[], None]) -> None:
+        self._settle = settle
+
+    def before_save(self) -> None:
+        self._settle()
+
+
+def participant_of(value: object) -> Participant | None:
+    """Return the participant of an object in the state, if it has one."""
+    found = getattr(value, "__participant__", None)
+    return found if isinstance(found, Participant) else None
+
+
+class Gate:
+    """Asks those `found` in the state, and those that a world `watch`es wherever they are."""
+
+    def __init__(self) -> None:
+        self._watched: weakref.WeakValueDictionary[int, Participant] = weakref.WeakValueDictionary()
+
+    def watch(self, participant: Participant) -> None:
+        """Ask `participant` for as long as it lives."""
+        self._watched[id(participant)] = participant
+
+    def before_run(self) -> None:
+        """Tell them that a Run begins."""
+        for each in list(self._watched.values()):
+            each.before_run()
+
+    def is_open(self, channel: Channel, found: Iterable[Participant], collect: bool) -> bool:
+        """Tell whether all are at a boundary on all ranks. Collective.
+
+        One that was dropped may live on in a reference cycle. `collect` takes the time to see that.
+        """
+        ready = all(each.at_boundary() for each in found)
+        if ready and collect and not self._at_boundary():
+            gc.collect()
+        return bool(channel.agree(_WHAT, ready and self._at_boundary())[0])
+
+    def _at_boundary(self) -> bool:
+        return all(each.at_boundary() for each in self._watched.values())
+
+    def before_save(self, channel: Channel, found: Iterable[Participant]) -> None:
+        """Have them make ready. Collective."""
+        for each in found:
+            each.before_save()
+        channel.agree(_WHAT)
