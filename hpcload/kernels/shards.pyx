@@ -30,7 +30,7 @@ cdef class Shards:
 
     cdef readonly int64_t n, size
     cdef readonly object kind, seed
-    cdef readonly object _bounds  # the shards laid end to end: where each starts
+    cdef object _bounds
     cdef object order
 
     def __init__(self, n, size, kind="block", seed=0):
@@ -41,12 +41,6 @@ cdef class Shards:
         self.seed = self.order.seed
         ranks = np.arange(self.size + 1)
         self._bounds = ranks * (self.n // self.size) + np.minimum(ranks, self.n % self.size)
-
-    @staticmethod
-    def _of_counts(counts):
-        cdef Shards shards = Shards(sum(counts), len(counts))
-        shards._bounds = np.cumsum([0, *counts])
-        return shards
 
     def __repr__(self):
         return f"Shards({self.n}, {self.size}, {self.kind!r}, seed={self.seed})"
@@ -67,31 +61,44 @@ cdef class Shards:
     def owner(self, index):
         """Return the rank that holds `index`, or an array of ranks for an array of indices."""
         indices = as_indices(index, self.n)
-        ranks = self._locate(indices.reshape(-1))[0].reshape(indices.shape)
+        ranks = locate(self, indices.reshape(-1))[0].reshape(indices.shape)
         return ranks if ranks.ndim else int(ranks)
 
-    def _locate(self, indices):
-        """Return the owner of each valid index, and its position within that shard."""
-        if self.kind == "cyclic":
-            return indices % self.size, indices // self.size
-        ranks, places = np.empty(len(indices), np.int64), np.empty(len(indices), np.int64)
-        cdef const int64_t[::1] rows = (
-            self.order.index(indices) if self.kind == "random" else indices
-        )
-        cdef const int64_t[::1] bounds = self._bounds
-        cdef int64_t[::1] rank_of = ranks, place_of = places
-        cdef double density = self.size / <double>max(self.n, 1)
-        cdef int64_t i, rank
-        with nogil:
-            for i in range(rows.shape[0]):
-                # The guess is right or next to right unless the ranks brought unequal shares.
-                rank = min(<int64_t>(rows[i] * density), self.size - 1)
-                while rows[i] < bounds[rank]:
-                    rank -= 1
-                while rows[i] >= bounds[rank + 1]:
-                    rank += 1
-                rank_of[i], place_of[i] = rank, rows[i] - bounds[rank]
-        return ranks, places
+
+def of_counts(counts):
+    """Return blocks of any lengths."""
+    cdef Shards shards = Shards(sum(counts), len(counts))
+    shards._bounds = np.cumsum([0, *counts])
+    return shards
+
+
+def bounds_of(Shards shards):
+    """Return where each shard starts when they are laid end to end, and where the last stops."""
+    return shards._bounds
+
+
+def locate(Shards shards, indices):
+    """Return the owner of each valid index, and its position within that shard."""
+    if shards.kind == "cyclic":
+        return indices % shards.size, indices // shards.size
+    ranks, places = np.empty(len(indices), np.int64), np.empty(len(indices), np.int64)
+    cdef const int64_t[::1] rows = (
+        shards.order.index(indices) if shards.kind == "random" else indices
+    )
+    cdef const int64_t[::1] bounds = shards._bounds
+    cdef int64_t[::1] rank_of = ranks, place_of = places
+    cdef double density = shards.size / <double>max(shards.n, 1)
+    cdef int64_t i, rank
+    with nogil:
+        for i in range(rows.shape[0]):
+            # The guess is right or next to right unless the ranks brought unequal shares.
+            rank = min(<int64_t>(rows[i] * density), shards.size - 1)
+            while rows[i] < bounds[rank]:
+                rank -= 1
+            while rows[i] >= bounds[rank + 1]:
+                rank += 1
+            rank_of[i], place_of[i] = rank, rows[i] - bounds[rank]
+    return ranks, places
 
 
 def assign_by_locality(pieces, int64_t total, const int32_t[::1] node_of, int rank):

@@ -27,9 +27,10 @@ from hpcload.loader.prefetch import affinity
 from hpcload.loader.stats import LoaderStats, WorkerStats
 from hpcload.loader.transforms.normalize import normalizers
 from hpcload.reproducibility import Reproducibility
+from hpcload.store.rows import Rows
 from hpcload.store.samples import check_dataset
 from hpcload.store.schema import Indices
-from hpcload.store.store import Store
+from hpcload.store.store import Store, rows_of
 
 _MAX_WORKERS, _MAX_DEFAULT_WORKERS, _MAX_PREFETCH = 1024, 8, 4096
 _MICRO_BATCH = 2**32 + 1  # a purpose that no transform's random numbers have
@@ -80,6 +81,7 @@ class Loader:
         self._reproducibility = context_of(world).attribute(Reproducibility)
         with channel.together("Loader") as details:
             n = check_dataset(data)
+            data = rows_of(data) if isinstance(data, Store) else data
             planner = Planner(
                 channel, data, choice("shuffle", shuffle, (True, False, "local")), sampler
             )
@@ -106,11 +108,9 @@ class Loader:
             details.update(cursor.identity, seed=cursor.seed, drop_last=bool(drop_last))
             details.update(global_batch_size=total, micro_batch_size=micro_batch_size)
             details.update(normalize=sorted(map(repr, normalizers(normalize).items())))
-            details.update(data="a Store" if isinstance(data, Store) else "a data set")
-        if isinstance(data, Store):
-            cursor.identity["fingerprint"] = channel.share("Loader", data._fingerprint)
-            with channel.together("Loader") as details:
-                details["rows"] = data._rows(np.arange(0, n, n // 8 + 1)).tolist()
+            details.update(data=data if isinstance(data, Rows) else "a data set")
+        if isinstance(data, Rows):
+            cursor.identity["fingerprint"] = channel.share("Loader", data.fingerprint)
         self._cursor = self.__participant__ = cursor
         self._iterators: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
         self._place_workers(workers, pin, pin or timeout is not None)

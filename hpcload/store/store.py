@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
-import xxhash
 
 from hpcload.comm.world import World, channel_of
 from hpcload.errors import ArgumentError, ArgumentTypeError, amount, choice, integer
@@ -18,14 +17,15 @@ from hpcload.store.memory.build import build
 from hpcload.store.memory.codec import COMPRESSIONS
 from hpcload.store.memory.placement import PLACEMENTS
 from hpcload.store.memory.stored_rows import StoredRows, StoreStats
+from hpcload.store.rows import Rows
 from hpcload.store.schema import Indices, Name, Values
 from hpcload.store.sources.arrays import from_arrays
 from hpcload.store.sources.dataset import from_dataset
 from hpcload.store.sources.files import from_files
 from hpcload.store.sources.inputs import Inputs
+from hpcload.store.views.subset import Subset
 
 _SPLIT_EPOCH = 2**64 - 2  # no loader reaches it, so a split is unrelated to every epoch's order
-_FINGERPRINT_ROWS = 32
 
 
 class Store:
@@ -39,10 +39,8 @@ class Store:
     holds each sample compressed. `cache_bytes` bounds each rank's cache of remote rows.
     """
 
-    def __init__(
-        self, stored: StoredRows, n: int, select: Callable[[Indices], Indices] | None = None
-    ) -> None:
-        self._stored, self._n, self._select = stored, n, select
+    def __init__(self, rows: Rows, stored: StoredRows) -> None:
+        self._rows, self._stored = rows, stored
 
     @classmethod
     def _make(
@@ -65,7 +63,7 @@ class Store:
         built = build(channel, inputs(channel, data), placement, shards, compression)
         stored = StoredRows(world, built, cache_bytes)
         stored.stats.collective_calls = channel.sync_points - before
-        return cls(stored, built.shards.n)
+        return cls(stored, stored)
 
     @classmethod
     def open(
@@ -122,30 +120,24 @@ class Store:
         return self._stored.placement
 
     def __len__(self) -> int:
-        return self._n
+        return len(self._rows)
 
     def __repr__(self) -> str:
-        fields = "; ".join(f"{name}: {form}" for name, form in self._stored.forms.items())
-        return f"<Store: {self._n:,} samples, {self.placement}; {fields}>"
-
-    def _rows(self, indices: Indices) -> Indices:
-        """Return where valid `indices` lie in the whole store."""
-        return indices if self._select is None else self._select(indices)
+        fields = "; ".join(f"{name}: {form}" for name, form in self._rows.schema.items())
+        return f"<Store: {len(self):,} samples, {self.placement}; {fields}>"
 
     def __getitem__(self, indices: Any) -> dict[Any, Any]:
-        chosen = as_indices(indices, self._n)
+        chosen = as_indices(indices, len(self))
         if chosen.ndim > 1:
             raise ArgumentError(f"Indices must have one axis, not shape {chosen.shape}.")
-        rows: dict[Name, Values] = self._stored.take(self._rows(chosen.reshape(-1)))
+        rows: dict[Name, Values] = self._rows.take(chosen.reshape(-1))
         return rows if chosen.ndim else {name: field[0] for name, field in rows.items()}
 
     def subset(self, indices: slice | Sequence[int] | Indices) -> Store:
         """Return a store of just these rows, with no copy of them. Not collective."""
         if isinstance(indices, slice):
-            rows = range(*indices.indices(self._n))
-            return self._view(len(rows), lambda chosen: rows.start + chosen * rows.step)
-        kept = as_indices(indices, self._n).reshape(-1)
-        return self._view(len(kept), kept.__getitem__)
+            return Store(Subset(self._rows, range(len(self))[indices]), self._stored)
+        return Store(Subset(self._rows, as_indices(indices, len(self)).reshape(-1)), self._stored)
 
     def split(self, fractions: Sequence[float], *, seed: int = 0) -> list[Store]:
         """Return disjoint random subsets that cover the store, with no copy. Not collective."""
@@ -154,26 +146,11 @@ class Store:
         ends = [0.0, *itertools.accumulate(amount("A fraction", f, zero=True) for f in fractions)]
         if abs(ends[-1] - 1) > 1e-6:
             raise ArgumentError(f"The fractions must add up to 1, not {ends[-1]:g}.")
-        shuffled = self._view(self._n, Permutation(self._n, seed, _SPLIT_EPOCH).__getitem__)
-        bounds = [round(end / ends[-1] * self._n) for end in ends]
+        shuffled = Store(
+            Subset(self._rows, Permutation(len(self), seed, _SPLIT_EPOCH)), self._stored
+        )
+        bounds = [round(end / ends[-1] * len(self)) for end in ends]
         return [shuffled.subset(slice(*pair)) for pair in itertools.pairwise(bounds)]
-
-    def _view(self, n: int, select: Callable[[Indices], Indices]) -> Store:
-        return Store(self._stored, n, lambda chosen: self._rows(select(chosen)))
-
-    def _fingerprint(self) -> str:
-        """Hash the fields' forms and some rows. Loader states store it, so it never changes."""
-        stored = self._stored
-        forms = sorted(stored.forms.items(), key=lambda item: str(item[0]))
-        digest = xxhash.xxh3_64()
-        for name, form in forms:
-            digest.update(f"{name}:{form.dtype.str}:{form.shape}:{form.ragged};".encode())
-        last = _FINGERPRINT_ROWS - 1
-        for index in sorted({k * (self._n - 1) // last for k in range(last + 1) if self._n}):
-            rows = stored.take(self._rows(np.array([index])), counted=False)
-            for name, form in forms:
-                digest.update(form.to_bytes(rows[name]).values.data)
-        return digest.hexdigest()
 
     def stats(self, *, total: bool = False) -> StoreStats:
         """Return what this rank has read; with `total`, the job's sums, which is collective."""
@@ -186,7 +163,7 @@ class Store:
 
     def close(self) -> None:
         """Free the memory, for subsets too; on a subset it does nothing. Collective."""
-        if self._select is None:
+        if self._rows is self._stored:
             self._stored.close()
 
     def __enter__(self) -> Self:
@@ -195,3 +172,8 @@ class Store:
     def __exit__(self, kind: object, error: object, trace: object) -> None:
         if error is None:  # else it may be this rank's alone; the world closes what is left
             self.close()
+
+
+def rows_of(store: Store) -> Rows:
+    """Return the private side of a store."""
+    return store._rows

@@ -14,9 +14,9 @@ from hpcload.loader.batches.builder import Builder, Work
 from hpcload.loader.order.epoch import Epoch
 from hpcload.loader.transforms.chains import Chain, draws, keys_for
 from hpcload.loader.transforms.normalize import Normalizer, Tables, gather_for
+from hpcload.store.rows import Rows
 from hpcload.store.samples import blame, failure
 from hpcload.store.schema import FieldInfo, Indices, Name, cuts
-from hpcload.store.store import Store
 
 # Bytes of a batch below which handing it over costs more than gathering it.
 WORTH_SHARING = 1 << 21  # to threads that run Python
@@ -79,16 +79,16 @@ class FromRows(Builder):
 
     def __init__(
         self,
-        store: Store,
+        rows: Rows,
         chains: dict[Name | None, Chain],
         normalizers: dict[Name, Normalizer],
         keep: int,
     ) -> None:
-        self._store, self._stored, self._normalizers = store, store._stored, normalizers
+        self._rows, self._normalizers = rows, normalizers
         self._fields: dict[Name, _Field] = {}
         self._plain = not chains
-        self.row_bytes, self.even = 0, not any(f.ragged for f in self._stored.forms.values())
-        for name, form in self._stored.forms.items():
+        self.row_bytes, self.even = 0, not any(f.ragged for f in rows.schema.values())
+        for name, form in rows.schema.items():
             if name in normalizers and form.ragged:
                 normalizers[name].tables(form.shape, form.dtype)
             if not form.ragged:
@@ -101,24 +101,20 @@ class FromRows(Builder):
     @property
     def only_copies(self) -> bool:
         """Whether the kernel makes a whole batch from this node's memory."""
-        near = self._stored.tables is not None and not self._stored.remote
+        near = self._rows.tables() is not None and not self._rows.remote
         return near and self._plain and all(f.gather is gather for f in self._fields.values())
 
     def copies(self) -> list[tuple[Any, ...]]:
         """Return the fields as a `GatherQueue` takes them."""
-        self._stored.check_open()
-        tables: Any = self._stored.tables
+        tables: Any = self._rows.tables()
         return [(name, tables[name], f.buffers.take, f.tables) for name, f in self._fields.items()]
 
     def slots(self, epoch: Epoch, position: int) -> Any:
         """Return where a step's rows lie in this node's tables."""
-        if (rows := self._stored.slots(self._store._rows(epoch.share(position)))) is None:
-            self._stored.check_open()
-        return rows
+        return self._rows.slots(epoch.share(position))
 
     def build(self, epoch: Epoch, position: int, seed: int, number: int) -> Any:
-        stored = self._stored
-        if (tables := stored.tables) is None or not self._plain or stored.remote:
+        if (tables := self._rows.tables()) is None or not self._plain or self._rows.remote:
             return super().build(epoch, position, seed, number)
         rows = self.slots(epoch, position)
         batch, count = {}, len(rows)
@@ -128,11 +124,8 @@ class FromRows(Builder):
 
     def begin(self, epoch: Epoch, position: int, seed: int, number: int) -> Work:
         indices = epoch.share(position)
-        stored = self._store._rows(indices)
-        tables: Any = self._stored.tables
-        slots = self._stored.slots(stored)
-        if slots is None:
-            tables = self._stored.take(stored)
+        slots = self._rows.slots(indices)
+        tables: Any = self._rows.take(indices) if slots is None else self._rows.tables()
         rows = np.arange(len(indices)) if slots is None else slots
         batch, todo = dict(tables), []
         for name, field in self._fields.items():
@@ -140,7 +133,7 @@ class FromRows(Builder):
                 field.probe(tables[name], rows[0], indices[0], seed, number)
             elif field.form is None:
                 index = epoch.first_sample(position)
-                example: Any = self._stored.take(self._store._rows(np.array([index])), False)
+                example: Any = self._rows.take(np.array([index]), False)
                 field.probe(example[name], 0, index, seed, number)
             if slots is not None or field.kernels or field.normalizer:
                 batch[name] = field.buffers.take(len(rows))

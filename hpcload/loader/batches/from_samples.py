@@ -12,9 +12,9 @@ from hpcload.loader.batches.builder import Builder, Work
 from hpcload.loader.order.epoch import Epoch
 from hpcload.loader.transforms.chains import Chain, apply, keys_for
 from hpcload.loader.transforms.normalize import Normalizer
+from hpcload.store.rows import Rows
 from hpcload.store.samples import failure
 from hpcload.store.schema import Indices, Name
-from hpcload.store.store import Store
 from hpcload.trees import walk
 
 
@@ -38,12 +38,12 @@ class FromSamples(Builder):
         join: Any,
     ) -> None:
         self._data, self._chains, self._normalizers, self._join = data, chains, normalizers, join
-        forms = data._stored.forms if isinstance(data, Store) else {}
+        forms = data.schema if isinstance(data, Rows) else {}
         self._ragged = [name for name, form in forms.items() if form.ragged]
 
     def _samples(self, indices: Indices, seed: int, number: int, counted: bool = True) -> Work:
         data = self._data
-        rows = data._stored.take(data._rows(indices), counted) if isinstance(data, Store) else None
+        rows = data.take(indices, counted) if isinstance(data, Rows) else None
         keys = {name: keys_for(seed, number, name, indices) for name in self._chains}
         numbers = indices.tolist()
         samples: list[Any] = [None] * len(numbers)

@@ -12,11 +12,11 @@ from hpcload.comm.channel import Channel
 from hpcload.errors import ArgumentError, ArgumentTypeError
 from hpcload.kernels.keyed_random import keys
 from hpcload.kernels.permutation import Permutation, as_indices
-from hpcload.kernels.shards import Shards
+from hpcload.kernels.shards import Shards, bounds_of
 from hpcload.loader.order.cursor import Pass
 from hpcload.loader.order.epoch import Batching, Epoch, InOrder, LocalEpoch, LocalityEpoch, Order
+from hpcload.store.rows import Rows
 from hpcload.store.schema import Indices, cuts
-from hpcload.store.store import Store
 
 _SHARD_ORDER = 2**32  # a purpose that no transform's random numbers have
 
@@ -43,7 +43,8 @@ class Planner:
         if sampler is not None and shuffle == "local":
             raise ArgumentError('A sampler sets the order, so shuffle="local" cannot.')
         self._channel, self._n, self._sampler = channel, len(data), sampler
-        self._store = data if isinstance(data, Store) else None
+        # The shards of another world's store say nothing of our ranks.
+        self._rows = data if isinstance(data, Rows) and data.shards.size == channel.size else None
         self.kind = shuffle if sampler is None else "sampler"
         self._sampled: tuple[int, Indices, str] | None = None
 
@@ -91,9 +92,9 @@ class Planner:
         elif self.kind:
             order = Permutation(self._n, walk.seed, walk.epoch)
         # Micro-batches must not depend on the placement, so they are not assigned by locality.
-        if self._store is not None and self._store._stored.remote and not batching.micro:
+        if self._rows is not None and self._rows.remote and not batching.micro:
             return LocalityEpoch(
-                order, batching, start, self._owners, self._channel.topology.node_of
+                order, batching, start, self._rows.owners, self._channel.topology.node_of
             )
         return Epoch(order, batching, start)
 
@@ -106,21 +107,17 @@ class Planner:
             )
         walk.within = name
 
-    def _owners(self, indices: Indices) -> Indices:
-        assert self._store is not None
-        return self._store._stored.shards._locate(self._store._rows(indices))[0]
-
     @functools.cached_property
     def _shard(self) -> tuple[Callable[[Indices], Indices], Indices, str]:
         """Return this rank's samples by position, every rank's count, and a name for the split."""
-        rank, size, store = self._channel.rank, self._channel.size, self._store
-        shards = Shards(self._n, size) if store is None else store._stored.shards
+        rank, size, rows = self._channel.rank, self._channel.size, self._rows
+        shards = Shards(self._n, size) if rows is None else rows.shards
         pick: Callable[[Indices], Indices] = functools.partial(shards.indices, rank)
-        counts = np.diff(shards._bounds)
-        if store is not None and store._select is not None:
+        counts = np.diff(bounds_of(shards))
+        if rows is not None and not rows.whole:
             mine, counts = [np.empty(0, np.int64)], np.zeros(size, np.int64)
             for start, stop in cuts(0, self._n, 1 << 16):
-                owners = self._owners(np.arange(start, stop))
+                owners = rows.owners(np.arange(start, stop))
                 counts += np.bincount(owners, minlength=size)
                 mine.append(start + np.flatnonzero(owners == rank))
             pick = np.concatenate(mine).__getitem__

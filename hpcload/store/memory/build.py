@@ -9,7 +9,7 @@ from hpcload.comm.channel import Channel
 from hpcload.comm.mpi import MPI
 from hpcload.comm.shared import aligned, allocate, node_room
 from hpcload.errors import ArgumentError, CapacityError, size_text
-from hpcload.kernels.shards import Shards
+from hpcload.kernels.shards import Shards, bounds_of, locate, of_counts
 from hpcload.store.memory.codec import WORTH_COMPRESSING, Codec
 from hpcload.store.memory.columns import SPAN, Column, MappedColumn, is_mappable
 from hpcload.store.memory.fill import Filler
@@ -63,7 +63,7 @@ class _Sized:
         heaps = np.zeros(channel.size, np.int64)
         if self.spool is not None:
             lengths = self.spool.lengths
-            np.add.at(heaps, shards._locate(first_row + np.arange(len(lengths)))[0], lengths)
+            np.add.at(heaps, locate(shards, first_row + np.arange(len(lengths)))[0], lengths)
             channel.agree(what)
             with channel:
                 channel.comm.Allreduce(MPI.IN_PLACE, heaps)
@@ -91,16 +91,16 @@ def build(
         fields = [_Sized(name, field, codec) for name, field in inputs.fields.items()]
         if placement == "mapped":
             _check_mapped(fields, compression)
-    brought = Shards._of_counts(inputs.counts)
+    brought = of_counts(inputs.counts)
     shards = brought if kind == "block" else Shards(brought.n, channel.size, kind)
-    first_row, count = int(brought._bounds[channel.rank]), brought.count(channel.rank)
+    first_row, count = int(bounds_of(brought)[channel.rank]), brought.count(channel.rank)
     for each in fields:
         each.measure(channel, what, count)
     mappable = [each for each in fields if is_mappable(each.field.files) and not each.spool]
     if placement == "auto":
         held = {
             each: each.heaps(channel, what, shards, first_row)
-            + np.diff(shards._bounds) * each.entry.width
+            + np.diff(bounds_of(shards)) * each.entry.width
             for each in fields
         }
         rest = sum(int(held[each].sum()) for each in fields if each not in mappable)

@@ -13,6 +13,7 @@ from tqdm import tqdm
 from hpcload.comm.channel import Channel
 from hpcload.comm.mpi import MAX_COUNT, MPI
 from hpcload.kernels.mailboxes import until
+from hpcload.kernels.shards import bounds_of, locate
 from hpcload.store.memory.columns import Column
 from hpcload.store.memory.placement import Layout
 from hpcload.store.ragged import Ragged, join_rows
@@ -75,7 +76,7 @@ class Filler:
             parcels: list[tuple[Indices, Values] | None] = [None] * channel.size
             with channel.together(self._what):
                 if (piece := next(pieces, None)) is not None:
-                    owners, places = self._layout.shards._locate(np.arange(row, row + len(piece)))
+                    owners, places = locate(self._layout.shards, np.arange(row, row + len(piece)))
                     order = owners.argsort()
                     for chosen in np.split(order, np.flatnonzero(np.diff(owners[order])) + 1):
                         parcels[owners[chosen[0]]] = places[chosen], _rows_at(piece, chosen)
@@ -94,7 +95,7 @@ class Filler:
             leaders = channel.comm.Split(MPI.UNDEFINED if topology.local_rank else 0, channel.rank)
             runs = itertools.groupby(range(channel.size), topology.node_of.__getitem__)
             for node, (first, *rest) in runs if leaders else ():
-                last, bounds = max([first, *rest]), self._layout.shards._bounds
+                last, bounds = max([first, *rest]), bounds_of(self._layout.shards)
                 parts = [raw(column.table[bounds[first] : bounds[last + 1]])]
                 if column.heap is not None:
                     stop = self._heap_starts[last] + self._heaps[last]

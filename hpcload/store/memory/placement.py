@@ -9,7 +9,7 @@ from hpcload.comm.channel import Channel, shared_by_all
 from hpcload.comm.shared import node_room
 from hpcload.comm.topology import Topology
 from hpcload.errors import CapacityError, size_text
-from hpcload.kernels.shards import Shards
+from hpcload.kernels.shards import Shards, bounds_of, locate
 from hpcload.store.ragged import offsets_of
 from hpcload.store.schema import Indices
 
@@ -22,7 +22,7 @@ class Layout:
 
     def __init__(self, topology: Topology, shards: Shards, sharded: bool) -> None:
         self.topology, self.shards, self.sharded = topology, shards, sharded
-        self.first_slot, self.node_rows = self.arrange(np.diff(shards._bounds))
+        self.first_slot, self.node_rows = self.arrange(np.diff(bounds_of(shards)))
 
     def arrange(self, amounts: Sequence[int] | Indices) -> tuple[Indices, Indices]:
         """Return where each rank's amount begins on its node, and the total of each node."""
@@ -39,7 +39,7 @@ class Layout:
         """Return the node that serves each row, and its slot there."""
         if not self.sharded:
             return np.full(len(indices), self.topology.node, np.int32), indices
-        owners, places = self.shards._locate(indices)
+        owners, places = locate(self.shards, indices)
         return self.topology.node_of[owners], self.first_slot[owners] + places
 
 

@@ -9,11 +9,13 @@ from numpy.typing import NDArray
 
 from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import HpcloadError
+from hpcload.kernels.shards import locate
 from hpcload.store.memory.build import Built
 from hpcload.store.memory.cache import Cache
 from hpcload.store.memory.columns import Column
 from hpcload.store.memory.remote import Remote
 from hpcload.store.ragged import Ragged
+from hpcload.store.rows import Rows
 from hpcload.store.schema import Indices, Name, Values
 
 
@@ -40,23 +42,26 @@ class StoreStats:
         return self.cache_hits / max(self.remote_samples, 1)
 
 
-class StoredRows:
+class StoredRows(Rows):
     """A built store in use. Collective to make."""
+
+    whole = True
 
     def __init__(self, world: World, built: Built, cache_bytes: int) -> None:
         self.world, self.placement = world, built.placement
         self.shards, self._layout, self._columns = built.shards, built.layout, built.columns
-        self.forms = {name: column.form for name, column in built.columns.items()}
+        self.schema = {name: column.form for name, column in built.columns.items()}
         self.stats, self._lock = StoreStats(), threading.Lock()
         self._cache = Cache(cache_bytes) if cache_bytes else None
         held = {k: c for k, c in built.columns.items() if isinstance(c, Column)}
         # Where every field is a plain table, the loader gathers straight from the node's memory.
-        self.tables: dict[Name, NDArray[Any]] | None = None
+        self._tables: dict[Name, NDArray[Any]] | None = None
         if len(held) == len(built.columns) and all(c.heap is None for c in held.values()):
-            self.tables = {name: column.table for name, column in held.items()}
-        self.remote: Remote | None = None
-        if built.layout.sharded and world.num_nodes > 1:
-            self.remote = Remote(
+            self._tables = {name: column.table for name, column in held.items()}
+        self._remote: Remote | None = None
+        self.remote = built.layout.sharded and world.num_nodes > 1
+        if self.remote:
+            self._remote = Remote(
                 channel_of(world),
                 built.memory,
                 [*held.values()],
@@ -64,9 +69,21 @@ class StoredRows:
             )
             context_of(world).on_close(self.close)
 
+    def __len__(self) -> int:
+        return self.shards.n
+
+    def __repr__(self) -> str:
+        return "the stored rows"
+
+    def owners(self, indices: Indices) -> Indices:
+        return locate(self.shards, indices)[0]
+
+    def tables(self) -> dict[Name, NDArray[Any]] | None:
+        self._check_open()
+        return self._tables
+
     def slots(self, indices: Indices) -> Indices | None:
-        """Return the rows' places in `tables` and count them as read, or None if they have none."""
-        if self.tables is None:
+        if self.tables() is None:
             return None
         if self._layout.sharded:
             nodes, indices = self._layout.locate(indices)
@@ -76,16 +93,14 @@ class StoredRows:
             self.stats.local_samples += len(indices)
         return indices
 
-    def check_open(self) -> None:
-        """Refuse to be read after `close`."""
+    def _check_open(self) -> None:
         if not self._columns:
             raise HpcloadError("The store has been closed.")
 
     def take(self, indices: Indices, counted: bool = True) -> dict[Name, Values]:
-        """Return copies of the rows at valid `indices`. Our own reads are not `counted`."""
-        columns, remote = self._columns, self.remote
+        columns, remote = self._columns, self._remote
         stats = self.stats if counted else StoreStats()
-        self.check_open()
+        self._check_open()
         nodes, slots = self._layout.locate(indices)
         far = nodes != self.world.node
         away, hits = np.flatnonzero(far), 0
@@ -118,12 +133,12 @@ class StoredRows:
 
     def close(self) -> None:
         """Let go of the memory. Collective if other nodes read it."""
-        if self.remote is not None and self._columns:
+        if self._remote is not None and self._columns:
             channel = channel_of(self.world)
-            self.remote.stop_reading()
+            self._remote.stop_reading()
             channel.agree("store.close")
             self.stats.collective_calls += 1
             with channel:
-                self.remote.close()
+                self._remote.close()
             context_of(self.world).forget(self.close)
-        self._columns, self.tables, self._cache, self.remote = {}, None, None, None
+        self._columns, self._tables, self._cache, self._remote = {}, None, None, None

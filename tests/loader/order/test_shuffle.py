@@ -193,3 +193,15 @@ def test_the_users_sampler_sets_the_order(world, numbers, joined):
 def test_bad_batch_sizes(world, numbers, options):
     with pytest.raises(hpcload.HpcloadError, match="batch_size"):
         Loader(world, numbers(4), **options)
+
+
+@pytest.mark.parametrize("placement", ["replicated", "sharded"])
+@pytest.mark.parametrize("shuffle", [True, "local"])
+def test_a_loader_of_fewer_ranks_sees_all_of_its_parents_store(alone, numbers, placement, shuffle):
+    loader = Loader(alone, numbers(100, placement=placement), batch_size=7, shuffle=shuffle)
+    assert sorted(np.concatenate([batch["y"] for batch in loader])) == list(range(100))
+
+
+def test_ranks_with_different_subsets_are_told(world, numbers, several):
+    with pytest.raises(hpcload.MismatchError, match=r"4 rows, \[0, 1, 2, 3\] among them"):
+        Loader(world, numbers(8).subset(slice(world.rank, world.rank + 4)), batch_size=2)

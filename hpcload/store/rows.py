@@ -1,0 +1,58 @@
+"""What a loader knows of a store: files, memory and views alike."""
+
+import abc
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from hpcload.kernels.shards import Shards
+from hpcload.store.schema import FieldInfo, Indices, Name, Values
+
+_FINGERPRINT_ROWS = 32
+
+
+class Rows(abc.ABC):
+    """Numbered rows of named fields. Indices are valid int64, and any thread may ask.
+
+    Its `repr` says which rows it is, and is the same on all ranks.
+    """
+
+    schema: Mapping[Name, FieldInfo]
+    block_rows = 1  # the cheapest unit to read
+    shards: Shards  # of the stored rows behind it
+    remote = False  # whether some rows lie on other nodes
+    whole = False  # whether its rows are those that `shards` numbers
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    def take(self, indices: Indices, counted: bool = True) -> dict[Name, Values]:
+        """Return copies of the rows. Our own reads are not `counted` in the statistics."""
+
+    @abc.abstractmethod
+    def owners(self, indices: Indices) -> Indices:
+        """Return the rank whose shard has each row."""
+
+    def tables(self) -> Mapping[Name, NDArray[Any]] | None:
+        """Return this node's arrays, if every field is one, for gathering from directly."""
+        return None
+
+    def slots(self, indices: Indices) -> Indices | None:
+        """Return the rows' places in `tables` and count them as read, or None if some have none."""
+        return None
+
+    def fingerprint(self) -> str:
+        """Hash the schema and some rows. Loader states store it, so it never changes."""
+        fields = sorted(self.schema.items(), key=lambda item: str(item[0]))
+        digest, n, last = xxhash.xxh3_64(), len(self), _FINGERPRINT_ROWS - 1
+        for name, info in fields:
+            digest.update(f"{name}:{info.dtype.str}:{info.shape}:{info.ragged};".encode())
+        for index in sorted({k * (n - 1) // last for k in range(last + 1) if n}):
+            rows = self.take(np.array([index]), counted=False)
+            for name, info in fields:
+                digest.update(info.to_bytes(rows[name]).values.data)
+        return digest.hexdigest()

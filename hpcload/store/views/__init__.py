@@ -1,0 +1,1 @@
+"""Stateless index maps over rows, which copy no samples."""
