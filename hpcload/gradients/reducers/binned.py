@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from hpcload.comm.shared import allocate_rows
 from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import ArgumentError
-from hpcload.gradients.reducers.reducer import Options, Reducer
+from hpcload.gradients.reducers.reducer import Options, Part, Reducer
 from hpcload.gradients.reducers.weighted import norm_of
-from hpcload.kernels.accumulate import accumulate, spread
+from hpcload.kernels.accumulate import accumulate
 from hpcload.kernels.bins import MAX_TERMS, align, deposit, withdraw
 from hpcload.reproducibility import AddCheck, Reproducibility
 
@@ -32,7 +32,8 @@ class _Bins:
         self._means = allocate_rows(channel, length * dtype.itemsize, what).view(dtype)[:, :length]
         self.levels, self.digits = self._all_levels[self._local], self._all_digits[self._local]
         self.mean = self._means[self._local]
-        self._parts = [part for _, part, _ in self._allreducer.hierarchy.slices(length)]
+        self._spans = [span for _, span, _ in self._allreducer.hierarchy.slices(length)]
+        self.parts = [Part(s.start, self.mean[s], self._means[:, s]) for s in self._spans]
 
     def read_all(self) -> float:
         """Return the first sum of a node, as each of its ranks can for itself."""
@@ -41,7 +42,7 @@ class _Bins:
 
     def reduce_in_node(self, factor: float, lone: NDArray[np.float64]) -> None:
         """Write this rank's slice of the mean to every rank of the node."""
-        for part in self._parts:
+        for part in self._spans:
             levels, digits = self._all_levels[:, part], self._all_digits[:, :, part]
             withdraw(levels, digits, factor, self._means[:, part], lone)
 
@@ -73,6 +74,7 @@ class BinnedReducer(Reducer):
         parts = [(self._bins[slot.dtype], slice(slot.start, slot.stop)) for slot in self.slots]
         self._sums = [(bins.levels[part], bins.digits[:, part]) for bins, part in parts]
         self.results = [bins.mean[part] for bins, part in parts]
+        self.parts = [part for bins in self._bins.values() for part in bins.parts]
         self._in_node = self._channel.one_node and options.algorithm in ("auto", "hierarchical")
         self._defers = self._in_node and list(self.lengths) == [np.float32]
         self._all_lone = allocate_rows(self._channel, 8, what).view(np.float64)[:, 0]
@@ -109,7 +111,15 @@ class BinnedReducer(Reducer):
         if not self.adds:
             self._total.levels[:], self._total.digits[:] = 0, 0
 
-    def _exchange(self, early: bool, spoilt: bool) -> float:
+    def _scatter(self, early: bool, spoilt: bool) -> float:
+        norm = self._exchange()
+        self._channel.mailboxes.barrier()  # until all have read their means for the norm
+        return norm
+
+    def _allreduce(self, early: bool, spoilt: bool) -> float:
+        return self._clip_own([bins.mean for bins in self._bins.values()], self._exchange())
+
+    def _exchange(self) -> float:
         algorithm = self.options.algorithm
         if self._in_node:
             factor = 1 / self._total.read_all()
@@ -121,8 +131,4 @@ class BinnedReducer(Reducer):
             for bins in self._bins.values():
                 bins.reduce_by(algorithm, 1 / float(self._total.mean[0]))
         # Each rank takes the whole norm: slices would tie its rounding to the rank count.
-        norm = math.hypot(*(norm_of(bins.mean) for bins in self._bins.values()))
-        if (factor := self.options.clip(norm)) != 1:
-            for bins in self._bins.values():
-                spread(bins.mean, factor, bins.mean[None])
-        return norm
+        return math.hypot(*(norm_of(bins.mean) for bins in self._bins.values()))

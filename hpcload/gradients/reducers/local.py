@@ -16,7 +16,7 @@ _LEAST = 1 << 14  # elements: a shorter copy takes less time than the Python to 
 _BLOCK = 1 << 18  # elements that stay in the caches between two kernels
 
 
-class _Part(NamedTuple):
+class _Stretch(NamedTuple):
     """A stretch of this rank's slice. Unless `k` is None, it is `span` of that one array."""
 
     rows: NDArray[Any]
@@ -32,24 +32,27 @@ class LocalReducer(WeightedReducer):
         self, world: World, what: str, forms: Mapping[Any, tuple[int, Any]], options: Options
     ) -> None:
         super().__init__(world, what, forms, options)
-        self._parts: list[_Part] = []
+        self._stretches: list[_Stretch] = []
         self._spans: dict[int, slice] = {}  # of the arrays that are worth borrowing
-        for _, mine, _ in context_of(world).allreducer.hierarchy.slices(self._buckets[0].shape[1]):
+        for _, mine, _ in context_of(world).allreducer.hierarchy.slices(self._buckets[0].stop):
             done = mine.start
             for k, (_, start, stop) in enumerate(self.slots):
                 first, last = max(mine.start, start), min(mine.stop, stop)
                 if last - first >= _LEAST:
                     self._spans[k] = slice(first - start, last - start)
-                    self._add_part(done, first)
+                    self._add_stretch(done, first)
                     for at in range(first, done := last, _BLOCK):
-                        self._add_part(at, min(at + _BLOCK, last), k)
-            self._add_part(done, mine.stop)
+                        self._add_stretch(at, min(at + _BLOCK, last), k)
+            self._add_stretch(done, mine.stop)
 
-    def _add_part(self, start: int, stop: int, k: int | None = None) -> None:
+    def _add_stretch(self, start: int, stop: int, k: int | None = None) -> None:
         if start < stop:
-            rows, origin = self._buckets[0][:, start:stop], 0 if k is None else self.slots[k].start
+            rows, origin = (
+                self._rows[self._buckets[0].dtype][:, start:stop],
+                0 if k is None else self.slots[k].start,
+            )
             other = rows[(self._local + 1) % len(rows), None]
-            self._parts.append(_Part(rows, other, k, slice(start - origin, stop - origin)))
+            self._stretches.append(_Stretch(rows, other, k, slice(start - origin, stop - origin)))
 
     def clear(self) -> None:
         super().clear()
@@ -76,13 +79,18 @@ class LocalReducer(WeightedReducer):
         if not accumulate(self.results[k][span], values[span], 0, 1, self._uncached):
             self._flag(k)
 
-    def _exchange(self, early: bool, spoilt: bool) -> float:
+    def _scatter(self, early: bool, spoilt: bool) -> float:
+        for k, values in self._lent.items():
+            self._copy(k, values, self._spans[k])
+        return super()._scatter(early, spoilt)
+
+    def _allreduce(self, early: bool, spoilt: bool) -> float:
         """Take one pass, or two if there is clipping. Neither guess nor loan changes a bit."""
         mailboxes, shares, lent = self._channel.mailboxes, self._scales.shares(), self._lent
         wary = self.options.clip(self.norm or 0) != 1  # as the last step was clipped
         cold = self._local if self._uncached else -1
         squares = 0.0  # no square of a float32 overflows
-        for rows, other, k, span in self._parts:
+        for rows, other, k, span in self._stretches:
             if k not in lent:
                 squares += blend(rows, shares, None if wary else rows)
             elif wary or self._uncached:
@@ -97,7 +105,7 @@ class LocalReducer(WeightedReducer):
         norm = math.hypot(*self._norms.tolist())
         factor = self.options.clip(norm)
         if math.isfinite(norm) and (wary or factor != 1):
-            for rows, other, k, _ in self._parts:
+            for rows, other, k, _ in self._stretches:
                 if wary and k not in lent:
                     blend(rows, shares, rows, factor)
                 else:

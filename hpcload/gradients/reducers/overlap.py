@@ -14,7 +14,7 @@ from hpcload.comm.background import Background
 from hpcload.comm.call import Call
 from hpcload.comm.hierarchy import Hierarchy
 from hpcload.comm.world import World, context_of
-from hpcload.gradients.reducers.reducer import Options
+from hpcload.gradients.reducers.reducer import Options, Slot
 from hpcload.gradients.reducers.weighted import Piece, Scales, WeightedReducer
 from hpcload.kernels.accumulate import spread
 
@@ -61,11 +61,14 @@ class OverlappedReducer(WeightedReducer):
         self._senders = [_Sender(world, what) for _ in range(_SENDERS)]
         self._routes: list[tuple[_Sender, list[Piece]]] = []
         for (b, pieces), sender in zip(enumerate(self._pieces), itertools.cycle(self._senders)):
-            pieces[:] = [piece._replace(mean=np.empty_like(piece.mean)) for piece in pieces]
-            beside = zip(pieces, self._share(b, sender.hierarchy), strict=True)
-            self._routes.append((sender, [one._replace(ring=other.ring) for one, other in beside]))
+            _, start, stop = self._buckets[b]
+            beside = zip(pieces, sender.hierarchy.slices(stop - start), strict=True)
+            self._routes.append((sender, [one._replace(ring=ring) for one, (*_, ring) in beside]))
 
-    def _cut(self) -> list[NDArray[Any]]:
+    def _mean_of(self, rows: NDArray[Any]) -> NDArray[Any]:
+        return np.empty(rows.shape[1], rows.dtype)
+
+    def _cut(self) -> list[Slot]:
         members: list[list[int]] = []
         filling: dict[np.dtype[Any], list[int]] = {}
         for k, (dtype, _, stop) in enumerate(self.slots):
@@ -77,7 +80,7 @@ class OverlappedReducer(WeightedReducer):
         self._members = members + list(filling.values())
         self._bucket_of = {k: b for b, bucket in enumerate(self._members) for k in bucket}
         ends = [(self.slots[bucket[0]], self.slots[bucket[-1]]) for bucket in self._members]
-        return [self._rows[first.dtype][:, first.start : last.stop] for first, last in ends]
+        return [first._replace(stop=last.stop) for first, last in ends]
 
     def clear(self) -> None:
         self.spoilt = self.early
@@ -122,7 +125,7 @@ class OverlappedReducer(WeightedReducer):
                 if sender.error:
                     break
                 for piece in pieces:
-                    spread(piece.mean, 1, piece.rows)
+                    spread(piece.part.mean, 1, piece.part.rows)
         with contextlib.ExitStack() as joins:  # all of them, though one may raise
             for sender in self._senders:
                 joins.callback(sender.join)
@@ -133,13 +136,18 @@ class OverlappedReducer(WeightedReducer):
                 self._complete()
                 self._channel.mailboxes.barrier()
 
-    def _exchange(self, early: bool, spoilt: bool) -> float:
-        if early and not spoilt:
-            self._complete(hand_out=True)
-            return self._finish(handed_out=True)
+    def _scatter(self, early: bool, spoilt: bool) -> float:
         if early:
             self._complete()
-        return super()._exchange(early, spoilt)
+        return self._norm() if early and not spoilt else super()._scatter(early, spoilt)
+
+    def _allreduce(self, early: bool, spoilt: bool) -> float:
+        if spoilt or not early:
+            return super()._allreduce(early, spoilt)
+        self._complete(hand_out=True)
+        if (clip := self.options.clip(norm := self._norm())) != 1:
+            self._gather(clip)
+        return norm
 
     def close(self) -> None:
         """Finish an exchange that only some ranks began, and stop the thread. Collective."""

@@ -1,7 +1,7 @@
 """What all ways of summing gradients share: the layout, the sync point, and its rare outcomes."""
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from hpcload.comm.call import Call
 from hpcload.comm.channel import shared_by_all
 from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import ArgumentError, NonFiniteError, amount, choice
+from hpcload.kernels.accumulate import spread
 
 _EARLY, _UNUSUAL = 1, 2
 
@@ -49,14 +50,31 @@ class Slot(NamedTuple):
     stop: int
 
 
+class Part(NamedTuple):
+    """A stretch of the flat buffer of one dtype, from `start` on, whose mean this rank forms."""
+
+    start: int
+    mean: NDArray[Any]
+    rows: NDArray[Any]  # the same stretch of every rank of the node
+
+
+class Shard(NamedTuple):
+    """This rank's parts of the mean, which `clip` is still to multiply. A node's cover it all."""
+
+    parts: list[Part]
+    clip: float
+
+
 class Reducer(abc.ABC):
     """Weighted sums of flat arrays, given as name -> (length, dtype). Collective to make.
 
-    An add is `begin`, then `put` for any of the arrays. After `reduce`, `results` hold the mean
-    until the next `put`, and `used` says which arrays any rank had.
+    An add is `begin`, then `put` for any of the arrays. After `reduce`, or its halves
+    `reduce_scatter` and `all_gather`, `results` hold the mean until the next `put`, and `used` says
+    which arrays any rank had.
     """
 
     results: list[NDArray[Any]]
+    parts: list[Part]
     has_threads = False  # which only `close` ends
 
     def __init__(
@@ -127,8 +145,24 @@ class Reducer(abc.ABC):
         """Make this rank's sums ready for the others to read."""
 
     @abc.abstractmethod
-    def _exchange(self, early: bool, spoilt: bool) -> float:
-        """Fill `results` and return their norm before clipping. Collective."""
+    def _scatter(self, early: bool, spoilt: bool) -> float:
+        """Fill the means of `parts`, and return the norm of the whole. Collective."""
+
+    def _gather(self, clip: float) -> None:
+        for part in self.parts:
+            spread(part.mean, clip, part.rows)
+        self._channel.mailboxes.barrier()
+
+    def _allreduce(self, early: bool, spoilt: bool) -> float:
+        """Take both halves, which a subclass may fuse. Return the norm before clipping."""
+        self._gather(self.options.clip(norm := self._scatter(early, spoilt)))
+        return norm
+
+    def _clip_own(self, means: list[NDArray[Any]], norm: float) -> float:
+        """Stand in for `_gather` where each rank has the whole mean already."""
+        for mean in means if (clip := self.options.clip(norm)) != 1 else ():
+            spread(mean, clip, mean[None])
+        return norm
 
     def _abandon(self, early: bool) -> None:  # noqa: B027 - only an early exchange leaves work
         """Give up this step. Collective."""
@@ -138,6 +172,19 @@ class Reducer(abc.ABC):
 
         `marked` then tells whether any rank passed `mark`, which spares the caller a sync point.
         """
+        return self._step(self._allreduce, skip, mark)
+
+    def reduce_scatter(self, *, skip: bool = False, mark: bool = False) -> Shard | None:
+        """Take the first half of `reduce`, after which the shard may be changed. Collective."""
+        found = self._step(self._scatter, skip, mark)
+        return Shard(self.parts, self.options.clip(self.norm or 0)) if found else None
+
+    def all_gather(self, shard: Shard) -> None:
+        """Give every rank all shards, as its `results`. Collective."""
+        with self._channel:
+            self._gather(shard.clip)
+
+    def _step(self, exchange: Callable[[bool, bool], float], skip: bool, mark: bool) -> bool:
         channel, have = self._channel, self._have
         self._prepare()
         unusual = skip or mark or self.spoilt or not self.finite or not all(have)
@@ -154,7 +201,7 @@ class Reducer(abc.ABC):
                 self._abandon(early)
             else:
                 with channel:
-                    self.norm = self._exchange(early, spoilt)
+                    self.norm = exchange(early, spoilt)
                 if not (culprit := self._late_culprit()):
                     return True
             self.norm = None

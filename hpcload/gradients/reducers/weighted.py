@@ -12,8 +12,8 @@ from hpcload.comm.hierarchy import Hierarchy
 from hpcload.comm.mpi import MPI
 from hpcload.comm.shared import allocate_rows
 from hpcload.comm.world import World, context_of
-from hpcload.gradients.reducers.reducer import Options, Reducer
-from hpcload.kernels.accumulate import accumulate, blend, spread
+from hpcload.gradients.reducers.reducer import Options, Part, Reducer, Slot
+from hpcload.kernels.accumulate import accumulate, blend
 from hpcload.kernels.combine import Op
 from hpcload.kernels.mailboxes import until
 from hpcload.kernels.ring import Ring
@@ -62,10 +62,9 @@ class Scales:
 
 
 class Piece(NamedTuple):
-    """This rank's part of a bucket."""
+    """This rank's part of a bucket, and its way to the other nodes."""
 
-    rows: NDArray[Any]  # of every rank of the node
-    mean: NDArray[Any]  # where their mean is formed
+    part: Part
     ring: Ring | None
     place: int  # among the partial norms
 
@@ -97,17 +96,25 @@ class WeightedReducer(Reducer):
             self._share(b, context_of(world).allreducer.hierarchy)
             for b in range(len(self._buckets))
         ]
+        self.parts = [piece.part for pieces in self._pieces for piece in pieces]
 
-    def _cut(self) -> list[NDArray[Any]]:
-        """Return the buckets, each with a row for every rank of the node."""
-        return list(self._rows.values())
+    def _cut(self) -> list[Slot]:
+        """Return the buckets."""
+        return [Slot(dtype, 0, length) for dtype, length in self.lengths.items()]
+
+    def _mean_of(self, rows: NDArray[Any]) -> NDArray[Any]:
+        """Return where the mean of the node's `rows` is formed."""
+        return np.asarray(rows[self._local])
 
     def _share(self, bucket: int, hierarchy: Hierarchy) -> list[Piece]:
-        rows, first = self._buckets[bucket], bucket * self._channel.topology.lanes
-        return [
-            Piece(rows[:, part], rows[self._local, part], ring, first + lane)
-            for lane, part, ring in hierarchy.slices(rows.shape[1])
-        ]
+        (dtype, start, stop), first = self._buckets[bucket], bucket * self._channel.topology.lanes
+        pieces = []
+        for lane, span, ring in hierarchy.slices(stop - start):
+            rows = self._rows[dtype][:, start:stop][:, span]
+            pieces.append(
+                Piece(Part(start + span.start, self._mean_of(rows), rows), ring, first + lane)
+            )
+        return pieces
 
     def clear(self) -> None:
         super().clear()
@@ -142,7 +149,7 @@ class WeightedReducer(Reducer):
         self._scales.post(self.weight, self._unit)
 
     def _blend(self, pieces: list[Piece], shares: NDArray[Any]) -> None:
-        for rows, mean, ring, place in pieces:
+        for (_, mean, rows), ring, place in pieces:
             squares: float | None = blend(rows, shares, mean[None])
             if ring is not None:
                 ring.allreduce(mean, Op.SUM, 1, self._narrow(mean))
@@ -153,39 +160,35 @@ class WeightedReducer(Reducer):
         between_nodes = not self._channel.one_node
         return bool(self.options.compression) and values.itemsize == 4 and between_nodes
 
-    def _finish(self, *, handed_out: bool = False) -> float:
-        """Give all ranks the clipped mean. `handed_out` says that they have it, unclipped."""
+    def _norm(self) -> float:
         # Every node holds the whole mean by now, so the norm needs no traffic.
-        mailboxes = self._channel.mailboxes
-        mailboxes.barrier()
-        norm = math.hypot(*self._norms.tolist())
-        factor = self.options.clip(norm)
-        if factor != 1 or not handed_out:
-            for pieces in self._pieces:
-                for piece in pieces:
-                    spread(piece.mean, factor, piece.rows)
-            mailboxes.barrier()
-        return norm
+        self._channel.mailboxes.barrier()
+        return math.hypot(*self._norms.tolist())
 
-    def _exchange(self, early: bool, spoilt: bool) -> float:
+    def _scatter(self, early: bool, spoilt: bool) -> float:
         shares = self._scales.shares()
         if self.options.algorithm in ("mpi", "ring"):
-            return self._exchange_whole(shares[self._local : self._local + 1])
+            norm = self._exchange_whole(shares[self._local : self._local + 1])
+            self._channel.mailboxes.barrier()
+            return norm
         for pieces in self._pieces:
             self._blend(pieces, shares)
-        return self._finish()
+        return self._norm()
 
     def _exchange_whole(self, share: NDArray[Any]) -> float:
-        reducer = context_of(self._world).allreducer
+        allreducer = context_of(self._world).allreducer
         mine = [rows[self._local] for rows in self._rows.values()]
         for flat in mine:
             blend(flat[None], share, flat[None])
             if self._narrow(flat):
-                reducer.ring.allreduce(flat, Op.SUM, 1, True)
+                allreducer.ring.allreduce(flat, Op.SUM, 1, True)
             else:
-                reducer.allreduce(flat, "sum", self.options.algorithm)
-        norm = math.hypot(*map(norm_of, mine))
-        if (factor := self.options.clip(norm)) != 1:
-            for flat in mine:
-                spread(flat, factor, flat[None])
-        return norm
+                allreducer.allreduce(flat, "sum", self.options.algorithm)
+        return math.hypot(*map(norm_of, mine))
+
+    def _allreduce(self, early: bool, spoilt: bool) -> float:
+        if self.options.algorithm not in ("mpi", "ring"):
+            return super()._allreduce(early, spoilt)
+        return self._clip_own(
+            [rows[self._local] for rows in self._rows.values()], self._scatter(early, spoilt)
+        )
