@@ -71,4 +71,4 @@ def start(tmp_path):
 
     yield start
     for job in jobs:
-        job.kill()
+        job.close()

@@ -26,8 +26,9 @@ class Call:
             for key in self.details | other.details
             if self.details.get(key) != other.details.get(key)
         ]
-        return self._describe(keys[:3]), other._describe(keys[:3])
+        return self.describe(keys[:3]), other.describe(keys[:3])
 
-    def _describe(self, keys: list[str]) -> str:
+    def describe(self, keys: list[str]) -> str:
+        """Name the call, and the arguments `keys`."""
         parts = (f"{k} {self.details[k]}" if k in self.details else f"no {k}" for k in keys)
         return f"{self.what} with {', '.join(parts)}"

@@ -118,7 +118,7 @@ class Watchdog:
 
     def _answer(self, key: int, sync_points: int) -> _Answer:
         channel = self._channels.get(key)
-        frame = sys._current_frames().get(self._main)
+        frame = sys._current_frames().get(self._main)  # noqa: SLF001 - documented, despite its name
         return _Answer(
             channel is not None and channel.sync_points >= sync_points and channel.busy > 0,
             time.monotonic() - self._beaten < self._warn_after,

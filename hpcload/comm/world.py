@@ -124,7 +124,7 @@ def context_of(world: World) -> Context:
         raise ArgumentTypeError(
             f"The first argument must be what hpcload.init() returns, not {type(world).__name__}."
         )
-    return world._context
+    return world._context  # noqa: SLF001 - the one way in, so that World needs no public name
 
 
 def channel_of(world: World) -> Channel:

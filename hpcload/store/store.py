@@ -176,4 +176,4 @@ class Store:
 
 def rows_of(store: Store) -> Rows:
     """Return the private side of a store."""
-    return store._rows
+    return store._rows  # noqa: SLF001 - the one way in, so that Store needs no public name

@@ -5,6 +5,7 @@ import torch
 
 from hpcload.comm.world import World
 from hpcload.exchange.federated import federated_average
+from hpcload.torch import compat
 from hpcload.trees.arrays import bits
 
 
@@ -17,7 +18,7 @@ class Buffers:
             f"{prefix}.{name}".lstrip("."): (module, name)
             for prefix, module in model.named_modules()
             for name, _ in module.named_buffers(recurse=False)
-            if name not in module._non_persistent_buffers_set and world.size > 1
+            if compat.is_saved(module, name) and world.size > 1
         }
         self.accept()
 

@@ -3,7 +3,6 @@
 The state stays in the optimizer, as PyTorch keeps it, so either can take the next step.
 """
 
-import sys
 from typing import Any
 
 import numpy as np
@@ -12,10 +11,10 @@ from numpy.typing import NDArray
 
 from hpcload.kernels.accumulate import spread
 from hpcload.kernels.adam import adam
+from hpcload.torch import compat
 from hpcload.trees.arrays import align_state, memory_order
 
 _Arrays = tuple[NDArray[Any], ...]
-_PYTORCH = sys.modules[torch.optim.Optimizer.__module__]
 _address = torch.Tensor.data_ptr
 _SMALLEST = float(np.finfo(np.float32).tiny)
 
@@ -24,7 +23,8 @@ def suits(optimizer: torch.optim.Optimizer) -> bool:
     """On several threads PyTorch's own kernel is the faster, and a subclass may step otherwise."""
     params = [param for group in optimizer.param_groups for param in group["params"]]
     return (
-        type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+        compat.step_is_known()
+        and type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
         and torch.get_num_threads() == 1
         and all(group["fused"] for group in optimizer.param_groups)
         and all(map(_plain, params))
@@ -54,14 +54,6 @@ class FusedAdam:
         # The views keep their memory alive, so no other tensor can come to lie at those addresses.
         self._views: dict[int, tuple[list[int], _Arrays]] = {}
 
-    def replaced(self) -> bool:
-        """Tell whether anything but a scheduler has put its own `step` on the optimizer."""
-        if (step := vars(self._optimizer).get("step")) is None:
-            return False
-        scheduled = hasattr(step, "_wrapped_by_lr_sched")  # which `functools.wraps` copies
-        plain = type(self._optimizer).step
-        return not scheduled or getattr(step, "__wrapped__", plain) is not plain
-
     def step(self, clip: float, replaced: bool) -> None:
         """Multiply the gradients by `clip`, and update the parameters.
 
@@ -72,16 +64,9 @@ class FusedAdam:
             self._clip(clip)
             optimizer.step()
             return
-        optimizer._opt_called = True  # or a scheduler warns that it was stepped first
-        if (
-            optimizer._optimizer_step_pre_hooks
-            or optimizer._optimizer_step_post_hooks
-            or _PYTORCH._global_optimizer_pre_hooks
-            or _PYTORCH._global_optimizer_post_hooks
-            or clip < _SMALLEST
-        ):
+        if compat.begin_step(optimizer) or clip < _SMALLEST:
             self._clip(clip)
-            optimizer.profile_hook_step(lambda _: self._update(1.0))(optimizer)
+            compat.within_hooks(optimizer, lambda: self._update(1.0))
         else:
             self._update(clip)
 
@@ -102,7 +87,7 @@ class FusedAdam:
             if (arrays := self._arrays(group)) is None:
                 self._clip(clip)
                 align_state(optimizer)
-                type(optimizer).step.__wrapped__(optimizer)  # without the hooks
+                compat.step_without_hooks(optimizer)
                 return
             decay = group["weight_decay"], group.get("decoupled_weight_decay", self._decoupled)
             calls.append((arrays, clip, group["lr"], *group["betas"], group["eps"], *decay))

@@ -5,15 +5,14 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from hpcload import reproducibility
 from hpcload.comm.world import World, channel_of, context_of
-from hpcload.errors import ArgumentError, ArgumentTypeError, amount, integer
+from hpcload.errors import ArgumentError, ArgumentTypeError, HpcloadError, amount, integer
 from hpcload.exchange.replicas import copy_from
 from hpcload.gradients.reducers.reducer import Options
 from hpcload.gradients.window import Window
-from hpcload.torch import fused
+from hpcload.torch import compat, fused
 from hpcload.torch.buffers import Buffers
 from hpcload.torch.exchange import Exchange
 from hpcload.trees import walk
@@ -42,7 +41,7 @@ class _Theirs:
         setattr(wrapper.optimizer, self._name, value)
 
 
-class DistributedOptimizer(torch.optim.Optimizer):
+class DistributedOptimizer(compat.Scaled):
     """Wraps `optimizer`, and gives all ranks rank 0's model and its state. Collective to make.
 
     - `accumulate=k` updates the model only at every k-th `step`.
@@ -50,7 +49,6 @@ class DistributedOptimizer(torch.optim.Optimizer):
     - The other options are those of `Gradients`.
     """
 
-    _step_supports_amp_scaling = True  # so that a GradScaler skips no step on one rank alone
     param_groups, state, defaults = _Theirs(), _Theirs(), _Theirs()
 
     def __init__(
@@ -84,12 +82,12 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._buffers = Buffers(world, model)
         self._window = self.__participant__ = Window(world)
         self._scaled, self._covered = False, set[int]()
+        self._closed = False
         self._weighted = False  # since the last step
         self._exchange = self._cover()
         if reproducible:
             context_of(world).attribute(reproducibility.Reproducibility).reseed = _reseed
-            tracks = (isinstance(m, _BatchNorm) and m.track_running_stats for m in model.modules())
-            if world.rank == 0 and any(tracks):
+            if world.rank == 0 and any(map(compat.tracks_statistics, model.modules())):
                 reproducibility.warn(
                     "BatchNorm's running statistics do, though the weights do not."
                 )
@@ -113,6 +111,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def _follow(self) -> Exchange:
         """Take in parameters that have been added or unfrozen."""
+        if self._closed:
+            raise HpcloadError("The optimizer has been closed.")
         thawed = self._frozen and any(p.requires_grad for p in self._frozen)
         if thawed or len(self.optimizer.param_groups) != self._groups:
             old = self._exchange
@@ -181,15 +181,15 @@ class DistributedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        exchange, scale = self._follow(), self.__dict__.get("grad_scale")
-        self._scaled = "found_inf" in self.__dict__
+        exchange, scale = self._follow(), compat.loss_scale(self)
+        self._scaled = scale is not None
         weighted, self._weighted = self._weighted, False
         if weighted and self._scaled:
             raise ArgumentError(
                 "A GradScaler cannot see the gradients of opt.backward. Call "
                 "scaler.scale(loss).backward(), or use bfloat16, which needs no scaler."
             )
-        exchange.add_left(None, 1.0 if scale is None else 1 / float(scale))
+        exchange.add_left(None, 1.0 if scale is None else 1 / scale)
         self._window.steps += 1
         if self._window.steps == self._accumulate:
             self.flush()
@@ -201,7 +201,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             return
         self._window.steps, exchange = 0, self._exchange
         weight = exchange.sums.weight
-        replaced = self._fused is not None and self._fused.replaced()
+        replaced = self._fused is not None and compat.step_is_replaced(self.optimizer)
         if exchange.reduce(self._scaled and not exchange.sums.finite, replaced):
             self._update()
             exchange.remember()
@@ -227,6 +227,20 @@ class DistributedOptimizer(torch.optim.Optimizer):
             self.optimizer.add_param_group(param_group)
         copy_from(channel, "opt.add_param_group", self.param_groups[-1]["params"], 0)
         self._follow()
+
+    def close(self) -> None:
+        """Free the gradients, with any open window, and the threads and hooks. Collective.
+
+        The state can still be read. Dropping the optimizer on all ranks frees them too, at the
+        latest when the next one is made.
+        """
+        channel_of(self._world).agree("opt.close")
+        if not self._closed:
+            old, self._closed, self._window.steps, self._fused = self._exchange, True, 0, None
+            old.close()
+            self.zero_grad()
+            self._exchange = Exchange(self._world, self._window, {}, self._options, False)
+            self._exchange.sums.skipped, self._exchange.sums.norm = old.sums.skipped, old.sums.norm
 
     def state_dict(self) -> dict[str, Any]:
         """Return the wrapped optimizer's state."""

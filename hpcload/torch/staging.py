@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from hpcload.errors import ArgumentError
+from hpcload.torch.compat import writes
 from hpcload.trees.arrays import memory_order
 
 
@@ -59,13 +60,13 @@ class Staging:
     def remember(self) -> None:
         """Note the gradient as the step has left it."""
         grad = self.param.grad
-        self._given = None if grad is None else (grad, grad._version)
+        self._given = None if grad is None else (grad, writes(grad))
 
     def drop_old(self) -> None:
         """Remove a gradient that is only the last step's, as it was or zeroed in place."""
         grad, given, self._given = self.param.grad, self._given, None
         if given and grad is given[0]:
-            changes = grad._version - given[1]
+            changes = writes(grad) - given[1]
             if not changes or (changes == 1 and not grad.to_dense().any()):
                 self.param.grad = None
 
@@ -86,11 +87,11 @@ class WideSum:
     def _before(self, grad: torch.Tensor) -> None:
         old, last, self._next = self._param.grad, self._rounded, None
         if old is not None and not old.is_sparse:
-            ours = last is not None and old is last[0] and old._version == last[1]
+            ours = last is not None and old is last[0] and writes(old) == last[1]
             self._next = (self._sum if ours and self._sum is not None else old.float()) + grad
 
     def _after(self, param: torch.Tensor) -> None:
         self._sum, self._rounded = self._next, None
         if self._sum is not None and param.grad is not None:
             param.grad.copy_(self._sum)
-            self._rounded = param.grad, param.grad._version
+            self._rounded = param.grad, writes(param.grad)

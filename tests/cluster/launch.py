@@ -122,6 +122,11 @@ class Job:
         self.process.kill()
         self.process.wait()
 
+    def close(self):
+        self.kill()
+        for file in self._files:
+            file.close()
+
     def wait(self, limit=90):
         late = ""
         try:

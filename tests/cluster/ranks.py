@@ -122,7 +122,7 @@ class Ranks:
             pytest.skip(reasons[0].removeprefix("Skipped: "))
 
     def close(self):
-        self.job.kill()
+        self.job.close()
         self.folder.cleanup()
 
 

@@ -209,3 +209,17 @@ def test_a_clip_factor_below_the_range_of_float32(world):
 def test_reproducible_mode(world, pair, data, stepped):
     Both(world, pair(), data[0], adamw, reproducible=True).run()
     assert stepped == [4, 4]
+
+
+def test_an_unknown_pytorch_takes_its_own_step(world, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "3.0.0a0+git")
+    monkeypatch.setattr("hpcload.torch.fused.adam", None)
+    ours, theirs = (torch.nn.Linear(2, 1) for _ in range(2))
+    opt = DistributedOptimizer(world, ours, torch.optim.AdamW(ours.parameters(), fused=True))
+    theirs.load_state_dict(ours.state_dict())
+    for model, each in (ours, opt), (theirs, torch.optim.AdamW(theirs.parameters(), fused=True)):
+        for _ in range(3):
+            each.zero_grad()
+            model(torch.ones(2)).backward()
+            each.step()
+    assert torch.equal(ours.weight, theirs.weight)

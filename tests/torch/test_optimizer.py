@@ -1,4 +1,6 @@
 import copy
+import threading
+import weakref
 
 import pytest
 import torch
@@ -374,3 +376,18 @@ def test_cuda_models_are_staged_through_the_host(world, pair, data):
     mse_loss(reference(data[0].cuda()), data[1].cuda()).backward()
     SGD(reference.parameters(), 0.1).step()
     assert_same(world, ours, reference)
+
+
+def test_close_lets_go_of_everything(world, pair, data):
+    model, threads = pair()[0], threading.active_count()
+    opt = DistributedOptimizer(world, model, torch.optim.SGD(model.parameters()), accumulate=2)
+    for _ in range(3):
+        opt.backward(model(data[0]).sum())
+        opt.step()
+    memory, norm = weakref.ref(opt._exchange.sums.results[0].base), opt.norm
+    opt.close()
+    opt.close()
+    assert threading.active_count() <= threads and memory() is None
+    assert (opt.accumulated, opt.norm) == (0, norm) and opt.state_dict()["param_groups"]
+    with pytest.raises(hpcload.HpcloadError, match="closed"):
+        opt.step()
