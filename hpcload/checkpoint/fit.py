@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from hpcload.checkpoint.generators import is_generator
 from hpcload.errors import CheckpointError
+from hpcload.generators import is_generator
 from hpcload.trees import walk
 from hpcload.trees.arrays import describe, is_array, kind_of
 

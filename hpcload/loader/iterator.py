@@ -1,8 +1,10 @@
 """One pass over a loader."""
 
+import math
 from typing import Any, Self
 
 from hpcload.errors import HpcloadError
+from hpcload.generators import Snapshot, global_generators
 from hpcload.kernels.timer import now
 from hpcload.loader.batches.collate import nbytes
 from hpcload.loader.pipeline import Pipeline
@@ -27,7 +29,37 @@ class LoaderIterator:
         self._batching, self._measured = pipeline.batching, False
         self._epoch = pipeline.planner.epoch(self._pass, self._batching)
         self._pass.plan(self._epoch.end)
-        self.workers = pipeline.start(self._pass, self._epoch)
+        self._watching = (
+            pipeline.unjudged and pipeline.builder.runs_python and pipeline.stats.workers
+        )
+        if not self._watching:
+            self.workers = pipeline.start(self._pass, self._epoch)
+
+    def _first_batch(self) -> Any:
+        """Start the threads while this one waits, so that any random draw is theirs."""
+        pipeline, before = self._pipeline, Snapshot(global_generators())
+        self._watching, self.workers = False, pipeline.start(self._pass, self._epoch)
+        if self.workers is not None:
+            batch = self.workers.next(pipeline.timeout)
+            if not pipeline.judge(before.drawn()):
+                return batch
+            self.workers.close(math.inf)
+            before.restore()
+            self.workers, pipeline.stats.workers = None, []
+        return self._batch()
+
+    def _batch(self) -> Any:
+        pipeline, walk, epoch = self._pipeline, self._pass, self._epoch
+        if self.workers is None:
+            batch = pipeline.builder.build(epoch, walk.position, walk.seed, walk.epoch)
+            if not self._measured:
+                stats, self._measured = pipeline.stats, pipeline.builder.even
+                stats.peak_buffer_bytes = max(stats.peak_buffer_bytes, nbytes(batch))
+        else:
+            batch = self.workers.next(pipeline.timeout)
+        if (pipeline.device or pipeline.pad) and type(self.workers) is not Workers:
+            batch = pipeline.complete(batch, epoch, walk.position, walk.seed, walk.epoch)
+        return batch
 
     def __iter__(self) -> Self:
         return self
@@ -47,15 +79,9 @@ class LoaderIterator:
             walk.finish()
             raise StopIteration
         began = now()
-        if self.workers is None:
-            batch = pipeline.builder.build(epoch, position, walk.seed, walk.epoch)
-            if not self._measured:
-                stats.peak_buffer_bytes = max(stats.peak_buffer_bytes, nbytes(batch))
-                self._measured = pipeline.builder.even
-        else:
-            batch = self.workers.next(pipeline.timeout)
+        batch = self._first_batch() if self._watching else self._batch()
         if pipeline.device:
-            batch = pipeline.to_device(batch, type(self.workers) is Workers)
+            pipeline.device.receive(batch)
         reached = position + epoch.stride
         walk.advance(reached := reached if reached < epoch.end else epoch.end, epoch.end)
         pipeline.latest = epoch, position, walk.epoch

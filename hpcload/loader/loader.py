@@ -13,11 +13,13 @@ import numpy as np
 
 from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import ArgumentError, HpcloadError, amount, choice, integer
+from hpcload.generators import Snapshot, global_generators
 from hpcload.kernels.keyed_random import keys
 from hpcload.loader.batches.choice import choose_builder
 from hpcload.loader.batches.collate import length, rows
 from hpcload.loader.batches.device import Device
 from hpcload.loader.batches.from_rows import WORTH_QUEUEING
+from hpcload.loader.batches.padding import VALID, check_fields
 from hpcload.loader.iterator import LoaderIterator
 from hpcload.loader.order.cursor import Cursor
 from hpcload.loader.order.epoch import Batching, global_size
@@ -54,6 +56,7 @@ class Loader:
     - `device` makes the arrays PyTorch tensors there.
     - `workers` threads keep `prefetch` batches ready; 0 loads inline. `pin` binds each to a core.
     - `timeout` bounds the seconds to wait for the threads' next batch.
+    - `pad` fills every share to one size with copies of a real row, and adds the field "valid".
     """
 
     def __init__(
@@ -76,6 +79,7 @@ class Loader:
         prefetch: int = 4,
         pin: bool = False,
         timeout: float | None = None,
+        pad: bool = False,
     ) -> None:
         self._channel = channel = channel_of(world)
         self._reproducibility = context_of(world).attribute(Reproducibility)
@@ -100,7 +104,15 @@ class Loader:
                 prefetch,
                 math.inf if timeout is None else amount("timeout", timeout),
                 channel.timer,
+                bool(pad),
+                workers is not None or pin or timeout is not None,
             )
+            if pad and not collate:
+                raise ArgumentError(
+                    "pad=True adds a field, which collate=False leaves no dict for."
+                )
+            if pad and collate is True and isinstance(data, Rows) and not callable(transform):
+                check_fields(data.schema, [k for k, info in data.schema.items() if info.ragged])
             if workers is not None:
                 workers = integer("workers", workers, 0, _MAX_WORKERS)
             if workers == 0 and (pin or timeout is not None):
@@ -167,18 +179,26 @@ class Loader:
         for walk in self._cursor.upcoming():
             epoch = pipeline.planner.epoch(walk, pipeline.batching)
             if walk.position < epoch.end:
-                batch = pipeline.builder.build(epoch, walk.position, walk.seed, walk.epoch)
-                return pipeline.to_device(batch)
+                before, where = (
+                    Snapshot(global_generators()),
+                    (walk.position, walk.seed, walk.epoch),
+                )
+                batch = pipeline.complete(pipeline.builder.build(epoch, *where), epoch, *where)
+                before.restore()
+                if pipeline.device:
+                    pipeline.device.receive(batch)
+                return batch
         raise HpcloadError("The loader has no batch to peek at: its epochs are empty.")
 
     def micro_batches(self, batch: Any) -> Iterator[Any]:
         """Yield views of the batch just delivered, `micro_batch_size` rows each; none if empty.
 
         What a micro-batch holds does not depend on the rank count. Without `micro_batch_size`, the
-        batch is one piece.
+        batch is one piece. With `pad`, pieces of filler alone are left out.
         """
         count, pipeline, record = length(batch), self._pipeline, self._reproducibility
         size = pipeline.batching.micro or max(count, 1)
+        whole, count = count, int(batch[VALID].sum()) if pipeline.pad else count
         record.last_pieces = -(-count // size)
         for start in range(0, count, size):
             if record.reseed is not None and pipeline.latest is not None:
@@ -186,7 +206,7 @@ class Loader:
                 where = np.array([epoch.first_micro_batch(position) + start])
                 record.reseed(int(keys(self._cursor.seed, number, _MICRO_BATCH, where)[0]))
             record.micro_batches += pipeline.batching.micro is not None
-            yield batch if size >= count else rows(batch, start, start + size)
+            yield batch if size >= whole else rows(batch, start, start + size)
 
     def _resized(self, total: int) -> Batching:
         batching = self._pipeline.batching
@@ -205,7 +225,8 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch delivered: JSON-safe, and equal on all ranks."""
         sizes = [self._first_size, self.global_batch_size]
-        return self._cursor.state() | ({"resized": sizes} if sizes[0] != sizes[1] else {})
+        state = self._cursor.state() | self._pipeline.planner.state(self._cursor.epoch)
+        return state | ({"resized": sizes} if sizes[0] != sizes[1] else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume from `state_dict`, with its seed, on any rank count and batch size.
@@ -218,6 +239,7 @@ class Loader:
             self._pipeline.batching = self._resized(integer("resized", total, 1))
         self.close()
         self._cursor.restore(state)
+        self._pipeline.planner.restore(state)
 
     def stats(self) -> LoaderStats:
         """Return what this rank's loader has done so far."""

@@ -1,18 +1,24 @@
 """What a loader's passes share: the way from a position in an epoch to a batch."""
 
+import warnings
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from hpcload.kernels.timer import Timer
 from hpcload.loader.batches.builder import Builder, Work
 from hpcload.loader.batches.device import Device
 from hpcload.loader.batches.from_rows import WORTH_SHARING, FromRows
+from hpcload.loader.batches.padding import padded
 from hpcload.loader.order.cursor import Cursor, Pass
 from hpcload.loader.order.epoch import Batching, Epoch
 from hpcload.loader.order.planner import Planner
 from hpcload.loader.prefetch.gather_threads import GatherThreads
 from hpcload.loader.prefetch.workers import Workers
 from hpcload.loader.stats import LoaderStats
+
+_ALONE = Batching(0, 1, 1, None, False)
 
 
 @dataclass
@@ -27,6 +33,9 @@ class Pipeline:
     prefetch: int
     timeout: float
     timer: Timer
+    pad: bool
+    threads_asked: bool  # by the user, and not just by default
+    unjudged: bool = True  # whether threads may be drawing from global generators
     stats: LoaderStats = field(default_factory=LoaderStats)
     latest: tuple[Epoch, int, int] | None = None
 
@@ -40,12 +49,17 @@ class Pipeline:
 
     def start(self, walk: Pass, epoch: Epoch) -> Workers | GatherThreads | None:
         """Start the threads that make the rest of a pass, if there are any."""
-        builder, device, seed, number = self.builder, self.device, walk.seed, walk.epoch
-        positions = range(walk.position, epoch.end, epoch.stride)
+        seed, number, positions = (
+            walk.seed,
+            walk.epoch,
+            range(walk.position, epoch.end, epoch.stride),
+        )
 
         def begin(position: int) -> Work:
-            work = builder.begin(epoch, position, seed, number)
-            return work._replace(finish=lambda: device.send(work.finish())) if device else work
+            work = self.builder.begin(epoch, position, seed, number)
+            return work._replace(
+                finish=lambda: self.complete(work.finish(), epoch, position, seed, number)
+            )
 
         if not self.stats.workers:
             return None
@@ -53,9 +67,26 @@ class Pipeline:
             return GatherThreads(copier, epoch, positions, self.prefetch, self.stats)
         return Workers(begin, iter(positions), self.prefetch, self.stats)
 
-    def to_device(self, batch: Any, sent: bool = False) -> Any:
-        """Return a batch as the consumer gets it. Workers have `sent` theirs already."""
-        if self.device:
-            batch = batch if sent else self.device.send(batch)
-            self.device.receive(batch)
-        return batch
+    def complete(self, batch: Any, epoch: Epoch, position: int, seed: int, number: int) -> Any:
+        """Pad a batch, and send it to the device."""
+        if self.pad:
+            if not (count := len(epoch.draws(position))):
+                one = Epoch(np.array([epoch.first_sample(position)]), _ALONE, 0)
+                batch = self.builder.build(one, 0, seed, number)
+            batch = padded(batch, count, epoch.largest_share)
+        return self.device.send(batch) if self.device else batch
+
+    def judge(self, drawn: list[str]) -> bool:
+        """Hear which global generators the threads have drawn from. Return whether they must go."""
+        self.unjudged = False
+        if not drawn:
+            return False
+        inline = not self.threads_asked
+        outcome = "it loads without threads" if inline else "a resume will not repeat their draws"
+        warnings.warn(
+            f"Making a sample draws from {drawn[0]} global random generator, on which the loader's "
+            f"threads would race, so {outcome}. Pass workers=0, or draw from a transform's rng.",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+        return inline

@@ -8,12 +8,12 @@ from typing import Any, TextIO
 from hpcload.checkpoint import encoding, restore
 from hpcload.checkpoint import format as checkpoint
 from hpcload.checkpoint.format import STATE
-from hpcload.checkpoint.generators import capture_generators, restore_generators
 from hpcload.checkpoint.state import State
 from hpcload.checkpoint.writer import Writer
 from hpcload.comm.abort import say
 from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import CheckpointError
+from hpcload.generators import capture_generators, restore_generators
 from hpcload.reproducibility import Reproducibility
 from hpcload.run.telemetry.logs import keep_old_log
 

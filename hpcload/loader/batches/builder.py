@@ -20,6 +20,7 @@ class Builder(abc.ABC):
     """Makes the batch of a step."""
 
     even = False  # whether no batch is larger than the first
+    runs_python = False  # of the user's, which may draw from the global generators
 
     @abc.abstractmethod
     def begin(self, epoch: Epoch, position: int, seed: int, number: int) -> Work:

@@ -1,6 +1,6 @@
 """Join samples into a batch of the same structure, and cut such batches."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,8 +75,13 @@ def length(batch: Any) -> int:
 
 
 def rows(batch: Any, start: int, stop: int) -> Any:
-    """Return views of some rows of a batch. What has no rows is passed on whole."""
-    return walk.map_leaves(lambda _, x: x[start:stop] if _has_rows(x) else x, batch, _fields)
+    """Return views of some rows of a batch."""
+    return map_rows(lambda part: part[start:stop], batch)
+
+
+def map_rows(convert: Callable[[Any], Any], batch: Any) -> Any:
+    """Convert each part of a batch. What has no rows is passed on as it is."""
+    return walk.map_leaves(lambda _, x: convert(x) if _has_rows(x) else x, batch, _fields)
 
 
 def _has_rows(part: Any) -> bool:

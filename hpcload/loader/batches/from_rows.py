@@ -123,7 +123,7 @@ class FromRows(Builder):
         return batch
 
     def begin(self, epoch: Epoch, position: int, seed: int, number: int) -> Work:
-        indices = epoch.share(position)
+        indices = epoch.samples_of(drawn := epoch.draws(position))
         slots = self._rows.slots(indices)
         tables: Any = self._rows.take(indices) if slots is None else self._rows.tables()
         rows = np.arange(len(indices)) if slots is None else slots
@@ -143,7 +143,7 @@ class FromRows(Builder):
             for field in todo:
                 table, out = tables[field.name], batch[field.name][start:stop]
                 if field.kernels:
-                    keys = keys_for(seed, number, field.name, indices[start:stop])
+                    keys = keys_for(seed, number, field.name, drawn[start:stop])
                     field.transform(table, rows[start:stop], indices[start:stop], keys, out)
                 else:
                     field.gather(table, rows[start:stop], out, field.tables)

@@ -30,6 +30,8 @@ def _replace(record: Any, name: Name, change: Callable[[Any], Any]) -> Any:
 class FromSamples(Builder):
     """`join` is True for our own collation, a function of a list of samples, or false for none."""
 
+    runs_python = True
+
     def __init__(
         self,
         data: Any,
@@ -41,10 +43,12 @@ class FromSamples(Builder):
         forms = data.schema if isinstance(data, Rows) else {}
         self._ragged = [name for name, form in forms.items() if form.ragged]
 
-    def _samples(self, indices: Indices, seed: int, number: int, counted: bool = True) -> Work:
+    def _samples(
+        self, indices: Indices, drawn: Indices, seed: int, number: int, counted: bool = True
+    ) -> Work:
         data = self._data
         rows = data.take(indices, counted) if isinstance(data, Rows) else None
-        keys = {name: keys_for(seed, number, name, indices) for name in self._chains}
+        keys = {name: keys_for(seed, number, name, drawn) for name in self._chains}
         numbers = indices.tolist()
         samples: list[Any] = [None] * len(numbers)
 
@@ -81,9 +85,10 @@ class FromSamples(Builder):
         return record
 
     def begin(self, epoch: Epoch, position: int, seed: int, number: int) -> Work:
-        indices = epoch.share(position)
+        indices = epoch.samples_of(drawn := epoch.draws(position))
         if len(indices) or not self._join:
-            return self._samples(indices, seed, number)
+            return self._samples(indices, drawn, seed, number)
         # Only a real sample tells the shapes that a batch of no rows has.
-        example = self._samples(np.array([epoch.first_sample(position)]), seed, number, False)
+        first = np.array([epoch.first_sample(position)])
+        example = self._samples(first, first, seed, number, False)
         return example._replace(finish=lambda: collate.rows(example.finish(), 0, 0))

@@ -10,8 +10,9 @@ from typing import Any
 from hpcload.errors import ArgumentError, ArgumentTypeError, integer
 from hpcload.gate import Participant
 
-# Version 1 fixes these keys, Permutation's order, and Rows.fingerprint.
-VERSION = 1
+# Version 1 fixes these keys, Permutation's order, and Rows.fingerprint. Version 2 adds the keys
+# of `Planner.state`.
+VERSION = 2
 _MOST = 2**64 - 1
 
 
@@ -178,10 +179,10 @@ class Cursor(Participant):
         """Refuse a state that is not of this data and this kind of order."""
         if not isinstance(state, Mapping):
             raise ArgumentTypeError(f"A loader state is a dict, not a {type(state).__name__}.")
-        if state.get("version", VERSION) != VERSION:
+        if state.get("version", VERSION) not in range(1, VERSION + 1):
             raise ArgumentError(
                 f"The loader state has format version {state['version']!r}, and this hpcload "
-                f"reads version {VERSION}. Upgrade hpcload."
+                f"reads up to version {VERSION}. Upgrade hpcload."
             )
         if missing := [key for key in self.state() if key not in state]:
             raise ArgumentError(f"This is no loader state: it lacks {', '.join(missing)}.")

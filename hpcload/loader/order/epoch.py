@@ -59,17 +59,36 @@ class InOrder:
 
 
 class Epoch:
-    """Steps through one global order, from position `start`; each rank takes a block of a step."""
+    """Steps through one global order, from position `start`; each rank takes a block of a step.
 
-    def __init__(self, order: Order, batching: Batching, start: int) -> None:
+    An order that repeats samples is of *draws*: a sample plus a multiple of the number of `rows`.
+    Random numbers depend on the draw, so that repeats get different ones.
+    """
+
+    def __init__(self, order: Order, batching: Batching, start: int, rows: int = 0) -> None:
+        self._rows = rows
         self._order, self._batching, self._length = order, batching, len(order)
         self.stride = batching.total
         left = max(self._length - start, 0)
         self.end = start + (left - left % self.stride if batching.drop_last else left)
         self._ahead: tuple[int, list[Indices]] = 0, []
 
+    def samples_of(self, draws: Indices) -> Indices:
+        """Return the sample of each draw."""
+        return draws % self._rows if self._rows else draws
+
     def share(self, position: int) -> Indices:
         """Return this rank's samples of the step that begins at `position`."""
+        return self.samples_of(self.draws(position))
+
+    @property
+    def largest_share(self) -> int:
+        """The most samples that any rank takes in a step."""
+        unit = self._batching.micro or 1
+        return -(-self.stride // (unit * self._batching.size)) * unit
+
+    def draws(self, position: int) -> Indices:
+        """Return this rank's draws of the step that begins at `position`."""
         first, shares = self._ahead
         step = (position - first) // self.stride
         if 0 <= step < len(shares):
@@ -87,7 +106,7 @@ class Epoch:
 
     def first_sample(self, position: int) -> int:
         """Return a sample of the step, from which a rank with no rows learns their shape."""
-        return int(self._order[np.array([position])][0])
+        return int(self.samples_of(self._order[np.array([position])])[0])
 
     def first_micro_batch(self, position: int) -> int:
         """Return where this rank's share of the step begins, in the epoch as a whole."""
@@ -104,16 +123,17 @@ class LocalityEpoch(Epoch):
         start: int,
         owners: Callable[[Indices], Indices],
         node_of: NDArray[np.int32],
+        rows: int = 0,
     ) -> None:
-        super().__init__(order, batching, start)
+        super().__init__(order, batching, start, rows)
         self._owners, self._node_of = owners, node_of
 
     def _pieces(self, start: int, stop: int) -> Iterator[tuple[Indices, Indices]]:
         for first, last in cuts(0, stop - start, _AT_ONCE):
             indices = self._order[np.arange(start + first, start + last)]
-            yield indices, self._owners(indices)
+            yield indices, self._owners(self.samples_of(indices))
 
-    def share(self, position: int) -> Indices:
+    def draws(self, position: int) -> Indices:
         stop = min(position + self.stride, self._length)
         pieces = self._pieces(position, stop)
         return assign_by_locality(pieces, stop - position, self._node_of, self._batching.rank)
@@ -132,7 +152,7 @@ class LocalEpoch(Epoch):
     def samples(self, start: int, stop: int) -> int:
         return int((self._counts.clip(start, stop) - start).sum())
 
-    def share(self, position: int) -> Indices:
+    def draws(self, position: int) -> Indices:
         return self._shard[np.arange(position, min(position + self.stride, len(self._shard)))]
 
     def first_micro_batch(self, position: int) -> int:

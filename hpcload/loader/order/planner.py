@@ -2,19 +2,20 @@
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from hpcload.comm.channel import Channel
-from hpcload.errors import ArgumentError, ArgumentTypeError
+from hpcload.errors import ArgumentError
 from hpcload.kernels.keyed_random import keys
-from hpcload.kernels.permutation import Permutation, as_indices
+from hpcload.kernels.permutation import Permutation
 from hpcload.kernels.shards import Shards, bounds_of
 from hpcload.loader.order.cursor import Pass
 from hpcload.loader.order.epoch import Batching, Epoch, InOrder, LocalEpoch, LocalityEpoch, Order
+from hpcload.loader.order.user_order import UserOrder
 from hpcload.store.rows import Rows
 from hpcload.store.schema import Indices, cuts
 
@@ -36,17 +37,13 @@ class Planner:
     """Makes the `Epoch` that a pass stands in."""
 
     def __init__(self, channel: Channel, data: Any, shuffle: bool | str, sampler: Any) -> None:
-        if sampler is not None and not (
-            hasattr(sampler, "__iter__") and hasattr(sampler, "__len__")
-        ):
-            raise ArgumentTypeError("sampler needs __len__ and __iter__, which yields indices.")
         if sampler is not None and shuffle == "local":
             raise ArgumentError('A sampler sets the order, so shuffle="local" cannot.')
-        self._channel, self._n, self._sampler = channel, len(data), sampler
+        self._channel, self._n = channel, len(data)
+        self._sampler = None if sampler is None else UserOrder(channel, sampler, self._n)
         # The shards of another world's store say nothing of our ranks.
         self._rows = data if isinstance(data, Rows) and data.shards.size == channel.size else None
         self.kind = shuffle if sampler is None else "sampler"
-        self._sampled: tuple[int, Indices, str] | None = None
 
     def check(self, batching: Batching) -> Batching:
         """Return `batching`, or refuse one that this kind of epoch cannot follow."""
@@ -86,17 +83,17 @@ class Planner:
             seed = int(keys(walk.seed, 0, _SHARD_ORDER, np.array([batching.rank]))[0])
             order = _Shuffled(pick, Permutation(int(counts[batching.rank]), seed, walk.epoch))
             return LocalEpoch(order, batching, start, counts)
-        if self.kind == "sampler":
-            order, name = self._sample(walk.epoch)
+        if self._sampler is not None:
+            order, name = self._sampler.order(walk.epoch, walk.within if start else None)
             self._pin(walk, name)
         elif self.kind:
             order = Permutation(self._n, walk.seed, walk.epoch)
+        rows = 0 if self._sampler is None else self._n
         # Micro-batches must not depend on the placement, so they are not assigned by locality.
         if self._rows is not None and self._rows.remote and not batching.micro:
-            return LocalityEpoch(
-                order, batching, start, self._rows.owners, self._channel.topology.node_of
-            )
-        return Epoch(order, batching, start)
+            node_of = self._channel.topology.node_of
+            return LocalityEpoch(order, batching, start, self._rows.owners, node_of, rows)
+        return Epoch(order, batching, start, rows)
 
     @staticmethod
     def _pin(walk: Pass, name: str) -> None:
@@ -123,15 +120,11 @@ class Planner:
             pick = np.concatenate(mine).__getitem__
         return pick, counts, f"{size} {shards.kind} shards ({xxhash.xxh32_hexdigest(counts.data)})"
 
-    def _sample(self, epoch: int) -> tuple[Indices, str]:
-        if self._sampled is None or self._sampled[0] != epoch:
-            with self._channel.together("iter(loader)") as details:
-                if hasattr(self._sampler, "set_epoch"):
-                    self._sampler.set_epoch(epoch)
-                order = as_indices(list(self._sampler), self._n)
-                if order.ndim != 1:
-                    raise ArgumentError("sampler must yield single indices, not batches of them.")
-                name = f"the sampler's order {xxhash.xxh3_64_hexdigest(order.data)}"
-                details["one order for the whole job, here"] = name
-            self._sampled = epoch, order, name
-        return self._sampled[1:]
+    def state(self, epoch: int) -> dict[str, Any]:
+        """Return what the order needs in a loader's state, beside the cursor's."""
+        return {} if self._sampler is None else self._sampler.state(epoch)
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Undo `state`."""
+        if self._sampler is not None:
+            self._sampler.restore(state)

@@ -58,9 +58,9 @@ class GatherThreads:
         tasks[:] = busy_ns[:] = [0] * len(tasks)
         return [0] * len(self._threads) + [self._queue.unbegun()]
 
-    def close(self) -> None:
+    def close(self, patience: float = 1) -> None:
         """Stop the threads."""
         self._queue.close()
         self.settle()
         for thread in self._threads:
-            thread.join(1)
+            thread.join(patience)

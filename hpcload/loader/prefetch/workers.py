@@ -142,10 +142,10 @@ class Workers:
         """Return the lengths of the queues. The statistics are always up to date."""
         return self._queues.lengths()
 
-    def close(self) -> None:
+    def close(self, patience: float = 1) -> None:
         """Stop the threads. One that is stuck in the user's code ends when that returns."""
         self._queues.close()
-        deadline = perf_counter() + 1
+        deadline = perf_counter() + patience
         if threading.current_thread() not in self._threads:  # the collector can run anywhere
             for thread in self._threads:
-                thread.join(max(deadline - perf_counter(), 0))
+                thread.join(min(max(deadline - perf_counter(), 0), threading.TIMEOUT_MAX))

@@ -1,0 +1,91 @@
+"""The state of random number generators: the global ones, and the user's own."""
+
+import random
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from hpcload.trees import walk
+
+
+def is_generator(value: Any) -> bool:
+    """Tell whether `value` is a random number generator of NumPy or PyTorch."""
+    torch = sys.modules.get("torch")
+    return isinstance(value, np.random.Generator) or bool(torch and type(value) is torch.Generator)
+
+
+def capture_generators() -> dict[str, Any]:
+    """Return the state of the global random number generators."""
+    version, words, gauss = random.getstate()
+    found: dict[str, Any] = {
+        "python": (version, np.array(words, np.uint32), gauss),
+        "numpy": np.random.get_state(legacy=False),
+    }
+    if torch := sys.modules.get("torch"):
+        found["torch"] = torch.get_rng_state().numpy()
+        if torch.cuda.is_initialized():
+            found["cuda"] = torch.cuda.get_rng_state().numpy()
+    return found
+
+
+def restore_generators(saved: Mapping[str, Any]) -> None:
+    """Undo `capture_generators`."""
+    version, words, gauss = saved["python"]
+    random.setstate((version, tuple(words.tolist()), gauss))
+    np.random.set_state(saved["numpy"])
+    if "torch" in saved and (torch := sys.modules.get("torch")):
+        torch.set_rng_state(torch.tensor(saved["torch"]))
+        if "cuda" in saved and torch.cuda.is_available():
+            torch.cuda.set_rng_state(torch.tensor(saved["cuda"]))
+
+
+def global_generators() -> dict[str, Any]:
+    """Return the generators that code draws from when it names none."""
+    torch = sys.modules.get("torch")
+    found = {"Python's": random, "NumPy's": np.random}
+    return found | ({"PyTorch's": torch.default_generator} if torch else {})
+
+
+def plain_state(generator: Any) -> Any:
+    """Return the state of a generator of Python, NumPy or PyTorch, as JSON can hold it."""
+    if hasattr(generator, "manual_seed"):
+        return generator.get_state().numpy().tobytes().hex()
+    if hasattr(generator, "getstate"):
+        version, words, gauss = generator.getstate()
+        return [version, list(words), gauss]
+    legacy = hasattr(generator, "get_state")
+    state = generator.get_state(legacy=False) if legacy else generator.bit_generator.state
+    return walk.map_leaves(lambda _, x: x.tolist() if isinstance(x, np.ndarray) else x, state)
+
+
+def set_plain_state(generator: Any, state: Any) -> None:
+    """Undo `plain_state`."""
+    if hasattr(generator, "manual_seed"):
+        generator.set_state(
+            sys.modules["torch"].tensor([*bytes.fromhex(state)], device="cpu").byte()
+        )
+    elif hasattr(generator, "getstate"):
+        generator.setstate((state[0], tuple(state[1]), state[2]))
+    elif hasattr(generator, "set_state"):
+        generator.set_state(state)
+    else:
+        generator.bit_generator.state = state
+
+
+class Snapshot:
+    """The states of some generators, by name, as they are now."""
+
+    def __init__(self, generators: Mapping[str, Any]) -> None:
+        self._generators = generators
+        self.states = {name: plain_state(each) for name, each in generators.items()}
+
+    def drawn(self) -> list[str]:
+        """Name those that have been drawn from since."""
+        return [k for k, each in self._generators.items() if plain_state(each) != self.states[k]]
+
+    def restore(self) -> None:
+        """Take those draws back."""
+        for name in self.drawn():
+            set_plain_state(self._generators[name], self.states[name])

@@ -1,0 +1,92 @@
+"""The order that a user's sampler gives, and what makes it give the same again after a resume."""
+
+import random
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from hpcload.comm.channel import Channel
+from hpcload.errors import ArgumentError, ArgumentTypeError
+from hpcload.generators import Snapshot, global_generators, is_generator, set_plain_state
+from hpcload.kernels.permutation import as_indices
+from hpcload.store.schema import Indices
+
+
+def _own_generators(sampler: Any, depth: int = 3) -> dict[str, Any]:
+    """Return the generators among the attributes of a sampler, and of those that it wraps."""
+    found = {}
+    for name, value in getattr(sampler, "__dict__", {}).items() if depth else ():
+        if is_generator(value) or type(value) in (random.Random, np.random.RandomState):
+            found[name] = value
+        elif hasattr(value, "__iter__"):
+            found |= {f"{name}.{k}": each for k, each in _own_generators(value, depth - 1).items()}
+    return found
+
+
+def _draws(order: Indices, n: int) -> Indices:
+    """Add `n` to a sample for each time that it has come before."""
+    by_sample, places = order.argsort(kind="stable"), np.arange(len(order))
+    firsts = np.where(np.diff(order[by_sample], prepend=-1), places, 0)
+    order[by_sample] += (places - np.maximum.accumulate(firsts)) % ((2**63 - 1) // max(n, 1)) * n
+    return order
+
+
+class UserOrder:
+    """Iterates `sampler` once an epoch. Its orders are of draws, as `Epoch` takes them."""
+
+    def __init__(self, channel: Channel, sampler: Any, n: int) -> None:
+        if not (hasattr(sampler, "__iter__") and hasattr(sampler, "__len__")):
+            raise ArgumentTypeError("sampler needs __len__ and __iter__, which yields indices.")
+        self._channel, self._sampler, self._n = channel, sampler, n
+        self._orders: dict[int, tuple[Indices, str]] = {}
+        self._before: dict[int, dict[str, Any]] = {}  # by epoch, the generators that it drew from
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def order(self, epoch: int, expected: str | None) -> tuple[Indices, str]:
+        """Return an epoch's order and its name, which a resume has `expected`. Collective."""
+        if epoch not in self._orders:
+            self._orders = {k: each for k, each in self._orders.items() if k == epoch - 1}
+            self._orders[epoch] = self._sample(epoch)
+            # A sampler that counts its passes by itself gets there by making them again.
+            for _ in range(0 if hasattr(self._sampler, "set_epoch") else epoch):
+                if expected not in (None, self._orders[epoch][1]):
+                    self._orders[epoch] = self._sample(epoch)
+        return self._orders[epoch]
+
+    def _sample(self, epoch: int) -> tuple[Indices, str]:
+        with self._channel.together("iter(loader)") as details:
+            if hasattr(self._sampler, "set_epoch"):
+                self._sampler.set_epoch(epoch)
+            generators = global_generators() | _own_generators(self._sampler)
+            now, again = Snapshot(generators), self._before.get(epoch, {})
+            for name in again.keys() & generators.keys():
+                set_plain_state(generators[name], again[name])
+            order = as_indices(list(self._sampler), self._n)
+            if again:
+                now.restore()
+            else:
+                self._before = {k: each for k, each in self._before.items() if k >= epoch - 1}
+                self._before[epoch] = {name: now.states[name] for name in now.drawn()}
+            if order.ndim != 1:
+                raise ArgumentError("sampler must yield single indices, not batches of them.")
+            name = f"the sampler's order {xxhash.xxh3_64_hexdigest(order.data)}"
+            details["one order for the whole job, here"] = name
+        return _draws(order, self._n), name
+
+    def state(self, epoch: int) -> dict[str, Any]:
+        """Return what a loader's state keeps of the generators, from `epoch` on."""
+        before = [[k, each] for k, each in self._before.items() if k >= epoch and each]
+        now = Snapshot(_own_generators(self._sampler)).states
+        return {"generators": {"before": before, "now": now}} if before or now else {}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Undo `state`."""
+        if saved := state.get("generators"):
+            self._orders, self._before = {}, dict(saved["before"])
+            for name, generator in _own_generators(self._sampler).items():
+                if name in saved["now"]:
+                    set_plain_state(generator, saved["now"][name])
