@@ -23,6 +23,13 @@ cdef enum:
     AHEAD = 2048  # bytes: a single stream gains from this on any processor
 
 
+cdef int _match(cnp.ndarray given, int64_t count, cnp.ndarray like) except -1:
+    cdef bint fits = cnp.PyArray_SIZE(given) == count
+    if not fits or cnp.PyArray_ITEMSIZE(given) != cnp.PyArray_ITEMSIZE(like):
+        raise ValueError(f"{given.size} of {given.dtype} came for {count} of {like.dtype}.")
+    return 0
+
+
 cdef inline int64_t _before_line(const floating *values, int64_t count) noexcept nogil:
     return min(count, <int64_t>(-<uintptr_t>values % LINE // sizeof(floating)))
 
@@ -96,6 +103,7 @@ def accumulate(
     With `keep` 0 the old contents are never read. `uncached` says that `total` would leave the
     caches before its next use.
     """
+    _match(values, cnp.PyArray_SIZE(total), total)
     cdef void *out = cnp.PyArray_DATA(total)
     cdef void *given = cnp.PyArray_DATA(values)
     cdef int64_t count = cnp.PyArray_SIZE(total)
@@ -240,7 +248,11 @@ def blend(
     cdef int64_t count = buffers.shape[1]
     cdef bint single = cnp.PyArray_ITEMSIZE(buffers) == 4
     cdef double result = 0
+    _match(shares, rows.count, shares)
+    if out is not None:
+        _match(out, targets.count * count, buffers)
     if stand_in is not None:
+        _match(stand_in, count, buffers)
         rows.at[row] = cnp.PyArray_BYTES(stand_in)
     with nogil:
         if single:
@@ -293,6 +305,7 @@ def spread(cnp.ndarray values, double factor, cnp.ndarray buffers, int uncached=
     cdef void *given = cnp.PyArray_DATA(values)
     cdef int64_t count = buffers.shape[1]
     cdef bint single = cnp.PyArray_ITEMSIZE(buffers) == 4
+    _match(values, count, buffers)
     with nogil:
         if single:
             _spread(<float *>given, factor, <float **>rows.at, rows.count, uncached, count)

@@ -86,12 +86,18 @@ def adam(
     rule.gain1, rule.keep2, rule.gain2 = 1 - beta1, beta2, 1 - beta2
     for param, grad, mean, square, steps in tensors:
         taken, count = _floats(steps), cnp.PyArray_SIZE(param)
+        if not count == _size(grad) == _size(mean) == _size(square):
+            raise ValueError("A parameter, its gradient and its state differ in size.")
         taken[0] += 1
         rule.rate = lr / (1 - pow(beta1, taken[0]))
         rule.unbias = 1 / sqrt(1 - pow(beta2, taken[0]))
         on = Arrays(_floats(param), _floats(grad), _floats(mean), _floats(square))
         with nogil:
             _step(rule, on, count)
+
+
+cdef inline int64_t _size(cnp.ndarray array) noexcept:
+    return cnp.PyArray_SIZE(array)
 
 
 cdef inline float *_floats(cnp.ndarray array) noexcept:

@@ -118,6 +118,8 @@ def deposit(cnp.ndarray levels, cnp.ndarray digits, cnp.ndarray values, double w
     cdef int64_t pitch = digits.strides[0] // 8, count = levels.shape[0]
     cdef bint single = cnp.PyArray_ITEMSIZE(values) == 4
     cdef uint8_t seen = 0
+    if cnp.PyArray_SIZE(values) != count or digits.shape[1] != count:
+        raise ValueError(f"{values.size} values came for {count} sums.")
     with nogil:
         if single:
             _deposit(at, sums, pitch, <float *>given, count, weight, fresh, &seen)

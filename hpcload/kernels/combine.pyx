@@ -164,6 +164,8 @@ def combine(cnp.ndarray sources, cnp.ndarray targets, Op op, int divisor=1):
     cdef Fold how = describe(sources.dtype, op, divisor)
     cdef Rows given = Rows(sources), wanted = Rows(targets)
     cdef int64_t count = sources.shape[1]
+    if targets.shape[1] != count:
+        raise ValueError(f"Rows of {count} came for rows of {targets.shape[1]}.")
     with nogil:
         fold(how, given.at, given.count, wanted.at, wanted.count, count)
 

@@ -37,3 +37,16 @@ def test_the_mean_of_two_is_correctly_rounded_from_the_least_float_to_the_greate
     exact = rows.mean(0, float)
     assert blend(rows, np.full(2, 0.5), rows) == pytest.approx(exact @ exact, 1e-7)
     np.testing.assert_array_equal(rows, [exact.astype(np.float32)] * 2)
+
+
+@pytest.mark.parametrize("short", [np.ones(1, "f4"), np.ones(64, "f2")])
+def test_arrays_of_another_size_are_refused(short):
+    rows = np.ones((2, 64), "f4")
+    for call in (
+        lambda: accumulate(rows[0], short, 0, 1),
+        lambda: blend(rows, np.ones(2), None, 1, short),
+        lambda: blend(rows, np.ones(2), short[None]),
+        lambda: spread(short, 1, rows),
+    ):
+        with pytest.raises(ValueError, match="came for"):
+            call()
