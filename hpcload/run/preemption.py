@@ -1,5 +1,6 @@
 """Notice that the job must stop soon: a signal, or the end of its wall time."""
 
+import functools
 import math
 import os
 import signal
@@ -9,6 +10,26 @@ from typing import Any
 
 _SIGNALS = signal.SIGUSR1, signal.SIGTERM
 _MARGIN = 30.0  # seconds, or a tenth of the time if that is less
+_listening: list["Preemption"] = []
+
+
+@functools.cache
+def _watch_forks() -> None:
+    """Give forked children the program's own handlers back, or a Pool could not end them."""
+    masks: dict[int, Any] = {}
+
+    def before() -> None:  # Python would drop a signal that came before the child had run
+        masks[threading.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+
+    def after() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, masks.pop(threading.get_ident()))
+
+    def in_child() -> None:
+        while _listening:
+            _listening[-1].release(False)
+        after()
+
+    os.register_at_fork(before=before, after_in_parent=after, after_in_child=in_child)
 
 
 class Unhandled:
@@ -34,6 +55,8 @@ class Preemption:
         """Catch the signals. Only the main thread can."""
         if threading.current_thread() is threading.main_thread():
             self._previous = {number: signal.signal(number, self._catch) for number in _SIGNALS}
+            _watch_forks()
+            _listening.append(self)
         self._last = time.monotonic()
 
     def _catch(self, number: int, _: object) -> None:
@@ -53,3 +76,5 @@ class Preemption:
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_IGN if leaving else handler or signal.SIG_DFL)
         self._previous = {}
+        if self in _listening:
+            _listening.remove(self)
