@@ -1,8 +1,10 @@
 """The one gate that every save passes: may the state be saved now?"""
 
 import gc
+import itertools
 import weakref
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 from hpcload.comm.channel import Channel
 
@@ -11,6 +13,8 @@ _WHAT = "saving a checkpoint"
 
 class Participant:
     """What has a say in saving. An object in a Run's state shows its own as `__participant__`."""
+
+    run_finished = False  # set while it is in the state of a Run that has been told to finish
 
     def before_run(self) -> None:
         """Hear that a Run begins."""
@@ -44,10 +48,12 @@ class Gate:
 
     def __init__(self) -> None:
         self._watched: weakref.WeakValueDictionary[int, Participant] = weakref.WeakValueDictionary()
+        self.final: Path | None = None  # the last save, if that was within a window
+        self._numbers = itertools.count()
 
     def watch(self, participant: Participant) -> None:
-        """Ask `participant` for as long as it lives."""
-        self._watched[id(participant)] = participant
+        """Ask `participant` for as long as it lives. All ranks watch theirs in the same order."""
+        self._watched[next(self._numbers)] = participant
 
     def before_run(self) -> None:
         """Tell them that a Run begins."""
@@ -69,6 +75,8 @@ class Gate:
 
     def before_save(self, channel: Channel, found: Iterable[Participant]) -> None:
         """Have them make ready. Collective."""
-        for each in found:
+        watched = dict(self._watched)  # ranks may differ in which the collector has freed
+        everywhere: set[int] = channel.merge(_WHAT, set(watched), set.intersection)
+        for each in dict.fromkeys([*found, *map(watched.__getitem__, sorted(everywhere))]):
             each.before_save()
         channel.agree(_WHAT)

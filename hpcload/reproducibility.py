@@ -37,6 +37,8 @@ def _observe() -> dict[str, str]:
     }
     if torch := sys.modules.get("torch"):
         found.update({"PyTorch": torch.__version__, "PyTorch threads": torch.get_num_threads()})
+    if jax := sys.modules.get("jax"):
+        found["JAX"] = jax.__version__
     return {key: str(value) for key, value in found.items()}
 
 

@@ -17,7 +17,14 @@ import numpy as np
 
 from hpcload.errors import CheckpointError
 from hpcload.trees import walk
-from hpcload.trees.arrays import dtype_name, is_array, kind_of, memory_order
+from hpcload.trees.arrays import (
+    dtype_name,
+    is_array,
+    kind_named,
+    kind_of,
+    memory_order,
+    mutable_kind,
+)
 
 _DTYPES = {"bool", "complex64", "bfloat16", "float8_e4m3fn", "float8_e5m2"}
 _DTYPES |= {f"{kind}{size}" for kind in ("int", "uint", "float") for size in (8, 16, 32, 64)}
@@ -43,8 +50,9 @@ def encode(value: Any, path: str, arrays: dict[str, Any]) -> Any:
         return items if isinstance(value, list) else {"tuple": items}
     keys = (encode(key, f"{path}/key", arrays) for key in held)
     pairs = [list(pair) for pair in zip(keys, items, strict=True)]
-    if type(value) is OrderedDict:  # a PyTorch module's has the versions of its layers beside
-        return {"ordered_dict": [pairs, encode(vars(value), path, arrays)]}
+    if isinstance(value, OrderedDict):  # a PyTorch module's has one more beside, of versions
+        beside = {k: each for k, each in vars(value).items() if type(each) is OrderedDict}
+        return {"ordered_dict": [pairs, encode(beside, path, arrays)]}
     if isinstance(value, Mapping):
         return {"counter" if isinstance(value, Counter) else "dict": pairs}
     return {"record": [type(value).__module__, type(value).__qualname__, pairs]}
@@ -53,6 +61,9 @@ def encode(value: Any, path: str, arrays: dict[str, Any]) -> Any:
 def _encode_array(value: Any, path: str, arrays: dict[str, Any]) -> Any:
     if isinstance(value, np.str_):
         return str(value)
+    host, note = kind_of(value).to_host(value)
+    if note is not None:
+        return {kind_of(value).NAME: [_encode_array(host, path, arrays), encode(note, path, {})]}
     if hasattr(value, "device_mesh"):
         raise CheckpointError(
             f"{path!r} is sharded over ranks. Give the Run an object whose state_dict gathers "
@@ -81,6 +92,9 @@ def decode(node: Any, load: Callable[[str, bool], Any]) -> Any:
     ((kind, content),) = node.items()
     if kind in ("array", "tensor"):
         return load(content, kind == "tensor")
+    if kind == "jax":
+        adapter = kind_named(kind)  # first, since it teaches NumPy bfloat16
+        return adapter.from_host(*decode(content, load))
     return _KINDS[kind](decode(content, load))
 
 
@@ -102,7 +116,7 @@ def _record(module: str, name: str, pairs: list[Any]) -> Any:
     if all(isinstance(key, int) for key in items) and not dataclasses.is_dataclass(kind):
         known = isinstance(kind, type) and len(getattr(kind, "_fields", "?")) == len(items)
         return tuple.__new__(kind if known and issubclass(kind, tuple) else tuple, items.values())
-    if isinstance(kind, type) and getattr(kind, "__dataclass_fields__", {}).keys() >= items.keys():
+    if isinstance(kind, type) and getattr(kind, "__dataclass_fields__", {}).keys() == items.keys():
         result: Any = object.__new__(kind)
         for key, value in items.items():
             object.__setattr__(result, key, value)
@@ -116,7 +130,7 @@ _KINDS: dict[str, Callable[[Any], Any]] = {
     "tuple": tuple,
     "dict": dict,
     "counter": lambda pairs: Counter(dict(pairs)),
-    "ordered": lambda pair: kind_of(pair[0]).in_order(*pair),
+    "ordered": lambda pair: mutable_kind(pair[0]).in_order(*pair),
     "ordered_dict": lambda pair: _ordered_dict(*pair),
     "module": lambda pair: _ordered_dict(pair[0], {"_metadata": pair[1]}),  # version 1
     "record": lambda parts: _record(*parts),

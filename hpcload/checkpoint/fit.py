@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from hpcload.errors import CheckpointError
+from hpcload.checkpoint.modules import misfit, renamed
 from hpcload.generators import is_generator
 from hpcload.trees import walk
-from hpcload.trees.arrays import describe, is_array, kind_of
+from hpcload.trees.arrays import describe, is_array
 
 
 def has_state(value: Any) -> bool:
@@ -37,16 +37,11 @@ def fits(ours: Any, saved: Any) -> bool:
     return (is_array(saved) or isinstance(saved, np.generic)) and describe(saved) == describe(ours)
 
 
-def _misfit(path: walk.Path, problem: str) -> CheckpointError:
-    name = walk.name_of(path)
-    return CheckpointError(f"The checkpoint does not fit the program: {name!r} {problem}.")
-
-
 def _compare_keys(ours: Any, saved: Any, path: walk.Path) -> None:
     for key in (*ours, *saved):
         if (key in ours) != (key in saved):
             where = "the program" if key in ours else "the checkpoint"
-            raise _misfit((*path, key), f"is only in {where}")
+            raise misfit((*path, key), f"is only in {where}")
 
 
 def compare(ours: Any, saved: Any, path: walk.Path = (), strict: bool = True) -> None:
@@ -56,28 +51,23 @@ def compare(ours: Any, saved: Any, path: walk.Path = (), strict: bool = True) ->
     """
     if is_array(ours):
         number = type(ours) is np.ndarray and not ours.ndim and np.isscalar(saved)
-        if not fits(ours, saved):
+        if strict and not number and not fits(ours, saved):  # 0-d arithmetic gives a number
             theirs = describe(saved) if is_array(saved) else f"a {type(saved).__name__}"
-            if strict and not number:  # arithmetic on a 0-d array gives a number
-                raise _misfit(path, f"is {describe(ours)}, but was saved as {theirs}")
-        elif flaw := kind_of(ours).flaw(ours, True):
-            raise _misfit(path, flaw)
+            raise misfit(path, f"is {describe(ours)}, but was saved as {theirs}")
     elif has_state(ours):
         if hasattr(ours, "named_parameters") and isinstance(saved, Mapping):
             # PyTorch would load the layers that fit before it complained.
-            _compare_keys(mine := ours.state_dict(), saved, path)
+            _compare_keys(mine := ours.state_dict(), saved := renamed(mine, saved), path)
             for name, _ in ours.named_parameters():
                 if name in mine and not sys.modules["torch"].nn.parameter.is_lazy(mine[name]):
                     compare(mine[name], saved[name], (*path, name))
     elif (mine := parts(ours)) is not None and (len(path) < 2 or holds_references(ours)):
         items = walk.children(saved)
-        if strict and (items is None or _by_place(ours) != _by_place(saved)):
-            raise _misfit(path, f"is a {type(ours).__name__}, but was a {type(saved).__name__}")
+        pairs = (ours, saved), (saved, ours)
+        crossed = any(isinstance(a, Mapping) and isinstance(b, list | tuple) for a, b in pairs)
+        if strict and (items is None or crossed):
+            raise misfit(path, f"is a {type(ours).__name__}, but was a {type(saved).__name__}")
         if strict and (not path or holds_references(ours)):
             _compare_keys(mine, items, path)
         for key, each in (items or {}).items():
             compare(mine.get(key), each, (*path, key), strict)
-
-
-def _by_place(container: Any) -> bool:
-    return isinstance(container, list | tuple)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import json
 import os
 import re
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -116,18 +117,33 @@ class Checkpoint:
                 f"up to version {VERSION}. Upgrade hpcload."
             )
         self.manifest: dict[str, Any] = manifest
+        self._open: dict[str, Path] = {}
+
+    def _file(self, part: str) -> Path:
+        return self._open.get(part, self.path / part)
+
+    @contextlib.contextmanager
+    def held_open(self, parts: Iterable[str]) -> Iterator[None]:
+        """Read `parts` through open files, which outlast a live run's pruning."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._open.clear)
+            for part in parts:
+                with contextlib.suppress(FileNotFoundError):  # `verify` says so
+                    file = stack.enter_context((self.path / part).open("rb"))
+                    self._open[part] = Path(f"/proc/self/fd/{file.fileno()}")
+            yield
 
     def verify(self, parts: Iterable[str]) -> None:
         """Check files against their checksums."""
         for part in parts:
-            path = self.path / part
+            path = self._file(part)
             if not path.exists() or _checksum(path) != self.manifest["parts"][part]:
-                raise DamageError(f"{path} is missing, truncated or altered.")
+                raise DamageError(f"{self.path / part} is missing, truncated or altered.")
 
     def reader(self, rank: int = 0) -> tuple[dict[str, Any], Any]:
         """Return each entry in its JSON form, as `rank` had it, and a function to decode one."""
         part: Any = functools.cache(
-            lambda k, kind: safetensors.safe_open(self.path / part_name(k), kind)
+            lambda k, kind: safetensors.safe_open(self._file(part_name(k)), kind)
         )
         trees, homes = dict(self.manifest["trees"]), self.manifest["homes"]
         own: set[str] = set()
@@ -156,21 +172,33 @@ def load_checkpoint(path: str | os.PathLike[str], *, best: bool = False) -> dict
 
     `path` is a run's directory, or one checkpoint's. Objects come as their state dicts.
     """
-    given = Path(path)
-    candidates = [given] if (given / MANIFEST).exists() else newest_first(given)
-    for candidate in candidates:
+    given, damaged = Path(path), list[Path]()
+
+    def candidates() -> list[Path]:
+        found = [given] if (given / MANIFEST).exists() else newest_first(given)
+        return [each for each in found if each not in damaged]
+
+    while listed := candidates():
         try:
-            checkpoint = Checkpoint(candidate)
-            if best:
-                if (name := checkpoint.manifest["best"]) is None:
-                    raise CheckpointError(f"{given} has no best checkpoint: see run.save(loss).")
-                checkpoint = Checkpoint(candidate.with_name(name))
-            checkpoint.verify({part_name(k) for k in checkpoint.manifest["homes"].values()})
-        except DamageError as error:
-            if candidate == candidates[-1]:
+            return _load(listed[0], best)
+        except (DamageError, OSError) as error:
+            if candidates()[:1] != listed[:1]:  # a live run has saved, and pruned what we read
+                continue
+            if len(listed) == 1 or not isinstance(error, DamageError):
                 raise
+            damaged.append(listed[0])
             warnings.warn(f"{error} Trying the checkpoint before.", RuntimeWarning, stacklevel=2)
-            continue
+    raise CheckpointError(f"There is no checkpoint in {given}.")
+
+
+def _load(path: Path, best: bool) -> dict[str, Any]:
+    checkpoint = Checkpoint(path)
+    if best:
+        if (name := checkpoint.manifest["best"]) is None:
+            raise CheckpointError(f"The run of {path} has no best checkpoint: see run.save(loss).")
+        checkpoint = Checkpoint(path.with_name(name))
+    parts = {part_name(k) for k in checkpoint.manifest["homes"].values()}
+    with checkpoint.held_open(parts):
+        checkpoint.verify(parts)
         trees, decode = checkpoint.reader()
         return {k.removeprefix(STATE): decode(t) for k, t in trees.items() if k.startswith(STATE)}
-    raise CheckpointError(f"There is no checkpoint in {given}.")

@@ -6,6 +6,7 @@ import shutil
 import socket
 import time
 import warnings
+import weakref
 from pathlib import Path
 from typing import TextIO
 
@@ -16,6 +17,16 @@ from hpcload.errors import CheckpointError
 
 WHAT = "entering a Run"
 _DYING = 2.0  # seconds that a killed job's processes may take to go
+_locks: weakref.WeakSet[TextIO] = weakref.WeakSet()
+
+
+def _close_locks() -> None:
+    """A forked child, such as a DataLoader's worker, would hold the lock as long as it lives."""
+    for lock in _locks:
+        lock.close()
+
+
+os.register_at_fork(after_in_child=_close_locks)
 
 
 def claim(directory: Path) -> TextIO:
@@ -46,6 +57,7 @@ def claim(directory: Path) -> TextIO:
     lock.truncate(0)
     lock.write(f"process {os.getpid()} on {socket.gethostname()}")
     lock.flush()
+    _locks.add(lock)
     for leftover in (directory / FOLDER).glob(f"*{PARTIAL}"):
         shutil.rmtree(leftover)
     return lock
@@ -69,10 +81,12 @@ def _damage(channel: Channel, found: Checkpoint) -> str:
     return channel.merge(WHAT, problem, max)
 
 
-def newest_whole(channel: Channel, directory: Path) -> tuple[Checkpoint | None, list[Path]]:
+def newest_whole(
+    channel: Channel, directory: Path, final: Path | None
+) -> tuple[Checkpoint | None, list[Path]]:
     """Return the checkpoint to resume from, and the damaged ones after it. Collective."""
     paths, problems = channel.share(WHAT, lambda: newest_first(directory)), []
-    paths = [path for path in paths if path.suffix != FINAL]
+    paths = [path for path in paths if path.suffix != FINAL or path == final]
     for path in paths:
         found = channel.share(WHAT, lambda: _open(path))  # noqa: B023 - called at once
         problem = found if isinstance(found, str) else _damage(channel, found)

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from hpcload.checkpoint import encoding
+from hpcload.checkpoint import encoding, modules
 from hpcload.checkpoint.fit import compare, fits, has_state, holds_references, is_object, parts
 from hpcload.comm.channel import Channel
 from hpcload.errors import ArgumentTypeError, CheckpointError
 from hpcload.trees import walk
-from hpcload.trees.arrays import align_state, describe, digest, is_array, restore
+from hpcload.trees.arrays import describe, digest, is_array, restore
+from hpcload.trees.optimizer_state import align_state
 
 
 def _contents(_: walk.Path, value: Any) -> Any:
@@ -28,20 +29,19 @@ def _load(ours: Any, saved: Any, path: walk.Path) -> None:
     try:
         if isinstance(ours, np.random.Generator):
             ours.bit_generator.state = saved
+        elif hasattr(ours, "named_parameters") and isinstance(saved, Mapping):
+            ours.load_state_dict(modules.renamed(ours.state_dict(), saved))
         else:
             (ours.load_state_dict if has_state(ours) else ours.set_state)(saved)
     except Exception as error:
-        raise CheckpointError(
-            f"The checkpoint does not fit the program: {walk.name_of(path)!r} refuses it: "
-            f"{str(error).rstrip('.')}."
-        ) from error
+        raise modules.misfit(path, f"refuses it: {str(error).rstrip('.')}") from error
     if hasattr(ours, "param_groups"):
         align_state(ours)
 
 
 def _equal(one: Any, other: Any) -> bool:
     def summary(tree: Any) -> list[Any]:
-        return [(path, digest(x) if is_array(x) else x) for path, x in walk.leaves(tree)]
+        return [(path, digest(x) if is_array(x) else repr(x)) for path, x in walk.leaves(tree)]
 
     return summary(one) == summary(other)
 
@@ -64,7 +64,8 @@ class _Restoring:
             taken = True
         before, after = parts(ours), walk.children(saved)
         growing = any(isinstance(ours, k) and isinstance(saved, k) for k in (MutableMapping, list))
-        if is_array(ours) and fits(ours, saved) and not taken:
+        read_only = isinstance(ours, np.ndarray) and not ours.flags.writeable
+        if is_array(ours) and fits(ours, saved) and not (taken or read_only):
             result = restore(ours, saved)
         elif before is None or after is None or not (growing or before.keys() == after.keys()):
             return saved
@@ -90,9 +91,18 @@ class State:
                     "place. Put it in a dict."
                 )
         self._live, self._declared = live, list(live)
+        self._switched: list[str] = []
         self._warn = functools.cache(lambda text: warnings.warn(text, RuntimeWarning, stacklevel=2))
 
-    def entries(self) -> dict[str, Any]:
+    def declared(self) -> dict[str, Any]:
+        """Return the entries that the Run was made with, as they are now."""
+        return {name: self._live[name] for name in self._declared if name in self._live}
+
+    def _leaves(self) -> dict[walk.Path, Any]:
+        found = walk.leaves(self.declared(), parts)
+        return {path: each for path, each in found if is_array(each) or is_object(each)}
+
+    def _entries(self) -> dict[str, Any]:
         """Return what is saved. An entry that was added later is, if it can come back."""
         live = self._live
         return {k: live[k] for k in live if k in self._declared or self._can_add(k, live[k])}
@@ -110,33 +120,49 @@ class State:
 
     def objects(self) -> Iterator[Any]:
         """Yield all that has a state of its own, at any depth. The top level comes first."""
-        declared = [self._live.get(name) for name in self._declared]
-        declared.sort(key=is_object, reverse=True)
+        declared = sorted(self.declared().values(), key=is_object, reverse=True)
         return (each for _, each in walk.leaves(declared, parts) if is_object(each))
 
     def capture(self) -> dict[str, Any]:
         """Return the plain contents of each entry. Arrays are not copied."""
-        return {k: walk.map_leaves(_contents, each, parts) for k, each in self.entries().items()}
+        for path, each in self._leaves().items():
+            if is_object(each) and path not in self._objects_at:
+                self._warn(
+                    f"state has gained an object at {walk.name_of(path)!r}, of which a resume "
+                    "gives only the contents. Put objects in the state before making the Run."
+                )
+        return {k: walk.map_leaves(_contents, each, parts) for k, each in self._entries().items()}
+
+    def layout(self) -> dict[str, Any]:
+        """Return what the state dicts of PyTorch's objects leave out."""
+        return modules.layout(self._leaves())
+
+    def check_trained(self) -> list[str]:
+        """Name, once, the parameters that a resume has left frozen or unfrozen unlike before."""
+        switched, self._switched = self._switched, []
+        return [name for name in self._matching.switched() if name in switched] if switched else []
 
     def outline(self) -> str:
-        """Hash which arrays and objects there are."""
-        found = [
-            (repr(path), describe(x) if is_array(x) else "")
-            for path, x in walk.leaves(self._live, parts)
-            if is_array(x) or is_object(x)
-        ]
+        """Note which arrays and objects the job begins with, and return a hash of that."""
+        self._objects_at = {path for path, x in self._leaves().items() if is_object(x)}
+        found = [(repr(k), describe(x) if is_array(x) else "") for k, x in self._leaves().items()]
         return xxhash.xxh3_64_hexdigest(repr([sorted(self._declared), sorted(found)]).encode())
 
-    def restore(self, channel: Channel, what: str, read: Callable[[], tuple[Any, Any]]) -> None:
-        """Take the entries that `read` gives, beside the `outline` that their job began with.
+    def restore(
+        self, channel: Channel, what: str, read: Callable[[], tuple[Any, Any, Any]]
+    ) -> None:
+        """Take the entries that `read` gives, beside their job's `outline` and `layout`.
 
         If this job begins alike, any other difference is the program's own doing. Collective.
         """
         with channel.together(what):
-            saved, outline = read()
-            ours = {name: self._live[name] for name in self._declared}
+            (saved, outline, layout), ours = read(), self.declared()
             compare(ours, saved, strict=outline != self.outline())
+            self._matching = modules.Matching(self._leaves(), layout)
+            self._matching.check(saved)
         with channel.together(what):
+            self._matching.add_groups()
+            self._switched = self._matching.switched()
             restoring = _Restoring()
             values = {name: restoring(ours.get(name), saved[name], (name,)) for name in saved}
             if walk.update(self._live, ours | values) is not self._live:

@@ -9,7 +9,7 @@ from hpcload.comm.channel import shared_by_all
 from hpcload.comm.world import World, channel_of
 from hpcload.errors import ArgumentError, ArgumentTypeError, NonFiniteError, amount
 from hpcload.trees import walk
-from hpcload.trees.arrays import describe, digest, named, numbers, restore
+from hpcload.trees.arrays import describe, digest, dtype_name, named, numbers, restore
 
 Arrays = TypeVar("Arrays")
 
@@ -20,13 +20,15 @@ _AT_ONCE = 1 << 21  # elements: small arrays travel together
 def federated_average(world: World, arrays: Arrays, *, weight: float = 1.0) -> Arrays:
     """Replace each array by its weighted mean over the ranks, and return `arrays`. Collective.
 
-    `arrays` may be nested, or a PyTorch state dict. Integer arrays take the maximum instead. A rank
-    with weight 0 adds nothing and still gets the result.
+    `arrays` may be nested, or a PyTorch state dict. JAX's are replaced in their containers, and an
+    immutable container is rebuilt. Integer arrays take the maximum, and PRNG keys stay. A rank with
+    weight 0 adds nothing and still gets the result.
     """
     with channel_of(world).together(_WHAT) as details:
         weight = amount("weight", weight, zero=True)
         given = named(arrays, writable=True)
         details.update({repr(name): describe(value) for name, value in given.items()})
+        given = {k: each for k, each in given.items() if not dtype_name(each).startswith("key<")}
         values = {name: numbers(value) for name, value in given.items()}
         infinite = {name: array for name, array in values.items() if _check(name, array, weight)}
     total = world.allreduce(np.array(weight))

@@ -16,7 +16,7 @@ from hpcload.comm.channel import Channel
 from hpcload.comm.mpi import MPI
 from hpcload.errors import DataError, DeadlineError
 from hpcload.kernels.mailboxes import until
-from hpcload.trees.arrays import kind_of
+from hpcload.trees.arrays import mutable_kind
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Relay:
                 data = np.empty(0, np.uint8)
                 try:
                     if self._place or not self._given_up:
-                        data = kind_of(array).elements(array, k * items, (k + 1) * items)
+                        data = mutable_kind(array).elements(array, k * items, (k + 1) * items)
                 except Exception as error:
                     self._fail(DataError(f"{name!r} cannot be read: {error}"))
                 yield _Chunk(name, data, k == count - 1, np.zeros(2, np.uint64))
@@ -156,10 +156,11 @@ class Relay:
 
     def run(
         self,
-        on_tensor: Callable[[Any, Any], object] | None,
+        on_tensor: Callable[[Any, Any], object],
         progress: Callable[[StreamProgress], object] | None,
+        changes: bool,
     ) -> None:
-        """Move all the chunks, then raise this rank's failure, if it had one."""
+        """Move all the chunks, then raise any failure. `changes` says that `on_tensor` writes."""
         arrays, done = self._arrays, 0
         count, total = (
             sum(map(self._count, arrays.values())),
@@ -172,8 +173,8 @@ class Relay:
             try:
                 if progress and not self._given_up:
                     progress(StreamProgress(chunk.name, number, count, done, total))
-                if on_tensor and chunk.last and self._place and not self._given_up:
-                    while self._sends:  # the callback may change the array
+                if chunk.last and self._place and not self._given_up:
+                    while changes and self._sends:
                         self._finish(self._sends)
                     on_tensor(chunk.name, arrays[chunk.name])
             except Exception as error:

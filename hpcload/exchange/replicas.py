@@ -47,11 +47,16 @@ def copy_from(channel: Channel, what: str, held: Any, root: int) -> None:
     with channel.together(what) as details:
         arrays = arrays_in(held)
         details.update({repr(walk.name_of(path)): describe(x) for path, x in arrays.items()})
-    for value in arrays.values():
+    replaced = {}
+    for path, value in arrays.items():
         landing = value if channel.rank == root else empty_like(value)
         channel.spread_bytes(bits(landing), root)
-        if channel.rank != root:
-            restore(value, landing)
+        if channel.rank != root and (new := restore(value, landing)) is not value:
+            replaced[path] = new
+    with channel.together(what):
+        kept = not replaced or walk.map_leaves(replaced.pop, held, make=walk.update) is held
+        if replaced or not kept:
+            raise ArgumentError("Immutable arrays are replaced within a dict, so put them in one.")
 
 
 def check_replicas(world: World, arrays: Any) -> list[int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import pickle
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
+from hpcload.comm.channel import Channel
 from hpcload.comm.mpi import MAX_COUNT
 from hpcload.comm.shared import node_room
 from hpcload.comm.world import World, channel_of
@@ -25,7 +27,7 @@ from hpcload.errors import (
 )
 from hpcload.exchange.relay import Relay, StreamProgress
 from hpcload.trees import walk
-from hpcload.trees.arrays import by_name, is_flat, kind_named, kind_of, named
+from hpcload.trees.arrays import by_name, is_flat, kind_named, kind_of, named, to_host
 
 _WHAT = "stream"
 
@@ -34,15 +36,23 @@ class _Entry(NamedTuple):
     name: Any
     shape: tuple[int, ...]
     dtype: Any
-    kind: str
     nbytes: int
+    host_kind: str  # in which it travels
+    kind: str
+    note: Any
+
+    @classmethod
+    def of(cls, name: Any, array: Any) -> _Entry:
+        host, note = (kind := kind_of(array)).to_host(array)
+        form = tuple(host.shape), host.dtype, host.nbytes
+        return cls(name, *form, kind_of(host).NAME, kind.NAME, note)
 
     def empty(self) -> Any:
-        return kind_named(self.kind).empty(self.shape, self.dtype)
+        return kind_named(self.host_kind).empty(self.shape, self.dtype)
 
 
-def _contents(tree: Any, priority: Mapping[Any, float] | None) -> tuple[list[_Entry], Any]:
-    """Return the arrays in the order of sending, and the containers if they are no mere dict."""
+def _contents(tree: Any, priority: Mapping[Any, float] | None) -> tuple[list[_Entry], bool]:
+    """Return the arrays in the order of sending, and whether they are in a mere dict."""
     named(tree)
     arrays = by_name(tree)
     if not isinstance(priority, Mapping | None):
@@ -51,11 +61,28 @@ def _contents(tree: Any, priority: Mapping[Any, float] | None) -> tuple[list[_En
     if unknown := ranking.keys() - arrays.keys():
         raise ArgumentError(f"priority names {unknown.pop()!r}, which is not among the arrays.")
     entries = [
-        _Entry(name, tuple(a.shape), a.dtype, kind_of(a).NAME, a.nbytes)
+        _Entry.of(name, a)
         for name, a in sorted(arrays.items(), key=lambda item: -ranking.get(item[0], 0))
     ]
-    mere = is_flat(tree) and not isinstance(tree, OrderedDict)
-    return entries, None if mere else walk.fill(tree, dict.fromkeys(arrays))
+    return entries, is_flat(tree) and not isinstance(tree, OrderedDict)
+
+
+def _containers(channel: Channel, tree: Any, names: set[Any], receives: bool, root: int) -> Any:
+    """Return a tree to put the arrays in: this rank's if it has them all, or else the root's."""
+    fits = walk.children(tree) is not None and by_name(tree).keys() == names
+    if not channel.agree(_WHAT, receives and not fits)[1]:
+        return tree
+
+    def emptied() -> Any:
+        try:
+            pickle.dumps(result := walk.fill(tree, dict.fromkeys(names)))
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise ArgumentTypeError(
+                f"The arrays' containers cannot travel: {error}. Pass a like tree on every rank."
+            ) from error
+        return result
+
+    return channel.share(_WHAT, emptied, root)
 
 
 def stream(
@@ -74,7 +101,8 @@ def stream(
     """Send the arrays or tensors of `root`, where the others pass None. Collective.
 
     Return them on the root and on the ranks `to`, by default all, and None on the rest. They may
-    be nested, and then have names such as "encoder/weight".
+    be nested, and then have names such as "encoder/weight". If their containers cannot be
+    pickled, the others pass a like tree instead of None.
 
     - `priority` maps names to numbers, and the highest go first. The root's counts.
     - `on_tensor(name, array)` runs on a receiver as each lands.
@@ -97,9 +125,18 @@ def stream(
         ends = began + (math.inf if deadline is None else amount("deadline", deadline))
         if not callable(progress) and not isinstance(progress, bool):
             raise ArgumentTypeError(f"progress must be a function or a bool, not {progress!r}.")
-    contents, containers = channel.share(_WHAT, lambda: _contents(arrays, priority), root)
+    contents, mere = channel.share(_WHAT, lambda: _contents(arrays, priority), root)
+    names = {entry.name for entry in contents}
+    containers = None if mere else _containers(channel, arrays, names, world.rank in ranks, root)
     total, node_of = sum(entry.nbytes for entry in contents), channel.topology.node_of
     held: dict[Any, Any] | None = None
+    landed, entries = dict[Any, Any](), {entry.name: entry for entry in contents}
+
+    def land(name: Any, host: Any) -> None:
+        landed[name] = kind_named(entries[name].kind).from_host(host, entries[name].note)
+        if on_tensor:
+            on_tensor(name, landed[name])
+
     with channel.together(_WHAT):
         if world.rank in ranks:
             need = total * sum(node_of[rank] == world.node for rank in ranks)
@@ -111,7 +148,8 @@ def stream(
             held = {entry.name: entry.empty() for entry in contents}
         elif world.rank == root:
             given = by_name(arrays)
-            held = {entry.name: given[entry.name] for entry in contents}
+            landed = {entry.name: given[entry.name] for entry in contents}
+            held = {name: to_host(array) for name, array in landed.items()}
     # Node by node, so that the data crosses into each node once.
     chain = [root, *sorted(ranks, key=lambda r: (node_of[r] != node_of[root], node_of[r], r))]
     with channel.together(_WHAT), contextlib.ExitStack() as stack:
@@ -120,5 +158,9 @@ def stream(
                 bar = stack.enter_context(tqdm(desc=_WHAT, total=total, unit="B", unit_scale=True))
                 progress = lambda done: bar.update(done.bytes - bar.n)  # noqa: E731
             report = progress if callable(progress) else None
-            Relay(channel, chain, held, chunk_bytes, window, ends).run(on_tensor, report)
-    return held if held is None or containers is None else walk.fill(containers, held)
+            Relay(channel, chain, held, chunk_bytes, window, ends).run(
+                land, report, bool(on_tensor)
+            )
+    if held is None:
+        return None
+    return landed if containers is None else walk.fill(containers, landed)

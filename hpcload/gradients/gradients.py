@@ -1,8 +1,10 @@
 """The weighted mean of NumPy gradients over adds and ranks."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hpcload.comm.channel import shared_by_all
 from hpcload.comm.world import World, channel_of
@@ -11,7 +13,15 @@ from hpcload.gradients.reducers.reducer import Options
 from hpcload.gradients.shapes import Shapes
 from hpcload.gradients.window import Window
 from hpcload.trees import walk
-from hpcload.trees.arrays import by_name, describe
+from hpcload.trees.arrays import by_name, describe, kind_of
+
+
+def _converter(like: Any) -> Callable[[NDArray[Any]], Any] | None:
+    """Return what makes a mean into an array such as `like`, unless it is one."""
+    kind, dtype = kind_of(like), like.dtype
+    if (note := kind.to_host(like)[1]) is None and dtype.itemsize >= 4:
+        return None
+    return lambda mean: kind.from_host(mean.astype(dtype), note)
 
 
 class Gradients:
@@ -49,7 +59,7 @@ class Gradients:
         self._sums = self._window.make_reducer("grads.reduce", flat, options)
         means = dict(zip(flat, self._sums.results, strict=True))
         self._means = {name: means[name].reshape(array.shape) for name, array in like.items()}
-        self._narrow = {k: a.dtype for k, a in like.items() if a.dtype.itemsize < 4}
+        self._converters = {k: each for k, a in like.items() if (each := _converter(a))}
 
     @property
     def norm(self) -> float | None:
@@ -82,7 +92,7 @@ class Gradients:
     def reduce(self) -> Any:
         """Return the weighted mean of all adds of all ranks, clipped; None if skipped. Collective.
 
-        The arrays are this rank's own, and valid until the next `add` or `reduce`.
+        NumPy's arrays are this rank's own, and valid until the next `add` or `reduce`.
         """
         if not self._sums.reduce():
             if any(self._sums.used):
@@ -90,5 +100,5 @@ class Gradients:
             raise shared_by_all(
                 ArgumentError("No rank has added a gradient with a weight above 0 to reduce.")
             )
-        means = self._means | {k: self._means[k].astype(dtype) for k, dtype in self._narrow.items()}
+        means = self._means | {k: each(self._means[k]) for k, each in self._converters.items()}
         return means if self._tree is None else walk.fill(self._tree, means)

@@ -8,7 +8,9 @@ from numpy.typing import NDArray
 
 from hpcload.errors import ArgumentError, ArgumentTypeError
 from hpcload.trees import walk
-from hpcload.trees.arrays import by_name, is_flat, named, numbers
+from hpcload.trees.arrays import by_name, dtype_name, is_flat, named, numbers, to_host
+
+_FLOATS = "float16", "bfloat16", "float32", "float64"
 
 
 class Shapes:
@@ -19,14 +21,10 @@ class Shapes:
         if not arrays:
             raise ArgumentError("The dict of arrays is empty.")
         for name, array in arrays.items():
-            if (
-                not isinstance(array, np.ndarray)
-                or array.dtype.kind != "f"
-                or array.dtype.itemsize > 8
-            ):
+            if not isinstance(to_host(array), np.ndarray) or dtype_name(array) not in _FLOATS:
                 raise ArgumentTypeError(
-                    f"{name!r} must be a NumPy array of float16, float32 or float64, not "
-                    f"{array.dtype}."
+                    f"{name!r} must be a NumPy or JAX array of float16, bfloat16, float32 or "
+                    f"float64, not {array.dtype}."
                 )
         self.flat = is_flat(like)
         self.shapes = {name: array.shape for name, array in arrays.items()}

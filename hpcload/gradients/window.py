@@ -1,6 +1,6 @@
 """The accumulation window: what has been added since the last update."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,8 @@ class Window(Participant):
 
     reducer: Reducer
 
-    def __init__(self, world: World) -> None:
-        self._world, self.steps = world, 0
+    def __init__(self, world: World, check: Callable[[], None] = lambda: None) -> None:
+        self._world, self._check, self.steps = world, check, 0
 
     def make_reducer(
         self,
@@ -36,6 +36,9 @@ class Window(Participant):
             context.on_close(self.reducer.close, self)
         context.attribute(Gate).watch(self)
         return self.reducer
+
+    def before_save(self) -> None:
+        self._check()
 
     def before_run(self) -> None:
         self.reducer.old_adds = self.reducer.adds

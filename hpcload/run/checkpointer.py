@@ -33,18 +33,26 @@ class Checkpointer:
 
     def _entries(self, run: dict[str, Any]) -> dict[str, Any]:
         users = {STATE + name: each for name, each in self._state.capture().items()}
-        return {**users, "run": run, "generators": capture_generators(), "outline": self._outline}
+        facts = {"outline": self._outline, "layout": self._state.layout()}
+        return {**users, "run": run, "generators": capture_generators(), **facts}
 
-    def open(self) -> tuple[dict[str, Any] | None, bool]:
-        """Restore the newest checkpoint. Return its run's facts, and if the ranks are as many."""
+    def rehearse(self) -> None:
+        """Raise if the state could not be saved."""
+        for key, value in self._entries({}).items():
+            encoding.encode(value, key, {})
+
+    def open(self, final: Path | None) -> tuple[dict[str, Any] | None, bool]:
+        """Restore the newest checkpoint. Return its run's facts, and if the ranks are as many.
+
+        Of those that were left within a window, only `final` will do.
+        """
         channel = self._channel
         with channel.together(restore.WHAT):
             self._outline = self._state.outline()
-            for key, value in self._entries({}).items():  # fail now, not at the first save
-                encoding.encode(value, key, {})
+            self.rehearse()  # fail now, not at the first save
             if channel.rank == 0:
                 self._lock = restore.claim(self._directory)
-        found, damaged = restore.newest_whole(channel, self._directory)
+        found, damaged = restore.newest_whole(channel, self._directory, final)
         run = None if found is None else self._restore(found)
         with channel.together(restore.WHAT):
             for path in damaged if channel.rank == 0 else ():
@@ -65,9 +73,9 @@ class Checkpointer:
             own, decode_own = found.reader(channel.rank)
         trees, decode = (own, decode_own) if same else (first, decode_first)
 
-        def read() -> tuple[dict[str, Any], str | None]:
+        def read() -> tuple[Any, Any, Any]:
             saved = {k.removeprefix(STATE): decode(trees[k]) for k in trees if k.startswith(STATE)}
-            return saved, trees.get("outline")
+            return saved, trees.get("outline"), decode(trees.get("layout"))
 
         self._state.restore(channel, restore.WHAT, read)
         if channel.rank < manifest["ranks"]:

@@ -19,7 +19,15 @@ from hpcload.comm.abort import say
 from hpcload.comm.call import Call
 from hpcload.comm.channel import shared_by_all
 from hpcload.comm.world import PREEMPTED, World, channel_of, context_of
-from hpcload.errors import ArgumentError, HpcloadError, MismatchError, amount, integer, real
+from hpcload.errors import (
+    ArgumentError,
+    CheckpointError,
+    HpcloadError,
+    MismatchError,
+    amount,
+    integer,
+    real,
+)
 from hpcload.exchange.replicas import differences
 from hpcload.gate import Gate, JobWide, Participant, participant_of
 from hpcload.loader.loader import Loader
@@ -34,6 +42,7 @@ from hpcload.trees import walk
 _STEP = Call("run.step")
 _TICK = 1.0  # seconds between writes of the logs
 _LONG_WINDOW, _COLLECT_EVERY = 1000, 100  # steps
+_REHEARSALS = 8  # of a save: at a job's steps 1, 8, 64 and so on
 _HALF_ACCUMULATED = (
     "The Run ends with gradients half accumulated, so a rerun goes on from the checkpoint before, "
     "and the last state is for load_checkpoint alone. Call opt.flush() or grads.reduce() first."
@@ -110,7 +119,7 @@ class Run:
         self._replies: list[Path] = []
         self._step, self._phase = 0, "new"
         self._owed, self._stopping = False, ""  # a save that is due; why the job must stop
-        self._unchecked, self._put_off = False, 0
+        self._unchecked, self._put_off, self._finished = False, 0, False
 
     @property
     def global_step(self) -> int:
@@ -121,6 +130,11 @@ class Run:
     def epoch(self) -> int | None:
         """The epoch of the first loader or sampler in `state`, if there is one."""
         return next((each.epoch for each in self._participants() if isinstance(each, Cursor)), None)
+
+    @property
+    def finished(self) -> bool:
+        """Whether `finish` has been called, in this job or one before."""
+        return self._finished
 
     @property
     def best_loss(self) -> float | None:
@@ -138,14 +152,17 @@ class Run:
         self._phase = "open"
         try:
             self._preemption.listen()
+            # In the process that left a window open, the gradients are still there to go on from.
+            final = self._gate.final if self._gate.final and not self._may_save() else None
             self._gate.before_run()
             # Evaluation would make the throughput swing.
             self._channel.timer.training = [
                 participant_of(each) for each in self._state.objects() if isinstance(each, Loader)
             ]
-            saved, same_ranks = self._checkpointer.open()
+            saved, same_ranks = self._checkpointer.open(final)
             if saved is not None:
                 self._step = saved["step"]
+                self._mark_finished(saved.get("finished", False))
                 self._hyper.changes = [Change(*change) for change in saved["changes"]]
                 if self._world.rank == 0:
                     self._changes = list(saved.get("pending", ()))
@@ -155,6 +172,7 @@ class Run:
             self._close()
             raise
         self._saved_at = time.monotonic()
+        self._began_at, self._rehearse_at = self._step, self._step + 1
         self._tick_at = self._saved_at + _TICK if self._world.rank == 0 else math.inf
         return self
 
@@ -173,12 +191,45 @@ class Run:
         news = self._preemption.look(now) or now > self._tick_at or late or self._changes
         if self._channel.synchronize(_STEP, bool(news or self._checkpointer.failed))[1]:
             self._share_news(now, late)
+        if step == self._rehearse_at:
+            self._rehearse()
         if self._check_every and step % self._check_every == 0:
             self._unchecked = True
         if self._save_every and step % self._save_every == 0:
             self._owed = True
         if self._owed or self._stopping or self._unchecked:
             self._catch_up()
+
+    def _rehearse(self) -> None:
+        """Look early at state that only training makes, such as an optimizer's."""
+        self._rehearse_at = self._began_at + _REHEARSALS * (self._step - self._began_at)
+        self._check_trained()
+        try:
+            self._checkpointer.rehearse()
+        except CheckpointError as error:
+            self._rehearse_at = 0
+            warnings.warn(f"The next save will fail: {error}", RuntimeWarning, stacklevel=3)
+
+    def _check_trained(self) -> None:
+        if (names := self._state.check_trained()) and self._world.rank == 0:
+            warnings.warn(
+                f"requires_grad of {', '.join(names[:5])} is not as it was when saved, and a "
+                "resume does not restore it. Freeze and unfreeze by a condition that goes on "
+                "holding, such as `run.global_step >= 4`.",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+
+    def _mark_finished(self, finished: bool) -> None:
+        self._finished |= finished
+        for each in self._participants():
+            each.run_finished = finished
+
+    def finish(self) -> None:
+        """Stop early for good: `epochs` of the state's loaders ends, in reruns too. Collective."""
+        self._require_open()
+        self._channel.agree("run.finish")
+        self._mark_finished(True)
 
     def _participants(self) -> Iterator[Participant]:
         return filter(None, map(participant_of, self._state.objects()))
@@ -188,7 +239,7 @@ class Run:
 
     def _catch_up(self) -> None:
         # Within an update, gradients are in no checkpoint and buffers are not yet averaged.
-        if not self._may_save(self._put_off % _COLLECT_EVERY == 0):
+        if not self._may_save(bool(self._stopping) or (self._put_off + 1) % _COLLECT_EVERY == 0):
             self._put_off += 1
             if self._put_off == _LONG_WINDOW and self._world.rank == 0:
                 text = f"Saving has waited {_LONG_WINDOW:,} steps for gradients to be reduced."
@@ -204,7 +255,7 @@ class Run:
         def own(_: walk.Path, each: Any) -> Any:
             return None if isinstance(participant_of(each), JobWide) else each
 
-        held, channel = walk.map_leaves(own, self._state.entries(), parts), self._channel
+        held, channel = walk.map_leaves(own, self._state.declared(), parts), self._channel
         if found := differences(channel, _STEP.what, held):
             text = (
                 f"At step {self._step:,} the state of {channel.topology.names(found[0])} differs "
@@ -269,6 +320,7 @@ class Run:
         with self._channel.timer.booking("saving", "checkpoint"):
             facts = {
                 "step": self._step,
+                "finished": self._finished,
                 "changes": [list(change) for change in self._hyper.changes],
                 "pending": self._channel.merge("run.save", self._changes, operator.add),
                 "monitor": self._monitor.state(),
@@ -345,6 +397,7 @@ class Run:
 
     def _close(self) -> None:
         self._phase, self._channel.timer.training = "closed", []
+        self._mark_finished(False)
         self._unhandled.signal = "" if self._stopping else self._preemption.signalled
         with contextlib.ExitStack() as stack:
             stack.callback(self._preemption.release, bool(self._stopping))
@@ -357,7 +410,9 @@ class Run:
                 self._channel.agree("the end of a Run")
                 if not (whole := self._may_save()) and self._world.rank == 0:
                     warnings.warn(_HALF_ACCUMULATED, RuntimeWarning, stacklevel=2)
-                self._save(None, wait=True, last=True, whole=whole)
+                self._check_trained()
+                path = self._save(None, wait=True, last=True, whole=whole)
+                self._gate.final = None if whole else path
             elif self._phase == "open":  # it may be this rank's alone, so nothing collective
                 with contextlib.suppress(OSError):
                     self._monitor.event("end", self._step, reason=type(error).__name__)

@@ -3,10 +3,12 @@
 import numpy as np
 import torch
 
-from hpcload.comm.world import World
+from hpcload.comm.world import World, channel_of
 from hpcload.exchange.federated import federated_average
 from hpcload.torch import compat
 from hpcload.trees.arrays import bits
+
+_RESIZED = 2
 
 
 class Buffers:
@@ -35,20 +37,36 @@ class Buffers:
         if not self._places:
             return []
         now = self._now()
-        changed = np.array([not _same(now[key], self._agreed[key]) for key in now])
-        self._world.allreduce(changed, "max")
+        changed = np.array([_change(now[key], self._agreed[key]) for key in now], np.uint8)
+        if self._world.allreduce(changed, "max").max() == _RESIZED:
+            now = self._resize(now)
         if chosen := {key: now[key] for key, differs in zip(now, changed, strict=True) if differs}:
             federated_average(self._world, chosen, weight=weight)
             self._agreed.update({key: tensor.clone() for key, tensor in chosen.items()})
         return list(chosen)
 
+    def _resize(self, now: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Give a buffer that a forward pass has resized, as in QAT, to ranks that ran none."""
+        mine = {k: x.cpu() for k, x in now.items() if x.shape != self._agreed[k].shape}
+        resized = channel_of(self._world).merge("opt.step", mine, dict.__or__)
+        for key in resized.keys() - mine.keys():
+            self._set(key, resized[key])
+        return self._now()
+
+    def _set(self, key: str, values: torch.Tensor) -> None:
+        with torch.no_grad():
+            buffer = getattr(*self._places[key])
+            (buffer if buffer.shape == values.shape else buffer.resize_(values.shape)).copy_(values)
+
     def recover(self) -> None:
         """After a step with no gradient, undo what is not finite and average the rest."""
         for key, tensor in self._now().items():
-            if not _same(tensor, self._agreed[key]) and not tensor.isfinite().all():
-                tensor.copy_(self._agreed[key])
+            if _change(tensor, self._agreed[key]) and not tensor.isfinite().all():
+                self._set(key, self._agreed[key])
         self.average(1.0)
 
 
-def _same(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return torch.equal(one, other.to(one.device)) or np.array_equal(bits(one), bits(other))
+def _change(new: torch.Tensor, old: torch.Tensor) -> int:
+    if new.shape != old.shape:
+        return _RESIZED
+    return not (torch.equal(new, old.to(new.device)) or np.array_equal(bits(new), bits(old)))

@@ -2,9 +2,12 @@
 
 # ruff: noqa: SLF001 - that is this module's job
 
+import functools
+import inspect
 import sys
-from collections.abc import Callable
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar
 
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -75,3 +78,49 @@ def loss_scale(optimizer: Scaled) -> float | None:
     if "found_inf" not in vars(optimizer):
         return None
     return 1.0 if (scale := vars(optimizer).get("grad_scale")) is None else float(scale)
+
+
+def share_overflow(optimizer: Scaled, agree: Callable[[bool], bool]) -> None:
+    """Within a GradScaler's step, have it adjust its scale by all ranks' gradients."""
+    found = agree(bool(vars(optimizer)["found_inf"]))
+    frame = inspect.currentframe()  # a scaler gives an optimizer no other way to reach it
+    while frame and not isinstance(frame.f_locals.get("self"), torch.amp.GradScaler):
+        frame = frame.f_back
+    if frame:
+        scaler = frame.f_locals["self"]
+        flag = torch.full_like(scaler._scale, found)
+        scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"] = {flag.device: flag}
+
+
+class ClipWatch:
+    """Notes whether PyTorch's functions that clip gradients are called on `params`.
+
+    Programs import those by name, so it swaps the function that their decorator wraps.
+    """
+
+    _live: ClassVar[weakref.WeakSet["ClipWatch"]] = weakref.WeakSet()
+    _swapped: ClassVar[list[tuple[Any, Any]]] = []
+
+    def __init__(self, params: Iterable[torch.Tensor]) -> None:
+        self._params, self.seen = set(map(id, params)), False
+        self._live.add(self)
+        utils = torch.nn.utils
+        for function in () if self._swapped else (utils.clip_grad_norm_, utils.clip_grad_value_):
+            for cell in function.__closure__ or ():
+                if cell.cell_contents is getattr(function, "__wrapped__", None):
+                    self._swapped.append((cell, cell.cell_contents))
+                    cell.cell_contents = functools.partial(ClipWatch._clip, cell.cell_contents)
+
+    @staticmethod
+    def _clip(function: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        given = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+        for each in ClipWatch._live:
+            each.seen |= not each._params.isdisjoint(map(id, given))
+        return function(given, *args, **kwargs)
+
+    def stop(self) -> None:
+        """Stop watching. The last to do so puts the functions back."""
+        self._live.discard(self)
+        while self._swapped and not self._live:
+            cell, function = self._swapped.pop()
+            cell.cell_contents = function

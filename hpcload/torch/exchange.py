@@ -83,6 +83,10 @@ class Exchange:
             self.sums.begin(weight or 1.0)
             self._collect(lambda k, values: self.sums.put(k, values, scale))
 
+    def pending(self) -> bool:
+        """Tell whether there are gradients that have not been reduced."""
+        return self.sums.adds > 0 or any(stage.is_new() for stage in self._stages)
+
     def reduce(self, skip: bool, mark: bool) -> bool:
         """Give the parameters the mean, if there is one. Collective."""
         if reduced := self.sums.reduce(skip=skip, mark=mark):

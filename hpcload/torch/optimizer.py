@@ -1,7 +1,8 @@
 """Any PyTorch optimizer, stepping on the weighted mean gradient of all ranks."""
 
-import sys
-from collections.abc import Callable
+import functools
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -12,14 +13,14 @@ from hpcload.errors import ArgumentError, ArgumentTypeError, HpcloadError, amoun
 from hpcload.exchange.replicas import copy_from
 from hpcload.gradients.reducers.reducer import Options
 from hpcload.gradients.window import Window
-from hpcload.torch import compat, fused
+from hpcload.torch import closures, compat, fused
 from hpcload.torch.buffers import Buffers
+from hpcload.torch.checks import Checks, check_arguments
 from hpcload.torch.exchange import Exchange
 from hpcload.trees import walk
-from hpcload.trees.arrays import align_state
+from hpcload.trees.optimizer_state import align_state
 
 _WHAT = "DistributedOptimizer"
-_STATISTICS = "running_mean", "running_var", "num_batches_tracked"
 
 
 def _reseed(key: int) -> None:
@@ -67,10 +68,12 @@ class DistributedOptimizer(compat.Scaled):
     ) -> None:
         self.optimizer, self._world, self._model = optimizer, world, model
         with (channel := channel_of(world)).together(_WHAT) as details:
-            _check(model, optimizer)
+            check_arguments(model, optimizer)
             options = Options(max_norm, algorithm, reproducible, compression, nonfinite).checked()
             self._options, self._overlap = options, bool(overlap)
             self._accumulate = integer("accumulate", accumulate, 1)
+            if accumulate > 1 and isinstance(optimizer, torch.optim.LBFGS):
+                raise ArgumentError("LBFGS calls its closure again, so accumulate within that.")
             details.update(options._asdict(), accumulate=self._accumulate, overlap=self._overlap)
         copy_from(channel, _WHAT, {"model": model.state_dict(), "params": self._named()}, 0)
         if world.size > 1:
@@ -80,17 +83,16 @@ class DistributedOptimizer(compat.Scaled):
                     optimizer.load_state_dict(state)
         align_state(optimizer)
         self._buffers = Buffers(world, model)
-        self._window = self.__participant__ = Window(world)
+        self._checks = Checks(channel, model, optimizer, options.reproducible)
+        self._checks.clips_too_early |= accumulate > 1
+        self._window = self.__participant__ = Window(world, self._checks.compare)
+        self._restored: list[set[int]] = []  # groups that came from a checkpoint
         self._scaled, self._covered = False, set[int]()
         self._closed = False
         self._weighted = False  # since the last step
         self._exchange = self._cover()
         if reproducible:
             context_of(world).attribute(reproducibility.Reproducibility).reseed = _reseed
-            if world.rank == 0 and any(map(compat.tracks_statistics, model.modules())):
-                reproducibility.warn(
-                    "BatchNorm's running statistics do, though the weights do not."
-                )
 
     def _named(self) -> dict[str, torch.Tensor]:
         """Return the optimizer's parameters, in the model's order and by its names."""
@@ -164,7 +166,7 @@ class DistributedOptimizer(compat.Scaled):
         With `loss=None` it adds the gradients that another optimizer's backward has left.
         """
         weight, exchange = amount("weight", weight, zero=True), self._follow()
-        self._weighted = True
+        self._weighted = self._checks.clips_too_early = True
         if not weight:
             exchange.sums.weightless += 1
         elif isinstance(loss, torch.Tensor):
@@ -176,9 +178,22 @@ class DistributedOptimizer(compat.Scaled):
             raise ArgumentTypeError(f"loss must be a tensor, not {type(loss).__name__}.")
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Reduce the gradients and update the model, unless it is accumulating. Collective."""
+        """Reduce the gradients and update the model, unless it is accumulating. Collective.
+
+        LBFGS and optimizers that are not PyTorch's own get the `closure`, and after each call of
+        it the mean of all ranks' gradients and losses.
+        """
         loss = None
+        self._checks.on_step(self._window.steps > 0)
         if closure is not None:
+            if closures.calls_closure(self.optimizer):
+                if self._accumulate == 1:
+                    return self._step_with(closure)
+                self._checks.warn(
+                    "closure",
+                    "With accumulate, a closure is called once a step, and not handed on. For "
+                    "a second pass, accumulate within the closure.",
+                )
             with torch.enable_grad():
                 loss = closure()
         exchange, scale = self._follow(), compat.loss_scale(self)
@@ -189,25 +204,48 @@ class DistributedOptimizer(compat.Scaled):
                 "A GradScaler cannot see the gradients of opt.backward. Call "
                 "scaler.scale(loss).backward(), or use bfloat16, which needs no scaler."
             )
+        if self._scaled:
+            agree = channel_of(self._world).agree
+            compat.share_overflow(self, lambda found: bool(agree("scaler.step", found)[1]))
         exchange.add_left(None, 1.0 if scale is None else 1 / scale)
         self._window.steps += 1
         if self._window.steps == self._accumulate:
             self.flush()
         return loss
 
+    def _step_with(self, closure: Callable[[], Any]) -> Any:
+        def reduce() -> tuple[float, bool | None]:
+            (exchange := self._follow()).add_left(None)
+            weight, skipped, self._weighted = exchange.sums.weight, self.skipped, False
+            found = self._reduce()
+            exchange.remember()
+            return weight, None if self.skipped > skipped else found
+
+        if self._options.reproducible and self._world.rank == 0:
+            reproducibility.warn("the loss that a closure returns is rounded on each rank.")
+        result, weight, taken = closures.step(self._world, self.optimizer, closure, reduce)
+        self._finish(taken, weight)
+        return result
+
     def flush(self) -> None:
         """Update the model now from a short accumulation window, if one is open. Collective."""
-        if not self._window.steps:
-            return
-        self._window.steps, exchange = 0, self._exchange
-        weight = exchange.sums.weight
+        if self._window.steps:
+            self._window.steps, weight = 0, self._exchange.sums.weight
+            if found := self._reduce():
+                self._update()
+            self._finish(found, weight)
+
+    def _reduce(self) -> bool:
+        self._checks.before_exchange()
+        (sums := self._exchange.sums).stamp = hash(self._checks.rates)
         replaced = self._fused is not None and compat.step_is_replaced(self.optimizer)
-        if exchange.reduce(self._scaled and not exchange.sums.finite, replaced):
-            self._update()
-            exchange.remember()
+        return self._exchange.reduce(self._scaled and not sums.finite, replaced)
+
+    def _finish(self, updated: bool, weight: float) -> None:
+        if updated:
+            self._exchange.remember()
             changed = self._buffers.average(weight)
-            if changed and self._options.reproducible and self._world.rank == 0:
-                _warn_of(changed)
+            self._checks.after_update(self._exchange.sums.stamps_agree, changed)
         else:
             self._buffers.recover()
 
@@ -222,9 +260,19 @@ class DistributedOptimizer(compat.Scaled):
         self.optimizer.step()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add parameters, and give all ranks rank 0's values of them. Collective."""
+        """Add parameters, and give all ranks rank 0's values of them. Collective.
+
+        A group that a checkpoint has brought back already is left as it is.
+        """
         with (channel := channel_of(self._world)).together("opt.add_param_group"):
-            self.optimizer.add_param_group(param_group)
+            given = param_group["params"] if isinstance(param_group, dict) else None
+            if isinstance(given, Iterator):
+                param_group["params"] = given = list(given)
+            listed = given if isinstance(given, list | tuple) else [given]
+            if (ids := {id(p[1] if type(p) is tuple else p) for p in listed}) in self._restored:
+                self._restored.remove(ids)
+            else:
+                self.optimizer.add_param_group(param_group)
         copy_from(channel, "opt.add_param_group", self.param_groups[-1]["params"], 0)
         self._follow()
 
@@ -237,6 +285,7 @@ class DistributedOptimizer(compat.Scaled):
         channel_of(self._world).agree("opt.close")
         if not self._closed:
             old, self._closed, self._window.steps, self._fused = self._exchange, True, 0, None
+            self._checks.stop_watching()
             old.close()
             self.zero_grad()
             self._exchange = Exchange(self._world, self._window, {}, self._options, False)
@@ -249,6 +298,7 @@ class DistributedOptimizer(compat.Scaled):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load the wrapped optimizer's state."""
         self.optimizer.load_state_dict(state_dict)
+        self._restored = [set(map(id, g["params"])) for g in self.param_groups[self._groups :]]
         align_state(self.optimizer)
         self._buffers.accept()  # the model has been restored with it
 
@@ -259,28 +309,17 @@ class DistributedOptimizer(compat.Scaled):
         # The hooks, too, are the wrapped optimizer's.
         if name == "optimizer":
             raise AttributeError(name)
-        return getattr(self.optimizer, name)
+        found = getattr(self.optimizer, name)
+        if name[0] == "_" or not inspect.ismethod(found):
+            return found
 
+        @functools.wraps(found)
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            if self._exchange.pending():
+                self._checks.bypassed(name)
+            return found(*args, **kwargs)
 
-def _check(model: Any, optimizer: Any) -> None:
-    if not isinstance(model, torch.nn.Module):
-        raise ArgumentTypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise ArgumentTypeError(f"optimizer must be PyTorch's, not {type(optimizer).__name__}.")
-    fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
-    wrapped = isinstance(model, (torch.nn.parallel.DistributedDataParallel, fsdp))
-    wrapped |= any(hasattr(param, "device_mesh") for param in model.parameters())
-    if wrapped or isinstance(optimizer, DistributedOptimizer):
-        raise ArgumentError("The gradients would be exchanged twice. Pass the bare objects.")
-    if isinstance(optimizer, torch.optim.LBFGS):
-        raise ArgumentError("LBFGS searches on one rank's loss, so the ranks would part ways.")
-    if any(map(torch.nn.parameter.is_lazy, model.parameters())):
-        raise ArgumentError("Run the model once first, so that its lazy layers have a shape.")
-
-
-def _warn_of(buffers: list[str]) -> None:
-    if names := [name for name in buffers if not name.endswith(_STATISTICS)]:
-        reproducibility.warn(f"the buffer {names[0]!r} changes with each rank's forward passes.")
+        return watched
 
 
 def _on_host(_: walk.Path, value: Any) -> Any:

@@ -20,7 +20,7 @@ class Staging:
         self.dtype = np.dtype(f"f{self._wide.to_real().itemsize}")
         self.length = param.numel() * (1 + param.is_complex())
         self.order = memory_order(param)
-        self._param_dtype, self._strides = param.dtype, param.stride()
+        self._param_dtype, self._shape, self._strides = param.dtype, param.shape, param.stride()
         self._given: tuple[torch.Tensor, int] | None = None
 
     def attach(self, flat: NDArray[Any]) -> None:
@@ -31,10 +31,18 @@ class Staging:
         self._view = view.permute(np.argsort(self.order).tolist()) if self.order else view
         self._flat, self._address = flat, view.data_ptr()
 
+    def _changed(self, what: str) -> ArgumentError:
+        return ArgumentError(
+            f"The {what} of {self.name!r} has changed, from {self._param_dtype} of shape "
+            f"{tuple(self._shape)}. Change the model before making the DistributedOptimizer."
+        )
+
     def take(self) -> NDArray[Any] | None:
         """Remove the parameter's gradient, and return it as a contiguous array."""
         if (grad := self.param.grad) is None:
             return None
+        if grad.shape != self._shape:
+            raise self._changed("shape")
         self.param.grad = None
         plain = grad.dtype is self._wide and grad.is_cpu and not grad.is_sparse
         if not plain or grad.requires_grad or grad.is_conj():
@@ -45,11 +53,8 @@ class Staging:
     def give(self) -> None:
         """Make the reduced gradient the parameter's."""
         param = self.param
-        if param.dtype is not self._param_dtype:
-            raise ArgumentError(
-                f"The dtype of {self.name!r} has changed. Convert the model before making the "
-                "DistributedOptimizer."
-            )
+        if param.dtype is not self._param_dtype or param.shape != self._shape:
+            raise self._changed("shape" if param.shape != self._shape else "dtype")
         if self._view.data_ptr() != self._address:  # as `model.to` and `share_memory` leave it
             self.attach(self._flat)
         if param.is_cpu and param.dtype is self._wide and param.stride() == self._strides:
@@ -62,13 +67,19 @@ class Staging:
         grad = self.param.grad
         self._given = None if grad is None else (grad, writes(grad))
 
+    def is_new(self) -> bool:
+        """Tell whether there is a gradient but the last step's, as it was or zeroed in place."""
+        grad, given = self.param.grad, self._given
+        if grad is None or not given or grad is not given[0]:
+            return grad is not None
+        changes = writes(grad) - given[1]
+        return changes > 1 or (changes == 1 and bool(grad.to_dense().any()))
+
     def drop_old(self) -> None:
-        """Remove a gradient that is only the last step's, as it was or zeroed in place."""
-        grad, given, self._given = self.param.grad, self._given, None
-        if given and grad is given[0]:
-            changes = writes(grad) - given[1]
-            if not changes or (changes == 1 and not grad.to_dense().any()):
-                self.param.grad = None
+        """Remove a gradient that is not new."""
+        if self._given and not self.is_new():
+            self.param.grad = None
+        self._given = None
 
 
 class WideSum:

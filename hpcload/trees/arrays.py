@@ -4,7 +4,7 @@ import functools
 import importlib
 import sys
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 import xxhash
@@ -14,7 +14,10 @@ from hpcload.errors import ArgumentError, ArgumentTypeError
 from hpcload.trees import numpy_arrays, walk
 
 Bytes = NDArray[np.uint8]
-_LIBRARIES = {"tensor": ("torch", "Tensor", "torch_tensors")}  # its module, class and adapter
+_LIBRARIES = {  # each one's module, class and adapter
+    "tensor": ("torch", "Tensor", "torch_tensors"),
+    "jax": ("jax", "Array", "jax_arrays"),
+}
 
 
 class ArrayKind(Protocol):
@@ -34,11 +37,24 @@ class ArrayKind(Protocol):
     def bits(self, x: Any) -> Bytes:
         """Return the bytes in C order: a view if `x` is contiguous and in host memory."""
 
-    def elements(self, x: Any, start: int, stop: int) -> Bytes:
-        """Return the bytes of some elements in C order, copying at most those."""
+    def to_host(self, x: Any) -> tuple[Any, Any]:
+        """Return `x` as an array of a `MutableKind`, and a JSON-safe note, or None if it is one."""
+
+    def from_host(self, host: Any, note: Any) -> Any:
+        """Undo `to_host`, perhaps taking over the memory."""
 
     def strides(self, x: Any) -> tuple[int, ...] | None:
         """Return the strides, or None for C order."""
+
+    def restore(self, x: Any, source: Any) -> Any:
+        """Return `x` with the values of `source`: `x` itself, unless it is immutable."""
+
+
+class MutableKind(ArrayKind, Protocol):
+    """A library whose arrays we also cut, lay out and fill."""
+
+    def elements(self, x: Any, start: int, stop: int) -> Bytes:
+        """Return the bytes of some elements in C order, copying at most those."""
 
     def in_order(self, x: Any, axes: list[int]) -> Any:
         """Return the same values, laid out in the `memory_order` `axes`."""
@@ -46,12 +62,9 @@ class ArrayKind(Protocol):
     def empty(self, shape: tuple[int, ...], dtype: Any, memory: Bytes | None = None) -> Any:
         """Return a contiguous array in host memory, of which `bits` is a view."""
 
-    def restore(self, x: Any, source: Any) -> Any:
-        """Return `x` with the values of `source`: `x` itself, unless it is immutable."""
-
 
 @functools.cache
-def kind_named(name: str) -> ArrayKind:
+def kind_named(name: str) -> Any:
     """Return the adapter with that `NAME`."""
     if name == numpy_arrays.NAME:
         return numpy_arrays
@@ -67,7 +80,18 @@ def _library_of(value: Any) -> str | None:
 
 def kind_of(value: Any) -> ArrayKind:
     """Return the adapter of an array. NumPy's takes all else that has numbers."""
-    return kind_named(_library_of(value) or numpy_arrays.NAME)
+    kind: ArrayKind = kind_named(_library_of(value) or numpy_arrays.NAME)
+    return kind
+
+
+def mutable_kind(value: Any) -> MutableKind:
+    """Return the adapter of an array that `to_host` has given."""
+    return cast(MutableKind, kind_of(value))
+
+
+def to_host(value: Any) -> Any:
+    """Return `value`, or a view of it that is NumPy's if its library's arrays are immutable."""
+    return kind_of(value).to_host(value)[0]
 
 
 def is_array(value: Any) -> bool:
@@ -144,25 +168,18 @@ def memory_order(value: Any) -> list[int] | None:
     return sorted(range(value.ndim), key=lambda axis: -abs(strides[axis]))
 
 
-def align_state(optimizer: Any) -> None:
-    """Lay a PyTorch optimizer's state out as its parameters: fused steps pair them by address."""
-    for param, state in getattr(optimizer, "state", {}).items():  # some wrappers keep none
-        for name, value in state.items() if is_array(param) and type(state) is dict else ():
-            twin = _library_of(value) and value.shape == param.shape and not value.is_sparse
-            if twin and memory_order(value) != (axes := memory_order(param)):
-                state[name] = kind_of(value).in_order(value, axes or [*range(value.ndim)])
-
-
 def empty_like(value: Any, memory: Bytes | None = None) -> Any:
     """Return a contiguous array in host memory and native byte order."""
+    value = to_host(value)
     memory = np.empty(value.nbytes, np.uint8) if memory is None else memory
-    return kind_of(value).empty(tuple(value.shape), value.dtype, memory)
+    return mutable_kind(value).empty(tuple(value.shape), value.dtype, memory)
 
 
 def restore(target: Any, source: Any) -> Any:
     """Return `target` with the values of `source`, which may be of another library."""
     kind = kind_of(target)
-    return kind.restore(target, source if kind is kind_of(source) else numbers(source))
+    foreign = kind is not kind_of(source) and not isinstance(source, np.ndarray)
+    return kind.restore(target, numbers(source) if foreign else source)
 
 
 def digest(value: Any) -> int:

@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 NAME = "array"
-numbers = np.asarray
 
 
 def dtype_name(x: Any) -> str:
@@ -21,6 +20,11 @@ def flaw(x: Any, writable: bool) -> str:
     return "is changed in place, but it is read-only" if writable and not x.flags.writeable else ""
 
 
+def numbers(x: Any) -> NDArray[Any]:
+    array = np.asarray(x)
+    return array.astype(np.float32) if array.dtype.isbuiltin == 2 else array  # as JAX's bfloat16
+
+
 def bits(x: Any) -> NDArray[np.uint8]:
     return np.ascontiguousarray(x, x.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
 
@@ -28,6 +32,14 @@ def bits(x: Any) -> NDArray[np.uint8]:
 def elements(x: Any, start: int, stop: int) -> NDArray[np.uint8]:
     flat = np.asarray(x).reshape(-1) if x.flags.c_contiguous else x.flat
     return np.asarray(flat[start:stop]).view(np.uint8)
+
+
+def to_host(x: Any) -> tuple[Any, Any]:
+    return x, None
+
+
+def from_host(host: Any, note: Any) -> Any:
+    return host
 
 
 def strides(x: Any) -> tuple[int, ...] | None:

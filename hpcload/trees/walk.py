@@ -1,7 +1,9 @@
-"""The one walker of nested state: dicts, lists, tuples, named tuples and dataclasses."""
+"""The one walker of nested state: dicts, lists, tuples, named tuples, dataclasses, pytrees."""
 
 import copy
 import dataclasses
+import sys
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -9,8 +11,23 @@ Path = tuple[Any, ...]
 Children = Mapping[Any, Any]
 
 
+def _jax_node(node: Any) -> tuple[Children, Any] | None:
+    """Return the children and the structure of a node of a class that is registered with JAX."""
+    util = sys.modules.get("jax.tree_util")
+    if node is None or isinstance(node, dict | list | tuple) or not hasattr(util, "all_leaves"):
+        return None
+    assert util is not None
+    if util.all_leaves([node]):
+        return None
+    pairs, structure = util.tree_flatten_with_path(node, lambda each: each is not node)
+    names = (getattr(k, "name", getattr(k, "idx", getattr(k, "key", k))) for (k,), _ in pairs)
+    return dict(zip(names, (each for _, each in pairs), strict=True)), structure
+
+
 def children(node: Any) -> Children | None:
     """Return what a container holds, by key, place or field. A leaf gives None."""
+    if found := _jax_node(node):
+        return found[0]
     if isinstance(node, Mapping):
         return node
     if isinstance(node, list | tuple):
@@ -27,14 +44,16 @@ def is_named_tuple(node: Any) -> bool:
 
 def rebuild(node: Any, items: Children) -> Any:
     """Return a new container of the type of `node`, which holds `items`."""
+    if found := _jax_node(node):
+        return found[1].unflatten([items[key] for key in found[0]])
     if is_named_tuple(node):
         return tuple.__new__(type(node), items.values())
     if isinstance(node, list | tuple):
         return (list if isinstance(node, list) else tuple)(items.values())
     if isinstance(node, Mapping):
-        # A copy keeps a subclass's attributes. One of another mapping might share its contents.
-        subclass = isinstance(node, dict) and type(node) is not dict
-        return update(copy.copy(node), items) if subclass else dict(items)
+        # A copy keeps the attributes. Those of other classes may mirror or share the contents.
+        known = type(node) in (OrderedDict, defaultdict, Counter)
+        return update(copy.copy(node), items) if known else dict(items)
     twin = copy.copy(node)
     for name, value in items.items():
         object.__setattr__(twin, name, value)
@@ -45,8 +64,10 @@ def update(node: Any, items: Children) -> Any:
     """Make `node` hold `items`, and return it. One that is immutable is rebuilt if it must be."""
     held = children(node) or {}
     changed = {k: each for k, each in items.items() if k not in held or held[k] is not each}
-    if not changed and len(held) == len(items):
+    if not changed and len(held) == len(items) and type(node) is not OrderedDict:
         return node
+    if _jax_node(node):
+        return rebuild(node, items)
     if isinstance(node, list):
         node[:] = items.values()
     elif isinstance(node, MutableMapping):
@@ -54,6 +75,9 @@ def update(node: Any, items: Children) -> Any:
             del node[key]
         for key, value in changed.items():
             node[key] = value
+        if isinstance(node, OrderedDict):
+            for key in items:
+                node.move_to_end(key)
     elif (options := getattr(node, "__dataclass_params__", None)) and not options.frozen:
         for name, value in changed.items():
             setattr(node, name, value)

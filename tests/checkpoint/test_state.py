@@ -99,3 +99,24 @@ def test_an_object_that_is_added_too_late_is_warned_of(world, folder):
     with warnings.catch_warnings(record=True, action="always") as caught:
         state = resumed(world, folder, dict, lambda s: s.update(rng=np.random.default_rng()))
     assert state == {} and "'rng'] is not saved" in str(caught[0].message)
+
+
+def test_a_nested_object_that_is_added_too_late_is_warned_of(world, folder):
+    rng = np.random.default_rng(0)
+    with pytest.warns(RuntimeWarning, match="gained an object at 'a/rng'"):
+        resumed(world, folder, lambda: {"a": {}}, lambda s: s["a"].update(rng=rng))
+
+
+def test_a_read_only_array_is_replaced(world, folder):
+    def make():
+        return {"a": {"w": np.broadcast_to(0.0, 2)}}
+
+    assert resumed(world, folder, make, lambda s: s["a"].update(w=np.ones(2)))["a"]["w"].sum() == 2
+
+
+def test_state_that_can_no_longer_be_saved_is_told_of_at_the_first_step(world, folder):
+    with Run(world, folder, state=(state := {"a": {}})) as run:
+        state["a"]["odd"] = object()
+        with pytest.warns(RuntimeWarning, match="next save will fail: 'state/a/odd'"):
+            run.step()
+        state["a"].clear()

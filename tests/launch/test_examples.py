@@ -7,6 +7,7 @@ import struct
 import numpy as np
 import pytest
 
+import hpcload
 from tests.cluster.launch import ROOT
 
 DIGITS = ["--data", "digits"]
@@ -37,3 +38,17 @@ def test_reproducible_on_a_folder_of_idx_files(start, tmp_path):
     script, flags = ROOT / "examples/train_numpy.py", ["--data", ".", "--reproducible", "--run"]
     one, three = (start(script, n, arguments=[*flags, f"run{n}"]).wait().ok().out for n in (1, 3))
     assert one == three and "on 301 images" in one
+
+
+def test_jax_killed_on_two_ranks_ends_on_three_with_the_same_bits(start, tmp_path):
+    script = ROOT / "examples/train_jax.py"
+    flags = [*DIGITS, "--reproducible", "--epochs", 12, "--save-every", 5, "--run"]
+    job = start(script, 2, arguments=[*flags, "cut"])
+    job.until(lambda: any(tmp_path.glob("cut/checkpoints/*[0-9]")), 120)
+    job.kill()
+    assert hpcload.load_checkpoint(tmp_path / "cut")["loader"]["epoch"] < 12
+    for ranks, name in (3, "cut"), (1, "whole"):
+        out = start(script, ranks, arguments=[*flags, name]).wait(180).ok().out
+        assert float(re.findall(r"test accuracy ([\d.]+)", out)[-1]) >= 0.95
+    cut, whole = (hpcload.load_checkpoint(tmp_path / name)["params"] for name in ("cut", "whole"))
+    np.testing.assert_equal(*([np.array(layer["w"]) for layer in each] for each in (cut, whole)))

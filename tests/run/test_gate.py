@@ -90,3 +90,16 @@ def test_gradients_from_before_a_run_are_not_waited_for(world, folder):
     grads.add(like)
     with Run(world, folder, state={}) as run:
         assert run.save().exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*half accumulated")
+def test_the_process_that_left_a_window_open_goes_on_with_it(world, folder):
+    grads = Gradients(world, params := {"w": np.zeros(1)})
+    for steps in 3, 4:
+        with Run(world, folder, state={"params": params}) as run:
+            while run.global_step < steps:
+                grads.add({"w": np.full(1, run.global_step + 1.0)})
+                if run.global_step % 2:
+                    params["w"] -= grads.reduce()["w"]
+                run.step()
+    assert params["w"] == -5

@@ -73,3 +73,12 @@ def test_a_collated_dataclass_goes_to_the_device_and_into_micro_batches(alone):
     _, last = loader.micro_batches(next(iter(loader)))
     assert type(last) is Frozen and last.rest == [2, 3]
     assert torch.equal(last.pair.y, torch.tensor([4, 6]))
+
+
+def test_a_dict_that_mirrors_its_contents_becomes_a_plain_one():
+    class Mirror(dict):
+        def __init__(self, **items):
+            super().__init__(items)
+            self.__dict__ = self
+
+    assert type(walk.map_leaves(lambda _, x: x + 1, Mirror(w=1))) is dict

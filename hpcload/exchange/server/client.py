@@ -90,8 +90,8 @@ class ParameterServer:
         self._world, self._channel = world, (channel := channel_of(world))
         with channel.together(_WHAT) as details:
             self._forms = Shapes(params)
-            if not self._forms.flat:
-                raise ArgumentTypeError("A parameter server takes a flat dict of arrays by name.")
+            if not self._forms.flat or not all(isinstance(x, np.ndarray) for x in params.values()):
+                raise ArgumentTypeError("A parameter server takes a flat dict of NumPy arrays.")
             details["lr"] = lr = amount("lr", lr, zero=True)
             details["servers"] = servers = integer("servers", servers, 1, world.size)
             details["quorum"] = quorum = integer("quorum", quorum, 1)

@@ -15,6 +15,7 @@ from hpcload.errors import ArgumentError, NonFiniteError, amount, choice
 from hpcload.kernels.accumulate import spread
 
 _EARLY, _UNUSUAL = 1, 2
+_STAMP_BITS = 60
 
 
 class Options(NamedTuple):
@@ -91,6 +92,7 @@ class Reducer(abc.ABC):
             self.slots.append(Slot(dtype, start, start + length))
         self.norm: float | None = None
         self.skipped, self.marked = 0, False
+        self.stamp, self.stamps_agree = 0, True  # a hash that each step compares between ranks
         self.used = self._all = [True] * len(forms)
         self.early = self.spoilt = False  # an exchange has begun; the sums changed after that
         self.clear()
@@ -188,13 +190,16 @@ class Reducer(abc.ABC):
         channel, have = self._channel, self._have
         self._prepare()
         unusual = skip or mark or self.spoilt or not self.finite or not all(have)
-        _, state = channel.synchronize(self.call, _UNUSUAL if unusual else _EARLY * self.early)
+        state, stamp = _UNUSUAL if unusual else _EARLY * self.early, self.stamp % (1 << _STAMP_BITS)
+        least, most = channel.synchronize(self.call, state << _STAMP_BITS | stamp)
         early, spoilt, self.used, culprit = state == _EARLY, False, self._all, 0
-        if state == _UNUSUAL:
-            mine = [self._culprit(), skip, mark, self.early, self.spoilt, *have]
+        self.stamps_agree = least == most
+        if unusual or least != most:
+            mine = [stamp, -stamp, self._culprit(), skip, mark, self.early, self.spoilt, *have]
             facts = np.array(mine, np.int64)
             context_of(self._world).allreducer.allreduce(facts, "max", "auto")
-            culprit, skip, mark, early, spoilt, *self.used = facts.tolist()
+            most, least, culprit, skip, mark, early, spoilt, *self.used = facts.tolist()
+            self.stamps_agree = most == -least
         self.marked = mark
         try:
             if culprit or skip or not any(self.used):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from hpcload.errors import ArgumentError, ArgumentTypeError, integer
@@ -16,13 +17,14 @@ VERSION = 2
 _MOST = 2**64 - 1
 
 
+_serials = itertools.count()
 _unstepped: weakref.WeakSet[Pass] = weakref.WeakSet()
 
 
 def note_step() -> None:
     """Tell the passes under way that a Run has taken a step, so they are for training."""
     if _unstepped:
-        for each in list(_unstepped):
+        for each in sorted(_unstepped, key=lambda each: each.serial):
             each.note_step()
         _unstepped.clear()
 
@@ -44,6 +46,7 @@ class Pass:
     ) -> None:
         self._cursor, self._holder = cursor, weakref.ref(holder)
         self.seed, self.epoch, self.position, self.within = seed, epoch, position, within
+        self.serial = next(_serials)
         self.found = 0  # the cursor's position before this pass
         self.batches, self.stepped, self._at_end = 0, False, False
 
@@ -80,7 +83,9 @@ class Pass:
     def note_step(self) -> None:
         """Hear of a step of a Run."""
         self.stepped = not self.dropped
-        if self.stepped and not self._cursor and not self._at_end:
+        if self.stepped and self._cursor:
+            self._cursor.follow(self)  # an evaluation may have come between
+        elif self.stepped and not self._at_end:
             warnings.warn(
                 "run.step() was called in a further pass within one of loader.epochs(), which "
                 "moves no saved position, so a resume would leave it out. Train in the first pass.",
@@ -91,8 +96,24 @@ class Pass:
     def finish(self) -> None:
         """Note that there is no batch left."""
         self._at_end = True
+        _unstepped.discard(self)
         if self._cursor:
             self._cursor.finish(self.epoch)
+
+
+class _Epochs:
+    """Each `for` gets an iterator that ends with it, though a progress bar may keep this."""
+
+    def __init__(
+        self, epochs: Iterator[int], loop: Callable[[Iterator[int]], Iterator[int]]
+    ) -> None:
+        self._epochs, self._loop = epochs, loop
+
+    def __iter__(self) -> Iterator[int]:
+        return self._loop(self._epochs)
+
+    def __next__(self) -> int:
+        return next(self._epochs)
 
 
 class Cursor(Participant):
@@ -105,7 +126,8 @@ class Cursor(Participant):
         self._position = 0  # after the last batch delivered
         self._within: Any = None  # what else the position depends on, such as a user's order
         self._last: Pass | None = None  # that has moved the position in this epoch
-        self._loops = 0  # of `epochs`, under way
+        self._loops = 0  # over `epochs`, under way
+        self._turn = 0  # the serial number at which their latest turn began
         self._finished: int | None = None  # the epoch that has been left in this turn of them
 
     @property
@@ -128,6 +150,7 @@ class Cursor(Participant):
         """Start a pass. Within `epochs`, a further one repeats the epoch and moves nothing."""
         last = self._last
         begun = last and last.used and (last.stepped or last.spent or not last.dropped)
+        begun = last and begun and last.serial > self._turn
         if self._loops and (begun or self._finished is not None):
             number = self._epoch if self._finished is None else self._finished
             return Pass(None, holder, self.seed, number, 0, None)
@@ -157,15 +180,22 @@ class Cursor(Participant):
             self._last, self._finished = None, epoch
 
     def epochs(self, n: int) -> Iterator[int]:
-        """Yield the epochs still to do below `n`, moving on after each."""
+        """Return the epochs still to do below `n`, moving on after each."""
+        return _Epochs(self._epochs(n), self._loop)
+
+    def _epochs(self, n: int) -> Iterator[int]:
         n = integer("n", n)
         self._finish_spent()
+        while (epoch := self._epoch) < n and not self.run_finished:
+            self._finished, self._turn = None, next(_serials)
+            yield epoch
+            self.finish(epoch)
+
+    def _loop(self, epochs: Iterator[int]) -> Iterator[int]:
         self._loops += 1
         try:
-            while (epoch := self._epoch) < n:
-                self._finished = None
+            for epoch in epochs:  # noqa: UP028 - `yield from` would close them at a `break`
                 yield epoch
-                self.finish(epoch)
         finally:
             self._loops -= 1
 

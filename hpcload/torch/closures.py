@@ -1,0 +1,67 @@
+"""Hand a closure on to an optimizer that calls it itself, as LBFGS and two-pass optimizers do."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from hpcload.comm.world import World
+from hpcload.errors import NonFiniteError, real
+
+
+class _SkipError(Exception):
+    """Leaves the optimizer's step before that has changed anything."""
+
+
+def calls_closure(optimizer: torch.optim.Optimizer) -> bool:
+    """Tell whether an optimizer may do more with a closure than call it once, first."""
+    step = type(optimizer).step
+    own = not step.__module__.startswith("torch.optim.") or isinstance(optimizer, torch.optim.LBFGS)
+    return own and len(inspect.signature(step).parameters) > 1
+
+
+def _mean(world: World, loss: Any, weight: float) -> Any:
+    """Return the same number on all ranks, so that their searches take the same turns."""
+    given = loss is not None
+    value = real("The closure's loss", loss) if given else 0.0
+    weighted = [value * weight, weight] if given and weight else [0, 0]
+    sums = world.allreduce(np.array([weighted, [value, given]], np.float64)).tolist()
+    return next((torch.tensor(a / b, dtype=torch.float64) for a, b in sums if b), None)
+
+
+def step(
+    world: World,
+    optimizer: torch.optim.Optimizer,
+    closure: Callable[[], Any],
+    reduce: Callable[[], tuple[float, bool | None]],
+) -> tuple[Any, float, bool]:
+    """Step, with gradients and loss averaged after each call of `closure`. Collective.
+
+    `reduce` gives this rank's weight, and whether there is a mean: None if it was not finite.
+    Return what the optimizer does, the last weight, and whether the step was taken.
+    """
+    (weight, begun), calls, loss = reduce(), 0, None
+
+    def averaged() -> Any:
+        nonlocal weight, begun, calls, loss
+        with torch.enable_grad():
+            loss = closure()
+        mine, found = reduce()
+        loss, calls = _mean(world, loss, mine), calls + 1
+        if found is None and begun:
+            raise NonFiniteError("A gradient is not finite in a step that is too far on to skip.")
+        if found is None:
+            raise _SkipError
+        weight, begun = (mine, True) if found else (weight, begun)
+        return loss
+
+    try:
+        result = None if begun is None else optimizer.step(averaged)
+        if begun is False and not calls:  # it takes a closure, but leaves that to its caller
+            result = averaged()
+            optimizer.step()
+    except _SkipError:
+        return loss, weight, False
+    return result, weight, bool(begun)

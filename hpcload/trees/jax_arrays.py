@@ -1,0 +1,78 @@
+"""The `ArrayKind` of JAX, whose arrays are immutable and pass through NumPy's."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcload.errors import ArgumentTypeError
+from hpcload.trees import numpy_arrays
+
+NAME = "jax"
+_IN_FILES = "bfloat16"  # the one dtype that NumPy lacks but safetensors reads into it
+
+
+def _is_key(x: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key))
+
+
+def dtype_name(x: Any) -> str:
+    return str(x.dtype)
+
+
+def flaw(x: Any, writable: bool) -> str:
+    if isinstance(x, jax.core.Tracer):
+        return "is being traced. Call hpcload outside jit, grad and vmap"
+    return "" if x.is_fully_addressable else "is sharded over processes. Gather it first"
+
+
+def _host(x: Any) -> NDArray[Any]:
+    if problem := flaw(x, False):
+        raise ArgumentTypeError(f"A JAX array {problem}.")
+    return np.asarray(jax.random.key_data(x) if _is_key(x) else x)
+
+
+def to_host(x: Any) -> tuple[Any, Any]:
+    if _is_key(x):
+        return _host(x), {"key": str(jax.random.key_impl(x))}
+    host = _host(x)
+    odd = host.dtype.isbuiltin == 2 and host.dtype.name != _IN_FILES
+    return host.view(np.uint8) if odd else host, {"dtype": host.dtype.name, "weak": x.weak_type}
+
+
+def from_host(host: Any, note: Any) -> Any:
+    if "key" in note:
+        return jax.random.wrap_key_data(jax.numpy.asarray(host), impl=note["key"])
+    host = host.view(note["dtype"])
+    if jax.dtypes.canonicalize_dtype(host.dtype) != host.dtype:  # JAX would round it to 32 bits
+        return host
+    array = jax.device_put(host)
+    if not note["weak"]:
+        return array
+    # A weak type promotes otherwise, and a strong one in its place would make jit compile again.
+    weak = jax.numpy.asarray(host.dtype.type(0).item())
+    return jax.vmap(lambda value: jax.lax.full_like(weak, value))(array.ravel()).reshape(host.shape)
+
+
+def numbers(x: Any) -> NDArray[Any]:
+    return numpy_arrays.numbers(_host(x))
+
+
+def bits(x: Any) -> NDArray[np.uint8]:
+    return numpy_arrays.bits(_host(x))
+
+
+def strides(x: Any) -> None:
+    return None
+
+
+def restore(x: Any, source: Any) -> Any:
+    if not isinstance(source, jax.Array):
+        # A copy, since JAX may take over the memory and read it later.
+        host, note = to_host(x)
+        as_bytes = source.dtype == host.dtype
+        source = from_host(
+            np.array(source, host.dtype if as_bytes or _is_key(x) else x.dtype), note
+        )
+    return jax.device_put(source, x.sharding) if x.committed else source

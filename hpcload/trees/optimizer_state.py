@@ -1,0 +1,28 @@
+"""The per-parameter state of PyTorch's optimizers, whose fused steps check no bounds."""
+
+from typing import Any
+
+from hpcload.errors import ArgumentError
+from hpcload.trees.arrays import is_array, memory_order, mutable_kind
+
+_BY_ELEMENT = "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "sum", "square_avg"
+
+
+def align_state(optimizer: Any) -> None:
+    """Lay a PyTorch optimizer's state out as its parameters: fused steps pair them by address."""
+    for param, state in getattr(optimizer, "state", {}).items():  # some wrappers keep none
+        for name, value in state.items() if is_array(param) and type(state) is dict else ():
+            if problem := state_misfit(optimizer, param, name, value):
+                raise ArgumentError(f"The optimizer's {name!r} {problem}.")
+            twin = not getattr(value, "is_sparse", True) and value.shape == param.shape
+            if twin and memory_order(value) != (axes := memory_order(param)):
+                state[name] = mutable_kind(value).in_order(value, axes or [*range(value.ndim)])
+
+
+def state_misfit(optimizer: Any, param: Any, name: str, value: Any) -> str:
+    """Say how an entry of an optimizer's state would make PyTorch write out of bounds, if so."""
+    inner = getattr(optimizer, "optimizer", optimizer)
+    stock = type(inner).step.__module__.startswith("torch.optim.")
+    if stock and name in _BY_ELEMENT and is_array(value) and value.shape != param.shape:
+        return f"has shape {tuple(value.shape)}, for a parameter of shape {tuple(param.shape)}"
+    return ""
