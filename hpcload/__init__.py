@@ -34,6 +34,7 @@ from hpcload.run.run import Run
 from hpcload.run.schedule import CosineSchedule
 from hpcload.run.telemetry.metrics import Metrics, Summary
 from hpcload.store.ragged import Ragged
+from hpcload.store.sources.field import Field
 from hpcload.store.store import Store
 
 __all__ = [
@@ -44,6 +45,7 @@ __all__ = [
     "CosineSchedule",
     "DataError",
     "DeadlineError",
+    "Field",
     "Gradients",
     "HpcloadError",
     "Loader",

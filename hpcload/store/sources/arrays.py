@@ -11,8 +11,8 @@ from hpcload.errors import DataError
 from hpcload.store.ragged import Ragged, join_rows
 from hpcload.store.samples import as_row, plain
 from hpcload.store.schema import FieldInfo, Name, Values, cuts
+from hpcload.store.sources.finder import SAME_ROWS
 from hpcload.store.sources.inputs import (
-    SAME_ROWS,
     InputField,
     Inputs,
     check_fields,

@@ -1,42 +1,86 @@
 """Fields from files."""
 
 import functools
-from collections.abc import Mapping
-from typing import Any
+import os
+import pickle
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
-from hpcload.comm.channel import Channel
-from hpcload.errors import DataError
+import numpy as np
+
+from hpcload.comm.channel import Channel, shared_by_all
+from hpcload.comm.mpi import MAX_COUNT, MPI
+from hpcload.comm.shared import aligned, allocate
+from hpcload.errors import HpcloadError
 from hpcload.kernels.shards import block
-from hpcload.store.schema import Name
-from hpcload.store.sources.inputs import (
-    SAME_ROWS,
-    InputField,
-    Inputs,
-    block_counts,
-    check_fields,
-)
-from hpcload.store.sources.parts import Files, parse
+from hpcload.store.ragged import offsets_of
+from hpcload.store.schema import cuts
+from hpcload.store.sources.field import Field, as_field
+from hpcload.store.sources.finder import Finder
+from hpcload.store.sources.inputs import InputField, Inputs, block_counts, check_fields
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_WHAT = "Store.open"
+_WORTH_SHARING = 1 << 20  # bytes of arrays from which a node holds one copy, and not one a rank
 
 
-def _find(specs: dict[Name, tuple[str, str | None]]) -> list[Files]:
-    first, *rest = found = [Files(name, *spec) for name, spec in specs.items()]
-    for files in rest:
-        if files.rows != first.rows:
-            raise DataError(
-                f"field {files.name!r} ({files.pattern}) has {files.rows:,} rows but "
-                f"{first.name!r} ({first.pattern}) has {first.rows:,}. {SAME_ROWS}"
-            )
-    return found
+def _spread(channel: Channel, function: Callable[[T], U], items: Sequence[T]) -> list[U]:
+    """Share out the calls. Large arrays in the results, such as indices, go in node memory."""
+    mine, buffers = [], list[pickle.PickleBuffer]()
+    with channel.together(_WHAT):
+        for item in items[channel.rank :: channel.size]:
+            mine.append(function(item))
+            channel.beats += 1
+        data = pickle.dumps(mine, 5, buffer_callback=buffers.append)
+    arrays = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
+    everyone = channel.gather(_WHAT, (data, [len(array) for array in arrays]))
+    places = offsets_of([aligned(size, 16) for _, sizes in everyone for size in sizes]).tolist()
+    firsts = offsets_of([len(sizes) for _, sizes in everyone]).tolist()
+    shared = places[-1] >= _WORTH_SHARING
+    memory = allocate(channel, places[-1], _WHAT) if shared else np.zeros(places[-1], np.uint8)
+    for array, at in zip(arrays, places[firsts[channel.rank] :], strict=False):
+        memory[at : at + len(array)] = array
+    channel.agree(_WHAT)
+    with channel:  # each holder of a copy has written its own part, and has zeros elsewhere
+        holds = not shared or channel.topology.local_rank == 0
+        holders = channel.comm.Split(0 if holds else MPI.UNDEFINED, channel.rank)
+        for start, stop in cuts(0, len(memory) if holders else 0, min(MAX_COUNT, 1 << 24)):
+            holders.Allreduce(MPI.IN_PLACE, memory[start:stop], MPI.BOR)
+        holders.free()
+    channel.agree(_WHAT)
+    results: list[Any] = [None] * len(items)
+    for rank, (data, sizes) in enumerate(everyone):
+        spans = zip(places[firsts[rank] : firsts[rank + 1]], sizes, strict=True)
+        results[rank :: channel.size] = pickle.loads(
+            data, buffers=[memory[at : at + size] for at, size in spans]
+        )
+    return results
 
 
-def from_files(channel: Channel, fields: Mapping[Any, Any]) -> Inputs:
-    """Have rank 0 look at the files, and give each rank a block to read. Collective."""
-    what = "Store.open"
-    with channel.together(what) as details:
-        check_fields(fields)
-        specs = {name: parse(name, spec) for name, spec in fields.items()}
-        details.update({f"field {name!r}": spec for name, spec in specs.items()})
-    found = channel.share(what, lambda: _find(specs))
+def from_files(channel: Channel, fields: Any) -> Inputs:
+    """Have the ranks share the look at the files, and give each a block to read. Collective."""
+    whole = None
+    with channel.together(_WHAT) as details:
+        if isinstance(fields, str | os.PathLike | Field):
+            details["path"] = repr(whole := as_field("", fields))
+        else:
+            check_fields(fields)
+            specs = {name: as_field(name, spec) for name, spec in fields.items()}
+            details.update({f"field {name!r}": repr(spec) for name, spec in specs.items()})
+    finder = Finder(functools.partial(_spread, channel))
+    try:
+        if whole is None:  # in rank 0's order
+            found = finder.match({k: specs[k] for k in channel.share(_WHAT, lambda: list(specs))})
+        else:
+            found = finder.match(finder.fields(whole))
+    except HpcloadError as error:
+        raise shared_by_all(error) from error.__cause__
+    with channel.together(_WHAT):
+        for text in finder.warnings if channel.rank == 0 else ():
+            warnings.warn(text, RuntimeWarning, stacklevel=4)
     mine = block(found[0].rows, channel.size, channel.rank)
     given = {f.name: InputField(f.form, functools.partial(f.pieces, *mine), f) for f in found}
-    return Inputs(what, given, block_counts(found[0].rows, channel.size))
+    return Inputs(_WHAT, given, block_counts(found[0].rows, channel.size))

@@ -1,7 +1,10 @@
 """HDF5 files, NetCDF-4 files among them."""
 
+import contextlib
+import fnmatch
 import os
-from collections.abc import Iterator
+import posixpath
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +13,16 @@ from numpy.typing import NDArray
 from hpcload.errors import DataError
 from hpcload.extras import require
 from hpcload.store.ragged import Ragged, join_bytes, join_rows
-from hpcload.store.schema import PIECE_BYTES, FieldInfo, Values, cuts
-from hpcload.store.sources.netcdf import Conventions, is_dimension
-from hpcload.store.sources.source import Into, Source, pick_key, row_count
+from hpcload.store.schema import FieldInfo, Indices, Name, Values
+from hpcload.store.sources import conventions
+from hpcload.store.sources.decoder import Decoder
+from hpcload.store.sources.field import Field, refuse
+from hpcload.store.sources.listing import natural
+from hpcload.store.sources.source import BYTES, SMALL_CHUNK, Catalog, Source
+from hpcload.store.sources.variables import Variable, Variables
+
+_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
+_RENAMED = "_nc4_non_coord_"  # before a variable named like a dimension that is not its first
 
 
 def is_hdf5(path: str) -> bool:
@@ -23,108 +33,217 @@ def is_hdf5(path: str) -> bool:
 
 
 def _open(path: str) -> Any:
-    # Locks are missing on many parallel file systems, and a reader needs none.
-    return require("h5py", "hdf5").File(path, "r", locking=False, rdcc_nbytes=1 << 25)
+    # Locks are missing on many parallel file systems, and a reader needs none. HDF5 refuses to
+    # open a file both with and without them, unless the drivers differ, and few programs use this.
+    # Whole chunks are read, so its own cache of them would only cost memory and a copy.
+    return require("h5py", "hdf5").File(path, "r", "stdio", locking=False, rdcc_nbytes=0)
 
 
-class Hdf5(Source):
-    """One dataset of a file."""
+def _flush(path: str) -> None:
+    """Have what this process has written to a file that it keeps open reach the disk."""
+    files = require("h5py", "hdf5").h5f
+    for each in files.get_obj_ids(types=files.OBJ_FILE):
+        if each.get_intent() & files.ACC_RDWR:
+            with contextlib.suppress(FileNotFoundError):  # it may be in memory
+                if os.path.samefile(each.name, path):
+                    files.flush(each)
 
-    def __init__(self, path: str, key: str | None, field: object) -> None:
-        h5py = require("h5py", "hdf5")
-        self.path = path
-        with _open(path) as file:
-            if key is None or not _is_array(file.get(key)):
-                names: list[str] = []
-                file.visit(names.append)
-                key = pick_key([name for name in names if _is_array(file[name])], key, field)
-            self.key, data = key, file[key]
-            self.rows = row_count(data.shape)
-            self.band = data.chunks[0] if data.chunks else 1
-            item = h5py.check_vlen_dtype(data.dtype)
-            self.text = item in (str, bytes)
-            if item is None:
-                self.stored = FieldInfo.of(data.dtype.base, data.shape[1:] + data.dtype.shape)
-            elif data.ndim == 1:
-                self.stored = FieldInfo.of(
-                    np.dtype(np.uint8 if self.text else item), (), ragged=True
-                )
-            else:
-                raise DataError(f"variable-length data needs one axis, not shape {data.shape}.")
+
+def _dataset(root: Any, key: str) -> Any:
+    folder, name = posixpath.split(key)
+    for node in map(root.get, (key, posixpath.join(folder, _RENAMED + name))):
+        if hasattr(node, "shape") and _DIMENSION not in conventions.text(node.attrs, "NAME"):
+            return node
+    return None
+
+
+def _dimensions(data: Any) -> tuple[str | None, ...]:
+    names: list[str | None] = [None] * data.ndim
+    if "DIMENSION_LIST" in data.attrs:
+        names = [posixpath.basename(axis[0].name) if len(axis) else None for axis in data.dims]
+    elif "_Netcdf4Coordinates" in data.attrs and data.ndim > 1:
+        known = {
+            int(node.attrs["_Netcdf4Dimid"]): name
+            for name, node in data.parent.items()
+            if getattr(node, "is_scale", False) and "_Netcdf4Dimid" in node.attrs
+        }
+        names = [known.get(number) for number in data.attrs["_Netcdf4Coordinates"].tolist()]
+    elif data.ndim and data.is_scale:
+        names[0] = posixpath.basename(data.name)
+    elif "DIMENSION_LABELS" in data.attrs:
+        names = [axis.label or None for axis in data.dims]
+    return (*names, *[None] * len(data.dtype.shape))
+
+
+class Hdf5(Variables):
+    """The datasets of a file."""
+
+    format = "HDF5"
+
+    def __init__(self, path: str) -> None:
+        _flush(path)
+        super().__init__(path)
+
+    def open(self) -> Any:
+        return _open(self.path)
+
+    def keys(self, root: Any) -> list[str]:
+        names: list[str] = []
+        root.visit_links(names.append)
+        keys = dict.fromkeys(name.replace(_RENAMED, "") for name in names)
+        return [key for key in keys if _dataset(root, key) is not None]
+
+    def describe(self, root: Any, key: str) -> Variable | None:
+        if (data := _dataset(root, key)) is None:
+            return None
+        h5py, dtype = require("h5py", "hdf5"), data.dtype
+        item = h5py.check_vlen_dtype(dtype)
+        text, numbers = item in (str, bytes), dtype.kind in "iuf"
+        # HDF5 has numbers of any width and precision, which only it can convert.
+        plain = numbers and data.id.get_type() == h5py.h5t.py_create(dtype)
+        return Variable(
+            (data.shape or ()) + dtype.shape,
+            dtype.base if item is None else np.dtype(np.uint8 if text else item),
+            data.chunks,
+            _dimensions(data) if data.shape else (),
+            {name: data.attrs[name] for name in conventions.ATTRIBUTES if name in data.attrs},
+            data.fillvalue if numbers else None,
+            item is not None,
+            text,
+            data.id.get_offset() if plain and _is_whole(data, root) else None,
+        )
+
+    def array(self, root: Any, key: str) -> Any:
+        if (data := _dataset(root, key)).is_virtual:
+            _check_sources(data)
+        return data
+
+    def slab(self, array: Any, index: tuple[slice, ...], out: NDArray[Any] | None) -> NDArray[Any]:
+        try:
+            # read_direct does not take array types.
+            if out is not None and out.size and not array.dtype.shape:
+                array.read_direct(out, index)
+                return out
+            values: NDArray[Any] = array[index]
+        except OSError:
+            _check_filters(array)
+            raise
+        if values.dtype.hasobject:
+            item = require("h5py", "hdf5").check_vlen_dtype(array.dtype)
             # h5py hands over such rows in the file's byte order, but labels them native.
-            self.swapped = item is not None and not self.text and not np.dtype(item).isnative
-            self.conventions = Conventions(data, self.stored.dtype)
-            self.form = self.stored._replace(dtype=self.conventions.dtype)
-            if data.is_virtual:
-                self._check_sources(data)
+            if item not in (str, bytes) and not np.dtype(item).isnative:
+                for k, row in enumerate(values):
+                    values[k] = row.byteswap() if row.dtype.isnative else row
+        return values
 
-    def _check_sources(self, data: Any) -> None:
-        """HDF5 reads a part of a virtual dataset that it cannot find as zeros."""
-        layout, here = data.id.get_create_plist(), os.path.dirname(data.file.filename)
-        prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", here).split(":")
-        for k in range(layout.get_virtual_count()):
-            name, key = layout.get_virtual_filename(k), layout.get_virtual_dsetname(k)
-            if "%b" in name + key:  # an open-ended series, as long as the parts that exist
-                continue
-            name = data.file.filename if name == "." else name.replace("%%", "%")
-            # As HDF5 searches: a path as it is, then its last part in other places.
-            first, short = ([name], os.path.basename(name)) if os.path.isabs(name) else ([], name)
-            places = [os.path.join(place, short) for place in (*filter(None, prefixes), here, "")]
-            if (path := next(filter(os.path.isfile, first + places), None)) is None:
-                raise DataError(f"it is virtual, and its source {name} is missing.")
-            with _open(path) as file:
-                if (source := file.get(key)) is None:
-                    raise DataError(f"it is virtual, and its source {path} has no {key!r}.")
-                if source.is_virtual:
-                    self._check_sources(source)
+    def catalog(self) -> Catalog:
+        with self.open() as root:
+            keys = self.keys(root)
+        members: dict[str, set[str]] = {}
+        for group, name in map(posixpath.split, keys):
+            members.setdefault(group, set()).add(name)
+        members.pop("", None)
+        numbered = all(any(map(str.isdigit, group)) for group in members)
+        if len(members) < 2 or not numbered or len({group.count("/") for group in members}) > 1:
+            return super().catalog()
+        stars = "*/" * (next(iter(members)).count("/") + 1)
+        loose = {key: "it is in no sample's group" for key in keys if "/" not in key}
+        return Catalog([stars + name for name in sorted(set.union(*members.values()))], loose)
 
-    def _check_present(self, values: NDArray[Any], first: int, last: int) -> None:
-        if cause := self.conventions.null(values):
+    def source(self, name: Name, field: Field) -> Source:
+        if isinstance(field.key, str) and "*" in field.key:
+            with self.open() as root:
+                if _dataset(root, field.key) is None:
+                    return Groups(self, root, field)
+        return super().source(name, field)
+
+
+def _is_whole(data: Any, root: Any) -> bool:
+    """Tell whether a dataset has been written, and in this very file."""
+    return bool(data.file == root and not data.external and data.id.get_storage_size())
+
+
+class Groups(Source):
+    """One dataset from each group that a pattern matches, as a row each."""
+
+    def __init__(self, file: Hdf5, root: Any, field: Field) -> None:
+        super().__init__(file)
+        refuse(field, "one group a sample", "along")
+        pattern, member = posixpath.split(str(field.key).strip("/"))
+        groups = [""]
+        for step in pattern.split("/"):
+            names = [(g, name) for g in groups for name in fnmatch.filter(root[g or "/"], step)]
+            groups = [f"{g}/{name}" for g, name in names if hasattr(root[f"{g}/{name}"], "keys")]
+        if not groups:
+            raise DataError(f'no group matches {field.key!r}. A key for groups is like "*/image".')
+        self.keys = [f"{group}/{member}" for group in sorted(groups, key=natural)]
+        self.rows, shapes, kinds = len(self.keys), [], {}
+        for key in self.keys:
+            if (each := file.describe(root, key)) is None:
+                raise DataError(f"it has no {key!r}, and every group needs one.")
+            if each.ragged and (each.shape or not each.text):
+                raise DataError(f"{key!r} is variable-length data, but no single text.")
+            stored = FieldInfo.of(each.dtype, each.shape[1:], bool(each.shape))
+            decoder = conventions.decoder(each.attrs, stored.dtype, each.unwritten)
+            self.meaning, self.text = conventions.meaning(each.attrs), each.text
+            units = conventions.text(each.attrs, "units")
+            kinds[f"{stored}{units and ' in '}{units}", repr(decoder), each.text] = key
+            shapes.append(each.shape[0] if each.shape else 1)
+        if len(kinds) > 1:
+            (one, first), (other, second) = list(kinds.items())[:2]
             raise DataError(
-                f"{self.key!r} has nulls ({cause}) within rows {first:,} to {last - 1:,}. "
-                "Fill them in, or store them as NaN."
+                f"{first!r} is {one[0]} and {second!r} is {other[0]}. Groups may differ only in "
+                "their first axis, and not in dtype, units or packing."
             )
+        self.sizes = np.array(shapes, np.int64)
+        dtype = None if field.is_text else field.dtype
+        self.decoder = Decoder(**(vars(decoder) | {"dtype": dtype, "missing": field.missing}))
+        self.form = BYTES if self.text else stored._replace(dtype=self.decoder.result(stored.dtype))
+        self.chunk_rows = max(SMALL_CHUNK // max(self.nbytes // self.rows, 4096), 1)
 
-    def _fixed(self, data: Any, start: int, stop: int, into: Into) -> Iterator[Values]:
-        # Whole bands of chunks, so that none is decoded twice.
-        for first, last in cuts(start, stop, max(self.form.piece_rows // self.band, 1) * self.band):
-            out = into(last - first)
-            plain = self.form == self.stored and not self.conventions.packing
-            values = out if plain else self.stored.empty(last - first)
-            if data.dtype.shape:  # an array type, which read_direct does not take
-                values[...] = data[first:last]
-            elif values.size:
-                data.read_direct(values, np.s_[first:last])
-            self._check_present(values, first, last)
-            yield out if plain else self.conventions.unpack(values, out)
+    def reconcile(self, parts: Sequence[Any]) -> None:
+        sizes = np.unique(np.concatenate([part.sizes for part in parts]))
+        for part in parts if self.form.ragged and not self.text and len(sizes) == 1 else ():
+            part.form = FieldInfo(part.form.dtype, (int(sizes[0]), *part.form.shape))
 
-    def _variable(self, data: Any, start: int, stop: int) -> Iterator[Values]:
-        step = 16  # rows; their size shows only once they are read
-        while start < stop:
-            rows = list(data[start : min(start + step, stop)])
-            piece = join_bytes(rows) if self.text else join_rows(rows)
-            values = piece.values
-            if self.swapped and values.dtype.isnative:
-                values = values.byteswap()
-            values = values.astype(self.stored.dtype, copy=False)
-            self._check_present(values, start, start + len(rows))
-            yield Ragged(
-                self.conventions.unpack(values, self.form.empty(len(values))), piece.offsets
-            )
-            start += len(rows)
-            step = max(min(2 * step, step * PIECE_BYTES // (values.nbytes + 128 * step)), 1)
+    def lengths(self, rows: Indices | slice = slice(None)) -> Indices | None:
+        return None if self.text else self.sizes[rows]
 
-    def pieces(self, start: int, stop: int, into: Into) -> Iterator[Values]:
-        with _open(self.path) as file:
-            data = file[self.key]
-            try:
-                if self.form.ragged:
-                    yield from self._variable(data, start, stop)
-                else:
-                    yield from self._fixed(data, start, stop, into)
-            except OSError:
-                _check_filters(data)
-                raise
+    def sample_name(self, row: int) -> str:
+        return f"{self.keys[row]} in {self.path}"
+
+    def open(self) -> Any:
+        return _open(self.path)
+
+    def read(self, handle: Any, start: int, stop: int, out: NDArray[Any] | None = None) -> Values:
+        rows = [handle[key][()] for key in self.keys[start:stop]]
+        if self.text:
+            return join_bytes(rows)
+        if not self.form.ragged:
+            return self.decoder(np.stack(rows))
+        piece = join_rows(rows)
+        return Ragged(self.decoder(piece.values), piece.offsets)
+
+
+def _check_sources(data: Any) -> None:
+    """HDF5 reads a part of a virtual dataset that it cannot find as zeros."""
+    layout, here = data.id.get_create_plist(), os.path.dirname(data.file.filename)
+    prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", here).split(":")
+    for k in range(layout.get_virtual_count()):
+        name, key = layout.get_virtual_filename(k), layout.get_virtual_dsetname(k)
+        if "%b" in name + key:  # an open-ended series, as long as the parts that exist
+            continue
+        name = data.file.filename if name == "." else name.replace("%%", "%")
+        # As HDF5 searches: a path as it is, then its last part in other places.
+        first, short = ([name], os.path.basename(name)) if os.path.isabs(name) else ([], name)
+        places = [os.path.join(place, short) for place in (*filter(None, prefixes), here, "")]
+        if (path := next(filter(os.path.isfile, first + places), None)) is None:
+            raise DataError(f"it is virtual, and its source {name} is missing.")
+        with _open(path) as file:
+            if (source := file.get(key)) is None:
+                raise DataError(f"it is virtual, and its source {path} has no {key!r}.")
+            if source.is_virtual:
+                _check_sources(source)
 
 
 def _check_filters(data: Any) -> None:
@@ -135,7 +254,3 @@ def _check_filters(data: Any) -> None:
                 f"it is compressed by HDF5 filter {number}, which h5py lacks. Install hdf5plugin "
                 "and import it first."
             )
-
-
-def _is_array(node: Any) -> bool:
-    return hasattr(node, "shape") and not is_dimension(node)

@@ -11,10 +11,8 @@ from hpcload.comm.launch import on_terminal
 from hpcload.errors import ArgumentError, ArgumentTypeError, DataError, MismatchError
 from hpcload.kernels.shards import block
 from hpcload.store.schema import FieldInfo, Name, Values
-from hpcload.store.sources.parts import Files
+from hpcload.store.sources.parts import Parts
 from hpcload.store.sources.source import Into
-
-SAME_ROWS = "Every field needs one row a sample."
 
 
 @dataclass
@@ -23,7 +21,7 @@ class InputField:
 
     form: FieldInfo
     pieces: Callable[[Into], Iterator[Values]]
-    files: Files | None = None
+    parts: Parts | None = None
 
 
 @dataclass

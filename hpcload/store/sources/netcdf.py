@@ -1,93 +1,92 @@
-"""What NetCDF's attributes say of an HDF5 dataset: its packing, and which values are nulls."""
+"""Classic NetCDF files: CDF-1, CDF-2 and CDF-5. NetCDF-4 is HDF5."""
 
+import contextlib
+import math
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hpcload.errors import DataError
-from hpcload.store.schema import PIECE_BYTES, cuts
+from hpcload.extras import require
+from hpcload.store.sources.conventions import ATTRIBUTES, UNWRITTEN
+from hpcload.store.sources.variables import Variable, Variables
 
-_DIMENSION = b"This is a netCDF dimension but not a netCDF variable"
-# What was never written. Bytes are left out, as NetCDF advises: all their values are in use.
-_UNWRITTEN = {
-    "i2": -32767,
-    "u2": 2**16 - 1,
-    "i4": -2147483647,
-    "u4": 2**32 - 1,
-    "i8": -9223372036854775806,
-    "u8": 2**64 - 2,
-    "f4": 9.969209968386869e36,
-    "f8": 9.969209968386869e36,
-}
+_LOCK = threading.RLock()  # netCDF4 lets go of the GIL, but its C library is not thread-safe
 
 
-def is_dimension(data: Any) -> bool:
-    """Tell whether a dataset only stands for an axis."""
-    name = data.attrs.get("NAME")
-    return isinstance(name, bytes) and name.startswith(_DIMENSION)
+class ClassicNetcdf(Variables):
+    """The variables of a file."""
+
+    format = "classic NetCDF"
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        with self.open() as root:
+            if self.stamp.size < (least := _least_size(root)):  # the library would read zeros
+                raise DataError(
+                    f"it is truncated: its header promises {least:,} bytes or more, not "
+                    f"{self.stamp.size:,}."
+                )
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[Any]:
+        with _LOCK:
+            root = require("netCDF4", "hdf5").Dataset(self.path)
+            root.set_auto_maskandscale(False)
+            root.set_auto_chartostring(False)
+        try:
+            yield root
+        finally:
+            with _LOCK:
+                root.close()
+
+    def keys(self, root: Any) -> list[str]:
+        return list(root.variables)
+
+    def describe(self, root: Any, key: str) -> Variable | None:
+        if (data := root.variables.get(key)) is None:
+            return None
+        with _LOCK:
+            attrs = {name: data.getncattr(name) for name in data.ncattrs() if name in ATTRIBUTES}
+            default = None if "_FillValue" in attrs else UNWRITTEN.get(data.dtype.str[1:])
+            unwritten = None if default is None else data.dtype.type(default)
+            return Variable(data.shape, data.dtype, None, data.dimensions, attrs, unwritten)
+
+    def array(self, root: Any, key: str) -> Any:
+        return root.variables[key]
+
+    def slab(self, array: Any, index: tuple[slice, ...], out: NDArray[Any] | None) -> NDArray[Any]:
+        with _LOCK:
+            return np.asarray(array[index])
 
 
-def _numbers(attrs: Any, name: str) -> NDArray[Any]:
-    values = np.ravel(attrs.get(name, ()))
-    return values if values.dtype.kind in "iuf" else np.empty(0)
+def _padded(nbytes: int) -> int:
+    return -(-nbytes // 4) * 4
 
 
-class Conventions:
-    """`dtype` is that of the values, which the file holds as `stored`."""
+def _least_size(root: Any) -> int:
+    """Return the size of a file with this header and no room to spare."""
+    count = 8 if root.data_model == "NETCDF3_64BIT_DATA" else 4
+    offset = 4 if root.data_model == "NETCDF3_CLASSIC" else 8
 
-    def __init__(self, data: Any, stored: np.dtype[Any]) -> None:
-        attrs = data.attrs
-        unsigned = stored.kind == "i" and attrs.get("_Unsigned") in ("true", b"true")
-        self._packed = np.dtype(f"u{stored.itemsize}") if unsigned else stored
-        self.packing = {}
-        for name in {"scale_factor", "add_offset"} & set(attrs):
-            if (value := _numbers(attrs, name)).size != 1:
-                raise DataError(f"its {name} must be one number, not {attrs[name]!r}.")
-            self.packing[name] = value.reshape(())
-        self.dtype = self._packed
-        if self.packing:
-            self.dtype = np.result_type(np.float32, self._packed, *self.packing.values())
-        self._fills: list[Any] = []
-        self._lows: list[Any] = []
-        self._highs: list[Any] = []
-        if stored.kind not in "iuf":
-            return
-        self._fills = [*_numbers(attrs, "_FillValue"), *_numbers(attrs, "missing_value")]
-        unwritten = None if unsigned else _UNWRITTEN.get(stored.str[1:])
-        if unwritten is not None and data.dtype.kind in "iuf" and data.fillvalue == unwritten:
-            self._fills.append(data.fillvalue)
-        both = self._bounds(attrs, "valid_range", stored)
-        self._lows = both[:1] or self._bounds(attrs, "valid_min", stored)
-        self._highs = both[1:] or self._bounds(attrs, "valid_max", stored)
+    def entries(sizes: dict[str, int]) -> int:
+        return 4 + count + sum(count + _padded(len(name)) + size for name, size in sizes.items())
 
-    def _bounds(self, attrs: Any, name: str, stored: np.dtype[Any]) -> list[Any]:
-        values = _numbers(attrs, name)
-        if stored.kind == "f" and not self.packing:  # round a limit as the values were
-            with np.errstate(over="ignore"):
-                values = values.astype(stored)
-        if values.dtype == stored:
-            return list(values.view(self._packed))
-        # Some writers give a packed variable's range in unpacked units, which NetCDF ignores.
-        return [] if self.packing and values.dtype.kind == "f" else list(values)
+    def attributes(owner: Any) -> int:
+        values = {name: owner.getncattr(name) for name in owner.ncattrs()}
+        sizes = {k: len(v) if isinstance(v, str | bytes) else v.nbytes for k, v in values.items()}
+        return entries({name: 4 + count + _padded(size) for name, size in sizes.items()})
 
-    def null(self, values: NDArray[Any]) -> str | None:
-        """Say why some of the stored `values` are nulls, if any are."""
-        flat = values.reshape(-1)
-        for start, stop in cuts(0, len(flat), PIECE_BYTES):
-            part = flat[start:stop]
-            for fill in self._fills:
-                if (part == fill).any():
-                    return f"its fill value {fill}"
-            for bounds, outside in (self._lows, np.less), (self._highs, np.greater):
-                if bounds and outside(part.view(self._packed), bounds[0]).any():
-                    return f"values beyond its valid limit {bounds[0]}"
-        return None
-
-    def unpack(self, values: NDArray[Any], out: NDArray[Any]) -> NDArray[Any]:
-        """Write what the stored `values` stand for."""
-        out[...] = values.view(self._packed)
-        if self.packing:
-            out *= self.packing.get("scale_factor", 1)
-            out += self.packing.get("add_offset", 0)
-        return out
+    variables, total = root.variables, 0
+    header = 4 + count + entries(dict.fromkeys(root.dimensions, count)) + attributes(root)
+    header += entries(
+        {k: (2 + v.ndim) * count + attributes(v) + 4 + offset for k, v in variables.items()}
+    )
+    records = [k for k, v in variables.items() if v.ndim and v.get_dims()[0].isunlimited()]
+    for name, data in variables.items():
+        times = data.shape[0] if name in records and len(records) > 1 else 1
+        total += times * _padded(math.prod(data.shape) * data.dtype.itemsize // max(times, 1))
+    return header + total - 3  # the last padding may be left out

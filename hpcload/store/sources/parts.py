@@ -1,108 +1,131 @@
-"""Find a field's files, tell their format, and read them as one array."""
+"""The parts of a field, checked against each other and read as one array."""
 
-import contextlib
-import glob
-import gzip
 import os
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-from hpcload.errors import ArgumentTypeError, DataError, HpcloadError
+import numpy as np
+
+from hpcload.errors import DataError
 from hpcload.store.ragged import offsets_of
-from hpcload.store.schema import Name, Values
-from hpcload.store.sources import idx
-from hpcload.store.sources.hdf5 import Hdf5, is_hdf5
-from hpcload.store.sources.npy import Npy, open_npz
-from hpcload.store.sources.parquet import Parquet
-from hpcload.store.sources.source import Into, Source
+from hpcload.store.schema import FieldInfo, Name, Values, cuts
+from hpcload.store.sources.derived import NULL_TEXT, Coded, Cut, Stacked, names_in
+from hpcload.store.sources.field import Field, changed
+from hpcload.store.sources.source import File, Into, Source, Spread, blame, listed
+from hpcload.store.sources.table import Table
+
+_SCAN_ROWS = 1 << 20  # that a rank searches for categories at a time
 
 
-def parse(name: Name, spec: Any) -> tuple[str, str | None]:
-    """Return the path or glob of a field, and its key in the files."""
-    path, key = spec if isinstance(spec, tuple | list) and len(spec) == 2 else (spec, None)
-    if not isinstance(path, str | os.PathLike) or not isinstance(key, str | None):
-        raise ArgumentTypeError(
-            f"field {name!r} must be a path, a glob or (path or glob, key), not a "
-            f"{type(spec).__name__}. Arrays in memory go to Store.from_arrays."
-        )
-    return os.path.expanduser(path), key
+def _source(file: File, name: Name, field: Field) -> Source:
+    with blame(file.path, name):
+        if isinstance(field.key, tuple) and not isinstance(file, Table):
+            members = [file.source(name, changed(field, key=key)) for key in field.key]
+            source: Source = Stacked(members, field.key)
+        else:
+            source = file.source(name, field)
+        if field.offsets is not None:
+            source = Cut(source, file.source(name, Field(field.paths, field.offsets)))
+        if field.is_text and not source.text:
+            raise DataError(f"dtype=str is for text, and its rows are {source.form}.")
+        return source
 
 
-def _natural(path: str) -> tuple[list[Any], str]:
-    return [int(t) if i % 2 else t for i, t in enumerate(re.split(r"(\d+)", path))], path
+def _sources(files: Sequence[File], name: Name, field: Field, spread: Spread) -> list[Source]:
+    if all(file.indexed for file in files):
+        return [_source(file, name, field) for file in files]
+    return spread(lambda file: _source(file, name, field), files)
 
 
-def _source(path: str, key: str | None, name: Name) -> Source:
-    # By content, because extensions vary: .h5, .hdf5, .nc, .mat, or none at all.
-    if os.path.isdir(path):
-        raise DataError(f"it is a folder. Name its parts with a glob, such as {path}/*.parquet.")
-    with open(path, "rb") as file:
-        head = file.read(8)
-    if zipped := head.startswith(b"\x1f\x8b"):
-        with gzip.open(path) as stream:
-            head = stream.read(8)
-    elif head.startswith(b"PK"):
-        return open_npz(path, key, name)
-    elif head.startswith(b"PAR1"):
-        return Parquet(path, key, name)
-    elif not head.startswith(b"\x93NUMPY") and is_hdf5(path):
-        return Hdf5(path, key, name)
-    elif head.startswith(b"CDF"):
-        raise DataError("it is classic NetCDF. Convert it with `nccopy -k nc4`.")
-    is_idx = len(head) > 3 and head[:2] == b"\0\0" and head[2] in idx.DTYPES
-    if not is_idx and not head.startswith(b"\x93NUMPY"):
-        raise DataError(
-            "it is not .npy, .npz, HDF5, NetCDF-4, Parquet or IDX. Store.from_dataset takes all "
-            "else."
-            if head
-            else "it is empty."
-        )
-    if key is not None:
-        raise DataError(f"it has no keys, so leave out {key!r}. Name several parts with a glob.")
-    return (idx.Idx if is_idx else Npy)(path, zipped)
+def _coded(files: Sequence[File], name: Name, field: Field, spread: Spread) -> list[Source]:
+    parts = _sources(files, name, changed(field, dtype=None, missing=None), spread)
+    form = next((part for part in parts if part.sure), parts[0]).form
+    if form.categories and field.categories in (True, form.categories):
+        return _sources(files, name, field, spread)  # they are codes already
+    if form.categories or form.shape or not (any(p.text for p in parts) or form.dtype.kind in "biuS"):
+        what = f"codes for {listed(form.categories, 10)}" if form.categories else form
+        raise DataError(f"field {name!r}: categories= needs a text or integer a row, not {what}.")
+    if form.ragged and isinstance(files[0], Table):
+        null = field.missing if isinstance(field.missing, str) else NULL_TEXT
+        parts = _sources(files, name, changed(field, dtype=None, missing=null), spread)
+        parts[0].reconcile(parts)
+
+    def scan(task: tuple[Source, int, int]) -> set[str]:
+        with blame(task[0].path, name):
+            pieces = task[0].pieces(task[1], task[2], form.empty)
+            return {each for rows in pieces for each in names_in(rows)} - {NULL_TEXT}
+
+    if not isinstance(names := field.categories, tuple):
+        tasks = [(part, *span) for part in parts for span in cuts(0, part.rows, _SCAN_ROWS)]
+        found = set[str]().union(*spread(scan, tasks))
+        names = tuple(sorted(found, key=int if form.dtype.kind in "iu" and not form.ragged else str))
+    dtype = np.dtype(np.int64) if field.dtype is None else field.dtype
+    codes = {each: code for code, each in enumerate(names)}
+    coded = FieldInfo(dtype, (), categories=names)
+    return [Coded(part, coded, codes, field.missing) for part in parts]
 
 
-class Files:
-    """The parts of one field, in natural order."""
+class Parts:
+    """The parts of one field, in order. Collective to make, and then free of MPI."""
 
-    def __init__(self, name: Name, pattern: str, key: str | None) -> None:
-        self.name, self.pattern = name, pattern
-        literal = os.path.exists(pattern)
-        paths = [pattern] if literal else sorted(glob.glob(pattern, recursive=True), key=_natural)
-        if not paths:
-            raise DataError(f"field {name!r} ({pattern}): no such file.")
-        parts = []
-        for path in paths:
-            with self._blame(path):
-                parts.append(_source(os.path.abspath(path), key, name))
-        self.parts = [part for part in parts if part.rows] or parts[:1]
-        first = next((part for part in self.parts if part.sure), self.parts[0])
-        for part in self.parts:
-            if not part.sure and first.form.ragged:
-                part.form = first.form
-            if part.form != first.form:
-                raise DataError(
-                    f"field {name!r}: the rows of {part.path} are {part.form}, but those of "
-                    f"{first.path} are {first.form}. All parts need the same shape and dtype."
-                )
+    def __init__(self, name: Name, field: Field, files: Sequence[File], spread: Spread) -> None:
+        self.name, self.field, self.format = name, field, files[0].format
+        self.pattern = field.paths[0] + (" and more" if len(field.paths) > 1 else "")
+        parts = (_coded if field.categories else _sources)(files, name, field, spread)
+        self.sources = [part for part in parts if part.rows] or parts[:1]
+        first = self.sources[0]
+        first.reconcile([part for part in self.sources if type(part) is type(first)])
+        self._check_alike()
         self.form = first.form
-        self.bounds = offsets_of([part.rows for part in self.parts])
+        self.bounds = offsets_of([part.rows for part in self.sources])
         self.rows = int(self.bounds[-1])
+        self.seekable = all(part.seekable for part in self.sources)
+        self.nbytes = sum(part.nbytes for part in self.sources)
+        self.chunk_rows = max(min(part.chunk_rows, max(part.rows, 1)) for part in self.sources)
 
-    @contextlib.contextmanager
-    def _blame(self, path: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            plain = isinstance(error, HpcloadError | PermissionError | MemoryError)
-            cause = f"{error}" if plain else f"it cannot be read; it may be truncated: {error}"
-            raise DataError(f"field {self.name!r} ({path}): {cause}") from error
+    def _check_alike(self) -> None:
+        first, meant = self.sources[0], dict[str, Source]()
+        for part in self.sources:
+            for what, value in part.meaning.items():
+                if (other := meant.setdefault(what, part)).meaning[what] != value:
+                    raise DataError(
+                        f"field {self.name!r}: the parts differ in their {what}: {other.path} has "
+                        f"{other.meaning[what]:.200}, but {part.path} has {value:.200}. Their "
+                        "numbers would not mean the same, so convert one of them."
+                    )
+            if part.form.categories != first.form.categories:
+                raise DataError(
+                    f"field {self.name!r}: {part.path} and {first.path} have other class names, so "
+                    "their labels would not mean the same."
+                )
+            if part.form != first.form:
+                cast = part.form[1:] == first.form[1:]
+                raise DataError(
+                    f"field {self.name!r}: the rows of {part.path} are {part.form}, but those of "
+                    f"{first.path} are {first.form}. All parts need the same shape and dtype"
+                    + (", which Field(..., dtype=) can give them." if cast else ".")
+                    + (f" Note that {first.remark}" if first.remark else "")
+                )
+
+    def labels(self) -> dict[str, str]:
+        """Return the paths by what tells them apart, such as the 3 of x-3.npy."""
+        words = [re.split(r"(\d+|[/_.-])", part.path) for part in self.sources]
+        head = len(os.path.commonprefix(words))
+        tail = len(os.path.commonprefix([each[head:][::-1] for each in words]))
+        return {
+            "".join(word.lstrip("0") for word in each[head : len(each) - tail]): "".join(each)
+            for each in words
+        }
 
     def pieces(self, start: int, stop: int, into: Into) -> Iterator[Values]:
         """Yield rows `start` to `stop` in order."""
-        for part, first in zip(self.parts, self.bounds.tolist(), strict=False):
+        for part, first in zip(self.sources, self.bounds.tolist(), strict=False):
             low, high = max(start - first, 0), min(stop - first, part.rows)
             if low < high:
-                with self._blame(part.path):
+                with blame(part.path, self.name):
                     yield from part.pieces(low, high, into)
+
+    def sample_name(self, row: int) -> str | None:
+        """Return the file or archive member that holds just this row, if there is one."""
+        k = int(self.bounds.searchsorted(row, "right")) - 1
+        return self.sources[k].sample_name(row - int(self.bounds[k]))

@@ -1,0 +1,113 @@
+"""From the numbers in a file to those of a field: nulls, packing, time scales and dtypes."""
+
+import dataclasses
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcload.errors import DataError
+
+Array = NDArray[Any]
+Mask = NDArray[np.bool_]
+
+
+def convert(values: Array, dtype: np.dtype[Any]) -> Array:
+    """Return `values` as `dtype`. Floats may be rounded; no other value may change."""
+    if values.dtype.newbyteorder("=") == dtype or dtype.kind in "mM":
+        return values.astype(dtype, copy=False)
+    if values.dtype.kind not in "biufcmM" or (values.dtype.kind == "c" and dtype.kind != "c"):
+        raise DataError(f"its values are {values.dtype}, which dtype={dtype} cannot hold.")
+    if values.dtype.kind in "mM":
+        values = values.astype(np.int64)
+    with np.errstate(over="ignore", invalid="ignore"):
+        result = values.astype(dtype)
+    if not np.can_cast(values.dtype, dtype):
+        lost = np.isinf(result) & ~np.isinf(values) if dtype.kind in "fc" else result != values
+        if lost.any():
+            raise DataError(f"it has the value {values[lost][0]}, which dtype={dtype} cannot hold.")
+    return result
+
+
+def null_value(dtype: np.dtype[Any], missing: Any, cause: str) -> Array:
+    """Return what a null of `dtype` becomes, or refuse it."""
+    if missing is None and dtype.kind not in "fc":
+        other = ', or dtype="f4" for NaN' if dtype.kind in "biu" else ""
+        raise DataError(f"it has nulls ({cause}). Give Field(..., missing=) a value{other}.")
+    try:
+        given = np.nan if missing is None or isinstance(missing, list) else missing
+        return convert(np.array([given]), dtype)
+    except ValueError as error:
+        raise DataError(
+            f"missing={missing!r} is no value of {dtype}. Give another, or a wider dtype=."
+        ) from error
+
+
+def fill(
+    values: Array, nulls: Mask | None, dtype: np.dtype[Any], missing: Any, cause: str
+) -> Array:
+    """Return `values` as `dtype`, with `missing` in place of nulls, and of NaN if it is given."""
+    if missing is not None and values.dtype.kind == "f":
+        nulls = np.isnan(values) if nulls is None else nulls | np.isnan(values)
+    if nulls is None or not nulls.any():
+        return convert(values, dtype)
+    result = convert(np.where(nulls, np.zeros((), values.dtype), values), dtype)
+    result[nulls] = null_value(dtype, missing, cause)
+    return result
+
+
+@dataclasses.dataclass(frozen=True)
+class Decoder:
+    """The steps from stored values to a field's, in the order of the attributes."""
+
+    packed: np.dtype[Any] | None = None  # what the stored bits are, if not their own dtype
+    fills: tuple[Any, ...] = ()
+    low: Any = None
+    high: Any = None
+    packing: tuple[np.dtype[Any], Any, Any] | None = None  # the dtype, scale and offset
+    times: tuple[Fraction, Fraction] | None = None  # the factor and shift to another time scale
+    dtype: np.dtype[Any] | None = None
+    missing: Any = None
+
+    def result(self, stored: np.dtype[Any]) -> np.dtype[Any]:
+        """Return the dtype of the field."""
+        if self.dtype is not None:
+            return self.dtype
+        if self.packing:
+            return self.packing[0]
+        return stored.newbyteorder("=") if self.packed is None else self.packed
+
+    def __call__(self, stored: Array) -> Array:
+        values = stored.astype(stored.dtype.newbyteorder("="), copy=False)
+        dtype = self.result(values.dtype)
+        tests = [(values == each, f"its fill value {each}") for each in self.fills]
+        if self.packed is not None:
+            values = values.view(self.packed)
+        for limit, outside in (self.low, np.less), (self.high, np.greater):
+            if limit is not None:
+                tests.append((outside(values, limit), f"values beyond its valid limit {limit}"))
+        if self.times and values.dtype.kind == "f":
+            tests.append((np.isnan(values), "NaN"))
+        tests = [test for test in tests if test[0].any()]
+        nulls = np.logical_or.reduce([mask for mask, _ in tests]) if tests else None
+        if nulls is not None and (self.packing or self.times):
+            values = np.where(nulls, np.zeros((), values.dtype), values)
+        if self.packing:
+            values = values.astype(self.packing[0])
+            values *= self.packing[1]
+            values += self.packing[2]
+        if self.times:
+            values = _rescale(values, *self.times, whole=dtype.kind == "M")
+        return fill(values, nulls, dtype, self.missing, tests[0][1] if tests else "NaN")
+
+
+def _rescale(values: Array, factor: Fraction, shift: Fraction, whole: bool) -> Array:
+    largest = max(abs(values.min(initial=0).item()), abs(values.max(initial=0).item()))
+    if values.dtype.kind in "iu" and factor.denominator == shift.denominator == 1:
+        if largest * factor + abs(shift) < 2**63:  # exact, where float64 would lose nanoseconds
+            return values.astype(np.int64) * int(factor) + int(shift)
+    scaled = values.astype(np.float64) * factor.numerator / factor.denominator + float(shift)
+    if whole and not (np.abs(scaled) < 2**63).all():
+        raise DataError("its times lie outside the range of that dtype. Choose a coarser unit.")
+    return np.rint(scaled).astype(np.int64) if whole else scaled

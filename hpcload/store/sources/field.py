@@ -1,0 +1,128 @@
+"""Where a field lies in the user's files, and how to read it."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from hpcload.errors import ArgumentError, ArgumentTypeError, DataError, integer
+from hpcload.store.schema import Name
+
+Path = str | os.PathLike[str]
+_DEFAULTS = {"along": 0}
+
+
+class Field:
+    """One field of `Store.open`, with options for reading it.
+
+    - `paths` is a path, a glob or a folder, or a list of them.
+    - `key` names the array or column. "image.bytes" reaches into a struct, "*/image" takes one
+      HDF5 group a sample, and a list of keys gives one matrix.
+    - `dtype` converts while reading, and refuses values that it cannot hold.
+    - `missing` is what a null becomes. Floats default to NaN; other nulls are refused without it.
+    - `along` is the axis that runs over samples, by number or by the dimension's name.
+    - `offsets` is the key of the offsets that cut a flat array into ragged rows.
+    - `raw` is the dtype of a file that has no header.
+    - `categories` is True or a list of names: text becomes codes, numbered once for all parts.
+    """
+
+    def __init__(
+        self,
+        paths: Path | Sequence[Path],
+        key: str | Sequence[str] | None = None,
+        *,
+        dtype: DTypeLike | None = None,
+        missing: Any = None,
+        along: int | str = 0,
+        offsets: str | None = None,
+        raw: DTypeLike | None = None,
+        categories: bool | Sequence[str] | None = None,
+    ) -> None:
+        several = paths if isinstance(paths, list | tuple) else [paths]
+        if not several or not all(isinstance(path, str | os.PathLike) for path in several):
+            raise ArgumentTypeError(
+                f"paths must be a path, a glob, a folder or a list of them, not {paths!r:.80}. "
+                "Arrays in memory go to Store.from_arrays."
+            )
+        self.paths: tuple[str, ...] = tuple(os.path.expanduser(path) for path in several)
+        self.key = key if isinstance(key, str | None) else _names("key", key, "a name")
+        self.dtype, self.raw = _dtype("dtype", dtype), _dtype("raw", raw)
+        if self.dtype is not None and self.dtype.kind not in "biufcmM" and not self.is_text:
+            raise ArgumentError(f"dtype must be of numbers or times, or str, not {self.dtype}.")
+        if not (missing is None or np.isscalar(missing) or _is_empty_list(missing)):
+            raise ArgumentTypeError(f"missing must be one value or [], not {missing!r:.80}.")
+        self.missing = missing
+        self.along = along if isinstance(along, str) else integer("along", along, -64, 63)
+        if not isinstance(offsets, str | None):
+            raise ArgumentTypeError(f"offsets must be a key in the file, not {offsets!r:.80}.")
+        self.offsets = offsets
+        self.categories: bool | tuple[str, ...] | None = None
+        if categories is not None and categories is not False:
+            self.categories = categories is True or _names("categories", categories, "True")
+
+    @property
+    def is_text(self) -> bool:
+        """Whether `dtype` is str, which keeps a CSV column such as "007" from becoming numbers."""
+        return self.dtype is not None and self.dtype == np.dtype(str)
+
+    def __repr__(self) -> str:
+        paths, key, *rest = vars(self).items()
+        shown = [repr(self.paths[0] if len(self.paths) == 1 else list(paths[1]))]
+        shown += [] if self.key is None else [repr(key[1])]
+        given = [(k, v) for k, v in rest if v is not None and (k != "along" or v != 0)]
+        shown += [f"{k}={str(v) if isinstance(v, np.dtype) else v!r}" for k, v in given]
+        return f"Field({', '.join(shown)})"
+
+
+def _is_empty_list(value: Any) -> bool:
+    return isinstance(value, list) and not value
+
+
+def _names(what: str, given: Any, other: str) -> tuple[str, ...]:
+    names = tuple(given) if np.iterable(given) and not isinstance(given, str | set) else ()
+    if not names or not all(isinstance(name, str) for name in names):
+        raise ArgumentTypeError(f"{what} must be {other} or a list of names, not {given!r:.80}.")
+    if len(set(names)) < len(names):
+        raise ArgumentError(f"{what} must hold each name once, not {given!r:.200}.")
+    return tuple(map(str, names))
+
+
+def _dtype(what: str, given: Any) -> np.dtype[Any] | None:
+    try:
+        return None if given is None else np.dtype(given)
+    except (TypeError, ValueError) as error:
+        raise ArgumentTypeError(f"{what} must be a NumPy dtype, not {given!r}.") from error
+
+
+def as_field(name: Name, spec: Any) -> Field:
+    """Return what a value in the dict of `Store.open` stands for."""
+    if isinstance(spec, Field):
+        return spec
+    path, key = spec if isinstance(spec, tuple | list) and len(spec) == 2 else (spec, None)
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentTypeError(
+            f"field {name!r} must be a path, a glob, (path or glob, key) or a Field, not a "
+            f"{type(spec).__name__}. Several paths go in Field([...]), and arrays in memory to "
+            "Store.from_arrays."
+        )
+    if not isinstance(key, str | list | tuple | None):
+        raise ArgumentTypeError(
+            f"field {name!r}: in (path, key) the key must be the name of an array or column, not "
+            f"{key!r}. Several paths go in Field([...])."
+        )
+    return Field(path, key)
+
+
+def changed(field: Field, **options: Any) -> Field:
+    """Return a copy of `field` with other options."""
+    return Field(**(vars(field) | options))
+
+
+def refuse(field: Field, what: str, *options: str) -> None:
+    """Refuse those of `options` that were given, since `what` has no use for them."""
+    for option in options:
+        value = getattr(field, option)
+        if value is not None and (option not in _DEFAULTS or value != _DEFAULTS[option]):
+            raise DataError(f"{option}={value!r} does not apply to {what}, so leave it out.")

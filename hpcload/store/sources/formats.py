@@ -1,0 +1,203 @@
+"""Tell a file's format, and which files of a folder are the data."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from hpcload.errors import DataError
+from hpcload.store.sources import idx, ipc, lines, megatron
+from hpcload.store.sources.delimited import Delimited
+from hpcload.store.sources.folder import sample_folders
+from hpcload.store.sources.hdf5 import Hdf5, is_hdf5
+from hpcload.store.sources.jsonl import JsonLines
+from hpcload.store.sources.listing import Folder, expand, natural, walk
+from hpcload.store.sources.netcdf import ClassicNetcdf
+from hpcload.store.sources.npy import Npy, Npz
+from hpcload.store.sources.parquet import Parquet
+from hpcload.store.sources.raw import Raw
+from hpcload.store.sources.source import File, Spread, blame, listed, open_bytes
+from hpcload.store.sources.table import Table, set_partitions
+from hpcload.store.sources.tar import Tar
+from hpcload.store.sources.zarr import Zarr
+
+Warn = Callable[[str], None]
+
+_OTHER_FORMATS = {
+    rb"\x28\xb5\x2f\xfd|BZh\d1AY|\xfd7zXZ|\x04\x22\x4d\x18": "compressed, and not by gzip. Unpack it",
+    rb"\x80[\x02-\x05]": "a pickle, which hpcload never loads. Save its arrays as .npy",
+    rb"\x0e\x03\x13\x01": "HDF4. Convert it with h4toh5",
+    rb"GRIB": "GRIB. Convert it to NetCDF or Zarr",
+    rb"MATLAB 5": "a MATLAB file of version 7 or older. Save it with -v7.3, which is HDF5",
+    rb"FEA1": "Feather of version 1. Save it again as version 2",
+    rb"PARE": "encrypted Parquet. Decrypt it",
+    rb"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
+    rb"version https://git-lfs": "a Git LFS pointer, and not the data. Run `git lfs pull`",
+    rb"\xff\xd8\xff|\x89PNG": "one image. Name the folder that holds the images",
+    rb"\xff\xfe|\xfe\xff": "not UTF-8, but UTF-16. Save it as UTF-8, or convert it with iconv",
+}
+_UNKNOWN = (
+    "it is not .npy, .npz, IDX, HDF5, NetCDF, Parquet, Arrow, tar or JSON Lines, nor named .csv or "
+    '.tsv. Bare values need Field(path, raw="uint16") or the like, and Store.from_dataset takes '
+    "all else."
+)
+# In a folder, a file so named must be read, and one of the second kind never is.
+_DATA = r"\.(parquet|pq|arrow|feather|np[yz]|h5|hdf5|nc4?|tar|tgz|jsonl|ndjson|[ct]sv)(\.\w+)?$"
+_NOTES = r"(^|/)(readme|licen[cs]e|thumbs\.db|desktop\.ini)[^/]*$|\.(md|crc|ya?ml|py|sh|log)$"
+
+
+def _reader(path: str) -> Callable[[], File] | str:
+    """Return how to describe a file, or why it cannot be. Contents count for more than names."""
+    if os.path.isdir(path):
+        return lambda: Zarr(path)
+    with open(path, "rb") as file:
+        head = file.read(512)
+    if path.endswith(".bin") and os.path.exists(path[:-4] + ".idx"):
+        return lambda: megatron.Megatron(path)
+    if head.startswith(megatron.MAGIC):
+        return lambda: megatron.Megatron(path.removesuffix(".idx") + ".bin")
+    if zipped := head.startswith(b"\x1f\x8b\x08"):
+        with open_bytes(path, zipped) as stream:
+            head = stream.read(512)
+    if head.startswith(b"\x93NUMPY"):
+        return lambda: Npy(path, zipped)
+    if head[257:262] == b"ustar" or (head == bytes(512) and ".tar" in path[-8:]):
+        return lambda: Tar(path, zipped)
+    seekers: dict[bytes, Callable[[str], File]] = {
+        rb"PK(\x03\x04|\x05\x06)": Npz,
+        rb"PAR1": Parquet,
+        ipc.FILE_MAGIC: ipc.ArrowFile,
+        ipc.STREAM_MAGIC + rb"(?s:..)[\0-\x0f]\0": ipc.ArrowStream,
+        rb"CDF[\x01\x02\x05]": ClassicNetcdf,
+        rb"\x89HDF": Hdf5,
+    }
+    for magic, kind in seekers.items():
+        if re.match(magic, head):
+            return "it must be unpacked from gzip first." if zipped else lambda: kind(path)  # noqa: B023
+    if not zipped and is_hdf5(path):
+        return lambda: Hdf5(path)
+    if len(head) > 3 and head[:2] == b"\0\0" and head[2] in idx.DTYPES and head[3]:
+        return lambda: idx.Idx(path, zipped)
+    for magic, what in _OTHER_FORMATS.items():
+        if re.match(magic, head):
+            return f"it is {what}."
+    if not head:
+        return "it is empty."
+    if re.search(r"\.(csv|tsv|tab)(\.gz)?$", path, re.I):
+        return lambda: Delimited(path, zipped)
+    if re.search(r"\.(jsonl|ndjson)(\.gz)?$", path, re.I) or re.match(
+        rb'(\xef\xbb\xbf)?\s*\{ *"', head
+    ):
+        return lambda: JsonLines(path, zipped)
+    if path.lower().endswith(".json"):
+        return "it is one JSON document, not an object a line. `jq -c '.[]'` converts a list."
+    return _UNKNOWN
+
+
+def _describe(task: tuple[str, bool]) -> File | None:
+    path, must = task
+    with blame(path):
+        if not isinstance(reader := _reader(path), str):
+            return reader()
+        if must:
+            raise DataError(reader)
+    return None
+
+
+def _describe_raw(path: str) -> File:
+    with blame(path):
+        return Raw(path)
+
+
+def _saved_parts(folder: str) -> list[str] | None:
+    """Return the files of a folder that Hugging Face's `save_to_disk` wrote."""
+    with blame(folder):
+        if os.path.isfile(path := os.path.join(folder, "dataset_dict.json")):
+            with open(path, "rb") as file:
+                splits = [os.path.join(folder, name) for name in json.load(file)["splits"]]
+            raise DataError(f"it holds several splits. Open one of {listed(splits)}.")
+        if not all(os.path.isfile(f"{folder}/{name}.json") for name in ("state", "dataset_info")):
+            return None
+        with open(os.path.join(folder, "state.json"), "rb") as file:
+            return [os.path.join(folder, part["filename"]) for part in json.load(file)["_data_files"]]
+
+
+def _candidates(tree: list[Folder]) -> list[str]:
+    """Return the files that may be parts. As in pyarrow, a leading underscore hides a name."""
+    paths = [f.path for f in tree if f.zarr] + [p for f in tree for p in f.others.paths(f.path)]
+    inner = {path: path[len(tree[0].path) :] for path in sorted(paths, key=natural)}
+    return [p for p, name in inner.items() if "/_" not in name and not re.search(_NOTES, name, re.I)]
+
+
+def _folder(root: str, raw: bool, spread: Spread, warn: Warn) -> list[File]:
+    if (saved := spread(_saved_parts, [root])[0]) is not None:
+        return [file for file in spread(_describe, [(path, True) for path in saved]) if file]
+    tree = walk(root, spread)
+    paths = _candidates(tree)
+    if raw:
+        return spread(_describe_raw, [path for path in paths if not path.endswith((".idx", ".json"))])
+    named = [bool(re.search(_DATA, path, re.I)) for path in paths]
+    images = sum(len(folder.images.sizes) for folder in tree) > sum(named)
+    # Lone JSON files and the like are samples or notes, and are not parts.
+    tasks = [
+        (path, must)
+        for path, must in zip(paths, named, strict=True)
+        if not images and (must or not path.lower().endswith((".json", ".txt", ".idx")))
+    ]
+    files = [file for file in spread(_describe, tasks) if file]
+    if not files:
+        if not images and not paths:
+            raise DataError(f"{root}: it is a folder with no data in it.")
+        if not images and all(path.endswith(".bin") for path in paths):
+            raise DataError(f"{paths[0]}: {_UNKNOWN}")
+        files, loose = sample_folders(tree, images)
+        if loose:
+            warn(f"{root}: {loose:,} images lie in no class's folder, and are left out.")
+        return files
+    sizes = {file.format: 0 for file in files}
+    for file in files:
+        sizes[file.format] += 2**60 if isinstance(file, Zarr) else file.stamp.size
+    chosen = max(sizes, key=lambda kind: (kind not in ("CSV", "JSON Lines"), sizes[kind]))
+    files = [file for file in files if file.format == chosen]
+    taken = {getattr(file, "folder", file.path) for file in files}
+    if others := [os.path.relpath(path, root) for path, _ in tasks if path not in taken]:
+        warn(f"{root}: its {chosen} files are read, and not {listed(others, 5)}.")
+    # pyarrow puts part-10 before part-2, and a folder gives the rows that it gives.
+    return sorted(files, key=lambda file: file.path) if chosen == "Parquet" else files
+
+
+class Matches(NamedTuple):
+    """What `find_files` is asked for."""
+
+    patterns: Sequence[str]
+    raw: bool
+
+
+def find_files(matches: Matches, spread: Spread, warn: Warn) -> list[File]:
+    """Describe the parts that some paths, globs and folders mean, in order. Collective."""
+    expanded = spread(expand, matches.patterns)
+    for pattern, (_, found) in zip(matches.patterns, expanded, strict=True):
+        if not found:
+            raise DataError(f"{pattern}: no such file.")
+    paths = [path for _, found in expanded for path, is_folder in found if not is_folder]
+    pairs = {path[:-4] + ".idx" for path in paths if path.endswith(".bin")}
+    paths = [path for path in paths if path not in pairs]
+    tasks = [(path, True) for path in paths]
+    described = spread(_describe_raw, paths) if matches.raw else spread(_describe, tasks)
+    plain = dict(zip(paths, described, strict=True))
+    files: list[File] = []
+    for _, found in expanded:
+        for path, is_folder in found:
+            if is_folder and not any(other.startswith(f"{path}/") for other in plain):
+                files += _folder(path, matches.raw, spread, warn)
+            elif (file := plain.get(path)) is not None:
+                files.append(file)
+    if not files:
+        raise DataError(f"{matches.patterns[0]}: it holds no data files.")
+    for kind in Delimited, JsonLines:
+        if texts := [file for file in files if isinstance(file, kind)]:
+            lines.index(list(dict.fromkeys(texts)), spread)
+    root = os.path.commonpath([root for root, _ in expanded])
+    set_partitions([file for file in files if isinstance(file, Table)], root)
+    return files
