@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from hpcload.cli.doctor import doctor
+from hpcload.cli.inspect import inspect
 from hpcload.errors import ArgumentError, HpcloadError, amount
 from hpcload.run import inbox
 from hpcload.run.report.page import write_report
@@ -20,6 +21,9 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     check = commands.add_parser("doctor", help="check the cluster; run it under your launcher")
     check.add_argument("--json", action="store_true", help="print the findings as JSON")
+    look = commands.add_parser("inspect", help="list the fields of data, and how to open it")
+    look.add_argument("path", metavar="PATH", help="a file, a folder, or a glob in quotes")
+    look.add_argument("--raw", metavar="DTYPE", help="of files that have no header")
     report = commands.add_parser("report", help="write a page on where a run's time goes")
     report.add_argument("directory", type=Path, metavar="RUN_DIR")
     report.add_argument("-o", "--output", type=Path, help="default: RUN_DIR/report.html")
@@ -52,6 +56,9 @@ def main() -> int:
     if args.command == "doctor":
         return doctor(args.json)
     try:
+        if args.command == "inspect":
+            print(*inspect(args.path, args.raw), sep="\n")
+            return 0
         if not (args.directory / logs.EVENTS).is_file():
             raise ArgumentError(f"{args.directory} is no run's directory: it has no {logs.EVENTS}.")
         if args.command == "set":

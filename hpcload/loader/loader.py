@@ -47,7 +47,7 @@ class Loader:
 
     - `batch_size` is a rank's; give it or `global_batch_size`.
     - `micro_batch_size` cuts each global batch into pieces of that size: see `micro_batches`.
-    - `shuffle` is True, False, or "local" to shuffle within each rank's shard.
+    - `shuffle` is True, False, "blocks" for chunked data, or "local" within each rank's shard.
     - `sampler` yields the whole job's order instead, the same on every rank.
     - `transform` is a function of (sample, rng), or maps fields to functions of (row, rng). A list
       of functions runs in turn.
@@ -87,7 +87,7 @@ class Loader:
             n = check_dataset(data)
             data = rows_of(data) if isinstance(data, Store) else data
             planner = Planner(
-                channel, data, choice("shuffle", shuffle, (True, False, "local")), sampler
+                channel, data, choice("shuffle", shuffle, (True, False, "local", "blocks")), sampler
             )
             self._first_size = total = global_size(world.size, batch_size, global_batch_size)
             if micro_batch_size is not None:

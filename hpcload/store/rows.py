@@ -1,7 +1,7 @@
 """What a loader knows of a store: files, memory and views alike."""
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ class Rows(abc.ABC):
 
     schema: Mapping[Name, FieldInfo]
     block_rows = 1  # the cheapest unit to read
+    cached_blocks: int | None = None  # that a node's cache holds, if the rows are left on disk
     shards: Shards  # of the stored rows behind it
     remote = False  # whether some rows lie on other nodes
     whole = False  # whether its rows are those that `shards` numbers
@@ -30,8 +31,22 @@ class Rows(abc.ABC):
     def __len__(self) -> int: ...
 
     @abc.abstractmethod
-    def take(self, indices: Indices, counted: bool = True) -> dict[Name, Values]:
-        """Return copies of the rows. Our own reads are not `counted` in the statistics."""
+    def take(
+        self, indices: Indices, counted: bool = True, names: Sequence[Name] | None = None
+    ) -> dict[Name, Values]:
+        """Return copies of the rows, with all fields or `names`. Our own are not `counted`."""
+
+    @abc.abstractmethod
+    def lengths(self, name: Name, indices: Indices | None = None) -> Indices:
+        """Return the lengths of a ragged field's rows: of all, or of those at `indices`."""
+
+    def sample_name(self, name: Name, index: int) -> str | None:
+        """Return the file or archive member that a row of a field came from, if it has its own."""
+        return None
+
+    def places(self, indices: Indices) -> Indices:
+        """Return where the rows lie among the stored ones, for reading neighbours together."""
+        return indices
 
     @abc.abstractmethod
     def owners(self, indices: Indices) -> Indices:

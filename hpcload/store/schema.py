@@ -1,28 +1,35 @@
 """What the rows of a field look like."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hpcload.errors import DataError
-from hpcload.store.ragged import Ragged
+from hpcload.kernels.gather import copy_spans
+from hpcload.store.ragged import Ragged, offsets_of
 
 Values = NDArray[Any] | Ragged
 Indices = NDArray[np.int64]
 Name = str | int
 
 PIECE_BYTES = 1 << 22  # how much is read, packed or sent at a time while loading
+PIECE_ROWS = 1 << 16  # at most, since each needs some indices beside its bytes
+LANES = 64  # chunks that a block shuffle has in use at a time, at most
 
 
 class FieldInfo(NamedTuple):
-    """The dtype and shape of a row. A ragged row has one more axis in front, of any length."""
+    """The dtype and shape of a row. A ragged row has one more axis in front, of any length.
+
+    `categories` has the names that the values number, if they are codes.
+    """
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     ragged: bool = False
+    categories: tuple[str, ...] | None = None
 
     @classmethod
     def of(cls, dtype: np.dtype[Any], shape: tuple[int, ...], ragged: bool = False) -> "FieldInfo":
@@ -43,7 +50,7 @@ class FieldInfo(NamedTuple):
     @property
     def piece_rows(self) -> int:
         """How many fixed rows make a piece."""
-        return max(PIECE_BYTES // max(self.width, 1), 1)
+        return max(min(PIECE_BYTES // max(self.width, 1), PIECE_ROWS), 1)
 
     def empty(self, rows: int) -> NDArray[Any]:
         """Return room for `rows` rows."""
@@ -63,6 +70,40 @@ class FieldInfo(NamedTuple):
             return np.ndarray((len(packed), *self.shape), self.dtype, packed.values)
         offsets = packed.offsets // max(self.width, 1)
         return Ragged(np.ndarray((offsets[-1], *self.shape), self.dtype, packed.values), offsets)
+
+    def select(self, rows: Values, chosen: Indices) -> Values:
+        """Return a copy of some of `rows`."""
+        if not isinstance(rows, Ragged):
+            return rows[chosen]
+        starts, stops = rows.offsets[chosen] * self.width, rows.offsets[chosen + 1] * self.width
+        offsets = offsets_of(stops - starts)
+        data, values = (
+            np.empty(offsets[-1], np.uint8),
+            np.ascontiguousarray(rows.values, self.dtype),
+        )
+        copy_spans(raw(values), starts, data, offsets, stops - starts)
+        return self.from_bytes(Ragged(data, offsets))
+
+    def merge(self, pieces: Sequence[tuple[Indices, Values]], count: int) -> Values:
+        """Return `count` rows, given in pieces with the rising positions that they have."""
+        if len(pieces) == 1:
+            return pieces[0][1]
+        if not self.ragged:
+            out = self.empty(count)
+            for positions, rows in pieces:
+                out[positions] = rows
+            return out
+        packed, lengths = (
+            [(at, self.to_bytes(rows)) for at, rows in pieces],
+            np.empty(count, np.int64),
+        )
+        for positions, each in packed:
+            lengths[positions] = each.lengths
+        offsets = offsets_of(lengths)
+        data = np.empty(offsets[-1], np.uint8)
+        for positions, each in packed:
+            copy_spans(each.values, each.offsets, data, offsets[positions], lengths[positions])
+        return self.from_bytes(Ragged(data, offsets))
 
     def __str__(self) -> str:
         lengths = ["any length"] * self.ragged + [str(length) for length in self.shape]

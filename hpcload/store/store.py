@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
@@ -18,9 +19,10 @@ from hpcload.store.memory.codec import COMPRESSIONS
 from hpcload.store.memory.placement import PLACEMENTS
 from hpcload.store.memory.stored_rows import StoredRows, StoreStats
 from hpcload.store.rows import Rows
-from hpcload.store.schema import Indices, Name, Values
+from hpcload.store.schema import FieldInfo, Indices, Name, Values
 from hpcload.store.sources.arrays import from_arrays
 from hpcload.store.sources.dataset import from_dataset
+from hpcload.store.sources.field import Field
 from hpcload.store.sources.files import from_files
 from hpcload.store.sources.inputs import Inputs
 from hpcload.store.views.subset import Subset
@@ -36,7 +38,8 @@ class Store:
     All three take the same options. `placement` is "replicated" (one copy a node), "sharded" (one
     copy a job), "mapped" (left on disk), or "auto" for the first of these that fits. `shards`
     ("block", "cyclic" or "random") says which rank owns a row. `compression` ("lz4" or "zstd")
-    holds each sample compressed. `cache_bytes` bounds each rank's cache of remote rows.
+    holds each sample compressed. `cache_bytes` bounds each rank's cache of remote rows, or its
+    part of the node's cache of chunks if the store is mapped, where 0 chooses a size.
     """
 
     def __init__(self, rows: Rows, stored: StoredRows) -> None:
@@ -60,7 +63,7 @@ class Store:
             details["shards"] = choice("shards", shards, KINDS)
             details["compression"] = choice("compression", compression, COMPRESSIONS)
             cache_bytes = integer("cache_bytes", cache_bytes)
-        built = build(channel, inputs(channel, data), placement, shards, compression)
+        built = build(channel, inputs(channel, data), placement, shards, compression, cache_bytes)
         stored = StoredRows(world, built, cache_bytes)
         stored.stats.collective_calls = channel.sync_points - before
         return cls(stored, stored)
@@ -69,7 +72,7 @@ class Store:
     def open(
         cls,
         world: World,
-        fields: Mapping[str, Any],
+        fields: Mapping[str, Any] | str | os.PathLike[str] | Field,
         *,
         placement: str = "auto",
         shards: str = "block",
@@ -78,7 +81,8 @@ class Store:
     ) -> Self:
         """Read files, each rank its block. Collective.
 
-        `fields` maps a name to a path, a glob of parts, or (path or glob, key in the file).
+        `fields` maps a name to a path, a glob of parts, a folder, (any of these, key in the file),
+        or a `Field`. One path, glob or folder in its place gives every field that it holds.
         """
         return cls._make(world, from_files, fields, placement, shards, compression, cache_bytes)
 
@@ -118,6 +122,22 @@ class Store:
     def placement(self) -> str:
         """Where the rows lie: "replicated", "sharded" or "mapped"."""
         return self._stored.placement
+
+    @property
+    def fields(self) -> dict[Any, FieldInfo]:
+        """Each field's `dtype`, the `shape` of a row, whether it is `ragged`, and `categories`."""
+        return dict(self._rows.schema)
+
+    def column(self, name: Name) -> Any:
+        """Return a copy of a whole field: an array, or a `Ragged`. Not collective."""
+        name = choice("The field", name, self._rows.schema)
+        return self._rows.take(np.arange(len(self)), names=[name])[name]
+
+    def lengths(self, name: Name) -> Indices:
+        """Return the length of each row of a ragged field, without its values. Not collective."""
+        if not (info := self._rows.schema[choice("The field", name, self._rows.schema)]).ragged:
+            raise ArgumentError(f"lengths is for ragged fields, and {name!r} is {info}.")
+        return self._rows.lengths(name)
 
     def __len__(self) -> int:
         return len(self._rows)

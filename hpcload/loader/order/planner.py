@@ -13,6 +13,7 @@ from hpcload.errors import ArgumentError
 from hpcload.kernels.keyed_random import keys
 from hpcload.kernels.permutation import Permutation
 from hpcload.kernels.shards import Shards, bounds_of
+from hpcload.loader.order.blocks import BlockOrder, Blocks, LaneEpoch, stored_order, warn_of_cost
 from hpcload.loader.order.cursor import Pass
 from hpcload.loader.order.epoch import Batching, Epoch, InOrder, LocalEpoch, LocalityEpoch, Order
 from hpcload.loader.order.user_order import UserOrder
@@ -37,13 +38,18 @@ class Planner:
     """Makes the `Epoch` that a pass stands in."""
 
     def __init__(self, channel: Channel, data: Any, shuffle: bool | str, sampler: Any) -> None:
-        if sampler is not None and shuffle == "local":
-            raise ArgumentError('A sampler sets the order, so shuffle="local" cannot.')
+        if sampler is not None and isinstance(shuffle, str):
+            raise ArgumentError(f'A sampler sets the order, so shuffle="{shuffle}" cannot.')
         self._channel, self._n = channel, len(data)
         self._sampler = None if sampler is None else UserOrder(channel, sampler, self._n)
         # The shards of another world's store say nothing of our ranks.
         self._rows = data if isinstance(data, Rows) and data.shards.size == channel.size else None
         self.kind = shuffle if sampler is None else "sampler"
+        rows = data if isinstance(data, Rows) else None
+        self.blocks = Blocks.of(rows, self._n) if self.kind == "blocks" else None
+        self._scattered = stored_order(rows) if self.blocks else None
+        if self.kind and channel.rank == 0:
+            warn_of_cost(rows, self.blocks, channel.topology.num_nodes)
 
     def check(self, batching: Batching) -> Batching:
         """Return `batching`, or refuse one that this kind of epoch cannot follow."""
@@ -86,6 +92,11 @@ class Planner:
         if self._sampler is not None:
             order, name = self._sampler.order(walk.epoch, walk.within if start else None)
             self._pin(walk, name)
+        elif self.blocks:
+            order = BlockOrder(self._n, self.blocks, walk.seed, walk.epoch, self._scattered)
+            on_disk = self._rows is not None and self._rows.cached_blocks is not None
+            if on_disk and self._channel.topology.num_nodes > 1 and not batching.micro:
+                return LaneEpoch(order, batching, start, self._channel.topology)
         elif self.kind:
             order = Permutation(self._n, walk.seed, walk.epoch)
         rows = 0 if self._sampler is None else self._n
@@ -122,9 +133,13 @@ class Planner:
 
     def state(self, epoch: int) -> dict[str, Any]:
         """Return what the order needs in a loader's state, beside the cursor's."""
+        if self.blocks:
+            return {"blocks": list(self.blocks)}
         return {} if self._sampler is None else self._sampler.state(epoch)
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Undo `state`."""
+        if self.blocks:
+            self.blocks = Blocks.restore(state.get("blocks"), self._n)
         if self._sampler is not None:
             self._sampler.restore(state)

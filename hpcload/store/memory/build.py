@@ -11,11 +11,13 @@ from hpcload.comm.shared import aligned, allocate, node_room
 from hpcload.errors import ArgumentError, CapacityError, size_text
 from hpcload.kernels.shards import Shards, bounds_of, locate, of_counts
 from hpcload.store.memory.codec import WORTH_COMPRESSING, Codec
-from hpcload.store.memory.columns import SPAN, Column, MappedColumn, is_mappable
+from hpcload.store.memory.columns import SPAN, Column
 from hpcload.store.memory.fill import Filler
+from hpcload.store.memory.mapped import MappedFields, map_fields
 from hpcload.store.memory.placement import Layout, choose
 from hpcload.store.schema import FieldInfo, Indices, Name
 from hpcload.store.sources.inputs import InputField, Inputs, progress_bar
+from hpcload.store.sources.parts import Parts
 from hpcload.store.sources.spool import Spool
 
 
@@ -27,7 +29,10 @@ class Built:
     shards: Shards  # which rank holds a row when sharded, and visits it in a shard-local epoch
     layout: Layout
     memory: NDArray[np.uint8]
-    columns: dict[Name, Column | MappedColumn]
+    schema: dict[Name, FieldInfo]
+    columns: dict[Name, Column]  # the fields in memory
+    mapped: MappedFields | None  # the others
+    parts: dict[Name, Parts]  # of the fields that came from files
 
 
 class _Sized:
@@ -39,6 +44,7 @@ class _Sized:
         self.codec = codec if form.ragged or form.width >= WORTH_COMPRESSING else None
         self.spool = Spool() if form.ragged or self.codec else None
         self.entry: FieldInfo = SPAN if self.spool else form
+        self.on_disk = field.parts if field.parts and field.parts.seekable else None  # if it may be
 
     def measure(self, channel: Channel, what: str, count: int) -> None:
         if self.spool is None:
@@ -48,7 +54,7 @@ class _Sized:
             for piece in self.field.pieces(form.empty):
                 packed = form.to_bytes(piece)
                 packed = self.codec.compress(packed) if self.codec else packed
-                self.spool.add(packed.values, packed.lengths.tolist())
+                self.spool.add(packed.values, packed.lengths)
                 channel.beats += 1
                 bar.update(len(piece))
                 if self.spool.nbytes > room.free:
@@ -62,8 +68,9 @@ class _Sized:
         """Return the heap bytes of each of `shards`. Collective."""
         heaps = np.zeros(channel.size, np.int64)
         if self.spool is not None:
-            lengths = self.spool.lengths
-            np.add.at(heaps, locate(shards, first_row + np.arange(len(lengths)))[0], lengths)
+            for lengths in self.spool.lengths():
+                np.add.at(heaps, locate(shards, first_row + np.arange(len(lengths)))[0], lengths)
+                first_row += len(lengths)
             channel.agree(what)
             with channel:
                 channel.comm.Allreduce(MPI.IN_PLACE, heaps)
@@ -74,15 +81,52 @@ def _check_mapped(fields: list[_Sized], compression: str | None) -> None:
     if compression:
         raise ArgumentError('placement="mapped" leaves the files as they are: drop compression.')
     for each in fields:
-        if not is_mappable(files := each.field.files):
+        if not each.on_disk:
+            where = each.field.parts.pattern if each.field.parts else "in memory"
             raise ArgumentError(
-                f"field {each.name!r} ({files.pattern if files else 'in memory'}) cannot be "
-                "mapped: only uncompressed .npy and IDX files can stay on disk."
+                f"field {each.name!r} ({where}) cannot be mapped: only files that can be read in "
+                "pieces can stay on disk, which .npz and gzip files cannot."
             )
 
 
+def _choose(channel: Channel, what: str, fields: list[_Sized], shards: Shards, mine: range) -> str:
+    """Return the placement that "auto" means, reading no more than it takes to know. Collective."""
+    counts, held = np.diff(bounds_of(shards)), dict[_Sized, Indices]()
+
+    def decide() -> str:
+        rest = [int(held[each].sum()) for each in fields if not each.on_disk]
+        total = np.sum([*held.values()], 0)
+        return choose(channel, what, total, sum(rest) if len(rest) < len(fields) else None)
+
+    def measure(each: _Sized) -> None:
+        each.measure(channel, what, len(mine))
+        held[each] = each.heaps(channel, what, shards, mine.start) + counts * each.entry.width
+
+    guessed = {each: each.on_disk for each in fields if each.on_disk and each.spool}
+    for each in fields:
+        if each not in guessed:
+            measure(each)
+            continue
+        # Half of what the files say, or less if it is compressed, so as to err towards memory.
+        width = guessed[each].nbytes / max(shards.n, 1) / (16 if each.codec else 2)
+        held[each] = (counts * (width + each.entry.width)).astype(np.int64)
+    if guessed and decide() == "mapped":
+        return "mapped"
+    try:
+        for each in guessed:
+            measure(each)
+    except CapacityError:
+        return "mapped"
+    return decide()
+
+
 def build(
-    channel: Channel, inputs: Inputs, placement: str, kind: str, compression: str | None
+    channel: Channel,
+    inputs: Inputs,
+    placement: str,
+    kind: str,
+    compression: str | None,
+    cache_bytes: int,
 ) -> Built:
     """Load the fields. Collective."""
     what, topology = inputs.what, channel.topology
@@ -94,37 +138,28 @@ def build(
     brought = of_counts(inputs.counts)
     shards = brought if kind == "block" else Shards(brought.n, channel.size, kind)
     first_row, count = int(bounds_of(brought)[channel.rank]), brought.count(channel.rank)
-    for each in fields:
-        each.measure(channel, what, count)
-    mappable = [each for each in fields if is_mappable(each.field.files) and not each.spool]
     if placement == "auto":
-        held = {
-            each: each.heaps(channel, what, shards, first_row)
-            + np.diff(bounds_of(shards)) * each.entry.width
-            for each in fields
-        }
-        rest = sum(int(held[each].sum()) for each in fields if each not in mappable)
-        placement = choose(channel, what, np.sum([*held.values()], 0), rest if mappable else None)
+        placement = _choose(channel, what, fields, shards, range(first_row, first_row + count))
+    elif placement != "mapped":
+        for each in fields:
+            each.measure(channel, what, count)
+    on_disk = [each.on_disk for each in fields if each.on_disk and placement == "mapped"]
+    fields = [each for each in fields if each.on_disk not in on_disk]
     sharded = placement == "sharded"
     layout = Layout(topology, shards if sharded else brought, sharded)
 
     ends = np.zeros(topology.num_nodes, np.int64)  # of each node's memory, so far
     places = {}
     for each in fields:
-        if placement != "mapped" or each not in mappable:
-            heaps = each.heaps(channel, what, layout.shards, first_row)
-            heap_at = ends + _aligned(layout.node_rows * each.entry.width)
-            places[each] = ends, heap_at, heaps
-            ends = heap_at + _aligned(layout.arrange(heaps)[1])
+        heaps = each.heaps(channel, what, layout.shards, first_row)
+        heap_at = ends + _aligned(layout.node_rows * each.entry.width)
+        places[each] = ends, heap_at, heaps
+        ends = heap_at + _aligned(layout.arrange(heaps)[1])
     node = topology.node
     memory = allocate(channel, int(ends[node]), what)
 
-    columns: dict[Name, Column | MappedColumn] = {}
+    columns: dict[Name, Column] = {}
     for each in fields:
-        if each not in places:
-            assert each.field.files is not None
-            columns[each.name] = MappedColumn(each.field.files)
-            continue
         table_at, heap_at, heaps = places[each]
         shape = (layout.node_rows[node], *each.entry.shape)
         table = np.ndarray(shape, each.entry.dtype, memory[table_at[node] :])
@@ -136,7 +171,10 @@ def build(
             filler = Filler(channel, what, layout, column, heaps)
             filler.fill(each.spool or each.field, first_row, bar)
     channel.agree(what)
-    return Built(placement, shards, layout, memory, columns)
+    mapped = map_fields(channel, what, on_disk, cache_bytes) if on_disk else None
+    schema = {name: field.form for name, field in inputs.fields.items()}
+    parts = {name: field.parts for name, field in inputs.fields.items() if field.parts}
+    return Built(placement, shards, layout, memory, schema, columns, mapped, parts)
 
 
 def _aligned(nbytes: Indices) -> Indices:

@@ -1,8 +1,7 @@
 """How a node holds one field, and how rows are taken from it."""
 
-import functools
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,8 +10,6 @@ from hpcload.kernels.gather import copy_spans, gather
 from hpcload.store.memory.codec import Codec
 from hpcload.store.ragged import Ragged, offsets_of
 from hpcload.store.schema import FieldInfo, Indices, Values
-from hpcload.store.sources.flat import Flat
-from hpcload.store.sources.parts import Files
 
 SPAN = FieldInfo(np.dtype(np.int64), (2,))  # where a row lies in the heap, and its length
 
@@ -58,30 +55,3 @@ class Column:
             copy_spans(fetched.values, fetched.offsets, data, offsets[:-1][far], fetched.lengths)
         packed = Ragged(data, offsets)
         return self.form.from_bytes(self.codec.expand(packed) if self.codec else packed)
-
-
-class MappedColumn:
-    """A field left in its files, which the kernel pages in as rows are taken."""
-
-    def __init__(self, files: Files) -> None:
-        self.form, self._bounds = files.form, files.bounds
-        # Each map holds a file descriptor, and a process often gets only 1,024.
-        self._part = functools.lru_cache(256)(lambda k: cast(Flat, files.parts[k]).map())
-
-    def take(self, indices: Indices) -> NDArray[Any]:
-        """Return the rows at `indices`."""
-        out = self.form.empty(len(indices))
-        parts = self._bounds.searchsorted(indices, "right") - 1
-        for k in np.unique(parts).tolist():
-            part, chosen = self._part(k), parts == k
-            rows = indices[chosen] - self._bounds[k]
-            if part.flags.c_contiguous:  # without the GIL, since the disk may be slow
-                out[chosen] = gather(part, rows, np.empty((len(rows), *part.shape[1:]), part.dtype))
-            else:
-                out[chosen] = part[rows]
-        return out
-
-
-def is_mappable(files: Files | None) -> bool:
-    """Tell whether a field can be left on disk."""
-    return files is not None and all(isinstance(p, Flat) and p.mappable for p in files.parts)

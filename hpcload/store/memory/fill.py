@@ -16,9 +16,10 @@ from hpcload.kernels.mailboxes import until
 from hpcload.kernels.shards import bounds_of, locate
 from hpcload.store.memory.columns import Column
 from hpcload.store.memory.placement import Layout
-from hpcload.store.ragged import Ragged, join_rows
+from hpcload.store.ragged import Ragged
 from hpcload.store.schema import Indices, Values, cuts, raw
 from hpcload.store.sources.inputs import InputField
+from hpcload.store.sources.source import BYTES
 from hpcload.store.sources.spool import Spool
 
 
@@ -72,6 +73,7 @@ class Filler:
 
     def _route(self, pieces: Iterator[Values], row: int, bar: tqdm[Any]) -> None:
         channel = self._channel
+        form = self._column.form if self._column.heap is None else BYTES
         while True:
             parcels: list[tuple[Indices, Values] | None] = [None] * channel.size
             with channel.together(self._what):
@@ -79,7 +81,7 @@ class Filler:
                     owners, places = locate(self._layout.shards, np.arange(row, row + len(piece)))
                     order = owners.argsort()
                     for chosen in np.split(order, np.flatnonzero(np.diff(owners[order])) + 1):
-                        parcels[owners[chosen[0]]] = places[chosen], _rows_at(piece, chosen)
+                        parcels[owners[chosen[0]]] = places[chosen], form.select(piece, chosen)
                     row += len(piece)
                     bar.update(len(piece))
             if not channel.agree(self._what, int(piece is not None))[1]:
@@ -105,7 +107,3 @@ class Filler:
                         until(leaders.Ibcast(part[start:stop], node).Test)
                         channel.beats += 1
             leaders.free()
-
-
-def _rows_at(rows: Values, chosen: Indices) -> Values:
-    return join_rows([rows[i] for i in chosen]) if isinstance(rows, Ragged) else rows[chosen]

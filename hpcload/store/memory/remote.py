@@ -32,11 +32,9 @@ class Remote:
         self,
         channel: Channel,
         memory: NDArray[np.uint8],
-        columns: list[Column],
         timeout: float,
     ) -> None:
-        self._topology, self._columns = channel.topology, columns
-        self._timeout = timeout
+        self._topology, self._timeout = channel.topology, timeout
         # Every rank exposes its node's memory, so that readers spread over a node's ranks.
         self._servers = self._topology.lane(self._topology.local_rank)
         with channel:
@@ -46,7 +44,9 @@ class Remote:
         self._readers, self._closed = 0, False
         self._idle = threading.Condition()
 
-    def read(self, nodes: Nodes, slots: Indices) -> tuple[list[Ragged], Transfers]:
+    def read(
+        self, columns: list[Column], nodes: Nodes, slots: Indices
+    ) -> tuple[list[Ragged], Transfers]:
         """Return each column's stored bytes of the rows at `slots` of `nodes`."""
         with self._idle:
             if self._closed:
@@ -55,12 +55,12 @@ class Remote:
         try:
             entries = [
                 (column.table_at[nodes] + slots * column.width, np.full(len(slots), column.width))
-                for column in self._columns
+                for column in columns
             ]
             done: Transfers = []
             rows = self._fetch(nodes, entries, done)
             spans = {}
-            for k, column in enumerate(self._columns):
+            for k, column in enumerate(columns):
                 if column.heap is not None:
                     starts, lengths = rows[k].values.view(np.int64).reshape(-1, 2).T
                     spans[k] = column.heap_at[nodes] + starts, lengths

@@ -1,7 +1,8 @@
 """The rows behind a store and all its subsets: take them from wherever they lie, and count."""
 
+import dataclasses
 import threading
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,14 @@ from hpcload.errors import HpcloadError
 from hpcload.kernels.shards import locate
 from hpcload.store.memory.build import Built
 from hpcload.store.memory.cache import Cache
-from hpcload.store.memory.columns import Column
+from hpcload.store.memory.columns import SPAN, Column
 from hpcload.store.memory.remote import Remote
 from hpcload.store.ragged import Ragged
 from hpcload.store.rows import Rows
-from hpcload.store.schema import Indices, Name, Values
+from hpcload.store.schema import PIECE_BYTES, PIECE_ROWS, Indices, Name, Values, cuts
 
 
-@dataclass
+@dataclasses.dataclass
 class StoreStats:
     """What has been read from a store and its subsets. Remote samples include cache hits."""
 
@@ -30,6 +31,7 @@ class StoreStats:
     transfer_seconds: float = 0.0
     cache_hits: int = 0
     collective_calls: int = 0
+    chunks_read: int = 0
 
     @property
     def mean_latency(self) -> float:
@@ -50,23 +52,21 @@ class StoredRows(Rows):
     def __init__(self, world: World, built: Built, cache_bytes: int) -> None:
         self.world, self.placement = world, built.placement
         self.shards, self._layout, self._columns = built.shards, built.layout, built.columns
-        self.schema = {name: column.form for name, column in built.columns.items()}
-        self.stats, self._lock = StoreStats(), threading.Lock()
+        self.schema, self._parts, self.mapped = built.schema, built.parts, built.mapped
+        if self._parts:
+            self.block_rows = max(self._parts.values(), key=lambda parts: parts.nbytes).chunk_rows
+        self.cached_blocks = self.mapped.cached_blocks if self.mapped else None
+        self.stats, self._lock, self._closed = StoreStats(), threading.Lock(), False
         self._cache = Cache(cache_bytes) if cache_bytes else None
-        held = {k: c for k, c in built.columns.items() if isinstance(c, Column)}
         # Where every field is a plain table, the loader gathers straight from the node's memory.
         self._tables: dict[Name, NDArray[Any]] | None = None
-        if len(held) == len(built.columns) and all(c.heap is None for c in held.values()):
-            self._tables = {name: column.table for name, column in held.items()}
+        if not self.mapped and all(column.heap is None for column in built.columns.values()):
+            self._tables = {name: column.table for name, column in built.columns.items()}
         self._remote: Remote | None = None
         self.remote = built.layout.sharded and world.num_nodes > 1
         if self.remote:
-            self._remote = Remote(
-                channel_of(world),
-                built.memory,
-                [*held.values()],
-                context_of(world).watchdog.timeout,
-            )
+            timeout = context_of(world).watchdog.timeout
+            self._remote = Remote(channel_of(world), built.memory, timeout)
             context_of(world).on_close(self.close)
 
     def __len__(self) -> int:
@@ -94,13 +94,26 @@ class StoredRows(Rows):
         return indices
 
     def _check_open(self) -> None:
-        if not self._columns:
+        if self._closed:
             raise HpcloadError("The store has been closed.")
 
-    def take(self, indices: Indices, counted: bool = True) -> dict[Name, Values]:
-        columns, remote = self._columns, self._remote
-        stats = self.stats if counted else StoreStats()
+    def take(
+        self, indices: Indices, counted: bool = True, names: Sequence[Name] | None = None
+    ) -> dict[Name, Values]:
+        held, mapped = self._columns, self.mapped
         self._check_open()
+        names = list(self.schema) if names is None else names
+        columns = {name: held[name] for name in names if name in held}
+        rows = self._from_memory(columns, indices, counted, [*columns] == [*held])
+        if mapped is not None:
+            rows |= mapped.take(indices, [name for name in names if name not in held])
+            self.stats.chunks_read = mapped.chunks_read
+        return {name: rows[name] for name in names}
+
+    def _from_memory(
+        self, columns: dict[Name, Column], indices: Indices, counted: bool, whole: bool
+    ) -> dict[Name, Values]:
+        remote, stats = self._remote, self.stats if counted else StoreStats()
         nodes, slots = self._layout.locate(indices)
         far = nodes != self.world.node
         away, hits = np.flatnonzero(far), 0
@@ -108,14 +121,15 @@ class StoredRows(Rows):
         if len(away) and remote is not None:
 
             def fetch(chosen: Indices | slice) -> list[Ragged]:
-                rows, transfers = remote.read(nodes[away[chosen]], slots[away[chosen]])
+                some = away[chosen]
+                rows, transfers = remote.read([*columns.values()], nodes[some], slots[some])
                 with self._lock:
                     stats.transfers += len(transfers)
                     stats.bytes_moved += sum(nbytes for nbytes, _ in transfers)
                     stats.transfer_seconds += sum(seconds for _, seconds in transfers)
                 return rows
 
-            if self._cache is not None and counted:
+            if self._cache is not None and counted and whole:
                 rows, hits = self._cache.read(indices[away], fetch)
             else:
                 rows = fetch(slice(None))
@@ -125,15 +139,45 @@ class StoredRows(Rows):
             stats.remote_samples += len(away)
             stats.cache_hits += hits
         return {
-            name: column.take(slots, far, fetched.get(name))
-            if isinstance(column, Column)
-            else column.take(indices)
-            for name, column in columns.items()
+            name: column.take(slots, far, fetched.get(name)) for name, column in columns.items()
         }
+
+    def lengths(self, name: Name, indices: Indices | None = None) -> Indices:
+        """Return the lengths of a ragged field's rows: of all, or of those at `indices`."""
+        lengths = np.empty(len(self) if indices is None else len(indices), np.int64)
+        for start, stop in cuts(0, len(lengths), PIECE_ROWS):
+            some = np.arange(start, stop) if indices is None else indices[start:stop]
+            lengths[start:stop] = self._lengths(name, some)
+        return lengths
+
+    def _lengths(self, name: Name, indices: Indices) -> Indices:
+        column, mapped = self._columns.get(name), self.mapped
+        self._check_open()
+        if column is not None and column.codec is None:
+            table = dataclasses.replace(column, form=SPAN, heap=None)
+            spans: Any = self._from_memory({name: table}, indices, False, False)[name]
+            return np.asarray(spans[:, 1] // max(column.form.width, 1))
+        if (
+            column is None
+            and mapped
+            and (found := mapped.columns[name].lengths(indices)) is not None
+        ):
+            return found
+        # Nothing holds them but the rows themselves.
+        lengths, order, start, step = np.empty_like(indices), indices.argsort(), 0, 16
+        while len(some := order[start : start + step]):
+            rows: Any = self.take(indices[some], False, [name])[name]
+            lengths[some], start = rows.lengths, start + step
+            step = max(min(2 * step, step * PIECE_BYTES // (rows.values.nbytes + 1)), 1)
+        return lengths
+
+    def sample_name(self, name: Name, index: int) -> str | None:
+        """Return the file or archive member that a row of a field came from, if it has its own."""
+        return self._parts[name].sample_name(index) if name in self._parts else None
 
     def close(self) -> None:
         """Let go of the memory. Collective if other nodes read it."""
-        if self._remote is not None and self._columns:
+        if self._remote is not None:
             channel = channel_of(self.world)
             self._remote.stop_reading()
             channel.agree("store.close")
@@ -141,4 +185,5 @@ class StoredRows(Rows):
             with channel:
                 self._remote.close()
             context_of(self.world).forget(self.close)
+        self._closed, self.mapped, self._parts = True, None, {}
         self._columns, self._tables, self._cache, self._remote = {}, None, None, None

@@ -67,7 +67,9 @@ class Converter(NamedTuple):
             values, lengths = self(array.storage)
             if isinstance(kind, arrow().FixedShapeTensorType):
                 values = values.reshape(len(values), *kind.shape)
-                values = values.transpose(0, *(1 + k for k in kind.permutation or range(len(kind.shape))))
+                values = values.transpose(
+                    0, *(1 + k for k in kind.permutation or range(len(kind.shape)))
+                )
             return values, lengths
         if _is_bytes(kind):
             return self._text(array) if self.dtype is None else (self._parsed(array), None)
@@ -101,7 +103,9 @@ class Converter(NamedTuple):
         try:
             return self._numbers(array.cast(arrow().from_numpy_dtype(self.dtype)))
         except arrow().ArrowException as error:
-            raise DataError(f"column {self.key!r} is text, and not {self.dtype}: {error}.") from error
+            raise DataError(
+                f"column {self.key!r} is text, and not {self.dtype}: {error}."
+            ) from error
 
     def _text(self, array: Any) -> Converted:
         array = array.cast(arrow().large_binary())

@@ -143,7 +143,9 @@ class TimeScale(NamedTuple):
                 "so they cannot be put on another scale."
             )
         dates, calendar = require("cftime", "hdf5").num2date, self.calendar or "standard"
-        origin, epoch = (dates(0, f"days since {day}", calendar) for day in (self.origin, "1970-1-1"))
+        origin, epoch = (
+            dates(0, f"days since {day}", calendar) for day in (self.origin, "1970-1-1")
+        )
         apart = origin - epoch
         return unit, ((apart.days * 86400 + apart.seconds) * 10**6 + apart.microseconds) * 1000
 

@@ -104,9 +104,9 @@ class Decoder:
 
 def _rescale(values: Array, factor: Fraction, shift: Fraction, whole: bool) -> Array:
     largest = max(abs(values.min(initial=0).item()), abs(values.max(initial=0).item()))
-    if values.dtype.kind in "iu" and factor.denominator == shift.denominator == 1:
-        if largest * factor + abs(shift) < 2**63:  # exact, where float64 would lose nanoseconds
-            return values.astype(np.int64) * int(factor) + int(shift)
+    integers = values.dtype.kind in "iu" and factor.denominator == shift.denominator == 1
+    if integers and largest * factor + abs(shift) < 2**63:  # float64 would lose nanoseconds
+        return values.astype(np.int64) * int(factor) + int(shift)
     scaled = values.astype(np.float64) * factor.numerator / factor.denominator + float(shift)
     if whole and not (np.abs(scaled) < 2**63).all():
         raise DataError("its times lie outside the range of that dtype. Choose a coarser unit.")

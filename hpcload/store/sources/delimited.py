@@ -27,7 +27,7 @@ class _Cells(NamedTuple):
     """What the cells of a column of one chunk can be read as."""
 
     kinds: frozenset[str]
-    count: int  # of those that are not null
+    filled: int  # of those that are not null
     numeric: int  # of those that look like numbers or dates
     example: str | None  # of one that is no plain number
     grouped: str | None  # one like 1,234, if all may be whole numbers with a thousands mark
@@ -131,8 +131,12 @@ class Delimited(Lines):
         marked = data + f"\n{self.delimiter.join(_END * len(self.names))}\n".encode()
         table = reader.read_csv(
             pa.BufferReader(marked),
-            reader.ReadOptions(False, len(marked) + 1, column_names=self.names),
-            reader.ParseOptions(self.delimiter, newlines_in_values=True, invalid_row_handler=misfit),
+            reader.ReadOptions(
+                use_threads=False, block_size=len(marked) + 1, column_names=self.names
+            ),
+            reader.ParseOptions(
+                delimiter=self.delimiter, newlines_in_values=True, invalid_row_handler=misfit
+            ),
             reader.ConvertOptions(
                 check_utf8=False,
                 column_types=dict.fromkeys(names, pa.string()),
@@ -168,7 +172,7 @@ class Delimited(Lines):
         cells = {name: self._cells(_trimmed(table[name]).drop_null()) for name in self.names}
         if len(self.names) > 1 and all(cells[n].example == n for n in self.names[: self.named]):
             raise DataError("its header comes again among its rows. Remove it there.")
-        return Survey(len(table), {k: v for k, v in cells.items() if v.count or self._has(k)})
+        return Survey(len(table), {k: v for k, v in cells.items() if v.filled or self._has(k)})
 
     def _has(self, name: str) -> bool:
         return self.names.index(name) < self.named
@@ -190,12 +194,12 @@ class Delimited(Lines):
             return next(iter(cells.filter(chosen)[:1].to_pylist()), None)
 
         grouped = None
-        if "int64" not in kinds and kinds & {"point", "comma"}:
-            # Programs write decimal points, and so do sheets that part their cells by commas.
-            if "point" not in kinds or self.delimiter == ";":
-                mark = r"\." if "point" in kinds else ","
-                if pa.compute.all(matching(_THOUSANDS % mark + "|^0$")).as_py():
-                    grouped = first(matching(mark))
+        # Only a sheet that parts its cells by semicolons marks thousands by a point.
+        doubtful = self.delimiter == ";" if "point" in kinds else "comma" in kinds
+        if doubtful and "int64" not in kinds:
+            mark = r"\." if "point" in kinds else ","
+            if pa.compute.all(matching(_THOUSANDS % mark + "|^0$")).as_py():
+                grouped = first(matching(mark))
         if kinds - {"comma"}:
             return _Cells(frozenset(kinds), len(cells), len(cells), None, grouped)
         odd = first(pa.compute.invert(matching(r"^[+-]?\d*\.?\d+([eE][+-]?\d+)?$")))
@@ -218,7 +222,9 @@ class Delimited(Lines):
                     'decimal one. If it marks thousands, save the file without; if not, dtype="f8" '
                     "ends this warning."
                 )
-            elif kind == "string" and 2 * sum(c.numeric for c in seen) >= sum(c.count for c in seen):
+            elif kind == "string" and 2 * sum(c.numeric for c in seen) >= sum(
+                c.filled for c in seen
+            ):
                 example = next(filter(None, (cells.example for cells in seen)), None)
                 remarks[name] = (
                     f"column {name!r} is read as text, because of values such as {example!r}. Save "

@@ -74,7 +74,9 @@ class Cut(_Derived):
         pieces: Any = index.pieces(0, index.rows, index.form.empty)
         offsets = np.concatenate([index.form.empty(0), *pieces]).astype(np.int64)
         if offsets[:1].tolist() != [0] or (np.diff(offsets, append=values.rows) < 0).any():
-            raise DataError(f"offsets must rise from 0 to the {values.rows:,} values, not {offsets}.")
+            raise DataError(
+                f"offsets must rise from 0 to the {values.rows:,} values, not {offsets}."
+            )
         self.offsets = offsets if offsets[-1] == values.rows else np.append(offsets, values.rows)
         self.rows, self.form = len(self.offsets) - 1, values.form._replace(ragged=True)
         # Each of our chunks shares one of the file's with each neighbour, so it takes several.

@@ -40,7 +40,7 @@ class Field:
         raw: DTypeLike | None = None,
         categories: bool | Sequence[str] | None = None,
     ) -> None:
-        several = paths if isinstance(paths, list | tuple) else [paths]
+        several: Any = paths if isinstance(paths, list | tuple) else [paths]
         if not several or not all(isinstance(path, str | os.PathLike) for path in several):
             raise ArgumentTypeError(
                 f"paths must be a path, a glob, a folder or a list of them, not {paths!r:.80}. "
@@ -68,9 +68,9 @@ class Field:
         return self.dtype is not None and self.dtype == np.dtype(str)
 
     def __repr__(self) -> str:
-        paths, key, *rest = vars(self).items()
-        shown = [repr(self.paths[0] if len(self.paths) == 1 else list(paths[1]))]
-        shown += [] if self.key is None else [repr(key[1])]
+        rest = list(vars(self).items())[2:]
+        shown = [repr(self.paths[0] if len(self.paths) == 1 else list(self.paths))]
+        shown += [] if self.key is None else [repr(self.key)]
         given = [(k, v) for k, v in rest if v is not None and (k != "along" or v != 0)]
         shown += [f"{k}={str(v) if isinstance(v, np.dtype) else v!r}" for k, v in given]
         return f"Field({', '.join(shown)})"

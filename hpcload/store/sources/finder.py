@@ -84,7 +84,8 @@ class Finder:
         try:
             files = self._find(field)
         except DataError as error:
-            error.args = (f"field {name!r}: {error}",)
+            path, _, cause = str(error).partition(": ")
+            error.args = (f"field {name!r} ({path}): {cause}",)
             raise
         found = Parts(name, field, files, self._spread)
         if remark := found.sources[0].remark:

@@ -110,8 +110,8 @@ class Flat(Source):
         # Several runs at a time, or each write would touch a cache line for one element.
         _, _, runs, gap, fortran = self.strided
         table, size = out.reshape(len(out), -1), self.stored.width // runs
-        places = np.arange(table.shape[1]).reshape(self.form.shape).ravel("F" if fortran else "C")
-        places = places.reshape(runs, -1)
+        order = np.arange(table.shape[1]).reshape(self.form.shape).ravel("F" if fortran else "C")
+        places = order.reshape(runs, -1)
         for first, last in cuts(0, runs, max(PIECE_BYTES // (len(out) * size), 1)):
             for low, high in cuts(0, len(out), max(PIECE_BYTES // size, 1)):
                 band = np.empty((last - first, high - low, places.shape[1]), out.dtype)

@@ -25,7 +25,7 @@ from hpcload.store.sources.zarr import Zarr
 Warn = Callable[[str], None]
 
 _OTHER_FORMATS = {
-    rb"\x28\xb5\x2f\xfd|BZh\d1AY|\xfd7zXZ|\x04\x22\x4d\x18": "compressed, and not by gzip. Unpack it",
+    rb"\x28\xb5\x2f\xfd|BZh\d1AY|\xfd7zXZ|\x04\x22\x4d\x18": "packed, but not by gzip. Unpack it",
     rb"\x80[\x02-\x05]": "a pickle, which hpcload never loads. Save its arrays as .npy",
     rb"\x0e\x03\x13\x01": "HDF4. Convert it with h4toh5",
     rb"GRIB": "GRIB. Convert it to NetCDF or Zarr",
@@ -120,14 +120,18 @@ def _saved_parts(folder: str) -> list[str] | None:
         if not all(os.path.isfile(f"{folder}/{name}.json") for name in ("state", "dataset_info")):
             return None
         with open(os.path.join(folder, "state.json"), "rb") as file:
-            return [os.path.join(folder, part["filename"]) for part in json.load(file)["_data_files"]]
+            return [
+                os.path.join(folder, part["filename"]) for part in json.load(file)["_data_files"]
+            ]
 
 
 def _candidates(tree: list[Folder]) -> list[str]:
     """Return the files that may be parts. As in pyarrow, a leading underscore hides a name."""
     paths = [f.path for f in tree if f.zarr] + [p for f in tree for p in f.others.paths(f.path)]
     inner = {path: path[len(tree[0].path) :] for path in sorted(paths, key=natural)}
-    return [p for p, name in inner.items() if "/_" not in name and not re.search(_NOTES, name, re.I)]
+    return [
+        p for p, name in inner.items() if "/_" not in name and not re.search(_NOTES, name, re.I)
+    ]
 
 
 def _folder(root: str, raw: bool, spread: Spread, warn: Warn) -> list[File]:
@@ -136,7 +140,9 @@ def _folder(root: str, raw: bool, spread: Spread, warn: Warn) -> list[File]:
     tree = walk(root, spread)
     paths = _candidates(tree)
     if raw:
-        return spread(_describe_raw, [path for path in paths if not path.endswith((".idx", ".json"))])
+        return spread(
+            _describe_raw, [path for path in paths if not path.endswith((".idx", ".json"))]
+        )
     named = [bool(re.search(_DATA, path, re.I)) for path in paths]
     images = sum(len(folder.images.sizes) for folder in tree) > sum(named)
     # Lone JSON files and the like are samples or notes, and are not parts.

@@ -1,6 +1,7 @@
 """HDF5 files, NetCDF-4 files among them."""
 
 import contextlib
+import dataclasses
 import fnmatch
 import os
 import posixpath
@@ -15,7 +16,6 @@ from hpcload.extras import require
 from hpcload.store.ragged import Ragged, join_bytes, join_rows
 from hpcload.store.schema import FieldInfo, Indices, Name, Values
 from hpcload.store.sources import conventions
-from hpcload.store.sources.decoder import Decoder
 from hpcload.store.sources.field import Field, refuse
 from hpcload.store.sources.listing import natural
 from hpcload.store.sources.source import BYTES, SMALL_CHUNK, Catalog, Source
@@ -36,7 +36,11 @@ def _open(path: str) -> Any:
     # Locks are missing on many parallel file systems, and a reader needs none. HDF5 refuses to
     # open a file both with and without them, unless the drivers differ, and few programs use this.
     # Whole chunks are read, so its own cache of them would only cost memory and a copy.
-    return require("h5py", "hdf5").File(path, "r", "stdio", locking=False, rdcc_nbytes=0)
+    h5py = require("h5py", "hdf5")
+    try:
+        return h5py.File(path, "r", "stdio", locking=False, rdcc_nbytes=0)
+    except OSError:
+        return h5py.File(path, "r", locking=False)  # whose error gives the cause
 
 
 def _flush(path: str) -> None:
@@ -197,7 +201,7 @@ class Groups(Source):
             )
         self.sizes = np.array(shapes, np.int64)
         dtype = None if field.is_text else field.dtype
-        self.decoder = Decoder(**(vars(decoder) | {"dtype": dtype, "missing": field.missing}))
+        self.decoder = dataclasses.replace(decoder, dtype=dtype, missing=field.missing)
         self.form = BYTES if self.text else stored._replace(dtype=self.decoder.result(stored.dtype))
         self.chunk_rows = max(SMALL_CHUNK // max(self.nbytes // self.rows, 4096), 1)
 

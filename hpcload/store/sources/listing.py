@@ -66,7 +66,7 @@ class Folder(NamedTuple):
 
 
 def _scan(path: str) -> Folder:
-    folders, images, others = [], [], []
+    folders, images, others = [], list[tuple[bytes, int]](), list[tuple[bytes, int]]()
     with blame(path):
         zarr, real = is_zarr(path), os.path.realpath(path)
         for entry in [] if zarr else sorted(os.scandir(path), key=lambda entry: entry.name):

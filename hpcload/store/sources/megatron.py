@@ -32,7 +32,9 @@ class Megatron(File):
             _, version, code, count, documents = _HEADER.unpack(head)
             if version != 1 or code not in _DTYPES:
                 raise DataError(f"{index} has version {version} and dtype {code}, not 1 and 1-8.")
-            if (size := os.path.getsize(index)) < (end := _HEADER.size + 12 * count + 8 * documents):
+            if (size := os.path.getsize(index)) < (
+                end := _HEADER.size + 12 * count + 8 * documents
+            ):
                 raise DataError(f"{index} is truncated: it promises {end:,} bytes, not {size:,}.")
             self.dtype = np.dtype(_DTYPES[code])
             lengths = np.fromfile(file, "<i4", count)

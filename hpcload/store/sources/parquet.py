@@ -20,7 +20,10 @@ _RAGGED_ROWS, _TINY_ROWS, _TINY_BYTES = 256, 4096, 32
 def _bytes(group: Any, columns: Sequence[Column]) -> int:
     prefixes = tuple(".".join(column) + "." for column in columns)
     return sum(
-        max(chunk.total_uncompressed_size, (8 if "64" in chunk.physical_type else 4) * chunk.num_values)
+        max(
+            chunk.total_uncompressed_size,
+            (8 if "64" in chunk.physical_type else 4) * chunk.num_values,
+        )
         for chunk in map(group.column, range(group.num_columns))
         if f"{chunk.path_in_schema}.".startswith(prefixes)
     )

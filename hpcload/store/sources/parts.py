@@ -1,6 +1,6 @@
 """The parts of a field, checked against each other and read as one array."""
 
-import os
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 
@@ -42,7 +42,11 @@ def _coded(files: Sequence[File], name: Name, field: Field, spread: Spread) -> l
     form = next((part for part in parts if part.sure), parts[0]).form
     if form.categories and field.categories in (True, form.categories):
         return _sources(files, name, field, spread)  # they are codes already
-    if form.categories or form.shape or not (any(p.text for p in parts) or form.dtype.kind in "biuS"):
+    if (
+        form.categories
+        or form.shape
+        or not (any(p.text for p in parts) or form.dtype.kind in "biuS")
+    ):
         what = f"codes for {listed(form.categories, 10)}" if form.categories else form
         raise DataError(f"field {name!r}: categories= needs a text or integer a row, not {what}.")
     if form.ragged and isinstance(files[0], Table):
@@ -58,11 +62,19 @@ def _coded(files: Sequence[File], name: Name, field: Field, spread: Spread) -> l
     if not isinstance(names := field.categories, tuple):
         tasks = [(part, *span) for part in parts for span in cuts(0, part.rows, _SCAN_ROWS)]
         found = set[str]().union(*spread(scan, tasks))
-        names = tuple(sorted(found, key=int if form.dtype.kind in "iu" and not form.ragged else str))
+        names = tuple(
+            sorted(found, key=int if form.dtype.kind in "iu" and not form.ragged else str)
+        )
     dtype = np.dtype(np.int64) if field.dtype is None else field.dtype
     codes = {each: code for code, each in enumerate(names)}
     coded = FieldInfo(dtype, (), categories=names)
     return [Coded(part, coded, codes, field.missing) for part in parts]
+
+
+def _common(lists: list[list[str]]) -> int:
+    """Return for how many items some lists begin alike."""
+    alike = (len(set(items)) == 1 for items in zip(*lists, strict=False))
+    return sum(itertools.takewhile(bool, alike))
 
 
 class Parts:
@@ -110,8 +122,7 @@ class Parts:
     def labels(self) -> dict[str, str]:
         """Return the paths by what tells them apart, such as the 3 of x-3.npy."""
         words = [re.split(r"(\d+|[/_.-])", part.path) for part in self.sources]
-        head = len(os.path.commonprefix(words))
-        tail = len(os.path.commonprefix([each[head:][::-1] for each in words]))
+        head, tail = _common(words), _common([each[::-1] for each in words])
         return {
             "".join(word.lstrip("0") for word in each[head : len(each) - tail]): "".join(each)
             for each in words

@@ -1,5 +1,6 @@
 """Rows parked in temporary files until their size is known and the store has room for them."""
 
+import contextlib
 import tempfile
 import weakref
 from collections.abc import Iterator, Sequence
@@ -16,12 +17,12 @@ class Spool:
     """Rows of bytes, written once and read once."""
 
     def __init__(self) -> None:
-        self._data, self._lengths = files = [
-            tempfile.TemporaryFile(prefix="hpcload-")  # noqa: SIM115
+        files = contextlib.ExitStack()
+        self._close = weakref.finalize(self, files.close)  # also when loading fails
+        self._data, self._lengths = (
+            files.enter_context(tempfile.TemporaryFile(prefix="hpcload-"))  # noqa: SIM115
             for _ in range(2)
-        ]
-        # Also when loading fails.
-        self.close = weakref.finalize(self, lambda: [file.close() for file in files])
+        )
         self.nbytes = 0
 
     def add(self, data: NDArray[np.uint8], lengths: Sequence[int] | Indices) -> None:
@@ -53,4 +54,4 @@ class Spool:
                 data = np.frombuffer(self._data.read(offsets[end] - offsets[row]), np.uint8)
                 yield Ragged(data, offsets[row : end + 1] - offsets[row])
                 row = end
-        self.close()
+        self._close()

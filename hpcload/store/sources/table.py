@@ -134,7 +134,10 @@ class Columns(Source):
             if schema.names.count(place[0]) > 1:
                 raise DataError(f"it has several columns named {place[0]!r}. Rename them.")
         self._bounds, self._nbytes = file.measure(handle, self.stored)
-        self.rows, self.chunk_rows = int(self._bounds[-1]), int(np.diff(self._bounds).max(initial=1))
+        self.rows, self.chunk_rows = (
+            int(self._bounds[-1]),
+            int(np.diff(self._bounds).max(initial=1)),
+        )
         self.remark = None if field.dtype is not None else file.remark(self.places[0])
         self.dtype = None if field.is_text else field.dtype
         kinds = [known[key][1] for key in self.keys]
@@ -240,7 +243,9 @@ class Columns(Source):
         found: list[Any] = [self._rows(a) for a in self._batches(handle, start, stop, False)]
         if len(found) == 1:
             return found[0]  # type: ignore[no-any-return]
-        return join_rows([r for f in found for r in f]) if self.form.ragged else np.concatenate(found)
+        return (
+            join_rows([r for f in found for r in f]) if self.form.ragged else np.concatenate(found)
+        )
 
     def pieces(self, start: int, stop: int, into: Into) -> Iterator[Values]:
         with self.file.open(True) as handle:

@@ -35,7 +35,7 @@ def _members(file: IO[bytes]) -> Iterator[tuple[str, tarfile.TarInfo]]:
     """Yield the name of each file, and the member that has its contents."""
     try:
         with tarfile.open(fileobj=file, mode="r:") as archive:
-            seen = {}
+            seen: dict[str, tarfile.TarInfo] = {}
             for member in archive:
                 if member.issym() or member.issparse():
                     raise DataError(
@@ -65,7 +65,7 @@ class Tar(File):
         with open_bytes(path, zipped) as file:
             for name, member in _members(file):
                 base, dot, extension = posixpath.basename(name).partition(".")
-                if not base or not dot or name.startswith("__") and "__/" in name:
+                if not base or not dot or (name.startswith("__") and "__/" in name):
                     continue  # hidden files and metadata, which WebDataset passes over too
                 if (stem := name[: -len(extension) - 1]) not in stems[-1:]:
                     stems.append(stem)

@@ -125,7 +125,9 @@ class VariableRows(Source):
         self.rows, self.dim = row_count(shape, axis), variable.dims[axis]
         if variable.ragged and len(shape) > 1:
             raise DataError(f"variable-length data needs one axis, not shape {shape}.")
-        self.stored = FieldInfo.of(variable.dtype, shape[:axis] + shape[axis + 1 :], variable.ragged)
+        self.stored = FieldInfo.of(
+            variable.dtype, shape[:axis] + shape[axis + 1 :], variable.ragged
+        )
         if variable.chunks:
             self.chunk_rows = variable.chunks[axis]
         elif variable.offset is not None:
@@ -190,7 +192,9 @@ class VariableRows(Source):
             decoder = conventions.decoder(coordinate.attrs, values.dtype.newbyteorder("="), None)
             with np.errstate(over="ignore"):
                 values = dataclasses.replace(decoder, dtype=np.dtype("f8"))(values).astype("f4") + 0
-        digest = xxhash.xxh32_hexdigest(values.tobytes() + repr(TimeScale.of(coordinate.attrs)).encode())
+        digest = xxhash.xxh32_hexdigest(
+            values.tobytes() + repr(TimeScale.of(coordinate.attrs)).encode()
+        )
         return f"{values[0]} to {values[-1]} (checksum {digest})"
 
     def reconcile(self, parts: Sequence[Any]) -> None:

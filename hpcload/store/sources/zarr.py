@@ -69,7 +69,9 @@ class Zarr(Variables):
             return None
         attrs = {name: value for name, value in data.attrs.items() if name in ATTRIBUTES}
         dims = data.attrs.get("_ARRAY_DIMENSIONS")
-        if dims is not None and data.metadata.zarr_format == 2:  # xarray's fill value is the array's
+        if (
+            dims is not None and data.metadata.zarr_format == 2
+        ):  # xarray's fill value is the array's
             attrs |= {} if data.fill_value is None else {"_FillValue": data.fill_value}
         elif isinstance(fill := attrs.get("_FillValue"), str) and data.dtype.kind == "f":
             attrs["_FillValue"] = struct.unpack("<d", base64.b64decode(fill))[0]

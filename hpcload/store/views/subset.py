@@ -1,6 +1,6 @@
 """Some of a store's rows, in any order."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ class Subset(Rows):
     def __init__(self, parent: Rows, kept: range | Permutation | Indices) -> None:
         self._parent, self._kept = parent, kept
         self.schema, self.shards, self.remote = parent.schema, parent.shards, parent.remote
-        self.block_rows = parent.block_rows
+        self.block_rows, self.cached_blocks = parent.block_rows, parent.cached_blocks
 
     def __len__(self) -> int:
         return len(self._kept)
@@ -30,8 +30,20 @@ class Subset(Rows):
         kept = self._kept
         return kept.start + indices * kept.step if isinstance(kept, range) else kept[indices]
 
-    def take(self, indices: Indices, counted: bool = True) -> dict[Name, Values]:
-        return self._parent.take(self._select(indices), counted)
+    def take(
+        self, indices: Indices, counted: bool = True, names: Sequence[Name] | None = None
+    ) -> dict[Name, Values]:
+        return self._parent.take(self._select(indices), counted, names)
+
+    def lengths(self, name: Name, indices: Indices | None = None) -> Indices:
+        chosen = np.arange(len(self)) if indices is None else indices
+        return self._parent.lengths(name, self._select(chosen))
+
+    def sample_name(self, name: Name, index: int) -> str | None:
+        return self._parent.sample_name(name, int(self._select(np.array([index]))[0]))
+
+    def places(self, indices: Indices) -> Indices:
+        return self._parent.places(self._select(indices))
 
     def owners(self, indices: Indices) -> Indices:
         return self._parent.owners(self._select(indices))

@@ -173,6 +173,12 @@ def test_packed_netcdf_is_unpacked(world, written):
         np.testing.assert_array_equal(store[:]["x"], ROWS / 4 + 270)
 
 
+def test_floats_that_were_never_written_are_nan(world, written):
+    path = written(lambda p: netcdf(p, np.ma.masked_equal(ROWS, 137), "f4", None))
+    with Store.open(world, {"x": path}) as store:
+        np.testing.assert_array_equal(store[:]["x"], np.where(ROWS == 137, np.nan, ROWS))
+
+
 def test_a_valid_limit_is_rounded_as_the_values(world, written):
     values = np.full(5, np.pi, np.float32)
     with Store.open(
@@ -186,7 +192,7 @@ def test_a_chunk_is_decoded_once_a_rank(world, written, monkeypatch):
     path, reads, read = written(WRITERS["hdf5, chunked"]), [], h5py.Dataset.read_direct
 
     def spy(dataset, out, rows):
-        reads.extend({row // 4 for row in range(rows.start, rows.stop)})
+        reads.extend({row // 4 for row in range(rows[0].start, rows[0].stop)})
         read(dataset, out, rows)
 
     monkeypatch.setattr(h5py.Dataset, "read_direct", spy)
@@ -209,7 +215,6 @@ def test_a_chunk_is_decoded_once_a_rank(world, written, monkeypatch):
         (lambda p: netcdf(p, np.ma.masked_equal(ROWS, 137)), None, "nulls"),
         (lambda p: netcdf(p, np.ma.masked_equal(ROWS, 137), "i2", None), None, "value -32767"),
         (lambda p: netcdf(p, np.ma.masked_equal(ROWS, 137), "u8", None), None, "nulls"),
-        (lambda p: netcdf(p, np.ma.masked_equal(ROWS, 137), "f4", None), None, "nulls"),
         (lambda p: netcdf(p, ROWS, valid_range=np.int32([0, 136])), None, "valid limit 136"),
         (lambda p: netcdf(p, ROWS, valid_min=1), None, "valid limit 1"),
         (lambda p: hdf5(p, ROWS, {"scale_factor": [1, 2, 3]}), None, "must be one number"),

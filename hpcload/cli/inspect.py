@@ -1,0 +1,72 @@
+"""Say what some files hold, and how to open them. It needs no MPI."""
+
+import numpy as np
+
+from hpcload.errors import DataError, size_text
+from hpcload.store.schema import Name
+from hpcload.store.sources.field import Field
+from hpcload.store.sources.finder import Finder
+from hpcload.store.sources.parts import Parts
+from hpcload.store.sources.source import listed
+
+
+def _shown(text: object) -> str:
+    """Names come from users' files, and must not steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+def _cells(parts: Parts) -> list[str]:
+    form, names = parts.form, parts.form.categories
+    shape = ", ".join(
+        [f"{parts.rows:,}".replace(",", "_"), *["any"] * form.ragged, *map(str, form.shape)]
+    )
+    chunks = f"{parts.chunk_rows:,} rows" if parts.chunk_rows > 1 else "by row"
+    notes = [f"{len(names):,} categories: {listed(names, 5)}"] if names else []
+    notes += ["text or bytes"] * parts.sources[0].text
+    notes += [f"units {units}" for units in [parts.sources[0].meaning.get("units")] if units]
+    size = "about " * form.ragged + size_text(parts.nbytes)
+    cells = parts.name, form.dtype, f"({shape})", chunks if parts.seekable else "none", size
+    return [*map(_shown, cells), _shown("; ".join(notes))]
+
+
+def _spelled(field: Field) -> str:
+    if field.raw is not None or len(field.paths) > 1:
+        return f"hpcload.{field!r}"
+    return repr(field.paths[0] if field.key is None else (field.paths[0], field.key))
+
+
+def inspect(path: str, raw: str | None) -> list[str]:
+    """Return the lines to print."""
+    finder, whole = Finder(), Field(path, raw=raw)
+    fields, found = finder.fields(whole), dict[Name, Parts]()
+    for name, field in fields.items():
+        try:
+            found[name] = finder.parts(name, field)
+        except DataError as error:
+            if not found and name == list(fields)[-1]:
+                raise
+            finder.warnings.append(str(error))
+    largest = max(found.values(), key=lambda parts: parts.nbytes)
+    files = len({part.path for part in largest.sources})
+    table = [["field", "dtype", "shape", "chunks", "size", ""], *map(_cells, found.values())]
+    widths = np.vectorize(len)(table).max(0)
+    lines = [
+        f"{_shown(path)}: {largest.format}, {largest.rows:,} samples in {files:,} "
+        f"part{'s' * (files > 1)}, {size_text(sum(parts.nbytes for parts in found.values()))}",
+        "",
+        *("  ".join(map(str.ljust, row, widths)).rstrip() for row in table),
+        "",
+        *(f"Note: {_shown(text)}" for text in finder.warnings),
+    ]
+    if not all(parts.seekable for parts in found.values()):
+        lines.append("It is compressed as a whole, so it must fit in the job's memory.")
+    elif largest.chunk_rows > 1:
+        lines.append('If it is larger than memory, give the Loader shuffle="blocks".')
+    chosen = [name for name, parts in found.items() if parts.rows == largest.rows]
+    what = ", ".join(f"{name!r}: {_spelled(fields[name])}" for name in chosen)
+    # Files that a folder's names part into fields may be too many to spell.
+    brief = len(chosen) == len(fields) and (len(what) > 300 or not finder.warnings)
+    return [
+        *lines,
+        f"store = hpcload.Store.open(world, {_spelled(whole) if brief else f'{{{what}}}'})",
+    ]

@@ -1,0 +1,80 @@
+"""The cache of decoded chunks that a node's ranks share. csrc/chunk_ring.h says how it works."""
+
+from libc.stdint cimport int64_t, uint8_t
+
+import threading
+
+import numpy as np
+
+
+cdef extern from "chunk_ring.h" nogil:
+    ctypedef struct hl_chunk_ring:
+        char *data
+        int64_t capacity, ranks, rank
+        void *head
+        void *writing
+        void *places
+    bint hl_chunk_read(const hl_chunk_ring *, int64_t chunk, int64_t start, int64_t size, char *)
+    bint hl_chunk_claim(const hl_chunk_ring *, int64_t chunk)
+    void hl_chunk_release(const hl_chunk_ring *, int64_t chunk)
+    void hl_chunk_write(
+        const hl_chunk_ring *, int64_t chunk, const char *, int64_t, const char *, int64_t
+    )
+
+
+def index_bytes(chunks, ranks):
+    """Return the bytes that a cache needs beside those of its entries."""
+    return -(-8 * (1 + ranks + chunks) // 128) * 128
+
+
+cdef class ChunkCache:
+    """A rank's way into zeroed `memory`: the index of `chunks` chunks, and then their bytes."""
+
+    cdef hl_chunk_ring ring
+    cdef uint8_t[::1] memory
+    cdef object lock
+
+    def __init__(self, uint8_t[::1] memory, int64_t chunks, int64_t ranks, int64_t rank):
+        cdef int64_t *words = <int64_t *>&memory[0]
+        cdef int64_t index = index_bytes(chunks, ranks)
+        self.memory, self.lock = memory, threading.Lock()
+        self.ring.data, self.ring.capacity = <char *>words + index, memory.shape[0] - index
+        self.ring.ranks, self.ring.rank = ranks, rank
+        self.ring.head = <void *>words
+        self.ring.writing = <void *>(words + 1)
+        self.ring.places = <void *>(words + 1 + ranks)
+
+    def read(
+        self,
+        const int64_t[:] chunks,
+        const int64_t[:] starts,
+        const int64_t[:] lengths,
+        uint8_t[::1] out,
+        const int64_t[:] places,
+    ):
+        """Copy spans of chunks to `places` of `out`, and return which of them were there."""
+        found = np.empty(chunks.shape[0], np.uint8)
+        cdef uint8_t[::1] hits = found
+        cdef int64_t i
+        with nogil:
+            for i in range(chunks.shape[0]):
+                hits[i] = hl_chunk_read(
+                    &self.ring, chunks[i], starts[i], lengths[i], <char *>&out[places[i]]
+                )
+        return found.view(bool)
+
+    def claim(self, int64_t chunk):
+        """Tell whether it falls to this thread to load a chunk. If so, `release` must follow."""
+        return hl_chunk_claim(&self.ring, chunk)
+
+    def write(self, int64_t chunk, const uint8_t[::1] first, const uint8_t[::1] second):
+        """Store a chunk, given in two pieces, unless it is larger than the cache."""
+        with self.lock, nogil:
+            hl_chunk_write(
+                &self.ring, chunk,
+                <const char *>&first[0], first.shape[0], <const char *>&second[0], second.shape[0],
+            )
+
+    def release(self, int64_t chunk):
+        """Let others load a chunk, if it has not been stored."""
+        hl_chunk_release(&self.ring, chunk)

@@ -1,0 +1,166 @@
+"""Fields on disk whose rows can be read one by one. The kernel's page cache serves them."""
+
+import abc
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcload.kernels.file_maps import FileMaps, maps_in_use
+from hpcload.store.memory.watch import Watch
+from hpcload.store.ragged import Ragged, offsets_of
+from hpcload.store.schema import Indices, Values, cuts
+from hpcload.store.sources.parts import Parts
+from hpcload.store.sources.source import Spans, Strided, blame
+
+_AT_ONCE = 4096  # files mapped for one copy, once no more can be kept
+
+
+@functools.cache
+def _most_maps() -> int:
+    """Half of the kernel's limit, since libraries and malloc need mappings too."""
+    with contextlib.suppress(OSError):
+        return int(Path("/proc/sys/vm/max_map_count").read_text()) // 2
+    return 1 << 15
+
+
+def runs_of(numbers: Indices) -> Iterator[tuple[int, Indices]]:
+    """Yield each distinct number, with the positions that have it."""
+    order = numbers.argsort(kind="stable")
+    ordered = numbers[order]
+    edges = [0, *(1 + np.flatnonzero(ordered[1:] != ordered[:-1])).tolist(), len(numbers)]
+    for start, stop in itertools.pairwise(edges if len(numbers) else ()):
+        yield int(ordered[start]), order[start:stop]
+
+
+class Maps:
+    """A store's files, each mapped when it is first read."""
+
+    def __init__(self, watch: Watch) -> None:
+        self._watch, self._kept = watch, FileMaps(len(watch.paths))
+
+    def _add(self, maps: FileMaps, files: set[int]) -> None:
+        for file in files:
+            try:
+                with open(self._watch.paths[file], "rb", buffering=0) as opened:
+                    self._watch.check(file, opened.fileno())
+                    maps.add(file, opened.fileno(), self._watch.stamps[file, 0])
+            except OSError:
+                self._watch.check(file)
+                with blame(self._watch.paths[file]):
+                    raise
+
+    def read(self, files: Indices, starts: Indices, lengths: Indices) -> NDArray[np.uint8]:
+        """Return spans of files, end to end."""
+        out, new = np.empty(lengths.sum(), np.uint8), self._kept.unmapped(files)
+        if not new or maps_in_use() + len(new) <= _most_maps():
+            self._add(self._kept, new)
+            self._copy(self._kept, files, starts, lengths, out)
+            return out
+        places = offsets_of(lengths)
+        for first, last in cuts(0, len(files), _AT_ONCE):
+            maps, some = FileMaps(len(self._watch.paths)), slice(first, last)
+            self._add(maps, maps.unmapped(files[some]))
+            self._copy(maps, files[some], starts[some], lengths[some], out[places[first] :])
+        return out
+
+    def _copy(self, maps: FileMaps, *spans: Any) -> None:
+        if (file := maps.copy(*spans)) is not None:
+            self._watch.check(file)
+            raise self._watch.changed(file, "has changed, or its disk has failed,")
+
+
+class DiskColumn(abc.ABC):
+    """A field left in its files. `files` gives each part's number in `watch`."""
+
+    def __init__(self, parts: Parts, files: Indices, watch: Watch) -> None:
+        self.parts, self.form, self._files, self._watch = parts, parts.form, files, watch
+
+    def _locate(self, indices: Indices) -> tuple[Indices, Indices]:
+        """Return the part of each row, and its number there."""
+        numbers = self.parts.bounds.searchsorted(indices, "right") - 1
+        self._watch.check_due(self._files[numbers])
+        return numbers, indices - self.parts.bounds[numbers]
+
+    @abc.abstractmethod
+    def take(self, indices: Indices) -> Values:
+        """Return the rows at `indices`."""
+
+    def lengths(self, indices: Indices) -> Indices | None:
+        """Return the lengths of ragged rows, if the files' indices hold them."""
+        (numbers, rows), lengths = self._locate(indices), np.empty(len(indices), np.int64)
+        for k, chosen in runs_of(numbers):
+            if (found := self.parts.sources[k].lengths(rows[chosen])) is None:
+                return None
+            lengths[chosen] = found
+        return lengths
+
+
+class ByRow(DiskColumn):
+    """A file a row, or rows that an index holds."""
+
+    def take(self, indices: Indices) -> Values:
+        (numbers, rows), found = self._locate(indices), []
+        for k, chosen in runs_of(numbers):
+            with blame((part := self.parts.sources[k]).path, self.parts.name):
+                found.append((chosen, part.take(rows[chosen])))
+        return self.form.merge(found, len(indices))
+
+
+class Direct(DiskColumn):
+    """Rows that lie plainly in their files. Parts that decode alike are read in one call."""
+
+    def __init__(self, parts: Parts, files: Indices, watch: Watch, maps: Maps) -> None:
+        super().__init__(parts, files, watch)
+        self._maps, kinds, groups, places = maps, dict[str, int](), [], []
+        for k, part in enumerate(parts.sources):
+            layout: Any = part.layout
+            strided = layout if isinstance(layout, Strided) else Strided(layout.dtype, 0)
+            kind = repr((strided._replace(offset=0, gap=0), part.decoder, type(layout)))
+            groups.append(kinds.setdefault(kind, k))
+            places.append((strided.offset, strided.gap))
+        self._groups = np.array(groups) if len(kinds) > 1 else None
+        self._offsets, self._gaps = np.array(places).T.copy()
+
+    def take(self, indices: Indices) -> Values:
+        numbers, rows = self._locate(indices)
+        if self._groups is None:
+            return self._read(0, numbers, rows)
+        runs = runs_of(self._groups[numbers])
+        found = [(chosen, self._read(k, numbers[chosen], rows[chosen])) for k, chosen in runs]
+        return self.form.merge(found, len(indices))
+
+    def _decode(self, like: int, values: NDArray[Any]) -> NDArray[Any]:
+        with blame(self.parts.pattern, self.parts.name):
+            return self.parts.sources[like].decoder(values)
+
+    def _read(self, like: int, numbers: Indices, rows: Indices) -> Values:
+        layout, files = self.parts.sources[like].layout, self._files[numbers]
+        if isinstance(layout, Spans):
+            starts, stops = np.empty((2, len(rows)), np.int64)
+            for k, chosen in runs_of(numbers):
+                spans: Any = self.parts.sources[k].layout
+                starts[chosen], stops[chosen] = (
+                    spans.starts[rows[chosen]],
+                    spans.stops[rows[chosen]],
+                )
+            values = self._maps.read(files, starts, stops - starts).view(layout.dtype)
+            offsets = offsets_of(stops - starts) // layout.dtype.itemsize
+            return Ragged(self._decode(like, values), offsets)
+        assert layout is not None
+        shape, runs = self.form.shape, max(layout.runs, 1)
+        size = self.form.width // max(self.form.dtype.itemsize, 1) * layout.dtype.itemsize // runs
+        starts = self._offsets[numbers] + rows * size
+        if runs > 1:
+            starts = (starts[:, None] + self._gaps[numbers, None] * np.arange(runs)).reshape(-1)
+            files = files.repeat(runs)
+        data = self._maps.read(files, starts, np.full(len(starts), size))
+        values = np.ndarray((len(rows), *shape[:: -1 if layout.fortran else 1]), layout.dtype, data)
+        if layout.fortran:
+            values = np.ascontiguousarray(values.transpose(0, *range(len(shape), 0, -1)))
+        return self._decode(like, values)

@@ -1,0 +1,133 @@
+"""The fields that a store leaves on disk."""
+
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcload.comm.channel import Channel
+from hpcload.comm.shared import aligned, allocate, node_room
+from hpcload.errors import DataError
+from hpcload.kernels.chunk_cache import ChunkCache, index_bytes
+from hpcload.store.memory.chunked import Chunked, Readers, chunk_bounds
+from hpcload.store.memory.direct import ByRow, Direct, DiskColumn, Maps
+from hpcload.store.memory.watch import Watch
+from hpcload.store.schema import LANES, Indices, Name, Values
+from hpcload.store.sources.parts import Parts
+from hpcload.store.sources.source import Stamp, blame
+
+_DEFAULT_CACHE = 1 << 26  # bytes a rank
+_SMALL_CACHE = 1 << 22
+
+
+def _is_chunked(parts: Parts) -> bool:
+    return not all(p.layout for p in parts.sources) and not all(p.by_row for p in parts.sources)
+
+
+class _Plan:
+    """Which files the fields lie in, and the chunks of those that are read by chunk."""
+
+    def __init__(self, fields: Sequence[Parts]) -> None:
+        self.fields = fields
+        self.stamps = {part.path: part.stamp for parts in fields for part in parts.sources}
+        self.bounds = {parts: chunk_bounds(parts) for parts in fields if _is_chunked(parts)}
+        self.chunks = sum(len(bounds) - 1 for bounds in self.bounds.values())
+        self.table_bytes = aligned(32 * len(self.stamps))
+        sizes = {p: p.nbytes + 16 * p.rows * p.form.ragged for p in self.bounds}
+        # Of one chunk of each field; and of all, with room for ragged rows that were misjudged.
+        self.block_bytes = sum(n * p.chunk_rows // max(p.rows, 1) for p, n in sizes.items())
+        self.all_bytes = sum(n * (4 if p.form.ragged else 1) for p, n in sizes.items())
+
+    def table(self, memory: NDArray[np.uint8]) -> Indices:
+        """Return the watch's table, which comes first in a node's memory."""
+        return memory[: 32 * len(self.stamps)].view(np.int64).reshape(-1, 4)
+
+    def memory_bytes(self, cache_bytes: int, ranks: int, free: int) -> int:
+        """Return what a node needs. By default a lane of a block shuffle can hold 3 chunks."""
+        default = min(max(_DEFAULT_CACHE * ranks, 3 * LANES * self.block_bytes), free // 4)
+        cache = min(
+            cache_bytes * ranks or default, self.all_bytes + _SMALL_CACHE * bool(self.chunks)
+        )
+        return self.table_bytes + index_bytes(self.chunks, ranks) + max(cache, 1)
+
+
+class MappedFields:
+    """A rank's way to fields on disk. `memory` is its node's.
+
+    It needs no MPI. A pickled copy serves another process of the node, with a cache of its own.
+    """
+
+    def __init__(self, plan: _Plan, memory: NDArray[np.uint8], ranks: int, rank: int) -> None:
+        self._plan, self._share = plan, len(memory) // ranks
+        self._watch = watch = Watch(list(plan.stamps), plan.table(memory))
+        self._readers, maps, first = Readers(watch), Maps(watch), 0
+        cache = ChunkCache(memory[plan.table_bytes :], plan.chunks, ranks, rank)
+        numbers = {path: number for number, path in enumerate(plan.stamps)}
+        self.columns: dict[Name, DiskColumn] = {}
+        for parts in plan.fields:
+            given = parts, np.array([numbers[part.path] for part in parts.sources]), watch
+            if (bounds := plan.bounds.get(parts)) is not None:
+                self.columns[parts.name] = Chunked(*given, self._readers, cache, bounds, first)
+                first += len(bounds) - 1
+            else:
+                by_row = parts.sources[0].by_row
+                self.columns[parts.name] = ByRow(*given) if by_row else Direct(*given, maps)
+        chunked = any(parts.chunk_rows > 1 for parts in plan.bounds)
+        capacity = len(memory) - plan.table_bytes - index_bytes(plan.chunks, ranks)
+        self.cached_blocks = capacity // max(plan.block_bytes, 1) if chunked else None
+
+    @property
+    def chunks_read(self) -> int:
+        """How many chunks this process has read from the files."""
+        return self._readers.chunks_read
+
+    def take(self, indices: Indices, names: Iterable[Name] | None = None) -> dict[Name, Values]:
+        """Return copies of rows."""
+        return {
+            k: self.columns[k].take(indices) for k in (self.columns if names is None else names)
+        }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _private, (self._plan, self._watch.stamps.copy(), self._share)
+
+
+def _private(plan: _Plan, stamps: Indices, cache_bytes: int) -> MappedFields:
+    memory = np.zeros(plan.memory_bytes(max(cache_bytes, 1), 1, 0), np.uint8)
+    plan.table(memory)[:, :3], plan.table(memory)[:, 3] = stamps, time.monotonic()
+    return MappedFields(plan, memory, 1, 0)
+
+
+def map_alone(fields: Sequence[Parts], cache_bytes: int) -> MappedFields:
+    """Return fields on disk for one process, with no MPI."""
+    plan = _Plan(fields)
+    return _private(plan, np.array(list(plan.stamps.values())), cache_bytes)
+
+
+def _stamp_here(path: str, described: Stamp) -> Stamp:
+    with blame(path):
+        if (stamp := Stamp.of(path) if any(described) else described).size != described.size:
+            raise DataError(f"it has {stamp.size:,} bytes here, and {described.size:,} elsewhere.")
+    return stamp
+
+
+def map_fields(
+    channel: Channel, what: str, fields: Sequence[Parts], cache_bytes: int
+) -> MappedFields:
+    """Set up a node's cache, and note how it finds the files. Collective."""
+    topology, plan = channel.topology, _Plan(fields)
+    ranks, rank = topology.local_size, topology.local_rank
+    with channel.together(what):
+        nbytes = 0 if rank else plan.memory_bytes(cache_bytes, ranks, node_room(topology).free)
+        # Nodes may have copies of their own, whose times and inodes differ.
+        firsts = {parts.sources[0].path: parts.sources[0].stamp for parts in fields}
+        copies = not rank and any(_stamp_here(*first) != first[1] for first in firsts.items())
+    copies = bool(channel.agree(what, copies)[1]) and topology.num_nodes > 1
+    memory = allocate(channel, topology.node_comm.bcast(nbytes), what)
+    with channel.together(what):
+        mine = list(plan.stamps.items())[rank::ranks]
+        stamps = [_stamp_here(path, stamp) if copies else stamp for path, stamp in mine]
+        plan.table(memory)[rank::ranks, :3] = np.array(stamps, np.int64).reshape(-1, 3)
+        plan.table(memory)[rank::ranks, 3] = time.monotonic()
+    return MappedFields(plan, memory, ranks, rank)
