@@ -1,4 +1,4 @@
-"""A block-shuffled epoch from disk, beside the format's own library reading in order. One core."""
+"""A block-shuffled epoch from disk, beside the format's own library reading in order."""
 
 import os
 import tempfile
@@ -14,7 +14,12 @@ import hpcload
 from benchmarks import chunked_data, fashion
 from benchmarks.measure import OURS, Figure, race
 
-CHUNK, COPIES, BATCH = 256, 3, 256
+CHUNKS, COPIES, BATCH = (256, 2048), 3, 256
+
+
+def cores() -> int:
+    """Return how many this process may use."""
+    return len(os.sched_getaffinity(0))
 
 
 def arrays_in_order(root: h5py.File | zarr.Group, step: int) -> None:
@@ -27,7 +32,7 @@ IN_ORDER = {
     "gzip HDF5": lambda path, step: arrays_in_order(h5py.File(path), step),
     "zstd Zarr": lambda path, step: arrays_in_order(zarr.open_group(path, mode="r"), step),
     "zstd Parquet": lambda path, step: deque(
-        pq.ParquetFile(path).iter_batches(step, use_threads=False), 0
+        pq.ParquetFile(path).iter_batches(step, use_threads=cores() > 1), 0
     ),
 }
 
@@ -41,7 +46,7 @@ def compare(world: hpcload.World, kind: str, path: Path, chunk: int) -> None:
             stores[:] = [hpcload.Store.open(world, path, placement="mapped")]
 
     def ours() -> None:
-        deque(hpcload.Loader(world, stores[0], batch_size=BATCH, shuffle="blocks", workers=0), 0)
+        deque(hpcload.Loader(world, stores[0], batch_size=BATCH, shuffle="blocks"), 0)
 
     library = {
         f"in order, {step} rows a read": lambda step=step: IN_ORDER[kind](path, step)
@@ -49,13 +54,15 @@ def compare(world: hpcload.World, kind: str, path: Path, chunk: int) -> None:
     }
     seconds = race({OURS: ours, **library}, 3, reopen)
     ratio = seconds[OURS] / min(seconds[name] for name in library)
-    work = f"A block-shuffled epoch of {kind}, chunks of {chunk} rows"
+    work = f"A block-shuffled epoch of {kind}, chunks of {chunk:,} rows, cores: {cores()}"
     Figure(work, ratio, "times as long as in order", None, 1.25, seconds).tell()
 
 
-os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+if os.environ.get("ONE_CORE"):
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 with hpcload.init() as world, tempfile.TemporaryDirectory() as folder:
     x, y = (np.concatenate([each] * COPIES) for each in fashion.arrays())
     writers = chunked_data.hdf5, chunked_data.zarr, chunked_data.parquet
     for kind, write in zip(IN_ORDER, writers, strict=True):
-        compare(world, kind, write(Path(folder, kind), x, y, CHUNK), CHUNK)
+        for chunk in CHUNKS:
+            compare(world, kind, write(Path(folder, f"{kind} {chunk}"), x, y, chunk), chunk)

@@ -22,7 +22,14 @@ typedef struct {
 } hl_chunk_ring;
 
 static inline bool hl_is_whole(const hl_chunk_ring *ring, int64_t place) {
-    return place > 0 && atomic_load_explicit(ring->head, memory_order_relaxed) < place + ring->capacity;
+    int64_t head = atomic_load_explicit(ring->head, memory_order_relaxed);
+    return place > 0 && head < place + ring->capacity;
+}
+
+/* Return where a chunk lies just now, or NULL: good for a hint, and not for reading. */
+static inline const char *hl_chunk_find(const hl_chunk_ring *ring, int64_t chunk) {
+    int64_t place = atomic_load_explicit(&ring->places[chunk], memory_order_relaxed);
+    return hl_is_whole(ring, place) ? ring->data + (place - 1) % ring->capacity : NULL;
 }
 
 /* Copy bytes of a chunk, and return whether they are right. */

@@ -2,6 +2,8 @@
 
 from libc.stdint cimport int64_t, uint8_t
 
+from hpcload.kernels.native cimport prefetch
+
 import threading
 
 import numpy as np
@@ -15,11 +17,21 @@ cdef extern from "chunk_ring.h" nogil:
         void *writing
         void *places
     bint hl_chunk_read(const hl_chunk_ring *, int64_t chunk, int64_t start, int64_t size, char *)
+    const char *hl_chunk_find(const hl_chunk_ring *, int64_t chunk)
     bint hl_chunk_claim(const hl_chunk_ring *, int64_t chunk)
     void hl_chunk_release(const hl_chunk_ring *, int64_t chunk)
     void hl_chunk_write(
         const hl_chunk_ring *, int64_t chunk, const char *, int64_t, const char *, int64_t
     )
+
+
+cdef inline int64_t _chunk_of(const int64_t[::1] bounds, int64_t row) noexcept nogil:
+    cdef int64_t low = 0, count = bounds.shape[0] - 1, half
+    while count > 1:
+        half = count // 2
+        low += half if bounds[low + half] <= row else 0
+        count -= half
+    return low
 
 
 def index_bytes(chunks, ranks):
@@ -62,6 +74,56 @@ cdef class ChunkCache:
                     &self.ring, chunks[i], starts[i], lengths[i], <char *>&out[places[i]]
                 )
         return found.view(bool)
+
+    def gather(
+        self, const int64_t[::1] bounds, int64_t first, const int64_t[:] rows, int64_t width,
+        bint ragged,
+    ):
+        """Return the bytes of `rows` with their offsets, or else None and the chunks not there.
+
+        Chunk k has the rows from `bounds[k]` on, and the number `first + k`. It holds their
+        elements of `width` bytes, after the rows' offsets in bytes if they are `ragged`.
+        """
+        cdef int64_t i, at, chunk, n = rows.shape[0]
+        cdef int64_t span[2]
+        cdef const char *entry
+        cdef bint whole = True
+        offsets = np.empty(n + 1, np.int64)
+        cdef int64_t[::1] ends = offsets
+        cdef int64_t[:, ::1] spans = np.empty((n, 2), np.int64)  # the chunk, and the place there
+        missing = set()
+        ends[0] = 0
+        for i in range(n):
+            spans[i, 0] = chunk = _chunk_of(bounds, rows[i])
+            spans[i, 1] = (rows[i] - bounds[chunk]) * (8 if ragged else width)
+            entry = hl_chunk_find(&self.ring, first + chunk)
+            if entry == NULL:
+                missing.add(chunk)
+            else:
+                prefetch(entry + spans[i, 1])
+        if missing:
+            return None, missing
+        for i in range(n):
+            chunk, span[0], span[1] = spans[i, 0], 0, width
+            if ragged:
+                if not hl_chunk_read(&self.ring, first + chunk, spans[i, 1], 16, <char *>span):
+                    return None, {chunk}
+                spans[i, 1] = 8 * (bounds[chunk + 1] - bounds[chunk] + 1) + span[0]
+            ends[i + 1] = ends[i] + span[1] - span[0]
+        data = np.empty(ends[n], np.uint8)
+        cdef uint8_t[::1] out = data
+        with nogil:
+            for i in range(n):
+                # Shuffled rows defeat the processor's own prefetcher.
+                entry = hl_chunk_find(&self.ring, first + spans[i + 2, 0]) if i + 2 < n else NULL
+                if entry != NULL:
+                    for at in range(0, min(ends[i + 3] - ends[i + 2], 1024), 64):
+                        prefetch(entry + spans[i + 2, 1] + at)
+                whole &= hl_chunk_read(
+                    &self.ring, first + spans[i, 0], spans[i, 1], ends[i + 1] - ends[i],
+                    <char *>&out[ends[i]],
+                )
+        return (data, offsets) if whole else (None, set())
 
     def claim(self, int64_t chunk):
         """Tell whether it falls to this thread to load a chunk. If so, `release` must follow."""

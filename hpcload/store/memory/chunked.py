@@ -6,7 +6,6 @@ import resource
 import threading
 import time
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -99,12 +98,31 @@ class Chunked(DiskColumn):
         cache: ChunkCache,
         bounds: Indices,
         first: int,
+        capacity: int,
     ) -> None:
         super().__init__(parts, files, watch)
         self._readers, self._cache, self._bounds, self._first = readers, cache, bounds, first
+        self._room = capacity // 2  # chunks that one request may load into the cache
 
     def take(self, indices: Indices) -> Values:
         self._locate(indices)
+        form, cache = self.form, self._cache
+        where = self._bounds, self._first, indices, form.width, form.ragged
+        data, rest = cache.gather(*where)
+        if data is None and len(rest) <= self._room:
+            for chunk in rest:
+                if cache.claim(self._first + chunk):
+                    self._load(chunk)
+            data, rest = cache.gather(*where)
+        if data is None:
+            return self._take_by_chunk(indices)
+        if not form.ragged:
+            return np.ndarray((len(indices), *form.shape), form.dtype, data)
+        offsets = rest // max(form.width, 1)
+        return Ragged(np.ndarray((offsets[-1], *form.shape), form.dtype, data), offsets)
+
+    def _take_by_chunk(self, indices: Indices) -> Values:
+        """Take rows as their chunks come, since the cache may not hold them all at once."""
         chunks = self._bounds.searchsorted(indices, "right") - 1
         rows, todo = indices - self._bounds[chunks], np.arange(len(indices))
         out = None if self.form.ragged else self.form.empty(len(indices))
@@ -153,29 +171,23 @@ class Chunked(DiskColumn):
             found.append((todo[hits], self.form.select(values, np.flatnonzero(hits))))
         return todo[~hits]
 
-    @contextlib.contextmanager
-    def _blame(self, k: int) -> Iterator[None]:
-        try:
-            with blame(self.parts.sources[k].path, self.parts.name):
-                yield
-        except DataError:
-            self._watch.check(self._files[k])  # a change is the likeliest cause
-            raise
-
     def _load(self, chunk: int) -> Values:
+        k = int(self.parts.bounds.searchsorted(self._bounds[chunk], "right")) - 1
+        part, file, before = self.parts.sources[k], self._files[k], self.parts.bounds[k]
+        start, stop = int(self._bounds[chunk] - before), int(self._bounds[chunk + 1] - before)
         try:
-            k = int(self.parts.bounds.searchsorted(self._bounds[chunk], "right")) - 1
-            start, stop = (self._bounds[chunk : chunk + 2] - self.parts.bounds[k]).tolist()
-            with self._blame(k):
-                rows = self._readers.read(self.parts.sources[k], self._files[k], start, stop)
-                if len(rows) != stop - start:
-                    raise DataError(f"rows {start:,} to {stop - 1:,} are no longer all there.")
+            rows = self._readers.read(part, file, start, stop)
+            if len(rows) != stop - start:
+                raise DataError(f"rows {start:,} to {stop - 1:,} are no longer all there.")
+            values, offsets = rows, _NOTHING
             if isinstance(rows, Ragged):
-                packed = self.form.to_bytes(rows)
-                self._cache.write(self._first + chunk, raw(packed.offsets), packed.values)
-            else:
-                rows = np.ascontiguousarray(rows, self.form.dtype)
-                self._cache.write(self._first + chunk, _NOTHING, raw(rows))
+                values, offsets = rows.values, raw(rows.offsets * self.form.width)
+            data = raw(np.ascontiguousarray(values, self.form.dtype))
+            self._cache.write(self._first + chunk, offsets, data)
             return rows
+        except Exception:
+            self._watch.check(file)  # a change is the likeliest cause
+            with blame(part.path, self.parts.name):
+                raise
         finally:
             self._cache.release(self._first + chunk)

@@ -64,19 +64,22 @@ class MappedFields:
         self._watch = watch = Watch(list(plan.stamps), plan.table(memory))
         self._readers, maps, first = Readers(watch), Maps(watch), 0
         cache = ChunkCache(memory[plan.table_bytes :], plan.chunks, ranks, rank)
+        capacity = len(memory) - plan.table_bytes - index_bytes(plan.chunks, ranks)
+        blocks = capacity // max(plan.block_bytes, 1)
         numbers = {path: number for number, path in enumerate(plan.stamps)}
         self.columns: dict[Name, DiskColumn] = {}
         for parts in plan.fields:
             given = parts, np.array([numbers[part.path] for part in parts.sources]), watch
             if (bounds := plan.bounds.get(parts)) is not None:
-                self.columns[parts.name] = Chunked(*given, self._readers, cache, bounds, first)
+                self.columns[parts.name] = Chunked(
+                    *given, self._readers, cache, bounds, first, blocks
+                )
                 first += len(bounds) - 1
             else:
                 by_row = parts.sources[0].by_row
                 self.columns[parts.name] = ByRow(*given) if by_row else Direct(*given, maps)
         chunked = any(parts.chunk_rows > 1 for parts in plan.bounds)
-        capacity = len(memory) - plan.table_bytes - index_bytes(plan.chunks, ranks)
-        self.cached_blocks = capacity // max(plan.block_bytes, 1) if chunked else None
+        self.cached_blocks = blocks if chunked else None
 
     @property
     def chunks_read(self) -> int:

@@ -104,7 +104,12 @@ class StoredRows(Rows):
         self._check_open()
         names = list(self.schema) if names is None else names
         columns = {name: held[name] for name in names if name in held}
-        rows = self._from_memory(columns, indices, counted, [*columns] == [*held])
+        rows = {}
+        if columns:
+            rows = self._from_memory(columns, indices, counted, [*columns] == [*held])
+        elif counted:
+            with self._lock:
+                self.stats.local_samples += len(indices)
         if mapped is not None:
             rows |= mapped.take(indices, [name for name in names if name not in held])
             self.stats.chunks_read = mapped.chunks_read

@@ -14,6 +14,7 @@ from hpcload.store.schema import Indices
 from hpcload.store.sources.decoder import fill, null_value
 
 Converted = tuple[NDArray[Any], Indices | None]  # the values, and the rows' lengths if they vary
+_BYTES = ("string", "binary", "large_string", "large_binary", "fixed_size_binary")
 
 
 @functools.cache
@@ -31,7 +32,7 @@ def _plain(kind: Any) -> Any:
 
 
 def _is_bytes(kind: Any) -> bool:
-    return not kind.num_fields and any(word in str(kind) for word in ("string", "binary"))
+    return str(kind).startswith(_BYTES)
 
 
 def _is_numeric(kind: Any) -> bool:
@@ -61,6 +62,8 @@ class Converter(NamedTuple):
         kind, types = array.type, arrow().types
         if types.is_primitive(kind) or types.is_null(kind) or types.is_decimal(kind):
             return self._numbers(array), None
+        if _is_bytes(kind):
+            return self._text(array) if self.dtype is None else (self._parsed(array), None)
         if types.is_dictionary(kind):
             return self(array.dictionary_decode())
         if isinstance(kind, arrow().BaseExtensionType):
@@ -71,8 +74,6 @@ class Converter(NamedTuple):
                     0, *(1 + k for k in kind.permutation or range(len(kind.shape)))
                 )
             return values, lengths
-        if _is_bytes(kind):
-            return self._text(array) if self.dtype is None else (self._parsed(array), None)
         if _is_numeric(kind):
             return self._lists(array)
         if self.dtype is not None:
@@ -108,7 +109,8 @@ class Converter(NamedTuple):
             ) from error
 
     def _text(self, array: Any) -> Converted:
-        array = array.cast(arrow().large_binary())
+        narrow = not array.null_count and array.type in (arrow().binary(), arrow().string())
+        array = array if narrow else array.cast(arrow().large_binary())
         if array.null_count:
             if not isinstance(self.missing, str | bytes | list):
                 raise DataError(
@@ -119,8 +121,11 @@ class Converter(NamedTuple):
         if not len(array):
             return np.empty(0, np.uint8), np.empty(0, np.int64)
         _, places, data = array.buffers()
-        offsets = np.frombuffer(places, np.int64, len(array) + 1, 8 * array.offset)
-        return np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]], np.diff(offsets)
+        size = 4 if narrow else 8
+        offsets = np.frombuffer(places, f"i{size}", len(array) + 1, size * array.offset)
+        return np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]], offsets[
+            1:
+        ] - offsets[:-1]
 
     def _lists(self, array: Any) -> Converted:
         values, inner = self(array.flatten())

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 from hpcload.errors import DataError
 from hpcload.extras import require
+from hpcload.store.schema import Name
 from hpcload.store.sources.arrow_values import arrow
 from hpcload.store.sources.field import Field
 from hpcload.store.sources.lines import Lines, Survey, decoded
-from hpcload.store.sources.table import Column
+from hpcload.store.sources.source import Source
+from hpcload.store.sources.table import Column, Columns
 
 _SAMPLE = 1 << 17  # bytes in which the header must lie; the csv module takes no longer cell
 _END = "\x1e"  # fills a row that is put after a chunk: a quote left open swallows it
@@ -70,6 +72,7 @@ class Delimited(Lines):
     format, quote, untyped = "CSV", b'"', True
     kinds: Mapping[str, str] = {}
     remarks: Mapping[str, str] = {}
+    doubts: Mapping[str, str] = {}  # a value of each column whose mark may be of thousands
 
     def __init__(self, path: str, zipped: bool) -> None:
         super().__init__(path, zipped)
@@ -194,8 +197,10 @@ class Delimited(Lines):
             return next(iter(cells.filter(chosen)[:1].to_pylist()), None)
 
         grouped = None
-        # Only a sheet that parts its cells by semicolons marks thousands by a point.
-        doubtful = self.delimiter == ";" if "point" in kinds else "comma" in kinds
+        # Sheets that part their cells by semicolons have decimal commas; all else has points.
+        doubtful = (
+            "point" in kinds if self.delimiter == ";" else kinds & {"point", "comma"} == {"comma"}
+        )
         if doubtful and "int64" not in kinds:
             mark = r"\." if "point" in kinds else ","
             if pa.compute.all(matching(_THOUSANDS % mark + "|^0$")).as_py():
@@ -207,7 +212,7 @@ class Delimited(Lines):
         return _Cells(frozenset(kinds), len(cells), numeric, odd, grouped)
 
     def settle(self, files: Sequence[Any], surveys: Sequence[Survey]) -> None:
-        pa, kinds, remarks, types = arrow(), {}, {}, {}
+        pa, kinds, remarks, doubts, types = arrow(), {}, {}, {}, {}
         columns = collections.defaultdict(list)
         for survey in surveys:
             for name, cells in survey.columns.items():
@@ -217,11 +222,7 @@ class Delimited(Lines):
             kinds[name], types[name] = kind, _typed(pa.array([], pa.string()), kind).type
             fractions = [cells.grouped for cells in seen if "int64" not in cells.kinds]
             if kind in ("point", "comma") and fractions and all(fractions):
-                remarks[name] = (
-                    f"column {name!r} has values such as {fractions[0]!r}, whose mark is read as a "
-                    'decimal one. If it marks thousands, save the file without; if not, dtype="f8" '
-                    "ends this warning."
-                )
+                doubts[name] = fractions[0]
             elif kind == "string" and 2 * sum(c.numeric for c in seen) >= sum(
                 c.filled for c in seen
             ):
@@ -230,10 +231,24 @@ class Delimited(Lines):
                     f"column {name!r} is read as text, because of values such as {example!r}. Save "
                     "plain numbers and ISO dates; or, if it is text, give dtype=str."
                 )
+        proven = {kind for name, kind in kinds.items() if name not in doubts}
+        doubts = {name: value for name, value in doubts.items() if kinds[name] not in proven}
         for file in files:
             names = [name for k, name in enumerate(file.names) if k < file.named or name in kinds]
             file.types = pa.schema([(name, types.get(name, pa.null())) for name in names])
-            file.kinds, file.remarks = kinds, remarks
+            file.kinds, file.remarks, file.doubts = kinds, remarks, doubts
+
+    def source(self, name: Name, field: Field) -> Source:
+        source = super().source(name, field)
+        assert isinstance(source, Columns)
+        for key in source.keys if field.dtype is None or field.dtype.kind not in "fU" else ():
+            if key in self.doubts:
+                raise DataError(
+                    f"column {key!r} has values such as {self.doubts[key]!r}, whose mark may be of "
+                    'thousands or of decimals. Save it with no thousands marks, or give dtype="f8" '
+                    "if they are decimals."
+                )
+        return source
 
     def remark(self, column: Column) -> str | None:
         return self.remarks.get(column[0])

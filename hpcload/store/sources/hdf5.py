@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import fnmatch
+import math
 import os
 import posixpath
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 from hpcload.errors import DataError
 from hpcload.extras import require
 from hpcload.store.ragged import Ragged, join_bytes, join_rows
-from hpcload.store.schema import FieldInfo, Indices, Name, Values
+from hpcload.store.schema import FieldInfo, Indices, Name, Values, cuts
 from hpcload.store.sources import conventions
 from hpcload.store.sources.field import Field, refuse
 from hpcload.store.sources.listing import natural
@@ -22,6 +23,7 @@ from hpcload.store.sources.source import BYTES, SMALL_CHUNK, Catalog, Source
 from hpcload.store.sources.variables import Variable, Variables
 
 _DIMENSION = "This is a netCDF dimension but not a netCDF variable"
+_GZIP, _SHUFFLE = 1, 2  # filters
 _RENAMED = "_nc4_non_coord_"  # before a variable named like a dimension that is not its first
 
 
@@ -79,6 +81,61 @@ def _dimensions(data: Any) -> tuple[str | None, ...]:
     return (*names, *[None] * len(data.dtype.shape))
 
 
+def _is_plain(data: Any) -> bool:
+    """HDF5 has numbers of any width and precision, which only it can convert."""
+    native = require("h5py", "hdf5").h5t.py_create
+    return data.dtype.kind in "iuf" and bool(data.id.get_type() == native(data.dtype))
+
+
+def _filters(data: Any) -> list[int]:
+    layout = data.id.get_create_plist()
+    return [layout.get_filter(k)[0] for k in range(layout.get_nfilters())]
+
+
+class _Deflated:
+    """A dataset in gzip chunks of whole rows.
+
+    h5py lets one thread decode at a time. ISA-L lets all, and is twice as fast.
+    """
+
+    def __init__(self, data: Any) -> None:
+        self.data, self._shuffled = data, _SHUFFLE in _filters(data)
+        self._rows, self._chunks, self._dtype = len(data), data.chunks, data.dtype
+        self._inflate = require("isal.isal_zlib", "hdf5").decompress
+
+    @staticmethod
+    def fits(data: Any) -> bool:
+        """Tell whether a dataset is of this kind."""
+        whole = data.chunks is not None and data.chunks[1:] == data.shape[1:]
+        return whole and _filters(data) in ([_GZIP], [_SHUFFLE, _GZIP]) and _is_plain(data)
+
+    def _chunk(self, first: int) -> NDArray[Any] | None:
+        try:
+            skipped, packed = self.data.id.read_direct_chunk((first, *[0] * len(self._chunks[1:])))
+        except (OSError, RuntimeError):  # it was never written, or h5py will say what is wrong
+            return None
+        if skipped:
+            return None
+        size = math.prod(self._chunks) * self._dtype.itemsize
+        data = np.frombuffer(self._inflate(packed, bufsize=size + 1), np.uint8)
+        if self._shuffled and self._dtype.itemsize > 1:
+            data = np.stack(list(data.reshape(self._dtype.itemsize, -1)), 1)
+        return data.view(self._dtype).reshape(self._chunks)
+
+    def read(self, rows: slice, out: NDArray[Any] | None) -> NDArray[Any] | None:
+        """Return some rows, or None if they must be left to h5py."""
+        (start, stop, _), step = rows.indices(self._rows), self._chunks[0]
+        for first, last in cuts(start, stop, step):
+            if (chunk := self._chunk(first - first % step)) is None:
+                return None
+            chunk = chunk[first % step :][: last - first]
+            if out is None and last - first == stop - start:
+                return chunk
+            out = np.empty((stop - start, *chunk.shape[1:]), chunk.dtype) if out is None else out
+            out[first - start : last - start] = chunk
+        return out
+
+
 class Hdf5(Variables):
     """The datasets of a file."""
 
@@ -103,8 +160,6 @@ class Hdf5(Variables):
         h5py, dtype = require("h5py", "hdf5"), data.dtype
         item = h5py.check_vlen_dtype(dtype)
         text, numbers = item in (str, bytes), dtype.kind in "iuf"
-        # HDF5 has numbers of any width and precision, which only it can convert.
-        plain = numbers and data.id.get_type() == h5py.h5t.py_create(dtype)
         return Variable(
             (data.shape or ()) + dtype.shape,
             dtype.base if item is None else np.dtype(np.uint8 if text else item),
@@ -114,15 +169,19 @@ class Hdf5(Variables):
             data.fillvalue if numbers else None,
             item is not None,
             text,
-            data.id.get_offset() if plain and _is_whole(data, root) else None,
+            data.id.get_offset() if _is_plain(data) and _is_whole(data, root) else None,
         )
 
     def array(self, root: Any, key: str) -> Any:
         if (data := _dataset(root, key)).is_virtual:
             _check_sources(data)
-        return data
+        return _Deflated(data) if _Deflated.fits(data) else data
 
     def slab(self, array: Any, index: tuple[slice, ...], out: NDArray[Any] | None) -> NDArray[Any]:
+        if isinstance(array, _Deflated):
+            if len(index) == 1 and (inflated := array.read(index[0], out)) is not None:
+                return inflated
+            array = array.data
         try:
             # read_direct does not take array types.
             if out is not None and out.size and not array.dtype.shape:
@@ -251,8 +310,7 @@ def _check_sources(data: Any) -> None:
 
 
 def _check_filters(data: Any) -> None:
-    layout = data.id.get_create_plist()
-    for number, *_ in map(layout.get_filter, range(layout.get_nfilters())):
+    for number in _filters(data):
         if not require("h5py", "hdf5").h5z.filter_avail(number):
             raise DataError(
                 f"it is compressed by HDF5 filter {number}, which h5py lacks. Install hdf5plugin "

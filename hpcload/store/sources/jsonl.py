@@ -99,4 +99,8 @@ class JsonLines(Lines):
         names = dict.fromkeys(column[0] for column in columns)
         schema = arrow().schema(map(self.types.field, names))
         data = self.text(handle, number)
-        return _parse(data, schema) if data.strip() else schema.empty_table()
+        try:
+            return _parse(data, schema)
+        except arrow().ArrowInvalid:  # Python writes NaN and Infinity, which are not JSON
+            rows = [json.loads(line) for line in data.split(b"\n") if line.strip()]
+            return arrow().Table.from_pylist(rows, schema)

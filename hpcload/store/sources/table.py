@@ -130,6 +130,7 @@ class Columns(Source):
         self.keys = [pick_key(list(known), key, name) for key in given]
         self.places = [known[key][0] for key in self.keys]
         self.stored = [place for place in self.places if place[0] in schema.names]
+        self.constant = {place[0] for place in self.places if place not in self.stored}
         for place in self.stored:
             if schema.names.count(place[0]) > 1:
                 raise DataError(f"it has several columns named {place[0]!r}. Rename them.")
@@ -181,7 +182,7 @@ class Columns(Source):
     def _arrays(self, batch: Any, rows: int) -> list[Any]:
         arrays = []
         for name, *members in self.places:
-            if batch is None or name not in batch.schema.names:
+            if name in self.constant:
                 value = self.file.partition[name]
                 arrays.append(arrow().repeat(arrow().scalar(value, _partition_type(value)), rows))
                 continue
@@ -217,7 +218,11 @@ class Columns(Source):
             else:
                 batches = iter([self.file.chunk(handle, k, self.stored, self.field)])
             for batch in batches:
-                wanted, at = batch[max(start - at, 0) : stop - at], at + len(batch)
+                inside = start <= at and at + len(batch) <= stop
+                wanted, at = (
+                    batch if inside else batch[max(start - at, 0) : stop - at],
+                    at + len(batch),
+                )
                 if len(wanted):
                     yield self._arrays(wanted, len(wanted))
                 if at >= stop and at < end:

@@ -79,6 +79,9 @@ WRITERS = {
     "idx, gzip": lambda p: p.write_bytes(gzip.compress(idx(ROWS))),
     "hdf5": lambda p: hdf5(p, ROWS),
     "hdf5, chunked": lambda p: hdf5(p, ROWS.astype(">i4"), chunks=(4, 1, 3), compression="gzip"),
+    "hdf5, whole rows": lambda p: hdf5(
+        p, ROWS.astype(">i4"), chunks=(4, 2, 3), compression="gzip", shuffle=True
+    ),
     "netcdf": lambda p: netcdf(p, ROWS),
     "parquet": lambda p: parquet(p, pa.FixedShapeTensorArray.from_numpy_ndarray(ROWS)),
 }

@@ -1,6 +1,7 @@
 import datetime
 import gzip
 import json
+import math
 
 import numpy as np
 import pandas as pd
@@ -157,7 +158,9 @@ def test_text_that_is_refused(tmp_path, name, data, message):
 
 def test_numbers_that_may_not_be_what_they_seem(tmp_path):
     (path := tmp_path / "a.csv").write_text("a;b;c\n1.234;12 %;007\n56;3 %;010\n")
-    assert one(path, "a", warns="If it marks thousands").tolist() == [1.234, 56]
+    with pytest.raises(DataError, match="'1.234', whose mark may be of thousands"):
+        one(path, "a")
+    assert one(path, "a", dtype="f8").tolist() == [1.234, 56]
     assert texts(one(path, "b", warns="read as text, because of values such as '12 %'"))[1] == "3 %"
     assert texts(one(path, "c", dtype=str)) == ["007", "010"]
 
@@ -187,14 +190,21 @@ def test_json_lines_have_one_type_over_all_chunks(tmp_path, monkeypatch, pack):
     monkeypatch.setattr("hpcload.store.sources.lines.CHUNK_BYTES", 150)
     rows = [
         {"x": 1, "ids": [], "text": "2020-01-01", "meta": {"n": 1}, "chat": CHAT[0], "odd": 1},
-        {"x": 2, "ids": [], "text": "é\u2028", "meta": {"n": 2}, "chat": CHAT[1], "odd": "a"},
+        {
+            "x": math.inf,
+            "ids": [],
+            "text": "é\u2028",
+            "meta": {"n": 2},
+            "chat": CHAT[1],
+            "odd": "a",
+        },
         {"x": 2.5, "ids": [4, 5], "text": "", "meta": {"n": 3}, "chat": CHAT[2]},
     ]
     lines = [json.dumps(row, ensure_ascii=False) for row in rows]
     (tmp_path / "1.jsonl").write_bytes(pack(f"\ufeff{lines[0]}\r\n\r\n{lines[1]}\r\n".encode()))
     (tmp_path / "2.jsonl").write_bytes(pack(lines[2].encode()))
     whole = read(tmp_path, warns="'odd': its values are of several kinds")
-    assert whole["x"].tolist() == [1, 2, 2.5] and whole["ids"] == [[], [], [4, 5]]
+    assert whole["x"].tolist() == [1, math.inf, 2.5] and whole["ids"] == [[], [], [4, 5]]
     assert texts(whole["text"]) == [row["text"] for row in rows]
     assert whole["meta.n"].tolist() == [1, 2, 3]
     assert list(map(json.loads, texts(whole["chat"]))) == CHAT

@@ -155,6 +155,17 @@ def test_text_in_zarr(tmp_path, version):
     assert [texts(rows) for rows in read(tmp_path / "a").values()] == [names, names]
 
 
+def test_gzip_chunks_that_were_never_written_or_are_damaged(tmp_path):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        data = file.create_dataset("x", (7, 2), "i2", chunks=(2, 2), compression=1, fillvalue=5)
+        data[2:5] = 1
+        expected, at = data[:], data.id.get_chunk_info(0).byte_offset
+    same(one(path), expected)
+    path.write_bytes(path.read_bytes()[: at + 3] + b"?" + path.read_bytes()[at + 4 :])
+    with pytest.raises(DataError, match="a.h5.*cannot be read"):
+        one(path)
+
+
 def test_one_group_a_sample(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         for k in range(12):
