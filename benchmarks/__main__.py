@@ -13,6 +13,8 @@ from tests.cluster import launch
 
 RESULTS = Path(__file__).parent / "results"
 BOTH, SLOW = ("mpich", "openmpi"), {"RATE": "1gbit"}
+APART = {"MPIR_CVAR_NOLOCAL": "1", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}  # a node a rank
+APART["MPIR_CVAR_CH4_NETMOD"] = "ofi"
 # A module's jobs: the MPI, the ranks on each host, and what to add to the environment.
 JOBS: dict[str, list[tuple[str, str, dict[str, str]]]] = {
     "allreduce": [(mpi, "2", {}) for mpi in BOTH],
@@ -27,6 +29,10 @@ JOBS: dict[str, list[tuple[str, str, dict[str, str]]]] = {
     "bookkeeping": [("mpich", "2", {})],
     "streaming": [(mpi, "1+1", link) for link in ({}, SLOW) for mpi in BOTH],
     "accuracy": [("mpich", ranks, {}) for ranks in "2435"],
+    "formats": [("mpich", "1", env) for env in ({}, {"ONE_CORE": "1"})],
+    "format_peers": [("mpich", "1", {})],
+    "blocks": [("mpich", "1", {}), ("mpich", "3", {}), ("mpich", "3", APART)],
+    "larger": [("mpich", "1", {})],
     "scale": [("mpich", "1", {})],
 }
 LIMIT = 900  # seconds a job

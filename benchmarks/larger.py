@@ -1,7 +1,6 @@
 """Data larger than memory or in many files, and the memory that loading takes beside a store."""
 
 import os
-import resource
 import tempfile
 import time
 from collections import deque
@@ -60,10 +59,9 @@ def many_files(world: hpcload.World, folder: Path) -> None:
 
 
 def capped(world: hpcload.World, folder: Path) -> None:
-    """The parts are links to one file. "auto" learns of the cap as it does under Slurm."""
+    """The parts are links to one file. "auto" learns of the cap as under Slurm; nothing enforces it."""
     part = chunked_data.parquet(folder / "part", *fashion.arrays(), 1024)
     os.environ["SLURM_MEM_PER_NODE"] = str(CAP // MIB)
-    resource.setrlimit(resource.RLIMIT_DATA, (CAP, resource.RLIM_INFINITY))
     costs = []
     for count, placement in (9, "mapped"), (90, "auto"):
         (parts := folder / f"{count} parts").mkdir()

@@ -1,6 +1,7 @@
 import re
 
 import h5py
+import netCDF4
 import numpy as np
 import pyarrow
 import pyarrow.parquet
@@ -15,6 +16,20 @@ def code_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M))
 
 
+def files_of_users(folder):
+    for name in "cat", "dog":
+        (folder / "pets" / name).mkdir(parents=True)
+        (folder / "pets" / name / "1.png").write_bytes(b"\x89PNG")
+    for year in 2001, 2002:
+        with netCDF4.Dataset(folder / f"sst-{year}.nc", "w") as file:
+            file.createDimension("lat", 2), file.createDimension("time", 3)
+            file.createVariable("sst", "f8", ("lat", "time"))[:] = 280
+            file.createVariable("time", "i4", "time")[:] = range(3)
+            file["time"].units = f"days since {year}-01-01"
+    (folder / "plants.csv").write_text("length,width,species\n5.1,3.5,setosa\n7,3.2,versicolor\n")
+    np.arange(100, dtype=np.uint16).tofile(folder / "train-0.bin")
+
+
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name
 )
@@ -27,6 +42,7 @@ def test_the_samples_of_a_page_run_as_one_program(start, tmp_path, page):
     for part in range(2):
         table = pyarrow.table({"tokens": [list(range(length)) for length in range(20)]})
         pyarrow.parquet.write_table(table, tmp_path / f"tokens/part-{part}.parquet")
+    files_of_users(tmp_path)
     (tmp_path / "page.py").write_text(code_of(page))
     result = start(tmp_path / "page.py", env={"GLOO_SOCKET_IFNAME": "lo"}).wait().ok()
     assert page.name != "README.md" or "[1. 2. 3.]" in result.out
