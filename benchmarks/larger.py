@@ -1,5 +1,6 @@
 """Data larger than memory or in many files, and the memory that loading takes beside a store."""
 
+import ctypes
 import os
 import tempfile
 import time
@@ -19,7 +20,9 @@ MIB, CAP, TINY_ROWS = 1 << 20, 1 << 30, 10**7
 
 def resident(peak: bool) -> int:
     """Return this process's memory: at its peak, or now, which also resets the peak."""
-    if not peak:
+    if not peak:  # memory that has been freed and kept would hide new use
+        pa.default_memory_pool().release_unused()
+        ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
     return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
@@ -31,7 +34,6 @@ def loading(world: hpcload.World, folder: Path) -> None:
         lists = pa.ListArray.from_arrays(np.arange(rows + 1, dtype="i4"), np.ones(rows, np.uint8))
         pq.write_table(pa.table({"x": lists}), folder / "lists.parquet")
         del lists
-        pa.default_memory_pool().release_unused()
         for name, shards, held in ("bytes.npy", "random", 1), ("lists.parquet", "block", 17):
             before = resident(False)
             hpcload.Store.open(world, folder / name, placement="sharded", shards=shards).close()
@@ -59,7 +61,7 @@ def many_files(world: hpcload.World, folder: Path) -> None:
 
 
 def capped(world: hpcload.World, folder: Path) -> None:
-    """The parts are links to one file. "auto" learns of the cap as under Slurm; nothing enforces it."""
+    """The parts are links to one file. "auto" is told of the cap, and nothing enforces it."""
     part = chunked_data.parquet(folder / "part", *fashion.arrays(), 1024)
     os.environ["SLURM_MEM_PER_NODE"] = str(CAP // MIB)
     costs = []

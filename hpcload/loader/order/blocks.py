@@ -73,7 +73,7 @@ def stored_order(data: Rows | None) -> Indices | None:
 
 def warn_of_cost(data: Rows | None, blocks: Blocks | None, nodes: int) -> None:
     """Say if a shuffle will read chunks many times: a full one, if there are no `blocks`."""
-    if data is None or data.cached_blocks is None:
+    if data is None or data.cached_blocks is None or data.block_rows == 1:
         return
     if blocks is None:
         text = (
@@ -166,7 +166,7 @@ class LaneEpoch(Epoch):
         self._places = np.array([int(f"{lane:032b}"[::-1], 2) for lane in range(order.lanes)])
         self._planned: tuple[int, list[Indices]] = 0, []
 
-    def share(self, position: int) -> Indices:
+    def draws(self, position: int) -> Indices:
         first, shares = self._planned
         if 0 <= (step := (position - first) // self.stride) < len(shares):
             return shares[step]

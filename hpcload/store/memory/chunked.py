@@ -64,6 +64,8 @@ class Readers:
                 handle = closer.enter_context(part.open())
                 self._watch.check(file)  # afterwards, so that it is the same file that is open
             rows = part.read(handle, start, stop)
+            if part.reopens:
+                self._watch.check(file)
         except BaseException:
             closer.close()
             raise

@@ -4,6 +4,7 @@ import abc
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hpcload.errors import DataError
 from hpcload.kernels.file_maps import FileMaps, maps_in_use
 from hpcload.store.memory.watch import Watch
 from hpcload.store.ragged import Ragged, offsets_of
 from hpcload.store.schema import Indices, Values, cuts
 from hpcload.store.sources.parts import Parts
-from hpcload.store.sources.source import Spans, Strided, blame
+from hpcload.store.sources.source import Batches, Spans, Strided, blame
 
 _AT_ONCE = 4096  # files mapped for one copy, once no more can be kept
 
@@ -152,7 +154,7 @@ class Direct(DiskColumn):
             values = self._maps.read(files, starts, stops - starts).view(layout.dtype)
             offsets = offsets_of(stops - starts) // layout.dtype.itemsize
             return Ragged(self._decode(like, values), offsets)
-        assert layout is not None
+        assert isinstance(layout, Strided)
         shape, runs = self.form.shape, max(layout.runs, 1)
         size = self.form.width // max(self.form.dtype.itemsize, 1) * layout.dtype.itemsize // runs
         starts = self._offsets[numbers] + rows * size
@@ -164,3 +166,55 @@ class Direct(DiskColumn):
         if layout.fortran:
             values = np.ascontiguousarray(values.transpose(0, *range(len(shape), 0, -1)))
         return self._decode(like, values)
+
+
+class InBatches(DiskColumn):
+    """Rows of uncompressed Arrow files, whose parts all have one dtype."""
+
+    def __init__(self, parts: Parts, files: Indices, watch: Watch, maps: Maps) -> None:
+        super().__init__(parts, files, watch)
+        layouts: list[Any] = [part.layout for part in parts.sources]
+        self._maps, self._dtype, self._size = maps, layouts[0].dtype, layouts[0].offset_bytes
+        firsts = [each.firsts + at for each, at in zip(layouts, parts.bounds, strict=False)]
+        self._firsts = np.concatenate(firsts)
+        self._values = np.concatenate([each.values for each in layouts])
+        self._offsets = np.concatenate([each.offsets for each in layouts])
+        self._width = math.prod(self.form.shape) * self._dtype.itemsize
+
+    @staticmethod
+    def fits(parts: Parts) -> bool:
+        """Tell whether a field is of this kind."""
+        layouts = [part.layout for part in parts.sources]
+        kinds = {
+            (each.dtype, each.offset_bytes) if isinstance(each, Batches) else None
+            for each in layouts
+        }
+        return len(kinds) == 1 and None not in kinds
+
+    def _spans(self, indices: Indices) -> tuple[Indices, Indices, Indices]:
+        """Return each row's file, first byte, and number of elements."""
+        files = self._files[self._locate(indices)[0]]
+        batches = self._firsts.searchsorted(indices, "right") - 1
+        rows = indices - self._firsts[batches]
+        if not self.form.ragged:
+            return files, self._values[batches] + rows * self._width, np.ones_like(rows)
+        size = self._size
+        pairs = self._maps.read(
+            files, self._offsets[batches] + rows * size, np.full_like(rows, 2 * size)
+        )
+        low, high = pairs.view(f"i{size}").reshape(-1, 2).T.astype(np.int64)
+        starts, ends = (self._values[batches] + each * self._width for each in (low, high))
+        if (bad := (low < 0) | (high < low) | (ends > self._watch.stamps[files, 0])).any():
+            raise DataError(f"{self._watch.paths[files[bad][0]]}: its offsets are damaged.")
+        return files, starts, high - low
+
+    def lengths(self, indices: Indices) -> Indices:
+        return self._spans(indices)[2]
+
+    def take(self, indices: Indices) -> Values:
+        files, starts, counts = self._spans(indices)
+        data = self._maps.read(files, starts, counts * self._width)
+        values = np.ndarray((counts.sum(), *self.form.shape), self._dtype, data)
+        with blame(self.parts.pattern, self.parts.name):
+            values = self.parts.sources[0].decoder(values)
+        return Ragged(values, offsets_of(counts)) if self.form.ragged else values

@@ -12,18 +12,23 @@ from hpcload.comm.shared import aligned, allocate, node_room
 from hpcload.errors import DataError
 from hpcload.kernels.chunk_cache import ChunkCache, index_bytes
 from hpcload.store.memory.chunked import Chunked, Readers, chunk_bounds
-from hpcload.store.memory.direct import ByRow, Direct, DiskColumn, Maps
+from hpcload.store.memory.direct import ByRow, Direct, DiskColumn, InBatches, Maps
 from hpcload.store.memory.watch import Watch
 from hpcload.store.schema import LANES, Indices, Name, Values
 from hpcload.store.sources.parts import Parts
-from hpcload.store.sources.source import Stamp, blame
+from hpcload.store.sources.source import Spans, Stamp, Strided, blame
 
 _DEFAULT_CACHE = 1 << 26  # bytes a rank
 _SMALL_CACHE = 1 << 22
 
 
-def _is_chunked(parts: Parts) -> bool:
-    return not all(p.layout for p in parts.sources) and not all(p.by_row for p in parts.sources)
+def _kind(parts: Parts) -> type[DiskColumn]:
+    """Return the fastest way to read all parts of a field."""
+    if all(isinstance(part.layout, Strided | Spans) for part in parts.sources):
+        return Direct
+    if InBatches.fits(parts):
+        return InBatches
+    return ByRow if all(part.by_row for part in parts.sources) else Chunked
 
 
 class _Plan:
@@ -32,12 +37,12 @@ class _Plan:
     def __init__(self, fields: Sequence[Parts]) -> None:
         self.fields = fields
         self.stamps = {part.path: part.stamp for parts in fields for part in parts.sources}
-        self.bounds = {parts: chunk_bounds(parts) for parts in fields if _is_chunked(parts)}
+        self.bounds = {parts: chunk_bounds(parts) for parts in fields if _kind(parts) is Chunked}
         self.chunks = sum(len(bounds) - 1 for bounds in self.bounds.values())
         self.table_bytes = aligned(32 * len(self.stamps))
         sizes = {p: p.nbytes + 16 * p.rows * p.form.ragged for p in self.bounds}
         # Of one chunk of each field; and of all, with room for ragged rows that were misjudged.
-        self.block_bytes = sum(n * p.chunk_rows // max(p.rows, 1) for p, n in sizes.items())
+        self.block_bytes = sum(n // max(len(self.bounds[p]) - 1, 1) for p, n in sizes.items())
         self.all_bytes = sum(n * (4 if p.form.ragged else 1) for p, n in sizes.items())
 
     def table(self, memory: NDArray[np.uint8]) -> Indices:
@@ -65,7 +70,7 @@ class MappedFields:
         self._readers, maps, first = Readers(watch), Maps(watch), 0
         cache = ChunkCache(memory[plan.table_bytes :], plan.chunks, ranks, rank)
         capacity = len(memory) - plan.table_bytes - index_bytes(plan.chunks, ranks)
-        blocks = capacity // max(plan.block_bytes, 1)
+        self.cached_blocks = blocks = capacity // max(plan.block_bytes, 1)
         numbers = {path: number for number, path in enumerate(plan.stamps)}
         self.columns: dict[Name, DiskColumn] = {}
         for parts in plan.fields:
@@ -75,11 +80,11 @@ class MappedFields:
                     *given, self._readers, cache, bounds, first, blocks
                 )
                 first += len(bounds) - 1
+            elif _kind(parts) is ByRow:
+                self.columns[parts.name] = ByRow(*given)
             else:
-                by_row = parts.sources[0].by_row
-                self.columns[parts.name] = ByRow(*given) if by_row else Direct(*given, maps)
-        chunked = any(parts.chunk_rows > 1 for parts in plan.bounds)
-        self.cached_blocks = blocks if chunked else None
+                kind = Direct if _kind(parts) is Direct else InBatches
+                self.columns[parts.name] = kind(*given, maps)
 
     @property
     def chunks_read(self) -> int:

@@ -107,7 +107,7 @@ def meaning(attrs: Mapping[str, Any]) -> dict[str, str]:
     """Return what parts must have in common, for their numbers to mean the same."""
     found = {name: text(attrs, name) for name in ("flag_values", "flag_masks", "flag_meanings")}
     if scale := TimeScale.of(attrs):
-        found |= {"units": "a time since a date", "calendar": scale.family}
+        found |= {"units": "time since a date", "calendar": scale.family}
     else:
         units = re.sub(r"\*\*|\^", "", text(attrs, "units").strip())
         units = re.sub(r" ?/ ?([A-Za-z]+)(\d?)", lambda m: f" {m[1]}-{m[2] or 1}", units)
@@ -134,7 +134,7 @@ class TimeScale(NamedTuple):
         """The calendar, by one name for all that count today's days alike."""
         return _CALENDARS.get(self.calendar, self.calendar)
 
-    def _nanoseconds(self) -> tuple[int, int]:
+    def nanoseconds(self) -> tuple[int, int]:
         """Return the length of the unit, and the origin's distance from 1970."""
         unit = _NANOSECONDS.get(self.unit) or _NANOSECONDS.get(self.unit.removesuffix("s"))
         if unit is None:
@@ -153,7 +153,7 @@ class TimeScale(NamedTuple):
         """Return the factor and the shift that put these times on the scale `other`."""
         if self == other:
             return Fraction(1), Fraction(0)
-        (unit, origin), (new_unit, new_origin) = self._nanoseconds(), other._nanoseconds()
+        (unit, origin), (new_unit, new_origin) = self.nanoseconds(), other.nanoseconds()
         return Fraction(unit, new_unit), Fraction(origin - new_origin, new_unit)
 
     def to_datetime(self, dtype: np.dtype[Any]) -> tuple[Fraction, Fraction]:

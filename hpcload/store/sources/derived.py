@@ -21,7 +21,7 @@ class _Derived(Source):
     def __init__(self, inner: Source) -> None:
         super().__init__(inner)
         self.inner, self.rows, self.seekable = inner, inner.rows, inner.seekable
-        self.meaning, self.remark = inner.meaning, inner.remark
+        self.meaning, self.remark, self.reopens = inner.meaning, inner.remark, inner.reopens
         small = max(SMALL_CHUNK * inner.rows // max(inner.nbytes, 1), 1)
         self.chunk_rows = min(small, 4096) if inner.layout or inner.by_row else inner.chunk_rows
 
@@ -42,13 +42,25 @@ class Stacked(_Derived):
                     f"{first.form}."
                 )
         self.members = members
-        dtype = np.result_type(*(each.form.dtype for each in members))
-        self.form = FieldInfo(dtype, (len(members), *first.form.shape))
+        self.keys = keys
+        self.follow()
+
+    def follow(self) -> None:
+        """Take the form and the meaning that the members have now."""
+        dtype = np.result_type(*(each.form.dtype for each in self.members))
+        self.form = FieldInfo(dtype, (len(self.members), *self.inner.form.shape))
+        self.remark = self.inner.remark
         self.meaning = {
             f"{what} of {key!r}": value
-            for key, each in zip(keys, members, strict=True)
+            for key, each in zip(self.keys, self.members, strict=True)
             for what, value in each.meaning.items()
         }
+
+    def reconcile(self, parts: Sequence[Any]) -> None:
+        for k, member in enumerate(self.members):
+            member.reconcile([part.members[k] for part in parts])
+        for part in parts:
+            part.follow()
 
     @contextlib.contextmanager
     def open(self) -> Iterator[list[Any]]:
@@ -82,6 +94,11 @@ class Cut(_Derived):
         # Each of our chunks shares one of the file's with each neighbour, so it takes several.
         span = self.chunk_rows * (1 if values.layout else 8)
         self.chunk_rows = max(span * self.rows // max(values.rows, 1), 1)
+
+    def reconcile(self, parts: Sequence[Any]) -> None:
+        self.inner.reconcile([part.inner for part in parts])
+        for part in parts:
+            part.form, part.meaning = part.inner.form._replace(ragged=True), part.inner.meaning
 
     def lengths(self, rows: Indices | slice = slice(None)) -> Indices:
         return self.offsets[1:][rows] - self.offsets[:-1][rows]

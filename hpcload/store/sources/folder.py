@@ -1,5 +1,7 @@
 """Folders with a file a sample, and maybe a folder a class."""
 
+import collections
+import itertools
 import os
 from typing import Any
 
@@ -66,11 +68,23 @@ class _Contents(Source):
         return Ragged(data, offsets)
 
 
+def _commonest_kind(tree: list[Folder]) -> dict[str, Entries]:
+    """Return the files that have the commonest extension, which notes and tables have not."""
+    kinds = [[os.path.splitext(name.tobytes().lower())[1] for name in f.others.names] for f in tree]
+    [(kind, _)] = collections.Counter(itertools.chain(*kinds)).most_common(1)
+    entries = {}
+    for folder, theirs in zip(tree, kinds, strict=True):
+        kept = np.flatnonzero([each == kind for each in theirs])
+        names: Any = BYTES.select(folder.others.names, kept)
+        entries[folder.path] = Entries(names, folder.others.sizes[kept])
+    return entries
+
+
 def sample_folders(tree: list[Folder], images: bool) -> tuple[list[File], int]:
     """Return the parts of a tree, in torchvision's order, and how many files are in no class."""
     root, *below = tree
     key = "image" if images else "bytes"
-    entries = {folder.path: folder.images if images else folder.others for folder in tree}
+    entries = {folder.path: folder.images for folder in tree} if images else _commonest_kind(tree)
     filled = sorted(folder.path for folder in below if len(entries[folder.path].sizes))
     if not filled:
         return [SampleFolder(root.path, entries[root.path], key, (), 0)], 0
@@ -86,4 +100,4 @@ def sample_folders(tree: list[Folder], images: bool) -> tuple[list[File], int]:
         SampleFolder(path, entries[path], key, classes, labels[path])
         for path in sorted(filled, key=labels.__getitem__)
     ]
-    return parts, len(entries[root.path].sizes) if images else 0
+    return parts, len(entries[root.path].sizes)

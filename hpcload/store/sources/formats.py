@@ -152,6 +152,9 @@ def _folder(root: str, raw: bool, spread: Spread, warn: Warn) -> list[File]:
         if not images and (must or not path.lower().endswith((".json", ".txt", ".idx")))
     ]
     files = [file for file in spread(_describe, tasks) if file]
+    # A table beside many sounds or texts describes them.
+    if all(isinstance(file, lines.Lines) for file in files) and len(paths) > 10 * len(files):
+        files = []
     if not files:
         if not images and not paths:
             raise DataError(f"{root}: it is a folder with no data in it.")
@@ -159,7 +162,7 @@ def _folder(root: str, raw: bool, spread: Spread, warn: Warn) -> list[File]:
             raise DataError(f"{paths[0]}: {_UNKNOWN}")
         files, loose = sample_folders(tree, images)
         if loose:
-            warn(f"{root}: {loose:,} images lie in no class's folder, and are left out.")
+            warn(f"{root}: {loose:,} files lie in no class's folder, and are left out.")
         return files
     sizes = {file.format: 0 for file in files}
     for file in files:

@@ -120,7 +120,7 @@ class _Deflated:
         data = np.frombuffer(self._inflate(packed, bufsize=size + 1), np.uint8)
         if self._shuffled and self._dtype.itemsize > 1:
             data = np.stack(list(data.reshape(self._dtype.itemsize, -1)), 1)
-        return data.view(self._dtype).reshape(self._chunks)
+        return np.reshape(data.view(self._dtype), tuple(self._chunks))
 
     def read(self, rows: slice, out: NDArray[Any] | None) -> NDArray[Any] | None:
         """Return some rows, or None if they must be left to h5py."""
@@ -258,6 +258,8 @@ class Groups(Source):
                 f"{first!r} is {one[0]} and {second!r} is {other[0]}. Groups may differ only in "
                 "their first axis, and not in dtype, units or packing."
             )
+        if conventions.TimeScale.of(each.attrs if each else {}):  # which are not rescaled here
+            self.meaning = {**self.meaning, "units": repr(units)}
         self.sizes = np.array(shapes, np.int64)
         dtype = None if field.is_text else field.dtype
         self.decoder = dataclasses.replace(decoder, dtype=dtype, missing=field.missing)

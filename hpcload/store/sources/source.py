@@ -66,6 +66,16 @@ class Spans(NamedTuple):
     stops: Indices
 
 
+class Batches(NamedTuple):
+    """Rows that lie plainly in each of a file's batches, which begin at the rows `firsts`."""
+
+    dtype: np.dtype[Any]
+    firsts: Indices
+    values: Indices  # where each batch's lie in the file
+    offsets: Indices  # the same for its offsets, if the rows are ragged
+    offset_bytes: int
+
+
 class Catalog(NamedTuple):
     """The keys that make fields when a file is opened whole, and why others do not."""
 
@@ -106,7 +116,8 @@ class Source(abc.ABC):
     seekable = True  # else it can only be read from the start, and cannot stay on disk
     chunk_rows = 1
     by_row = False
-    layout: Strided | Spans | None = None
+    reopens = False  # each read opens files anew, so the stamp is compared each time
+    layout: Strided | Spans | Batches | None = None
     decoder = Decoder()  # from the values of the layout to those of the field
     meaning: Mapping[str, str] = {}  # what parts must agree on, such as the units
     remark: str | None = None  # to warn of

@@ -14,8 +14,9 @@ from hpcload.errors import DataError
 from hpcload.store.ragged import Ragged, join_rows, offsets_of
 from hpcload.store.schema import FieldInfo, Indices, Name, Values
 from hpcload.store.sources.arrow_values import Converter, arrow
+from hpcload.store.sources.decoder import Decoder
 from hpcload.store.sources.field import Field, refuse
-from hpcload.store.sources.source import Catalog, File, Into, Source, pick_key
+from hpcload.store.sources.source import Batches, Catalog, File, Into, Source, pick_key
 
 Column = tuple[str, ...]  # a column's name, and the members of structs below it
 
@@ -48,6 +49,10 @@ class Table(File):
     ) -> Iterator[Any]:
         """Yield the same in pieces, if the format has smaller ones."""
         yield self.chunk(handle, number, columns, field)
+
+    def layout(self, handle: Any, column: Column) -> Batches | None:
+        """Return where a column's values lie, if they need no decoding and have no nulls."""
+        return None
 
     def remark(self, column: Column) -> str | None:
         """Return what to warn of, if a column may not be what its writer meant."""
@@ -148,6 +153,14 @@ class Columns(Source):
         if hasattr(kinds[0], "tz"):
             meaning["time zone"] = "UTC or another" if kinds[0].tz else "none"
         self.meaning = meaning
+        if self.stored and not self.matrix and self.sure:
+            self._use(file.layout(handle, self.places[0]), kinds[0])
+
+    def _use(self, layout: Batches | None, kind: Any) -> None:
+        parsed = self.dtype is not None and Converter("", None, None).is_text(kind)
+        if layout is not None and not parsed:
+            self.layout, self.chunk_rows = layout, 1
+            self.decoder = Decoder(dtype=self.form.dtype, missing=self.field.missing)
 
     def _find_form(self, handle: Any, kinds: list[Any]) -> None:
         empty = [arrow().nulls(0, kind) for kind in kinds]

@@ -158,10 +158,12 @@ class VariableRows(Source):
 
     def _attributes(self, root: Any, variable: Variable) -> Mapping[str, Any]:
         """The bounds of a coordinate have its units."""
-        parent = self._sibling(root, variable.dims[0])[1]
-        if parent and conventions.text(parent.attrs, "bounds") == posixpath.basename(self.key):
-            inherited = {k: parent.attrs[k] for k in ("units", "calendar") if k in parent.attrs}
-            return {**inherited, **variable.attrs}
+        name = posixpath.basename(self.key)
+        for candidate in variable.dims[0], name.rpartition("_")[0]:
+            parent = self._sibling(root, candidate)[1]
+            if parent and conventions.text(parent.attrs, "bounds") == name:
+                inherited = {k: parent.attrs[k] for k in ("units", "calendar") if k in parent.attrs}
+                return {**inherited, **variable.attrs}
         return variable.attrs
 
     def _note_meaning(self, root: Any, variable: Variable, attrs: Mapping[str, Any]) -> None:

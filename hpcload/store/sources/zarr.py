@@ -101,6 +101,7 @@ class Zarr(Variables):
     def source(self, name: Name, field: Field) -> Source:
         source = super().source(name, field)
         assert isinstance(source, VariableRows)
+        source.reopens = True
         # Writing an array anew rewrites its own metadata, and maybe not its group's.
         if os.path.isdir(folder := os.path.join(self.folder, source.key.strip("/"))):
             source.path = _metadata(folder)

@@ -1,6 +1,7 @@
 import os
 import pickle
 import resource
+import shutil
 import threading
 
 import h5py
@@ -8,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import zarr
 
 import hpcload
 from hpcload import DataError, Field, Store
@@ -168,6 +170,15 @@ def test_a_file_that_changes(tmp_path, monkeypatch, change, name, when):
         assert f"{path} has" in str(error) and "since the store was opened" in str(error)
     else:
         assert when == "open" and rows == [3999, 1]
+
+
+def test_a_deleted_zarr_array_gives_no_fill_values(tmp_path):
+    zarr.create_array(path := tmp_path / "a", data=X, chunks=(10, 16))
+    store = mapped({"x": path})
+    store.take(np.array([0]))
+    shutil.rmtree(path)
+    with pytest.raises(DataError, match="has been deleted"):
+        store.take(np.array([500]))
 
 
 @pytest.mark.parametrize("name", ["npy", "parquet"])

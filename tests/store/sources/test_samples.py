@@ -70,7 +70,7 @@ def test_tar_shards(tmp_path, mode):
 
 def test_tar_shards_with_something_missing(tmp_path):
     path = shard(tmp_path / "a.tar", {"a.txt": b"x", "a.cls": b"1", "b.txt": b"y", "c.cls": b"2"})
-    with pytest.raises(DataError, match="'c' has no .txt"):
+    with pytest.raises(DataError, match=r"'c' has no .txt"):
         read(path)
     assert one(path, "cls", missing=-1).tolist() == [1, -1, 2]
     assert texts(one(path, "txt", missing=b"")) == ["x", "y", ""]
@@ -101,6 +101,14 @@ def test_class_folders_are_numbered_as_by_torchvision(tmp_path):
     (tmp_path / "b").mkdir()
     with pytest.raises(DataError, match="b holds no images"):
         read(tmp_path)
+
+
+def test_a_folder_of_other_files(tmp_path):
+    for k in range(11):
+        (tmp_path / f"{k:02}.wav").write_text(f"RIFF{k}")
+    (tmp_path / "README.md").write_text("Sounds")
+    (tmp_path / "metadata.csv").write_text("name,n\na,1\n")
+    assert texts(read(tmp_path)["bytes"]) == [f"RIFF{k}" for k in range(11)]
 
 
 def test_fields_over_parts(tmp_path):
@@ -149,7 +157,7 @@ def test_the_true_cause(tmp_path, data, message):
 
 def test_bad_arguments(tmp_path):
     np.save(path := tmp_path / "a.npy", [1])
-    with pytest.raises(ArgumentTypeError, match="key must be the name.*not 0"):
+    with pytest.raises(ArgumentTypeError, match=r"key must be the name.*not 0"):
         read({"x": (path, 0)})
     with pytest.raises(ArgumentTypeError, match=r"Field\(\[...\]\)"):
         read({"x": [path] * 3})

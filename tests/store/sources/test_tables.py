@@ -66,6 +66,25 @@ def test_kinds_of_column(tmp_path, write):
         one(path, "f")
 
 
+@formats
+def test_columns_that_lie_plainly_in_arrow_files(tmp_path, write):
+    grid, lists = np.arange(30, dtype="f2").reshape(5, 3, 2), [[[1, 2]], [], [], [], [[3, 4]] * 2]
+    pairs = pa.list_(pa.int16(), 2)
+    columns = {
+        "grid": pa.FixedSizeListArray.from_arrays(
+            pa.FixedSizeListArray.from_arrays(grid.ravel(), 2), 3
+        ),
+        "lists": pa.array(lists, pa.large_list(pairs)),
+        "inner": [{"text": "7" * k} for k in range(1, 6)],
+    }
+    write(pa.table(columns), path := tmp_path / "a")
+    same(one(path, "grid"), grid)
+    assert one(path, "lists", dtype="i8") == lists and texts(one(path, "inner.text"))[2] == "777"
+    assert one(path, "inner.text", dtype="i4").tolist() == [7, 77, 777, 7777, 77777]
+    by_row = [parts.chunk_rows == 1 for parts in describe(path)[0].values()]
+    assert by_row == [write is not WRITERS["parquet"]] * 3
+
+
 def test_what_datasets_saves(tmp_path):
     import datasets
 
@@ -80,7 +99,7 @@ def test_what_datasets_saves(tmp_path):
     assert whole["label"].tolist() == rows["label"] and whole["image.bytes"][4] == [4]
     same(np.asarray(whole["grid"], "f4"), grid)
     assert describe(tmp_path / "train")[0]["label"].form.categories == ("no", "yes")
-    with pytest.raises(DataError, match="several splits.*train"):
+    with pytest.raises(DataError, match=r"several splits.*train"):
         read(tmp_path)
 
 
@@ -106,7 +125,7 @@ def test_parts_of_a_table(tmp_path):
     pd.DataFrame({"x": [np.nan], "k": ["a"]}).to_parquet(tmp_path / "2.parquet")
     same(one(tmp_path, "x", dtype="f4"), np.float32([1, 2, np.nan]))
     assert one(tmp_path, "k", categories=True).tolist() == [2, 1, 0]
-    with pytest.raises(DataError, match="same shape and dtype.*dtype="):
+    with pytest.raises(DataError, match=r"same shape and dtype.*dtype="):
         one(tmp_path, "x")
 
 
@@ -158,7 +177,7 @@ def test_text_that_is_refused(tmp_path, name, data, message):
 
 def test_numbers_that_may_not_be_what_they_seem(tmp_path):
     (path := tmp_path / "a.csv").write_text("a;b;c\n1.234;12 %;007\n56;3 %;010\n")
-    with pytest.raises(DataError, match="'1.234', whose mark may be of thousands"):
+    with pytest.raises(DataError, match=r"'1.234', whose mark may be of thousands"):
         one(path, "a")
     assert one(path, "a", dtype="f8").tolist() == [1.234, 56]
     assert texts(one(path, "b", warns="read as text, because of values such as '12 %'"))[1] == "3 %"

@@ -46,7 +46,7 @@ def test_what_xarray_writes(tmp_path, write):
     same(one(path, "wind", along="lat"), -SST.swapaxes(0, 1))
     same(one(path, ["sst", "wind"], dtype="f4"), np.stack([SST, -SST], 1))
     same(one(path, "time", dtype="datetime64[s]"), data.time.values.astype("M8[s]"))
-    with pytest.raises(DataError, match="no dimension 'level'.*'time', 'lat', 'lon'"):
+    with pytest.raises(DataError, match=r"no dimension 'level'.*'time', 'lat', 'lon'"):
         one(path, "sst", along="level")
 
 
@@ -56,6 +56,7 @@ def test_times_are_on_one_scale(tmp_path, write):
         write(weather(f"{year}-01-01").isel(time=[0, 1]), tmp_path / f"{year}.data")
     numbers = one(tmp_path / "*", "time")
     assert numbers.tolist() == [0, 1, 365, 366] and numbers.dtype.kind == "i"
+    assert one(tmp_path / "*", ["time"]).tolist() == [[0], [1], [365], [366]]
     dates = np.array(["2001-01-01", "2001-01-02", "2002-01-01", "2002-01-02"], "M8[s]")
     same(one(tmp_path / "*", "time", dtype="datetime64[s]"), dates)
 
@@ -118,7 +119,7 @@ def test_as_netcdf4_reads_them(tmp_path, kind):
     variable(path, np.int32([1, 2, 3]), kind=kind, missing_value=np.int32(2))
     same(one(path, missing=-1), np.int32([1, -1, 3]))
     same(one(path, dtype="f4"), np.float32([1, np.nan, 3]))
-    with pytest.raises(DataError, match="nulls.*missing="):
+    with pytest.raises(DataError, match=r"nulls.*missing="):
         one(path)
     path.write_bytes(path.read_bytes()[:-4])
     with pytest.raises(DataError, match="truncated"):
@@ -162,7 +163,7 @@ def test_gzip_chunks_that_were_never_written_or_are_damaged(tmp_path):
         expected, at = data[:], data.id.get_chunk_info(0).byte_offset
     same(one(path), expected)
     path.write_bytes(path.read_bytes()[: at + 3] + b"?" + path.read_bytes()[at + 4 :])
-    with pytest.raises(DataError, match="a.h5.*cannot be read"):
+    with pytest.raises(DataError, match=r"a.h5.*cannot be read"):
         one(path)
 
 
@@ -203,5 +204,5 @@ def test_a_file_that_is_open_in_h5py(tmp_path, mode):
 def test_arrays_of_other_lengths_are_left_out_with_a_word(tmp_path):
     np.savez(tmp_path / "a.npz", x=SST, y=np.arange(7), x_test=SST[:2])
     assert list(read(tmp_path / "a.npz", warns="'x_test': it runs over 2 rows")) == ["x", "y"]
-    with pytest.raises(DataError, match="value 270.25, which dtype=int32 cannot hold"):
+    with pytest.raises(DataError, match=r"value 270.25, which dtype=int32 cannot hold"):
         read({"x": Field(tmp_path / "a.npz", dtype="i4")})
