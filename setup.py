@@ -9,7 +9,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 JOBS = min(os.cpu_count() or 1, 8)
-C_SOURCES = {"pool": ["csrc/deque.c"]}
+C_SOURCES = {"pool": ["csrc/deque.c"], "images": ["csrc/jpeg.c", "csrc/resample.c"]}
 # A fused multiply-add rounds once, so allowing it would tie results to the processor.
 FLAGS = ["-std=gnu11", "-O3", "-g0", "-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno"]
 FLAGS += ["-Wno-tautological-compare", "-Wno-unused-function"]  # from generated code

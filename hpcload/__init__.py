@@ -29,7 +29,13 @@ from hpcload.kernels.permutation import Permutation
 from hpcload.kernels.shards import Shards
 from hpcload.loader.loader import Loader
 from hpcload.loader.order.sampler import Sampler
-from hpcload.loader.transforms.augment import random_crop, random_flip
+from hpcload.loader.transforms.augment import (
+    center_crop,
+    decode_image,
+    random_crop,
+    random_flip,
+    random_resized_crop,
+)
 from hpcload.run.run import Run
 from hpcload.run.schedule import CosineSchedule
 from hpcload.run.telemetry.metrics import Metrics, Summary
@@ -62,12 +68,15 @@ __all__ = [
     "Summary",
     "Vote",
     "World",
+    "center_crop",
     "check_replicas",
+    "decode_image",
     "federated_average",
     "init",
     "load_checkpoint",
     "random_crop",
     "random_flip",
+    "random_resized_crop",
     "repair_replicas",
     "stream",
 ]

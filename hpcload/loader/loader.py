@@ -20,6 +20,7 @@ from hpcload.loader.batches.collate import length, rows
 from hpcload.loader.batches.device import Device
 from hpcload.loader.batches.from_rows import WORTH_QUEUEING
 from hpcload.loader.batches.padding import VALID, check_fields
+from hpcload.loader.batches.processes.in_processes import threads_for
 from hpcload.loader.iterator import LoaderIterator
 from hpcload.loader.order.cursor import Cursor
 from hpcload.loader.order.epoch import Batching, global_size
@@ -50,11 +51,13 @@ class Loader:
     - `shuffle` is True, False, "blocks" for chunked data, or "local" within each rank's shard.
     - `sampler` yields the whole job's order instead, the same on every rank.
     - `transform` is a function of (sample, rng), or maps fields to functions of (row, rng). A list
-      of functions runs in turn.
+      of functions runs in turn. A tuple of fields, an image and its masks, shares random numbers.
+    - `ragged` maps fields to whether they come as `Ragged`, where a transform changes that.
     - `normalize` maps fields to (mean, std). It follows the transforms and gives float32.
     - `collate` is a function of a list of samples, or False for the list itself.
     - `device` makes the arrays PyTorch tensors there.
     - `workers` threads keep `prefetch` batches ready; 0 loads inline. `pin` binds each to a core.
+    - `processes` make the batches instead, for Python code, with its global generators seeded.
     - `timeout` bounds the seconds to wait for the threads' next batch.
     - `pad` fills every share to one size with copies of a real row, and adds the field "valid".
     """
@@ -80,6 +83,8 @@ class Loader:
         pin: bool = False,
         timeout: float | None = None,
         pad: bool = False,
+        processes: int = 0,
+        ragged: Mapping[Any, bool] | None = None,
     ) -> None:
         self._channel = channel = channel_of(world)
         self._reproducibility = context_of(world).attribute(Reproducibility)
@@ -95,11 +100,15 @@ class Loader:
             batching = Batching(world.rank, world.size, total, micro_batch_size, bool(drop_last))
             cursor = Cursor(seed, length=n, fingerprint=None, shuffle=planner.kind)
             prefetch = integer("prefetch", prefetch, 1, _MAX_PREFETCH)
+            if processes := integer("processes", processes, 0, _MAX_WORKERS // 2):
+                workers, prefetch = threads_for(processes, workers, pin, prefetch)
             self._pipeline = Pipeline(
                 cursor,
                 planner,
                 planner.check(batching),
-                choose_builder(data, transform, normalize, collate, prefetch + 3),
+                choose_builder(
+                    data, transform, normalize, collate, prefetch + 3, ragged, processes
+                ),
                 None if device is None else Device(device),
                 prefetch,
                 math.inf if timeout is None else amount("timeout", timeout),
@@ -112,7 +121,7 @@ class Loader:
                     "pad=True adds a field, which collate=False leaves no dict for."
                 )
             if pad and collate is True and isinstance(data, Rows) and not callable(transform):
-                check_fields(data.schema, [k for k, info in data.schema.items() if info.ragged])
+                check_fields(data.schema, [*self._pipeline.builder.ragged])
             if workers is not None:
                 workers = integer("workers", workers, 0, _MAX_WORKERS)
             if workers == 0 and (pin or timeout is not None):
@@ -179,6 +188,7 @@ class Loader:
         for walk in self._cursor.upcoming():
             epoch = pipeline.planner.epoch(walk, pipeline.batching)
             if walk.position < epoch.end:
+                pipeline.builder.prepare()
                 before, where = (
                     Snapshot(global_generators()),
                     (walk.position, walk.seed, walk.epoch),
@@ -251,7 +261,8 @@ class Loader:
         return stats
 
     def close(self) -> None:
-        """Stop the threads of unfinished passes. Dropping a pass does the same."""
+        """Stop the threads of unfinished passes, as dropping a pass does, and any processes."""
+        self._pipeline.builder.close()
         for each in list(self._iterators):
             each.close()
 

@@ -61,6 +61,7 @@ class Pipeline:
                 finish=lambda: self.complete(work.finish(), epoch, position, seed, number)
             )
 
+        self.builder.prepare()
         if not self.stats.workers:
             return None
         if copier := self.copier():
@@ -85,7 +86,8 @@ class Pipeline:
         outcome = "it loads without threads" if inline else "a resume will not repeat their draws"
         warnings.warn(
             f"Making a sample draws from {drawn[0]} global random generator, on which the loader's "
-            f"threads would race, so {outcome}. Pass workers=0, or draw from a transform's rng.",
+            f"threads would race, so {outcome}. Pass processes=n, which seeds those generators "
+            "for each sample, or workers=0, or draw from a transform's rng.",
             RuntimeWarning,
             stacklevel=4,
         )

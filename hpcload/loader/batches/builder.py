@@ -1,10 +1,14 @@
 """What the loader's threads need from a way of making batches."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from hpcload.errors import DataError
 from hpcload.loader.order.epoch import Epoch
+from hpcload.store.rows import Rows
+from hpcload.store.samples import failure
+from hpcload.store.schema import Name
 
 
 class Work(NamedTuple):
@@ -21,6 +25,13 @@ class Builder(abc.ABC):
 
     even = False  # whether no batch is larger than the first
     runs_python = False  # of the user's, which may draw from the global generators
+    ragged: Sequence[Name] = ()  # the fields that are known to be
+
+    def prepare(self) -> None:  # noqa: B027 - most have nothing to do
+        """Get ready for a pass or a peek, on the consumer's thread."""
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of what `prepare` has started."""
 
     @abc.abstractmethod
     def begin(self, epoch: Epoch, position: int, seed: int, number: int) -> Work:
@@ -31,3 +42,11 @@ class Builder(abc.ABC):
         work = self.begin(epoch, position, seed, number)
         work.run(0, work.rows)
         return work.finish()
+
+
+def sample_failure(data: Any, field: Name | None, index: int, error: BaseException) -> DataError:
+    """Return the error for a sample, with the file behind `field`, or any field, if it has one."""
+    told = failure(index, error)
+    names = () if not isinstance(data, Rows) else [field] if field in data.schema else data.schema
+    file = next(filter(None, (data.sample_name(name, int(index)) for name in names)), None)
+    return told if file is None else DataError(f"{file}: {told}")

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from hpcload.errors import DataError
 from hpcload.store.ragged import Ragged, join_rows
-from hpcload.store.samples import failure, is_record, plain
+from hpcload.store.samples import as_row, failure, is_record, plain
 from hpcload.trees import walk
 
 
@@ -32,26 +32,39 @@ def _arrays(samples: Sequence[Any], indices: Sequence[int]) -> list[NDArray[Any]
     return found
 
 
-def collate(samples: Sequence[Any], indices: Sequence[int], ragged: Any = ()) -> Any:
+def _joined(rows: Sequence[Any], indices: Sequence[int]) -> Ragged:
+    arrays = _arrays([as_row(x) if isinstance(x, str | bytes) else x for x in rows], indices)
+    model = next((k for k, row in enumerate(arrays) if row.size), 0)
+    for index, row in zip(indices, arrays, strict=True):
+        if row.ndim == 0 or (len(row) and row.shape[1:] != arrays[model].shape[1:]):
+            raise DataError(
+                f"sample {index} has shape {row.shape} and sample {indices[model]} "
+                f"{arrays[model].shape}, but a ragged field's rows differ in their first axis "
+                "alone. Bring them to one size, or give the loader a collate function."
+            )
+    return join_rows(arrays)
+
+
+def collate(
+    samples: Sequence[Any], indices: Sequence[int], ragged: Callable[..., bool] | None = None
+) -> Any:
     """Stack numbers and arrays, within dicts and tuples. Anything else becomes a list.
 
-    `ragged` names the keys whose rows may differ in length.
+    `ragged` says of a sample, a field's name and its rows whether those may differ in length.
     """
     first, layout = samples[0], _layout(samples[0])
     for index, sample in zip(indices, samples, strict=True):
         if _layout(sample) != layout:
             raise DataError(f"sample {index} has other fields than sample {indices[0]}.")
+
+    def field(name: Any) -> Any:
+        rows = [sample[name] for sample in samples]
+        return (_joined if ragged and ragged(first, name, rows) else collate)(rows, indices)
+
     if isinstance(first, Mapping):
-        columns = {key: [sample[key] for sample in samples] for key in first}
-        fields = {
-            key: join_rows(_arrays(rows, indices))
-            if key in ragged and np.ndim(rows[0])
-            else collate(rows, indices)
-            for key, rows in columns.items()
-        }
-        return walk.rebuild(first, fields)
+        return walk.rebuild(first, {key: field(key) for key in first})
     if layout is not None:
-        return like(first, [collate(part, indices) for part in zip(*samples, strict=True)])
+        return like(first, [field(place) for place in range(len(first))])
     if isinstance(first, str | bytes) or _arrays([first], indices)[0].dtype.hasobject:
         return list(samples)
     rows = _arrays(samples, indices)
@@ -59,8 +72,9 @@ def collate(samples: Sequence[Any], indices: Sequence[int], ragged: Any = ()) ->
         if row.shape != rows[0].shape or (row.dtype.kind in "OUS") != (rows[0].dtype.kind in "US"):
             raise DataError(
                 f"sample {index} has {row.dtype} of shape {row.shape} where sample {indices[0]} "
-                f"has {rows[0].dtype} of shape {rows[0].shape}. For rows of different lengths "
-                "use Store.from_dataset, or give the loader a collate function."
+                f"has {rows[0].dtype} of shape {rows[0].shape}. Crop images to one size. For "
+                "rows of different lengths use ragged= or Store.from_dataset, or give the loader "
+                "a collate function."
             )
     return np.array(rows)
 

@@ -1,98 +1,87 @@
-"""Random crop and flip, as Numba kernels for a loader's `transform`."""
+"""The built-in steps for a loader's `transform`."""
 
-import functools
-from collections.abc import Callable
+import math
 from typing import Any
 
-import numpy as np
+from hpcload.errors import ArgumentError, ArgumentTypeError, amount, choice, integer
+from hpcload.loader.transforms.decoder import CHANNELS, pillow
+from hpcload.loader.transforms.steps import Kind, Step
 
-from hpcload.errors import ArgumentError, amount, integer
-
-Transform = Callable[[Any, np.random.Generator], Any]
-
-
-def _crop(height: int, width: int, padding: int, first: bool) -> Transform:
-    def crop(image: Any, rng: Any) -> Any:
-        if image.ndim < 2:
-            raise ValueError("random_crop needs an image with a height and a width")
-        whole = np.ascontiguousarray(image)
-        if first:
-            rows, columns = image.shape[-2], image.shape[-1]
-            out = np.zeros(image.shape[:-2] + (height, width), image.dtype)  # noqa: RUF005
-        else:
-            rows, columns = image.shape[0], image.shape[1]
-            out = np.zeros((height, width) + image.shape[2:], image.dtype)  # noqa: RUF005
-        if height > rows + 2 * padding or width > columns + 2 * padding:
-            raise ValueError("the crop is larger than the padded image")
-        top = int(rng.random() * (rows + 2 * padding - height + 1)) - padding
-        left = int(rng.random() * (columns + 2 * padding - width + 1)) - padding
-        others = out.size // (height * width)
-        planes, depth = (others, 1) if first else (1, others)
-        source = whole.reshape(planes, rows, columns * depth)
-        target = out.reshape(planes, height, width * depth)
-        start, stop = max(left, 0), min(left + width, columns)
-        for plane in range(planes if start < stop else 0):
-            for y in range(max(top, 0), min(top + height, rows)):
-                given = source[plane, y, start * depth : stop * depth]
-                taken = target[plane, y - top, (start - left) * depth :]
-                for x in range(len(given)):
-                    taken[x] = given[x]
-        return out
-
-    return crop
+_LONGEST_SIDE = 2**24  # keeps the kernels' arithmetic on places exact
 
 
-def _flip(probability: float, first: bool) -> Transform:
-    def flip(image: Any, rng: Any) -> Any:
-        if image.ndim < 2:
-            raise ValueError("random_flip needs an image with a height and a width")
-        whole = np.ascontiguousarray(image)
-        if rng.random() >= probability or whole.size == 0:
-            return whole
-        columns = image.shape[-1] if first else image.shape[1]
-        depth = 1 if first else whole.size // (image.shape[0] * columns)
-        out = np.empty_like(whole)
-        source, target = whole.reshape(-1, columns * depth), out.reshape(-1, columns * depth)
-        for y in range(len(source)):
-            given, taken = source[y], target[y]
-            # Unsigned indices need no test for wrapping round, and a constant depth vectorises.
-            if depth == 1:
-                for x in range(columns):
-                    taken[x] = given[np.uint64(columns - 1 - x)]
-            elif depth == 3:
-                for x in range(columns):
-                    for c in range(3):
-                        taken[np.uint64(3 * x + c)] = given[np.uint64(3 * (columns - 1 - x) + c)]
-            else:
-                for x in range(columns):
-                    for c in range(depth):
-                        taken[depth * x + c] = given[depth * (columns - 1 - x) + c]
-        return out
-
-    return flip
+def _pair(name: str, value: Any) -> tuple[Any, Any]:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise ArgumentTypeError(f"{name} must be a pair of numbers, not {value!r}.")
+    return value[0], value[1]
 
 
-@functools.cache
-def _compiled(make: Callable[..., Transform], *arguments: Any) -> Transform:
-    import numba
-
-    kernel: Transform = numba.njit(nogil=True)(make(*arguments))
-    return kernel
+def _sides(size: Any) -> tuple[int, int]:
+    height, width = _pair("size", size) if isinstance(size, tuple | list) else (size, size)
+    return integer("size", height, 1, _LONGEST_SIDE), integer("size", width, 1, _LONGEST_SIDE)
 
 
-def random_crop(
-    height: int, width: int, *, padding: int = 0, channels_first: bool = False
-) -> Transform:
+def _bounds(name: str, value: Any, zero: bool = False) -> tuple[float, float]:
+    least, most = (amount(name, each, zero=zero) for each in _pair(name, value))
+    if least > most:
+        raise ArgumentError(f"{name} must be (least, most), not {value!r}.")
+    return least, most
+
+
+def decode_image(mode: str = "RGB", *, channels_first: bool = False) -> Step:
+    """Return a transform from an image file's bytes to (height, width, channels) of uint8.
+
+    `mode` is "RGB", "L" for grey, or "RGBA". With `channels_first`, here or on any built-in step
+    that directly follows, the result is (channels, height, width). Needs the `images` extra.
+    """
+    pillow()
+    return Step(Kind.DECODE, bool(channels_first), mode=choice("mode", mode, CHANNELS))
+
+
+def random_resized_crop(
+    size: int | tuple[int, int],
+    *,
+    scale: tuple[float, float] = (0.08, 1.0),
+    ratio: tuple[float, float] = (3 / 4, 4 / 3),
+    channels_first: bool = False,
+) -> Step:
+    """Return a transform that resizes a random window of a uint8 image to `size`, antialiased.
+
+    `size` is a side, or (height, width). `scale` bounds the window's share of the area, and `ratio`
+    its width over its height. Windows have the distribution of torchvision's `RandomResizedCrop`.
+    """
+    least, most = map(math.log, _bounds("ratio", ratio))
+    return Step(
+        Kind.RESIZED_CROP,
+        bool(channels_first),
+        *_sides(size),
+        scale=_bounds("scale", scale, zero=True),
+        log_ratio=(least, most),
+    )
+
+
+def center_crop(
+    size: int | tuple[int, int], *, resize: int | None = None, channels_first: bool = False
+) -> Step:
+    """Return a transform that cuts `size` from the middle of an image. Zeros pad a smaller one.
+
+    `resize` first brings the shorter side of a uint8 image to that length, antialiased.
+    """
+    shorter = 0 if resize is None else integer("resize", resize, 1, _LONGEST_SIDE)
+    return Step(Kind.CENTER_CROP, bool(channels_first), *_sides(size), resize=shorter)
+
+
+def random_crop(height: int, width: int, *, padding: int = 0, channels_first: bool = False) -> Step:
     """Return a transform that pads an image with zeros and cuts out a random window.
 
     Images are (height, width, ...), or (..., height, width) with `channels_first`.
     """
     sizes = integer("height", height, 1), integer("width", width, 1), integer("padding", padding)
-    return _compiled(_crop, *sizes, bool(channels_first))
+    return Step(Kind.CROP, bool(channels_first), *sizes)
 
 
-def random_flip(probability: float = 0.5, *, channels_first: bool = False) -> Transform:
+def random_flip(probability: float = 0.5, *, channels_first: bool = False) -> Step:
     """Return a transform that mirrors an image left to right with `probability`."""
     if amount("probability", probability, zero=True) > 1:
         raise ArgumentError(f"probability must be at most 1, not {probability}.")
-    return _compiled(_flip, float(probability), bool(channels_first))
+    return Step(Kind.FLIP, bool(channels_first), probability=float(probability))

@@ -1,4 +1,4 @@
-"""The user's transforms, and their random numbers, which depend on (seed, epoch, sample) alone."""
+"""The user's transforms, and their random numbers: a function of seed, epoch, sample and field."""
 
 import threading
 from collections.abc import Callable, Mapping
@@ -8,11 +8,10 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from hpcload.errors import ArgumentTypeError, DataError
+from hpcload.errors import ArgumentError, ArgumentTypeError, DataError
 from hpcload.kernels.keyed_random import KeyedBits, keys
+from hpcload.loader.transforms.steps import Plan, Step, planned
 from hpcload.store.schema import FieldInfo, Indices, Name
-
-Chain = tuple[Callable[..., Any], ...]
 
 
 class _Draws(threading.local):
@@ -24,11 +23,6 @@ class _Draws(threading.local):
 draws = _Draws()
 
 
-def keys_for(seed: int, epoch: int, field: Name | None, indices: Indices) -> NDArray[np.uint64]:
-    """Return the key of each sample's random numbers for one field, or for the whole sample."""
-    return keys(seed, epoch, xxhash.xxh32_intdigest(repr(field).encode()), indices)
-
-
 def _for_numba(value: Any) -> Any:
     """Return a tensor or an image as an array, and refuse the dtype that Numba lacks."""
     if hasattr(value, "__array_interface__") or hasattr(value, "__array__"):
@@ -38,36 +32,79 @@ def _for_numba(value: Any) -> Any:
     return value
 
 
-def apply(chain: Chain, key: np.uint64, value: Any) -> Any:
-    """Run a chain of transforms on one value."""
-    draws.key[0] = key
-    for transform in chain:
-        if _is_compiled(transform):
-            value = _for_numba(value)
-        value = transform(value, draws.rng)
-    return value
-
-
 def _is_compiled(transform: Any) -> bool:
+    if isinstance(transform, Step):
+        return transform.compiles
     return hasattr(transform, "nopython_signatures")  # without importing Numba
 
 
-def takes_whole(form: FieldInfo, chain: Chain) -> bool:
-    """Tell whether a chain can run over many rows of a field in one compiled call."""
-    return not form.ragged and form.dtype != np.float16 and all(map(_is_compiled, chain))
+class Chain:
+    """The transforms of one field, or with None of the whole sample.
+
+    `key` is how the user named it, alone or in a tuple, and decides the random numbers. A mask has
+    the chain of its `image`. `plan` is the built-in steps that come first, and `rest` the others.
+    """
+
+    def __init__(
+        self,
+        key: object,
+        field: Name | None,
+        transforms: tuple[Callable[..., Any], ...],
+        image: "Chain | None" = None,
+    ) -> None:
+        self.field, self.image = field, image
+        self._purpose = xxhash.xxh32_intdigest(repr(key).encode())
+        self._stages = stages = planned(transforms, mask=image is not None)
+        self.plan: Plan | None = stages[0] if isinstance(stages[0], Plan) else None
+        self.rest = transforms[len(self.plan.steps) if self.plan else 0 :]
+        self.makes_images = any(isinstance(s, Step) and (s.mode or s.height) for s in transforms)
+        self.ends_built_in = isinstance(stages[-1], Plan)
+
+    def keys(self, seed: int, epoch: int, drawn: Indices) -> NDArray[np.uint64]:
+        """Return the key of each draw's random numbers."""
+        return keys(seed, epoch, self._purpose, drawn)
+
+    def takes_whole(self, form: FieldInfo) -> bool:
+        """Tell whether the chain can run over many rows of a field with no Python for each."""
+        even = self.plan.keeps_one_shape(form) if self.plan else not form.ragged
+        compiles = form.dtype != np.float16 and all(map(_is_compiled, self.rest))
+        return even and (compiles or not self.rest)
+
+    def apply(self, key: np.uint64, value: Any) -> tuple[Any, list[tuple[int, int]]]:
+        """Return the result for one value, and the heights and widths that built-in steps met."""
+        draws.key[0], sizes = key, []
+        for stage in self._stages:
+            if isinstance(stage, Plan):
+                value, size = stage.run(value, draws.rng)
+                sizes.append(size)
+            else:
+                value = stage(_for_numba(value) if _is_compiled(stage) else value, draws.rng)
+        return value, sizes
+
+    def misfit(self, own: Any, images: Any) -> DataError:
+        """Return the error for a mask of another height and width than its image."""
+        assert self.image is not None
+        return DataError(
+            f"fields that are transformed together need one height and width, but "
+            f"{self.image.field!r} has {images} and {self.field!r} has {own}."
+        )
 
 
-def chains(transform: Any) -> dict[Name | None, Chain]:
-    """Check the loader's `transform` argument. The key None stands for the whole sample."""
+def chains(transform: Any) -> list[Chain]:
+    """Check the loader's `transform` argument. An image's chain comes right before its masks'."""
     if transform is None:
-        return {}
-    found = {}
-    for name, given in transform.items() if isinstance(transform, Mapping) else [(None, transform)]:
-        chain = tuple(given) if isinstance(given, list | tuple) else (given,)
-        if not all(map(callable, chain)):
+        return []
+    found = []
+    for key, given in transform.items() if isinstance(transform, Mapping) else [(None, transform)]:
+        transforms = tuple(given) if isinstance(given, list | tuple) else (given,)
+        if not all(map(callable, transforms)):
             raise ArgumentTypeError(
                 f"A transform is a function of (value, rng), or a list of them, not {given!r}."
             )
-        if chain:
-            found[name] = chain
+        fields = key if isinstance(key, tuple) else (key,)
+        if not fields or len(set(fields)) < len(fields):
+            raise ArgumentError(f"Fields to transform together are each named once, not {key!r}.")
+        if transforms:
+            image = Chain(key, fields[0], transforms)
+            found += [image, *(Chain(key, mask, transforms, image) for mask in fields[1:])]
     return found

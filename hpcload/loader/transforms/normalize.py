@@ -44,6 +44,9 @@ class Normalizer:
     def __repr__(self) -> str:
         return f"{self._mean.tolist()}, {self._std.tolist()}"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Normalizer, (self._name, (self._mean, self._std))
+
     def _tables(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Tables:
         if dtype.kind not in "biuf":
             raise ArgumentTypeError(f"Field {self._name!r} is {dtype}, which has no normalising.")

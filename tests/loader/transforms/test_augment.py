@@ -37,15 +37,46 @@ def test_a_kernel_that_fails_names_the_sample(alone):
         list(hpcload.Loader(alone, store, batch_size=9, transform={"x": picky}))
 
 
-def test_kernels_take_tensors_and_images_but_not_float16(alone):
+def test_steps_take_tensors_and_images_and_only_numba_refuses_float16(alone):
+    import numba
     import torch
     from PIL import Image
 
     image = np.arange(6, dtype=np.uint8).reshape(2, 3)
-    options = {"batch_size": 2, "transform": {"x": hpcload.random_flip(1)}}
+    flip, same = hpcload.random_flip(1), numba.njit(lambda row, rng: row)
     data = [{"x": torch.tensor(image)}, {"x": Image.fromarray(image)}]
-    (batch,) = hpcload.Loader(alone, data, **options)
-    assert (batch["x"] == image[:, ::-1]).all()
     store = hpcload.Store.from_arrays(alone, {"x": image[None].astype(np.float16)})
+    for given, steps in (data, flip), (data, [same, flip]), (store, flip):
+        options = {"batch_size": 2, "transform": {"x": steps}, "normalize": {"x": (0, 1)}}
+        (batch,) = hpcload.Loader(alone, given, **options)
+        assert (batch["x"] == image[:, ::-1]).all()
     with pytest.raises(hpcload.DataError, match="Numba has no float16"):
-        list(hpcload.Loader(alone, store, **options))
+        list(hpcload.Loader(alone, store, batch_size=2, transform={"x": same}))
+
+
+def test_steps_give_the_same_inside_before_and_after_a_kernel(alone):
+    import numba
+
+    crop, flip = hpcload.random_crop(4, 6, padding=3), hpcload.random_flip()
+    inside = numba.njit(lambda image, rng: flip(crop(image, rng), rng))
+    x = np.arange(50 * 90, dtype=np.float32).reshape(50, 5, 6, 3)
+    store = hpcload.Store.from_arrays(alone, {"x": x})
+    first, *others = (
+        hpcload.Loader(
+            alone, store, batch_size=50, transform={"x": steps}, normalize={"x": (1, 2)}
+        ).peek()["x"]
+        for steps in ([crop, flip], inside, [crop, flip.kernel], [crop.kernel, flip])
+    )
+    assert all((first == other).all() for other in others)
+
+
+def test_built_in_steps_compile_nothing_and_keep_their_numbers(start):
+    program = """
+        world = hpcload.init()
+        store = hpcload.Store.from_arrays(world, {"x": np.arange(8 * 16).reshape(8, 4, 4)})
+        steps = [hpcload.random_crop(2, 2, padding=1), hpcload.random_flip()]
+        (batch,) = hpcload.Loader(world, store, batch_size=8, seed=5, transform={"x": steps})
+        assert "numba" not in sys.modules
+        print(batch["x"][:, 1, 0].tolist())
+    """
+    assert start(program, 1).wait().ok().out.strip() == "[0, 60, 8, 0, 77, 113, 46, 0]"

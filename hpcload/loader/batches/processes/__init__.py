@@ -1,0 +1,1 @@
+"""Batches made in other processes, for Python code that holds the GIL."""

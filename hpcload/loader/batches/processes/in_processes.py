@@ -1,0 +1,79 @@
+"""Has worker processes do a builder's work. The loader's threads only wait for them."""
+
+from typing import Any
+
+import xxhash
+
+from hpcload.errors import ArgumentError, ArgumentTypeError, HpcloadError
+from hpcload.loader.batches.builder import Builder, Work
+from hpcload.loader.batches.from_samples import FromSamples
+from hpcload.loader.batches.processes.pickling import Part, mapped_files, pack
+from hpcload.loader.batches.processes.pool import TASKS_A_PROCESS, Pool
+from hpcload.loader.batches.processes.rank_rows import RankRows
+from hpcload.loader.order.epoch import Epoch
+from hpcload.store.rows import Rows
+from hpcload.store.schema import Name
+
+
+def threads_for(processes: int, workers: int | None, pin: bool, prefetch: int) -> tuple[int, int]:
+    """Return the threads and the prefetch that keep `processes` busy."""
+    if workers is not None or pin:
+        raise ArgumentError(
+            f"workers and pin are for threads, in whose place processes={processes} makes the "
+            "batches. Give one or the other."
+        )
+    return TASKS_A_PROCESS * processes, max(prefetch, TASKS_A_PROCESS * processes)
+
+
+class InProcesses(Builder):
+    """The workers last from pass to pass, unless the data set has changed or one has died."""
+
+    def __init__(self, builder: FromSamples, count: int) -> None:
+        self._builder, self._count, self.ragged = builder, count, builder.ragged
+        self._found: frozenset[Name] = frozenset()
+        self._pool: Pool | None = None
+        self._digest: object = None
+        self._pack()  # to refuse it now, on every rank
+
+    def _pack(self) -> tuple[list[Part], list[Rows]]:
+        stores: list[Rows] = []
+
+        def special(value: Any) -> tuple[Any, ...] | None:
+            if not isinstance(value, Rows):
+                return mapped_files(value)
+            stores.append(value)
+            return RankRows, (len(stores) - 1, len(value))
+
+        try:
+            return pack(self._builder, special), stores
+        except Exception as error:
+            raise ArgumentTypeError(
+                "processes= pickles the data set, the transforms and collate, with the global "
+                f"variables that they use, and that failed: {type(error).__name__}: {error}. Open "
+                "files on first use, and refer to no World."
+            ) from error
+
+    def prepare(self) -> None:
+        parts, stores = self._pack()
+        digest = [*map(xxhash.xxh3_128_digest, parts), *map(id, stores)]
+        if self._pool is None or digest != self._digest or not self._pool.alive:
+            self._pool, self._digest = Pool(self._count, parts, stores), digest
+
+    def begin(self, epoch: Epoch, position: int, seed: int, number: int) -> Work:
+        if (pool := self._pool) is None:
+            raise HpcloadError("The loader was closed during this pass. Begin another.")
+        task = self._builder.task(epoch, position, seed, number)
+
+        def finish() -> Any:
+            reply = pool.make(task, self._found)
+            if reply.error is not None:
+                raise reply.error
+            self._found |= reply.ragged
+            return reply.batch
+
+        return Work(0, lambda start, stop: None, finish, divisible=False)
+
+    def close(self) -> None:
+        pool, self._pool = self._pool, None
+        if pool is not None:
+            pool.close()

@@ -1,0 +1,138 @@
+"""Built-in steps are descriptions. Those that follow each other are planned and run as one."""
+
+import enum
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcload.errors import ArgumentTypeError, DataError
+from hpcload.kernels.images import Renderer
+from hpcload.loader.transforms import numba_steps
+from hpcload.loader.transforms.decoder import Decoder
+from hpcload.store.schema import FieldInfo
+
+
+class Kind(enum.IntEnum):
+    """The first four are numbered as in `kernels/windows.pxd`."""
+
+    CROP, FLIP, RESIZED_CROP, CENTER_CROP, DECODE = range(5)
+
+
+@dataclass(frozen=True)
+class Step:
+    """A built-in transform: a function of (image, rng)."""
+
+    kind: Kind
+    channels_first: bool
+    height: int = 0
+    width: int = 0
+    padding: int = 0
+    probability: float = 0
+    resize: int = 0
+    scale: tuple[float, float] = (0, 0)
+    log_ratio: tuple[float, float] = (0, 0)
+    mode: str | None = None
+
+    def __call__(self, image: Any, rng: np.random.Generator) -> NDArray[Any]:
+        return _alone(self).run(image, rng)[0]
+
+    def numbers(self) -> tuple[float, ...]:
+        """Return the step as `kernels/windows.pxd` lays it out."""
+        own = self.kind, self.height, self.width, self.padding, self.probability, self.resize
+        return *own, *self.scale, *self.log_ratio
+
+    @property
+    def compiles(self) -> bool:
+        """Whether it has a `kernel`."""
+        return self.kind in (Kind.CROP, Kind.FLIP)
+
+    @property
+    def kernel(self) -> numba_steps.Transform:
+        """The same step for Numba."""
+        if not self.compiles:
+            raise ArgumentTypeError(
+                "Of the built-in steps, a Numba kernel can call random_crop and random_flip. Put "
+                "the others in the list of transforms, before or after your kernel."
+            )
+        if self.kind == Kind.FLIP:
+            return numba_steps.compiled(numba_steps.flip_for, self.probability, self.channels_first)
+        sizes = self.height, self.width, self.padding
+        return numba_steps.compiled(numba_steps.crop_for, *sizes, self.channels_first)
+
+    @property
+    def _numba_type_(self) -> Any:  # what Numba asks of an object that a kernel refers to
+        import numba
+
+        return numba.typeof(self.kernel)
+
+
+class Plan:
+    """Steps that run as one. A `mask` keeps its values: no colour conversion, and no blending."""
+
+    def __init__(self, steps: Sequence[Step], mask: bool) -> None:
+        self.steps, self._mask = steps, mask
+        self._decoder = Decoder(None if mask else steps[0].mode) if steps[0].mode else None
+        self._first = any(step.channels_first for step in steps)
+        self._blends = not mask and any(s.kind == Kind.RESIZED_CROP or s.resize for s in steps)
+        table = [step.numbers() for step in steps if step.kind != Kind.DECODE]
+        self._table = np.array(table, np.float64).reshape(-1, len(steps[0].numbers()))
+
+    def decodes(self, ndim: int) -> bool:
+        """Tell whether rows of `ndim` axes are files. A mask may be an array beside a file."""
+        return self._decoder is not None and not (self._mask and ndim > 1)
+
+    def keeps_one_shape(self, form: FieldInfo) -> bool:
+        """Tell whether all rows of a field come out in the same shape."""
+        if self.decodes(len(form.shape) + form.ragged):
+            return any(step.height for step in self.steps)
+        return not form.ragged
+
+    def renderer(self, row: NDArray[Any], rng: np.random.Generator) -> Renderer:
+        """Return the kernel for rows like this one, or refuse them."""
+        if decodes := self.decodes(row.ndim):
+            if row.ndim != 1 or row.dtype != np.uint8:
+                raise DataError(
+                    f"decode_image takes a file's bytes, not {row.dtype} of shape {row.shape}."
+                )
+        elif row.ndim < 2 or row.dtype.hasobject:
+            raise DataError(
+                f"a crop or flip needs an image with a height and a width, not {row.dtype} of "
+                f"shape {row.shape}. For a file's bytes, begin with decode_image()."
+            )
+        elif self._blends and row.dtype != np.uint8:
+            raise DataError(f"resizing takes uint8, not {row.dtype}. Convert after the resize.")
+        decoder = self._decoder if decodes else None
+        return Renderer(self._table, decoder, self._first, self._mask, rng.bit_generator)
+
+    def run(self, image: Any, rng: np.random.Generator) -> tuple[NDArray[Any], tuple[int, int]]:
+        """Return the result for one image, and the height and width that it had."""
+        if isinstance(image, bytes):
+            image = np.frombuffer(image, np.uint8)
+        renderer = self.renderer(row := np.ascontiguousarray(image), rng)
+        return renderer.one(row), (renderer.height, renderer.width)
+
+
+@functools.lru_cache(64)
+def _alone(step: Step) -> Plan:
+    return Plan((step,), False)
+
+
+def _follows(step: Any, run: Sequence[Any]) -> bool:
+    if not (isinstance(step, Step) and isinstance(run[0], Step)) or step.kind == Kind.DECODE:
+        return False
+    return run[0].kind == Kind.DECODE or step.channels_first == run[0].channels_first
+
+
+def planned(transforms: Sequence[Any], mask: bool) -> list[Any]:
+    """Return the transforms with each run of built-in steps as one `Plan`."""
+    runs: list[list[Any]] = []
+    for each in transforms:
+        if runs and _follows(each, runs[-1]):
+            runs[-1].append(each)
+        else:
+            runs.append([each])
+    return [Plan(run, mask) if isinstance(run[0], Step) else run[0] for run in runs]
