@@ -41,6 +41,11 @@ class Ragged:
         """The length of each row."""
         return self.offsets[1:] - self.offsets[:-1]
 
+    @property
+    def row_ids(self) -> NDArray[np.int64]:
+        """The row of each value, such as the graph of each node."""
+        return np.arange(len(self)).repeat(self.lengths)
+
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
@@ -68,25 +73,55 @@ class Ragged:
             f"<Ragged: {len(self):,} rows, values {tuple(self.values.shape)} {self.values.dtype}>"
         )
 
-    def padded(self, value: Any = 0, length: int | None = None) -> Any:
-        """Return one array, each row filled up with `value` to `length` or the longest row."""
-        lengths = self.lengths
+    def padded(
+        self,
+        value: Any = 0,
+        length: int | None = None,
+        *,
+        dtype: Any = None,
+        truncate: bool = False,
+    ) -> Any:
+        """Return one array, each row filled up with `value` to `length` or the longest row.
+
+        It has `dtype`, or that of the values. Longer rows are refused, or with `truncate` cut.
+        """
+        lengths, values = self.lengths, self.values
         longest = int(lengths.max(initial=0))
-        length = longest if length is None else integer("length", length, longest)
-        shape = (len(self), length, *self.values.shape[1:])
-        if isinstance(self.values, np.ndarray):
-            if self.values.dtype.kind in "biu" and not _holds(self.values.dtype, value):
-                raise ArgumentError(f"Rows of {self.values.dtype} cannot be padded with {value}.")
-            result = np.full(shape, value, self.values.dtype)
+        if truncate and length is None:
+            raise ArgumentError("truncate=True needs the length at which to cut.")
+        length = longest if length is None else integer("length", length, 0 if truncate else longest)
+        if length < longest:
+            values = values[spread(self.offsets[:-1], lengths.clip(max=length))]
+        shape = (len(self), length, *values.shape[1:])
+        if isinstance(values, np.ndarray):
+            dtype = values.dtype if dtype is None else np.dtype(dtype)
+            if not holds(dtype, value):
+                raise ArgumentError(f"Rows of {dtype} cannot be padded with {value}.")
+            result, fits = np.full(shape, value, dtype), holds(dtype, values)
         else:
-            result = self.values.new_full(shape, value)
-        result[np.arange(length) < lengths[:, None]] = self.values
+            result, given = values.new_full(shape, value, dtype=dtype), values
+            values = given.to(result.dtype)
+            rounds = result.is_floating_point() or result.is_complex()
+            fits = values is given or rounds or bool((values.double() == given.double()).all())
+        if not fits:
+            raise ArgumentError(f"The values do not all fit {dtype}. Choose a wider dtype.")
+        result[np.arange(length) < lengths[:, None]] = values
         return result
 
 
-def _holds(dtype: np.dtype[Any], value: Any) -> bool:
+def holds(dtype: np.dtype[Any], value: Any) -> bool:
+    """Tell whether `dtype` takes these values, rounding at most."""
+    given = np.asarray(value)
+    if dtype.kind not in "biu" or np.can_cast(given.dtype, dtype):
+        return True
     with np.errstate(invalid="ignore"):
-        return bool(np.all(np.asarray(value).astype(dtype) == value))
+        return bool(np.all(given.astype(dtype) == given))
+
+
+def spread(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Return the ranges that have these starts and lengths, end to end."""
+    offsets = offsets_of(lengths)
+    return np.arange(offsets[-1]) + (starts - offsets[:-1]).repeat(lengths)
 
 
 def offsets_of(lengths: Sequence[int] | NDArray[Any]) -> NDArray[np.int64]:

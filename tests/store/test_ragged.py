@@ -20,3 +20,25 @@ def test_nothing_is_cut_or_wrapped():
         ragged.padded(-1)
     with pytest.raises(ArgumentError, match="offsets"):
         Ragged(np.arange(5), [0, 3, 2, 5])
+    with pytest.raises(ArgumentError, match="do not all fit"):
+        Ragged(np.array([300]), [0, 1]).padded(dtype=np.uint8)
+    with pytest.raises(ArgumentError, match="needs the length"):
+        ragged.padded(truncate=True)
+
+
+def test_padding_converts_and_truncates():
+    ragged = Ragged(np.arange(6, dtype=np.uint16), [0, 3, 3, 4, 6])
+    padded = ragged.padded(-100, 2, dtype=np.int64, truncate=True)
+    assert padded.dtype == np.int64
+    assert padded.tolist() == [[0, 1], [-100, -100], [3, -100], [4, 5]]
+    assert ragged.row_ids.tolist() == [0, 0, 0, 2, 3, 3]
+
+
+def test_tensors_pad_alike():
+    import torch
+
+    ragged = Ragged(torch.tensor([1, 2, 300, 4], dtype=torch.int16), [0, 3, 4])
+    padded = ragged.padded(-100, 2, dtype=torch.int64, truncate=True)
+    assert padded.dtype == torch.int64 and padded.tolist() == [[1, 2], [4, -100]]
+    with pytest.raises(ArgumentError, match="do not all fit"):
+        ragged.padded(dtype=torch.uint8)
