@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -21,14 +22,29 @@ _AT_ONCE = 1024
 COUNTS = 1 << 30  # weights below this skip the call that checks them: caches are cold after a step
 
 
-class Summary(NamedTuple):
-    """One name's values over all ranks. `count` is how many, and `weight` their total weight."""
-
+class _Summary(NamedTuple):
     mean: float
     min: float
     max: float
     count: int  # type: ignore[assignment]
     weight: float
+
+
+class Summary(_Summary):
+    """One name's `mean`, `min` and `max` over all ranks, of `count` values with `weight` in all.
+
+    `total` is the sum of each value times its weight.
+    """
+
+    # No sixth item, since programs unpack the five. `Metrics` sets it to the exact sum.
+    total = functools.cached_property(lambda self: float(self.mean * self.weight))
+
+
+def _summary(items: Any, exact: float | None) -> Summary:
+    summary = Summary(*items)
+    if exact is not None:
+        summary.total = exact
+    return summary
 
 
 class _Tally(NamedTuple):
@@ -37,6 +53,14 @@ class _Tally(NamedTuple):
     least: float
     most: float
     values: int
+
+    @classmethod
+    def of(cls, values: NDArray[np.float64], weights: NDArray[np.float64]) -> _Tally:
+        with np.errstate(over="ignore"):
+            products = values * weights
+        # NumPy's keep NaN whatever the order, and adding 0 drops the sign of a zero.
+        least, most = float(values.min()) + 0.0, float(values.max()) + 0.0
+        return cls(compact(products.tolist()), compact(weights.tolist()), least, most, len(values))
 
     def __or__(self, other: _Tally) -> _Tally:
         return _Tally(
@@ -48,8 +72,8 @@ class _Tally(NamedTuple):
         )
 
     def summary(self) -> Summary:
-        weight = total(self.weights)
-        return Summary(total(self.products) / weight, self.least, self.most, self.values, weight)
+        summed, weight = total(self.products), total(self.weights)
+        return _summary((summed / weight, self.least, self.most, self.values, weight), summed)
 
 
 def _union(one: dict[str, _Tally], other: dict[str, _Tally]) -> dict[str, _Tally]:
@@ -75,10 +99,16 @@ class Metrics:
         self._mine: dict[str, _Tally] = {}
         self._common: dict[str, _Tally] = {}  # merged for a checkpoint, but not yet reduced
 
-    def add(self, name: str, value: Any, weight: float = 1.0) -> None:
-        """Add a value that is the mean over `weight` samples. Weight 0 adds nothing."""
+    def add(self, name: str, value: Any, weight: Any = 1.0) -> None:
+        """Add a value that is the mean over `weight` samples. Weight 0 adds nothing.
+
+        An array adds each of its values, and `weight` may then be an array that broadcasts to it.
+        """
         if type(name) is not str:
             check_name(name)
+        if type(value) is not float and (getattr(value, "ndim", 0) or isinstance(value, list)):
+            self._add_array(name, numbers(value), numbers(weight))
+            return
         if type(weight) is not int or not 0 < weight < COUNTS:
             weight = amount("weight", weight, zero=True)
         if weight:
@@ -87,14 +117,25 @@ class Metrics:
             if len(recent) >= _AT_ONCE:
                 self._fold()
 
+    def _add_array(self, name: str, values: NDArray[Any], weights: NDArray[Any]) -> None:
+        for what, given in (f"metric {name!r}", values), ("weight", weights):
+            if given.dtype.kind not in "biuf":
+                raise ArgumentTypeError(f"{what} must hold real numbers, not {given.dtype}.")
+        for extreme in weights.min(initial=0), weights.max(initial=0):
+            amount("weight", extreme.item(), zero=True)
+        try:
+            weights = np.broadcast_to(weights.item() if weights.size == 1 else weights, values.shape)
+        except ValueError as error:
+            raise ArgumentError(
+                f"weight must broadcast to the shape {values.shape} of metric {name!r}, which "
+                f"{weights.shape} does not."
+            ) from error
+        if (kept := weights > 0).any():
+            tally = _Tally.of(values[kept].astype(np.float64), weights[kept].astype(np.float64))
+            self._mine[name] = self._mine[name] | tally if name in self._mine else tally
+
     def _fold(self) -> None:
-        tallies = {}
-        for name, pairs in self._recent.items():
-            values, weights = ([*map(float, each)] for each in zip(*pairs, strict=True))
-            products = [value * weight for value, weight in pairs]
-            # NumPy's keep NaN whatever the order, and adding 0 drops the sign of a zero.
-            least, most = float(np.min(values)) + 0.0, float(np.max(values)) + 0.0
-            tallies[name] = _Tally(compact(products), compact(weights), least, most, len(pairs))
+        tallies = {k: _Tally.of(*np.array(pairs, np.float64).T) for k, pairs in self._recent.items()}
         self._mine = _union(self._mine, tallies)
         self._recent.clear()
 
@@ -142,7 +183,9 @@ class Metrics:
         self._fold()
         common, mine = ({k: list(t) for k, t in d.items()} for d in (self._common, self._mine))
         history = [{k: list(summary) for k, summary in each.items()} for each in self.history]
-        return {"version": _STATE_VERSION, "history": history, "common": common, "mine": mine}
+        totals = [{k: summary.total for k, summary in each.items()} for each in self.history]
+        sums = {"common": common, "mine": mine}
+        return {"version": _STATE_VERSION, "history": history, "totals": totals, **sums}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume from `state_dict`."""
@@ -154,7 +197,9 @@ class Metrics:
         )
         self._recent.clear()
         self.history.clear()
-        self.history.extend({k: Summary(*s) for k, s in each.items()} for each in state["history"])
+        totals = state.get("totals", [{}] * len(state["history"]))  # the first release kept none
+        for each, exact in zip(state["history"], totals, strict=True):
+            self.history.append({k: _summary(items, exact.get(k)) for k, items in each.items()})
 
 
 def _joined(given: Any) -> NDArray[Any]:

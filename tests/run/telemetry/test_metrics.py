@@ -42,12 +42,37 @@ def test_nan_shows_and_history_is_bounded(world):
 
 def test_bad_adds(world):
     metrics = Metrics(world)
-    for name, value in (1, 1.0), ("x", "1"), ("x", np.ones(2)):
+    for name, value in (1, 1.0), ("x", "1"), ("x", np.ones(2, complex)):
         with pytest.raises(ArgumentTypeError):
             metrics.add(name, value)
     with pytest.raises(ArgumentError, match="weight"):
         metrics.add("x", 1, -1)
+    for weight in [1, -1], [1, math.nan], [1, 1, 1]:
+        with pytest.raises(ArgumentError, match="weight"):
+            metrics.add("x", np.ones(2), np.array(weight))
     assert metrics.reduce() == {}
+
+
+def test_an_array_adds_each_value(world, alone):
+    rng = np.random.default_rng(0)
+    values, weights = rng.normal(size=(50, 3)).astype(np.float32), np.array([0.3, 0, 2])
+    values[:, 1] = math.nan
+    ours, reference = Metrics(world), Metrics(alone)
+    ours.add("x", np.array_split(values, world.size)[world.rank], weights)
+    ours.add("none", np.empty(0))
+    for row in values:
+        for pair in zip(row, weights, strict=True):
+            reference.add("x", *pair)
+    assert ours.reduce() == reference.reduce() and ours.history[0]["x"].count == 100
+
+
+def test_the_total_is_exact_and_survives_a_resume(alone):
+    metrics, resumed = Metrics(alone), Metrics(alone)
+    metrics.add("right", np.arange(49) == 0)
+    mean, _, _, _, weight = summary = metrics.reduce()["right"]
+    assert summary.total == 1 != mean * weight
+    resumed.load_state_dict(metrics.state_dict())
+    assert resumed.history[0]["right"].total == 1
 
 
 def test_gather_gives_the_data_sets_order(world):
