@@ -89,7 +89,9 @@ class Ragged:
         longest = int(lengths.max(initial=0))
         if truncate and length is None:
             raise ArgumentError("truncate=True needs the length at which to cut.")
-        length = longest if length is None else integer("length", length, 0 if truncate else longest)
+        length = (
+            longest if length is None else integer("length", length, 0 if truncate else longest)
+        )
         if length < longest:
             values = values[spread(self.offsets[:-1], lengths.clip(max=length))]
         shape = (len(self), length, *values.shape[1:])
@@ -121,7 +123,9 @@ def holds(dtype: np.dtype[Any], value: Any) -> bool:
 def spread(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.int64]:
     """Return the ranges that have these starts and lengths, end to end."""
     offsets = offsets_of(lengths)
-    return np.arange(offsets[-1]) + (starts - offsets[:-1]).repeat(lengths)
+    ranges = np.arange(int(offsets[-1]))
+    ranges += (starts - offsets[:-1]).repeat(lengths)
+    return ranges
 
 
 def offsets_of(lengths: Sequence[int] | NDArray[Any]) -> NDArray[np.int64]:

@@ -1,17 +1,30 @@
 """What a loader knows of a store: files, memory and views alike."""
 
+from __future__ import annotations
+
 import abc
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from hpcload.kernels.gather import copy_spans
 from hpcload.kernels.shards import Shards
-from hpcload.store.schema import FieldInfo, Indices, Name, Values
+from hpcload.store.ragged import offsets_of
+from hpcload.store.schema import FieldInfo, Indices, Name, Values, raw
 
-_FINGERPRINT_ROWS = 32
+FINGERPRINT_ROWS = 32
+
+
+class Blend(NamedTuple):
+    """How a loader is to draw on a mixture, whose rows are those of `sources` in turn."""
+
+    names: tuple[str, ...]
+    sources: tuple[Rows, ...]
+    shares: tuple[float, ...]
+    samples: int  # an epoch
 
 
 class Rows(abc.ABC):
@@ -26,6 +39,8 @@ class Rows(abc.ABC):
     shards: Shards  # of the stored rows behind it
     remote = False  # whether some rows lie on other nodes
     whole = False  # whether its rows are those that `shards` numbers
+    parameters = ""  # of the views that made it, for the fingerprint
+    blend: Blend | None = None  # of a mixture
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -36,9 +51,30 @@ class Rows(abc.ABC):
     ) -> dict[Name, Values]:
         """Return copies of the rows, with all fields or `names`. Our own are not `counted`."""
 
-    @abc.abstractmethod
+    def column(self, name: Name) -> Any:
+        """Return a copy of a whole field."""
+        return self.take(np.arange(len(self)), names=[name])[name]
+
+    def spans(
+        self, name: Name, indices: Indices, starts: Indices, lengths: Indices, counted: bool = True
+    ) -> NDArray[Any]:
+        """Return a valid stretch of the first axis of each of a field's rows, end to end."""
+        needed, rows = np.unique(indices, return_inverse=True)
+        info = self.schema[name]
+        whole = info.to_bytes(self.take(needed, counted, [name])[name])
+        item = info if info.ragged else info._replace(shape=info.shape[1:])
+        out, sizes = item.empty(int(lengths.sum())), lengths * item.width
+        starts = whole.offsets[rows] + starts * item.width
+        copy_spans(whole.values, starts, raw(out), offsets_of(sizes), sizes)
+        return out
+
     def lengths(self, name: Name, indices: Indices | None = None) -> Indices:
         """Return the lengths of a ragged field's rows: of all, or of those at `indices`."""
+        raise NotImplementedError("Rows that can have a ragged field must tell its lengths.")
+
+    def edges(self) -> Indices:
+        """Return the rows before which a view has left something out, in rising order."""
+        return np.empty(0, np.int64)
 
     def sample_name(self, name: Name, index: int) -> str | None:
         """Return the file or archive member that a row of a field came from, if it has its own."""
@@ -63,10 +99,10 @@ class Rows(abc.ABC):
         """Return the rows' places in `tables` and count them as read, or None if some have none."""
         return None
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, hashed: int = FINGERPRINT_ROWS) -> str:
         """Hash the schema and some rows. Loader states store it, so it never changes."""
         fields = sorted(self.schema.items(), key=lambda item: str(item[0]))
-        digest, n, last = xxhash.xxh3_64(), len(self), _FINGERPRINT_ROWS - 1
+        digest, n, last = xxhash.xxh3_64(self.parameters.encode()), len(self), hashed - 1
         for name, info in fields:
             digest.update(f"{name}:{info.dtype.str}:{info.shape}:{info.ragged};".encode())
         for index in sorted({k * (n - 1) // last for k in range(last + 1) if n}):

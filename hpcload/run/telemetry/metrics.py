@@ -106,7 +106,7 @@ class Metrics:
         """
         if type(name) is not str:
             check_name(name)
-        if type(value) is not float and (getattr(value, "ndim", 0) or isinstance(value, list)):
+        if type(value) is not float and (getattr(value, "ndim", False) or isinstance(value, list)):
             self._add_array(name, numbers(value), numbers(weight))
             return
         if type(weight) is not int or not 0 < weight < COUNTS:
@@ -124,7 +124,9 @@ class Metrics:
         for extreme in weights.min(initial=0), weights.max(initial=0):
             amount("weight", extreme.item(), zero=True)
         try:
-            weights = np.broadcast_to(weights.item() if weights.size == 1 else weights, values.shape)
+            weights = np.broadcast_to(
+                weights.item() if weights.size == 1 else weights, values.shape
+            )
         except ValueError as error:
             raise ArgumentError(
                 f"weight must broadcast to the shape {values.shape} of metric {name!r}, which "
@@ -135,7 +137,9 @@ class Metrics:
             self._mine[name] = self._mine[name] | tally if name in self._mine else tally
 
     def _fold(self) -> None:
-        tallies = {k: _Tally.of(*np.array(pairs, np.float64).T) for k, pairs in self._recent.items()}
+        tallies = {
+            k: _Tally.of(*np.array(pairs, np.float64).T) for k, pairs in self._recent.items()
+        }
         self._mine = _union(self._mine, tallies)
         self._recent.clear()
 

@@ -6,50 +6,77 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hpcload.kernels.permutation import Permutation
+from hpcload.errors import ArgumentError
+from hpcload.kernels.permutation import Permutation, as_indices
 from hpcload.store.rows import Rows
 from hpcload.store.schema import Indices, Name, Values
+from hpcload.store.views.view import View
 
 
-class Subset(Rows):
-    """Row k is row `kept[k]` of `parent`."""
+def selection(indices: Any, n: int) -> range | Indices:
+    """Return the rows that a slice, a boolean mask or integers pick out of `n`."""
+    if isinstance(indices, slice):
+        return range(n)[indices]
+    if (given := np.asarray(indices)).dtype != bool:
+        return as_indices(given, n).reshape(-1)
+    if given.shape != (n,):
+        raise ArgumentError(f"A mask needs one value for each of {n:,} rows, not {given.shape}.")
+    return np.flatnonzero(given)
 
-    def __init__(self, parent: Rows, kept: range | Permutation | Indices) -> None:
-        self._parent, self._kept = parent, kept
-        self.schema, self.shards, self.remote = parent.schema, parent.shards, parent.remote
-        self.block_rows, self.cached_blocks = parent.block_rows, parent.cached_blocks
+
+class Subset(View):
+    """Row k is row `kept[k]` of `parent`, or with a `shuffle` row `shuffle[kept[k]]`."""
+
+    def __init__(
+        self, parent: Rows, kept: range | Indices, shuffle: Permutation | None = None
+    ) -> None:
+        super().__init__(parent)
+        self._kept, self._shuffle = kept, shuffle
 
     def __len__(self) -> int:
         return len(self._kept)
 
     def __repr__(self) -> str:
-        some = self._select(np.arange(0, len(self), len(self) // 8 + 1)).tolist()
+        some = self.select(np.arange(0, len(self), len(self) // 8 + 1)).tolist()
         return f"{len(self):,} rows, {some} among them, of {self._parent!r}"
 
-    def _select(self, indices: Indices) -> Indices:
+    def select(self, indices: Indices) -> Indices:
         kept = self._kept
-        return kept.start + indices * kept.step if isinstance(kept, range) else kept[indices]
+        rows = kept.start + indices * kept.step if isinstance(kept, range) else kept[indices]
+        return rows if self._shuffle is None else self._shuffle[rows]
 
     def take(
         self, indices: Indices, counted: bool = True, names: Sequence[Name] | None = None
     ) -> dict[Name, Values]:
-        return self._parent.take(self._select(indices), counted, names)
+        return self._parent.take(self.select(indices), counted, names)
+
+    def spans(
+        self, name: Name, indices: Indices, starts: Indices, lengths: Indices, counted: bool = True
+    ) -> NDArray[Any]:
+        return self._parent.spans(name, self.select(indices), starts, lengths, counted)
 
     def lengths(self, name: Name, indices: Indices | None = None) -> Indices:
-        chosen = np.arange(len(self)) if indices is None else indices
-        return self._parent.lengths(name, self._select(chosen))
+        every = np.arange(len(self)) if indices is None else indices
+        return self._parent.lengths(name, self.select(every))
 
     def sample_name(self, name: Name, index: int) -> str | None:
-        return self._parent.sample_name(name, int(self._select(np.array([index]))[0]))
+        return self._parent.sample_name(name, int(self.select(np.array([index]))[0]))
 
-    def places(self, indices: Indices) -> Indices:
-        return self._parent.places(self._select(indices))
-
-    def owners(self, indices: Indices) -> Indices:
-        return self._parent.owners(self._select(indices))
+    def edges(self) -> Indices:
+        if self._shuffle is not None:
+            raise ArgumentError(
+                "A random split has no consecutive rows to take windows of. Split by time, with "
+                "subset, or by whole series, with split(groups=), and then take windows."
+            )
+        kept, above = self._kept, self._parent.edges()
+        if isinstance(kept, range) and not len(above):
+            return above
+        rows = self.select(np.arange(len(self)))
+        skips = np.diff(rows) != (kept.step if isinstance(kept, range) else 1)
+        return 1 + np.flatnonzero(skips | (np.diff(above.searchsorted(rows, "right")) != 0))
 
     def tables(self) -> Mapping[Name, NDArray[Any]] | None:
         return self._parent.tables()
 
     def slots(self, indices: Indices) -> Indices | None:
-        return self._parent.slots(self._select(indices))
+        return self._parent.slots(self.select(indices))

@@ -1,0 +1,138 @@
+"""Plan which pieces of documents share a row, and number the tokens of such rows.
+
+Stored loader states depend on the plan, so it never changes.
+"""
+
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
+
+import numpy as np
+
+
+cdef extern from * nogil:
+    int lowest_bit "__builtin_ctzll"(uint64_t word)
+
+
+# The open rows by the room that they have left. A row is known by the document that opened it.
+ctypedef struct Rooms:
+    int64_t *top  # for each size, a stack of rows
+    int64_t *below  # for each row, the next in its stack
+    uint64_t *sizes  # a bit for each stack that has a row
+    uint64_t *words  # a bit for each word of `sizes` that is not 0
+    int64_t word_count
+
+
+cdef inline void _push(Rooms *rooms, int64_t room, int64_t row) noexcept nogil:
+    rooms.below[row] = rooms.top[room] if rooms.sizes[room >> 6] >> (room & 63) & 1 else -1
+    rooms.top[room] = row
+    rooms.sizes[room >> 6] |= 1ULL << (room & 63)
+    rooms.words[room >> 12] |= 1ULL << (room >> 6 & 63)
+
+
+cdef inline int64_t _pop(Rooms *rooms, int64_t room) noexcept nogil:
+    cdef int64_t row = rooms.top[room]
+    rooms.top[room] = rooms.below[row]
+    if rooms.top[room] < 0:
+        rooms.sizes[room >> 6] &= ~(1ULL << (room & 63))
+        if not rooms.sizes[room >> 6]:
+            rooms.words[room >> 12] &= ~(1ULL << (room >> 6 & 63))
+    return row
+
+
+cdef inline int64_t _tightest(const Rooms *rooms, int64_t size) noexcept nogil:
+    # The least room of at least `size`, or 0 if no row has that much.
+    cdef uint64_t bits = rooms.sizes[size >> 6] >> (size & 63)
+    cdef int64_t word = (size >> 6) + 1, group = word >> 6
+    if bits:
+        return size + lowest_bit(bits)
+    bits = rooms.words[group] >> (word & 63) << (word & 63)
+    while not bits:
+        group += 1
+        if group == rooms.word_count:
+            return 0
+        bits = rooms.words[group]
+    word = group * 64 + lowest_bit(bits)
+    return word * 64 + lowest_bit(rooms.sizes[word])
+
+
+def best_fit(const int64_t[::1] offsets, int64_t length, int64_t run_tokens):
+    """Pack the documents that `offsets` cuts from a stream into rows, by best-fit decreasing.
+
+    A run of consecutive documents ends once it has `run_tokens`, and no row spans two. Return where
+    in the stream each piece starts, and the first piece of each row. Rows come in the order of
+    their first and longest piece.
+    """
+    cdef int64_t n = offsets.shape[0] - 1, most = n + offsets[n] // length
+    # Pages that stay untouched cost nothing, so each array has the most that it could need.
+    cdef int64_t[::1] starts = np.empty(most + 1, np.int64), firsts = np.empty(most + 1, np.int64)
+    cdef int64_t[:, ::1] links = np.empty((4, n + 1), np.int64)
+    cdef int64_t[::1] same_size = links[0], following = links[1], tail = links[2]
+    cdef uint8_t[::1] opens = np.empty(n + 1, np.uint8)
+    cdef int64_t[::1] by_size = np.full(length, -1, np.int64), top = np.empty(length, np.int64)
+    cdef uint64_t[::1] sizes = np.zeros(length // 64 + 1, np.uint64)
+    cdef uint64_t[::1] words = np.zeros(length // 4096 + 2, np.uint64)
+    cdef Rooms rooms = Rooms(&top[0], &links[3, 0], &sizes[0], &words[0], words.shape[0])
+    cdef int64_t first = 0, count, pieces = 0, rows = 0, k, size, room, row, at
+    cdef const int64_t *run
+    with nogil:
+        while first < n:
+            run, count = &offsets[first], 1
+            while first + count < n and run[count] - run[0] < run_tokens:
+                count += 1
+            for k in range(count - 1, -1, -1):
+                size = (run[k + 1] - run[k]) % length
+                same_size[k], following[k], opens[k] = by_size[size], -1, False
+                by_size[size] = k
+            by_size[0] = -1
+            for size in range(length - 1, 0, -1):
+                k, by_size[size] = by_size[size], -1
+                while k >= 0:
+                    room = _tightest(&rooms, size)
+                    if room:
+                        row = _pop(&rooms, room)
+                        following[tail[row]] = k
+                    else:
+                        row, room, opens[k] = k, length, True
+                    tail[row] = k
+                    if room > size:
+                        _push(&rooms, room - size, row)
+                    k = same_size[k]
+            sizes[:] = 0
+            words[:] = 0
+            for row in range(count):
+                for at in range((run[row + 1] - run[row]) // length):
+                    firsts[rows], starts[pieces] = pieces, run[row] + at * length
+                    rows, pieces = rows + 1, pieces + 1
+                if opens[row]:
+                    firsts[rows], rows, k = pieces, rows + 1, row
+                    while k >= 0:
+                        starts[pieces] = run[k + 1] - (run[k + 1] - run[k]) % length
+                        pieces, k = pieces + 1, following[k]
+            first += count
+        firsts[rows] = pieces
+    return starts.base[:pieces], firsts.base[:rows + 1]
+
+
+def number_pieces(const int64_t[::1] firsts, const int64_t[::1] lengths, int64_t length):
+    """Lay out rows whose pieces have `lengths`, and begin at `firsts` among them.
+
+    Return each piece's place in the flattened rows, and the positions and segments.
+    """
+    cdef int64_t rows = firsts.shape[0] - 1, row, piece, at, k
+    cdef int64_t[::1] places = np.empty(lengths.shape[0], np.int64)
+    cdef int32_t[:, ::1] positions = np.empty((rows, length), np.int32)
+    cdef int32_t[:, ::1] segments = np.empty((rows, length), np.int32)
+    cdef int32_t *position
+    cdef int32_t *segment
+    cdef int32_t number
+    with nogil:
+        for row in range(rows):
+            at = 0
+            for piece in range(firsts[row], firsts[row + 1]):
+                position, segment = &positions[row, at], &segments[row, at]
+                places[piece], number = row * length + at, piece - firsts[row] + 1
+                for k in range(lengths[piece]):
+                    position[k], segment[k] = k, number
+                at += lengths[piece]
+            for k in range(at, length):
+                positions[row, k] = segments[row, k] = 0
+    return places.base, positions.base, segments.base

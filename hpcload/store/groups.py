@@ -1,0 +1,29 @@
+"""Which rows belong together, such as those of one storm or one patient."""
+
+from typing import Any
+
+import numpy as np
+
+from hpcload.errors import ArgumentError, DataError, choice
+from hpcload.store.ragged import Ragged
+from hpcload.store.rows import Rows
+from hpcload.store.schema import Indices, Name
+
+
+def group_numbers(rows: Rows, what: str, groups: Any) -> Indices:
+    """Number the rows from 0 by their value in `groups`: a field's name, or one label a row."""
+    if isinstance(groups, Name):
+        labels = rows.column(choice(what, groups, rows.schema))
+    else:
+        labels = np.asarray(groups)
+        if labels.shape[:1] != (len(rows),):
+            raise ArgumentError(
+                f"{what} must name a field or have a label for each of the {len(rows):,} rows, "
+                f"not shape {labels.shape}."
+            )
+    if isinstance(labels, Ragged):  # such as text
+        labels = np.array([row.tobytes() for row in labels], object)
+    if len(odd := np.argwhere(labels != labels)):
+        raise DataError(f"{what} must put each row in a group, but row {odd[0, 0]:,} has NaN.")
+    numbers = np.unique(labels, return_inverse=True, axis=0 if labels.ndim > 1 else None)[1]
+    return numbers.reshape(-1)

@@ -1,0 +1,119 @@
+"""Several stores end to end, and the shares in which a loader is to draw on them."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from hpcload.errors import ArgumentError, ArgumentTypeError, amount, integer
+from hpcload.store.ragged import offsets_of
+from hpcload.store.rows import FINGERPRINT_ROWS, Blend, Rows
+from hpcload.store.schema import FieldInfo, Indices, Name, Values, runs_of
+from hpcload.store.views.view import check_parent
+
+SOURCE = "source"
+_MOST_SAMPLES = 2**48  # an epoch: the interleaving counts in float64
+_HASHED_ROWS = 1024  # over all sources, though at least two of each
+
+
+def _shares(sources: Mapping[str, Rows], weights: Any) -> tuple[float, ...]:
+    if not isinstance(weights, Mapping):
+        raise ArgumentTypeError(f"weights must be a dict by source, not {type(weights).__name__}.")
+    if odd := [name for name in (*sources, *weights) if (name in sources) != (name in weights)]:
+        raise ArgumentError(f"weights must name just the sources, but only one has {odd[0]!r}.")
+    given = [amount(f"The weight of {name!r}", weights[name], zero=True) for name in sources]
+    if not (most := max(given)):
+        raise ArgumentError("The weights are all 0. Some source needs one above 0.")
+    for (name, rows), weight in zip(sources.items(), given, strict=True):
+        if weight and not len(rows):
+            raise ArgumentError(f"Source {name!r} is empty, so its weight must be 0, not {weight}.")
+    total = math.fsum(weight / most for weight in given)
+    return tuple(weight / most / total for weight in given)
+
+
+def _check_alike(sources: Mapping[str, Rows]) -> None:
+    first, model = next(iter(sources.items()))
+    if SOURCE in model.schema:
+        raise ArgumentError(f"mix adds the field {SOURCE!r}, which {first!r} has. Leave it out.")
+    for name, rows in sources.items():
+        for field in (*model.schema, *rows.schema):
+            if (ours := model.schema.get(field)) != (theirs := rows.schema.get(field)):
+                other = " with other categories" * (str(ours) == str(theirs))
+                raise ArgumentError(
+                    f"The sources need the same fields, but {field!r} is {ours or 'missing'} in "
+                    f"{first!r} and {theirs or 'missing'}{other} in {name!r}. Field can convert it."
+                )
+
+
+class Mixture(Rows):
+    """The rows of `sources` in turn, each with the number of its source."""
+
+    def __init__(self, sources: Mapping[str, Rows], weights: Any, samples: int | None) -> None:
+        for rows in sources.values():
+            check_parent(rows)
+        _check_alike(sources)
+        self._sources = every = tuple(sources.values())
+        self._bounds = offsets_of([len(rows) for rows in every])
+        shares = _shares(sources, weights)
+        samples = integer("samples", len(self) if samples is None else samples, 1, _MOST_SAMPLES)
+        self.blend = Blend(tuple(sources), every, shares, samples)
+        self.schema = {
+            **every[0].schema,
+            SOURCE: FieldInfo(np.dtype(np.int64), (), False, (*sources,)),
+        }
+        self.shards, self.remote = every[0].shards, any(rows.remote for rows in every)
+        self._name = xxhash.xxh3_64_hexdigest(repr((self.blend, self._bounds.tolist())).encode())
+
+    def __len__(self) -> int:
+        return int(self._bounds[-1])
+
+    def __repr__(self) -> str:
+        return f"a mixture of {len(self._sources):,} sources, with names and weights {self._name}"
+
+    def _numbers(self, indices: Indices) -> Indices:
+        return self._bounds.searchsorted(indices, "right") - 1
+
+    def _parts(self, indices: Indices) -> Iterator[tuple[Rows, Indices, Indices]]:
+        """Yield each source that has some of `indices`, their places, and its rows."""
+        for k, chosen in runs_of(self._numbers(indices)):
+            yield self._sources[k], chosen, indices[chosen] - self._bounds[k]
+
+    def take(
+        self, indices: Indices, counted: bool = True, names: Sequence[Name] | None = None
+    ) -> dict[Name, Values]:
+        names = list(self.schema) if names is None else names
+        own = [name for name in names if name != SOURCE]
+        parts = self._parts(indices) if own else ()
+        found = [(chosen, rows.take(some, counted, own)) for rows, chosen, some in parts]
+        return {
+            name: self._numbers(indices)
+            if name == SOURCE
+            else self.schema[name].merge([(at, batch[name]) for at, batch in found], len(indices))
+            for name in names
+        }
+
+    def lengths(self, name: Name, indices: Indices | None = None) -> Indices:
+        if indices is None:
+            return np.concatenate([rows.lengths(name) for rows in self._sources])
+        lengths = np.empty_like(indices)
+        for rows, chosen, some in self._parts(indices):
+            lengths[chosen] = rows.lengths(name, some)
+        return lengths
+
+    def owners(self, indices: Indices) -> Indices:
+        owners = np.empty_like(indices)
+        for rows, chosen, some in self._parts(indices):
+            owners[chosen] = rows.owners(some)
+        return owners
+
+    def sample_name(self, name: Name, index: int) -> str | None:
+        rows, _, some = next(self._parts(np.array([index])))
+        return None if name == SOURCE else rows.sample_name(name, int(some[0]))
+
+    def fingerprint(self, hashed: int = FINGERPRINT_ROWS) -> str:
+        assert self.blend is not None
+        hashed = min(max(_HASHED_ROWS // len(self._sources), 2), hashed)
+        each = [(len(rows), rows.fingerprint(hashed)) for rows in self._sources]
+        return xxhash.xxh3_64_hexdigest(repr((self.blend.names, each)).encode())

@@ -1,0 +1,43 @@
+"""What the views of one parent have in common."""
+
+import abc
+
+from hpcload.errors import ArgumentError
+from hpcload.store.rows import Rows
+from hpcload.store.schema import Indices
+
+
+def check_parent(parent: Rows) -> None:
+    """Refuse rows that no view can be taken of."""
+    if parent.blend is not None:
+        raise ArgumentError(
+            "A mixture comes last, since it supplies the loader's order. Take subsets, splits, "
+            "windows and packings of its sources, and then mix those."
+        )
+
+
+class View(Rows):
+    """Rows that are made of those of `parent`, and lie where those do."""
+
+    def __init__(self, parent: Rows) -> None:
+        check_parent(parent)
+        self._parent = parent
+        self.schema, self.shards, self.remote = parent.schema, parent.shards, parent.remote
+        self.block_rows, self.cached_blocks = parent.block_rows, parent.cached_blocks
+        self.parameters = parent.parameters
+
+    @abc.abstractmethod
+    def select(self, indices: Indices) -> Indices:
+        """Return the parent's row at which each of ours lies."""
+
+    def owners(self, indices: Indices) -> Indices:
+        return self._parent.owners(self.select(indices))
+
+    def places(self, indices: Indices) -> Indices:
+        return self._parent.places(self.select(indices))
+
+    def _set_block(self, rows: int, parent_rows: int) -> None:
+        """Make the unit of reading `rows` of ours, which draw on so many of the parent's."""
+        self.block_rows, parent = rows, self._parent
+        if parent.cached_blocks is not None:
+            self.cached_blocks = parent.cached_blocks * parent.block_rows // max(parent_rows, 1)
