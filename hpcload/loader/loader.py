@@ -22,8 +22,9 @@ from hpcload.loader.batches.from_rows import WORTH_QUEUEING
 from hpcload.loader.batches.padding import VALID, check_fields
 from hpcload.loader.batches.processes.in_processes import threads_for
 from hpcload.loader.iterator import LoaderIterator
+from hpcload.loader.order.balanced import Cost
 from hpcload.loader.order.cursor import Cursor
-from hpcload.loader.order.epoch import Batching, global_size
+from hpcload.loader.order.epoch import Batching, Epoch, InOrder, global_size
 from hpcload.loader.order.planner import Planner
 from hpcload.loader.pipeline import Pipeline
 from hpcload.loader.prefetch import affinity
@@ -60,6 +61,11 @@ class Loader:
     - `processes` make the batches instead, for Python code, with its global generators seeded.
     - `timeout` bounds the seconds to wait for the threads' next batch.
     - `pad` fills every share to one size with copies of a real row, and adds the field "valid".
+    - `weights`, one number a sample, draws each epoch's samples with replacement.
+    - `cost` names a ragged field, or gives one number a sample. Each global batch is then assigned
+      so that the ranks' costs are even, and their numbers of rows may differ.
+    - `micro_batch_cost` first groups it into micro-batches of like `cost`, whose rows times their
+      greatest cost stay within this. A dearer sample goes alone.
     """
 
     def __init__(
@@ -83,6 +89,9 @@ class Loader:
         pin: bool = False,
         timeout: float | None = None,
         pad: bool = False,
+        weights: Any = None,
+        cost: Any = None,
+        micro_batch_cost: float | None = None,
         processes: int = 0,
         ragged: Mapping[Any, bool] | None = None,
     ) -> None:
@@ -91,9 +100,14 @@ class Loader:
         with channel.together("Loader") as details:
             n = check_dataset(data)
             data = rows_of(data) if isinstance(data, Store) else data
-            planner = Planner(
-                channel, data, choice("shuffle", shuffle, (True, False, "local", "blocks")), sampler
-            )
+            shuffle = choice("shuffle", shuffle, (True, False, "local", "blocks"))
+            if cost is not None or micro_batch_cost is not None:
+                cost = Cost(data, cost, micro_batch_cost)
+            if pad and cost:
+                raise ArgumentError(
+                    "pad=True gives all shares one size, and cost= makes them differ."
+                )
+            planner = Planner(channel, data, shuffle, sampler, weights, cost)
             self._first_size = total = global_size(world.size, batch_size, global_batch_size)
             if micro_batch_size is not None:
                 micro_batch_size = integer("micro_batch_size", micro_batch_size, 1)
@@ -130,6 +144,8 @@ class Loader:
             details.update(global_batch_size=total, micro_batch_size=micro_batch_size)
             details.update(normalize=sorted(map(repr, normalizers(normalize).items())))
             details.update(data=data if isinstance(data, Rows) else "a data set")
+            details.update(weights=planner.weights_name, cost=cost)
+        planner.share()
         if isinstance(data, Rows):
             cursor.identity["fingerprint"] = channel.share("Loader", data.fingerprint)
         self._cursor = self.__participant__ = cursor
@@ -201,22 +217,21 @@ class Loader:
         raise HpcloadError("The loader has no batch to peek at: its epochs are empty.")
 
     def micro_batches(self, batch: Any) -> Iterator[Any]:
-        """Yield views of the batch just delivered, `micro_batch_size` rows each; none if empty.
+        """Yield the micro-batches of the batch just delivered, as views; none if it is empty.
 
-        What a micro-batch holds does not depend on the rank count. Without `micro_batch_size`, the
-        batch is one piece. With `pad`, pieces of filler alone are left out.
+        What a micro-batch holds does not depend on the rank count. Without `micro_batch_size` or
+        `micro_batch_cost`, the batch is one piece. With `pad`, pieces of filler alone are left out.
         """
-        count, pipeline, record = length(batch), self._pipeline, self._reproducibility
-        size = pipeline.batching.micro or max(count, 1)
-        whole, count = count, int(batch[VALID].sum()) if pipeline.pad else count
-        record.last_pieces = -(-count // size)
-        for start in range(0, count, size):
+        whole, pipeline, record = length(batch), self._pipeline, self._reproducibility
+        epoch, position, number = pipeline.latest or (Epoch(InOrder(0), pipeline.batching, 0), 0, 0)
+        pieces = epoch.micro_batches(position, int(batch[VALID].sum()) if pipeline.pad else whole)
+        record.last_pieces = len(pieces)
+        for start, stop, place in pieces:
             if record.reseed is not None and pipeline.latest is not None:
-                epoch, position, number = pipeline.latest
-                where = np.array([epoch.first_micro_batch(position) + start])
+                where = np.array([place])
                 record.reseed(int(keys(self._cursor.seed, number, _MICRO_BATCH, where)[0]))
-            record.micro_batches += pipeline.batching.micro is not None
-            yield batch if size >= whole else rows(batch, start, start + size)
+            record.micro_batches += epoch.grouped
+            yield batch if stop - start >= whole else rows(batch, start, stop)
 
     def _resized(self, total: int) -> Batching:
         batching = self._pipeline.batching
@@ -235,7 +250,7 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch delivered: JSON-safe, and equal on all ranks."""
         sizes = [self._first_size, self.global_batch_size]
-        state = self._cursor.state() | self._pipeline.planner.state(self._cursor.epoch)
+        state = self._cursor.state() | self._pipeline.planner.state(*self._cursor.place)
         return state | ({"resized": sizes} if sizes[0] != sizes[1] else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -244,18 +259,19 @@ class Loader:
         A `resize` comes back too, if this loader was made with the same global size as that one.
         """
         self._cursor.check(state)
+        self._pipeline.planner.restore(state)
         first, total = state.get("resized", (None, None))
         if first == self._first_size:
             self._pipeline.batching = self._resized(integer("resized", total, 1))
         self.close()
         self._cursor.restore(state)
-        self._pipeline.planner.restore(state)
 
     def stats(self) -> LoaderStats:
         """Return what this rank's loader has done so far."""
         live = [each.workers.settle() for each in self._iterators if each.workers]
         stats = copy.deepcopy(self._pipeline.stats)
         stats.queue_lengths = np.sum([[0] * (len(stats.workers) + 1), *live], 0).tolist()
+        stats.passes = self._pipeline.planner.passes(*self._cursor.place)
         if not stats.workers:
             stats.batch_seconds = stats.wait_seconds
         return stats

@@ -56,6 +56,11 @@ class Pass:
         return self._holder() is None
 
     @property
+    def moves(self) -> bool:
+        """Whether it moves a cursor, as no peek and no further pass does."""
+        return self._cursor is not None
+
+    @property
     def used(self) -> bool:
         """Whether it has been more than a look at one batch."""
         return self.batches > 1 or self.stepped
@@ -136,6 +141,11 @@ class Cursor(Participant):
         if (last := self._last) and last.spent and last.dropped:
             self.finish(last.epoch)
         return self._epoch
+
+    @property
+    def place(self) -> tuple[int, int]:
+        """The epoch, and the position in it after the last batch delivered."""
+        return self.epoch, self._position
 
     def _finish_spent(self) -> None:
         if self._last and self._last.spent:

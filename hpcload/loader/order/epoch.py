@@ -1,5 +1,6 @@
 """One epoch's steps as one rank sees them: pure functions of a position, needing no MPI."""
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
@@ -38,6 +39,19 @@ def global_size(size: int, batch_size: int | None, global_batch_size: int | None
     return size * integer("batch_size", batch_size, 1)
 
 
+def as_draws(samples: Indices, repeats: Indices, rows: int) -> Indices:
+    """Return draws, as `Epoch` takes them. `repeats` tells the turns of one sample apart."""
+    return samples + repeats % ((2**63 - 1) // max(rows, 1)) * rows
+
+
+class MicroBatch(NamedTuple):
+    """Some rows of a rank's share, and a place in the epoch that no rank count changes."""
+
+    start: int
+    stop: int
+    place: int
+
+
 class Order(Protocol):
     """The samples of an epoch, by position."""
 
@@ -69,6 +83,7 @@ class Epoch:
         self._rows = rows
         self._order, self._batching, self._length = order, batching, len(order)
         self.stride = batching.total
+        self.grouped = batching.micro is not None  # into micro-batches that need no rank count
         left = max(self._length - start, 0)
         self.end = start + (left - left % self.stride if batching.drop_last else left)
         self._ahead: tuple[int, list[Indices]] = 0, []
@@ -108,8 +123,12 @@ class Epoch:
         """Return a sample of the step, from which a rank with no rows learns their shape."""
         return int(self.samples_of(self._order[np.array([position])])[0])
 
-    def first_micro_batch(self, position: int) -> int:
-        """Return where this rank's share of the step begins, in the epoch as a whole."""
+    def micro_batches(self, position: int, count: int) -> list[MicroBatch]:
+        """Cut this rank's share of the step, which has `count` rows."""
+        size, first = self._batching.micro or sys.maxsize, self._first_place(position)
+        return [MicroBatch(start, start + size, first + start) for start in range(0, count, size)]
+
+    def _first_place(self, position: int) -> int:
         return position + self._batching.share(min(self.stride, self._length - position))[0]
 
 
@@ -155,5 +174,5 @@ class LocalEpoch(Epoch):
     def draws(self, position: int) -> Indices:
         return self._shard[np.arange(position, min(position + self.stride, len(self._shard)))]
 
-    def first_micro_batch(self, position: int) -> int:
+    def _first_place(self, position: int) -> int:
         return self._before + position

@@ -1,4 +1,4 @@
-"""Choose a loader's kind of epoch: global, assigned by locality, shard-local, or the user's own."""
+"""Choose a loader's kind of epoch: its order, and how the ranks share each batch of that."""
 
 import functools
 import warnings
@@ -7,16 +7,23 @@ from typing import Any
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from hpcload.comm.channel import Channel
 from hpcload.errors import ArgumentError
 from hpcload.kernels.keyed_random import keys
 from hpcload.kernels.permutation import Permutation
 from hpcload.kernels.shards import Shards, bounds_of
-from hpcload.loader.order.blocks import BlockOrder, Blocks, LaneEpoch, stored_order, warn_of_cost
+from hpcload.loader.order.balanced import BalancedEpoch, Cost
+from hpcload.loader.order.blocks import BlockOrder, LaneEpoch, warn_of_cost
 from hpcload.loader.order.cursor import Pass
 from hpcload.loader.order.epoch import Batching, Epoch, InOrder, LocalEpoch, LocalityEpoch, Order
+from hpcload.loader.order.mixture import Mixer
+from hpcload.loader.order.per_sample import digest, per_sample
+from hpcload.loader.order.shuffle import Shuffle
 from hpcload.loader.order.user_order import UserOrder
+from hpcload.loader.order.weighted import WeightedOrder, running_sums
+from hpcload.store.per_node import once_a_node
 from hpcload.store.rows import Rows
 from hpcload.store.schema import Indices, cuts
 
@@ -34,22 +41,67 @@ class _Shuffled:
         return self._pick(self._order[positions])
 
 
-class Planner:
-    """Makes the `Epoch` that a pass stands in."""
+def _refuse_clashes(shuffle: bool | str, setters: list[str], cost: Cost | None) -> None:
+    """`setters` names what has been given that sets the order."""
+    if len(setters) > 1:
+        raise ArgumentError(f"{setters[0]} sets the order, so {setters[1]} cannot.")
+    allowed = {"A mixture": (True, False, "blocks"), "weights=": (True,), "sampler=": (True, False)}
+    if setters and shuffle not in allowed[setters[0]]:
+        shown = f'"{shuffle}"' if isinstance(shuffle, str) else shuffle
+        raise ArgumentError(f"{setters[0]} sets the order, so shuffle={shown} cannot.")
+    if cost and shuffle == "local":
+        raise ArgumentError('cost= moves samples between ranks, which shuffle="local" never does.')
 
-    def __init__(self, channel: Channel, data: Any, shuffle: bool | str, sampler: Any) -> None:
-        if sampler is not None and isinstance(shuffle, str):
-            raise ArgumentError(f'A sampler sets the order, so shuffle="{shuffle}" cannot.')
-        self._channel, self._n = channel, len(data)
+
+def _check_within(stored: Any, name: str) -> None:
+    if stored != name:
+        raise ArgumentError(
+            f"The state stands within an epoch over {stored}, but this loader has {name}, so "
+            "samples would be lost. Resume as before, or from an epoch's start."
+        )
+
+
+class Planner:
+    """Makes the `Epoch` that a pass stands in, once it has been told to `share`."""
+
+    def __init__(
+        self,
+        channel: Channel,
+        data: Any,
+        shuffle: bool | str,
+        sampler: Any,
+        weights: Any,
+        cost: Cost | None,
+    ) -> None:
+        blend = data.blend if isinstance(data, Rows) else None
+        given = {"A mixture": blend, "weights=": weights, "sampler=": sampler}
+        _refuse_clashes(shuffle, [name for name, x in given.items() if x is not None], cost)
+        self._channel, self._n, self._cost = channel, len(data), cost
         self._sampler = None if sampler is None else UserOrder(channel, sampler, self._n)
+        self._weights = None if weights is None else per_sample("weights", weights, self._n)
+        if self._weights is not None and not self._weights.any():
+            raise ArgumentError("The weights are all 0. Some sample needs one above 0.")
+        self.weights_name = None if self._weights is None else f"weights {digest(self._weights)}"
+        self._budget = cost.budget if cost else None
+        self._shared: dict[str, NDArray[Any]] = {}
+        self._shuffles = [Shuffle(each, shuffle) for each in (blend.sources if blend else [data])]
+        self._mixer = Mixer(blend, self._shuffles) if blend else None
         # The shards of another world's store say nothing of our ranks.
         self._rows = data if isinstance(data, Rows) and data.shards.size == channel.size else None
-        self.kind = shuffle if sampler is None else "sampler"
-        rows = data if isinstance(data, Rows) else None
-        self.blocks = Blocks.of(rows, self._n) if self.kind == "blocks" else None
-        self._scattered = stored_order(rows) if self.blocks else None
-        if self.kind and channel.rank == 0:
-            warn_of_cost(rows, self.blocks, channel.topology.num_nodes)
+        self.kind = (
+            "sampler" if sampler is not None else "weights" if self.weights_name else shuffle
+        )
+        for each in self._shuffles if self.kind and channel.rank == 0 else ():
+            warn_of_cost(each.rows, each.blocks, channel.topology.num_nodes)
+
+    def share(self) -> None:
+        """Put what has a number for each sample into the node's memory. Collective."""
+        channel, weights, cost = self._channel, self._weights, self._cost
+        if weights is not None:
+            [self._shared["sums"]] = once_a_node(channel, "Loader", lambda: [running_sums(weights)])
+        if cost is not None:
+            [self._shared["costs"]] = once_a_node(channel, "Loader", lambda: [cost.values()])
+        self._weights = self._cost = None  # the user's arrays may go
 
     def check(self, batching: Batching) -> Batching:
         """Return `batching`, or refuse one that this kind of epoch cannot follow."""
@@ -76,43 +128,54 @@ class Planner:
             epoch: Epoch = LocalEpoch(InOrder(0), batching, 0, self._shard[1])
         else:
             n = self._n if self._sampler is None else len(self._sampler)
-            epoch = Epoch(InOrder(n), batching, 0)
+            epoch = Epoch(InOrder(self._mixer.samples if self._mixer else n), batching, 0)
         return -(-epoch.end // epoch.stride)
 
     def epoch(self, walk: Pass, batching: Batching) -> Epoch:
         """Return the steps that a pass has left. Collective once an epoch with a user's sampler."""
-        order: Order = InOrder(self._n)
-        start = walk.position
         if self.kind == "local":
             pick, counts, name = self._shard
             self._pin(walk, name)
             seed = int(keys(walk.seed, 0, _SHARD_ORDER, np.array([batching.rank]))[0])
             order = _Shuffled(pick, Permutation(int(counts[batching.rank]), seed, walk.epoch))
-            return LocalEpoch(order, batching, start, counts)
+            return LocalEpoch(order, batching, walk.position, counts)
+        epoch = self._assigned(*self._order(walk), batching, walk.position)
+        if self._mixer:
+            self._mixer.note_end(walk.epoch, epoch.end, walk.moves)
+        return epoch
+
+    def _order(self, walk: Pass) -> tuple[Order, int]:
+        """Return the job's order, and the number of rows if it is of draws, or else 0."""
+        order: Order
         if self._sampler is not None:
-            order, name = self._sampler.order(walk.epoch, walk.within if start else None)
-            self._pin(walk, name)
-        elif self.blocks:
-            order = BlockOrder(self._n, self.blocks, walk.seed, walk.epoch, self._scattered)
-            on_disk = self._rows is not None and self._rows.cached_blocks is not None
-            if on_disk and self._channel.topology.num_nodes > 1 and not batching.micro:
-                return LaneEpoch(order, batching, start, self._channel.topology)
-        elif self.kind:
-            order = Permutation(self._n, walk.seed, walk.epoch)
-        rows = 0 if self._sampler is None else self._n
+            order, name = self._sampler.order(walk.epoch, walk.within if walk.position else None)
+        elif self._mixer:
+            order, name = self._mixer.order(walk.seed, walk.epoch), "a mixture"
+        elif self.weights_name:
+            order = WeightedOrder(self._shared["sums"], walk.seed, walk.epoch)
+            name = self.weights_name
+        else:
+            return self._shuffles[0].order(walk.seed, walk.epoch), 0
+        self._pin(walk, name)
+        return order, self._n
+
+    def _assigned(self, order: Order, rows: int, batching: Batching, start: int) -> Epoch:
+        """Return an epoch that shares out each batch by cost, by locality, or in blocks."""
+        topology, data = self._channel.topology, self._rows
+        if "costs" in self._shared:
+            return BalancedEpoch(order, batching, start, rows, self._shared["costs"], self._budget)
         # Micro-batches must not depend on the placement, so they are not assigned by locality.
-        if self._rows is not None and self._rows.remote and not batching.micro:
-            node_of = self._channel.topology.node_of
-            return LocalityEpoch(order, batching, start, self._rows.owners, node_of, rows)
+        if data is not None and topology.num_nodes > 1 and not batching.micro:
+            if isinstance(order, BlockOrder) and data.cached_blocks is not None:
+                return LaneEpoch(order, batching, start, topology)
+            if data.remote:
+                return LocalityEpoch(order, batching, start, data.owners, topology.node_of, rows)
         return Epoch(order, batching, start, rows)
 
     @staticmethod
     def _pin(walk: Pass, name: str) -> None:
-        if walk.position and walk.within != name:
-            raise ArgumentError(
-                f"The state stands within an epoch over {walk.within}, but this loader has "
-                f"{name}, so samples would be lost. Resume as before, or from an epoch's start."
-            )
+        if walk.position:
+            _check_within(walk.within, name)
         walk.within = name
 
     @functools.cached_property
@@ -131,15 +194,28 @@ class Planner:
             pick = np.concatenate(mine).__getitem__
         return pick, counts, f"{size} {shards.kind} shards ({xxhash.xxh32_hexdigest(counts.data)})"
 
-    def state(self, epoch: int) -> dict[str, Any]:
+    def passes(self, epoch: int, position: int) -> dict[str, float]:
+        """Return how often each source of a mixture has been through."""
+        return self._mixer.passes(epoch, position) if self._mixer else {}
+
+    def state(self, epoch: int, position: int) -> dict[str, Any]:
         """Return what the order needs in a loader's state, beside the cursor's."""
-        if self.blocks:
-            return {"blocks": list(self.blocks)}
-        return {} if self._sampler is None else self._sampler.state(epoch)
+        state = {} if self._sampler is None else self._sampler.state(epoch)
+        if self._mixer:
+            state["mixture"] = self._mixer.state(epoch, position)
+        if self.kind == "blocks":  # two counts for each source
+            state["blocks"] = [count for each in self._shuffles for count in each.blocks or ()]
+        return state
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        """Undo `state`."""
-        if self.blocks:
-            self.blocks = Blocks.restore(state.get("blocks"), self._n)
+        """Undo `state`, given a whole one that the cursor has checked."""
+        if self.weights_name and state["position"]:
+            _check_within(state["within"], self.weights_name)
         if self._sampler is not None:
             self._sampler.restore(state)
+        if self.kind == "blocks":
+            counts = state.get("blocks")
+            for k, each in enumerate(self._shuffles):
+                each.restore(counts[2 * k : 2 * k + 2] if isinstance(counts, list) else counts)
+        if self._mixer:
+            self._mixer.restore(state.get("mixture"), int(state["epoch"]), int(state["position"]))

@@ -11,6 +11,7 @@ from hpcload.comm.channel import Channel
 from hpcload.errors import ArgumentError, ArgumentTypeError
 from hpcload.generators import Snapshot, global_generators, is_generator, set_plain_state
 from hpcload.kernels.permutation import as_indices
+from hpcload.loader.order.epoch import as_draws
 from hpcload.store.schema import Indices
 
 
@@ -29,7 +30,7 @@ def _draws(order: Indices, n: int) -> Indices:
     """Add `n` to a sample for each time that it has come before."""
     by_sample, places = order.argsort(kind="stable"), np.arange(len(order))
     firsts = np.where(np.diff(order[by_sample], prepend=-1), places, 0)
-    order[by_sample] += (places - np.maximum.accumulate(firsts)) % ((2**63 - 1) // max(n, 1)) * n
+    order[by_sample] = as_draws(order[by_sample], places - np.maximum.accumulate(firsts), n)
     return order
 
 
@@ -65,14 +66,18 @@ class UserOrder:
             now, again = Snapshot(generators), self._before.get(epoch, {})
             for name in again.keys() & generators.keys():
                 set_plain_state(generators[name], again[name])
-            order = as_indices(list(self._sampler), self._n)
+            given = list(self._sampler)
             if again:
                 now.restore()
             else:
                 self._before = {k: each for k, each in self._before.items() if k >= epoch - 1}
                 self._before[epoch] = {name: now.states[name] for name in now.drawn()}
-            if order.ndim != 1:
-                raise ArgumentError("sampler must yield single indices, not batches of them.")
+            if given and np.ndim(given[0]):
+                raise ArgumentError(
+                    "sampler must yield single indices, not batches of them. For batches of even "
+                    "cost or of like lengths, give the loader cost= and micro_batch_cost=."
+                )
+            order = as_indices(given, self._n)
             name = f"the sampler's order {xxhash.xxh3_64_hexdigest(order.data)}"
             details["one order for the whole job, here"] = name
         return _draws(order, self._n), name
