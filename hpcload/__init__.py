@@ -41,7 +41,7 @@ from hpcload.run.schedule import CosineSchedule
 from hpcload.run.telemetry.metrics import Metrics, Summary
 from hpcload.store.ragged import Ragged
 from hpcload.store.sources.field import Field
-from hpcload.store.store import Store
+from hpcload.store.store import Store, mix
 
 __all__ = [
     "ArgumentError",
@@ -74,6 +74,7 @@ __all__ = [
     "federated_average",
     "init",
     "load_checkpoint",
+    "mix",
     "random_crop",
     "random_flip",
     "random_resized_crop",

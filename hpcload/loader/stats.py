@@ -21,6 +21,7 @@ class LoaderStats:
     `batch_seconds` runs from starting on each batch to having it. `queue_lengths` gives the tasks
     in each worker's deque, then the batches not yet begun. `peak_buffer_bytes` is the most that
     finished batches held before delivery. `numa_nodes` groups the CPUs of the affinity mask.
+    `passes` says how often the job has been through each source of a mixture.
     """
 
     batches: int = 0
@@ -30,6 +31,7 @@ class LoaderStats:
     queue_lengths: list[int] = field(default_factory=list)
     workers: list[WorkerStats] = field(default_factory=list)
     numa_nodes: dict[int, list[int]] = field(default_factory=dict)
+    passes: dict[str, float] = field(default_factory=dict)
 
     @property
     def mean_batch_seconds(self) -> float:

@@ -48,6 +48,7 @@ def derive(channel: Channel, rows: Rows, function: Callable[[Any], Any]) -> Inpu
     """Call `function` on this rank's block of `rows`. Collective."""
     what, n = "store.map", len(rows)
     with channel.together(what) as details:
+        rows.check_unmixed()
         if not callable(function):
             raise ArgumentTypeError(f"map takes a function of a dict of rows, not {function!r}.")
         if not n:

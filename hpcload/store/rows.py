@@ -10,6 +10,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from hpcload.errors import ArgumentError
 from hpcload.kernels.gather import copy_spans
 from hpcload.kernels.shards import Shards
 from hpcload.store.ragged import offsets_of
@@ -50,6 +51,14 @@ class Rows(abc.ABC):
         self, indices: Indices, counted: bool = True, names: Sequence[Name] | None = None
     ) -> dict[Name, Values]:
         """Return copies of the rows, with all fields or `names`. Our own are not `counted`."""
+
+    def check_unmixed(self) -> None:
+        """Refuse to make other rows from a mixture, since they would lose its weights."""
+        if self.blend is not None:
+            raise ArgumentError(
+                "A mixture comes last, since it supplies the loader's order. Map, split, window or "
+                "pack its sources, and then mix those."
+            )
 
     def column(self, name: Name) -> Any:
         """Return a copy of a whole field."""

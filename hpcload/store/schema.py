@@ -1,5 +1,6 @@
 """What the rows of a field look like."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -121,3 +122,12 @@ def cuts(start: int, stop: int, step: int) -> Iterator[tuple[int, int]]:
         end = min(start // step * step + step, stop)
         yield start, end
         start = end
+
+
+def runs_of(numbers: Indices) -> Iterator[tuple[int, Indices]]:
+    """Yield each distinct number, with the positions that have it."""
+    order = numbers.argsort(kind="stable")
+    ordered = numbers[order]
+    edges = [0, *(1 + np.flatnonzero(ordered[1:] != ordered[:-1])).tolist(), len(numbers)]
+    for start, stop in itertools.pairwise(edges if len(numbers) else ()):
+        yield int(ordered[start]), order[start:stop]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
@@ -11,13 +11,15 @@ from typing import Any, Self
 import numpy as np
 
 from hpcload.comm.world import World, channel_of
-from hpcload.errors import ArgumentError, ArgumentTypeError, amount, choice, integer
-from hpcload.kernels.permutation import Permutation, as_indices
+from hpcload.errors import ArgumentError, ArgumentTypeError, HpcloadError, choice, integer
+from hpcload.kernels.permutation import as_indices
 from hpcload.kernels.shards import KINDS
+from hpcload.store.derive import derive
 from hpcload.store.memory.build import build
 from hpcload.store.memory.codec import COMPRESSIONS
 from hpcload.store.memory.placement import PLACEMENTS
 from hpcload.store.memory.stored_rows import StoredRows, StoreStats
+from hpcload.store.moments import moments
 from hpcload.store.rows import Rows
 from hpcload.store.schema import FieldInfo, Indices, Name, Values
 from hpcload.store.sources.arrays import from_arrays
@@ -25,9 +27,11 @@ from hpcload.store.sources.dataset import from_dataset
 from hpcload.store.sources.field import Field
 from hpcload.store.sources.files import from_files
 from hpcload.store.sources.inputs import Inputs
-from hpcload.store.views.subset import Subset
-
-_SPLIT_EPOCH = 2**64 - 2  # no loader reaches it, so a split is unrelated to every epoch's order
+from hpcload.store.views.mixture import Mixture
+from hpcload.store.views.packed import Packing, pack
+from hpcload.store.views.split import split
+from hpcload.store.views.subset import Subset, selection
+from hpcload.store.views.windows import Windows
 
 
 class Store:
@@ -42,8 +46,9 @@ class Store:
     part of the node's cache of chunks if the store is mapped, where 0 chooses a size.
     """
 
-    def __init__(self, rows: Rows, stored: StoredRows) -> None:
-        self._rows, self._stored = rows, stored
+    def __init__(self, rows: Rows, *stored: StoredRows) -> None:
+        self._rows, self._stored = rows, stored  # only a mixture has several
+        self._world = stored[0].world
 
     @classmethod
     def _make(
@@ -120,8 +125,8 @@ class Store:
 
     @property
     def placement(self) -> str:
-        """Where the rows lie: "replicated", "sharded" or "mapped"."""
-        return self._stored.placement
+        """Where the rows lie: "replicated", "sharded" or "mapped". A mixture lists all it has."""
+        return ", ".join(sorted({each.placement for each in self._stored}))
 
     @property
     def fields(self) -> dict[Any, FieldInfo]:
@@ -130,8 +135,7 @@ class Store:
 
     def column(self, name: Name) -> Any:
         """Return a copy of a whole field: an array, or a `Ragged`. Not collective."""
-        name = choice("The field", name, self._rows.schema)
-        return self._rows.take(np.arange(len(self)), names=[name])[name]
+        return self._rows.column(choice("The field", name, self._rows.schema))
 
     def lengths(self, name: Name) -> Indices:
         """Return the length of each row of a ragged field, without its values. Not collective."""
@@ -154,37 +158,104 @@ class Store:
         return rows if chosen.ndim else {name: field[0] for name, field in rows.items()}
 
     def subset(self, indices: slice | Sequence[int] | Indices) -> Store:
-        """Return a store of just these rows, with no copy of them. Not collective."""
-        if isinstance(indices, slice):
-            return Store(Subset(self._rows, range(len(self))[indices]), self._stored)
-        return Store(Subset(self._rows, as_indices(indices, len(self)).reshape(-1)), self._stored)
+        """Return a view of the rows that a slice, indices or a mask pick. Not collective."""
+        return Store(Subset(self._rows, selection(indices, len(self))), *self._stored)
 
-    def split(self, fractions: Sequence[float], *, seed: int = 0) -> list[Store]:
-        """Return disjoint random subsets that cover the store, with no copy. Not collective."""
-        if not isinstance(fractions, Sequence | np.ndarray):
-            raise ArgumentTypeError(f"fractions must be like [0.9, 0.1], not {fractions!r}.")
-        ends = [0.0, *itertools.accumulate(amount("A fraction", f, zero=True) for f in fractions)]
-        if abs(ends[-1] - 1) > 1e-6:
-            raise ArgumentError(f"The fractions must add up to 1, not {ends[-1]:g}.")
-        shuffled = Store(
-            Subset(self._rows, Permutation(len(self), seed, _SPLIT_EPOCH)), self._stored
-        )
-        bounds = [round(end / ends[-1] * len(self)) for end in ends]
-        return [shuffled.subset(slice(*pair)) for pair in itertools.pairwise(bounds)]
+    def split(
+        self, fractions: Sequence[float], *, seed: int = 0, groups: Any = None
+    ) -> list[Store]:
+        """Return disjoint random subsets that cover the store, with no copy. Not collective.
+
+        `groups` names a field, or gives a label a row. Rows that agree in it then stay together
+        and in order, and the sizes are as near to `fractions` of the rows as that allows.
+        """
+        return [Store(part, *self._stored) for part in split(self._rows, fractions, seed, groups)]
+
+    @property
+    def indices(self) -> Indices:
+        """The rows of a subset, or the anchors of windows, in the store that it was made from."""
+        if not isinstance(self._rows, Subset | Windows):
+            raise HpcloadError(
+                "Only what subset, split and windows return has indices in a parent."
+            )
+        return self._rows.select(np.arange(len(self)))
+
+    def windows(
+        self,
+        fields: Mapping[Any, tuple[Any, Any]],
+        *,
+        time: Name | None = None,
+        step: Any = None,
+        within: Name | None = None,
+        stride: int = 1,
+    ) -> Store:
+        """Return a view whose samples are the rows round an anchor. Not collective.
+
+        `fields` maps a new name to (field, offsets from the anchor). A list of offsets gives a new
+        first axis, and a single one none. Offsets, and `stride` between anchors, count rows. No
+        window crosses a difference above `step` in the field `time`, a change in the field
+        `within`, or the edge of a subset.
+        """
+        return Store(Windows(self._rows, fields, time, step, within, stride), *self._stored)
+
+    def packed(
+        self,
+        name: Name,
+        length: int,
+        *,
+        method: str = "best-fit",
+        overlap: int = 0,
+        separator: int | None = None,
+        pad: int = 0,
+    ) -> Store:
+        """Return a view of the documents in field `name` as rows of `length` tokens. Collective.
+
+        "best-fit" splits only documents that no row can hold. "concat" cuts the joined stream, or a
+        flat array of tokens, into rows that share `overlap` tokens. `separator` follows every
+        document, and `pad` fills what is left. The fields are `name`; "positions", from 0 in each
+        piece of a document; and "segments", which numbers a row's pieces from 1, and padding 0.
+        """
+        packing = Packing(name, length, method, overlap, separator, pad)
+        return Store(pack(channel_of(self._world), self._rows, packing), *self._stored)
+
+    def map(
+        self,
+        function: Callable[[dict[Any, Any]], Mapping[Any, Any]],
+        *,
+        placement: str = "auto",
+        shards: str = "block",
+        compression: str | None = None,
+        cache_bytes: int = 0,
+    ) -> Store:
+        """Return a new store of what `function` makes, each rank of its block. Collective.
+
+        It is given a dict of many rows, and returns a dict of as many, as `from_arrays` takes them.
+        Which rows come together does not depend on the rank count.
+        """
+        inputs = functools.partial(derive, function=function)
+        options = placement, shards, compression, cache_bytes
+        return self._make(self._world, inputs, self._rows, *options)
+
+    def moments(self, name: Name, keep: int | Sequence[int] = ()) -> tuple[Any, Any]:
+        """Return a field's (mean, std) in float64, without NaN, for `normalize`. Collective.
+
+        `keep` lists the axes of a row that stay, and the results broadcast against a row. Where
+        values are constant, std is 1; where all are NaN, the mean is 0 too.
+        """
+        return moments(channel_of(self._world), self._rows, name, keep)
 
     def stats(self, *, total: bool = False) -> StoreStats:
         """Return what this rank has read; with `total`, the job's sums, which is collective."""
-        stats = self._stored.stats
-        if not total:
-            return dataclasses.replace(stats)
-        stats.collective_calls += 1
-        counts = np.array(dataclasses.astuple(stats), object)
-        return StoreStats(*channel_of(self._stored.world).merge("store.stats", counts, np.add))
+        self._stored[0].stats.collective_calls += bool(total)
+        counts = np.array([dataclasses.astuple(each.stats) for each in self._stored], object).sum(0)
+        if total:
+            counts = channel_of(self._world).merge("store.stats", counts, np.add)
+        return StoreStats(*counts)
 
     def close(self) -> None:
-        """Free the memory, for subsets too; on a subset it does nothing. Collective."""
-        if self._rows is self._stored:
-            self._stored.close()
+        """Free the memory, for views too; on a view it does nothing. Collective."""
+        if self._rows is self._stored[0]:
+            self._stored[0].close()
 
     def __enter__(self) -> Self:
         return self
@@ -192,6 +263,28 @@ class Store:
     def __exit__(self, kind: object, error: object, trace: object) -> None:
         if error is None:  # else it may be this rank's alone; the world closes what is left
             self.close()
+
+
+def mix(
+    sources: Mapping[str, Store], weights: Mapping[str, float], *, samples: int | None = None
+) -> Store:
+    """Return a store that a loader draws from in the shares of `weights`. Not collective.
+
+    Its rows are those of `sources` in turn, and the field "source" numbers those from 0. An epoch
+    has `samples` rows, by default as many as the sources. Each source goes through its own order,
+    and repeats nothing until it is used up, across epochs too. A resume may have other weights.
+    """
+    if not isinstance(sources, Mapping) or not sources:
+        raise ArgumentTypeError(f"mix takes a dict of stores by name, not {sources!r:.80}.")
+    stored: dict[StoredRows, None] = {}
+    for name, store in sources.items():
+        if not isinstance(name, str) or not isinstance(store, Store):
+            raise ArgumentTypeError(f"mix takes stores by name, not {name!r}: {store!r:.80}.")
+        stored |= dict.fromkeys(store._stored)  # noqa: SLF001 - a constructor of Store
+    if len({each.world for each in stored}) > 1:
+        raise ArgumentError("The sources of a mixture must be stores of one world.")
+    rows = {name: rows_of(store) for name, store in sources.items()}
+    return Store(Mixture(rows, weights, samples), *stored)
 
 
 def rows_of(store: Store) -> Rows:

@@ -11,7 +11,8 @@ Stored loader states depend on every step here.
 
 import heapq
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -72,7 +73,8 @@ class Interleaving:
         return counts[: self._leaves]
 
 
-class _Order(NamedTuple):
+@dataclass
+class _Order:
     """One epoch, of draws. It begins at position `origin` of the interleaving."""
 
     mixer: "Mixer"
@@ -83,7 +85,7 @@ class _Order(NamedTuple):
     def __len__(self) -> int:
         return self.mixer.samples
 
-    def __getitem__(self, positions: Any) -> Any:
+    def __getitem__(self, positions: Indices) -> Indices:
         draws = self.mixer.draws(self.seed, self.before, self.origin + positions.reshape(-1))
         return draws.reshape(positions.shape)
 

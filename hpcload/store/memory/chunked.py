@@ -12,10 +12,10 @@ import numpy as np
 
 from hpcload.errors import DataError
 from hpcload.kernels.chunk_cache import ChunkCache
-from hpcload.store.memory.direct import DiskColumn, runs_of
+from hpcload.store.memory.direct import DiskColumn
 from hpcload.store.memory.watch import Watch
 from hpcload.store.ragged import Ragged, offsets_of
-from hpcload.store.schema import Indices, Values, raw
+from hpcload.store.schema import Indices, Values, raw, runs_of
 from hpcload.store.sources.parts import Parts
 from hpcload.store.sources.source import Source, blame
 

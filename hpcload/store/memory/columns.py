@@ -11,6 +11,7 @@ from hpcload.store.memory.codec import Codec
 from hpcload.store.ragged import Ragged, offsets_of
 from hpcload.store.schema import FieldInfo, Indices, Values
 
+Cut = tuple[Indices, Indices]  # the bytes to skip of each row, and how many to take
 SPAN = FieldInfo(np.dtype(np.int64), (2,))  # where a row lies in the heap, and its length
 
 
@@ -33,7 +34,9 @@ class Column:
         """The bytes of a table entry."""
         return (self.form if self.heap is None else SPAN).width
 
-    def take(self, slots: Indices, far: NDArray[np.bool_], fetched: Ragged | None) -> Values:
+    def take(
+        self, slots: Indices, far: NDArray[np.bool_], fetched: Ragged | None, cut: Cut | None = None
+    ) -> Values:
         """Return rows: those marked `far` from `fetched`, the others from `slots` of the table."""
         near = ~far
         if self.heap is None:
@@ -44,6 +47,8 @@ class Column:
                 out[far] = self.form.from_bytes(fetched)
             return out
         starts, near_lengths = self.table[slots[near]].T
+        if cut:
+            starts, near_lengths = starts + cut[0][near], cut[1][near]
         lengths = np.empty(len(slots), np.int64)
         lengths[near] = near_lengths
         if fetched is not None:

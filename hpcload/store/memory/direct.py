@@ -3,9 +3,7 @@
 import abc
 import contextlib
 import functools
-import itertools
 import math
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +12,10 @@ from numpy.typing import NDArray
 
 from hpcload.errors import DataError
 from hpcload.kernels.file_maps import FileMaps, maps_in_use
+from hpcload.store.memory.columns import Cut
 from hpcload.store.memory.watch import Watch
 from hpcload.store.ragged import Ragged, offsets_of
-from hpcload.store.schema import Indices, Values, cuts
+from hpcload.store.schema import Indices, Values, cuts, runs_of
 from hpcload.store.sources.parts import Parts
 from hpcload.store.sources.source import Batches, Spans, Strided, blame
 
@@ -29,15 +28,6 @@ def _most_maps() -> int:
     with contextlib.suppress(OSError):
         return int(Path("/proc/sys/vm/max_map_count").read_text()) // 2
     return 1 << 15
-
-
-def runs_of(numbers: Indices) -> Iterator[tuple[int, Indices]]:
-    """Yield each distinct number, with the positions that have it."""
-    order = numbers.argsort(kind="stable")
-    ordered = numbers[order]
-    edges = [0, *(1 + np.flatnonzero(ordered[1:] != ordered[:-1])).tolist(), len(numbers)]
-    for start, stop in itertools.pairwise(edges if len(numbers) else ()):
-        yield int(ordered[start]), order[start:stop]
 
 
 class Maps:
@@ -93,6 +83,10 @@ class DiskColumn(abc.ABC):
     def take(self, indices: Indices) -> Values:
         """Return the rows at `indices`."""
 
+    def spans(self, indices: Indices, starts: Indices, lengths: Indices) -> Values | None:
+        """Return a stretch of each ragged row, if that can be read without the rest."""
+        return None
+
     def lengths(self, indices: Indices) -> Indices | None:
         """Return the lengths of ragged rows, if the files' indices hold them."""
         (numbers, rows), lengths = self._locate(indices), np.empty(len(indices), np.int64)
@@ -129,6 +123,13 @@ class Direct(DiskColumn):
         self._groups = np.array(groups) if len(kinds) > 1 else None
         self._offsets, self._gaps = np.array(places).T.copy()
 
+    def spans(self, indices: Indices, starts: Indices, lengths: Indices) -> Values | None:
+        layout = self.parts.sources[0].layout
+        if self._groups is not None or not isinstance(layout, Spans):
+            return None
+        size = layout.dtype.itemsize
+        return self._read(0, *self._locate(indices), (starts * size, lengths * size))
+
     def take(self, indices: Indices) -> Values:
         numbers, rows = self._locate(indices)
         if self._groups is None:
@@ -141,7 +142,7 @@ class Direct(DiskColumn):
         with blame(self.parts.pattern, self.parts.name):
             return self.parts.sources[like].decoder(values)
 
-    def _read(self, like: int, numbers: Indices, rows: Indices) -> Values:
+    def _read(self, like: int, numbers: Indices, rows: Indices, cut: Cut | None = None) -> Values:
         layout, files = self.parts.sources[like].layout, self._files[numbers]
         if isinstance(layout, Spans):
             starts, stops = np.empty((2, len(rows)), np.int64)
@@ -151,6 +152,8 @@ class Direct(DiskColumn):
                     spans.starts[rows[chosen]],
                     spans.stops[rows[chosen]],
                 )
+            if cut:
+                starts, stops = starts + cut[0], starts + cut[0] + cut[1]
             values = self._maps.read(files, starts, stops - starts).view(layout.dtype)
             offsets = offsets_of(stops - starts) // layout.dtype.itemsize
             return Ragged(self._decode(like, values), offsets)

@@ -15,11 +15,12 @@ from hpcload.comm.progress import Progress
 from hpcload.errors import DataError, DeadlineError, HpcloadError, size_text
 from hpcload.kernels.gather import copy_spans
 from hpcload.kernels.mailboxes import until
-from hpcload.store.memory.columns import Column
+from hpcload.store.memory.columns import Column, Cut
 from hpcload.store.ragged import Ragged, offsets_of
 from hpcload.store.schema import Indices
 
 _MAX_SPANS = 8192  # a transfer: libraries describe each span to the target
+_JOINED_BYTES = 1 << 20  # so that joining makes no span too long for a transfer
 
 Nodes = NDArray[np.int32]
 Transfers = list[tuple[int, float]]  # the bytes and seconds of each
@@ -45,7 +46,7 @@ class Remote:
         self._idle = threading.Condition()
 
     def read(
-        self, columns: list[Column], nodes: Nodes, slots: Indices
+        self, columns: list[Column], nodes: Nodes, slots: Indices, cut: Cut | None = None
     ) -> tuple[list[Ragged], Transfers]:
         """Return each column's stored bytes of the rows at `slots` of `nodes`."""
         with self._idle:
@@ -63,6 +64,8 @@ class Remote:
             for k, column in enumerate(columns):
                 if column.heap is not None:
                     starts, lengths = rows[k].values.view(np.int64).reshape(-1, 2).T
+                    if cut:
+                        starts, lengths = starts + cut[0], cut[1]
                     spans[k] = column.heap_at[nodes] + starts, lengths
             for k, values in zip(spans, self._fetch(nodes, [*spans.values()], done), strict=True):
                 rows[k] = values
@@ -85,7 +88,13 @@ class Remote:
         order = order[lengths[order] > 0]
         landed = offsets_of(lengths[order])
         wire = np.empty(landed[-1], np.uint8)
-        done += self._transfer(owners[order], starts[order], landed, wire)
+        owners, begins = owners[order], starts[order]
+        # Neighbours, such as the rows of a window or the tokens of a flat file, go as one span.
+        shifts, laps = begins - landed[:-1], landed[:-1] // _JOINED_BYTES
+        apart = np.ones(len(landed), bool)
+        apart[1:-1] = (np.diff(shifts) | np.diff(owners) | np.diff(laps)) != 0
+        apart[:-1] |= lengths[order] > _JOINED_BYTES
+        done += self._transfer(owners[apart[:-1]], begins[apart[:-1]], landed[apart], wire)
         at = np.zeros(len(starts), np.int64)
         at[order] = landed[:-1]
         result = []

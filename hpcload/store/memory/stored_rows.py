@@ -13,7 +13,7 @@ from hpcload.errors import HpcloadError
 from hpcload.kernels.shards import locate
 from hpcload.store.memory.build import Built
 from hpcload.store.memory.cache import Cache
-from hpcload.store.memory.columns import SPAN, Column
+from hpcload.store.memory.columns import SPAN, Column, Cut
 from hpcload.store.memory.remote import Remote
 from hpcload.store.ragged import Ragged
 from hpcload.store.rows import Rows
@@ -116,7 +116,12 @@ class StoredRows(Rows):
         return {name: rows[name] for name in names}
 
     def _from_memory(
-        self, columns: dict[Name, Column], indices: Indices, counted: bool, whole: bool
+        self,
+        columns: dict[Name, Column],
+        indices: Indices,
+        counted: bool,
+        whole: bool,
+        cut: Cut | None = None,
     ) -> dict[Name, Values]:
         remote, stats = self._remote, self.stats if counted else StoreStats()
         nodes, slots = self._layout.locate(indices)
@@ -127,7 +132,8 @@ class StoredRows(Rows):
 
             def fetch(chosen: Indices | slice) -> list[Ragged]:
                 some = away[chosen]
-                rows, transfers = remote.read([*columns.values()], nodes[some], slots[some])
+                part = (cut[0][some], cut[1][some]) if cut else None
+                rows, transfers = remote.read([*columns.values()], nodes[some], slots[some], part)
                 with self._lock:
                     stats.transfers += len(transfers)
                     stats.bytes_moved += sum(nbytes for nbytes, _ in transfers)
@@ -144,8 +150,25 @@ class StoredRows(Rows):
             stats.remote_samples += len(away)
             stats.cache_hits += hits
         return {
-            name: column.take(slots, far, fetched.get(name)) for name, column in columns.items()
+            name: column.take(slots, far, fetched.get(name), cut)
+            for name, column in columns.items()
         }
+
+    def spans(
+        self, name: Name, indices: Indices, starts: Indices, lengths: Indices, counted: bool = True
+    ) -> NDArray[Any]:
+        column, mapped, found = self._columns.get(name), self.mapped, None
+        self._check_open()
+        if column is not None and column.form.ragged and column.codec is None:
+            cut = starts * column.form.width, lengths * column.form.width
+            found = self._from_memory({name: column}, indices, counted, False, cut)[name]
+        elif column is None and mapped is not None:
+            found = mapped.columns[name].spans(indices, starts, lengths)
+            with self._lock:
+                self.stats.local_samples += len(indices) * (counted and found is not None)
+        if isinstance(found, Ragged):
+            return np.asarray(found.values)
+        return super().spans(name, indices, starts, lengths, counted)
 
     def lengths(self, name: Name, indices: Indices | None = None) -> Indices:
         """Return the lengths of a ragged field's rows: of all, or of those at `indices`."""

@@ -25,7 +25,7 @@ def _is_list(value: Any) -> bool:
     return isinstance(value, list | tuple)
 
 
-def _array_field(name: Name, given: Any) -> tuple[FieldInfo | None, Any]:
+def array_field(name: Name, given: Any) -> tuple[FieldInfo | None, Any]:
     """Return the form of rows in memory, if they tell it, and the rows."""
     try:
         if isinstance(given, Ragged):
@@ -63,7 +63,7 @@ def from_arrays(channel: Channel, fields: Mapping[Any, Any]) -> Inputs:
     with channel.together(what) as details:
         check_fields(fields)
         details["fields"] = names = sorted(fields, key=repr)
-        mine = {name: _array_field(name, fields[name]) for name in names}
+        mine = {name: array_field(name, fields[name]) for name in names}
         count = len(mine[names[0]][1])
         for name, (_, rows) in mine.items():
             if len(rows) != count:

@@ -1,7 +1,7 @@
 """Fields from any object with `__len__` and `__getitem__`."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from hpcload.comm.channel import Channel
 from hpcload.errors import DataError
 from hpcload.kernels.shards import block
 from hpcload.store.samples import as_row, blame, check_dataset, is_record
-from hpcload.store.schema import FieldInfo, Name, Values, raw
+from hpcload.store.schema import FieldInfo, Name, raw
 from hpcload.store.sources.inputs import (
     InputField,
     Inputs,
@@ -19,7 +19,6 @@ from hpcload.store.sources.inputs import (
     common_info,
     progress_bar,
 )
-from hpcload.store.sources.source import Into
 from hpcload.store.sources.spool import Spool
 
 
@@ -42,14 +41,6 @@ class _Decoded:
         if len(self.lengths) < 2:
             self.lengths |= {(0,), (1,)} if isinstance(value, str | bytes) else {row.shape[:1]}
         self.spool.add(raw(np.ascontiguousarray(row, form.dtype)), [row.nbytes])
-
-    def pieces(self, form: FieldInfo, into: Into) -> Iterator[Values]:
-        for packed in self.spool.pieces():
-            rows = form.from_bytes(packed)
-            if not form.ragged:
-                rows, values = into(len(rows)), rows
-                rows[...] = values
-            yield rows
 
 
 def _has_fields(sample: Any) -> bool:
@@ -95,6 +86,6 @@ def from_dataset(channel: Channel, dataset: Any) -> Inputs:
         if form.ragged and len(lengths) == 1:
             form = FieldInfo(form.dtype, (*lengths.pop(), *form.shape))
         given[name] = InputField(
-            form, functools.partial((mine.get(name) or _Decoded()).pieces, form)
+            form, functools.partial((mine.get(name) or _Decoded()).spool.rows, form)
         )
     return Inputs(what, given, block_counts(n, channel.size))

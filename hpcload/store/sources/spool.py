@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from hpcload.errors import CapacityError
 from hpcload.store.ragged import Ragged, offsets_of
-from hpcload.store.schema import PIECE_BYTES, PIECE_ROWS, Indices
+from hpcload.store.schema import PIECE_BYTES, PIECE_ROWS, FieldInfo, Indices, Values
+from hpcload.store.sources.source import Into
 
 
 class Spool:
@@ -55,3 +56,12 @@ class Spool:
                 yield Ragged(data, offsets[row : end + 1] - offsets[row])
                 row = end
         self._close()
+
+    def rows(self, form: FieldInfo, into: Into) -> Iterator[Values]:
+        """Yield the pieces as rows of `form`."""
+        for packed in self.pieces():
+            rows = form.from_bytes(packed)
+            if not form.ragged:
+                rows, values = into(len(rows)), rows
+                rows[...] = values
+            yield rows

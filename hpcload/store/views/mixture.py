@@ -11,7 +11,6 @@ from hpcload.errors import ArgumentError, ArgumentTypeError, amount, integer
 from hpcload.store.ragged import offsets_of
 from hpcload.store.rows import FINGERPRINT_ROWS, Blend, Rows
 from hpcload.store.schema import FieldInfo, Indices, Name, Values, runs_of
-from hpcload.store.views.view import check_parent
 
 SOURCE = "source"
 _MOST_SAMPLES = 2**48  # an epoch: the interleaving counts in float64
@@ -52,7 +51,7 @@ class Mixture(Rows):
 
     def __init__(self, sources: Mapping[str, Rows], weights: Any, samples: int | None) -> None:
         for rows in sources.values():
-            check_parent(rows)
+            rows.check_unmixed()
         _check_alike(sources)
         self._sources = every = tuple(sources.values())
         self._bounds = offsets_of([len(rows) for rows in every])

@@ -20,7 +20,7 @@ from hpcload.store.per_node import once_a_node
 from hpcload.store.ragged import holds, offsets_of, spread
 from hpcload.store.rows import Rows
 from hpcload.store.schema import FieldInfo, Indices, Name, Values, raw
-from hpcload.store.views.view import View, check_parent
+from hpcload.store.views.view import View
 
 _NUMBERS = "positions", "segments"
 _LONGEST = 1 << 24  # tokens a row
@@ -41,7 +41,7 @@ class Packing(NamedTuple):
 
     def checked(self, parent: Rows) -> "Packing":
         """Return them as plain values, or refuse them."""
-        check_parent(parent)
+        parent.check_unmixed()
         name = choice("The field to pack", self.name, parent.schema)
         info, length = parent.schema[name], integer("length", self.length, 1, _LONGEST)
         method = choice("method", self.method, ("best-fit", "concat"))

@@ -2,25 +2,15 @@
 
 import abc
 
-from hpcload.errors import ArgumentError
 from hpcload.store.rows import Rows
 from hpcload.store.schema import Indices
-
-
-def check_parent(parent: Rows) -> None:
-    """Refuse rows that no view can be taken of."""
-    if parent.blend is not None:
-        raise ArgumentError(
-            "A mixture comes last, since it supplies the loader's order. Take subsets, splits, "
-            "windows and packings of its sources, and then mix those."
-        )
 
 
 class View(Rows):
     """Rows that are made of those of `parent`, and lie where those do."""
 
     def __init__(self, parent: Rows) -> None:
-        check_parent(parent)
+        parent.check_unmixed()
         self._parent = parent
         self.schema, self.shards, self.remote = parent.schema, parent.shards, parent.remote
         self.block_rows, self.cached_blocks = parent.block_rows, parent.cached_blocks

@@ -3,13 +3,15 @@
 import datetime
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
 from hpcload.errors import ArgumentError, ArgumentTypeError, DataError, amount, choice, integer
+from hpcload.kernels.anchors import Anchors
+from hpcload.kernels.buffers import Buffers
 from hpcload.kernels.gather import gather
 from hpcload.store.groups import group_numbers
 from hpcload.store.ragged import offsets_of
@@ -19,6 +21,30 @@ from hpcload.store.views.view import View
 
 _FARTHEST = 2**40  # offset or stride, so that no sum of them overflows
 _WINDOWS_A_BLOCK = 4  # end to end: a block then reads a quarter more rows than it has anchors
+_SMALL_BLOCK_BYTES = 1 << 16  # a block shuffle takes this much of data that has no chunks
+# Fresh pages cost more than the copy, so a few batches of up to this size are kept for reuse.
+_RECYCLED_BYTES, _RECYCLED = 1 << 26, 8
+_ANCHOR = np.array([0]), np.array([0, 1])
+
+
+class _Field(NamedTuple):
+    """A field of a window, whose offsets are `start` to `stop` of all fields'."""
+
+    source: Name
+    start: int
+    stop: int
+    info: FieldInfo
+    buffers: Buffers
+    recycled: int  # windows a batch, at most
+
+    def part(self, rows: Indices, count: int) -> Indices:
+        """Return this field's share of what `Anchors.rows` gives for `count` windows."""
+        return rows[count * self.start : count * self.stop]
+
+    def gather(self, table: NDArray[Any], rows: Indices, count: int) -> NDArray[Any]:
+        """Copy the field of `count` windows from `rows` of `table`."""
+        out = self.buffers.take(count) if count <= self.recycled else self.info.empty(count)
+        return gather(table, rows, out)
 
 
 def _parse(fields: Any, schema: Mapping[Name, FieldInfo]) -> dict[Name, tuple[Name, Indices]]:
@@ -105,24 +131,28 @@ class Windows(View):
         self, parent: Rows, fields: Any, time: Name | None, step: Any, within: Any, stride: int
     ) -> None:
         super().__init__(parent)
-        self._fields = _parse(fields, parent.schema)
-        self._stride = integer("stride", stride, 1, _FARTHEST)
+        parsed, stride = _parse(fields, parent.schema), integer("stride", stride, 1, _FARTHEST)
         if (time is None) != (step is None):
             raise ArgumentError(
                 "time and step go together: a difference in time above step is a gap. Received "
                 f"time={time!r} and step={step!r}."
             )
-        self.schema = {
-            name: (info := parent.schema[source])._replace(shape=(*offsets.shape, *info.shape))
-            for name, (source, offsets) in self._fields.items()
-        }
-        self._offsets = np.unique(np.hstack([each for _, each in self._fields.values()]))
-        self._columns = {k: self._offsets.searchsorted(o) for k, (_, o) in self._fields.items()}
-        before, after = max(-int(self._offsets[0]), 0), max(int(self._offsets[-1]), 0)
+        self._offsets = np.hstack([offsets for _, offsets in parsed.values()])
+        self._bounds = offsets_of([offsets.size for _, offsets in parsed.values()])
+        self._fields: dict[Name, _Field] = {}
+        for k, (name, (source, offsets)) in enumerate(parsed.items()):
+            info = parent.schema[source]
+            info = info._replace(shape=(*offsets.shape, *info.shape))
+            start, stop = self._bounds[k : k + 2].tolist()
+            buffers = Buffers(info.shape, info.dtype, _RECYCLED)
+            recycled = _RECYCLED_BYTES // max(info.width, 1)
+            self._fields[name] = _Field(source, start, stop, info, buffers, recycled)
+        self.schema = {name: field.info for name, field in self._fields.items()}
+        before, after = max(-int(self._offsets.min()), 0), max(int(self._offsets.max()), 0)
         bounds = self._stretches(time, step, within)
-        counts = (np.diff(bounds) - before - after + self._stride - 1) // self._stride
-        self._anchors: Indices = bounds[:-1][counts > 0] + before  # the first of each stretch
-        self._firsts = offsets_of(counts[counts > 0])
+        counts = (np.diff(bounds) - before - after + stride - 1) // stride
+        starts, self._firsts = bounds[:-1][counts > 0] + before, offsets_of(counts[counts > 0])
+        self._anchors = Anchors(starts, self._firsts, stride)
         if len(parent) and not len(self):
             warnings.warn(
                 f"There is no window: one spans {before + after + 1:,} rows, and the longest "
@@ -131,12 +161,18 @@ class Windows(View):
                 RuntimeWarning,
                 stacklevel=3,
             )
-        rows = -(-max(_WINDOWS_A_BLOCK * (before + after), 1) // parent.block_rows)
-        self._set_block(rows := rows * parent.block_rows, rows + before + after)
-        plan = xxhash.xxh3_64_hexdigest(np.concatenate([self._anchors, self._firsts]).data)
-        fields = sorted((str(k), source, o.tolist()) for k, (source, o) in self._fields.items())
-        self._name = f"windows {fields} with stride {self._stride} at anchors {plan}"
+        self._follow_chunks(before + after)
+        plan = xxhash.xxh3_64_hexdigest(np.concatenate([starts, self._firsts]).data)
+        fields = sorted((str(k), source, o.tolist()) for k, (source, o) in parsed.items())
+        self._name = f"windows {fields} with stride {stride} at anchors {plan}"
         self.parameters = f"{parent.parameters}{self._name};"
+
+    def _follow_chunks(self, reach: int) -> None:
+        """Make a block whole chunks of the parent, and so long that its windows share most rows."""
+        chunk, width = self._parent.block_rows, sum(info.width for info in self.schema.values())
+        rows = -(-max(_WINDOWS_A_BLOCK * reach, 1) // chunk) * chunk
+        if chunk > 1 or rows * width > _SMALL_BLOCK_BYTES:
+            self._set_block(rows, rows + reach)
 
     def _stretches(self, time: Name | None, step: Any, within: Any) -> Indices:
         """Return where the stretches that no window leaves begin, and where the last ends."""
@@ -157,44 +193,39 @@ class Windows(View):
         return f"{self._name}, of {self._parent!r}"
 
     def select(self, indices: Indices) -> Indices:
-        if len(self._anchors) == 1:
-            return self._anchors[:1] + indices * self._stride
-        stretches = self._firsts.searchsorted(indices, "right") - 1
-        return self._anchors[stretches] + (indices - self._firsts[stretches]) * self._stride
+        return self._anchors.rows(indices, *_ANCHOR)
 
     def edges(self) -> Indices:
         return self._firsts[1:-1]
 
     def lengths(self, name: Name, indices: Indices | None = None) -> Indices:
-        source, offset = self._fields[name]
+        field = self._fields[name]
         anchors = self.select(np.arange(len(self)) if indices is None else indices)
-        return self._parent.lengths(source, anchors + offset)
+        return self._parent.lengths(field.source, anchors + self._offsets[field.start])
+
+    def sample_name(self, name: Name, index: int) -> str | None:
+        field, anchor = self._fields[name], self.select(np.array([index]))[0]
+        return self._parent.sample_name(field.source, int(anchor + self._offsets[field.start]))
 
     def take(
         self, indices: Indices, counted: bool = True, names: Sequence[Name] | None = None
     ) -> dict[Name, Values]:
-        parent, names = self._parent, list(self.schema) if names is None else names
-        rows = self.select(indices)[:, None] + self._offsets
+        parent, n = self._parent, len(indices)
+        fields = self._fields if names is None else {name: self._fields[name] for name in names}
+        rows = self._anchors.rows(indices, self._offsets, self._bounds)
         tables = parent.tables() if counted else None
-        if tables is not None and (slots := parent.slots(rows.reshape(-1))) is not None:
-            slots = slots.reshape(rows.shape)
-            return {k: self._gather(k, tables[self._fields[k][0]], slots) for k in names}
+        if tables is not None and (slots := parent.slots(rows)) is not None:
+            return {k: f.gather(tables[f.source], f.part(slots, n), n) for k, f in fields.items()}
         batch: dict[Name, Values] = {}
-        for source in dict.fromkeys(self._fields[name][0] for name in names):
-            users = [name for name in names if self._fields[name][0] == source]
+        for source in dict.fromkeys(field.source for field in fields.values()):
+            wanted = {k: f.part(rows, n) for k, f in fields.items() if f.source == source}
             if parent.schema[source].ragged:
-                for name in users:
-                    wanted = rows.take(self._columns[name], 1)
-                    batch[name] = parent.take(wanted, counted, [source])[source]
+                batch |= {k: parent.take(r, counted, [source])[source] for k, r in wanted.items()}
                 continue
             # Each row is read once, however many windows have it.
-            needed = np.unique(rows[:, np.hstack([self._columns[name] for name in users])])
+            needed = np.unique(np.concatenate([*wanted.values()]))
             table: Any = parent.take(needed, counted, [source])[source]
-            slots = needed.searchsorted(rows)
-            batch |= {name: self._gather(name, table, slots) for name in users}
-        return {name: batch[name] for name in names}
-
-    def _gather(self, name: Name, table: NDArray[Any], slots: Indices) -> NDArray[Any]:
-        """Copy a field, given where in `table` each offset of each window lies."""
-        mine = slots.take(self._columns[name], 1).reshape(-1)
-        return gather(table, mine, self.schema[name].empty(len(slots)))
+            batch |= {
+                k: fields[k].gather(table, needed.searchsorted(r), n) for k, r in wanted.items()
+            }
+        return {name: batch[name] for name in fields}

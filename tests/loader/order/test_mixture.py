@@ -109,6 +109,7 @@ def test_what_is_refused(alone):
     mixture, other = mix(stores, WEIGHTS), Store.from_arrays(alone, {"y": np.ones(3)})
     for call, text in [
         (lambda: mixture.subset([0]), "comes last"),
+        (lambda: mixture.map(dict), "comes last"),
         (lambda: mixture.split([1]), "comes last"),
         (lambda: mixture.packed("y", 2, method="concat"), "comes last"),
         (lambda: mixture.windows({"w": ("y", [0])}), "comes last"),
@@ -145,6 +146,18 @@ def test_one_rank_resumes_on_several(world, alone, joined):
     assert loader.state_dict() == reference.state_dict()
     for store in stores.values():
         store.close()
+
+
+@pytest.mark.mpi
+def test_packed_sources_with_empty_shares(world, alone, joined):
+    def loader(world):
+        docs = Store.from_dataset(
+            world, [{"y": np.arange(k)} for k in range(9)], placement="sharded"
+        )
+        packed = {"a": docs.packed("y", 5), "b": docs.packed("y", 5, method="concat")}
+        return Loader(world, mix(packed, WEIGHTS), global_batch_size=1, workers=2)
+
+    assert joined(loader(world)) == [batch["y"].tolist() for batch in loader(alone)]
 
 
 def stored_loaders(world):
