@@ -8,6 +8,7 @@ import numpy as np
 
 import hpcload
 from benchmarks.measure import Figure
+from hpcload.kernels import bfloat16
 from hpcload.loader.order.epoch import Batching, LocalityEpoch
 
 SAMPLES, BATCH, RANKS_A_NODE = 10**10, 256, 8
@@ -48,3 +49,20 @@ next(iter(hpcload.Sampler(SAMPLES, 3, 16, batch_size=BATCH)))
 Figure("First batch out of 10¹⁰", (time.perf_counter() - began) * 1e3, "ms", most=10).tell()
 for size in 16, 1024, 16_384:
     simulate(size)
+
+
+def compression_error(nodes: int) -> None:
+    """Sum values of N(1, 1) with the real kernels, in the order of a lane."""
+    shares = (np.random.default_rng(0).normal(1, 1, (nodes, 4096)) / nodes).astype(np.float32)
+    exact, wire = shares.sum(0, np.float64), np.empty(4096, np.uint16)
+    total = np.zeros(4096, np.float32)
+    for share in shares:
+        bfloat16.narrow(share, wire)
+        bfloat16.widen(wire, total, True)
+    bfloat16.narrow(total, wire)
+    error = np.linalg.norm(total - exact) / np.linalg.norm(exact)
+    Figure(f"Simulated bfloat16 mean, {nodes:,} nodes: error", 100 * error, "%", most=0.3).tell()
+
+
+for nodes in 2, 4, 64, 1024:
+    compression_error(nodes)

@@ -2,10 +2,10 @@
 
 cimport numpy as cnp
 from cpython.exc cimport PyErr_CheckSignals
-from libc.stdint cimport int64_t, uint16_t, uint32_t
+from libc.stdint cimport int64_t
 
 from hpcload.kernels.combine cimport Fold, Op, describe, fold
-from hpcload.kernels.native cimport block_start, cloned, hl_now, hl_pause
+from hpcload.kernels.native cimport block_start, hl_now, hl_pause
 
 import numpy as np
 
@@ -14,32 +14,6 @@ cnp.import_array()
 cdef enum:
     CHUNK = 524288  # bytes a message
     WINDOW = 8  # messages in flight, each way
-
-ctypedef union Word:
-    float value
-    uint32_t bits
-
-
-cdef cloned _narrow(uint32_t *values, uint16_t *wire, int64_t count) noexcept nogil:
-    # To bfloat16, ties to even. The sender keeps the rounded value, as its receivers will.
-    cdef uint32_t bits, size, rounded
-    cdef int64_t i
-    for i in range(count):
-        bits = values[i]
-        size = bits & 0x7FFFFFFFU
-        rounded = bits + 0x7FFFU + ((bits >> 16) & 1U)
-        rounded = bits if size >= 0x7F7F0000U else rounded  # never up to infinity
-        rounded = 0x7FC00000U if size > 0x7F800000U else rounded
-        wire[i] = rounded >> 16
-        values[i] = rounded & 0xFFFF0000U
-
-
-cdef cloned _widen(const uint16_t *wire, float *values, int64_t count, bint add) noexcept nogil:
-    cdef Word word
-    cdef int64_t i
-    for i in range(count):
-        word.bits = <uint32_t>wire[i] << 16
-        values[i] = values[i] + word.value if add else word.value
 
 
 cdef class Ring:
@@ -51,8 +25,8 @@ cdef class Ring:
 
     cdef object comm
     cdef int left, right, position, size, tag
-    cdef bint background, narrow
-    cdef cnp.ndarray inbox, outbox, data
+    cdef bint background
+    cdef cnp.ndarray inbox, data
     cdef Fold how
     cdef int64_t count, chunks
 
@@ -62,7 +36,6 @@ cdef class Ring:
         self.left = members[(position + self.size - 1) % self.size]
         self.right = members[(position + 1) % self.size]
         self.inbox = np.empty((WINDOW, CHUNK), np.uint8)
-        self.outbox = np.empty((WINDOW, CHUNK // 2), np.uint8)
 
     cdef (int64_t, int64_t) _span(self, int64_t message, int behind) noexcept:
         cdef int64_t step = message // self.chunks, chunk = message % self.chunks
@@ -77,19 +50,12 @@ cdef class Ring:
     cdef _send(self, int64_t message):
         cdef int64_t at, count
         at, count = self._span(message, 0)
-        cdef char *values = cnp.PyArray_BYTES(self.data) + at
-        cdef cnp.ndarray wire
-        if self.narrow:
-            wire = self.outbox[message % WINDOW, :2 * count]
-            _narrow(<uint32_t *>values, <uint16_t *>cnp.PyArray_DATA(wire), count)
-        else:
-            wire = self.data[at:at + count * self.how.itemsize]
-        return self.comm.Isend(wire, self.right, self.tag)
+        return self.comm.Isend(self.data[at:at + count * self.how.itemsize], self.right, self.tag)
 
     cdef _receive(self, int64_t message, bint reducing):
         cdef int64_t at, count
         at, count = self._span(message, 1)
-        if reducing or self.narrow:
+        if reducing:
             return self.comm.Irecv(self.inbox[message % WINDOW], self.left, self.tag)
         return self.comm.Irecv(self.data[at:at + count * self.how.itemsize], self.left, self.tag)
 
@@ -102,14 +68,12 @@ cdef class Ring:
         pair[1] = cnp.PyArray_BYTES(self.inbox) + (message % WINDOW) * CHUNK
         how.divisor = how.divisor if last else 1
         with nogil:
-            if self.narrow:
-                _widen(<uint16_t *>pair[1], <float *>pair[0], count, reducing)
-            elif reducing:
+            if reducing:
                 fold(how, pair, 2, pair, 1, count)
 
-    def allreduce(self, cnp.ndarray array, Op op, int divisor=1, bint narrow=False):
-        """Reduce a contiguous 1-d array in place. `narrow` sends a float32 sum as bfloat16."""
-        self.how, self.narrow = describe(array.dtype, op, divisor), narrow
+    def allreduce(self, cnp.ndarray array, Op op, int divisor=1):
+        """Reduce a contiguous 1-d array in place."""
+        self.how = describe(array.dtype, op, divisor)
         self.data, self.count = array.view(np.uint8), array.shape[0]
         self.chunks = (self.count // self.size + 1) // (CHUNK // self.how.itemsize) + 1
         cdef int64_t half = (self.size - 1) * self.chunks, total = 2 * half

@@ -188,3 +188,18 @@ def test_float32_alone_has_the_bits_of_one_process(world, alone, count):
         if k % world.size == world.rank:
             spread.add(values, k + 0.7)
     assert spread.reduce()["w"].tobytes() == single.reduce()["w"].tobytes()
+
+
+@pytest.mark.parametrize("algorithm", ["auto", "ring"])
+def test_compression_rounds_each_node_once_and_the_sum_once(world, nodes, algorithm):
+    def rounded(x):
+        bits = x.view(np.uint32)
+        return ((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).view(np.float32)
+
+    rows = np.random.default_rng(0).normal(1, 1, (world.size, 300_001)).astype(np.float32)
+    grads = Gradients(world, {"g": rows[0]}, compression="bfloat16", algorithm=algorithm)
+    grads.add({"g": rows[world.rank]})
+    node_of = np.array(world.comm.allgather(world.node))
+    shares = [rows[node_of == k].sum(0, np.float64) / world.size for k in range(world.num_nodes)]
+    expected = rounded(sum(rounded(share.astype(np.float32)) for share in shares))
+    assert (grads.reduce()["g"] != expected).mean() < 1e-4  # float32 may round a tie otherwise

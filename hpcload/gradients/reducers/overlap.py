@@ -63,7 +63,7 @@ class OverlappedReducer(WeightedReducer):
         for (b, pieces), sender in zip(enumerate(self._pieces), itertools.cycle(self._senders)):
             _, start, stop = self._buckets[b]
             beside = zip(pieces, sender.hierarchy.slices(stop - start), strict=True)
-            self._routes.append((sender, [one._replace(ring=ring) for one, (*_, ring) in beside]))
+            self._routes.append((sender, [one._replace(lane=lane) for one, (*_, lane) in beside]))
 
     def _mean_of(self, rows: NDArray[Any]) -> NDArray[Any]:
         return np.empty(rows.shape[1], rows.dtype)

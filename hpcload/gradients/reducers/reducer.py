@@ -34,7 +34,7 @@ class Options(NamedTuple):
         choice("compression", self.compression, (None, "bfloat16"))
         if self.compression and (self.reproducible or self.algorithm == "mpi"):
             other = "reproducible=True" if self.reproducible else 'algorithm="mpi"'
-            raise ArgumentError(f"compression rounds partial sums in our ring, so not {other}.")
+            raise ArgumentError(f"compression rounds what our own exchange sends, so not {other}.")
         max_norm = None if self.max_norm is None else amount("max_norm", self.max_norm)
         return self._replace(max_norm=max_norm, reproducible=bool(self.reproducible))
 

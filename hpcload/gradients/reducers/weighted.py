@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from hpcload.comm.channel import Channel
 from hpcload.comm.hierarchy import Hierarchy
+from hpcload.comm.lane import Lane
 from hpcload.comm.mpi import MPI
 from hpcload.comm.shared import allocate_rows
 from hpcload.comm.world import World, context_of
@@ -16,7 +17,6 @@ from hpcload.gradients.reducers.reducer import Options, Part, Reducer, Slot
 from hpcload.kernels.accumulate import accumulate, blend
 from hpcload.kernels.combine import Op
 from hpcload.kernels.mailboxes import until
-from hpcload.kernels.ring import Ring
 
 _Floats = NDArray[np.float64]
 
@@ -65,7 +65,7 @@ class Piece(NamedTuple):
     """This rank's part of a bucket, and its way to the other nodes."""
 
     part: Part
-    ring: Ring | None
+    lane: Lane
     place: int  # among the partial norms
 
 
@@ -82,6 +82,8 @@ class WeightedReducer(Reducer):
         super().__init__(world, what, forms, options)
         channel, topology = self._channel, self._channel.topology
         self._local = topology.local_rank
+        # Only lanes leave the values within a node unrounded.
+        self._whole = options.algorithm in ("mpi", "ring") and not options.compression
         self._rows = {
             dtype: allocate_rows(channel, n * dtype.itemsize, what).view(dtype)[:, :n]
             for dtype, n in self.lengths.items()
@@ -109,10 +111,10 @@ class WeightedReducer(Reducer):
     def _share(self, bucket: int, hierarchy: Hierarchy) -> list[Piece]:
         (dtype, start, stop), first = self._buckets[bucket], bucket * self._channel.topology.lanes
         pieces = []
-        for lane, span, ring in hierarchy.slices(stop - start):
+        for number, span, lane in hierarchy.slices(stop - start):
             rows = self._rows[dtype][:, start:stop][:, span]
             pieces.append(
-                Piece(Part(start + span.start, self._mean_of(rows), rows), ring, first + lane)
+                Piece(Part(start + span.start, self._mean_of(rows), rows), lane, first + number)
             )
         return pieces
 
@@ -149,16 +151,13 @@ class WeightedReducer(Reducer):
         self._scales.post(self.weight, self._unit)
 
     def _blend(self, pieces: list[Piece], shares: NDArray[Any]) -> None:
-        for (_, mean, rows), ring, place in pieces:
+        for (_, mean, rows), lane, place in pieces:
             squares: float | None = blend(rows, shares, mean[None])
-            if ring is not None:
-                ring.allreduce(mean, Op.SUM, 1, self._narrow(mean))
+            if not self._channel.one_node:
+                narrow = self.options.compression and mean.itemsize == 4
+                lane.allreduce_narrow(mean) if narrow else lane.ring.allreduce(mean, Op.SUM)
                 squares = None
             self._norms[place] = norm_of(mean, squares)
-
-    def _narrow(self, values: NDArray[Any]) -> bool:
-        between_nodes = not self._channel.one_node
-        return bool(self.options.compression) and values.itemsize == 4 and between_nodes
 
     def _norm(self) -> float:
         # Every node holds the whole mean by now, so the norm needs no traffic.
@@ -167,7 +166,7 @@ class WeightedReducer(Reducer):
 
     def _scatter(self, early: bool, spoilt: bool) -> float:
         shares = self._scales.shares()
-        if self.options.algorithm in ("mpi", "ring"):
+        if self._whole:
             norm = self._exchange_whole(shares[self._local : self._local + 1])
             self._channel.mailboxes.barrier()
             return norm
@@ -180,14 +179,11 @@ class WeightedReducer(Reducer):
         mine = [rows[self._local] for rows in self._rows.values()]
         for flat in mine:
             blend(flat[None], share, flat[None])
-            if self._narrow(flat):
-                allreducer.ring.allreduce(flat, Op.SUM, 1, True)
-            else:
-                allreducer.allreduce(flat, "sum", self.options.algorithm)
+            allreducer.allreduce(flat, "sum", self.options.algorithm)
         return math.hypot(*map(norm_of, mine))
 
     def _allreduce(self, early: bool, spoilt: bool) -> float:
-        if self.options.algorithm not in ("mpi", "ring"):
+        if not self._whole:
             return super()._allreduce(early, spoilt)
         return self._clip_own(
             [rows[self._local] for rows in self._rows.values()], self._scatter(early, spoilt)
