@@ -1,6 +1,7 @@
 """Print the API reference, from the docstrings. `make docs` writes it to docs/api.md."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Iterator
 from typing import Any
@@ -41,7 +42,7 @@ def _members(owner: type) -> Iterator[tuple[str, str]]:
     for name, raw in vars(owner).items():
         if name.startswith("_") or name in getattr(owner, "_fields", ()):
             continue
-        if isinstance(raw, property):
+        if isinstance(raw, property | functools.cached_property):
             yield f"{owner.__name__}.{name}", inspect.getdoc(raw) or ""
         elif inspect.isroutine(member := getattr(owner, name)):
             yield _call(f"{owner.__name__}.{name}", member), inspect.getdoc(member) or ""

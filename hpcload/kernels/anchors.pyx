@@ -30,7 +30,9 @@ cdef class Anchors:
 
         Field f has the offsets `bounds[f]` to `bounds[f + 1]`. Both are contiguous int64.
         """
-        cdef cnp.ndarray given = cnp.PyArray_FROM_OTF(windows, cnp.NPY_INT64, cnp.NPY_ARRAY_IN_ARRAY)
+        cdef cnp.ndarray given = cnp.PyArray_FROM_OTF(
+            windows, cnp.NPY_INT64, cnp.NPY_ARRAY_IN_ARRAY
+        )
         cdef int64_t n = given.shape[0], fields = bounds.shape[0] - 1, i, f, k, count, anchor
         cdef cnp.ndarray result = np.empty(n * offsets.shape[0], np.int64)
         cdef const int64_t *window = <int64_t *>cnp.PyArray_DATA(given)

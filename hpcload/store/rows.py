@@ -97,9 +97,6 @@ class Rows(abc.ABC):
     def owners(self, indices: Indices) -> Indices:
         """Return the rank whose shard has each row."""
 
-    def sample_name(self, name: Name, index: int) -> str | None:
-        return None
-
     def tables(self) -> Mapping[Name, NDArray[Any]] | None:
         """Return this node's arrays, if every field is one, for gathering from directly."""
         return None
