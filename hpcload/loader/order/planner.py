@@ -148,7 +148,8 @@ class Planner:
         """Return the job's order, and the number of rows if it is of draws, or else 0."""
         order: Order
         if self._sampler is not None:
-            order, name = self._sampler.order(walk.epoch, walk.within if walk.position else None)
+            sample = self._sampler.order if walk.moves else self._sampler.peek
+            order, name = sample(walk.epoch, walk.within if walk.position else None)
         elif self._mixer:
             order, name = self._mixer.order(walk.seed, walk.epoch), "a mixture"
         elif self.weights_name:

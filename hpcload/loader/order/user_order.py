@@ -1,7 +1,9 @@
 """The order that a user's sampler gives, and what makes it give the same again after a resume."""
 
+import contextlib
+import copy
 import random
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,37 @@ def _own_generators(sampler: Any, depth: int = 3) -> dict[str, Any]:
         elif hasattr(value, "__iter__"):
             found |= {f"{name}.{k}": each for k, each in _own_generators(value, depth - 1).items()}
     return found
+
+
+def _attributes(sampler: Any, depth: int = 3) -> Iterator[dict[str, Any]]:
+    """Yield the `__dict__` of a sampler and of those that it wraps, but of no data set."""
+    if depth and hasattr(sampler, "__dict__"):
+        yield vars(sampler)
+        for value in vars(sampler).values():
+            if hasattr(value, "__iter__") and not hasattr(value, "__getitem__"):
+                yield from _attributes(value, depth - 1)
+
+
+def _holds_iterator(sampler: Any) -> bool:
+    return any(isinstance(x, Iterator) for each in _attributes(sampler) for x in each.values())
+
+
+@contextlib.contextmanager
+def _undone(sampler: Any) -> Iterator[None]:
+    """Take back what a pass draws, counts, or shuffles in place."""
+    generators = Snapshot(global_generators() | _own_generators(sampler))
+    saved = [(attributes, dict(attributes)) for attributes in _attributes(sampler)]
+    for attributes, before in saved:
+        for name, value in before.items():
+            if isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim == 1):
+                attributes[name] = copy.copy(value)
+    try:
+        yield
+    finally:
+        generators.restore()
+        for attributes, before in saved:
+            attributes.clear()
+            attributes.update(before)
 
 
 def _draws(order: Indices, n: int) -> Indices:
@@ -57,6 +90,14 @@ class UserOrder:
                 if expected not in (None, self._orders[epoch][1]):
                     self._orders[epoch] = self._sample(epoch)
         return self._orders[epoch]
+
+    def peek(self, epoch: int, expected: str | None) -> tuple[Indices, str]:
+        """Return the order that an epoch would have if it began now, moving nothing. Collective."""
+        # One that has begun is settled. An iterator cannot be put back, so its order must be kept.
+        if epoch in self._orders or expected or _holds_iterator(self._sampler):
+            return self.order(epoch, expected)
+        with _undone(self._sampler):
+            return copy.copy(self).order(epoch, None)
 
     def _sample(self, epoch: int) -> tuple[Indices, str]:
         with self._channel.together("iter(loader)") as details:
