@@ -1,9 +1,10 @@
-"""Plan which pieces of documents share a row, and number the tokens of such rows.
+"""Plan which pieces of documents share a row, and make such rows.
 
 Stored loader states depend on the plan, so it never changes.
 """
 
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
+from libc.string cimport memcpy
 
 import numpy as np
 
@@ -112,13 +113,68 @@ def best_fit(const int64_t[::1] offsets, int64_t length, int64_t run_tokens):
     return starts.base[:pieces], firsts.base[:rows + 1]
 
 
-def number_pieces(const int64_t[::1] firsts, const int64_t[::1] lengths, int64_t length):
-    """Lay out rows whose pieces have `lengths`, and begin at `firsts` among them.
+def find_pieces(
+    const int64_t[:] rows,
+    const int64_t[::1] firsts,
+    const int64_t[::1] starts,
+    const int64_t[::1] offsets,
+    int64_t length,
+):
+    """Look up valid `rows` in a plan of `best_fit`.
 
-    Return each piece's place in the flattened rows, and the positions and segments.
+    Return each row's first piece among those found, and their documents, starts and lengths.
     """
+    cdef int64_t[::1] bounds = np.empty(rows.shape[0] + 1, np.int64)
+    cdef int64_t i, k, half, n = 0, left = offsets.shape[0]
+    for i in range(rows.shape[0]):
+        bounds[i] = n
+        n += firsts[rows[i] + 1] - firsts[rows[i]]
+    bounds[rows.shape[0]] = n
+    cdef int64_t[:, ::1] found = np.zeros((3, n), np.int64)
+    with nogil:
+        for i in range(rows.shape[0]):
+            for k in range(bounds[i + 1] - bounds[i]):
+                found[1, bounds[i] + k] = starts[firsts[rows[i]] + k]
+        while left > 1:  # all searches in step, so that their cache misses overlap
+            half = left // 2
+            for k in range(n):
+                found[0, k] += half * (offsets[found[0, k] + half] <= found[1, k])
+            left -= half
+        for k in range(n):
+            found[2, k] = min(offsets[found[0, k] + 1] - found[1, k], length)
+    return bounds.base, found.base[0], found.base[1], found.base[2]
+
+
+def fill_rows(
+    uint8_t[::1] out,
+    const uint8_t[::1] values,
+    const int64_t[::1] firsts,
+    const int64_t[::1] lengths,
+    const int64_t[::1] stored,
+    const uint8_t[:, ::1] marks,
+    int64_t length,
+):
+    """Write rows whose pieces have `lengths`, and begin at `firsts` among them.
+
+    `values` holds `stored` tokens of each piece, and a separator is the rest. `marks` has the bytes
+    of the padding token and of the separator.
+    """
+    cdef int64_t width = marks.shape[1], row, piece, at = 0, read = 0
+    with nogil:
+        for row in range(firsts.shape[0] - 1):
+            for piece in range(firsts[row], firsts[row + 1]):
+                memcpy(&out[at * width], &values[read * width], stored[piece] * width)
+                at, read = at + lengths[piece], read + stored[piece]
+                if stored[piece] < lengths[piece]:
+                    memcpy(&out[(at - 1) * width], &marks[1, 0], width)
+            while at < (row + 1) * length:
+                memcpy(&out[at * width], &marks[0, 0], width)
+                at += 1
+
+
+def number_pieces(const int64_t[::1] firsts, const int64_t[::1] lengths, int64_t length):
+    """Return the positions and the segments of the rows that `fill_rows` writes."""
     cdef int64_t rows = firsts.shape[0] - 1, row, piece, at, k
-    cdef int64_t[::1] places = np.empty(lengths.shape[0], np.int64)
     cdef int32_t[:, ::1] positions = np.empty((rows, length), np.int32)
     cdef int32_t[:, ::1] segments = np.empty((rows, length), np.int32)
     cdef int32_t *position
@@ -129,10 +185,10 @@ def number_pieces(const int64_t[::1] firsts, const int64_t[::1] lengths, int64_t
             at = 0
             for piece in range(firsts[row], firsts[row + 1]):
                 position, segment = &positions[row, at], &segments[row, at]
-                places[piece], number = row * length + at, piece - firsts[row] + 1
+                number = piece - firsts[row] + 1
                 for k in range(lengths[piece]):
                     position[k], segment[k] = k, number
                 at += lengths[piece]
             for k in range(at, length):
                 positions[row, k] = segments[row, k] = 0
-    return places.base, positions.base, segments.base
+    return positions.base, segments.base

@@ -4,6 +4,7 @@ The documents, each with its separator, make one stream. A row is some pieces of
 """
 
 import abc
+import math
 import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,8 +15,7 @@ from numpy.typing import NDArray
 
 from hpcload.comm.channel import Channel
 from hpcload.errors import ArgumentError, choice, integer
-from hpcload.kernels.gather import copy_spans
-from hpcload.kernels.packing import best_fit, number_pieces
+from hpcload.kernels.packing import best_fit, fill_rows, find_pieces, number_pieces
 from hpcload.store.per_node import once_a_node
 from hpcload.store.ragged import holds, offsets_of, spread
 from hpcload.store.rows import Rows
@@ -87,6 +87,9 @@ class Packed(View):
         shape = (packing.length, *(info.shape if info.ragged else info.shape[1:]))
         self.schema = {packing.name: info._replace(shape=shape, ragged=False)}
         self.schema |= dict.fromkeys(_NUMBERS, FieldInfo(np.dtype(np.int32), shape[:1]))
+        marks = np.empty((2, math.prod(shape[1:])), info.dtype)
+        marks[0], marks[1] = packing.pad, 0 if packing.separator is None else packing.separator
+        self._marks = marks.view(np.uint8)
         self.parameters += f"packed{tuple(packing)} of {xxhash.xxh3_64_hexdigest(offsets.data)};"
 
     def __repr__(self) -> str:
@@ -119,20 +122,13 @@ class Packed(View):
         self, indices: Indices, counted: bool = True, names: Sequence[Name] | None = None
     ) -> dict[Name, Values]:
         packing, pieces = self._packing, self._pieces(indices)
-        places, *numbered = number_pieces(pieces.firsts, pieces.lengths, packing.length)
+        numbered = number_pieces(pieces.firsts, pieces.lengths, packing.length)
         batch: dict[Name, Values] = dict(zip(_NUMBERS, numbered, strict=True))
         if names is None or packing.name in names:
-            values, lengths = self._read(pieces, counted)
-            info = self.schema[packing.name]
-            rows = batch[packing.name] = np.full(
-                (len(indices), *info.shape), packing.pad, info.dtype
-            )
-            width = info.width // packing.length
-            starts = offsets_of(lengths) * width
-            copy_spans(raw(values), starts, raw(rows), places * width, lengths * width)
-            if packing.separator is not None:
-                ends = (places + lengths)[lengths < pieces.lengths]
-                rows[np.divmod(ends, packing.length)] = packing.separator
+            values, stored = self._read(pieces, counted)
+            rows = batch[packing.name] = self.schema[packing.name].empty(len(indices))
+            layout = pieces.firsts, pieces.lengths, stored, self._marks, packing.length
+            fill_rows(raw(rows), raw(values), *layout)
         return {name: batch[name] for name in (self.schema if names is None else names)}
 
 
@@ -153,11 +149,8 @@ class _BestFit(Packed):
         return self._documents(self._starts[self._firsts[indices]])
 
     def _pieces(self, indices: Indices) -> _Pieces:
-        counts = self._firsts[indices + 1] - self._firsts[indices]
-        starts = self._starts[spread(self._firsts[indices], counts)]
-        documents = self._documents(starts)
-        lengths = np.minimum(self._offsets[documents + 1] - starts, self._packing.length)
-        return _Pieces(offsets_of(counts), documents, starts, lengths)
+        plan = self._firsts, self._starts, self._offsets, self._packing.length
+        return _Pieces(*find_pieces(indices, *plan))
 
 
 class _Concatenated(Packed):
