@@ -84,11 +84,12 @@ class Pipeline:
             return False
         inline = not self.threads_asked
         outcome = "it loads without threads" if inline else "a resume will not repeat their draws"
-        warnings.warn(
-            f"Making a sample draws from {drawn[0]} global random generator, on which the loader's "
-            f"threads would race, so {outcome}. Pass processes=n, which seeds those generators "
-            "for each sample, or workers=0, or draw from a transform's rng.",
-            RuntimeWarning,
-            stacklevel=4,
-        )
+        if self.batching.rank == 0:
+            warnings.warn(
+                f"Making a sample draws from {drawn[0]} global random generator, on which the "
+                f"loader's threads would race, so {outcome}. Pass processes=n, which seeds those "
+                "generators for each sample, or workers=0, or draw from a transform's rng.",
+                RuntimeWarning,
+                stacklevel=4,
+            )
         return inline

@@ -4,6 +4,7 @@ from typing import Any
 
 import xxhash
 
+from hpcload.comm.world import World
 from hpcload.errors import ArgumentError, ArgumentTypeError, HpcloadError
 from hpcload.loader.batches.builder import Builder, Work
 from hpcload.loader.batches.from_samples import FromSamples
@@ -13,6 +14,7 @@ from hpcload.loader.batches.processes.rank_rows import RankRows
 from hpcload.loader.order.epoch import Epoch
 from hpcload.store.rows import Rows
 from hpcload.store.schema import Name
+from hpcload.store.store import Store
 
 
 def threads_for(processes: int, workers: int | None, pin: bool, prefetch: int) -> tuple[int, int]:
@@ -39,6 +41,9 @@ class InProcesses(Builder):
         stores: list[Rows] = []
 
         def special(value: Any) -> tuple[Any, ...] | None:
+            if isinstance(value, Store):  # a worker has its rows, and no world
+                state = {k: None if isinstance(x, World) else x for k, x in vars(value).items()}
+                return object.__new__, (type(value),), state
             if not isinstance(value, Rows):
                 return mapped_files(value)
             stores.append(value)
