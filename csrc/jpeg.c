@@ -4,6 +4,7 @@
 #include <string.h>
 
 enum { GRAYSCALE = 1, RGB = 2, RGBA = 12 }; /* J_COLOR_SPACE */
+enum { LOSSLESS_FRAME = 0xC3, START_OF_SCAN = 0xDA }; /* markers */
 enum { MARGIN = 4 };  /* columns: colour is interpolated from neighbours, which an edge lacks */
 enum { AT_ONCE = 4 }; /* rows: the most that the library makes in a call */
 
@@ -64,8 +65,16 @@ bool hl_jpeg_bind(const char *path) {
     return lib.version;
 }
 
+/* Walk the segments up to the frame's header. The library cannot crop what is coded losslessly. */
+static bool lossless(const uint8_t *data, size_t nbytes) {
+    for (size_t at = 2; at + 4 <= nbytes && data[at] == 0xFF && data[at + 1] != START_OF_SCAN;
+         at += 2 + (data[at + 2] << 8 | data[at + 3]))
+        if (data[at + 1] == LOSSLESS_FRAME) return true;
+    return false;
+}
+
 bool hl_jpeg_readable(const uint8_t *data, size_t nbytes) {
-    return lib.version && nbytes > 3 && !memcmp(data, "\xFF\xD8\xFF", 3);
+    return lib.version && nbytes > 3 && !memcmp(data, "\xFF\xD8\xFF", 3) && !lossless(data, nbytes);
 }
 
 bool hl_jpeg_open(hl_jpeg *jpeg, const uint8_t *data, size_t nbytes) {
@@ -77,12 +86,15 @@ bool hl_jpeg_open(hl_jpeg *jpeg, const uint8_t *data, size_t nbytes) {
     return true;
 }
 
+/* The library gives no rows only past the image's end, and warns of it. */
 static void read_rows(hl_jpeg *jpeg, int64_t count, size_t pitch, uint8_t *out) {
     uint8_t *rows[AT_ONCE];
     for (int64_t y = 0; y < count;) {
         int wanted = count - y < AT_ONCE ? count - y : AT_ONCE;
         for (int k = 0; k < wanted; k++) rows[k] = out + (y + k) * pitch;
-        y += lib.read_scanlines(jpeg, rows, wanted);
+        unsigned made = lib.read_scanlines(jpeg, rows, wanted);
+        if (!made) on_error(jpeg);
+        y += made;
     }
 }
 

@@ -8,7 +8,8 @@
 #include <stdint.h>
 
 /* The library is found at run time, so there is no jpeglib.h to build with. These are the leading
- * members of its structures, which are the same in every version of its binary interface. */
+ * members of its structures, which are the same in every version of its binary interface. The
+ * library checks the version and the size that we state, and `rest` exceeds any that we do. */
 typedef struct hl_jpeg hl_jpeg;
 
 typedef struct {
@@ -38,7 +39,7 @@ struct hl_jpeg {
 /* Look for libjpeg-turbo among the libraries that the loaded library at `path` uses. */
 bool hl_jpeg_bind(const char *path);
 
-/* Tell whether these bytes are a JPEG, and the library is there to read it. */
+/* Tell whether these bytes are a JPEG that the library is there to read by region. */
 bool hl_jpeg_readable(const uint8_t *data, size_t nbytes);
 
 /* Read the header. On false, here and below, `message` has the cause. Always close afterwards. */

@@ -38,8 +38,9 @@ def test_the_example_learns_the_rare_class_too(start, files, path, ranks):
     assert float(re.findall(r"on 24 images, ([\d.]+) as the mean", result.out)[-1]) >= 0.9
 
 
+@pytest.mark.parametrize("placement", ["replicated", "mapped"])
 @pytest.mark.parametrize("options", [{}, {"collate": False}, {"processes": 1}], ids=str)
-def test_a_truncated_file_is_named(alone, files, options):
+def test_a_truncated_file_is_named(alone, files, options, placement):
     cut = files / "folder/temple/7.JPEG"
     cut.write_bytes(cut.read_bytes()[:-40])
     with tarfile.open(files / "cut.tar", "w") as shard:
@@ -47,7 +48,8 @@ def test_a_truncated_file_is_named(alone, files, options):
         shard.add(cut, "a/7.jpg")
     steps = [hpcload.decode_image(), hpcload.center_crop(4)]
     for path, field, name in ("folder", "image", str(cut)), ("cut.tar", "jpg", r"a/7.jpg in .*tar"):
-        store = hpcload.Store.open(alone, files / path).subset(slice(None, None, -1))
+        store = hpcload.Store.open(alone, files / path, placement=placement)
+        store = store.subset(slice(None, None, -1))
         loader = hpcload.Loader(alone, store, batch_size=8, transform={field: steps}, **options)
         with loader, pytest.raises(hpcload.DataError, match=f"{name}.*truncated"):
             list(loader)

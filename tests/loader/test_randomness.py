@@ -58,11 +58,12 @@ def test_a_data_set_that_draws_from_a_global_generator_loads_inline(world, draw)
 
     with warnings.catch_warnings(action="error"):
         expected = values(workers=0)
-    with pytest.warns(RuntimeWarning, match="global random generator.*without threads") as caught:
+    with warnings.catch_warnings(record=True, action="always") as caught:
         assert values() == expected
-    assert len(caught) == 1
-    with pytest.warns(RuntimeWarning, match="will not repeat.*workers=0"):
         values(workers=2)
+    outcomes = ["without threads", "will not repeat"] if world.rank == 0 else []
+    for warning, outcome in zip(caught, outcomes, strict=True):
+        assert outcome in str(warning.message) and "processes=n" in str(warning.message)
 
 
 class Counting:

@@ -56,16 +56,27 @@ def test_global_generators_give_the_same_on_any_ranks_and_after_a_resume(world, 
     assert seen + joined(rest) == expected
 
 
+def listed(batch):
+    return {name: [row.tolist() for row in rows] for name, rows in batch.items()}
+
+
 @pytest.mark.mpi
-def test_stores_serve_as_data_and_within_a_data_set(world, numbers):
-    store = numbers(21, placement="sharded").subset(slice(1, None, 2))
-    options = {"global_batch_size": 9, "transform": {"x": lambda row, rng: row + rng.random()}}
-    expected = list(Loader(world, store, workers=0, **options))
-    for data in store, samples(len(store), lambda k: store[k]):
-        with Loader(world, data, processes=1, **options) as loader:
-            batches = list(loader)
-        for name in "xy":
-            assert [b[name].tolist() for b in batches] == [b[name].tolist() for b in expected]
+@pytest.mark.parametrize("placement", ["replicated", "sharded", "mapped"])
+def test_views_of_any_placement_serve_as_data_and_within_a_data_set(world, folder, placement):
+    if world.rank == 0:
+        np.save(folder / "x.npy", np.arange(21 * 4).reshape(21, 4))
+    world.barrier()
+    store = Store.open(world, {"x": folder / "x.npy"}, placement=placement)
+    odd = store.subset(slice(1, None, 2))
+    views = odd, store.windows({"x": ("x", [0, 1])}), store.packed("x", 8)
+    mixed = hpcload.mix({"all": store, "odd": odd}, {"all": 1, "odd": 3}, samples=10)
+    within = samples(10, lambda k: {f"{n}": view[k]["x"] for n, view in enumerate(views)})
+    shift = {"transform": {"x": lambda row, rng: row + rng.random()}}
+    for data, options in (views[1], {"weights": range(20), **shift}), (mixed, shift), (within, {}):
+        expected = Loader(world, data, global_batch_size=9, workers=0, **options)
+        with Loader(world, data, global_batch_size=9, processes=1, **options) as loader:
+            assert [*map(listed, loader)] == [*map(listed, expected)]
+    store.close()
 
 
 def test_pytorch_is_seeded_though_imported_late_and_tensors_come_back(alone):

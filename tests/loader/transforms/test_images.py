@@ -26,6 +26,10 @@ FILES = {
     "cmyk": encoded(photo().convert("CMYK")),
     "rgb": encoded(photo(), keep_rgb=True),
     "turned": encoded(photo(), exif=EXIF),
+    "lossless": bytes.fromhex(  # 4 x 4 and grey, which Pillow reads but cannot write
+        "ffd8 ffc3000b080004000401011100 ffc4001500 0101" + "00" * 14 + "0001"
+        "ffda0008010100010000 a0a0a0 ffd9"
+    ),
     "with a trailer": encoded(photo()) + bytes(100),
     "one pixel wide": encoded(photo(0, (1, 90))),
     "one pixel": encoded(photo(0, (1, 1))),
@@ -96,6 +100,12 @@ def test_center_crop_has_the_pixels_of_the_usual_pipeline(size):
     left, top = round((width - 224) / 2), round((height - 224) / 2)
     theirs = image.resize((width, height), Image.BILINEAR).crop((left, top, left + 224, top + 224))
     assert distance(center_crop(224, resize=256)(np.asarray(image), RNG), theirs) < 0.3
+
+
+def test_ordinary_jpegs_need_no_python(monkeypatch):
+    monkeypatch.setattr(Image, "open", None)
+    for name in "4:2:0", "progressive", "grey":
+        assert decode_image()(FILES[name], RNG).shape == (150, 200, 3)
 
 
 def test_center_crop_pads_a_small_image():
