@@ -1,15 +1,18 @@
 """JPEGs on one rank: decode, random resized crop to 224, flip and normalise."""
 
-import ctypes
+import ctypes.util
 import gc
 import importlib.util
+import os
+import re
 import tempfile
 import time
-from collections import deque
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 
@@ -29,44 +32,58 @@ def ours(store: hpcload.Store, **options: Any) -> hpcload.Loader:
 
 def epoch(batches: Iterable[Any]) -> Action:
     """Return a pass over our loader, or over a peer's with normalising."""
-    own = isinstance(batches, hpcload.Loader)
-    return lambda: deque(batches if own else jpegs.normalized(batches), 1)
+
+    def run() -> None:
+        own = isinstance(batches, hpcload.Loader)
+        count = sum(1 for _ in (batches if own else jpegs.normalized(batches)))
+        assert count * jpegs.BATCH == jpegs.COUNT  # SPDL skips what fails
+
+    return run
 
 
-def held() -> int:
-    """Return the summed PSS of this process and its children."""
+def held() -> np.ndarray[Any, Any]:
+    """Return the summed PSS of this process and its children, in MiB.
+
+    A second figure also counts shared memory that nobody maps, as a batch in DataLoader's queue.
+    """
     family = psutil.Process(), *psutil.Process().children(recursive=True)
-    return sum(each.memory_full_info().pss for each in family)
+    text = "".join(Path(f"/proc/{each.pid}/smaps_rollup").read_text() for each in family)
+    pss, mapped = (sum(map(int, re.findall(rf"{k}: +(\d+)", text))) for k in ("Pss", "Pss_Shmem"))
+    return np.array([pss, pss - mapped + psutil.virtual_memory().shared / 1024]) / 1024
 
 
-def memory(make: Callable[[], Iterable[Any]]) -> int:
-    """Return the most PSS above idle in an epoch whose steps read the batch, and are slower."""
+def memory(make: Callable[[], Iterable[Any]]) -> np.ndarray[Any, Any]:
+    """Return the most that is held above idle in an epoch whose steps are slower than loading."""
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
-    idle, most = held(), 0
+    idle, most = held(), np.zeros(2)
     for batch in make():
         (batch["image"] if isinstance(batch, dict) else batch).sum()
-        time.sleep(0.1)
-        most = max(most, held() - idle)
+        time.sleep(0.15)
+        most = np.maximum(most, held() - idle)
     return most
 
 
 def memories(folder: Path, files: list[jpegs.Place]) -> None:
-    """The files stay on disk for both."""
+    """The files stay on disk for all."""
     with hpcload.Store.open(world, folder, placement="mapped") as store:
-        own = memory(lambda: ours(store))
-    Figure("Summed PSS above idle", own / 2**20, "MiB").tell()
+        own = {n: memory(partial(ours, store, prefetch=n)) for n in (4, 1)}
     for dtype in torch.float32, torch.uint8:
         theirs = memory(lambda dtype=dtype: jpegs.normalized(jpegs.data_loader(files, 2, dtype)))
-        work = f"That, against {theirs / 2**20:.0f} MiB for 2 workers that send {dtype}"
-        Figure(work, own / theirs, "times DataLoader", most=0.5).tell()
+        for prefetch, figures in own.items():
+            for kind, a, b in zip(("PSS", "PSS and queues"), figures, theirs, strict=True):
+                work = f"{kind}: {a:.0f} MiB at prefetch={prefetch}; {b:.0f} sending {dtype}"
+                Figure(work, a / b, "times DataLoader", most=0.5).tell()
 
 
-def speeds(name: str, path: Path, places: list[jpegs.Place], peers: dict[str, Any]) -> None:
-    """Race a store in memory, and one left on disk, against DataLoader and other `peers`."""
+def speeds(name: str, path: Path, places: list[jpegs.Place]) -> None:
+    """Race a store in memory, and one left on disk, against DataLoader."""
     store, mapped = (hpcload.Store.open(world, path, placement=p) for p in ("auto", "mapped"))
-    contenders = {OURS: ours(store), "left on disk": ours(mapped), **peers}
-    contenders["one thread"] = ours(store, workers=1)
+    began = time.perf_counter()
+    next(iter(ours(store)))
+    Figure("The first batch", time.perf_counter() - began, "s", most=0.5).tell()
+    contenders = {OURS: ours(store), "left on disk": ours(mapped)}
+    contenders |= {"one thread": ours(store, workers=1), "prefetch=1": ours(store, prefetch=1)}
     for count, dtype in (2, torch.uint8), (2, torch.float32), (3, torch.uint8):
         contenders[f"DataLoader, {count} workers, {dtype}"] = jpegs.data_loader(
             places, count, dtype
@@ -75,28 +92,29 @@ def speeds(name: str, path: Path, places: list[jpegs.Place], peers: dict[str, An
     speed_up(f"From {name}", times, "DataLoader", 2.2)
     speed_up(f"From {name}, left on disk", times | {OURS: times["left on disk"]}, "DataLoader", 2.2)
     speed_up("Two threads", times, "one thread", 1.8)
-    for peer in sorted({name.split(",")[0] for name in peers}):
-        speed_up(f"From {name}", times, peer, 1)
 
 
-def installed(files: list[jpegs.Place], root: Path) -> dict[str, Any]:
-    """Return the other peers that are there."""
-    peers: dict[str, Any] = {}
-    if importlib.util.find_spec("grain"):
-        peers |= {f"Grain, {n} threads": jpegs.grain(files, n) for n in (2, 4)}
-    if importlib.util.find_spec("spdl"):
-        peers |= {f"SPDL, {n} threads, FFmpeg": jpegs.Spdl(files, n, True) for n in (2, 4)}
-        peers["SPDL, 2 threads, Pillow"] = jpegs.Spdl(files, 2, False)
+def other_loaders(root: Path, files: list[jpegs.Place]) -> None:
+    """Race Grain, SPDL and FFCV. The last, and the FFmpeg that SPDL is best with, may be absent."""
+    contenders = {OURS: ours(hpcload.Store.open(world, root / "folder"))}
+    contenders |= {f"Grain, {n} threads": jpegs.grain(files, n) for n in (2, 4)}
+    if ctypes.util.find_library("avdevice"):
+        contenders |= {f"SPDL, {n} threads, FFmpeg": jpegs.Spdl(files, n, True) for n in (2, 4)}
+    contenders["SPDL, 2 threads, Pillow"] = jpegs.Spdl(files, 2, False)
     if importlib.util.find_spec("ffcv"):
-        peers["FFCV"] = jpegs.Ffcv(files, root)
-    return peers
+        contenders["FFCV, uint8"] = jpegs.Ffcv(files, root / "a.beton", False)
+        contenders["FFCV, float32"] = jpegs.Ffcv(files, root / "b.beton", True)
+    times = race({name: epoch(batches) for name, batches in contenders.items()}, 3)
+    for peer in sorted({name.split(",")[0] for name in times} - {OURS}):
+        speed_up("From a folder", times, peer, 1)
 
 
 torch.set_num_threads(1)
 with hpcload.init() as world, tempfile.TemporaryDirectory() as scratch:
-    root = Path(scratch)
-    files, members = jpegs.write(root)
-    Figure("A JPEG", sum(size for *_, size in files) / len(files) / 1024, "KiB").tell()
-    memories(root / "folder", files)
-    speeds("tar shards", root / "*.tar", members, {})
-    speeds("a folder", root / "folder", files, installed(files, root))
+    files, members = jpegs.write(root := Path(scratch))
+    {
+        "folder": lambda: speeds("a folder", root / "folder", files),
+        "tars": lambda: speeds("tar shards", root / "*.tar", members),
+        "peers": lambda: other_loaders(root, files),
+        "memory": lambda: memories(root / "folder", files),
+    }[os.environ["PART"]]()

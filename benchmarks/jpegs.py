@@ -152,14 +152,15 @@ class Spdl:
 class Ffcv:
     """FFCV over its own file of JPEGs. The conversion is not timed."""
 
-    def __init__(self, places: list[Place], root: Path) -> None:
+    def __init__(self, places: list[Place], path: Path, normalize: bool) -> None:
         from ffcv import DatasetWriter, Loader, fields, loader, transforms
 
         self._places = places
-        path, field = str(root / "images.beton"), fields.RGBImageField("jpg", jpeg_quality=90)
+        path, field = str(path), fields.RGBImageField("jpg", jpeg_quality=90)
         DatasetWriter(path, {"image": field}, num_workers=2).from_indexed_dataset(self)
         decoder = fields.rgb_image.RandomResizedCropRGBImageDecoder((SIDE, SIDE))
         steps = {"image": [decoder, transforms.RandomHorizontalFlip()]}
+        steps["image"] += [transforms.NormalizeImage(MEAN, STD, np.float32)] * normalize
         self._loader = Loader(path, BATCH, 2, order=loader.OrderOption.RANDOM, pipelines=steps)
 
     def __len__(self) -> int:
