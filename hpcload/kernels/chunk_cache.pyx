@@ -25,6 +25,10 @@ cdef extern from "chunk_ring.h" nogil:
     )
 
 
+cdef enum:
+    WORTH_THE_GIL = 1 << 19  # bytes: a shorter copy costs less than giving it to another thread
+
+
 cdef inline int64_t _chunk_of(const int64_t[::1] bounds, int64_t row) noexcept nogil:
     cdef int64_t low = 0, count = bounds.shape[0] - 1, half
     while count > 1:
@@ -32,6 +36,25 @@ cdef inline int64_t _chunk_of(const int64_t[::1] bounds, int64_t row) noexcept n
         low += half if bounds[low + half] <= row else 0
         count -= half
     return low
+
+
+cdef bint _copy(
+    const hl_chunk_ring *ring, int64_t first, int64_t[:, ::1] spans, int64_t[::1] ends,
+    uint8_t[::1] out,
+) noexcept nogil:
+    cdef int64_t i, at, n = spans.shape[0]
+    cdef const char *entry
+    cdef bint whole = True
+    for i in range(n):
+        # Shuffled rows defeat the processor's own prefetcher.
+        entry = hl_chunk_find(ring, first + spans[i + 2, 0]) if i + 2 < n else NULL
+        if entry != NULL:
+            for at in range(0, min(ends[i + 3] - ends[i + 2], 1024), 64):
+                prefetch(entry + spans[i + 2, 1] + at)
+        whole &= hl_chunk_read(
+            ring, first + spans[i, 0], spans[i, 1], ends[i + 1] - ends[i], <char *>&out[ends[i]]
+        )
+    return whole
 
 
 def index_bytes(chunks, ranks):
@@ -56,24 +79,8 @@ cdef class ChunkCache:
         self.ring.writing = <void *>(words + 1)
         self.ring.places = <void *>(words + 1 + ranks)
 
-    def read(
-        self,
-        const int64_t[:] chunks,
-        const int64_t[:] starts,
-        const int64_t[:] lengths,
-        uint8_t[::1] out,
-        const int64_t[:] places,
-    ):
-        """Copy spans of chunks to `places` of `out`, and return which of them were there."""
-        found = np.empty(chunks.shape[0], np.uint8)
-        cdef uint8_t[::1] hits = found
-        cdef int64_t i
-        with nogil:
-            for i in range(chunks.shape[0]):
-                hits[i] = hl_chunk_read(
-                    &self.ring, chunks[i], starts[i], lengths[i], <char *>&out[places[i]]
-                )
-        return found.view(bool)
+    def __contains__(self, int64_t chunk):
+        return hl_chunk_find(&self.ring, chunk) != NULL
 
     def gather(
         self, const int64_t[::1] bounds, int64_t first, const int64_t[:] rows, int64_t width,
@@ -84,10 +91,10 @@ cdef class ChunkCache:
         Chunk k has the rows from `bounds[k]` on, and the number `first + k`. It holds their
         elements of `width` bytes, after the rows' offsets in bytes if they are `ragged`.
         """
-        cdef int64_t i, at, chunk, n = rows.shape[0]
+        cdef int64_t i, chunk, n = rows.shape[0]
         cdef int64_t span[2]
         cdef const char *entry
-        cdef bint whole = True
+        cdef bint whole
         offsets = np.empty(n + 1, np.int64)
         cdef int64_t[::1] ends = offsets
         cdef int64_t[:, ::1] spans = np.empty((n, 2), np.int64)  # the chunk, and the place there
@@ -112,17 +119,11 @@ cdef class ChunkCache:
             ends[i + 1] = ends[i] + span[1] - span[0]
         data = np.empty(ends[n], np.uint8)
         cdef uint8_t[::1] out = data
-        with nogil:
-            for i in range(n):
-                # Shuffled rows defeat the processor's own prefetcher.
-                entry = hl_chunk_find(&self.ring, first + spans[i + 2, 0]) if i + 2 < n else NULL
-                if entry != NULL:
-                    for at in range(0, min(ends[i + 3] - ends[i + 2], 1024), 64):
-                        prefetch(entry + spans[i + 2, 1] + at)
-                whole &= hl_chunk_read(
-                    &self.ring, first + spans[i, 0], spans[i, 1], ends[i + 1] - ends[i],
-                    <char *>&out[ends[i]],
-                )
+        if ends[n] < WORTH_THE_GIL:
+            whole = _copy(&self.ring, first, spans, ends, out)
+        else:
+            with nogil:
+                whole = _copy(&self.ring, first, spans, ends, out)
         return (data, offsets) if whole else (None, set())
 
     def claim(self, int64_t chunk):

@@ -1,11 +1,13 @@
 """Fields on disk that are read a chunk at a time, through the node's cache."""
 
+import bisect
 import collections
 import contextlib
 import resource
 import threading
 import time
 import weakref
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ from hpcload.errors import DataError
 from hpcload.kernels.chunk_cache import ChunkCache
 from hpcload.store.memory.direct import DiskColumn
 from hpcload.store.memory.watch import Watch
-from hpcload.store.ragged import Ragged, offsets_of
+from hpcload.store.ragged import Ragged
 from hpcload.store.schema import Indices, Values, raw, runs_of
 from hpcload.store.sources.parts import Parts
 from hpcload.store.sources.source import Source, blame
@@ -23,7 +25,6 @@ _MOST_OPEN = 256  # files: each holds its library's metadata in memory
 _PATIENCE = 30.0  # seconds to wait for another's load, before doing it too
 _NOTHING = np.empty(0, np.uint8)
 
-Found = list[tuple[Indices, Values]]  # positions in a request, and their rows
 _Open = tuple[contextlib.ExitStack, Any]
 
 
@@ -104,80 +105,62 @@ class Chunked(DiskColumn):
     ) -> None:
         super().__init__(parts, files, watch)
         self._readers, self._cache, self._bounds, self._first = readers, cache, bounds, first
+        self._starts: list[int] = parts.bounds.tolist()
         self._room = capacity // 2  # chunks that one request may load into the cache
 
     def take(self, indices: Indices) -> Values:
-        self._locate(indices)
-        form, cache = self.form, self._cache
-        where = self._bounds, self._first, indices, form.width, form.ragged
-        data, rest = cache.gather(*where)
-        if data is None and len(rest) <= self._room:
-            for chunk in rest:
-                if cache.claim(self._first + chunk):
-                    self._load(chunk)
-            data, rest = cache.gather(*where)
-        if data is None:
-            return self._take_by_chunk(indices)
-        if not form.ragged:
-            return np.ndarray((len(indices), *form.shape), form.dtype, data)
-        offsets = rest // max(form.width, 1)
-        return Ragged(np.ndarray((offsets[-1], *form.shape), form.dtype, data), offsets)
+        rows, missing = self._gather(indices)
+        if rows is None and len(missing) <= self._room:
+            collections.deque(self._fetch(missing), 0)
+            rows, _ = self._gather(indices)
+        return self._take_by_chunk(indices) if rows is None else rows
 
-    def _take_by_chunk(self, indices: Indices) -> Values:
-        """Take rows as their chunks come, since the cache may not hold them all at once."""
-        chunks = self._bounds.searchsorted(indices, "right") - 1
-        rows, todo = indices - self._bounds[chunks], np.arange(len(indices))
-        out = None if self.form.ragged else self.form.empty(len(indices))
-        found: Found = []
+    def _gather(self, indices: Indices) -> tuple[Values | None, Collection[int]]:
+        """Return rows from the cache, or else None and the chunks that it lacks."""
+        form = self.form
+        data, rest = self._cache.gather(self._bounds, self._first, indices, form.width, form.ragged)
+        if data is None:
+            return None, rest
+        if form.ragged:
+            return form.from_bytes(Ragged(data, rest)), ()
+        return np.ndarray((len(indices), *form.shape), form.dtype, data), ()
+
+    def _fetch(self, chunks: Collection[int]) -> Iterator[tuple[int, Values | None]]:
+        """Yield each chunk once it is in the cache, with its rows if this thread loaded them."""
         deadline = time.monotonic() + _PATIENCE
-        while len(todo := self._cached(chunks, rows, todo, out, found)):
+        while chunks:
             waiting = []
-            for chunk, chosen in runs_of(chunks[todo]):
-                chosen = todo[chosen]
-                # Others want the same chunks, so take the next one that nobody is loading.
-                if not self._cache.claim(self._first + chunk) and time.monotonic() < deadline:
-                    waiting.append(chosen)
-                elif out is None:
-                    found.append((chosen, self.form.select(self._load(chunk), rows[chosen])))
+            for chunk in chunks:  # others want the same, so load those that nobody is loading
+                if self._first + chunk in self._cache:
+                    yield chunk, None
+                elif self._cache.claim(self._first + chunk) or time.monotonic() > deadline:
+                    yield chunk, self._load(chunk)
                 else:
-                    out[chosen] = self.form.select(self._load(chunk), rows[chosen])
-            if not waiting:
-                break
-            if sum(map(len, waiting)) == len(todo):
+                    waiting.append(chunk)
+            if len(waiting) == len(chunks):
                 time.sleep(1e-4)
             else:
                 deadline = time.monotonic() + _PATIENCE
-            todo = np.sort(np.concatenate(waiting))
-        return self.form.merge(found, len(indices)) if out is None else out
+            chunks = waiting
 
-    def _cached(
-        self, chunks: Indices, rows: Indices, todo: Indices, out: Any, found: Found
-    ) -> Indices:
-        """Take from the cache what it has of `todo`, and return the rest."""
-        read, width = self._cache.read, self.form.width
-        chunks, rows, count = chunks[todo], rows[todo], len(todo)
-        keys = self._first + chunks
-        if out is not None:
-            return todo[~read(keys, rows * width, np.full(count, width), raw(out), todo * width)]
-        spans = np.empty((count, 2), np.int64)
-        hits = read(keys, 8 * rows, np.full(count, 16), raw(spans), 16 * np.arange(count))
-        lengths = np.where(hits, spans[:, 1] - spans[:, 0], 0)
-        starts = 8 * (self._bounds[chunks + 1] - self._bounds[chunks] + 1) + spans[:, 0]
-        offsets = offsets_of(lengths)
-        data = np.empty(offsets[-1], np.uint8)
-        hits &= read(keys, np.where(hits, starts, 0), lengths, data, offsets)
-        values = self.form.from_bytes(Ragged(data, offsets))
-        if hits.all():
-            found.append((todo, values))
-        elif hits.any():
-            found.append((todo[hits], self.form.select(values, np.flatnonzero(hits))))
-        return todo[~hits]
+    def _take_by_chunk(self, indices: Indices) -> Values:
+        """Take rows as their chunks come, since the cache may not hold them all at once."""
+        places, found = dict(runs_of(self._bounds.searchsorted(indices, "right") - 1)), []
+        for chunk, loaded in self._fetch(places):
+            some = indices[places[chunk]]
+            if loaded is not None or (rows := self._gather(some)[0]) is None:
+                loaded = self._load(chunk) if loaded is None else loaded
+                rows = self.form.select(loaded, some - self._bounds[chunk])
+            found.append((places[chunk], rows))
+        return self.form.merge(found, len(indices))
 
     def _load(self, chunk: int) -> Values:
-        k = int(self.parts.bounds.searchsorted(self._bounds[chunk], "right")) - 1
-        part, file, before = self.parts.sources[k], self._files[k], self.parts.bounds[k]
-        start, stop = int(self._bounds[chunk] - before), int(self._bounds[chunk + 1] - before)
+        start, stop = self._bounds[chunk : chunk + 2].tolist()
+        k = bisect.bisect(self._starts, start) - 1  # searchsorted would give up the GIL
+        part, file = self.parts.sources[k], self._files[k]
+        start, stop = start - self._starts[k], stop - self._starts[k]
         try:
+            self._watch.check_due(self._files[k : k + 1])  # what is cached is still right
             rows = self._readers.read(part, file, start, stop)
             if len(rows) != stop - start:
                 raise DataError(f"rows {start:,} to {stop - 1:,} are no longer all there.")
