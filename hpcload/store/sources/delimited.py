@@ -11,7 +11,7 @@ from hpcload.errors import DataError
 from hpcload.extras import require
 from hpcload.store.schema import Name
 from hpcload.store.sources.arrow_values import arrow
-from hpcload.store.sources.field import Field
+from hpcload.store.sources.field import Field, as_text
 from hpcload.store.sources.lines import Lines, Survey, decoded
 from hpcload.store.sources.source import Source
 from hpcload.store.sources.table import Column, Columns
@@ -66,6 +66,29 @@ def _used(row: list[str]) -> int:
     return max((k + 1 for k, cell in enumerate(row) if cell.strip()), default=0)
 
 
+def _delimiter(lines: list[str]) -> str | None:
+    """Return what parts the cells, if anything does."""
+    sample = re.sub(r"[\0'~\\]", "", "".join(lines[:50]))  # these neither quote nor escape here
+    dialect = require("clevercsv", "parquet").Sniffer().sniff(sample, list(",;\t|"))
+    return str(dialect.delimiter) if dialect else None
+
+
+def _header(lines: list[str], delimiter: str) -> tuple[list[str], int]:
+    """Return the first row that is as wide as most are, and the number of its last line."""
+    reader = csv.reader(lines, delimiter=delimiter)
+    if not (rows := [(row, reader.line_num) for row in reader if _used(row)]):
+        return [], 0
+    counts = collections.Counter(len(row) for row, _ in rows)
+    width = max(counts, key=lambda width: (counts[width], width))
+    full = [(row, line) for row, line in rows if len(row) == width]
+    header, line = max(full, key=lambda each: _used(each[0]))
+    above = [(row, end) for row, end in rows if end < line]
+    # Above a row with numbers stands the true header, though it is of another width.
+    if above and any(map(_is_number, header)) and (width == 1 or _used(above[-1][0]) > 1):
+        return above[-1]
+    return header, line
+
+
 class Delimited(Lines):
     """A table under a header. Titles above the header, and empty rows, are passed over."""
 
@@ -83,9 +106,8 @@ class Delimited(Lines):
         if "\0" in "".join(lines[:1]):
             raise DataError("it is not UTF-8, but UTF-16 or binary. Save it as UTF-8.")
         lines = lines[: -1 if len(sample) == _SAMPLE else None][:1000]
-        order = "\t,;|" if re.search(r"\.(tsv|tab)(\.gz)?$", path, re.I) else ",\t;|"
-        found = [self._header(lines, delimiter) for delimiter in order]
-        _, self.delimiter, header, count = max(found, key=lambda each: each[0])
+        self.delimiter = _delimiter(lines) or ("," if ".csv" in path[-7:].lower() else "\t")
+        header, count = _header(lines, self.delimiter)
         if not header:
             raise DataError(f"it has no header within its first {_SAMPLE:,} bytes.")
         numbers = [cell.strip() for cell in header if _is_number(cell)]
@@ -100,28 +122,6 @@ class Delimited(Lines):
         self.named = _used(header)
         if twice := [name for name, times in collections.Counter(self.names).items() if times > 1]:
             raise DataError(f"it has several columns named {twice[0]!r}. Rename them.")
-
-    @staticmethod
-    def _header(lines: list[str], delimiter: str) -> tuple[Any, str, list[str], int]:
-        """Return how well a delimiter fits, then itself, the header and the lines up to its end.
-
-        The header is the first row that is as wide as most are.
-        """
-        reader = csv.reader(lines, delimiter=delimiter)
-        rows = [(row, reader.line_num) for row in reader if _used(row)]
-        if not rows:
-            return (False, 0, 0), delimiter, [], 0
-        counts = collections.Counter(len(row) for row, _ in rows)
-        width = max(counts, key=lambda width: (counts[width], width))
-        full = [(row, line) for row, line in rows if len(row) == width]
-        used = max(_used(row) for row, _ in full)
-        header, line = next((row, line) for row, line in full if _used(row) == used)
-        above = [(row, end) for row, end in rows if end < line]
-        # Above a row with numbers stands the true header, though it is of another width.
-        if above and any(map(_is_number, header)) and (width == 1 or _used(above[-1][0]) > 1):
-            header, line = above[-1]
-        fits = width > 1 and len(header) > 1 and not all(map(_is_number, header))
-        return (fits, counts[width] * fits, width * fits), delimiter, header, line
 
     def _parse(self, data: bytes, at: int, names: Sequence[str]) -> Any:
         """Return columns of a chunk as text."""
@@ -262,7 +262,7 @@ class Delimited(Lines):
         found = {}
         for name in names:
             cells, kind = table[name], self.kinds.get(name, "null")
-            if not field.is_text and (kind != "string" or field.dtype is not None):
+            if not as_text(field) and (kind != "string" or field.dtype is not None):
                 cells = _typed(_trimmed(cells), kind)
             elif field.missing is not None:  # an empty cell is else an empty text
                 cells = pa.compute.if_else(pa.compute.equal(cells, ""), None, cells)

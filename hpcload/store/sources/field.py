@@ -49,7 +49,7 @@ class Field:
         self.paths: tuple[str, ...] = tuple(os.path.expanduser(path) for path in several)
         self.key = key if isinstance(key, str | None) else _names("key", key, "a name")
         self.dtype, self.raw = _dtype("dtype", dtype), _dtype("raw", raw)
-        if self.dtype is not None and self.dtype.kind not in "biufcmM" and not self.is_text:
+        if self.dtype is not None and self.dtype.kind not in "biufcmM" and not as_text(self):
             raise ArgumentError(f"dtype must be of numbers or times, or str, not {self.dtype}.")
         if not (missing is None or np.isscalar(missing) or _is_empty_list(missing)):
             raise ArgumentTypeError(f"missing must be one value or [], not {missing!r:.80}.")
@@ -61,11 +61,6 @@ class Field:
         self.categories: bool | tuple[str, ...] | None = None
         if categories is not None and categories is not False:
             self.categories = categories is True or _names("categories", categories, "True")
-
-    @property
-    def is_text(self) -> bool:
-        """Whether `dtype` is str, which keeps a CSV column such as "007" from becoming numbers."""
-        return self.dtype is not None and self.dtype == np.dtype(str)
 
     def __repr__(self) -> str:
         rest = list(vars(self).items())[2:]
@@ -113,6 +108,16 @@ def as_field(name: Name, spec: Any) -> Field:
             f"{key!r}. Several paths go in Field([...])."
         )
     return Field(path, key)
+
+
+def as_text(field: Field) -> bool:
+    """Tell whether `dtype` is str, which keeps a CSV cell such as "007" from becoming a number."""
+    return field.dtype is not None and field.dtype == np.dtype(str)
+
+
+def conversion(field: Field) -> np.dtype[Any] | None:
+    """Return the dtype that values are converted to, if any."""
+    return None if as_text(field) else field.dtype
 
 
 def changed(field: Field, **options: Any) -> Field:

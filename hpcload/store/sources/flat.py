@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from hpcload.errors import DataError
 from hpcload.store.schema import PIECE_BYTES, FieldInfo, Name, Values, cuts, raw
 from hpcload.store.sources.decoder import Decoder
-from hpcload.store.sources.field import Field
+from hpcload.store.sources.field import Field, conversion
 from hpcload.store.sources.source import (
     Catalog,
     File,
@@ -85,7 +85,7 @@ class Flat(Source):
         runs = math.prod(shape[axis + 1 :] if fortran else shape[:axis])
         self.strided = Strided(stored, offset, runs, (self.end - offset) // max(runs, 1), fortran)
         self.layout = self.strided if self.seekable else None
-        self.decoder = Decoder(dtype=None if field.is_text else field.dtype, missing=field.missing)
+        self.decoder = Decoder(dtype=conversion(field), missing=field.missing)
         self.form = self.stored._replace(dtype=self.decoder.result(self.stored.dtype))
 
     @contextlib.contextmanager

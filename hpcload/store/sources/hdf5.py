@@ -17,7 +17,7 @@ from hpcload.extras import require
 from hpcload.store.ragged import Ragged, join_bytes, join_rows
 from hpcload.store.schema import FieldInfo, Indices, Name, Values, cuts
 from hpcload.store.sources import conventions
-from hpcload.store.sources.field import Field, refuse
+from hpcload.store.sources.field import Field, conversion, refuse
 from hpcload.store.sources.listing import natural
 from hpcload.store.sources.source import BYTES, SMALL_CHUNK, Catalog, Source
 from hpcload.store.sources.variables import Variable, Variables
@@ -261,8 +261,7 @@ class Groups(Source):
         if conventions.TimeScale.of(each.attrs if each else {}):  # which are not rescaled here
             self.meaning = {**self.meaning, "units": repr(units)}
         self.sizes = np.array(shapes, np.int64)
-        dtype = None if field.is_text else field.dtype
-        self.decoder = dataclasses.replace(decoder, dtype=dtype, missing=field.missing)
+        self.decoder = dataclasses.replace(decoder, dtype=conversion(field), missing=field.missing)
         self.form = BYTES if self.text else stored._replace(dtype=self.decoder.result(stored.dtype))
         self.chunk_rows = max(SMALL_CHUNK // max(self.nbytes // self.rows, 4096), 1)
 

@@ -10,7 +10,7 @@ from hpcload.errors import DataError
 from hpcload.store.ragged import offsets_of
 from hpcload.store.schema import FieldInfo, Name, Values, cuts
 from hpcload.store.sources.derived import NULL_TEXT, Coded, Cut, Stacked, names_in
-from hpcload.store.sources.field import Field, changed
+from hpcload.store.sources.field import Field, as_text, changed
 from hpcload.store.sources.source import File, Into, Source, Spread, blame, listed
 from hpcload.store.sources.table import Table
 
@@ -26,7 +26,7 @@ def _source(file: File, name: Name, field: Field) -> Source:
             source = file.source(name, field)
         if field.offsets is not None:
             source = Cut(source, file.source(name, Field(field.paths, field.offsets)))
-        if field.is_text and not source.text:
+        if as_text(field) and not source.text:
             raise DataError(f"dtype=str is for text, and its rows are {source.form}.")
         return source
 

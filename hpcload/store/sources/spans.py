@@ -9,7 +9,7 @@ from hpcload.errors import DataError
 from hpcload.store.ragged import Ragged, offsets_of
 from hpcload.store.schema import FieldInfo, Indices, Values
 from hpcload.store.sources.decoder import Decoder
-from hpcload.store.sources.field import Field
+from hpcload.store.sources.field import Field, conversion
 from hpcload.store.sources.source import File, Source, Spans, open_bytes
 
 
@@ -20,7 +20,7 @@ class SpanRows(Source):
         super().__init__(file)
         self.spans, self.rows, self.seekable = spans, len(spans.starts), not zipped
         self.layout = spans if self.seekable else None
-        self.decoder = Decoder(dtype=None if field.is_text else field.dtype)
+        self.decoder = Decoder(dtype=conversion(field))
         self.form = FieldInfo.of(self.decoder.result(spans.dtype), (), ragged=True)
 
     def lengths(self, rows: Indices | slice = slice(None)) -> Indices:

@@ -1,6 +1,7 @@
 """What Parquet, Arrow, CSV and JSON Lines have in common: Arrow columns in chunks of rows."""
 
 import abc
+import bisect
 import contextlib
 import json
 import urllib.parse
@@ -15,7 +16,7 @@ from hpcload.store.ragged import Ragged, join_rows, offsets_of
 from hpcload.store.schema import FieldInfo, Indices, Name, Values
 from hpcload.store.sources.arrow_values import Converter, arrow
 from hpcload.store.sources.decoder import Decoder
-from hpcload.store.sources.field import Field, refuse
+from hpcload.store.sources.field import Field, as_text, conversion, refuse
 from hpcload.store.sources.source import Batches, Catalog, File, Into, Source, pick_key
 
 Column = tuple[str, ...]  # a column's name, and the members of structs below it
@@ -145,9 +146,9 @@ class Columns(Source):
             int(np.diff(self._bounds).max(initial=1)),
         )
         self.remark = None if field.dtype is not None else file.remark(self.places[0])
-        self.dtype = None if field.is_text else field.dtype
+        self.dtype = conversion(field)
         kinds = [known[key][1] for key in self.keys]
-        self._find_form(handle, [arrow().string()] if field.is_text and file.untyped else kinds)
+        self._find_form(handle, [arrow().string()] if as_text(field) and file.untyped else kinds)
         self.form = self.form._replace(categories=_class_names(schema, self.places[0]))
         meaning = {"class names": repr(self.form.categories)} if self.form.categories else {}
         if hasattr(kinds[0], "tz"):
@@ -220,8 +221,8 @@ class Columns(Source):
         return np.stack([values for values, _ in columns], 1), None
 
     def _batches(self, handle: Any, start: int, stop: int, small: bool) -> Iterator[list[Any]]:
-        first = int(self._bounds.searchsorted(start, "right")) - 1
-        for k in range(first, int(self._bounds.searchsorted(stop))):
+        first = bisect.bisect(self._bounds, start) - 1  # searchsorted would give up the GIL
+        for k in range(first, bisect.bisect_left(self._bounds, stop, first)):
             at, end = self._bounds[k : k + 2].tolist()
             if not self.stored:
                 yield self._arrays(None, min(end, stop) - max(at, start))

@@ -13,7 +13,7 @@ from hpcload.errors import DataError
 from hpcload.store.ragged import join_bytes
 from hpcload.store.schema import FieldInfo, Name
 from hpcload.store.sources.decoder import fill
-from hpcload.store.sources.field import Field, refuse
+from hpcload.store.sources.field import Field, conversion, refuse
 from hpcload.store.sources.source import (
     BYTES,
     Catalog,
@@ -109,7 +109,7 @@ class Tar(File):
                 "archive with --sort=name."
             )
         if key in _INTEGERS:
-            dtype = starts.dtype if field.dtype is None or field.is_text else field.dtype
+            dtype = np.dtype(conversion(field) or starts.dtype)
             labels = fill(starts, absent, dtype, field.missing, "absent members")
             return Listed(self, labels, FieldInfo(dtype, ()))
         if absent.any():

@@ -17,7 +17,7 @@ from hpcload.store.ragged import Ragged, join_bytes, join_rows
 from hpcload.store.schema import PIECE_BYTES, FieldInfo, Name, Values, cuts
 from hpcload.store.sources import conventions
 from hpcload.store.sources.conventions import TimeScale
-from hpcload.store.sources.field import Field
+from hpcload.store.sources.field import Field, conversion
 from hpcload.store.sources.source import (
     SMALL_CHUNK,
     Catalog,
@@ -140,7 +140,7 @@ class VariableRows(Source):
         attrs = self._attributes(root, variable)
         self.scale, self.chosen = TimeScale.of(attrs), field.dtype is not None
         self.decoder = conventions.decoder(attrs, self.stored.dtype, variable.unwritten)
-        self.decode_with(dtype=None if field.is_text else field.dtype, missing=field.missing)
+        self.decode_with(dtype=conversion(field), missing=field.missing)
         if self.form.dtype.kind == "M" and self.stored.dtype.kind != "M":
             if self.scale is None:
                 raise DataError('it has no units such as "days since 2001-01-01" to give times by.')

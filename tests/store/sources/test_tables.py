@@ -140,6 +140,8 @@ SAVED = {
     "empty rows": "\n" + CLEAN.replace("\n2", "\n,,\n\n2") + ",,\n\n",
     "title": "Sizes, by name\n\n" + CLEAN,
     "padded title": "Sizes,,\nExported,2024,\n,,\n" + CLEAN,
+    "lines that end in CR": CLEAN.replace("\n", "\r").replace("two\r", "two\n"),
+    "title over semicolons": 'A, b\nid;size;name\n1;0,5;a, b\n2;;é\n3;-12,25;"two\nlines"\n',
     "empty column": 'id,size,name,\n1,0.5,"a, b",\n2,,é,\n3,-12.25,"two\nlines",\n',
 }
 
