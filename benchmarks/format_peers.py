@@ -24,6 +24,7 @@ from benchmarks.measure import OURS, race, speed_up
 
 BATCH, CHUNK, BUFFER, SHARDS = 256, 256, 64 * 256, 8  # the buffer is what our lanes hold
 WORKERS = 0, len(os.sched_getaffinity(0))
+INLINE = f"{OURS}, workers=0"
 Epoch = Callable[[], Iterable[Any]]
 
 
@@ -125,15 +126,22 @@ def compare(world: hpcload.World, peer: str, path: Path, epochs: dict[str, Epoch
     stores: list[hpcload.Store] = []
 
     def reopen(name: str) -> None:
-        if name == OURS:
+        if name.startswith(OURS):
             stores[:] = [hpcload.Store.open(world, path, placement="mapped")]
 
     def run(epoch: Epoch) -> None:
         assert sum(len(batch["x"]) for batch in epoch()) == n
 
-    epochs[OURS] = lambda: hpcload.Loader(world, stores[0], batch_size=BATCH, shuffle="blocks")
+    def ours(**options: Any) -> Epoch:
+        return lambda: hpcload.Loader(
+            world, stores[0], batch_size=BATCH, shuffle="blocks", **options
+        )
+
+    epochs |= {OURS: ours(), INLINE: ours(workers=0)}
     seconds = race({name: lambda e=e: run(e) for name, e in epochs.items()}, 3, reopen)
-    speed_up(f"A shuffled epoch of {n:,} images from disk", seconds, peer, 1)
+    inline, work = seconds.pop(INLINE), f"A shuffled epoch of {n:,} images from disk"
+    speed_up(work, seconds, peer, 1)
+    speed_up(f"{work}, workers=0", seconds | {OURS: inline}, peer, 1)
 
 
 PEERS = {  # with the number of images, which is smaller for the slowest
