@@ -19,6 +19,9 @@ class Participant:
     def before_run(self) -> None:
         """Hear that a Run begins."""
 
+    def after_restore(self) -> None:
+        """Hear that a Run has restored its state."""
+
     def at_boundary(self) -> bool:
         """Tell whether a checkpoint could hold all that this rank has done."""
         return True
@@ -59,6 +62,11 @@ class Gate:
         """Tell them that a Run begins."""
         for each in list(self._watched.values()):
             each.before_run()
+
+    def after_restore(self) -> None:
+        """Tell them that a Run has restored its state."""
+        for each in list(self._watched.values()):
+            each.after_restore()
 
     def is_open(self, channel: Channel, found: Iterable[Participant], collect: bool) -> bool:
         """Tell whether all are at a boundary on all ranks. Collective.

@@ -10,11 +10,12 @@ import functools
 import math
 import sys
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
 
+from hpcload.checkpoint.stored import DTYPES, Stored
 from hpcload.errors import CheckpointError
 from hpcload.trees import walk
 from hpcload.trees.arrays import (
@@ -24,15 +25,33 @@ from hpcload.trees.arrays import (
     kind_of,
     memory_order,
     mutable_kind,
+    sharded,
 )
-
-_DTYPES = {"bool", "complex64", "bfloat16", "float8_e4m3fn", "float8_e5m2"}
-_DTYPES |= {f"{kind}{size}" for kind in ("int", "uint", "float") for size in (8, 16, 32, 64)}
+from hpcload.trees.pieces import Sharded
 
 
-def encode(value: Any, path: str, arrays: dict[str, Any]) -> Any:
-    """Return the JSON form of `value`, and add its arrays to `arrays`, named after their paths."""
-    if is_array(value) or isinstance(value, np.generic):
+class Arrays:
+    """The arrays of a state, named after their paths. Tied ones have the name of the first."""
+
+    def __init__(self) -> None:
+        self.by_name: dict[str, Any] = {}
+        self.used: list[str] = []  # a name for each time that an array was met
+        self._names: dict[Hashable, str] = {}
+
+    def add(self, path: str, value: Any) -> str:
+        """Return the name of an array."""
+        tie = value.identity if isinstance(value, Sharded) else mutable_kind(value).identity(value)
+        while path in self.by_name:
+            path += "'"
+        name = path if tie is None else self._names.setdefault(tie, path)
+        self.by_name.setdefault(name, value)
+        self.used.append(name)
+        return name
+
+
+def encode(value: Any, path: str, arrays: Arrays) -> Any:
+    """Return the JSON form of `value`, and add its arrays to `arrays`."""
+    if is_array(value) or isinstance(value, np.generic | Sharded):
         return _encode_array(value, path, arrays)
     if value is None or isinstance(value, bool | int | str):
         return value
@@ -58,44 +77,43 @@ def encode(value: Any, path: str, arrays: dict[str, Any]) -> Any:
     return {"record": [type(value).__module__, type(value).__qualname__, pairs]}
 
 
-def _encode_array(value: Any, path: str, arrays: dict[str, Any]) -> Any:
+def _encode_array(value: Any, path: str, arrays: Arrays) -> Any:
     if isinstance(value, np.str_):
         return str(value)
-    host, note = kind_of(value).to_host(value)
-    if note is not None:
-        return {kind_of(value).NAME: [_encode_array(host, path, arrays), encode(note, path, {})]}
-    if hasattr(value, "device_mesh"):
-        raise CheckpointError(
-            f"{path!r} is sharded over ranks. Give the Run an object whose state_dict gathers "
-            "it, as torch.distributed.checkpoint.state_dict.get_state_dict can."
-        )
-    if dtype_name(value) not in _DTYPES or getattr(value, "is_sparse", False):
-        raise CheckpointError(
-            f"{path!r} is sparse or {dtype_name(value)}, which safetensors lacks."
-        )
+    pieces = sharded(value)
+    host, note = (pieces, pieces.note) if pieces else kind_of(value).to_host(value)
+    if dtype_name(host) not in DTYPES.values() or getattr(host, "is_sparse", False):
+        raise CheckpointError(f"{path!r} is sparse or {dtype_name(host)}, which safetensors lacks.")
     if isinstance(value, np.generic):
         return {"scalar": [dtype_name(value), encode(value.item(), path, arrays)]}
-    while path in arrays:
-        path += "'"
-    arrays[path] = value
-    node = {kind_of(value).NAME: path}
+    node: Any = {pieces.kind if pieces else kind_of(host).NAME: arrays.add(path, host)}
     # A fused optimizer pairs its state with a parameter by place in memory, not by index.
-    return node if (axes := memory_order(value)) is None else {"ordered": [node, axes]}
+    if not pieces and (axes := memory_order(host)) is not None:
+        node = {"ordered": [node, axes]}
+    return node if note is None else {kind_of(value).NAME: [node, encode(note, path, arrays)]}
 
 
-def decode(node: Any, load: Callable[[str, bool], Any]) -> Any:
-    """Undo `encode`. `load` is given an array's name, and whether it was a tensor."""
+def decode(node: Any, load: Callable[[str, str], Stored], lazy: bool = False) -> Any:
+    """Undo `encode`. `load` is given an array's name and kind. If `lazy`, arrays are not read."""
     if isinstance(node, list):
-        return [decode(each, load) for each in node]
+        return [decode(each, load, lazy) for each in node]
     if not isinstance(node, dict):
         return node
     ((kind, content),) = node.items()
+    if kind in _KINDS:
+        return _KINDS[kind](decode(content, load, lazy))
     if kind in ("array", "tensor"):
-        return load(content, kind == "tensor")
-    if kind == "jax":
-        adapter = kind_named(kind)  # first, since it teaches NumPy bfloat16
-        return adapter.from_host(*decode(content, load))
-    return _KINDS[kind](decode(content, load))
+        stored = load(content, kind)
+    else:
+        stored, note = decode(content, load, True)
+        if kind == "ordered":
+            stored.then.append(lambda array: mutable_kind(array).in_order(array, note))
+        else:
+            stored.then.append(functools.partial(kind_named(kind).from_host, note=note))
+            if "dtype" not in note:  # random keys, whose shape is not that of their numbers
+                return stored.whole()
+            stored.dtype = note["dtype"]
+    return stored if lazy else stored.whole()
 
 
 def _ordered_dict(pairs: list[Any], attributes: dict[str, Any]) -> Any:
@@ -130,7 +148,6 @@ _KINDS: dict[str, Callable[[Any], Any]] = {
     "tuple": tuple,
     "dict": dict,
     "counter": lambda pairs: Counter(dict(pairs)),
-    "ordered": lambda pair: mutable_kind(pair[0]).in_order(*pair),
     "ordered_dict": lambda pair: _ordered_dict(*pair),
     "module": lambda pair: _ordered_dict(pair[0], {"_metadata": pair[1]}),  # version 1
     "record": lambda parts: _record(*parts),

@@ -10,6 +10,7 @@ from hpcload.checkpoint.modules import misfit, renamed
 from hpcload.generators import is_generator
 from hpcload.trees import walk
 from hpcload.trees.arrays import describe, is_array
+from hpcload.trees.pieces import Lazy
 
 
 def has_state(value: Any) -> bool:
@@ -34,7 +35,8 @@ def holds_references(value: Any) -> bool:
 
 def fits(ours: Any, saved: Any) -> bool:
     """Tell whether an array can take `saved` as it is."""
-    return (is_array(saved) or isinstance(saved, np.generic)) and describe(saved) == describe(ours)
+    shaped = is_array(saved) or isinstance(saved, np.generic | Lazy)
+    return shaped and describe(saved) == describe(ours)
 
 
 def _compare_keys(ours: Any, saved: Any, path: walk.Path) -> None:
@@ -52,7 +54,8 @@ def compare(ours: Any, saved: Any, path: walk.Path = (), strict: bool = True) ->
     if is_array(ours):
         number = type(ours) is np.ndarray and not ours.ndim and np.isscalar(saved)
         if strict and not number and not fits(ours, saved):  # 0-d arithmetic gives a number
-            theirs = describe(saved) if is_array(saved) else f"a {type(saved).__name__}"
+            shaped = is_array(saved) or isinstance(saved, Lazy)
+            theirs = describe(saved) if shaped else f"a {type(saved).__name__}"
             raise misfit(path, f"is {describe(ours)}, but was saved as {theirs}")
     elif has_state(ours):
         if hasattr(ours, "named_parameters") and isinstance(saved, Mapping):
@@ -66,7 +69,8 @@ def compare(ours: Any, saved: Any, path: walk.Path = (), strict: bool = True) ->
         pairs = (ours, saved), (saved, ours)
         crossed = any(isinstance(a, Mapping) and isinstance(b, list | tuple) for a, b in pairs)
         if strict and (items is None or crossed):
-            raise misfit(path, f"is a {type(ours).__name__}, but was a {type(saved).__name__}")
+            was = "an array" if isinstance(saved, Lazy) else f"a {type(saved).__name__}"
+            raise misfit(path, f"is a {type(ours).__name__}, but was {was}")
         if strict and (not path or holds_references(ours)):
             _compare_keys(mine, items, path)
         for key, each in (items or {}).items():

@@ -2,29 +2,34 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
 import functools
 import hashlib
+import itertools
 import json
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors
 import xxhash
 
 from hpcload.checkpoint import encoding
+from hpcload.checkpoint.stored import DTYPES, Part, Source, Stored
 from hpcload.errors import CheckpointError
-from hpcload.trees.arrays import bits, dtype_name
+from hpcload.trees.arrays import Bytes
+from hpcload.trees.pieces import Box, Shape
 
 VERSION = 2
 FOLDER, MANIFEST = "checkpoints", "manifest.json"
 FINAL = ".final"  # ends the name of a last state that a run cannot go on from
 STATE = "state/"  # begins the name of each of the user's entries
 GROUP = 64  # ranks whose small states share a file
+_HELD_OPEN = 256  # files, well within the usual limit
 _NAME = re.compile(r"(\d+)-step-(\d+)(\.final)?")
 
 
@@ -69,22 +74,28 @@ def _checksum(path: Path) -> str:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
-def write_part(path: Path, arrays: Mapping[str, Any], own: dict[int, Any]) -> str:
-    """Write contiguous host arrays, and what differs on some ranks. Return the checksum."""
-    data = {name: bits(array) for name, array in arrays.items()}
+class Raw(NamedTuple):
+    """An array's bytes in C order, in host memory."""
+
+    dtype: str
+    shape: Shape
+    data: Bytes
+
+
+def write_part(path: Path, arrays: Mapping[str, Raw], own: dict[int, Any]) -> str:
+    """Write arrays, and what differs on some ranks. Return the checksum."""
     specs = {
         name: safetensors.TensorSpec(
-            dtype=dtype_name(array),
-            shape=list(array.shape),
-            data_ptr=data[name].ctypes.data,
-            data_len=data[name].nbytes,
+            dtype=dtype, shape=list(shape), data_ptr=data.ctypes.data, data_len=data.nbytes
         )
-        for name, array in arrays.items()
+        for name, (dtype, shape, data) in arrays.items()
     }
     safetensors.serialize_file(specs, path, metadata={"own": json.dumps(own)})
     path.chmod(path.parent.stat().st_mode & 0o666)  # it makes files private, whatever the umask
-    sync(path)
-    return _checksum(path)
+    with concurrent.futures.ThreadPoolExecutor(1) as beside:  # the disk needs no processor
+        checksum = beside.submit(_checksum, path)
+        sync(path)
+    return checksum.result()
 
 
 def _sealed(manifest: dict[str, Any]) -> str:
@@ -116,7 +127,7 @@ class Checkpoint:
                 f"{path} has format version {manifest['version']!r}, and this hpcload reads "
                 f"up to version {VERSION}. Upgrade hpcload."
             )
-        self.manifest: dict[str, Any] = manifest
+        self.manifest: dict[str, Any] = {"sharded": {}} | manifest  # version 1 had none
         self._open: dict[str, Path] = {}
 
     def _file(self, part: str) -> Path:
@@ -127,7 +138,7 @@ class Checkpoint:
         """Read `parts` through open files, which outlast a live run's pruning."""
         with contextlib.ExitStack() as stack:
             stack.callback(self._open.clear)
-            for part in parts:
+            for part in itertools.islice(parts, _HELD_OPEN):
                 with contextlib.suppress(FileNotFoundError):  # `verify` says so
                     file = stack.enter_context((self.path / part).open("rb"))
                     self._open[part] = Path(f"/proc/self/fd/{file.fileno()}")
@@ -140,31 +151,42 @@ class Checkpoint:
             if not path.exists() or _checksum(path) != self.manifest["parts"][part]:
                 raise DamageError(f"{self.path / part} is missing, truncated or altered.")
 
-    def reader(self, rank: int = 0) -> tuple[dict[str, Any], Any]:
-        """Return each entry in its JSON form, as `rank` had it, and a function to decode one."""
-        part: Any = functools.cache(
-            lambda k, kind: safetensors.safe_open(self._file(part_name(k)), kind)
-        )
+    def reader(self, rank: int = 0) -> tuple[dict[str, Any], Callable[[str, str], Stored]]:
+        """Return each entry in its JSON form, as `rank` had it, and what finds its arrays."""
+        part = functools.cache(lambda k: Part(self._file(part_name(k))))
         trees, homes = dict(self.manifest["trees"]), self.manifest["homes"]
         own: set[str] = set()
         owner = rank if part_name(rank) in self.manifest["parts"] else rank - rank % GROUP
         if rank and part_name(owner) in self.manifest["parts"]:
-            changes = json.loads(part(owner, "np").metadata()["own"]).get(str(rank), {})
+            changes = json.loads(part(owner)["__metadata__"]["own"]).get(str(rank), {})
             trees.update(changes.get("trees", {}))
             own = set(changes.get("arrays", ()))
 
-        def load(name: str, tensor: bool) -> Any:
+        def load(name: str, kind: str) -> Stored:
+            if name not in own and (found := self.manifest["sharded"].get(name)):
+                sources = [
+                    Source(Box(tuple(offset), tuple(shape)), part(k), piece_name(name, offset))
+                    for k, offset, shape in found["pieces"]
+                ]
+                stored = Stored(name, kind, found["dtype"], tuple(found["shape"]), sources)
+                stored.in_pieces = True
+                return stored
             home, key = (owner, own_name(rank, name)) if name in own else (homes[name], name)
-            # A tensor would otherwise be a view of the file, which a later save deletes.
-            array = part(home, "pt" if tensor else "np").get_tensor(key)
-            return array.clone() if tensor else array
+            dtype, shape = DTYPES[part(home)[key]["dtype"]], tuple(part(home)[key]["shape"])
+            whole = Source(Box((0,) * len(shape), shape), part(home), key)
+            return Stored(key, kind, dtype, shape, [whole])
 
-        return trees, functools.partial(encoding.decode, load=load)
+        return trees, load
 
 
 def own_name(rank: int, name: str) -> str:
     """Return the stored name of an array that differs from rank 0's."""
     return f"own/{rank}/{name}"
+
+
+def piece_name(name: str, offset: Iterable[int]) -> str:
+    """Return the stored name of a piece of a sharded array."""
+    return f"piece/{','.join(map(str, offset))}/{name}"
 
 
 def load_checkpoint(path: str | os.PathLike[str], *, best: bool = False) -> dict[str, Any]:
@@ -197,8 +219,11 @@ def _load(path: Path, best: bool) -> dict[str, Any]:
         if (name := checkpoint.manifest["best"]) is None:
             raise CheckpointError(f"The run of {path} has no best checkpoint: see run.save(loss).")
         checkpoint = Checkpoint(path.with_name(name))
-    parts = {part_name(k) for k in checkpoint.manifest["homes"].values()}
+    manifest = checkpoint.manifest
+    homes = [home for each in manifest["sharded"].values() for home, *_ in each["pieces"]]
+    parts = {part_name(k) for k in (*manifest["homes"].values(), *homes)}
     with checkpoint.held_open(parts):
         checkpoint.verify(parts)
-        trees, decode = checkpoint.reader()
-        return {k.removeprefix(STATE): decode(t) for k, t in trees.items() if k.startswith(STATE)}
+        trees, load = checkpoint.reader()
+        users = {k.removeprefix(STATE): tree for k, tree in trees.items() if k.startswith(STATE)}
+        return {name: encoding.decode(tree, load) for name, tree in users.items()}

@@ -68,6 +68,11 @@ def _optimizers(objects: Objects) -> dict[walk.Path, Any]:
     return {k: each.optimizer if participant_of(each) else each for k, each in found.items()}
 
 
+def is_optimizer_state(saved: Any) -> bool:
+    """Tell whether a state dict is laid out as those of PyTorch's optimizers are."""
+    return isinstance(saved, Mapping) and saved.keys() >= {"state", "param_groups"}
+
+
 def layout(objects: Objects) -> dict[str, Any]:
     """Return which parameters are trained, and each optimizer's class and groups."""
     params = _parameters(objects)
@@ -110,7 +115,7 @@ class Matching:
             state: Any = saved
             for key in path:
                 state = (walk.children(state) or {}).get(key)
-            if isinstance(state, Mapping) and state.keys() >= {"state", "param_groups"}:
+            if is_optimizer_state(state):
                 self._check(path, optimizer, state)
 
     def _check(self, path: walk.Path, optimizer: Any, state: Mapping[str, Any]) -> None:

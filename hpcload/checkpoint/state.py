@@ -8,42 +8,34 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from hpcload.checkpoint import encoding, modules
+from hpcload.checkpoint import encoding, loading, modules
 from hpcload.checkpoint.fit import compare, fits, has_state, holds_references, is_object, parts
+from hpcload.checkpoint.stored import Stored
 from hpcload.comm.channel import Channel
 from hpcload.errors import ArgumentTypeError, CheckpointError
 from hpcload.trees import walk
-from hpcload.trees.arrays import describe, digest, is_array, restore
-from hpcload.trees.optimizer_state import align_state
+from hpcload.trees.arrays import describe, digest, is_array, state_of
 
 
 def _contents(_: walk.Path, value: Any) -> Any:
     if has_state(value):
-        return value.state_dict()
+        return state_of(value)
     if is_object(value):
         return value.get_state() if hasattr(value, "get_state") else value.bit_generator.state
     return value
 
 
-def _load(ours: Any, saved: Any, path: walk.Path) -> None:
-    try:
-        if isinstance(ours, np.random.Generator):
-            ours.bit_generator.state = saved
-        elif hasattr(ours, "named_parameters") and isinstance(saved, Mapping):
-            ours.load_state_dict(modules.renamed(ours.state_dict(), saved))
-        else:
-            (ours.load_state_dict if has_state(ours) else ours.set_state)(saved)
-    except Exception as error:
-        raise modules.misfit(path, f"refuses it: {str(error).rstrip('.')}") from error
-    if hasattr(ours, "param_groups"):
-        align_state(ours)
-
-
 def _equal(one: Any, other: Any) -> bool:
-    def summary(tree: Any) -> list[Any]:
-        return [(path, digest(x) if is_array(x) else repr(x)) for path, x in walk.leaves(tree)]
+    def summary(value: Any) -> Any:
+        value = value.whole() if isinstance(value, Stored) else value
+        return digest(value) if is_array(value) else repr(value)
 
-    return summary(one) == summary(other)
+    def same(a: Any, b: Any) -> bool:
+        tied = isinstance(a, Stored) and isinstance(b, Stored) and a.name == b.name
+        return tied or summary(a) == summary(b)
+
+    ours, theirs = dict(walk.leaves(one)), dict(walk.leaves(other))
+    return list(ours) == list(theirs) and all(same(ours[path], theirs[path]) for path in ours)
 
 
 class _Restoring:
@@ -66,9 +58,9 @@ class _Restoring:
         growing = any(isinstance(ours, k) and isinstance(saved, k) for k in (MutableMapping, list))
         read_only = isinstance(ours, np.ndarray) and not ours.flags.writeable
         if is_array(ours) and fits(ours, saved) and not (taken or read_only):
-            result = restore(ours, saved)
+            result = loading.fill(ours, saved)
         elif before is None or after is None or not (growing or before.keys() == after.keys()):
-            return saved
+            return loading.read(saved)
         else:
             items = {k: self(before.get(k), each, (*path, k), taken) for k, each in after.items()}
             # The saved class may be unknown here, and version 1 knew of none.
@@ -109,7 +101,7 @@ class State:
 
     def _can_add(self, name: Any, value: Any) -> bool:
         try:
-            encoding.encode(value, name, {})
+            encoding.encode(value, name, encoding.Arrays())
         except CheckpointError:
             pass
         else:
@@ -170,9 +162,9 @@ class State:
             # Models first: a DistributedOptimizer notes their buffers as it is restored.
             for each in restoring.objects:
                 if hasattr(each[0], "named_buffers"):
-                    _load(*each)
+                    loading.load(*each)
         for name in self._declared:  # one at a time, since some are collective
             with channel.together(what):
                 for each in restoring.objects:
                     if each[2][0] == name and not hasattr(each[0], "named_buffers"):
-                        _load(*each)
+                        loading.load(*each)

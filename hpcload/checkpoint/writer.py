@@ -2,39 +2,23 @@
 
 import functools
 import itertools
-import json
 import shutil
 import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
 
-from hpcload.checkpoint import encoding
 from hpcload.checkpoint import format as checkpoint
 from hpcload.checkpoint.retention import PARTIAL, prune
+from hpcload.checkpoint.shares import WHAT, Share, divide
 from hpcload.comm.background import Background
 from hpcload.comm.shared import aligned
 from hpcload.comm.world import World, channel_of
 from hpcload.errors import CheckpointError
-from hpcload.trees.arrays import digest, empty_like, restore
+from hpcload.trees.arrays import bits, dtype_name, empty_like, restore
 
-_WHAT = "saving a checkpoint"
-_PART_BYTES = 1 << 24  # less is not worth a file that every rank must open
-_MAX_WRITERS = 64
 _PARCEL_BYTES = 1 << 20
-
-
-def _homes(arrays: dict[str, Any], size: int) -> dict[str, int]:
-    """Give each array, largest first, to the writer that has least."""
-    total = sum(array.nbytes for array in arrays.values())
-    loads, homes = [0] * min(size, _MAX_WRITERS, total // _PART_BYTES + 1), {}
-    for name in sorted(arrays, key=lambda name: -arrays[name].nbytes):
-        least = loads.index(min(loads))
-        loads[least] += arrays[name].nbytes
-        homes[name] = least * size // len(loads)
-    return homes
 
 
 class Writer:
@@ -64,56 +48,23 @@ class Writer:
         return copies
 
     def save(
-        self, name: str, entries: Any, facts: dict[str, Any], logs: list[Path], best: str | None
+        self, name: str, entries: Any, facts: dict[str, Any], logs: list[Path], waited_for: bool
     ) -> None:
-        """Copy what `entries()` returns, and start to write it. Collective."""
-        channel, rank = self._channel, self._channel.rank
-        arrays: dict[str, Any] = {}
-        with channel.together(_WHAT):
-            trees = {key: encoding.encode(value, key, arrays) for key, value in entries().items()}
-            texts = {key: json.dumps(each) for key, each in trees.items()}
-            hashes = {key: xxhash.xxh3_64_intdigest(text.encode()) for key, text in texts.items()}
-            digests = {key: digest(array) for key, array in arrays.items() if channel.size > 1}
-        first_hashes, first_digests, homes = channel.share(
-            _WHAT, lambda: (hashes, digests, _homes(arrays, channel.size))
-        )
-        own = [key for key, each in digests.items() if first_digests.get(key) != each]
-        # A writer whose copy differs from rank 0's leaves that array to rank 0.
-        unable = {
-            k for k, home in homes.items() if home == rank > 0 and (k in own or k not in arrays)
-        }
-        changed = {key: trees[key] for key in trees if first_hashes.get(key) != hashes[key]}
-        apart = {
-            key
-            for key in trees
-            if key in changed or any(f"{n}/".startswith(f"{key}/") for n in own)
-        }
-        unable, apart = channel.merge(
-            _WHAT, (unable, apart), lambda a, b: (a[0] | b[0], a[1] | b[1])
-        )
-        homes |= dict.fromkeys(unable, 0)
-        with channel.together(_WHAT):
-            part = {key: arrays[key] for key, home in homes.items() if home == rank}
-            part |= {checkpoint.own_name(rank, key): arrays[key] for key in own}
-            part = self._snapshot(part)
-        changes = {rank: {"trees": changed, "arrays": own}} if changed or own else {}
-        manifest = {**facts, "ranks": channel.size, "best": best, "trees": trees, "homes": homes}
-        manifest["differing"] = sorted(key for key in apart if key.startswith(checkpoint.STATE))
-        self.background.submit(functools.partial(self._write, name, part, changes, manifest, logs))
+        """Start to write what `entries()` gives: a copy, unless `waited_for`. Collective."""
+        share, contents = divide(self._channel, entries)
+        with self._channel.together(WHAT):
+            arrays = share.arrays if waited_for else self._snapshot(share.arrays)
+            raw = {k: checkpoint.Raw(dtype_name(x), x.shape, bits(x)) for k, x in arrays.items()}
+        manifest = {**facts, "ranks": self._channel.size, **contents}
+        write = functools.partial(self._write, name, share._replace(arrays=raw), manifest, logs)
+        self.background.submit(write)
 
-    def _write(
-        self,
-        name: str,
-        part: dict[str, Any],
-        changes: dict[int, Any],
-        manifest: dict[str, Any],
-        logs: list[Path],
-    ) -> None:
+    def _write(self, name: str, share: Share, manifest: dict[str, Any], logs: list[Path]) -> None:
         side, final = self.background.channel, self._directory / checkpoint.FOLDER / name
         partial, file = final.with_name(name + PARTIAL), checkpoint.part_name(side.rank)
 
         def attempt(action: Any) -> Any:
-            with side.together(_WHAT):
+            with side.together(WHAT):
                 try:
                     result = action()
                 except Exception as error:
@@ -122,17 +73,22 @@ class Writer:
                     ) from error
             return result
 
-        def write() -> dict[str, str]:
-            if not part and not changes:
-                return {}
+        def write() -> str | None:
+            if not any(share):
+                return None
             partial.mkdir(parents=True, exist_ok=True)
-            return {file: checkpoint.write_part(partial / file, part, changes)}
+            return checkpoint.write_part(partial / file, share.arrays, share.changes)
 
         def publish() -> None:
-            if side.rank == 0:
+            if written is not None:
+                manifest["parts"] = {}
+                for rank, (checksum, pieces) in enumerate(written):
+                    manifest["parts"] |= {checkpoint.part_name(rank): checksum} if checksum else {}
+                    for array, box in pieces:
+                        manifest["sharded"][array]["pieces"].append([rank, *box])
                 for log in logs:
                     checkpoint.sync(log)
-                checkpoint.write_manifest(partial, {**manifest, "parts": parts})
+                checkpoint.write_manifest(partial, manifest)
                 partial.rename(final)
                 checkpoint.sync(final.parent)
                 checkpoint.sync(self._directory)
@@ -140,27 +96,28 @@ class Writer:
 
         began = time.monotonic()
         try:
-            self._pool(part, changes, side.rank in manifest["homes"].values())
-            parts = side.merge(_WHAT, attempt(write), dict.__or__)
+            self._pool(share, side.rank in manifest["homes"].values())
+            mine = attempt(write), list(share.pieces.values())
+            with side:
+                written = side.comm.gather(mine)
             attempt(publish)
             self.longest = max(self.longest, time.monotonic() - began)
         finally:
             if side.rank == 0:
                 shutil.rmtree(partial, ignore_errors=True)
 
-    def _pool(self, part: dict[str, Any], changes: dict[int, Any], writer: bool) -> None:
-        """Hand small states to the first rank of the group: every rank has its generators'."""
-        side, nbytes = self.background.channel, sum(array.nbytes for array in part.values())
+    def _pool(self, share: Share, writer: bool) -> None:
+        """Hand small shares to the first rank of the group: every rank has its generators'."""
+        side, nbytes = self.background.channel, sum(x.data.nbytes for x in share.arrays.values())
         hands_over = self._group.rank > 0 and not writer and nbytes <= _PARCEL_BYTES
-        side.agree(_WHAT)
+        side.agree(WHAT)
         with side:
-            parcels = self._group.gather((part, changes) if hands_over else ({}, {}))
-        if hands_over:
-            part.clear()
-            changes.clear()
-        for arrays, theirs in parcels or ():
-            part.update(arrays)
-            changes.update(theirs)
+            parcels = self._group.gather(share if hands_over else Share({}, {}, {}))
+        for k, ours in enumerate[Any](share):
+            if hands_over:
+                ours.clear()
+            for theirs in parcels or ():
+                ours.update(theirs[k])
 
     def close(self) -> None:
         """Finish writing. Collective."""

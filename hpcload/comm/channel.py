@@ -47,6 +47,7 @@ class Channel(SyncPoint):
         self.comm, self.topology, self.background = comm.Dup(), topology, background
         self.rank, self.size = topology.rank, topology.size
         self.beats = 0  # signs of life in work that has no sync_points
+        self._failures = 0  # that all ranks have raised
         self._words = np.empty(5, np.int64)
         self._request = MPI.REQUEST_NULL
         mailboxes = allocate_rows(self, MAILBOX_BYTES, "init")
@@ -77,14 +78,18 @@ class Channel(SyncPoint):
     def together(self, what: str) -> Iterator[dict[str, Any]]:
         """Run a local block, then synchronise. The dict takes what all ranks must agree on."""
         details: dict[str, Any] = {}
+        failures = self._failures
         try:
             yield details
         except Exception as error:
+            if self._failures != failures:  # a collective within the block has told the others
+                raise
             self.fail(what, error)
         self.synchronize(Call(what, details))
 
     def _raise(self, trouble: int, error: Exception | None) -> NoReturn:
         name = self.topology.name
+        self._failures += 1
         if trouble > _FAILED:
             self.broken = f"{name(_LEAVING - trouble)} has ended, or closed the world"
             error = MismatchError(

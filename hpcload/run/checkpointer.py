@@ -8,14 +8,19 @@ from typing import Any, TextIO
 from hpcload.checkpoint import encoding, restore
 from hpcload.checkpoint import format as checkpoint
 from hpcload.checkpoint.format import STATE
+from hpcload.checkpoint.stage import NodeStage
 from hpcload.checkpoint.state import State
+from hpcload.checkpoint.stored import Stored
 from hpcload.checkpoint.writer import Writer
 from hpcload.comm.abort import say
 from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import CheckpointError
+from hpcload.gate import Gate
 from hpcload.generators import capture_generators, restore_generators
 from hpcload.reproducibility import Reproducibility
 from hpcload.run.telemetry.logs import keep_old_log
+
+_WORTH_STAGING = 1 << 14  # elements: fewer are read sooner than the ranks synchronise
 
 
 class Checkpointer:
@@ -39,7 +44,7 @@ class Checkpointer:
     def rehearse(self) -> None:
         """Raise if the state could not be saved."""
         for key, value in self._entries({}).items():
-            encoding.encode(value, key, {})
+            encoding.encode(value, key, encoding.Arrays())
 
     def open(self, final: Path | None) -> tuple[dict[str, Any] | None, bool]:
         """Restore the newest checkpoint. Return its run's facts, and if the ranks are as many.
@@ -69,17 +74,29 @@ class Checkpointer:
         channel, manifest = self._channel, found.manifest
         same = manifest["ranks"] == channel.size
         with channel.together(restore.WHAT):
-            first, decode_first = found.reader()
-            own, decode_own = found.reader(channel.rank)
-        trees, decode = (own, decode_own) if same else (first, decode_first)
+            first, load_first = found.reader()
+            own, load_own = found.reader(channel.rank)
+        trees, load = (own, load_own) if same else (first, load_first)
+        stage = NodeStage(channel, restore.WHAT) if channel.topology.lanes > 1 else None
+
+        def staged(name: str, kind: str) -> Stored:
+            stored = load(name, kind)
+            stored.stage = stage if math.prod(stored.shape) >= _WORTH_STAGING else None
+            return stored
 
         def read() -> tuple[Any, Any, Any]:
-            saved = {k.removeprefix(STATE): decode(trees[k]) for k in trees if k.startswith(STATE)}
-            return saved, trees.get("outline"), decode(trees.get("layout"))
+            apart = manifest["differing"] if same else ()  # each rank reads such an entry itself
+            saved = {
+                k.removeprefix(STATE): encoding.decode(tree, load if k in apart else staged, True)
+                for k, tree in trees.items()
+                if k.startswith(STATE)
+            }
+            return saved, trees.get("outline"), encoding.decode(trees.get("layout"), load)
 
         self._state.restore(channel, restore.WHAT, read)
+        context_of(self._world).attribute(Gate).after_restore()
         if channel.rank < manifest["ranks"]:
-            restore_generators(decode_own(own["generators"]))
+            restore_generators(encoding.decode(own["generators"], load_own))
         best = manifest["best"]
         lost = best and not channel.share(restore.WHAT, found.path.with_name(best).exists)
         self._best, self.best_loss = (None, None) if lost else (best, manifest["best_loss"])
@@ -96,7 +113,7 @@ class Checkpointer:
                     stacklevel=2,
                 )
         self._reproducibility.resume(channel, manifest["conditions"])
-        run: dict[str, Any] = decode_first(first["run"])
+        run: dict[str, Any] = encoding.decode(first["run"], load_first)
         return run
 
     @property
@@ -110,11 +127,18 @@ class Checkpointer:
         return 0.0 if self._writer is None else self._writer.longest
 
     def save(
-        self, step: int, loss: float | None, run: dict[str, Any], logs: list[Path], whole: bool
+        self,
+        step: int,
+        loss: float | None,
+        run: dict[str, Any],
+        logs: list[Path],
+        whole: bool,
+        wait: bool = False,
     ) -> Path:
         """Start a checkpoint, once the one before is written. Collective.
 
-        One that is not of a `whole` window is for `load_checkpoint` alone.
+        One that is not of a `whole` window is for `load_checkpoint` alone. With `wait`, the state
+        must stay as it is until `finish`.
         """
         assert self._writer is not None
         self.wait()
@@ -125,12 +149,13 @@ class Checkpointer:
             self._best, self.best_loss = name, loss
         facts = {
             "step": step,
+            "best": self._best,
             "best_loss": self.best_loss,
             "conditions": self._reproducibility.conditions,
         }
         mine = run if self._channel.rank == 0 else {}
         try:
-            self._writer.save(name, lambda: self._entries(mine), facts, logs, self._best)
+            self._writer.save(name, lambda: self._entries(mine), facts, logs, wait)
         except Exception:
             self._best, self.best_loss = self._before
             raise

@@ -3,7 +3,7 @@
 import functools
 import importlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, Protocol, cast
 
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from hpcload.errors import ArgumentError, ArgumentTypeError
 from hpcload.trees import numpy_arrays, walk
+from hpcload.trees.pieces import Lazy, Partial, Sharded
 
 Bytes = NDArray[np.uint8]
 _LIBRARIES = {  # each one's module, class and adapter
@@ -49,6 +50,12 @@ class ArrayKind(Protocol):
     def restore(self, x: Any, source: Any) -> Any:
         """Return `x` with the values of `source`: `x` itself, unless it is immutable."""
 
+    def sharded(self, x: Any) -> Sharded | None:
+        """Return this rank's pieces, if `x` is sharded over ranks."""
+
+    def restore_pieces(self, x: Any, source: Lazy) -> Any:
+        """`restore` a sharded array, reading only what this rank holds."""
+
 
 class MutableKind(ArrayKind, Protocol):
     """A library whose arrays we also cut, lay out and fill."""
@@ -61,6 +68,15 @@ class MutableKind(ArrayKind, Protocol):
 
     def empty(self, shape: tuple[int, ...], dtype: Any, memory: Bytes | None = None) -> Any:
         """Return a contiguous array in host memory, of which `bits` is a view."""
+
+    def identity(self, x: Any) -> Hashable:
+        """Return what is equal for two views of the same elements, while they live."""
+
+    def once_a_node(self, x: Any) -> bool:
+        """Tell whether the ranks of a node share `x`, and nodes keep it equal."""
+
+    def device_hash(self, x: Any) -> int | None:
+        """Hash the bits where they lie, unless that is host memory."""
 
 
 @functools.cache
@@ -131,19 +147,33 @@ def is_flat(tree: Any) -> bool:
     return isinstance(tree, Mapping) and all(map(is_array, tree.values()))
 
 
+def sharded(value: Any) -> Sharded | None:
+    """Return this rank's pieces of an array that is sharded over ranks."""
+    return value if isinstance(value, Sharded) else kind_of(value).sharded(value)
+
+
+def state_of(value: Any) -> Any:
+    """Return an object's state dict. A sharded one's has this rank's pieces, and is collective."""
+    return getattr(value, "__sharded__", value).state_dict()
+
+
 def _state_children(node: Any) -> walk.Children | None:
-    return walk.children(node.state_dict() if hasattr(node, "state_dict") else node)
+    return walk.children(state_of(node) if hasattr(node, "state_dict") else node)
 
 
 def arrays_in(held: Any) -> dict[walk.Path, Any]:
-    """Return the arrays in a tree and its objects' state dicts, in an order that ranks share."""
-    found = (pair for pair in walk.leaves(held, _state_children) if is_array(pair[1]))
+    """Return the arrays in a tree and its objects' state dicts, in an order that ranks share.
+
+    Sharded ones are no replicas, and are left out.
+    """
+    leaves = walk.leaves(held, _state_children)
+    found = (pair for pair in leaves if is_array(pair[1]) and not sharded(pair[1]))
     return dict(sorted(found, key=lambda pair: repr(pair[0])))
 
 
 def dtype_name(value: Any) -> str:
     """Return the name that the libraries share for the dtype of `value`."""
-    return kind_of(value).dtype_name(value)
+    return value.dtype if isinstance(value, Partial) else kind_of(value).dtype_name(value)
 
 
 def describe(value: Any) -> str:
@@ -186,3 +216,15 @@ def digest(value: Any) -> int:
     """Hash the dtype, the shape and every bit of an array."""
     seed = xxhash.xxh3_64_intdigest(describe(value).encode())
     return xxhash.xxh3_64_intdigest(bits(value).data, seed)
+
+
+def replica_digest(value: Any) -> int:
+    """Return what tells two ranks' copies apart, at the least cost: nothing moves to the host."""
+    if sharded(value):
+        return 0
+    kind = mutable_kind(host := to_host(value))
+    if kind.once_a_node(host):
+        return 0
+    if (found := kind.device_hash(host)) is None:
+        return digest(value)
+    return xxhash.xxh3_64_intdigest(describe(value).encode(), found)

@@ -1,5 +1,6 @@
 """The `ArrayKind` of JAX, whose arrays are immutable and pass through NumPy's."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 
 from hpcload.errors import ArgumentTypeError
 from hpcload.trees import numpy_arrays
+from hpcload.trees.pieces import Lazy, Piece, Sharded
 
 NAME = "jax"
 _IN_FILES = "bfloat16"  # the one dtype that NumPy lacks but safetensors reads into it
@@ -75,4 +77,37 @@ def restore(x: Any, source: Any) -> Any:
         source = from_host(
             np.array(source, host.dtype if as_bytes or _is_key(x) else x.dtype), note
         )
+    if not x.is_fully_addressable:
+        return _assembled(x, source.__getitem__)
     return jax.device_put(source, x.sharding) if x.committed else source
+
+
+def _offset(shard: Any, ndim: int) -> tuple[int, ...]:
+    return *(each.start or 0 for each in shard.index), *[0] * (ndim - len(shard.index))
+
+
+def sharded(x: Any) -> Sharded | None:
+    if isinstance(x, jax.core.Tracer) or x.is_fully_addressable:
+        return None
+    host, note = to_host(x.addressable_shards[0].data)
+    shape = *x.shape, *host.shape[x.ndim :]  # a key is several numbers
+    firsts = [shard for shard in x.addressable_shards if shard.replica_id == 0]
+    pieces = [Piece(_offset(shard, len(shape)), to_host(shard.data)[0]) for shard in firsts]
+    found = Sharded(numpy_arrays.NAME, host.dtype.name, shape, pieces)
+    found.note, found.identity = note, id(x)
+    return found
+
+
+def _assembled(x: Any, part: Callable[[tuple[slice, ...]], Any]) -> Any:
+    shards = x.addressable_shards
+    parts = [jax.device_put(part(shard.index[: x.ndim]), shard.device) for shard in shards]
+    return jax.make_array_from_single_device_arrays(x.shape, x.sharding, parts)
+
+
+def restore_pieces(x: Any, source: Lazy) -> Any:
+    def part(index: tuple[slice, ...]) -> Any:
+        out = np.empty(x.sharding.shard_shape(x.shape), x.dtype)
+        source.read(tuple(each.start or 0 for each in index), out)
+        return out
+
+    return _assembled(x, part)

@@ -1,5 +1,6 @@
 """The `ArrayKind` of NumPy."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -57,3 +58,19 @@ def empty(shape: tuple[int, ...], dtype: Any, memory: NDArray[np.uint8] | None =
 def restore(x: Any, source: Any) -> Any:
     x[...] = source
     return x
+
+
+def sharded(x: Any) -> None:
+    return None
+
+
+def identity(x: Any) -> Hashable:
+    return x.__array_interface__["data"][0], x.dtype, x.shape, x.strides
+
+
+def once_a_node(x: Any) -> bool:
+    return False
+
+
+def device_hash(x: Any) -> None:
+    return None

@@ -4,8 +4,9 @@ from typing import Any
 
 from hpcload.errors import ArgumentError
 from hpcload.trees.arrays import is_array, memory_order, mutable_kind
+from hpcload.trees.pieces import Partial
 
-_BY_ELEMENT = "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "sum", "square_avg"
+BY_ELEMENT = "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "sum", "square_avg"
 
 
 def align_state(optimizer: Any) -> None:
@@ -23,6 +24,7 @@ def state_misfit(optimizer: Any, param: Any, name: str, value: Any) -> str:
     """Say how an entry of an optimizer's state would make PyTorch write out of bounds, if so."""
     inner = getattr(optimizer, "optimizer", optimizer)
     stock = type(inner).step.__module__.startswith("torch.optim.")
-    if stock and name in _BY_ELEMENT and is_array(value) and value.shape != param.shape:
+    shaped = is_array(value) or isinstance(value, Partial)
+    if stock and name in BY_ELEMENT and shaped and value.shape != param.shape:
         return f"has shape {tuple(value.shape)}, for a parameter of shape {tuple(param.shape)}"
     return ""

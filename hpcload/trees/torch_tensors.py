@@ -1,5 +1,8 @@
 """The `ArrayKind` of PyTorch."""
 
+import importlib
+import weakref
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -7,8 +10,12 @@ import torch
 from numpy.typing import NDArray
 
 from hpcload.errors import ArgumentTypeError
+from hpcload.trees.pieces import Lazy, Piece, Sharded
 
 NAME = "tensor"
+SHARED_STORAGES: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+_HASHED_AT_ONCE = 1 << 22  # words
+_ODD = -0x61C8864680B583EB  # 2**64 over the golden ratio
 
 
 def dtype_name(x: Any) -> str:
@@ -64,6 +71,7 @@ def in_order(x: Any, axes: list[int]) -> Any:
 
 
 def empty(shape: tuple[int, ...], dtype: Any, memory: NDArray[np.uint8] | None = None) -> Any:
+    dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
     if memory is None or not len(memory):
         return torch.empty(shape, dtype=dtype, device="cpu")
     return torch.from_numpy(memory).view(dtype).view(shape)
@@ -72,3 +80,57 @@ def empty(shape: tuple[int, ...], dtype: Any, memory: NDArray[np.uint8] | None =
 def restore(x: Any, source: Any) -> Any:
     x.detach().copy_(torch.as_tensor(source))
     return x
+
+
+def _piece(x: Any) -> Piece | None:
+    """Return this rank's part of a DTensor, placed as PyTorch's own checkpoints place it."""
+    if any(each.is_partial() for each in x.placements):
+        raise ArgumentTypeError("A DTensor of partial sums cannot be read. Redistribute it first.")
+    planner = importlib.import_module("torch.distributed.checkpoint.default_planner")
+    items = planner.create_default_local_save_plan({"": x}, True).items
+    return (
+        Piece(tuple(items[0].tensor_data.chunk.offsets), x.detach().to_local()) if items else None
+    )
+
+
+def sharded(x: Any) -> Sharded | None:
+    if not hasattr(x, "device_mesh"):
+        return None
+    piece, where = _piece(x), x.device_mesh.get_coordinate() or ()
+    a_copy = any(k and each.is_replicate() for k, each in zip(where, x.placements, strict=False))
+    found = Sharded(NAME, dtype_name(x), tuple(x.shape), [piece] if piece and not a_copy else [])
+    found.identity = identity(x.detach().to_local()), found.shape
+    return found
+
+
+def restore_pieces(x: Any, source: Lazy) -> Any:
+    if piece := _piece(x):
+        source.read(*piece)
+    return x
+
+
+def identity(x: Any) -> Hashable:
+    place = x.untyped_storage(), x.storage_offset(), x.shape, x.stride()
+    return *place, x.dtype, x.is_conj(), x.is_neg()
+
+
+def once_a_node(x: Any) -> bool:
+    return bool(SHARED_STORAGES) and not x.is_sparse and x.untyped_storage() in SHARED_STORAGES
+
+
+def device_hash(x: Any) -> int | None:
+    return None if x.is_cpu else hash_in_place(x)
+
+
+def hash_in_place(x: Any) -> int:
+    """Sum a mix of each word with its place, modulo 2**64, so that one number leaves the device."""
+    flat = x.detach().resolve_conj().resolve_neg().contiguous().view(-1)
+    words = flat.view({1: torch.int8, 2: torch.int16}.get(x.itemsize, torch.int32))
+    total = torch.zeros((), dtype=torch.int64, device=x.device)
+    for start in range(0, len(words), _HASHED_AT_ONCE):
+        part = words[start : start + _HASHED_AT_ONCE]
+        mixed = torch.arange(start, start + len(part), device=x.device).mul_(_ODD).add_(part)
+        for _ in range(2):
+            mixed.mul_(_ODD).bitwise_xor_((mixed >> 32) & 0xFFFFFFFF)
+        total += mixed.sum()
+    return int(total) % 2**64
