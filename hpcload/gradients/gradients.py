@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from hpcload.comm.channel import shared_by_all
 from hpcload.comm.world import World, channel_of
 from hpcload.errors import ArgumentError, amount
+from hpcload.gradients.reducers.choice import make_reducer
 from hpcload.gradients.reducers.reducer import Options
 from hpcload.gradients.shapes import Shapes
 from hpcload.gradients.window import Window
@@ -56,7 +57,7 @@ class Gradients:
             details.update({repr(name): describe(array) for name, array in like.items()})
         flat = {name: (like[name].size, dtype) for name, dtype in forms.dtypes.items()}
         self._window = Window(world)
-        self._sums = self._window.make_reducer("grads.reduce", flat, options)
+        self._sums = self._window.take(lambda: make_reducer(world, "grads.reduce", flat, options))
         means = dict(zip(flat, self._sums.results, strict=True))
         self._means = {name: means[name].reshape(array.shape) for name, array in like.items()}
         self._converters = {k: each for k, a in like.items() if (each := _converter(a))}

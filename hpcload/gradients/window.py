@@ -1,14 +1,10 @@
 """The accumulation window: what has been added since the last update."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
-
-import numpy as np
+from collections.abc import Callable
 
 from hpcload.comm.world import World, context_of
 from hpcload.gate import Gate, Participant
-from hpcload.gradients.reducers.choice import make_reducer
-from hpcload.gradients.reducers.reducer import Options, Reducer
+from hpcload.gradients.reducers.reducer import Reducer
 
 
 class Window(Participant):
@@ -22,16 +18,10 @@ class Window(Participant):
     def __init__(self, world: World, check: Callable[[], None] = lambda: None) -> None:
         self._world, self._check, self.steps = world, check, 0
 
-    def make_reducer(
-        self,
-        what: str,
-        forms: Mapping[Any, tuple[int, np.dtype[Any]]],
-        options: Options,
-        overlap: bool = False,
-    ) -> Reducer:
-        """Take a new reducer, in the memory of those that have been dropped. Collective."""
+    def take(self, make: Callable[[], Reducer]) -> Reducer:
+        """Make a new reducer, in the memory of those that have been dropped. Collective."""
         (context := context_of(self._world)).close_dropped()
-        self.reducer = make_reducer(self._world, what, forms, options, overlap=overlap)
+        self.reducer = make()
         if self.reducer.has_threads:
             context.on_close(self.reducer.close, self)
         context.attribute(Gate).watch(self)

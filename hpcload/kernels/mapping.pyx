@@ -3,6 +3,7 @@
 from cpython.buffer cimport PyBuffer_FillInfo
 from libc.errno cimport errno
 from libc.stdint cimport uintptr_t
+from libc.string cimport memcpy
 from posix.mman cimport (
     MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, PROT_NONE, PROT_READ,
     PROT_WRITE, madvise, mmap, munmap
@@ -15,6 +16,10 @@ cdef extern from "<sys/syscall.h>":
 
 cdef extern from "<unistd.h>":
     long syscall(long number, ...)
+
+cdef extern from "<sys/mman.h>":
+    int MREMAP_MAYMOVE, MREMAP_FIXED
+    void *mremap(void *old, size_t old_size, size_t new_size, int flags, ...)
 
 cdef enum:
     MEMFD_CLOEXEC = 1
@@ -37,6 +42,7 @@ cdef class Mapping:
 
     cdef void *reserved
     cdef char *data
+    cdef char *aside  # the file's pages, while `data` is private
     cdef size_t nbytes
     cdef object __weakref__
 
@@ -52,6 +58,8 @@ cdef class Mapping:
     def __dealloc__(self):
         if self.reserved != NULL and self.reserved != MAP_FAILED:
             munmap(self.reserved, self.nbytes + HUGE)
+        if self.aside != NULL:
+            munmap(self.aside, self.nbytes)
 
     def __getbuffer__(self, Py_buffer *view, int flags):
         PyBuffer_FillInfo(view, self, self.data, self.nbytes, False, flags)
@@ -65,3 +73,25 @@ cdef class Mapping:
                 if madvise(self.data + at, 1, POPULATE) or madvise(self.data + at, HUGE, COLLAPSE):
                     break
                 at += HUGE
+
+    def make_private(self):
+        """Put this process's own copy at the same addresses, so that all views of it follow."""
+        cdef void *aside = mremap(self.data, 0, self.nbytes, MREMAP_MAYMOVE)
+        if aside == MAP_FAILED:
+            raise OSError(errno, os.strerror(errno))
+        self.aside = <char *>aside
+        cdef int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED
+        if mmap(self.data, self.nbytes, PROT_READ | PROT_WRITE, flags, -1, 0) == MAP_FAILED:
+            raise OSError(errno, os.strerror(errno))
+        memcpy(self.data, self.aside, self.nbytes)
+
+    def make_shared(self, size_t start=0, size_t stop=0):
+        """Undo `make_private`, if need be. A range of the copy is first written to the file."""
+        if self.aside == NULL:
+            return
+        if start < min(stop, self.nbytes):
+            memcpy(self.aside + start, self.data + start, min(stop, self.nbytes) - start)
+        cdef int flags = MREMAP_MAYMOVE | MREMAP_FIXED
+        if mremap(self.aside, self.nbytes, self.nbytes, flags, self.data) == MAP_FAILED:
+            raise OSError(errno, os.strerror(errno))
+        self.aside = NULL

@@ -2,10 +2,12 @@
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from hpcload.comm.world import World, channel_of
 from hpcload.exchange.federated import federated_average
 from hpcload.torch import compat
+from hpcload.torch.process_group import Group
 from hpcload.trees.arrays import bits
 
 _RESIZED = 2
@@ -70,3 +72,41 @@ def _change(new: torch.Tensor, old: torch.Tensor) -> int:
     if new.shape != old.shape:
         return _RESIZED
     return not (torch.equal(new, old.to(new.device)) or np.array_equal(bits(new), bits(old)))
+
+
+class DeviceBuffers(Buffers):
+    """Averages on the device, where the host cannot know which have changed: so all travel."""
+
+    def __init__(self, world: World, model: torch.nn.Module, group: Group) -> None:
+        super().__init__(world, model)
+        self._group = group
+
+    def average(self, weight: float) -> list[str]:
+        if not (now := self._now()):
+            return []
+        device, backend = self._group.device, self._group.backend
+        plain = all(
+            (x.shape, x.device) == (self._agreed[key].shape, device) and not x.is_complex()
+            for key, x in now.items()
+        )
+        if not (channel := channel_of(self._world)).agree("opt.step", plain)[0]:
+            return super().average(weight)
+        floats = {key: x for key, x in now.items() if x.is_floating_point()}
+        counts = {key: x for key, x in now.items() if key not in floats}
+        changed = [(now[key] != self._agreed[key]).any().view(1) for key in floats]
+        greatest = torch.cat([x.flatten().long() for x in (*changed, *counts.values())])
+        total = torch.ones(1, dtype=torch.float64, device=device)
+        sums = torch.cat([total, *(x.flatten().double() for x in floats.values())])
+        sums.mul_(weight) if weight else sums.zero_()
+        with channel:
+            works = backend.allreduce(greatest, dist.ReduceOp.MAX), backend.allreduce(sums)
+            for work in works:
+                work.wait()
+        means = torch.split(sums[1:] / sums[0], [x.numel() for x in floats.values()])
+        flags, *maxima = torch.split(greatest, [len(floats), *map(torch.numel, counts.values())])
+        for x, mean, flag in zip(floats.values(), means, flags, strict=True):
+            x.copy_(mean.view(x.shape).where(flag.bool(), x))
+        for x, most in zip(counts.values(), maxima, strict=True):
+            x.copy_(most.view(x.shape))
+        self.accept()
+        return []

@@ -4,29 +4,42 @@ import sys
 import warnings
 from typing import Any
 
+import numpy as np
 import torch
 
 from hpcload import reproducibility
 from hpcload.comm.channel import Channel
 from hpcload.errors import ArgumentError, ArgumentTypeError
 from hpcload.exchange.replicas import differences
-from hpcload.torch import compat
+from hpcload.torch import compat, fsdp, sharding
+from hpcload.trees.arrays import replica_digest
 
 _WHAT = "opt.step"
 _STATISTICS = "running_mean", "running_var", "num_batches_tracked"
 
 
-def check_arguments(model: Any, optimizer: Any) -> None:
+def check_arguments(model: Any, optimizer: Any, algorithm: str, shard: bool) -> None:
     """Refuse what cannot be wrapped."""
     if not isinstance(model, torch.nn.Module):
         raise ArgumentTypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise ArgumentTypeError(f"optimizer must be PyTorch's, not {type(optimizer).__name__}.")
-    fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
-    wrapped = isinstance(model, (torch.nn.parallel.DistributedDataParallel, fsdp))
-    wrapped |= any(hasattr(param, "device_mesh") for param in model.parameters())
+    fsdp1 = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
+    wrapped = isinstance(model, (torch.nn.parallel.DistributedDataParallel, fsdp1))
     if wrapped or isinstance(optimizer, compat.Scaled):
         raise ArgumentError("The gradients would be exchanged twice. Pass the bare objects.")
+    if fsdp.is_sharded(model) and (algorithm != "torch" or shard):
+        raise ArgumentError(
+            'The gradients of an FSDP model would be exchanged twice. Pass algorithm="torch", '
+            "and no shard=True."
+        )
+    if hasattr(optimizer, "__sharded__"):
+        raise ArgumentError(
+            "This optimizer's state has been sharded. Make another, and give it this one's "
+            "state_dict()."
+        )
+    if shard:
+        sharding.check_optimizer(optimizer)
     if any(map(torch.nn.parameter.is_lazy, model.parameters())):
         raise ArgumentError("Run the model once first, so that its lazy layers have a shape.")
 
@@ -158,7 +171,8 @@ class Checks:
         for param in params.values():
             others.pop(id(param), None)
         held = params | {f"parameter {k}": param for k, param in enumerate(others.values())}
-        if found := differences(self._channel, "comparing the replicas", held):
+        digests = {name: np.array(replica_digest(each), np.uint64) for name, each in held.items()}
+        if found := differences(self._channel, "comparing the replicas", digests):
             first = next((name for name in held if name in found[1]), found[1][0])
             self.warn(
                 "drift",

@@ -2,6 +2,7 @@
 
 # ruff: noqa: SLF001 - that is this module's job
 
+import datetime
 import functools
 import inspect
 import sys
@@ -55,6 +56,11 @@ def step_without_hooks(optimizer: Any) -> None:
 def writes(tensor: torch.Tensor) -> int:
     """Return how often a tensor has been changed in place."""
     return tensor._version
+
+
+def set_timeout(options: Any, timeout: datetime.timedelta) -> None:
+    """Set how long the collectives of a process group with these options may take."""
+    options._timeout = timeout
 
 
 def is_saved(module: torch.nn.Module, buffer: str) -> bool:

@@ -1,38 +1,38 @@
 """Collect a model's gradients into the sums, and hand their mean back."""
 
 import functools
+import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 
 from hpcload.comm.world import World, channel_of
-from hpcload.gradients.reducers.overlap import OverlappedReducer
-from hpcload.gradients.reducers.reducer import Options
+from hpcload.gradients.reducers.reducer import Reducer
 from hpcload.gradients.window import Window
 from hpcload.torch.staging import Staging, WideSum
 
+Forms = dict[str, tuple[int, Any]]
+
 
 class Exchange:
-    """The gradients of a fixed set of parameters. Collective to make."""
+    """The gradients of a fixed set of parameters, in the order that backward reaches them.
+
+    `make` gives the reducer for their lengths and dtypes. Collective to make.
+    """
+
+    adds_without_weight = False
 
     def __init__(
-        self,
-        world: World,
-        window: Window,
-        params: dict[str, torch.Tensor],
-        options: Options,
-        overlap: bool,
+        self, world: World, window: Window, stages: list[Staging], make: Callable[[Forms], Reducer]
     ) -> None:
+        self._stages = stages
         with channel_of(world).together("DistributedOptimizer") as details:
-            # Backward reaches the last layers first.
-            self._stages = [Staging(name, params[name]) for name in reversed(params)]
-            details.update({f"the memory order of {s.name}": s.order for s in self._stages})
-            details["trainable parameters"] = list(params)
-        forms = {stage.name: (stage.length, stage.dtype) for stage in self._stages}
-        self.sums = window.make_reducer("opt.step", forms, options, overlap)
+            details.update({f"the memory order of {s.name}": s.order for s in stages})
+            details["trainable parameters"] = [stage.name for stage in reversed(stages)]
+        self.sums = window.take(lambda: make({s.name: (s.length, s.dtype) for s in stages}))
         self._hooks: list[Any] = []
         self._listening = False
         # The model must not keep a dropped optimizer's buffers alive through its hooks.
@@ -43,7 +43,7 @@ class Exchange:
             param.requires_grad_(True)  # hooks need it, and it may be frozen just for now
             if param.itemsize < 4:
                 self._hooks += WideSum(param).hooks
-            if isinstance(self.sums, OverlappedReducer):
+            if self.sums.takes_at_once(True):
                 hook = functools.partial(self._on_gradient, k)
                 self._hooks.append(param.register_post_accumulate_grad_hook(hook))  # type: ignore[no-untyped-call]
             param.requires_grad_(trainable)
@@ -61,9 +61,10 @@ class Exchange:
         """Add the gradient of `loss`, and start the exchange if it is the `last`."""
         for stage in self._stages:
             stage.drop_old()
-        if last and type(self.sums) is OverlappedReducer:
+        if self.sums.takes_at_once(last):
             self.sums.begin(weight)
-            self.sums.start()
+            if last:
+                self.sums.start()
             self._listening = True
             try:
                 loss.backward(**kwargs)  # type: ignore[no-untyped-call]
@@ -79,8 +80,8 @@ class Exchange:
         left = [stage for stage in self._stages if stage.param.grad is not None]
         for stage in left:
             stage.drop_old()
-        if weight or (left and any(stage.param.grad is not None for stage in left)):
-            self.sums.begin(weight or 1.0)
+        if weight is not None or (left and any(stage.param.grad is not None for stage in left)):
+            self.sums.begin(1.0 if weight is None else weight)
             self._collect(lambda k, values: self.sums.put(k, values, scale))
 
     def pending(self) -> bool:
@@ -90,10 +91,13 @@ class Exchange:
     def reduce(self, skip: bool, mark: bool) -> bool:
         """Give the parameters the mean, if there is one. Collective."""
         if reduced := self.sums.reduce(skip=skip, mark=mark):
-            for stage, used in zip(self._stages, self.sums.used, strict=True):
-                if used:
-                    stage.give()
+            for stage in self.used():
+                stage.give()
         return reduced
+
+    def used(self) -> Iterator[Staging]:
+        """Yield those of which some rank had a gradient in the last step."""
+        return itertools.compress(self._stages, self.sums.used)
 
     def remember(self) -> None:
         """Note the gradients that a step has used, so that no later add counts them."""

@@ -1,5 +1,6 @@
 """Any PyTorch optimizer, stepping on the weighted mean gradient of all ranks."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
@@ -8,15 +9,16 @@ from typing import Any, NoReturn
 import torch
 
 from hpcload import reproducibility
+from hpcload.comm.allreduce import ALGORITHMS
 from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import ArgumentError, ArgumentTypeError, HpcloadError, amount, integer
 from hpcload.exchange.replicas import copy_from
 from hpcload.gradients.reducers.reducer import Options
-from hpcload.gradients.window import Window
-from hpcload.torch import closures, compat, fused
-from hpcload.torch.buffers import Buffers
+from hpcload.torch import closures, compat, fsdp
 from hpcload.torch.checks import Checks, check_arguments
 from hpcload.torch.exchange import Exchange
+from hpcload.torch.shared_parameters import SharedParameters
+from hpcload.torch.update import Update, parameters_of
 from hpcload.trees import walk
 from hpcload.trees.optimizer_state import align_state
 
@@ -47,6 +49,8 @@ class DistributedOptimizer(compat.Scaled):
 
     - `accumulate=k` updates the model only at every k-th `step`.
     - `overlap` sends gradients between nodes while the last `backward` still runs.
+    - `shard` has each rank step a slice of the parameters, and hold the state of that alone.
+    - `algorithm="torch"` leaves gradients on their device, and takes FSDP2 models.
     - The other options are those of `Gradients`.
     """
 
@@ -65,65 +69,54 @@ class DistributedOptimizer(compat.Scaled):
         compression: str | None = None,
         nonfinite: str = "raise",
         overlap: bool = True,
+        shard: bool = False,
     ) -> None:
         self.optimizer, self._world, self._model = optimizer, world, model
         with (channel := channel_of(world)).together(_WHAT) as details:
-            check_arguments(model, optimizer)
-            options = Options(max_norm, algorithm, reproducible, compression, nonfinite).checked()
-            self._options, self._overlap = options, bool(overlap)
+            options = Options(max_norm, algorithm, reproducible, compression, nonfinite)
+            self._options = options = options.checked((*ALGORITHMS, "torch"))
+            check_arguments(model, optimizer, algorithm, shard := bool(shard))
             self._accumulate = integer("accumulate", accumulate, 1)
             if accumulate > 1 and isinstance(optimizer, torch.optim.LBFGS):
                 raise ArgumentError("LBFGS calls its closure again, so accumulate within that.")
-            details.update(options._asdict(), accumulate=self._accumulate, overlap=self._overlap)
-        copy_from(channel, _WHAT, {"model": model.state_dict(), "params": self._named()}, 0)
-        if world.size > 1:
+            details.update(options._asdict(), accumulate=self._accumulate)
+            details.update(overlap=(overlap := bool(overlap)), shard=shard)
+        self._shared = context_of(world).attribute(SharedParameters)
+        self._copy_first(_WHAT, self._weights())
+        if world.size > 1 and not fsdp.is_sharded(model):
             state = channel.share(_WHAT, lambda: walk.map_leaves(_on_host, optimizer.state_dict()))
             with channel.together(_WHAT):
                 if world.rank:
                     optimizer.load_state_dict(state)
+            del state
         align_state(optimizer)
-        self._buffers = Buffers(world, model)
-        self._checks = Checks(channel, model, optimizer, options.reproducible)
-        self._checks.clips_too_early |= accumulate > 1
-        self._window = self.__participant__ = Window(world, self._checks.compare)
+        self._checks = checks = Checks(channel, model, optimizer, options.reproducible)
+        checks.clips_too_early |= accumulate > 1
+        self._update = Update(world, model, optimizer, options, overlap, shard, checks.compare)
+        self._window = self.__participant__ = self._update.window
         self._restored: list[set[int]] = []  # groups that came from a checkpoint
-        self._scaled, self._covered = False, set[int]()
-        self._closed = False
+        self._scaled = self._closed = False
         self._weighted = False  # since the last step
-        self._exchange = self._cover()
         if reproducible:
             context_of(world).attribute(reproducibility.Reproducibility).reseed = _reseed
 
-    def _named(self) -> dict[str, torch.Tensor]:
-        """Return the optimizer's parameters, in the model's order and by its names."""
-        ours = {id(p): p for group in self.param_groups for p in group["params"]}
-        named = {k: ours.pop(id(p)) for k, p in self._model.named_parameters() if id(p) in ours}
-        return named | {f"parameter {k}": p for k, p in enumerate(ours.values(), len(named))}
+    def _weights(self) -> dict[str, Any]:
+        params = parameters_of(self._model, self.optimizer)
+        return {"model": self._model.state_dict(), "params": params}
 
-    def _cover(self) -> Exchange:
-        params = self._named()
-        self._covered |= {id(p) for p in params.values() if p.requires_grad}
-        self._frozen = [p for p in params.values() if id(p) not in self._covered]
-        self._groups = len(self.param_groups)
-        covered = {name: p for name, p in params.items() if id(p) in self._covered}
-        everywhere, _ = channel_of(self._world).agree(_WHAT, fused.suits(self.optimizer))
-        self._fused = fused.FusedAdam(self.optimizer) if everywhere else None
-        options = self._options._replace(max_norm=None) if everywhere else self._options
-        return Exchange(self._world, self._window, covered, options, self._overlap)
+    def _copy_first(self, what: str, tensors: Any) -> None:
+        """Give all ranks rank 0's values. Those that a node shares are left as they are by it."""
+        copy_from(channel_of(self._world), what, tensors, 0)
+        self._shared.accept([*self._model.parameters(), *(x for _, x in walk.leaves(tensors))])
+
+    @property
+    def _exchange(self) -> Exchange:
+        return self._update.exchange
 
     def _follow(self) -> Exchange:
-        """Take in parameters that have been added or unfrozen."""
         if self._closed:
             raise HpcloadError("The optimizer has been closed.")
-        thawed = self._frozen and any(p.requires_grad for p in self._frozen)
-        if thawed or len(self.optimizer.param_groups) != self._groups:
-            old = self._exchange
-            if old.sums.adds or self._window.steps:
-                raise ArgumentError("Add or unfreeze parameters between updates, not within one.")
-            old.close()
-            self._exchange = self._cover()
-            self._exchange.sums.skipped = old.sums.skipped
-        return self._exchange
+        return self._update.follow()
 
     @property
     def accumulated(self) -> int:
@@ -167,7 +160,7 @@ class DistributedOptimizer(compat.Scaled):
         """
         weight, exchange = amount("weight", weight, zero=True), self._follow()
         self._weighted = self._checks.clips_too_early = True
-        if not weight:
+        if not weight and not exchange.adds_without_weight:
             exchange.sums.weightless += 1
         elif isinstance(loss, torch.Tensor):
             last = last and self._window.steps == self._accumulate - 1
@@ -187,6 +180,11 @@ class DistributedOptimizer(compat.Scaled):
         self._checks.on_step(self._window.steps > 0)
         if closure is not None:
             if closures.calls_closure(self.optimizer):
+                if self._update.sharding or self._exchange.adds_without_weight:
+                    raise ArgumentError(
+                        f"{type(self.optimizer).__name__} may call its closure between changes of "
+                        "the parameters, which shard=True and FSDP forbid. Call it before the step."
+                    )
                 if self._accumulate == 1:
                     return self._step_with(closure)
                 self._checks.warn(
@@ -232,39 +230,47 @@ class DistributedOptimizer(compat.Scaled):
         if self._window.steps:
             self._window.steps, weight = 0, self._exchange.sums.weight
             if found := self._reduce():
-                self._update()
+                self._update.apply()
             self._finish(found, weight)
 
     def _reduce(self) -> bool:
         self._checks.before_exchange()
         (sums := self._exchange.sums).stamp = hash(self._checks.rates)
-        replaced = self._fused is not None and compat.step_is_replaced(self.optimizer)
-        return self._exchange.reduce(self._scaled and not sums.finite, replaced)
+        return self._update.reduce(self._scaled and not sums.finite)
 
     def _finish(self, updated: bool, weight: float) -> None:
         if updated:
             self._exchange.remember()
-            changed = self._buffers.average(weight)
+            changed = self._update.buffers.average(weight)
             self._checks.after_update(self._exchange.sums.stamps_agree, changed)
         else:
-            self._buffers.recover()
+            self._update.buffers.recover()
 
-    def _update(self) -> None:
-        if self._fused:
-            sums = self._exchange.sums
-            self._fused.step(self._options.clip(sums.norm or 0), sums.marked)
-            return
-        if isinstance(self.optimizer, torch.optim.SparseAdam):
-            for param in self._named().values():
-                param.grad = None if param.grad is None else param.grad.to_sparse(1)
-        self.optimizer.step()
+    @contextlib.contextmanager
+    def edit_parameters(self) -> Iterator[None]:
+        """Change the model in this block, without autograd; all ranks get rank 0's. Collective.
+
+        With `shard=True` this is the only way to change parameters, and each rank has its own
+        copy of them meanwhile.
+        """
+        channel, what = channel_of(self._world), "opt.edit_parameters"
+        if self._shared.editing:
+            raise ArgumentError("One block of opt.edit_parameters() cannot be within another.")
+        if self._update.sharding:
+            self._update.sharding.check(what)
+        params = dict(self._model.named_parameters()) | parameters_of(self._model, self.optimizer)
+        with self._shared.private(channel, what, params):
+            with channel.together(what), torch.no_grad():
+                yield
+            self._copy_first(what, self._weights())
+        self._update.buffers.accept()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters, and give all ranks rank 0's values of them. Collective.
 
         A group that a checkpoint has brought back already is left as it is.
         """
-        with (channel := channel_of(self._world)).together("opt.add_param_group"):
+        with channel_of(self._world).together("opt.add_param_group"):
             given = param_group["params"] if isinstance(param_group, dict) else None
             if isinstance(given, Iterator):
                 param_group["params"] = given = list(given)
@@ -273,7 +279,7 @@ class DistributedOptimizer(compat.Scaled):
                 self._restored.remove(ids)
             else:
                 self.optimizer.add_param_group(param_group)
-        copy_from(channel, "opt.add_param_group", self.param_groups[-1]["params"], 0)
+        self._copy_first("opt.add_param_group", self.param_groups[-1]["params"])
         self._follow()
 
     def close(self) -> None:
@@ -284,23 +290,22 @@ class DistributedOptimizer(compat.Scaled):
         """
         channel_of(self._world).agree("opt.close")
         if not self._closed:
-            old, self._closed, self._window.steps, self._fused = self._exchange, True, 0, None
+            self._closed = True
             self._checks.stop_watching()
-            old.close()
+            self._update.close()
             self.zero_grad()
-            self._exchange = Exchange(self._world, self._window, {}, self._options, False)
-            self._exchange.sums.skipped, self._exchange.sums.norm = old.sums.skipped, old.sums.norm
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the wrapped optimizer's state."""
+        """Return the wrapped optimizer's state. With `shard` it is gathered, and so collective."""
         return self.optimizer.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load the wrapped optimizer's state."""
         self.optimizer.load_state_dict(state_dict)
-        self._restored = [set(map(id, g["params"])) for g in self.param_groups[self._groups :]]
+        added = self.param_groups[self._update.groups :]
+        self._restored = [set(map(id, group["params"])) for group in added]
         align_state(self.optimizer)
-        self._buffers.accept()  # the model has been restored with it
+        self._update.buffers.accept()  # the model has been restored with it
 
     def __getstate__(self) -> NoReturn:
         raise ArgumentTypeError("A DistributedOptimizer cannot be copied. Use its state_dict().")

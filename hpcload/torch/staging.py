@@ -1,10 +1,9 @@
-"""Carry one parameter's gradient to and from a flat buffer in host memory."""
+"""Carry one parameter's gradient to and from a flat buffer."""
 
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from hpcload.errors import ArgumentError
 from hpcload.torch.compat import writes
@@ -23,9 +22,9 @@ class Staging:
         self._param_dtype, self._shape, self._strides = param.dtype, param.shape, param.stride()
         self._given: tuple[torch.Tensor, int] | None = None
 
-    def attach(self, flat: NDArray[Any]) -> None:
+    def attach(self, flat: Any) -> None:
         """Take `flat` as the place where the reduced gradient appears."""
-        view = torch.from_numpy(flat).view(self._wide)
+        self.mean = view = torch.as_tensor(flat).view(self._wide)
         axes = self.order or range(self.param.ndim)
         view = view.view([self.param.shape[axis] for axis in axes])
         self._view = view.permute(np.argsort(self.order).tolist()) if self.order else view
@@ -37,13 +36,16 @@ class Staging:
             f"{tuple(self._shape)}. Change the model before making the DistributedOptimizer."
         )
 
-    def take(self) -> NDArray[Any] | None:
-        """Remove the parameter's gradient, and return it as a contiguous array."""
+    def take(self) -> Any:
+        """Remove the parameter's gradient, if it has one, and return it as the reducer wants it."""
         if (grad := self.param.grad) is None:
             return None
         if grad.shape != self._shape:
             raise self._changed("shape")
         self.param.grad = None
+        return self._contiguous(grad)
+
+    def _contiguous(self, grad: torch.Tensor) -> Any:
         plain = grad.dtype is self._wide and grad.is_cpu and not grad.is_sparse
         if not plain or grad.requires_grad or grad.is_conj():
             grad = grad.detach().to_dense().to("cpu", self._wide).resolve_conj()
@@ -57,7 +59,8 @@ class Staging:
             raise self._changed("shape" if param.shape != self._shape else "dtype")
         if self._view.data_ptr() != self._address:  # as `model.to` and `share_memory` leave it
             self.attach(self._flat)
-        if param.is_cpu and param.dtype is self._wide and param.stride() == self._strides:
+        beside = param.is_cpu if self._view.is_cpu else param.device == self._view.device
+        if beside and param.dtype is self._wide and param.stride() == self._strides:
             param.grad = self._view
         else:  # fused optimizers take the layouts to be the same
             param.grad = torch.empty_like(param).copy_(self._view)
@@ -80,6 +83,14 @@ class Staging:
         if self._given and not self.is_new():
             self.param.grad = None
         self._given = None
+
+
+class DeviceStaging(Staging):
+    """For a buffer on the parameter's own device."""
+
+    def _contiguous(self, grad: torch.Tensor) -> Any:
+        grad = grad.detach().to_dense().to(self._wide)
+        return (grad.permute(self.order) if self.order else grad).reshape(-1)
 
 
 class WideSum:

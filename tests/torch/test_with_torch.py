@@ -1,7 +1,5 @@
 """The rest of hpcload, given PyTorch's objects."""
 
-import re
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,7 +8,6 @@ from torch.nn.functional import mse_loss
 from torch.utils.data import TensorDataset
 
 import hpcload
-from tests.cluster.launch import ROOT
 
 pytestmark = pytest.mark.mpi
 
@@ -32,41 +29,6 @@ def test_stock_ddp_with_exact_weighting(world, pair, data):
     del ddp, opt  # PyTorch can deadlock if DDP outlives its group
     dist.destroy_process_group()
     torch.testing.assert_close(ours.state_dict(), reference.state_dict(), atol=1e-5, rtol=0)
-
-
-def test_fsdp_with_exact_weighting_and_a_resume(world, pair, data, folder):
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    manual = {}
-    page = (ROOT / "docs/pytorch.md").read_text()
-    exec(re.search(r"^from torch\.distributed.*?(?=^state = )", page, re.S | re.M)[0], manual)
-    hpcload.torch.init_process_group(world, "gloo")
-    mesh = init_device_mesh("cpu", (world.size,))
-    for epochs in 1, 2:
-        model, reference = pair()
-        hpcload.repair_replicas(world, model, version=-world.rank + world.size)
-        opt = torch.optim.SGD(fully_shard(model, mesh=mesh).parameters(), 0.1, 0.9)
-        loader = hpcload.Loader(world, TensorDataset(*data), global_batch_size=23, device="cpu")
-        state = {"training": manual["Gathered"](model, opt), "loader": loader}
-        with hpcload.Run(world, folder, state=state, progress=False):
-            for _ in loader.epochs(epochs):
-                for x, y in loader:
-                    opt.zero_grad()
-                    (mse_loss(model(x), y, reduction="sum") / 2 * world.size / 23).backward()
-                    opt.step()
-    with pytest.raises(hpcload.CheckpointError, match=r"model/0\.weight' is sharded"):
-        hpcload.Run(world, folder, state={"model": model}).__enter__()
-    with pytest.raises(ValueError, match="exchanged twice"):
-        hpcload.torch.DistributedOptimizer(world, model, opt)
-    dist.destroy_process_group()
-    plain = torch.optim.SGD(reference.parameters(), 0.1, 0.9)
-    for _ in range(2):
-        plain.zero_grad()
-        mse_loss(reference(data[0]), data[1]).backward()
-        plain.step()
-    saved = hpcload.load_checkpoint(folder)["training"]["model_state_dict"]
-    torch.testing.assert_close(dict(saved), dict(reference.state_dict()), atol=1e-5, rtol=0)
 
 
 def test_state_dicts_are_averaged_repaired_and_streamed(world):

@@ -1,6 +1,6 @@
 """Which way of summing gradients fits a job."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,8 @@ from hpcload.comm.world import World
 from hpcload.gradients.reducers.binned import BinnedReducer
 from hpcload.gradients.reducers.local import LocalReducer
 from hpcload.gradients.reducers.overlap import OverlappedReducer, worth_overlapping
-from hpcload.gradients.reducers.reducer import Options, Reducer
+from hpcload.gradients.reducers.reducer import Options, Reducer, Slice
+from hpcload.gradients.reducers.sharded import ShardedReducer
 from hpcload.gradients.reducers.weighted import WeightedReducer
 
 
@@ -20,12 +21,18 @@ def make_reducer(
     options: Options,
     *,
     overlap: bool = False,
+    slices: Sequence[Sequence[Slice]] | None = None,
 ) -> Reducer:
-    """`overlap` says that the caller can start an exchange early. Collective."""
+    """`overlap` says that the caller can start an exchange early. Collective.
+
+    With `slices` of each array, a rank needs only its own of the mean.
+    """
     kind: type[Reducer] = WeightedReducer
     if options.reproducible:
         kind = BinnedReducer
     elif options.algorithm in ("auto", "hierarchical"):
+        if slices is not None:
+            return ShardedReducer(world, what, forms, options, slices)
         if world.num_nodes == 1 and {dtype.itemsize for _, dtype in forms.values()} == {4}:
             kind = LocalReducer
         elif world.num_nodes > 1 and overlap:

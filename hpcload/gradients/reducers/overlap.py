@@ -90,6 +90,9 @@ class OverlappedReducer(WeightedReducer):
         self.spoilt = self.early
         super().begin(weight)
 
+    def takes_at_once(self, last: bool) -> bool:
+        return last
+
     def start(self) -> None:
         """Take the add that has just begun for the last, and start the exchange."""
         if not self.early:

@@ -27,13 +27,15 @@ class Options(NamedTuple):
     compression: str | None
     nonfinite: str
 
-    def checked(self) -> "Options":
+    def checked(self, algorithms: tuple[str, ...] = ALGORITHMS) -> "Options":
         """Return the options in plain form, or refuse them."""
-        choice("algorithm", self.algorithm, ALGORITHMS)
+        choice("algorithm", self.algorithm, algorithms)
         choice("nonfinite", self.nonfinite, ("raise", "skip"))
         choice("compression", self.compression, (None, "bfloat16"))
-        if self.compression and (self.reproducible or self.algorithm == "mpi"):
-            other = "reproducible=True" if self.reproducible else 'algorithm="mpi"'
+        if self.reproducible and self.algorithm == "torch":
+            raise ArgumentError('reproducible=True needs our own sums, so not algorithm="torch".')
+        if self.compression and (self.reproducible or self.algorithm in ("mpi", "torch")):
+            other = "reproducible=True" if self.reproducible else f'algorithm="{self.algorithm}"'
             raise ArgumentError(f"compression rounds what our own exchange sends, so not {other}.")
         max_norm = None if self.max_norm is None else amount("max_norm", self.max_norm)
         return self._replace(max_norm=max_norm, reproducible=bool(self.reproducible))
@@ -47,6 +49,14 @@ class Slot(NamedTuple):
     """Where one array lies in the flat buffer of its dtype, which is float32 or float64."""
 
     dtype: np.dtype[Any]
+    start: int
+    stop: int
+
+
+class Slice(NamedTuple):
+    """The elements of one array whose mean only `rank` needs."""
+
+    rank: int
     start: int
     stop: int
 
@@ -121,6 +131,13 @@ class Reducer(abc.ABC):
             self._flag(k)
         self._have[k] = True
 
+    def takes_at_once(self, last: bool) -> bool:
+        """Tell whether an add's arrays are best `put` one by one, as they are computed."""
+        return False
+
+    def start(self) -> None:  # noqa: B027 - only some exchange early
+        """Hear that the add which has just begun is the last."""
+
     def lend(self, k: int, values: NDArray[Any]) -> None:
         """`put` an array that stays unchanged until `reduce`."""
         self.put(k, values)
@@ -189,7 +206,7 @@ class Reducer(abc.ABC):
     def _step(self, exchange: Callable[[bool, bool], float], skip: bool, mark: bool) -> bool:
         channel, have = self._channel, self._have
         self._prepare()
-        unusual = skip or mark or self.spoilt or not self.finite or not all(have)
+        unusual = skip or mark or self.spoilt or self._not_finite is not None or not all(have)
         state, stamp = _UNUSUAL if unusual else _EARLY * self.early, self.stamp % (1 << _STAMP_BITS)
         least, most = channel.synchronize(self.call, state << _STAMP_BITS | stamp)
         early, spoilt, self.used, culprit = state == _EARLY, False, self._all, 0

@@ -1,0 +1,156 @@
+"""Parameters that live once a node, and the guard against writes that would race with reads."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from hpcload.comm.channel import Channel, shared_by_all
+from hpcload.comm.shared import aligned, allocate
+from hpcload.errors import ArgumentError, HpcloadError
+from hpcload.gate import Participant
+from hpcload.kernels.mapping import Mapping
+from hpcload.kernels.shards import block
+from hpcload.torch.compat import writes
+from hpcload.trees.arrays import Bytes, describe, memory_order
+from hpcload.trees.torch_tensors import SHARED_STORAGES, empty
+
+Named = dict[str, torch.Tensor]
+
+
+@dataclasses.dataclass
+class _Record:
+    memory: Bytes  # of all that were shared at once
+    data: torch.Tensor
+    writes: int
+    trainer: object = None
+
+
+def _refuse_overlaps(params: Named) -> None:
+    """Separate copies would untie parameters that are views of one tensor."""
+    end, last = 0, ""
+    for name, p in sorted(params.items(), key=lambda item: item[1].data_ptr()):
+        if p.numel() and p.data_ptr() < end:
+            raise ArgumentError(
+                f"{last!r} and {name!r} are two parameters in the same memory, which shard=True "
+                "cannot keep so. Tie them as one: `b.weight = a.weight`."
+            )
+        reach = 1 + sum((n - 1) * step for n, step in zip(p.shape, p.stride(), strict=True))
+        end, last = (p.data_ptr() + reach * p.itemsize, name) if p.numel() else (end, last)
+
+
+class SharedParameters(Participant):
+    """Those of one world, whichever of its optimizers has shared them."""
+
+    def __init__(self) -> None:
+        self._records: Any = WeakIdKeyDictionary()
+        self.additions, self.editing = 0, False
+
+    def _holds(self, param: torch.Tensor) -> bool:
+        record = self._records.get(param)
+        return record is not None and record.data.data_ptr() == param.data_ptr()
+
+    def add(self, channel: Channel, what: str, params: Named, trainer: object = None) -> None:
+        """Move parameters, which all ranks have alike, to the node's memory. Collective."""
+        new = {name: p for name, p in params.items() if not self._holds(p)}
+        with channel.together(what):
+            _refuse_overlaps(new)
+        starts = [0, *itertools.accumulate(aligned(p.nbytes) for p in new.values())]
+        if new:
+            memory = allocate(channel, starts[-1], what)
+        for k, (start, param) in enumerate(zip(starts, new.values(), strict=False)):
+            axes = memory_order(param) or [*range(param.ndim)]
+            shape = tuple(param.shape[axis] for axis in axes)
+            data = empty(shape, param.dtype, memory[start : start + param.nbytes])
+            data = data.permute([axes.index(axis) for axis in range(param.ndim)])
+            if k % channel.topology.local_size == channel.topology.local_rank:
+                data.copy_(param.detach())
+            param.data = data
+            SHARED_STORAGES.add(data.untyped_storage())
+            self._records[param] = _Record(memory, data, writes(param))
+        for param in params.values() if trainer else ():
+            self._records[param].trainer = trainer
+        self.additions += 1
+        channel.agree(what)
+
+    def release(self, params: Iterable[torch.Tensor], trainer: object = None) -> None:
+        """Give this rank its own copies again; with `trainer`, not of those that another trains."""
+        for param in params:
+            record = self._records.get(param)
+            if record and (not trainer or record.trainer in (None, trainer)):
+                del self._records[param]
+                param.data = param.data.clone()
+
+    def accept(self, params: Iterable[torch.Tensor]) -> None:
+        """Take the writes so far for our own."""
+        for param in params:
+            if record := self._records.get(param):
+                record.writes = writes(param)
+
+    def after_restore(self) -> None:
+        self.accept(list(self._records))
+
+    def _problem(self, params: Named, trained: Any) -> str:
+        for name, param in params.items():
+            if (record := self._records.get(param)) is None:
+                if param in trained:
+                    return f"{name!r} is also stepped by an optimizer without shard=True."
+            elif record.writes != writes(param) or record.data.data_ptr() != param.data_ptr():
+                return (
+                    f"{name!r} has been changed outside opt.step(). With shard=True a node's ranks "
+                    "share the parameters, so others may have read it half written. Change them "
+                    "within `with opt.edit_parameters():`."
+                )
+        return ""
+
+    def check(self, channel: Channel, what: str, params: Named, trained: Any) -> None:
+        """Raise if any rank has written to the parameters. Collective."""
+        problem = "" if self.editing else self._problem(params, trained)
+        if channel.agree(what, bool(problem))[1]:
+            self.accept(params.values())
+            raise shared_by_all(HpcloadError(channel.merge(what, problem, max)))
+
+    @contextlib.contextmanager
+    def private(self, channel: Channel, what: str, params: Named) -> Iterator[None]:
+        """Let each rank edit its own copy. Afterwards they must be alike. Collective."""
+        records = {name: self._records[p] for name, p in params.items() if p in self._records}
+        blocks = {id(record.memory): record.memory for record in records.values()}
+        mappings = [_mapping_of(memory) for memory in blocks.values()]
+        topology = channel.topology
+        try:
+            self.editing = True
+            with channel.together(what):
+                for mapping in mappings:
+                    mapping.make_private()
+            yield
+            with channel.together(what):
+                for name, record in records.items():
+                    _move_back(name, params[name], record.data)
+            for mapping, memory in zip(mappings, blocks.values(), strict=True):
+                mapping.make_shared(*block(len(memory), topology.local_size, topology.local_rank))
+            channel.agree(what)
+        finally:
+            self.editing = False
+            for mapping in mappings:
+                mapping.make_shared()
+            for name, record in records.items():
+                params[name].data = record.data
+            self.accept(p for p, each in self._records.items() if id(each.memory) in blocks)
+
+
+def _mapping_of(memory: Any) -> Mapping:
+    while not isinstance(memory, Mapping):
+        memory = memory.obj if isinstance(memory, memoryview) else memory.base
+    return memory
+
+
+def _move_back(name: str, param: torch.Tensor, data: torch.Tensor) -> None:
+    """Take in the values of `param.data = new`."""
+    if describe(param) != describe(data):
+        raise ArgumentError(f"{name!r} has become {describe(param)}, from {describe(data)}.")
+    if param.data_ptr() != data.data_ptr():
+        data.copy_(param.detach())
