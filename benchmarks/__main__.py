@@ -37,6 +37,16 @@ JOBS: dict[str, list[tuple[str, str, dict[str, str]]]] = {
     "orders": [("mpich", "1", {})],
     "windows": [("mpich", ranks, {}) for ranks in ("1", "1+1")],
     "language_model": [("mpich", "2", {})],
+    "sharded_step": [("mpich", "2", {"WORK": work}) for work in ("mlp", "gpt2")],
+    "sharded_memory": [
+        *(("mpich", ranks, {"WORK": "mlp", "CONTENDER": "hpcload"}) for ranks in "48"),
+        *(
+            ("mpich", "2", {"WORK": work, "CONTENDER": name})
+            for work in ("mlp", "gpt2")
+            for name in ("hpcload", "DDP", "ZeRO-1", "FSDP2")
+        ),
+    ],
+    "checkpoints": [("mpich", "2", {"SHARD": shard}) for shard in "10"],
     "scale": [("mpich", "1", {})],
 }
 LIMIT = 900  # seconds a job

@@ -4,8 +4,10 @@ from __future__ import annotations  # Horovod is built for Python 3.9
 
 import json
 import os
+import threading
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -62,3 +64,30 @@ def speed_up(
     """Tell how many times as fast we are as the best contender whose name begins with `peer`."""
     best = min(time for name, time in seconds.items() if name.startswith(peer))
     Figure(work, best / seconds[OURS], f"times {peer}", least, None, seconds).tell()
+
+
+class Peak:
+    """The highest summed PSS of one node's ranks within a `with` block, from when it is made."""
+
+    def __init__(self) -> None:
+        self._pids, self._over = COMM.allgather(os.getpid()), threading.Event()
+        self._idle, self.above_idle = self._now(), 0
+        COMM.Barrier()
+
+    def _now(self) -> int:
+        lines = (Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in self._pids)
+        return 1024 * sum(int(text.split("Pss:")[1].split()[0]) for text in lines)
+
+    def _watch(self) -> None:
+        while COMM.rank == 0 and not self._over.wait(0.005):
+            self.above_idle = max(self.above_idle, self._now() - self._idle)
+
+    def __enter__(self) -> None:
+        self._thread = threading.Thread(target=self._watch)
+        self._thread.start()
+
+    def __exit__(self, *_: object) -> None:
+        COMM.Barrier()
+        self._over.set()
+        self._thread.join()
+        COMM.Barrier()
