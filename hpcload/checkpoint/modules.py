@@ -4,6 +4,7 @@ A state dict knows an optimizer's parameters only by number, and not which are f
 checkpoint keeps a `layout` beside it.
 """
 
+import sys
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from hpcload.trees import walk
 from hpcload.trees.optimizer_state import state_misfit
 
 Objects = Mapping[walk.Path, Any]
+_SAME_STATE = {"Adam", "AdamW", "RAdam", "SparseAdam"}
 
 
 def misfit(path: walk.Path, problem: str) -> CheckpointError:
@@ -73,8 +75,13 @@ def is_optimizer_state(saved: Any) -> bool:
     return isinstance(saved, Mapping) and saved.keys() >= {"state", "param_groups"}
 
 
-def layout(objects: Objects) -> dict[str, Any]:
-    """Return which parameters are trained, and each optimizer's class and groups."""
+def group_counts(objects: Objects) -> dict[walk.Path, int]:
+    """Return how many groups each optimizer has."""
+    return {path: len(each.param_groups) for path, each in _optimizers(objects).items()}
+
+
+def layout(objects: Objects, first_counts: dict[walk.Path, int]) -> dict[str, Any]:
+    """Return which parameters are trained, and each optimizer's class, groups and first count."""
     params = _parameters(objects)
     names = {id(param): name for name, param in reversed(params.items())}
     return {
@@ -83,6 +90,7 @@ def layout(objects: Objects) -> dict[str, Any]:
             str(walk.name_of(path)): [
                 type(each).__name__,
                 [[names.get(id(p)) for p in group["params"]] for group in each.param_groups],
+                first_counts.get(path, 0),
             ]
             for path, each in _optimizers(objects).items()
         },
@@ -107,6 +115,7 @@ class Matching:
         for owner, theirs in _by_owner(self._layout["trained"]).items():
             keys = _renaming(mine := owners.get(owner, {}), theirs)
             self._params |= {theirs[k]: ours[mine[keys[k]]] for k in theirs if keys[k] in mine}
+        self.warnings: list[str] = []
         self._added: list[tuple[Any, list[str]]] = []
 
     def check(self, saved: Mapping[str, Any]) -> None:
@@ -119,7 +128,7 @@ class Matching:
                 self._check(path, optimizer, state)
 
     def _check(self, path: walk.Path, optimizer: Any, state: Mapping[str, Any]) -> None:
-        kind, groups = self._layout["optimizers"].get(str(walk.name_of(path)), (None, []))
+        kind, groups, first = self._layout["optimizers"].get(str(walk.name_of(path)), (None, [], 0))
         ours, theirs = optimizer.param_groups, state["param_groups"]
         # Another version of one class adds options, but does not also drop some.
         lacking = sorted(getattr(optimizer, "defaults", {}).keys() - theirs[0].keys())
@@ -127,6 +136,10 @@ class Matching:
         if lacking and other:
             was = f"was saved by {kind or 'another optimizer'}, without {lacking[0]!r}"
             raise misfit(path, f"is {type(optimizer).__name__}, but {was}")
+        if kind and other and state["state"]:
+            self._other_class(path, type(optimizer).__name__, kind)
+        if first > len(ours):
+            raise misfit((*path, "param_groups", len(ours)), "is only in the checkpoint")
         params = [group["params"] for group in ours]
         for number, names in enumerate(groups):
             if number >= len(ours):
@@ -144,6 +157,15 @@ class Matching:
                 for name, value in (walk.children(state["state"].get(number)) or {}).items():
                     if problem := state_misfit(optimizer, param, name, value):
                         raise misfit((*path, "state", number, name), problem)
+
+    def _other_class(self, path: walk.Path, ours: str, theirs: str) -> None:
+        stock = all(hasattr(sys.modules["torch"].optim, name) for name in (ours, theirs))
+        if stock and not {ours, theirs} <= _SAME_STATE:
+            raise misfit(path, f"is {ours}, but was saved by {theirs}")
+        self.warnings.append(
+            f"{walk.name_of(path)!r} is {ours}, and takes the state and options that {theirs} "
+            "saved. To start it afresh, read the weights with load_checkpoint into a new run."
+        )
 
     def add_groups(self) -> None:
         """Give the optimizers the groups that the saving job had added."""

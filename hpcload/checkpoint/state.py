@@ -127,7 +127,7 @@ class State:
 
     def layout(self) -> dict[str, Any]:
         """Return what the state dicts of PyTorch's objects leave out."""
-        return modules.layout(self._leaves())
+        return modules.layout(self._leaves(), self._first_groups)
 
     def check_trained(self) -> list[str]:
         """Name, once, the parameters that a resume has left frozen or unfrozen unlike before."""
@@ -136,6 +136,7 @@ class State:
 
     def outline(self) -> str:
         """Note which arrays and objects the job begins with, and return a hash of that."""
+        self._first_groups = modules.group_counts(self._leaves())
         self._objects_at = {path for path, x in self._leaves().items() if is_object(x)}
         found = [(repr(k), describe(x) if is_array(x) else "") for k, x in self._leaves().items()]
         return xxhash.xxh3_64_hexdigest(repr([sorted(self._declared), sorted(found)]).encode())
@@ -152,6 +153,8 @@ class State:
             compare(ours, saved, strict=outline != self.outline())
             self._matching = modules.Matching(self._leaves(), layout)
             self._matching.check(saved)
+            for text in self._matching.warnings if channel.rank == 0 else ():
+                self._warn(text)
         with channel.together(what):
             self._matching.add_groups()
             self._switched = self._matching.switched()

@@ -52,7 +52,7 @@ class Gradients:
             # Only the containers are kept, so that the caller may let go of the arrays.
             tree, like = like, by_name(like)
             mere = type(tree) is dict and forms.flat
-            self._tree = None if mere else walk.fill(tree, dict.fromkeys(like))
+            self._tree = None if mere else walk.fill(tree, dict.fromkeys(like, ...))
             details.update(options._asdict())
             details.update({repr(name): describe(array) for name, array in like.items()})
         flat = {name: (like[name].size, dtype) for name, dtype in forms.dtypes.items()}

@@ -7,8 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcload.errors import ArgumentError, ArgumentTypeError
-from hpcload.trees import walk
-from hpcload.trees.arrays import by_name, dtype_name, is_flat, named, numbers, to_host
+from hpcload.trees.arrays import by_name, dtype_name, is_flat, is_tree, named, numbers, to_host
 
 _FLOATS = "float16", "bfloat16", "float32", "float64"
 
@@ -40,7 +39,7 @@ class Shapes:
 
     def check(self, arrays: Any, *, whole: bool) -> dict[Any, NDArray[Any]]:
         """Return gradients in our order, or refuse them. If `whole`, none may be missing."""
-        if not self.flat and walk.children(arrays) is not None:
+        if not self.flat and is_tree(arrays):
             arrays = by_name(arrays)
         if not isinstance(arrays, Mapping):
             raise ArgumentTypeError(f"Gradients are a dict by name, not a {type(arrays).__name__}.")

@@ -47,10 +47,11 @@ def check_arguments(model: Any, optimizer: Any, algorithm: str, shard: bool) -> 
 def _drops_out(module: Any) -> bool:
     """Tell whether a layer is a dropout, has a rate for one, or calls the function."""
     dropout = "Drop" in type(module).__name__ or "Stochastic" in type(module).__name__
-    names = ("p", "drop_prob", "dropout") if dropout else ("dropout",)
+    calls = "dropout" in getattr(getattr(module.forward, "__code__", None), "co_names", ())
+    names = ("p", "drop_prob", "dropout") if dropout or calls else ("dropout",)
     if rates := [getattr(module, name) for name in names if hasattr(module, name)]:
         return any(isinstance(rate, float) and rate > 0 for rate in rates)
-    return "dropout" in getattr(getattr(module.forward, "__code__", None), "co_names", ())
+    return calls
 
 
 class Checks:
@@ -110,7 +111,8 @@ class Checks:
             self.warn(
                 "schedule",
                 f"The learning rate changed from {before} to {self.rates} within an accumulation "
-                "window, so the schedule runs too fast. Step it only `if not opt.accumulated`.",
+                "window, as when a schedule runs too fast. Step it only `if not opt.accumulated`, "
+                "or, if it goes by epochs, after opt.flush().",
             )
 
     def stop_watching(self) -> bool:

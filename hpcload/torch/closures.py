@@ -1,6 +1,7 @@
 """Hand a closure on to an optimizer that calls it itself, as LBFGS and two-pass optimizers do."""
 
 import inspect
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -24,31 +25,35 @@ def calls_closure(optimizer: torch.optim.Optimizer) -> bool:
 
 def _mean(world: World, loss: Any, weight: float) -> Any:
     """Return the same number on all ranks, so that their searches take the same turns."""
-    given = loss is not None
+    given = isinstance(loss, numbers.Real) or (isinstance(loss, torch.Tensor) and loss.numel() == 1)
     value = real("The closure's loss", loss) if given else 0.0
     weighted = [value * weight, weight] if given and weight else [0, 0]
     sums = world.allreduce(np.array([weighted, [value, given]], np.float64)).tolist()
-    return next((torch.tensor(a / b, dtype=torch.float64) for a, b in sums if b), None)
+    mean = next((a / b for a, b in sums if b), None)
+    if mean is None or not (given or loss is None):  # such as a tuple with the outputs
+        return loss
+    return mean if isinstance(loss, numbers.Real) else torch.tensor(mean, dtype=torch.float64)
 
 
 def step(
     world: World,
     optimizer: torch.optim.Optimizer,
     closure: Callable[[], Any],
-    reduce: Callable[[], tuple[float, bool | None]],
+    reduce: Callable[[bool], tuple[float, bool | None]],
 ) -> tuple[Any, float, bool]:
     """Step, with gradients and loss averaged after each call of `closure`. Collective.
 
-    `reduce` gives this rank's weight, and whether there is a mean: None if it was not finite.
+    `reduce` gives this rank's weight, and whether there is a mean: None if it was not finite. It
+    is told whether the mean counts again, as earlier gradients do unless the closure clears them.
     Return what the optimizer does, the last weight, and whether the step was taken.
     """
-    (weight, begun), calls, loss = reduce(), 0, None
+    (weight, begun), calls, loss = reduce(True), 0, None
 
     def averaged() -> Any:
         nonlocal weight, begun, calls, loss
         with torch.enable_grad():
             loss = closure()
-        mine, found = reduce()
+        mine, found = reduce(False)
         loss, calls = _mean(world, loss, mine), calls + 1
         if found is None and begun:
             raise NonFiniteError("A gradient is not finite in a step that is too far on to skip.")

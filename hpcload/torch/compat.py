@@ -110,8 +110,8 @@ class ClipWatch:
     def __init__(self, params: Iterable[torch.Tensor]) -> None:
         self._params, self.seen = set(map(id, params)), False
         self._live.add(self)
-        utils = torch.nn.utils
-        for function in () if self._swapped else (utils.clip_grad_norm_, utils.clip_grad_value_):
+        names = "clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_"
+        for function in () if self._swapped else filter(None, map(vars(torch.nn.utils).get, names)):
             for cell in function.__closure__ or ():
                 if cell.cell_contents is getattr(function, "__wrapped__", None):
                     self._swapped.append((cell, cell.cell_contents))
@@ -120,8 +120,8 @@ class ClipWatch:
     @staticmethod
     def _clip(function: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
         given = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-        for each in ClipWatch._live:
-            each.seen |= not each._params.isdisjoint(map(id, given))
+        for each in ClipWatch._live:  # a filter for those with a gradient leaves none
+            each.seen |= not given or not each._params.isdisjoint(map(id, given))
         return function(given, *args, **kwargs)
 
     def stop(self) -> None:

@@ -35,6 +35,7 @@ class Exchange:
         self.sums = window.take(lambda: make({s.name: (s.length, s.dtype) for s in stages}))
         self._hooks: list[Any] = []
         self._listening = False
+        self.carried: tuple[float, float] | None = None  # see `_carry_over`
         # The model must not keep a dropped optimizer's buffers alive through its hooks.
         self._unhook = weakref.finalize(window, _remove, self._hooks)
         for k, (stage, flat) in enumerate(zip(self._stages, self.sums.results, strict=True)):
@@ -59,6 +60,7 @@ class Exchange:
 
     def backward(self, loss: torch.Tensor, weight: float, last: bool, **kwargs: Any) -> None:
         """Add the gradient of `loss`, and start the exchange if it is the `last`."""
+        self._carry_over()
         for stage in self._stages:
             stage.drop_old()
         if self.sums.takes_at_once(last):
@@ -77,12 +79,23 @@ class Exchange:
 
     def add_left(self, weight: float | None, scale: float = 1.0) -> None:
         """Add what other backward passes have left. With no `weight` it counts 1, if any is."""
+        self._carry_over()
         left = [stage for stage in self._stages if stage.param.grad is not None]
         for stage in left:
             stage.drop_old()
         if weight is not None or (left and any(stage.param.grad is not None for stage in left)):
             self.sums.begin(1.0 if weight is None else weight)
             self._collect(lambda k, values: self.sums.put(k, values, scale))
+
+    def _carry_over(self) -> None:
+        """Count the last mean again, with the weight and scale `carried`, unless it was cleared."""
+        (weight, scale), self.carried = self.carried or (0, 1), None
+        if weight and (standing := [stage for stage in self._stages if stage.is_untouched()]):
+            added_to = any(stage.is_new() for stage in self._stages)
+            for stage in standing:
+                stage.forget()
+            if not added_to:
+                self.add_left(weight, scale)
 
     def pending(self) -> bool:
         """Tell whether there are gradients that have not been reduced."""

@@ -135,6 +135,7 @@ class DistributedOptimizer(compat.Scaled):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the gradients. Those of earlier steps of an accumulation window stay."""
+        self._exchange.carried = None
         if set_to_none:
             for group in self.optimizer.param_groups:
                 for param in group["params"]:
@@ -212,16 +213,21 @@ class DistributedOptimizer(compat.Scaled):
         return loss
 
     def _step_with(self, closure: Callable[[], Any]) -> Any:
-        def reduce() -> tuple[float, bool | None]:
+        def reduce(carry: bool) -> tuple[float, bool | None]:
             (exchange := self._follow()).add_left(None)
             weight, skipped, self._weighted = exchange.sums.weight, self.skipped, False
             found = self._reduce()
             exchange.remember()
+            if carry and found:
+                exchange.carried = weight, 1 / self._options.clip(self.norm or 0)
             return weight, None if self.skipped > skipped else found
 
         if self._options.reproducible and self._world.rank == 0:
             reproducibility.warn("the loss that a closure returns is rounded on each rank.")
-        result, weight, taken = closures.step(self._world, self.optimizer, closure, reduce)
+        try:
+            result, weight, taken = closures.step(self._world, self.optimizer, closure, reduce)
+        finally:
+            self._exchange.carried = None
         self._finish(taken, weight)
         return result
 

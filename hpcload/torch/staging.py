@@ -70,6 +70,15 @@ class Staging:
         grad = self.param.grad
         self._given = None if grad is None else (grad, writes(grad))
 
+    def forget(self) -> None:
+        """Undo `remember`."""
+        self._given = None
+
+    def is_untouched(self) -> bool:
+        """Tell whether the gradient is just as the step has left it."""
+        given = self._given
+        return given is not None and self.param.grad is given[0] and writes(given[0]) == given[1]
+
     def is_new(self) -> bool:
         """Tell whether there is a gradient but the last step's, as it was or zeroed in place."""
         grad, given = self.param.grad, self._given

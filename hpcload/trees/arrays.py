@@ -126,9 +126,14 @@ def by_name(tree: Any) -> dict[Any, Any]:
     return found
 
 
+def is_tree(value: Any) -> bool:
+    """Tell whether `value` is a container, or a lone JAX array, which is a pytree too."""
+    return walk.children(value) is not None or _library_of(value) == "jax"
+
+
 def named(tree: Any, *, writable: bool = False) -> dict[Any, Any]:
     """Return the arrays of a tree by name, in an order that all ranks share, or refuse it."""
-    if walk.children(tree) is None:
+    if not is_tree(tree):
         raise ArgumentTypeError(f"Give a dict of arrays by name, not a {type(tree).__name__}.")
     arrays = by_name(tree)
     for name, value in arrays.items():

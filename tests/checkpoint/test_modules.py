@@ -87,12 +87,28 @@ def test_wrappers_can_be_switched_on_and_off(world, folder, wrap):
         (lambda m: AdamW(m[1].parameters(), fused=True), "was 'model/0.weight'"),
         (lambda m: AdamW([m[0].bias, m[0].weight], fused=True), "was 'model/0.weight'"),
         (lambda m: SGD(m[0].parameters()), "'opt' is SGD, but was saved by AdamW"),
+        (lambda m: torch.optim.Adamax(m[0].parameters()), "is Adamax, but was saved by AdamW"),
     ],
 )
 def test_another_optimizer_is_refused_with_the_key(world, folder, make, cause):
     train(world, folder, model := build(), AdamW(model[0].parameters(), fused=True), 2)
     with pytest.raises(CheckpointError, match=cause):
         train(world, folder, model := build(), make(model), 4)
+
+
+def test_a_group_that_the_program_has_dropped_is_refused(world, folder):
+    model = build()
+    train(world, folder, model, SGD([{"params": layer.parameters()} for layer in model]), 1)
+    with pytest.raises(CheckpointError, match="'opt/param_groups/1' is only in the checkpoint"):
+        train(world, folder, model := build(), SGD(model[0].parameters()), 2)
+
+
+def test_a_related_optimizer_resumes_with_a_warning(world, folder):
+    train(world, folder, model := build(), AdamW(model.parameters()), 1)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        train(world, folder, model := build(), torch.optim.Adam(model.parameters()), 2)
+    told = ["options that AdamW saved" in str(each.message) for each in caught]
+    assert told == [True] * (world.rank == 0)
 
 
 def test_state_of_another_shape_is_refused_without_names(world, folder):

@@ -220,3 +220,52 @@ def test_a_parameter_that_changes_its_size(alone, reproducible, used):
         if used:
             opt.backward(model[0].sum())
         opt.step()
+
+
+class Classic(torch.optim.SGD):
+    def step(self, closure):
+        loss = closure()
+        super().step()
+        return loss
+
+
+@pytest.mark.parametrize("inside", ["nothing", "more", "anew", "plain"])
+def test_gradients_from_before_a_closure_count_unless_it_clears_them(world, pair, data, inside):
+    (ours, reference), (x, y), all_rows = pair(), data, torch.arange(23)
+    clip = None if inside == "plain" else 0.1
+    opt = DistributedOptimizer(world, ours, Classic(ours.parameters(), 0.1), max_norm=clip)
+
+    def backward(rows):
+        if inside == "plain":
+            (nn.functional.mse_loss(ours(x[rows]), y[rows]) * len(rows) / 23).backward()
+        elif len(rows := uneven(world, rows)):
+            opt.backward(nn.functional.mse_loss(ours(x[rows]), y[rows]), len(rows), last=False)
+
+    def closure():
+        if inside == "anew":
+            ours.zero_grad()
+        if inside != "nothing":
+            backward(all_rows if inside == "anew" else all_rows[9:])
+        return 1.0, "outputs"
+
+    backward(all_rows if inside == "nothing" else all_rows[:9])
+    assert opt.step(closure) == (1.0, "outputs")
+    nn.functional.mse_loss(reference(x), y).backward()
+    nn.utils.clip_grad_norm_(reference.parameters(), clip or 1e9)
+    torch.optim.SGD(reference.parameters(), 0.1).step()
+    assert_same(world, ours, reference)
+    assert opt.step(lambda: float(world.rank)) == (world.size - 1) / 2
+
+
+@pytest.mark.parametrize("filtered", [False, True])
+def test_other_ways_to_clip_too_early(world, pair, data, filtered):
+    model, _ = pair()
+    opt = DistributedOptimizer(world, model, torch.optim.SGD(model.parameters(), 0.1))
+    opt.backward(model(data[0]).sum())
+    if filtered:
+        nn.utils.clip_grad_norm_([p for p in model.parameters() if p.grad is not None], 1)
+    else:
+        nn.utils.clip_grads_with_norm_(model.parameters(), 1, torch.ones(()))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        opt.step()
+    assert ["max_norm" in str(each.message) for each in caught] == [True] * (world.rank == 0)

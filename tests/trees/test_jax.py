@@ -72,3 +72,12 @@ def test_a_run_gives_them_back_through_the_dict(world, folder):
     saved = hpcload.load_checkpoint(folder)
     assert saved["key"] == jax.random.key(3) and saved["opt"][0].count == 3
     assert np.array_equal(saved["params"]["a"][0]["w"], np.full((2, 3), 3))
+
+
+@pytest.mark.mpi
+def test_a_lone_array_is_a_pytree_too(world):
+    mine, mean = jnp.full(3, float(world.rank)), [(world.size - 1) / 2] * 3
+    grads = hpcload.Gradients(world, mine)
+    grads.add(mine)
+    assert grads.reduce().tolist() == pytest.approx(mean)
+    assert hpcload.federated_average(world, mine).tolist() == pytest.approx(mean)
