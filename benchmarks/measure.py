@@ -79,7 +79,7 @@ class Peak:
         return 1024 * sum(int(text.split("Pss:")[1].split()[0]) for text in lines)
 
     def _watch(self) -> None:
-        while COMM.rank == 0 and not self._over.wait(0.005):
+        while COMM.rank == 0 and not self._over.wait(0.02):
             self.above_idle = max(self.above_idle, self._now() - self._idle)
 
     def __enter__(self) -> None:

@@ -2,6 +2,7 @@
 
 import os
 
+import torch
 import torch.distributed as dist
 
 import hpcload
@@ -11,8 +12,9 @@ from benchmarks.measure import Figure, Peak
 with hpcload.init() as world:
     hpcload.torch.init_process_group(world)
     work, name = os.environ["WORK"], os.environ["CONTENDER"]
+    torch.optim.AdamW([torch.zeros(1)]).step()  # what these import counts as idle
     if work == "gpt2":
-        from transformers import GPT2LMHeadModel  # noqa: F401 - its code counts as idle
+        from transformers import GPT2LMHeadModel  # noqa: F401
     peak = Peak()
     step = large.stepper(world, name, getattr(large, work))
     step()

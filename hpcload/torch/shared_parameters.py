@@ -1,6 +1,7 @@
 """Parameters that live once a node, and the guard against writes that would race with reads."""
 
 import contextlib
+import ctypes
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
@@ -72,6 +73,8 @@ class SharedParameters(Participant):
             param.data = data
             SHARED_STORAGES.add(data.untyped_storage())
             self._records[param] = _Record(memory, data, writes(param))
+        if new and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            trim(0)  # glibc would keep the ranks' old copies
         for param in params.values() if trainer else ():
             self._records[param].trainer = trainer
         self.additions += 1
