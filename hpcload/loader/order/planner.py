@@ -201,7 +201,7 @@ class Planner:
 
     def state(self, epoch: int, position: int) -> dict[str, Any]:
         """Return what the order needs in a loader's state, beside the cursor's."""
-        state = {} if self._sampler is None else self._sampler.state(epoch)
+        state = {} if self._sampler is None else self._sampler.state(epoch, position)
         if self._mixer:
             state["mixture"] = self._mixer.state(epoch, position)
         if self.kind == "blocks":  # two counts for each source

@@ -1,62 +1,25 @@
-"""The order that a user's sampler gives, and what makes it give the same again after a resume."""
+"""The order that a user's sampler gives, and what makes it give the same again after a resume.
 
-import contextlib
+A sampler that changes nothing but generators gets their states back. One with more state, such as
+a count of its passes or a list that it shuffles in place, makes its earlier passes again.
+"""
+
 import copy
-import random
-from collections.abc import Iterator, Mapping
-from typing import Any
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
 from hpcload.comm.channel import Channel
 from hpcload.errors import ArgumentError, ArgumentTypeError
-from hpcload.generators import Snapshot, global_generators, is_generator, set_plain_state
+from hpcload.generators import Snapshot, global_generators, plain_state, set_plain_state
 from hpcload.kernels.permutation import as_indices
+from hpcload.loader.order import sampler_state
 from hpcload.loader.order.epoch import as_draws
+from hpcload.loader.order.sampler_state import contents, counters, holds_iterator, own_generators
 from hpcload.store.schema import Indices
-
-
-def _own_generators(sampler: Any, depth: int = 3) -> dict[str, Any]:
-    """Return the generators among the attributes of a sampler, and of those that it wraps."""
-    found = {}
-    for name, value in getattr(sampler, "__dict__", {}).items() if depth else ():
-        if is_generator(value) or type(value) in (random.Random, np.random.RandomState):
-            found[name] = value
-        elif hasattr(value, "__iter__"):
-            found |= {f"{name}.{k}": each for k, each in _own_generators(value, depth - 1).items()}
-    return found
-
-
-def _attributes(sampler: Any, depth: int = 3) -> Iterator[dict[str, Any]]:
-    """Yield the `__dict__` of a sampler and of those that it wraps, but of no data set."""
-    if depth and hasattr(sampler, "__dict__"):
-        yield vars(sampler)
-        for value in vars(sampler).values():
-            if hasattr(value, "__iter__") and not hasattr(value, "__getitem__"):
-                yield from _attributes(value, depth - 1)
-
-
-def _holds_iterator(sampler: Any) -> bool:
-    return any(isinstance(x, Iterator) for each in _attributes(sampler) for x in each.values())
-
-
-@contextlib.contextmanager
-def _undone(sampler: Any) -> Iterator[None]:
-    """Take back what a pass draws, counts, or shuffles in place."""
-    generators = Snapshot(global_generators() | _own_generators(sampler))
-    saved = [(attributes, dict(attributes)) for attributes in _attributes(sampler)]
-    for attributes, before in saved:
-        for name, value in before.items():
-            if isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim == 1):
-                attributes[name] = copy.copy(value)
-    try:
-        yield
-    finally:
-        generators.restore()
-        for attributes, before in saved:
-            attributes.clear()
-            attributes.update(before)
 
 
 def _draws(order: Indices, n: int) -> Indices:
@@ -67,6 +30,19 @@ def _draws(order: Indices, n: int) -> Indices:
     return order
 
 
+def _set(generators: Mapping[str, Any], states: Mapping[str, Any]) -> None:
+    for name in states.keys() & generators.keys():
+        set_plain_state(generators[name], states[name])
+
+
+class _Made(NamedTuple):
+    """One pass of the sampler."""
+
+    epoch: int
+    name: str
+    states: dict[str, Any]  # of the generators that it drew from, unless the last pass left them so
+
+
 class UserOrder:
     """Iterates `sampler` once an epoch. Its orders are of draws, as `Epoch` takes them."""
 
@@ -74,8 +50,15 @@ class UserOrder:
         if not (hasattr(sampler, "__iter__") and hasattr(sampler, "__len__")):
             raise ArgumentTypeError("sampler needs __len__ and __iter__, which yields indices.")
         self._channel, self._sampler, self._n = channel, sampler, n
+        # A peek works on a shallow copy, so a pass replaces these and changes none in place.
         self._orders: dict[int, tuple[Indices, str]] = {}
         self._before: dict[int, dict[str, Any]] = {}  # by epoch, the generators that it drew from
+        self._after: dict[str, Any] = {}  # the generators, as passes have left them
+        self._made: tuple[_Made, ...] = ()
+        self._first: sampler_state.Attributes = []  # before any pass, if that changed them
+        self._left = self._held()  # after the last pass
+        self._common_left = ""  # rank 0's, since a state is the same on all ranks
+        self._kind: str | None = None  # of state beside generators: "seen", "hidden" or "unknown"
 
     def __len__(self) -> int:
         return len(self._sampler)
@@ -83,56 +66,122 @@ class UserOrder:
     def order(self, epoch: int, expected: str | None) -> tuple[Indices, str]:
         """Return an epoch's order and its name, which a resume has `expected`. Collective."""
         if epoch not in self._orders:
-            self._orders = {k: each for k, each in self._orders.items() if k == epoch - 1}
-            self._orders[epoch] = self._sample(epoch)
-            # A sampler that counts its passes by itself gets there by making them again.
+            self._sample(epoch)
+            # A state of version 1 lists no passes, but a sampler that counts them gets there too.
             for _ in range(0 if hasattr(self._sampler, "set_epoch") else epoch):
                 if expected not in (None, self._orders[epoch][1]):
-                    self._orders[epoch] = self._sample(epoch)
+                    self._sample(epoch)
         return self._orders[epoch]
 
     def peek(self, epoch: int, expected: str | None) -> tuple[Indices, str]:
         """Return the order that an epoch would have if it began now, moving nothing. Collective."""
         # One that has begun is settled. An iterator cannot be put back, so its order must be kept.
-        if epoch in self._orders or expected or _holds_iterator(self._sampler):
+        if epoch in self._orders or expected or holds_iterator(self._sampler):
             return self.order(epoch, expected)
-        with _undone(self._sampler):
+        with sampler_state.undone(self._sampler):
             return copy.copy(self).order(epoch, None)
 
-    def _sample(self, epoch: int) -> tuple[Indices, str]:
+    def _generators(self) -> dict[str, Any]:
+        return global_generators() | own_generators(self._sampler)
+
+    def _sample(self, epoch: int) -> None:
         with self._channel.together("iter(loader)") as details:
-            if hasattr(self._sampler, "set_epoch"):
-                self._sampler.set_epoch(epoch)
-            generators = global_generators() | _own_generators(self._sampler)
-            now, again = Snapshot(generators), self._before.get(epoch, {})
-            for name in again.keys() & generators.keys():
-                set_plain_state(generators[name], again[name])
-            given = list(self._sampler)
+            now, again = Snapshot(self._generators()), self._before.get(epoch, {})
+            drawn = self._pass(epoch, again)
             if again:
                 now.restore()
             else:
                 self._before = {k: each for k, each in self._before.items() if k >= epoch - 1}
-                self._before[epoch] = {name: now.states[name] for name in now.drawn()}
-            if given and np.ndim(given[0]):
-                raise ArgumentError(
-                    "sampler must yield single indices, not batches of them. For batches of even "
-                    "cost or of like lengths, give the loader cost= and micro_batch_cost=."
-                )
-            order = as_indices(given, self._n)
-            name = f"the sampler's order {xxhash.xxh3_64_hexdigest(order.data)}"
-            details["one order for the whole job, here"] = name
-        return _draws(order, self._n), name
+                self._before[epoch] = drawn
+            details["one order for the whole job, here"] = self._orders[epoch][1]
+        self._common_left = self._channel.share("iter(loader)", lambda: self._left)
 
-    def state(self, epoch: int) -> dict[str, Any]:
-        """Return what a loader's state keeps of the generators, from `epoch` on."""
+    def _pass(self, epoch: int, states: Mapping[str, Any]) -> dict[str, Any]:
+        """Make an epoch's order from `states`, and return those that it did draw from."""
+        sampler, generators = self._sampler, self._generators()
+        self._orders = {k: each for k, each in self._orders.items() if k == epoch - 1}
+        _set(generators, states)
+        first = [] if self._made else sampler_state.copies(sampler)
+        start, held = Snapshot(generators), contents(sampler)
+        if told := hasattr(sampler, "set_epoch"):
+            sampler.set_epoch(epoch)
+        found = held + counters(sampler)  # noting the epoch's number is no change
+        given = list(sampler)
+        if given and np.ndim(given[0]):
+            raise ArgumentError(
+                "sampler must yield single indices, not batches of them. For batches of even "
+                "cost or of like lengths, give the loader cost= and micro_batch_cost=."
+            )
+        order = as_indices(given, self._n)
+        name = f"the sampler's order {xxhash.xxh3_64_hexdigest(order.data)}"
+        drawn, left = {k: start.states[k] for k in start.drawn()}, self._held()
+        if holds_iterator(sampler) or self._kind == "hidden":
+            self._kind = "hidden"
+        elif left != found or self._kind == "seen":
+            self._kind, self._first = "seen", self._first or first
+        elif told or drawn or found != self._left:  # any of them may explain a new order
+            self._kind = None
+        elif not self._made:
+            self._kind = "unknown"  # it takes two passes to tell a closure from a fixed order
+        else:
+            self._kind = "hidden" if name != self._made[-1].name else None
+        moved = {k: state for k, state in drawn.items() if state != self._after.get(k)}
+        self._after = self._after | {k: plain_state(generators[k]) for k in drawn}
+        self._made, self._left = (*self._made, _Made(epoch, name, moved)), left
+        self._orders[epoch] = _draws(order, self._n), name
+        return drawn
+
+    def _held(self) -> str:
+        """Hash the sampler's attributes."""
+        return contents(self._sampler) + counters(self._sampler)
+
+    def state(self, epoch: int, position: int) -> dict[str, Any]:
+        """Return what a loader's state keeps of the generators from `epoch` on, and of passes."""
         before = [[k, each] for k, each in self._before.items() if k >= epoch and each]
-        now = Snapshot(_own_generators(self._sampler)).states
-        return {"generators": {"before": before, "now": now}} if before or now else {}
+        now = Snapshot(own_generators(self._sampler)).states
+        state: dict[str, Any] = (
+            {"generators": {"before": before, "now": now}} if before or now else {}
+        )
+        made = [list(each) for each in self._made if each.epoch < epoch + bool(position)]
+        if made and self._kind:
+            state["passes"] = {"made": made, "kind": self._kind, "left": self._common_left}
+        return state
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Undo `state`."""
+        if passes := state.get("passes"):
+            self._replay(passes, int(state["epoch"]))
+        elif self._first or state.get("generators"):
+            self._rewind()
         if saved := state.get("generators"):
-            self._orders, self._before = {}, dict(saved["before"])
-            for name, generator in _own_generators(self._sampler).items():
-                if name in saved["now"]:
-                    set_plain_state(generator, saved["now"][name])
+            self._before = dict(saved["before"])
+            _set(own_generators(self._sampler), saved["now"])
+
+    def _rewind(self) -> None:
+        sampler_state.put_back(self._first)
+        self._orders, self._before, self._after, self._first = {}, {}, {}, []
+        self._made, self._kind, self._left = (), None, self._held()
+
+    def _replay(self, passes: Mapping[str, Any], epoch: int) -> None:
+        """Bring the sampler to where the saved passes left it."""
+        made, kind = tuple(_Made(*each) for each in passes["made"]), passes["kind"]
+        self._common_left = passes["left"]
+        if made[: len(self._made)] != self._made:
+            self._rewind()
+        if kind == "seen" and made[-1].epoch < epoch and self._held() == passes["left"]:
+            self._made, self._kind, self._left = made, kind, passes["left"]
+            return  # the user has restored it
+        now = Snapshot(self._generators())
+        for each in made[len(self._made) :]:
+            self._pass(each.epoch, self._after | each.states)
+        now.restore()
+        if self._made[-1].name != made[-1].name:
+            self._orders = {}
+            if kind != "unknown" and self._channel.rank == 0:
+                warnings.warn(
+                    "The sampler has state of its own, and making its earlier passes again gave "
+                    "another order, so this run departs from an unbroken one. Give it a "
+                    "set_epoch(epoch), and let its order depend on that number alone.",
+                    RuntimeWarning,
+                    stacklevel=5,
+                )
