@@ -73,6 +73,11 @@ def _parse(fields: Any, schema: Mapping[Name, FieldInfo]) -> dict[Name, tuple[Na
     return parsed
 
 
+def _in_months(value: Any) -> bool:
+    timed = isinstance(value, np.ndarray | np.timedelta64) and value.dtype.kind in "mM"
+    return timed and np.datetime_data(value.dtype)[0] in ("Y", "M")
+
+
 def _longest_step(name: Name, times: NDArray[Any], step: Any) -> Any:
     """Return the greatest difference between two times that is no gap."""
     if times.dtype.kind in "mM":
@@ -82,10 +87,11 @@ def _longest_step(name: Name, times: NDArray[Any], step: Any) -> Any:
                 f"{name!r} is {times.dtype}, so step must be like np.timedelta64(6, 'h'), not "
                 f"{step!r}."
             )
-        if not np.can_cast(step.dtype, (times[:0] - times[:0]).dtype, "same_kind"):
+        if _in_months(step) != _in_months(times):
+            fitting = "1, 'M'" if _in_months(times) else "31, 'D'"
             raise ArgumentTypeError(
                 f"Months and years have no fixed length, so step={step!r} does not compare with "
-                f"{times.dtype}. For monthly dates give np.timedelta64(31, 'D')."
+                f"{times.dtype}. For monthly times give np.timedelta64({fitting})."
             )
         if not step > np.timedelta64(0):
             raise ArgumentError(f"step must be above 0, not {step!r}.")
@@ -97,7 +103,7 @@ def _longest_step(name: Name, times: NDArray[Any], step: Any) -> Any:
         return step
     # Times such as 0.2 and 0.3 are rounded, and that makes no gap.
     rounding = 2 * np.spacing(np.maximum(np.abs(times[1:]), np.abs(times[:-1])))
-    return step + np.minimum(rounding, step / 4, dtype=np.float64)
+    return step + np.fmin(rounding, step / 4, dtype=np.float64)
 
 
 def _gaps(parent: Rows, time: Name, step: Any, groups: Indices | None, within: Any) -> Indices:
@@ -106,6 +112,8 @@ def _gaps(parent: Rows, time: Name, step: Any, groups: Indices | None, within: A
     if info.ragged or info.shape or info.dtype.kind not in "iufmM":
         raise ArgumentError(f"time needs one number or date a row, but {time!r} is {info}.")
     times: Any = parent.column(time)
+    if times.dtype.kind == "M" and _in_months(times) and not _in_months(step):
+        times = times.astype("M8[D]")
     longest = _longest_step(time, times, step)
     order = np.arange(len(times)) if groups is None else groups.argsort(kind="stable")
     wrong = ~(times[order[1:]] > times[order[:-1]])

@@ -21,6 +21,9 @@ ANCHORS = [*range(1, 9), *range(15, 19)]
         (np.float32(HOURS / 10), 0.1),
         (HOURS.astype("M8[h]").astype("M8[ns]"), np.timedelta64(1, "h")),
         (HOURS.astype("M8[h]"), datetime.timedelta(minutes=60)),
+        (HOURS.astype("M8[M]"), np.timedelta64(31, "D")),
+        (HOURS.astype("M8[M]"), np.timedelta64(1, "M")),
+        (HOURS.astype("M8[Y]"), datetime.timedelta(days=366)),
     ],
 )
 def test_no_window_crosses_a_gap(alone, times, step):
@@ -55,6 +58,16 @@ def test_against_a_loop(alone, rows, offsets, stride):
             due = k + stride
     assert windows[:]["now"].tolist() == anchors
     assert windows[:]["w"].tolist() == [[k + each for each in offsets] for k in anchors]
+
+
+def test_an_infinite_time_follows_a_gap(alone):
+    store = Store.from_arrays(alone, {"t": np.array([0, 1, 2, np.inf])})
+    assert store.windows(AROUND, time="t", step=1).indices.tolist() == [1]
+
+
+def test_a_reversed_slice_makes_falling_times_rise(alone):
+    rising = Store.from_arrays(alone, {"t": HOURS[::-1]}).subset(slice(None, None, -1))
+    assert rising.windows(AROUND, time="t", step=1)[:]["w"][:, 1].tolist() == ANCHORS
 
 
 def test_views_compose(alone):
