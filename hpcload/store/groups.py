@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from hpcload.errors import ArgumentError, DataError, choice
+from hpcload.errors import ArgumentError, ArgumentTypeError, DataError, choice
 from hpcload.store.ragged import Ragged
 from hpcload.store.rows import Rows
+from hpcload.store.samples import unmasked
 from hpcload.store.schema import Indices, Name
 
 
@@ -15,7 +16,7 @@ def group_numbers(rows: Rows, what: str, groups: Any) -> Indices:
     if isinstance(groups, Name):
         labels = rows.column(choice(what, groups, rows.schema))
     else:
-        labels = np.asarray(groups)
+        labels = np.asarray(unmasked(what, groups))
         if labels.shape[:1] != (len(rows),):
             raise ArgumentError(
                 f"{what} must name a field or have a label for each of the {len(rows):,} rows, "
@@ -25,5 +26,10 @@ def group_numbers(rows: Rows, what: str, groups: Any) -> Indices:
         labels = np.array([row.tobytes() for row in labels], object)
     if len(odd := np.argwhere(labels != labels)):
         raise DataError(f"{what} must put each row in a group, but row {odd[0, 0]:,} has NaN.")
-    numbers = np.unique(labels, return_inverse=True, axis=0 if labels.ndim > 1 else None)[1]
+    try:
+        numbers = np.unique(labels, return_inverse=True, axis=0 if labels.ndim > 1 else None)[1]
+    except TypeError as error:
+        raise ArgumentTypeError(
+            f"{what} must be all numbers or all text, with no None: {error}."
+        ) from error
     return numbers.reshape(-1)

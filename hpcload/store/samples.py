@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hpcload.errors import ArgumentTypeError, DataError
+from hpcload.errors import ArgumentError, ArgumentTypeError, DataError
 
 
 def check_dataset(data: Any) -> int:
@@ -36,6 +36,13 @@ def blame(index: int) -> Iterator[None]:
         yield
     except (Exception, SystemExit) as error:
         raise failure(index, error) from error
+
+
+def unmasked(what: str, given: Any) -> Any:
+    """Return an argument, unless it has a mask, which making it an array would lose."""
+    if isinstance(given, np.ma.MaskedArray) and np.ma.is_masked(given):
+        raise ArgumentError(f"There are masked values in {what}. Fill them in, with `filled`.")
+    return given
 
 
 def plain(value: Any) -> NDArray[Any]:

@@ -7,12 +7,14 @@ import xxhash
 from numpy.typing import NDArray
 
 from hpcload.errors import ArgumentError, ArgumentTypeError
+from hpcload.store.samples import unmasked
 from hpcload.store.schema import raw
 from hpcload.trees.arrays import numbers
 
 
 def per_sample(what: str, given: Any, n: int) -> NDArray[Any]:
     """Return `n` finite numbers of 0 or more. An array is not copied."""
+    unmasked(what, given)
     try:
         values = numbers(given)
     except ValueError:  # rows of different lengths

@@ -103,11 +103,15 @@ class Metrics:
         """Add a value that is the mean over `weight` samples. Weight 0 adds nothing.
 
         An array adds each of its values, and `weight` may then be an array that broadcasts to it.
+        Masked values and weights are left out.
         """
         if type(name) is not str:
             check_name(name)
-        if type(value) is not float and (getattr(value, "ndim", False) or isinstance(value, list)):
-            self._add_array(name, numbers(value), numbers(weight))
+        if type(value) is not float and (
+            getattr(value, "ndim", False) or isinstance(value, list | np.ma.MaskedArray)
+        ):
+            weight = weight.filled(0) if isinstance(weight, np.ma.MaskedArray) else weight
+            self._add_array(name, numbers(value), numbers(weight), np.ma.getmask(value))
             return
         if type(weight) is not int or not 0 < weight < COUNTS:
             weight = amount("weight", weight, zero=True)
@@ -117,7 +121,9 @@ class Metrics:
             if len(recent) >= _AT_ONCE:
                 self._fold()
 
-    def _add_array(self, name: str, values: NDArray[Any], weights: NDArray[Any]) -> None:
+    def _add_array(
+        self, name: str, values: NDArray[Any], weights: NDArray[Any], masked: Any
+    ) -> None:
         for what, given in (f"metric {name!r}", values), ("weight", weights):
             if given.dtype.kind not in "biuf":
                 raise ArgumentTypeError(f"{what} must hold real numbers, not {given.dtype}.")
@@ -132,7 +138,7 @@ class Metrics:
                 f"weight must broadcast to the shape {values.shape} of metric {name!r}, which "
                 f"{weights.shape} does not."
             ) from error
-        if (kept := weights > 0).any():
+        if (kept := (weights > 0) & ~masked).any():
             tally = _Tally.of(values[kept].astype(np.float64), weights[kept].astype(np.float64))
             self._mine[name] = self._mine[name] | tally if name in self._mine else tally
 
@@ -207,6 +213,8 @@ class Metrics:
 
 
 def _joined(given: Any) -> NDArray[Any]:
+    if any(map(np.ma.is_masked, given if isinstance(given, list | tuple) else [given])):
+        raise ArgumentError("gather would lose the mask. Fill the values in, with `filled`.")
     if isinstance(given, list | tuple) and given and numbers(given[0]).ndim:
         return np.concatenate([numbers(part) for part in given if len(part)] or [np.empty(0)])
     return np.atleast_1d(numbers(given))

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from hpcload.errors import ArgumentError
 from hpcload.kernels.permutation import Permutation, as_indices
 from hpcload.store.rows import Rows
+from hpcload.store.samples import unmasked
 from hpcload.store.schema import Indices, Name, Values
 from hpcload.store.views.view import View
 
@@ -17,7 +18,7 @@ def selection(indices: Any, n: int) -> range | Indices:
     """Return the rows that a slice, a boolean mask or integers pick out of `n`."""
     if isinstance(indices, slice):
         return range(n)[indices]
-    if (given := np.asarray(indices)).dtype != bool:
+    if (given := np.asarray(unmasked("the rows to pick", indices))).dtype != bool:
         return as_indices(given, n).reshape(-1)
     if given.shape != (n,):
         raise ArgumentError(f"A mask needs one value for each of {n:,} rows, not {given.shape}.")

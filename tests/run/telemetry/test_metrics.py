@@ -66,6 +66,17 @@ def test_an_array_adds_each_value(world, alone):
     assert ours.reduce() == reference.reduce() and ours.history[0]["x"].count == 100
 
 
+def test_masked_values_are_left_out(alone):
+    metrics, values = Metrics(alone), np.ma.masked_less([-99.0, 1, 3], 0)
+    metrics.add("values", values)
+    metrics.add("values", values[0])
+    metrics.add("weights", np.array([9, 2, 2]), weight=values)
+    assert metrics.reduce() == {"values": (2, 1, 3, 2, 2), "weights": (2, 2, 2, 2, 4)}
+    for given in values, [values]:
+        with pytest.raises(ArgumentError, match="lose the mask"):
+            metrics.gather(given, [0, 1, 2])
+
+
 def test_the_total_is_exact_and_survives_a_resume(alone):
     metrics, resumed = Metrics(alone), Metrics(alone)
     metrics.add("right", np.arange(49) == 0)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from hpcload import ArgumentError, HpcloadError, Permutation, Store
+from hpcload import ArgumentError, ArgumentTypeError, HpcloadError, Loader, Permutation, Store
 
 STORMS = np.random.default_rng(0).integers(0, 60, 1000)
 
@@ -35,6 +35,20 @@ def test_a_split_keeps_groups_whole(store, groups):
     assert not set(parts[0][:]["storm"]) & set(parts[2][:]["storm"]) and not len(parts[1])
     assert len(parts[0]) + len(parts[2]) == 1000 and abs(len(parts[0]) - 700) < 15
     assert (np.diff(parts[0].indices) > 0).all()
+
+
+def test_missing_values_in_an_argument_are_refused(alone, store):
+    storms = np.ma.masked_equal(STORMS, 3)
+    for use in [
+        lambda: store.subset(storms < 5),
+        lambda: store.split([0.5, 0.5], groups=storms),
+        lambda: Loader(alone, store, batch_size=4, weights=storms),
+        lambda: Loader(alone, store, batch_size=4, cost=storms),
+    ]:
+        with pytest.raises(ArgumentError, match="masked values"):
+            use()
+    with pytest.raises(ArgumentTypeError, match=r"groups must be .* no None"):
+        store.split([0.5, 0.5], groups=storms.tolist())
 
 
 def test_too_few_groups_are_refused(store):
