@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from hpcload.comm.channel import Channel
 from hpcload.comm.mpi import MPI
+from hpcload.comm.requests import held, wait
 from hpcload.errors import DataError, DeadlineError
-from hpcload.kernels.mailboxes import until
 from hpcload.trees.arrays import mutable_kind
 
 
@@ -89,7 +89,7 @@ class Relay:
 
     def _sealed(self) -> Iterator[_Chunk]:
         for chunk in self._chunks():
-            self._hear_verdicts(wait=False)
+            self._hear_verdicts()
             if not self._given_up:
                 chunk.seal[:] = _checksum(chunk.data), 1
             yield chunk
@@ -100,7 +100,8 @@ class Relay:
         while True:
             while len(asked) < self._window and (chunk := next(chunks, None)):
                 parts = chunk.seal, chunk.data
-                asked.append((chunk, [self._comm.Irecv(p, source, self._data_tag) for p in parts]))
+                requests = [held(self._comm.Irecv(p, source, self._data_tag)) for p in parts]
+                asked.append((chunk, requests))
             if not asked:
                 return
             chunk = self._finish(asked)
@@ -111,8 +112,7 @@ class Relay:
 
     def _finish(self, queue: deque[tuple[_Chunk, list[MPI.Request]]]) -> _Chunk:
         chunk, requests = queue.popleft()
-        with self._channel:
-            until(lambda: MPI.Request.Testall(requests))
+        wait(self._channel, lambda: MPI.Request.Testall(requests))
         self._channel.beats += 1
         self._check_time(chunk)
         return chunk
@@ -131,7 +131,7 @@ class Relay:
         target = self._chain[self._place + 1], self._data_tag
         seal = self._comm.Isend(chunk.seal, *target)
         data = self._comm.Issend(chunk.data[: 0 if self._given_up else None], *target)
-        self._sends.append((chunk, [seal, data]))
+        self._sends.append((chunk, [held(seal), held(data)]))
 
     def _fail(self, error: Exception) -> None:
         if not self._given_up:
@@ -141,18 +141,17 @@ class Relay:
     def _tell_root(self) -> None:
         if self._place and not self._verdicts:
             self._verdicts = 1
-            self._verdict = self._comm.isend(self._given_up, self._chain[0], self._verdict_tag)
+            root = self._chain[0], self._verdict_tag
+            self._verdict = held(self._comm.isend(self._given_up, *root))
 
-    def _hear_verdicts(self, wait: bool) -> None:
-        def heard() -> bool:
-            while self._verdicts < len(self._chain) - 1 and (
-                message := self._comm.improbe(tag=self._verdict_tag)
-            ):
-                self._given_up |= message.recv()
-                self._verdicts += 1
-            return not wait or self._verdicts == len(self._chain) - 1
-
-        until(heard)
+    def _hear_verdicts(self) -> bool:
+        """Take those that have come, and tell whether all have."""
+        while self._verdicts < len(self._chain) - 1 and (
+            message := self._comm.improbe(tag=self._verdict_tag)
+        ):
+            self._given_up |= message.recv()
+            self._verdicts += 1
+        return self._verdicts == len(self._chain) - 1
 
     def run(
         self,
@@ -182,10 +181,6 @@ class Relay:
         while self._sends:
             self._finish(self._sends)
         self._tell_root()
-        with self._channel:
-            if self._place:
-                until(self._verdict.Test)
-            else:
-                self._hear_verdicts(wait=True)
+        wait(self._channel, self._verdict.Test if self._place else self._hear_verdicts)
         if self._error is not None:
             raise self._error

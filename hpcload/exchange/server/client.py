@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from hpcload.comm.call import Call
 from hpcload.comm.mpi import MPI
 from hpcload.comm.progress import Progress
+from hpcload.comm.requests import held, wait
 from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import (
     ArgumentError,
@@ -34,7 +35,6 @@ from hpcload.exchange.server.serving import Serving
 from hpcload.gate import JobWide
 from hpcload.gradients.shapes import Shapes
 from hpcload.kernels.accumulate import accumulate
-from hpcload.kernels.mailboxes import until
 from hpcload.trees.arrays import describe, named
 
 Arrays = dict[Any, NDArray[Any]]
@@ -101,12 +101,12 @@ class ParameterServer:
                 details["deadline"] = deadline = amount("deadline", deadline)
             details.update({repr(name): describe(array) for name, array in named(params).items()})
         self._dtypes = {name: array.dtype for name, array in params.items()}
-        held = _spread({name: params[name].size for name in self._forms.shapes}, servers)
+        shares = _spread({name: params[name].size for name in self._forms.shapes}, servers)
         # Evenly over the ranks, and so over the nodes.
-        self._held = {k * world.size // servers: names for k, names in enumerate(held)}
+        self._held = {k * world.size // servers: names for k, names in enumerate(shares)}
         zeros = dict.fromkeys(params, 0)
         self._rounds = Rounds(
-            ServerStats(held, zeros, quorum, dict(zeros)), lr, max_staleness, deadline
+            ServerStats(shares, zeros, quorum, dict(zeros)), lr, max_staleness, deadline
         )
         self._lock, self._flying = threading.RLock(), deque[_Flight]()
         self._pushed_to = dict(zeros)  # that this rank last pushed to
@@ -142,8 +142,7 @@ class ParameterServer:
 
     def _await(self, done: Callable[[], object]) -> None:
         self._channel.call = _WAITING
-        with self._channel:
-            until(done)
+        wait(self._channel, done)
         self._channel.beats += 1  # ranks that have finished keep waiting while others work
 
     def _reply(self) -> Any:
@@ -153,7 +152,9 @@ class ParameterServer:
     def _request(self, *request: Any) -> MPI.Request:
         if self._final is not None:
             raise HpcloadError("The parameter server has been closed.")
-        return self._comm.isend(request, 0, REQUEST)
+        if self._channel.broken:  # the next reply would be that of an earlier request
+            raise HpcloadError(f"{_WAITING.what} cannot run: {self._channel.broken}.")
+        return held(self._comm.isend(request, 0, REQUEST))
 
     def _land(self) -> None:
         push, rounds = self._flying.popleft(), self._reply()

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcload.comm.mpi import MAX_COUNT, MPI
+from hpcload.comm.requests import held
 
 # Requests go from clients to the first server, and orders from there to the others.
 REQUEST, PUSHED, PULLED, REPLY = range(4)
@@ -22,7 +23,7 @@ def post(
     """Start to send or receive contiguous arrays. Each request keeps its array alive."""
     flats = [array.reshape(-1) for array in arrays]
     return [
-        start(flat[at : at + MAX_COUNT], rank, tag)
+        held(start(flat[at : at + MAX_COUNT], rank, tag))
         for flat in flats
         for at in range(0, len(flat), MAX_COUNT)
     ]

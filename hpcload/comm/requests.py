@@ -1,0 +1,38 @@
+"""Keep requests alive until they complete.
+
+A request holds its buffer. If an exception dropped one that is under way, MPI would go on to use
+memory that has been given to something else.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+
+from hpcload.comm.channel import Channel
+from hpcload.comm.mpi import MPI
+from hpcload.kernels.mailboxes import until
+
+_held: list[MPI.Request] = []
+_lock, _sweep_at = threading.Lock(), 64
+
+
+def held(request: MPI.Request) -> MPI.Request:
+    """Return `request`, which now lives until a test or a wait completes it, or else for ever."""
+    global _sweep_at
+    with _lock:
+        if len(_held) >= _sweep_at:
+            _held[:] = filter(None, _held)
+            _sweep_at = 2 * len(_held) + 64
+        _held.append(request)
+    return request
+
+
+def wait(channel: Channel, done: Callable[[], object]) -> None:
+    """Wait for messages. If that is interrupted, they must not reach a later call instead."""
+    try:
+        with channel:
+            until(done)
+    except BaseException:
+        channel.broken = f"{channel.call.what} was interrupted, so the ranks are out of step"
+        raise
