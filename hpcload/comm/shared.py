@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import socket
 import tempfile
 import weakref
 from collections.abc import Iterator
@@ -54,31 +55,44 @@ def _reopen(path: str, inode: int) -> int | None:
 
 
 @contextlib.contextmanager
+def _listening(channel: Ranks, what: str) -> Iterator[tuple[socket.socket, str]]:
+    """Yield a socket, and the path at which that of the node's first rank listens."""
+    node, path = channel.topology.node_comm, ""
+    with socket.socket(socket.AF_UNIX) as end, contextlib.ExitStack() as stack:
+        with channel.together(what):
+            if node.rank == 0:
+                folder = tempfile.TemporaryDirectory(prefix="hpcload-", dir=_SHM)
+                end.bind(path := f"{stack.enter_context(folder)}/socket")
+                end.listen(node.size)
+        path = node.bcast(path)
+        with channel.together(what):
+            if not os.path.exists(path):
+                raise CapacityError(f"{what}: the ranks of a node share neither /proc nor {_SHM}.")
+        yield end, path
+
+
+@contextlib.contextmanager
 def _node_file(channel: Ranks, what: str) -> Iterator[int]:
-    node, fd = channel.topology.node_comm, None
+    node, fd, offer = channel.topology.node_comm, None, ("", 0)
     try:
-        for named in (False, True):
-            offer = ("", 0)
-            with channel.together(what):
-                if node.rank == 0:
-                    if named:
-                        fd, path = tempfile.mkstemp(prefix="hpcload-", dir=_SHM)
-                    else:
-                        fd = nameless_file()
-                        path = f"/proc/{os.getpid()}/fd/{fd}"
-                    offer = path, os.fstat(fd).st_ino
-            offer = node.bcast(offer)
-            fd = _reopen(*offer) if node.rank else fd
-            everyone, _ = channel.agree(what, int(fd is not None))
-            if named and node.rank == 0:
-                os.unlink(offer[0])
-            if everyone and fd is not None:
-                yield fd
-                return
-            if fd is not None:
-                os.close(fd)
-                fd = None
-        raise CapacityError(f"{what}: the ranks of a node share neither /proc nor {_SHM}.")
+        with channel.together(what):
+            if node.rank == 0:
+                fd = nameless_file()
+                offer = f"/proc/{os.getpid()}/fd/{fd}", os.fstat(fd).st_ino
+        offer = node.bcast(offer)
+        fd = _reopen(*offer) if node.rank else fd
+        if not channel.agree(what, int(fd is not None))[0]:
+            # Ranks in containers of their own are handed the file. The socket takes no room.
+            lacking = node.allreduce(int(fd is None))
+            with _listening(channel, what) as (end, path), channel.together(what):
+                if fd is None:
+                    end.connect(path)
+                    (fd,) = socket.recv_fds(end, 1, 1)[1]
+                for _ in range(0 if node.rank else lacking):
+                    with end.accept()[0] as other:
+                        socket.send_fds(other, [b"."], [fd])
+        assert fd is not None
+        yield fd
     finally:
         if fd is not None:
             os.close(fd)
@@ -93,8 +107,6 @@ def allocate(channel: Ranks, nbytes: int, what: str) -> NDArray[np.uint8]:
             raise CapacityError(f"{needs}, but {left.source} leaves {size_text(left.free)} free.")
     length = aligned(max(nbytes, 1), 4096)
     with _node_file(channel, what) as fd, channel.together(what):
-        volume = os.fstatvfs(fd)
-        free = volume.f_bavail * volume.f_frsize
         try:
             os.ftruncate(fd, length)
             mapping = Mapping(fd, length)
@@ -103,8 +115,7 @@ def allocate(channel: Ranks, nbytes: int, what: str) -> NDArray[np.uint8]:
             mapping.use_huge_pages(start, stop)
             os.posix_fallocate(fd, start, max(stop - start, 1))
         except OSError as error:
-            where = f" {_SHM} has {size_text(free)} free; enlarge it." if volume.f_blocks else ""
-            raise CapacityError(f"{needs}, which failed: {error.strerror}.{where}") from error
+            raise CapacityError(f"{needs}, which failed: {error.strerror}.") from error
     _held[mapping] = length
     return np.frombuffer(cast(bytearray, mapping), np.uint8, nbytes)
 
