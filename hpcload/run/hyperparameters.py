@@ -1,5 +1,6 @@
 """Typed settings that can change while a job runs."""
 
+import decimal
 import math
 import numbers
 from typing import Any, NamedTuple
@@ -9,7 +10,15 @@ import numpy as np
 from hpcload.errors import ArgumentError, ArgumentTypeError, choice
 
 _TYPES = float, int, bool, str
-_TRUTH = {"true": True, "false": False, "1": True, "0": False, "yes": True, "no": False}
+_TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True)
+_TRUTH |= dict.fromkeys(("false", "no", "off", "0"), False)
+
+
+def _whole(text: str) -> int:
+    """Read an integer, also as in 1e3, with no rounding."""
+    if (number := decimal.Decimal(text)).adjusted() > 1000 or number != int(number):
+        raise ValueError(text)
+    return int(number)
 
 
 class Change(NamedTuple):
@@ -55,8 +64,9 @@ class Hyperparameters:
         """Return a value that was typed as text, or refuse it."""
         kind = self._type(name)
         try:
-            value = _TRUTH[text.strip().lower()] if kind is bool else kind(text)
-        except (KeyError, ValueError):
+            parse: Any = _whole if kind is int else kind
+            value = _TRUTH[text.strip().lower()] if kind is bool else parse(text)
+        except (KeyError, ValueError, ArithmeticError):
             value = text
         return _typed(name, kind, value)
 

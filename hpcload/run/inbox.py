@@ -1,9 +1,12 @@
 """Requests from `hpcload set` to a live job, as files in the run's directory.
 
 Whoever first removes a request's file has it: the job to apply it, or the sender to withdraw it.
+Both sides list the folder and never ask for a name, since NFS remembers for up to a minute that a
+name was missing, and checks a listing afresh.
 """
 
 import json
+import os
 import time
 import uuid
 from collections.abc import Iterator
@@ -19,6 +22,11 @@ def _put(path: Path, content: Any) -> None:
     draft = path.with_suffix(".draft")
     draft.write_text(json.dumps(content))
     draft.rename(path)
+
+
+def make(directory: Path) -> None:
+    """Make the folder, so that it is never found missing."""
+    (directory / _FOLDER).mkdir(exist_ok=True)
 
 
 def take_requests(directory: Path) -> Iterator[tuple[Path, dict[str, str]]]:
@@ -40,14 +48,14 @@ def reply(path: Path, *, step: int, error: str | None = None) -> None:
 
 def send(directory: Path, values: dict[str, str], wait: float) -> int:
     """Ask the job for new values, and return the step from which they hold."""
-    (directory / _FOLDER).mkdir(exist_ok=True)
+    make(directory)
     request = directory / _FOLDER / f"{time.time_ns()}-{uuid.uuid4().hex}.request"
     answer, deadline = request.with_suffix(".reply"), time.monotonic() + wait
     _put(request, {"values": values, "expires": time.time() + wait + 300})
     try:
-        while not answer.exists():
-            if time.monotonic() > deadline + (0 if request.exists() else wait):
-                outcome = "Nothing changed." if request.exists() else "It may have ended."
+        while answer.name not in (names := os.listdir(answer.parent)):
+            if time.monotonic() > deadline + (0 if request.name in names else wait):
+                outcome = "Nothing changed." if request.name in names else "It may have ended."
                 raise DeadlineError(f"No job in {directory} answered within {wait:g} s. {outcome}")
             time.sleep(0.05)
     finally:
