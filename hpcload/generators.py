@@ -27,6 +27,8 @@ def capture_generators() -> dict[str, Any]:
         found["torch"] = torch.get_rng_state().numpy()
         if torch.cuda.is_initialized():
             found["cuda"] = torch.cuda.get_rng_state().numpy()
+            # A model may be on another GPU than the current one.
+            found["gpus"] = [state.numpy() for state in torch.cuda.get_rng_state_all()]
     return found
 
 
@@ -38,6 +40,9 @@ def restore_generators(saved: Mapping[str, Any]) -> None:
     if "torch" in saved and (torch := sys.modules.get("torch")):
         torch.set_rng_state(torch.tensor(saved["torch"]))
         if "cuda" in saved and torch.cuda.is_available():
+            for gpu, state in enumerate(saved.get("gpus", ())[: torch.cuda.device_count()]):
+                torch.cuda.set_rng_state(torch.tensor(state), gpu)
+            # Last, since a rank's current GPU may have another number now.
             torch.cuda.set_rng_state(torch.tensor(saved["cuda"]))
 
 

@@ -12,23 +12,21 @@
 #SBATCH --cpus-per-task=4
 #SBATCH --time=01:00:00
 #SBATCH --signal=USR1@120
+#SBATCH --no-kill
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -eu
 [ $# -gt 0 ] || set -- examples/train_numpy.py
-
-# Under the wrong plugin every rank would be a world of its own.
-vendor=$(MPI4PY_RC_INITIALIZE=0 python -c 'from mpi4py import MPI; print(MPI.get_vendor()[0])')
-if [ "$vendor" = "Open MPI" ]; then plugin=pmix; else plugin=pmi2; fi
-export OMP_NUM_THREADS=$SLURM_CPUS_PER_TASK
 
 # SIGTERM means that Slurm has decided: it requeues a preempted job, and not a cancelled one.
 decided=no
 trap decided=yes TERM
 
 status=0
-srun --mpi=$plugin --cpus-per-task="$SLURM_CPUS_PER_TASK" python "$@" || status=$?
+hpcload launch -- python "$@" || status=$?
 if [ $status = 75 ] && [ $decided = no ]; then
-    scontrol requeue "$SLURM_JOB_ID"
+    # The last task of an array has the array's own id, which would requeue all its tasks.
+    task=${SLURM_ARRAY_TASK_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
+    scontrol requeue "${task:-$SLURM_JOB_ID}"
 fi
 exit $status

@@ -30,7 +30,7 @@ def _host_advice(host: dict[str, Any]) -> Iterator[str]:
             f"OMP_NUM_THREADS={max(len(cpus) // ranks, 1)}."
         )
     if host["gpus"] and ranks != len(host["gpus"]):
-        yield f"A node has {len(host['gpus'])} GPUs and {ranks} ranks. Start one rank a GPU."
+        yield f"On a node the job has {len(host['gpus'])} GPUs and {ranks} ranks. Start one a GPU."
     if host["dev_shm_free"] < _SMALL_SHM:
         yield "/dev/shm is small, and MPI keeps its buffers there. Enlarge it to 256 MiB or more."
     if host["memory"]["free"] < host["memory"]["limit"] // 10:
@@ -41,8 +41,15 @@ def advice(found: dict[str, Any]) -> list[str]:
     """Return what to change."""
     hosts = found["hosts"]
     lines = [line for host in hosts for line in _host_advice(host)]
+    if (mpi := found["mpi"])["wheel"] and mpi["passed_over"]:
+        lines.append(
+            f"The {mpi['wheel']} wheel wins over the MPI in {mpi['passed_over'][0]}, so loading "
+            f"that module has no effect. To use it, run `pip uninstall {mpi['wheel']}`."
+        )
+    if "error" in found["one_sided"]:
+        lines.append(found["one_sided"]["error"])
     if found["ranks"] == 1:
-        lines.append("This is one rank. Run `mpiexec -n 2 hpcload doctor`, or under your `srun`.")
+        lines.append("This is one rank. Run `hpcload launch -n 2 -- hpcload doctor`.")
     if len({len(host["ranks"]) for host in hosts}) > 1:
         lines.append("Nodes have unequal rank counts, so the fullest sets the pace. Even them out.")
     if len(hosts) > 1:
@@ -66,6 +73,9 @@ def _cpus(cpus: list[int]) -> str:
 def _lines(found: dict[str, Any]) -> Iterator[str]:
     hosts = found["hosts"]
     yield f"MPI        {found['mpi']['library']}, {found['mpi']['thread_level']}"
+    wheel = found["mpi"]["wheel"]
+    note = f", of the {wheel} wheel, which wins over any loaded module" if wheel else ""
+    yield f"  from     {found['mpi']['file']}{note}"
     yield f"Job        ranks: {found['ranks']:,}, hosts: {len(hosts):,}"
     for host in hosts[:_HOSTS_SHOWN]:
         memory, numa = host["memory"], host["numa_nodes"].items()
@@ -88,14 +98,14 @@ def _lines(found: dict[str, Any]) -> Iterator[str]:
             f"({each['bytes'] / each['seconds'] / 1e9:.2f} GB/s); MPI's own takes "
             f"{each['mpi_seconds'] * 1e6:,.0f} us"
         )
-    reads = found["one_sided"]
-    route = (
-        "from another node" if reads["remote"] else "through shared memory, as there is one node"
-    )
-    yield (
-        f"One-sided  {reads['rows']} rows in {reads['seconds'] * 1e6:,.0f} us "
-        f"({reads['bytes'] / reads['seconds'] / 1e9:.2f} GB/s), {route}"
-    )
+    if "error" in (reads := found["one_sided"]):
+        yield "One-sided  refused"
+    else:
+        route = "from another node" if reads["remote"] else "through the one node's shared memory"
+        yield (
+            f"One-sided  {reads['rows']} rows in {reads['seconds'] * 1e6:,.0f} us "
+            f"({reads['bytes'] / reads['seconds'] / 1e9:.2f} GB/s), {route}"
+        )
     for line in found["advice"] or ["Nothing to change."]:
         yield f"Advice     {line}"
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hpcload.cli.doctor import doctor
 from hpcload.cli.inspect import inspect
+from hpcload.cli.launch.supervisor import supervise
 from hpcload.errors import ArgumentError, HpcloadError, amount
 from hpcload.run import inbox
 from hpcload.run.report.page import write_report
@@ -21,6 +22,15 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     check = commands.add_parser("doctor", help="check the cluster; run it under your launcher")
     check.add_argument("--json", action="store_true", help="print the findings as JSON")
+    start = commands.add_parser("launch", help="start a job, and again when it loses a rank")
+    start.add_argument("-n", type=int, help="ranks in all; default: Slurm's, or one a host")
+    start.add_argument("--hosts", metavar="A,B", help="default: Slurm's, or this machine")
+    start.add_argument("--min-nodes", type=int, default=1, metavar="M", help="default 1")
+    start.add_argument("--restarts", type=int, default=3, metavar="K", help="at most; default 3")
+    start.add_argument(
+        "--host-timeout", type=float, default=20, metavar="SECONDS", help="to answer; default 20"
+    )
+    start.add_argument("program", nargs=argparse.REMAINDER, metavar="-- COMMAND")
     look = commands.add_parser("inspect", help="list the fields of data, and how to open it")
     look.add_argument("path", metavar="PATH", help="a file, a folder, or a glob in quotes")
     look.add_argument("--raw", metavar="DTYPE", help="of files that have no header")
@@ -36,13 +46,25 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _set(directory: Path, changes: list[str], wait: float) -> None:
-    values = {}
+def _joined(words: list[str]) -> list[str]:
+    """Undo the shell's splitting of `lr = 0.01`."""
+    changes: list[str] = []
+    for word in words:
+        name, equals, text = changes[-1].partition("=") if changes else ("", "", "")
+        if name and (not text and "=" not in word if equals else word.startswith("=")):
+            changes[-1] += word
+        else:
+            changes.append(word)
+    return changes
+
+
+def _set(directory: Path, words: list[str], wait: float) -> None:
+    values, changes = {}, _joined(words)
     for change in changes:
         name, equals, text = change.partition("=")
         if not equals or name.strip() in values:
             raise ArgumentError(f"Give each name once, as NAME=VALUE, not {change!r}.")
-        values[name.strip()] = text
+        values[name.strip()] = text.lstrip() if name.endswith(" ") else text
     kinds = [record["event"] for record in logs.read(directory / logs.EVENTS)]
     if kinds[-1:] == ["end"]:
         raise ArgumentError(f"The job in {directory} has ended, so nothing was changed.")
@@ -56,6 +78,10 @@ def main() -> int:
     if args.command == "doctor":
         return doctor(args.json)
     try:
+        if args.command == "launch":
+            program = args.program[args.program[:1] == ["--"] :]
+            limits = args.min_nodes, args.restarts, args.host_timeout
+            return supervise(program, args.n, args.hosts, *limits)
         if args.command == "inspect":
             print(*inspect(args.path, args.raw), sep="\n")
             return 0

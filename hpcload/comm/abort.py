@@ -12,6 +12,7 @@ from types import TracebackType
 from typing import NoReturn
 
 from hpcload.comm.mpi import MPI
+from hpcload.comm.supervision import tell
 
 
 def say(text: str) -> None:
@@ -35,6 +36,17 @@ def abort(text: str, code: int = 1) -> NoReturn:
         os._exit(code)
 
 
+def _tell_supervisor(error: BaseException) -> None:
+    text = f"{type(error).__name__}: {error}"
+    if isinstance(error, KeyboardInterrupt):
+        tell("stop", status=130)
+    elif isinstance(error, MPI.Exception):  # how a rank may learn that another has died
+        tell("lost", text)
+    else:  # known again by its place, since its text may hold a time or a host
+        lines = [line for _, line in traceback.walk_tb(error.__traceback__)]
+        tell("error", text, key=f"{type(error).__name__} {lines[-8:]}")
+
+
 @functools.cache
 def abort_on_uncaught_exception() -> None:
     """Make an uncaught exception end the job, instead of leaving the other ranks waiting."""
@@ -42,6 +54,8 @@ def abort_on_uncaught_exception() -> None:
     rank, size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if os.getpid() == pid:
+            _tell_supervisor(error)
         if size == 1 or os.getpid() != pid or MPI.Is_finalized():
             previous(kind, error, trace)
             return

@@ -1,7 +1,9 @@
 """A thread that makes collective calls while the main thread computes."""
 
+import functools
 import queue
 import threading
+import time
 from collections.abc import Callable
 
 from hpcload.comm.world import World, context_of
@@ -19,6 +21,8 @@ class Background:
         self.channel = self._context.side_channel()
         self._tasks: queue.Queue[tuple[Callable[[], None], threading.Event] | None] = queue.Queue()
         self.error: Exception | None = None
+        self.cpu_seconds = 0.0  # that finished tasks have taken
+        self._awaiting = functools.partial(self._context.channel.timer.awaiting, f"its {name}")
         self._thread = threading.Thread(target=self._run, name=f"hpcload-{name}", daemon=True)
         self._thread.start()
         context_of(world).on_close(self.close)
@@ -32,6 +36,7 @@ class Background:
             except Exception as error:
                 self.error = error
             del task, queued  # it may hold a whole checkpoint
+            self.cpu_seconds = time.thread_time()
             over.set()
             self._tasks.task_done()
 
@@ -40,9 +45,15 @@ class Background:
         self._tasks.put((task, over := threading.Event()))
         return over
 
+    @property
+    def busy(self) -> bool:
+        """Whether a task is unfinished."""
+        return self._tasks.unfinished_tasks > 0
+
     def join(self) -> None:
         """Wait for the tasks so far, and raise the first error among them."""
-        self._tasks.join()
+        with self._awaiting():
+            self._tasks.join()
         error, self.error = self.error, None
         if error is not None:
             raise error
@@ -52,5 +63,6 @@ class Background:
         self._context.forget(self.close)
         if self._thread.is_alive():
             self._tasks.put(None)
-            self._thread.join()
+            with self._awaiting():
+                self._thread.join()
             self.channel.free()

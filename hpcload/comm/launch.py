@@ -1,14 +1,18 @@
 """What the launcher and the MPI library made of the processes."""
 
+import atexit
 import contextlib
 import functools
 import os
+import re
 import socket
+import subprocess
 import sys
 
 import psutil
 
 from hpcload.comm.mpi import MPI
+from hpcload.comm.supervision import launch, news, tell
 from hpcload.errors import HpcloadError
 from hpcload.kernels.alarm import Alarm
 
@@ -28,6 +32,13 @@ def library() -> str:
     return f"{name} {'.'.join(map(str, version))}"
 
 
+def library_file() -> str:
+    """Return the path of the MPI library in use, or of mpi4py's module if it has another name."""
+    MPI.get_vendor()  # loads it
+    paths = (each.path for each in psutil.Process().memory_maps())
+    return next((path for path in paths if re.search(r"/libmpi[^/]*$", path)), MPI.__file__)
+
+
 def starting(timeout: float) -> Alarm:
     """Return a time limit for the start, when the watchdog cannot yet reach the other ranks."""
     soon, late = min(60.0, timeout / 3 + _STARTING), timeout + _STARTING
@@ -35,21 +46,51 @@ def starting(timeout: float) -> Alarm:
     cause = "s in init. Some rank has not called it: look for its own error above."
     warning = f"hpcload: warning: {wait} {soon:.0f} {cause}\n"
     verdict = f"hpcload: {wait} {late:.0f} {cause} That is past the timeout, which ends the job.\n"
-    return Alarm(soon, warning.encode(), late, verdict.encode())
+    tell("in MPI")
+    atexit.register(tell, "out of MPI")
+    told = news("stuck", "a rank did not reach init")
+    return Alarm(soon, warning.encode(), late, told + verdict.encode())
+
+
+def outer_launcher() -> tuple[str, int] | None:
+    """Return the launcher that has started this as one of several processes, and their number."""
+    variable = next((name for name in _LAUNCHERS if name in os.environ), None)
+    if variable is None or (count := int(os.environ[variable])) <= 1:
+        return None
+    by_slurm = os.environ.get("SLURM_STEP_NUM_TASKS") == os.environ[variable]
+    return "srun" if by_slurm else _LAUNCHERS[variable], count
+
+
+def fitting_plugin(version: str, default: str) -> str:
+    """Return the site's `default` if a library of that `version` speaks it, or else one it does."""
+    if "Open MPI" in version:
+        plugins = ["pmix"]
+    elif "CRAY MPICH" in version:
+        plugins = ["cray_shasta", "pmi2", "pmix"]
+    else:
+        plugins = ["pmix"] if re.search("--with-pmi(x|=pmix|lib=pmix)", version) else ["pmi2"]
+    return default if default.startswith(tuple(plugins)) else plugins[0]
+
+
+def slurm_plugin() -> str:
+    """Return what `srun --mpi=` should be for the library in use."""
+    config = ""
+    with contextlib.suppress(OSError, subprocess.SubprocessError):  # a container has no scontrol
+        config = subprocess.check_output(["scontrol", "show", "config"], text=True, timeout=20)
+    default = re.search(r"^MpiDefault *= *(\S+)", config, re.M)
+    return fitting_plugin(MPI.Get_library_version(), default[1] if default else "")
 
 
 def check_launch() -> None:
     """Refuse to run as one of several worlds of size 1."""
-    variable = next((name for name in _LAUNCHERS if name in os.environ), None)
-    if variable is None or MPI.COMM_WORLD.size > 1 or int(os.environ[variable]) <= 1:
+    if MPI.COMM_WORLD.size > 1 or not (outer := outer_launcher()):
         return
-    launcher, fix = _LAUNCHERS[variable], "Use the mpiexec that came with that library."
-    if os.environ.get("SLURM_STEP_NUM_TASKS") == os.environ[variable]:
-        plugin = "pmix" if MPI.get_vendor()[0] == "Open MPI" else "pmi2"
-        launcher, fix = "srun", f"Launch with `srun --mpi={plugin}`."
+    fix = "Use `hpcload launch`, or the mpiexec that came with that library."
+    if outer[0] == "srun":
+        fix = f"Use `hpcload launch`, or `srun --mpi={slurm_plugin()}`."
     raise HpcloadError(
-        f"{launcher} started {os.environ[variable]} processes, but {library()} made each a world "
-        f"of size 1, so each would train alone. {fix}"
+        f"{outer[0]} started {outer[1]} processes, but {library()} made each a world of size 1, so "
+        f"each would train alone. {fix}"
     )
 
 
@@ -58,6 +99,8 @@ def on_terminal() -> bool:
     """Tell whether this rank's errors reach a terminal, though a launcher may pipe them there."""
     if sys.stderr.isatty():
         return True
+    if told := launch():
+        return told["terminal"]
     with contextlib.suppress(psutil.Error, OSError):
         for parent in psutil.Process().parents()[:3]:
             if parent.name().startswith(("mpiexec", "mpirun", "prterun")):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import sys
+import faulthandler
+import signal
 import threading
 import time
-import traceback
 from collections import defaultdict
+from collections.abc import Callable
 from typing import NamedTuple
 
 import psutil
@@ -14,21 +15,38 @@ import psutil
 from hpcload.comm.abort import abort, say
 from hpcload.comm.channel import Channel
 from hpcload.comm.mpi import MPI
+from hpcload.comm.stacks import stacks
+from hpcload.comm.supervision import news, tell
+from hpcload.kernels.alarm import Backstop
 
 _TICK = 0.2
 _ANSWER_WITHIN = 1.5
+_SUSPENDED = 5.0  # seconds between ticks, beyond which the job has not been running
 _QUESTION, _ANSWER = 1, 2
+_OWN, _STOP = -1, -2  # keys of waits, beside those of the channels
+_DUMP = signal.SIGRTMAX - 3
+
+
+class Wait(NamedTuple):
+    """`what` follows "has waited 3 s". It is the same wait for as long as `place` is the same."""
+
+    what: str
+    place: tuple[float, ...]
 
 
 class _Answer(NamedTuple):
     inside: bool  # the same collective as the rank that asks
+    in_collective: bool  # any
     working: bool  # it has lately done work that needs no sync point
     stack: str
     stopped: list[int]  # ranks of its node
 
 
 class Watchdog:
-    """Watches the channels of one world. Collective to make."""
+    """Watches a world's channels, its rank's own waits, and `stopping`. Collective to make.
+
+    `stopping` returns the wait for a step that follows a signal to stop.
+    """
 
     def __init__(self, channel: Channel, timeout: float) -> None:
         self.timeout = timeout
@@ -36,7 +54,9 @@ class Watchdog:
         self._channels = {0: channel}
         self._made = 1
         self._main = threading.get_ident()
-        self._waits: dict[int, tuple[tuple[int, int], float, float]] = {}
+        self.stopping: Callable[[], Wait | None] = lambda: None
+        self._waits: dict[int, tuple[Wait, float, float]] = {}
+        self._clock, self._read_at = 0.0, time.monotonic()
         self._beats, self._beaten = 0, -float("inf")
         self._asked = -float("inf")
         self._inquiries = 0
@@ -47,8 +67,7 @@ class Watchdog:
         self._turn = 2 * _TICK * (levels + 1 - (rank & -rank).bit_length() if rank else 0)
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="hpcload-watchdog", daemon=True)
-        if channel.size > 1:
-            self._thread.start()
+        self._thread.start()
 
     def watch(self, channel: Channel) -> None:
         """Watch one more channel. Every rank adds its channels in the same order."""
@@ -60,45 +79,80 @@ class Watchdog:
     def _warn_after(self) -> float:
         return min(60.0, self.timeout / 3)
 
-    def _run(self) -> None:
-        while not self._stop.wait(_TICK):
-            self._listen()
-            now = time.monotonic()
-            if self._channels[0].beats != self._beats:
-                self._beats, self._beaten = self._channels[0].beats, now
-            for key, channel in self._channels.items():
-                self._look(key, channel, now)
+    def _now(self) -> float:
+        before, self._read_at = self._read_at, time.monotonic()
+        self._clock += min(self._read_at - before, _SUSPENDED)
+        return self._clock
 
-    def _look(self, key: int, channel: Channel, now: float) -> None:
-        if not channel.busy:
+    def _backstop(self) -> Backstop:
+        """Return what stands in for this thread while it cannot get the GIL."""
+        faulthandler.register(_DUMP, 2)
+        limit = self.timeout + 2 * _ANSWER_WITHIN
+        cause = f"{self._topology.name(self._topology.rank)} is stuck in code that holds the GIL"
+        text = f"hpcload: {cause}, past init(timeout={self.timeout:g}), which ends the job.\n"
+        host = self._topology.host(self._topology.rank)
+        waiting, signalled = (news(kind, cause, hosts=[host]) for kind in ("stuck", "stop"))
+        timer, verdict = self._channels[0].timer, text.encode()
+        return Backstop(timer, limit, waiting + verdict, signalled + verdict, _DUMP)
+
+    def _run(self) -> None:
+        with (backstop := self._backstop()):
+            while not self._stop.wait(_TICK):
+                backstop.beat()
+                self._listen()
+                if self._channels[0].beats != self._beats:
+                    self._beats, self._beaten = self._channels[0].beats, self._now()
+                for key in _STOP, *self._channels, _OWN:
+                    self._look(key, self._now())
+
+    def _wait(self, key: int) -> Wait | None:
+        if key == _STOP:
+            return self.stopping()
+        if key == _OWN:
+            timer = (main := self._channels[0]).timer
+            outermost = [] if main.busy else timer.awaited[:1]
+            return Wait(f"for {outermost[0]}", (timer.waits,)) if outermost else None
+        if (channel := self._channels.get(key)) is None or not channel.busy:
+            return None
+        return Wait(f"in {channel.call.what}", (channel.sync_points, channel.beats))
+
+    def _look(self, key: int, now: float) -> None:
+        if (wait := self._wait(key)) is None:
             self._waits.pop(key, None)
             return
-        place = channel.sync_points, channel.beats
-        if key not in self._waits or self._waits[key][0] != place:
-            self._waits[key] = place, now, self._warn_after
+        if key not in self._waits or self._waits[key][0] != wait:
+            self._waits[key] = wait, now, self._warn_after
         _, since, due = self._waits[key]
         waited, due = now - since, min(due, self.timeout)
         if waited < due + self._turn:
             return
         if self._asked > since + due - 2 * _TICK:  # another rank has taken this turn
             if due < self.timeout:
-                self._waits[key] = place, since, 2 * due
+                self._waits[key] = wait, since, 2 * due
             if waited < self.timeout + self._turn + 3 * _ANSWER_WITHIN:
                 return
-        answers = self._inquire(key, channel.sync_points)
-        if not channel.busy or (channel.sync_points, channel.beats) != place:
+        answers = self._inquire(key, wait.place[0])
+        if self._wait(key) != wait:
             return
-        if any(answer.working for answer in answers.values()):
+        if key >= 0 and any(answer.working for answer in answers.values()):
             del self._waits[key]
             return
-        report = (
-            f"{self._topology.name(channel.rank)} has waited {waited:.0f} s in "
-            f"{channel.call.what}.\n{self._missing(answers)}"
-        )
+        head = f"{self._topology.name(self._topology.rank)} has waited {waited:.0f} s {wait.what}"
+        report = f"{head}.\n{self._places(answers, 'Missing: ' if key >= 0 else '')}"
         if waited >= self.timeout:
+            stopping = self.stopping() is not None
+            tell("stop" if stopping else "stuck", head, hosts=self._suspects(answers))
             abort(f"{report}\nThat is past init(timeout={self.timeout:g}), which ends the job.")
         say(f"warning: {report}\nThe job ends if the wait reaches {self.timeout:g} s.")
-        self._waits[key] = place, since, 2 * due
+        self._waits[key] = wait, since, 2 * due
+
+    def _suspects(self, answers: dict[int, _Answer]) -> list[str]:
+        """Return the hosts that hold the job up, unless all do."""
+        ranks = range(self._topology.size)
+        silent = [rank for rank in ranks if rank not in answers]
+        late = [rank for rank, answer in answers.items() if not answer.in_collective]
+        hosts = set(map(self._topology.host, silent or late))
+        return sorted(hosts)[:8] if len(hosts) < self._topology.num_nodes else []
 
     def _listen(self) -> None:
         status = MPI.Status()
@@ -110,19 +164,19 @@ class Watchdog:
             if tag == _QUESTION:
                 answer = self._answer(*content)
                 self._sends.append(self._comm.isend((inquiry, answer), source, _ANSWER))
-                self._asked = time.monotonic()
+                self._asked = self._now()
             elif inquiry == self._inquiries:
                 self._answers[source] = content
         if self._sends and MPI.Request.Testall(self._sends):
             self._sends = []
 
-    def _answer(self, key: int, sync_points: int) -> _Answer:
+    def _answer(self, key: int, sync_points: float) -> _Answer:
         channel = self._channels.get(key)
-        frame = sys._current_frames().get(self._main)  # noqa: SLF001 - documented, despite its name
         return _Answer(
             channel is not None and channel.sync_points >= sync_points and channel.busy > 0,
-            time.monotonic() - self._beaten < self._warn_after,
-            "".join(traceback.format_stack(frame)[-6:])[-1500:] if frame else "",
+            (channel or self._channels[0]).busy > 0,
+            self._now() - self._beaten < self._warn_after,
+            stacks(self._main),
             self._stopped() if self._topology.local_rank < 2 else [],
         )
 
@@ -134,7 +188,7 @@ class Watchdog:
             if psutil.pid_exists(pid) and psutil.Process(pid).status() in halted
         ]
 
-    def _inquire(self, key: int, sync_points: int) -> dict[int, _Answer]:
+    def _inquire(self, key: int, sync_points: float) -> dict[int, _Answer]:
         self._inquiries += 1
         rank, size = self._topology.rank, self._topology.size
         self._answers = {rank: self._answer(key, sync_points)._replace(stopped=self._stopped())}
@@ -148,7 +202,7 @@ class Watchdog:
             self._listen()
         return self._answers
 
-    def _missing(self, answers: dict[int, _Answer]) -> str:
+    def _places(self, answers: dict[int, _Answer], head: str) -> str:
         stopped = {rank for answer in answers.values() for rank in answer.stopped}
         places = defaultdict(list)
         for rank in range(self._topology.size):
@@ -158,12 +212,11 @@ class Watchdog:
                 places["no answer: stopped, cut off, or in code that holds the GIL"].append(rank)
             elif not answers[rank].inside:
                 places[f"now at\n{answers[rank].stack.rstrip()}"].append(rank)
-        lines = [f"Missing: {self._topology.names(who)}, {where}" for where, who in places.items()]
+        lines = [f"{head}{self._topology.names(who)}, {where}" for where, who in places.items()]
         return "\n".join(lines[:8]) or "All ranks are inside the call: suspect the network."
 
     def close(self) -> None:
         """Stop the thread. Collective."""
         self._stop.set()
-        if self._thread.is_alive():
-            self._thread.join()
+        self._thread.join()
         self._comm.Free()

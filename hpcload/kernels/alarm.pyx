@@ -1,15 +1,21 @@
-"""A time limit that needs neither MPI nor the GIL, which mpi4py holds while MPI starts."""
+"""Time limits that need neither MPI nor the GIL: mpi4py holds that while MPI starts."""
 
 from libc.stdint cimport int64_t
+from libc.signal cimport sig_atomic_t
 from libc.string cimport strlen
+from posix.signal cimport sigaction, sigaction_t
 from posix.unistd cimport _exit, write
 
 from hpcload.kernels.native cimport hl_now, hl_publish, hl_reached, hl_sleep
+from hpcload.kernels.timer cimport Timer
 
 cdef extern from "<pthread.h>" nogil:
     ctypedef unsigned long pthread_t
     int pthread_create(pthread_t *, void *, void *(*)(void *) noexcept nogil, void *)
     int pthread_join(pthread_t, void **)
+
+cdef extern from "<signal.h>" nogil:
+    int raise_signal "raise"(int)
 
 ctypedef struct Plan:
     int64_t stopped
@@ -50,5 +56,97 @@ cdef class Alarm:
 
     def __exit__(self, *_):
         hl_publish(&self.plan.stopped, 1)
+        with nogil:
+            pthread_join(self.thread, NULL)
+
+
+ctypedef void (*Handler)(int) noexcept nogil
+cdef volatile sig_atomic_t _noted = 0
+cdef Handler _handlers[65]
+
+
+cdef void _note(int number) noexcept nogil:
+    global _noted
+    _noted = number
+    _handlers[number](number)
+
+
+def note_signal(int number):
+    """Have `noted_signal` see a signal that `signal.signal` has just been given a handler for.
+
+    Python runs that handler only once the main thread is back in Python code.
+    """
+    cdef sigaction_t action
+    sigaction(number, NULL, &action)
+    _handlers[number] = <Handler><void *>action.sa_handler  # it takes no GIL
+    action.sa_handler = _note
+    sigaction(number, &action, NULL)
+
+
+def noted_signal():
+    """Return the latest such signal, or 0."""
+    return _noted
+
+
+def forget_signal():
+    """Make `noted_signal` 0."""
+    global _noted
+    _noted = 0
+
+
+ctypedef struct Guard:
+    int64_t stopped, beats, ticks
+    int64_t *waiting
+    int dump
+    const char *verdict[2]
+
+cdef int64_t TICK = 50000000
+
+
+cdef void *_guard(void *given) noexcept nogil:
+    cdef Guard *guard = <Guard *>given
+    cdef int64_t beats = 0, missed = 0  # in ticks, so that a suspended job's time does not count
+    while missed < guard.ticks:
+        hl_sleep(TICK)
+        if hl_reached(&guard.stopped, 1):
+            return NULL
+        missed = missed + 1 if _noted or hl_reached(guard.waiting, 1) else 0
+        while hl_reached(&guard.beats, beats + 1):
+            beats, missed = beats + 1, 0
+    cdef const char *verdict = guard.verdict[_noted != 0]
+    if write(2, verdict, strlen(verdict)) > 0:
+        raise_signal(guard.dump)
+        hl_sleep(300000000)
+    _exit(1)
+    return NULL
+
+
+cdef class Backstop:
+    """Exits if the watchdog gives no `beat` for `limit` seconds of a wait, or after a noted signal.
+
+    It first writes the verdict for that case, and raises the signal `dump`.
+    """
+
+    cdef Guard guard
+    cdef pthread_t thread
+    cdef tuple kept
+
+    def __init__(self, Timer timer, double limit, bytes waiting, bytes signalled, int dump):
+        self.kept = timer, waiting, signalled
+        self.guard.verdict[0], self.guard.verdict[1] = waiting, signalled
+        self.guard.ticks = <int64_t>min(limit * 1e9 / TICK, 1e18)
+        self.guard.waiting, self.guard.dump = &timer.waiting, dump
+
+    def beat(self):
+        """Show that the watchdog gets the GIL."""
+        hl_publish(&self.guard.beats, self.guard.beats + 1)
+
+    def __enter__(self):
+        cdef int error = pthread_create(&self.thread, NULL, _guard, &self.guard)
+        if error:
+            raise OSError(error, "A thread cannot be started")
+
+    def __exit__(self, *_):
+        hl_publish(&self.guard.stopped, 1)
         with nogil:
             pthread_join(self.thread, NULL)

@@ -6,6 +6,8 @@ cdef class Timer:
     cdef public list spans
     cdef public int64_t samples  # that loaders have delivered, to all ranks
     cdef public list training  # if any, the only loaders whose samples count
+    cdef readonly list awaited  # what the rank now waits for, other ranks aside
+    cdef readonly int64_t waits, waiting  # how many such waits have begun, and not yet ended
     cdef double until
 
     cpdef double enter(self, str kind, str name, double start)

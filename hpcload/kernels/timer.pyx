@@ -17,7 +17,28 @@ cdef class Timer:
 
     def __init__(self):
         self.seconds = dict.fromkeys(("data", "exchange", "waiting", "saving"), 0.0)
-        self.training = []
+        self.training, self.awaited = [], []
+
+    def begin_wait(self, str what):
+        """Have the watchdog time a wait for `what`, until `end_wait`. Return the time."""
+        self.awaited.append(what)
+        self.waits += 1
+        self.waiting += 1
+        return hl_now() * 1e-9
+
+    def end_wait(self, str what):
+        """Undo `begin_wait`."""
+        self.waiting -= 1
+        self.awaited.remove(what)
+
+    @contextlib.contextmanager
+    def awaiting(self, what):
+        """Have the watchdog time a block as a wait for `what`."""
+        self.begin_wait(what)
+        try:
+            yield
+        finally:
+            self.end_wait(what)
 
     cpdef double enter(self, str kind, str name, double start):
         """Book the time from `start` to now, less what an inner span has booked. Return it."""

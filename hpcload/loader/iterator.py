@@ -5,11 +5,12 @@ from typing import Any, Self
 
 from hpcload.errors import HpcloadError
 from hpcload.generators import Snapshot, global_generators
-from hpcload.kernels.timer import now
 from hpcload.loader.batches.collate import nbytes
 from hpcload.loader.pipeline import Pipeline
 from hpcload.loader.prefetch.gather_threads import GatherThreads
 from hpcload.loader.prefetch.workers import Workers
+
+AWAITED = "the loader"
 
 
 class LoaderIterator:
@@ -78,8 +79,11 @@ class LoaderIterator:
             self._stop_workers()
             walk.finish()
             raise StopIteration
-        began = now()
-        batch = self._first_batch() if self._watching else self._batch()
+        began = pipeline.timer.begin_wait(AWAITED)
+        try:
+            batch = self._first_batch() if self._watching else self._batch()
+        finally:
+            pipeline.timer.end_wait(AWAITED)
         if pipeline.device:
             pipeline.device.receive(batch)
         reached = position + epoch.stride

@@ -5,23 +5,27 @@ from __future__ import annotations
 import copy
 import math
 import os
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
 
+from hpcload.comm.abort import say
+from hpcload.comm.mpi import MPI
+from hpcload.comm.supervision import launch
 from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import ArgumentError, HpcloadError, amount, choice, integer
 from hpcload.generators import Snapshot, global_generators
 from hpcload.kernels.keyed_random import keys
 from hpcload.loader.batches.choice import choose_builder
 from hpcload.loader.batches.collate import length, rows
-from hpcload.loader.batches.device import Device
+from hpcload.loader.batches.device import Device, idle_gpus
 from hpcload.loader.batches.from_rows import WORTH_QUEUEING
 from hpcload.loader.batches.padding import VALID, check_fields
 from hpcload.loader.batches.processes.in_processes import threads_for
-from hpcload.loader.iterator import LoaderIterator
+from hpcload.loader.iterator import AWAITED, LoaderIterator
 from hpcload.loader.order.balanced import Cost
 from hpcload.loader.order.cursor import Cursor
 from hpcload.loader.order.epoch import Batching, Epoch, InOrder, global_size
@@ -108,7 +112,7 @@ class Loader:
                     "pad=True gives all shares one size, and cost= makes them differ."
                 )
             planner = Planner(channel, data, shuffle, sampler, weights, cost)
-            self._first_size = total = global_size(world.size, batch_size, global_batch_size)
+            self._first_size = total = self._global_size(batch_size, global_batch_size)
             if micro_batch_size is not None:
                 micro_batch_size = integer("micro_batch_size", micro_batch_size, 1)
             batching = Batching(world.rank, world.size, total, micro_batch_size, bool(drop_last))
@@ -152,9 +156,31 @@ class Loader:
         self._iterators: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
         self._place_workers(workers, pin, pin or timeout is not None)
 
+    def _global_size(self, batch_size: int | None, global_batch_size: int | None) -> int:
+        """Count the ranks that `hpcload launch` has had to go without, too."""
+        size, told = self._channel.size, launch()
+        ranks = told["ranks"] if told and size == MPI.COMM_WORLD.size else size
+        total = global_size(ranks, batch_size, global_batch_size)
+        if ranks != size and batch_size is not None and self._channel.rank == 0:
+            say(
+                f"keeping the global batch size of {total:,}, which is batch_size={batch_size} on "
+                f"the {ranks:,} ranks that were launched, though there are now {size:,}."
+            )
+        return total
+
     def _place_workers(self, workers: int | None, pin: bool, needed: bool) -> None:
         pipeline, topology, mask = self._pipeline, self._channel.topology, os.sched_getaffinity(0)
-        cpus = affinity.own_cpus(topology.node_comm.allgather(mask), topology.local_rank)
+        gpu = pipeline.device.gpu if pipeline.device else None
+        masks, gpus = zip(*topology.node_comm.allgather((mask, gpu)), strict=True)
+        if gpu and (idle := idle_gpus(gpus, topology.local_rank)):
+            warnings.warn(
+                f"{gpus.count(gpu)} ranks on {topology.host(topology.rank)} load to GPU "
+                f"{gpu.number}, while {idle} of its GPUs have no rank. Call "
+                "torch.cuda.set_device(world.local_rank) before making the model and the loader.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        cpus = affinity.own_cpus(masks, topology.local_rank)
         if workers is None:
             workers = 1 if pipeline.copier() else min(len(cpus), _MAX_DEFAULT_WORKERS)
             if not needed and pipeline.copier(2**63 if len(cpus) == 1 else WORTH_QUEUEING):
@@ -175,7 +201,10 @@ class Loader:
 
     @property
     def epoch(self) -> int:
-        """The epoch that the next pass belongs to."""
+        """The epoch of the saved position, which moves on when a pass is finished.
+
+        The next pass belongs to it, unless that is a further pass within one of `epochs`.
+        """
         return self._cursor.epoch
 
     @property
@@ -199,7 +228,11 @@ class Loader:
         return self._cursor.epochs(n)
 
     def peek(self) -> Any:
-        """Return the next batch, moving nothing. Collective with a `sampler`."""
+        """Return the batch at the saved position, moving nothing. Collective with a `sampler`.
+
+        After a finished pass that is the next epoch's first, even within one of `epochs`, where a
+        further pass would repeat the finished epoch instead.
+        """
         pipeline = self._pipeline
         for walk in self._cursor.upcoming():
             epoch = pipeline.planner.epoch(walk, pipeline.batching)
@@ -209,7 +242,8 @@ class Loader:
                     Snapshot(global_generators()),
                     (walk.position, walk.seed, walk.epoch),
                 )
-                batch = pipeline.complete(pipeline.builder.build(epoch, *where), epoch, *where)
+                with pipeline.timer.awaiting(AWAITED):
+                    batch = pipeline.complete(pipeline.builder.build(epoch, *where), epoch, *where)
                 before.restore()
                 if pipeline.device:
                     pipeline.device.receive(batch)
@@ -243,7 +277,7 @@ class Loader:
     ) -> None:
         """Take a new batch size from the next step on, even within an epoch. Collective."""
         with self._channel.together("loader.resize") as details:
-            batching = self._resized(global_size(self._channel.size, batch_size, global_batch_size))
+            batching = self._resized(self._global_size(batch_size, global_batch_size))
             details["global_batch_size"] = batching.total
         self._pipeline.batching = batching
 

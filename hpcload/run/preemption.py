@@ -8,6 +8,9 @@ import threading
 import time
 from typing import Any
 
+from hpcload.comm.watchdog import Wait, Watchdog
+from hpcload.kernels.alarm import forget_signal, note_signal, noted_signal
+
 _SIGNALS = signal.SIGUSR1, signal.SIGTERM
 _MARGIN = 30.0  # seconds, or a tenth of the time if that is less
 _listening: list["Preemption"] = []
@@ -51,13 +54,21 @@ class Preemption:
         self.longest_save = 0.0
         self.reason = self.signalled = signalled
 
-    def listen(self) -> None:
+    def listen(self, watchdog: Watchdog) -> None:
         """Catch the signals. Only the main thread can."""
         if threading.current_thread() is threading.main_thread():
             self._previous = {number: signal.signal(number, self._catch) for number in _SIGNALS}
+            for number in _SIGNALS:
+                note_signal(number)
+            watchdog.stopping = self._wait
             _watch_forks()
             _listening.append(self)
         self._last = time.monotonic()
+
+    def _wait(self) -> Wait | None:
+        name = self.signalled or (signal.Signals(n).name if (n := noted_signal()) else "")
+        waits = self._previous and name
+        return Wait(f"since {name} for a step to stop at", (self._last,)) if waits else None
 
     def _catch(self, number: int, _: object) -> None:
         self.reason = self.signalled = signal.Signals(number).name
@@ -78,3 +89,4 @@ class Preemption:
         self._previous = {}
         if self in _listening:
             _listening.remove(self)
+            forget_signal()

@@ -36,6 +36,7 @@ from hpcload.run import inbox
 from hpcload.run.checkpointer import Checkpointer
 from hpcload.run.hyperparameters import Change, Hyperparameters
 from hpcload.run.preemption import Preemption, Unhandled
+from hpcload.run.restarts import take_restarts, tell_step
 from hpcload.run.telemetry.monitor import Monitor
 from hpcload.trees import walk
 
@@ -151,7 +152,7 @@ class Run:
             raise HpcloadError("A Run can be entered once. Make another to resume.")
         self._phase = "open"
         try:
-            self._preemption.listen()
+            self._preemption.listen(context_of(self._world).watchdog)
             # In the process that left a window open, the gradients are still there to go on from.
             final = self._gate.final if self._gate.final and not self._may_save() else None
             self._gate.before_run()
@@ -168,6 +169,12 @@ class Run:
                     self._changes = list(saved.get("pending", ()))
                 self._monitor.restore(saved["monitor"], same_ranks)
             self._monitor.start(self._step, *self._display)
+            with self._monitor.writing():
+                if self._world.rank == 0:
+                    inbox.make(self.directory)
+                    for facts in take_restarts(self.directory, (saved or {}).get("time", 0.0)):
+                        self._monitor.event("restart", self._step, **facts)
+                    tell_step(self.directory, self._step)
         except BaseException:
             self._close()
             raise
@@ -278,7 +285,7 @@ class Run:
         self._owed |= news.save
         if news.failed:
             self._checkpointer.wait()
-        with self._channel.together(_STEP.what):
+        with self._monitor.writing():
             for change in [self._hyper.apply(self._step, *each) for each in news.changes]:
                 facts = {"number": change.version, "name": change.name, "value": change.value}
                 self._monitor.event("change", self._step, **facts, source=change.source)
@@ -317,9 +324,11 @@ class Run:
     ) -> Path:
         self._owed, logs = False, self._monitor.logs
         self._monitor.flush(self._step, self.epoch)
-        with self._channel.timer.booking("saving", "checkpoint"):
+        timer = self._channel.timer
+        with timer.booking("saving", "checkpoint"), timer.awaiting("a save"):
             facts = {
                 "step": self._step,
+                "time": time.time(),
                 "finished": self._finished,
                 "changes": [list(change) for change in self._hyper.changes],
                 "pending": self._channel.merge("run.save", self._changes, operator.add),
@@ -335,8 +344,9 @@ class Run:
         self._preemption.longest_save = self._checkpointer.longest
         if self._stopping or last:
             self._monitor.flush(self._step, self.epoch, last=True)
-            self._monitor.finish(self._step)
-            self._monitor.event("end", self._step, reason=self._stopping or "finished")
+            with self._monitor.writing():
+                self._monitor.finish(self._step)
+                self._monitor.event("end", self._step, reason=self._stopping or "finished")
         if self._stopping:
             self._close()
             if self._world.rank == 0:
@@ -414,6 +424,7 @@ class Run:
                 path = self._save(None, wait=True, last=True, whole=whole)
                 self._gate.final = None if whole else path
             elif self._phase == "open":  # it may be this rank's alone, so nothing collective
+                tell_step(self.directory, self._step)
                 with contextlib.suppress(OSError):
                     self._monitor.event("end", self._step, reason=type(error).__name__)
         finally:

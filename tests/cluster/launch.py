@@ -16,6 +16,7 @@ HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 # The two wheels bring files of the same names, so Open MPI has an environment of its own.
 OPENMPI = ROOT / ".venv-openmpi"
+DEBIAN = Path("/usr/bin/mpiexec.openmpi")  # Open MPI 4.1, which the tests call "debian"
 BIN = Path(sys.executable).parent
 
 
@@ -28,7 +29,12 @@ def unavailable(mpi, layout):
     """Return why this machine cannot run such a job, or None."""
     if mpi == "openmpi" and not OPENMPI.exists():
         return "Open MPI is not installed: `make test` does that"
-    if mpi == "openmpi" and "+" in str(layout) and not have_hosts():
+    if mpi == "debian" and not DEBIAN.exists():
+        return "Debian's openmpi-bin is not installed: .ci/run does that"
+    apart = (
+        layout[0] != "here" if isinstance(layout, tuple) else mpi != "mpich" and "+" in str(layout)
+    )
+    if apart and not have_hosts():
         return "namespaces cannot be made here"
     return None
 
@@ -37,6 +43,8 @@ def environment(mpi):
     env = {"OMP_NUM_THREADS": "1", "PATH": f"{BIN}:{os.environ['PATH']}"}
     if mpi == "openmpi":
         env["MPI4PY_LIBMPI"] = str(OPENMPI / "lib" / "libmpi.so.40")
+    elif mpi == "debian":
+        env["MPI4PY_LIBMPI"] = str(next(Path("/usr/lib").glob("*/libmpi.so.40")))
     return env
 
 
@@ -44,12 +52,13 @@ def command(mpi, layout):
     """Return the launcher's command line, and what it needs in the environment."""
     counts, env = [int(count) for count in str(layout).split("+")], environment(mpi)
     hosts = ",".join(f"node-{name}:{count}" for name, count in zip("ab", counts, strict=False))
-    if mpi == "openmpi":
-        line = [OPENMPI / "bin" / "mpiexec", "--allow-run-as-root", "--oversubscribe"]
-        line += ["--bind-to", "none"]
+    if mpi != "mpich":
+        line = [DEBIAN if mpi == "debian" else OPENMPI / "bin" / "mpiexec", "--allow-run-as-root"]
+        line += ["--oversubscribe", "--bind-to", "none"]
         if sum(counts) > len(os.sched_getaffinity(0)):
             line += ["--mca", "mpi_yield_when_idle", "1"]
-        across = ["--prtemca", "plm_ssh_agent", HERE / "ssh", "--host", hosts]
+        agent = ["--mca", "plm_rsh_agent"] if mpi == "debian" else ["--prtemca", "plm_ssh_agent"]
+        across = [*agent, HERE / "ssh", "--host", hosts]
     else:
         line = [BIN / "mpiexec"]
         across = ["-launcher", "ssh", "-launcher-exec", HERE / "ssh", "-hosts", hosts]
@@ -61,6 +70,30 @@ def command(mpi, layout):
         env |= {"MPIR_CVAR_NUM_CLIQUES": "2", "MPIR_CVAR_CLIQUES_BY_BLOCK": "1"}
         env |= {"FI_TCP_IFACE": "lo"}
     return [*map(str, line), "-n", str(sum(counts))], env
+
+
+def supervised(mpi, where, options):
+    """Return the like for `hpcload launch`, "here", on the "hosts", or under their "slurm"."""
+    line, env = [BIN / "hpcload", "launch", *options], environment(mpi)
+    if where == "here":
+        return [*map(str, line), "--"], env
+    agents = "HYDRA_LAUNCHER_EXEC", "PRTE_MCA_plm_ssh_agent", "OMPI_MCA_plm_rsh_agent"
+    env |= dict.fromkeys(agents, str(HERE / "ssh"))
+    env |= {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp"} if mpi == "mpich" else {}
+    line = [HERE / "no_strays", *line]
+    if where == "slurm":
+        line = [
+            HERE / "slurm",
+            "salloc",
+            "--quiet",
+            "--no-kill",
+            "-N2",
+            "--tasks-per-node=2",
+            *line,
+        ]
+    else:
+        line += ["--hosts", "node-a,node-b"]
+    return [*map(str, [HERE / "hosts", *line]), "--"], env
 
 
 @dataclass
@@ -81,10 +114,11 @@ class Result:
 
 
 class Job:
-    """Runs `python *arguments` on every rank."""
+    """Runs `python *arguments` on every rank. A tuple for `layout` goes to `supervised`."""
 
     def __init__(self, arguments, layout=2, mpi="mpich", env=None, cwd=ROOT):
-        line, needed = command(mpi, layout)
+        by_us = isinstance(layout, tuple)
+        line, needed = supervised(mpi, layout[0], layout[1:]) if by_us else command(mpi, layout)
         self._files = [tempfile.TemporaryFile("a+", errors="replace") for _ in range(2)]  # noqa: SIM115
         self._began = time.monotonic()
         self.process = subprocess.Popen(

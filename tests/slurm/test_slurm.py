@@ -9,6 +9,7 @@ import time
 import pytest
 
 from tests.cluster import launch
+from tests.launch.survival import EACH, survive
 from tests.launch.trained import TRAIN, losses, weights
 
 pytestmark = pytest.mark.skipif(
@@ -126,3 +127,9 @@ def test_the_wrong_plugin_is_refused_with_the_right_one(mpi, wrong, right):
     program = sys.executable, "-c", "import hpcload; hpcload.init()"
     done = call("srun", "-n2", f"--mpi={wrong}", *program, mpi=mpi, check=False)
     assert done.returncode != 0 and f"srun --mpi={right}" in done.stderr
+
+
+@BOTH
+@EACH
+def test_a_job_that_loses_ranks_ends_as_an_unbroken_one(start, tmp_path, mpi, scenario):
+    survive(start, tmp_path, "slurm", mpi, scenario)  # on a cluster of its own, as it breaks that

@@ -1,7 +1,10 @@
 """Batches as PyTorch tensors: views on the CPU, copies through pinned memory for CUDA."""
 
-from collections.abc import Callable
-from typing import Any
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,8 +23,34 @@ def _map_arrays(convert: Callable[[Any], Any], batch: Any) -> Any:
     return walk.map_leaves(leaf, batch)
 
 
+class Gpu(NamedTuple):
+    """A rank's GPU by its `number` among the `total` that are `visible` to it."""
+
+    number: int
+    total: int
+    visible: tuple[str | None, ...]
+
+
+def idle_gpus(gpus: Sequence[Gpu | None], local_rank: int) -> int:
+    """Count the GPUs that a rank could take, if it is the first of several that share one."""
+    if (mine := gpus[local_rank]) is None or gpus.count(mine) < 2 or mine in gpus[:local_rank]:
+        return 0
+    return mine.total - len({gpu for gpu in gpus if gpu and gpu.visible == mine.visible})
+
+
+def this_threads_gpu() -> Callable[[], None]:
+    """Return what gives a new thread this one's current GPU. It would begin on GPU 0."""
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized() and (number := torch.cuda.current_device()):
+        return lambda: torch.cuda.set_device(number)
+    return lambda: None
+
+
 class Device:
-    """`send` runs where the batch was made, and `receive` on the consumer's thread."""
+    """`send` runs where the batch was made, and `receive` on the consumer's thread.
+
+    "cuda" is the GPU that is current now, whichever is later.
+    """
 
     def __init__(self, device: Any) -> None:
         self._torch = torch = require("torch", "torch")
@@ -31,6 +60,10 @@ class Device:
             raise ArgumentError(f"device={device!r} cannot be used: {error}") from error
         self.copies = self._device.type != "cpu"
         self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
+        self.gpu = None
+        if self._stream is not None:
+            visible = tuple(os.environ.get(f"{k}_VISIBLE_DEVICES") for k in ("CUDA", "HIP", "ROCR"))
+            self.gpu = Gpu(self._device.index, torch.cuda.device_count(), visible)
 
     def _move(self, part: Any) -> Any:
         if isinstance(part, np.ndarray) and part.dtype.kind in "biufc":
@@ -44,6 +77,9 @@ class Device:
         """Return the batch on the device."""
         if self._stream is None:
             return _map_arrays(self._move, batch)
+        # On leaving, `stream` goes back to the thread's own GPU, and would open a context there.
+        if threading.current_thread().name.startswith("hpcload-"):
+            self._torch.cuda.set_device(self._device)
         with self._torch.cuda.stream(self._stream):
             batch = _map_arrays(self._move, batch)
         self._stream.synchronize()

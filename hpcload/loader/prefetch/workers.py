@@ -17,6 +17,7 @@ from hpcload.kernels.pool import Queues
 from hpcload.kernels.shards import block
 from hpcload.loader.batches.builder import Work
 from hpcload.loader.batches.collate import nbytes
+from hpcload.loader.batches.device import this_threads_gpu
 from hpcload.loader.stats import LoaderStats
 
 _RANGES_A_WORKER = 4
@@ -53,6 +54,7 @@ class Workers:
         self._admitted: deque[int] = deque()
         self._numbers = itertools.count()
         self._lock, self._held = threading.Lock(), 0
+        self._select_gpu = this_threads_gpu()
         self._death: BaseException | None = None
         self._threads = [
             threading.Thread(target=self._serve, args=(k,), name=f"hpcload-loader-{k}", daemon=True)
@@ -73,6 +75,7 @@ class Workers:
     def _serve(self, worker: int) -> None:
         stats = self._stats.workers[worker]
         try:
+            self._select_gpu()
             if stats.cpu is not None:
                 os.sched_setaffinity(0, {stats.cpu})
             while taken := self._queues.take(worker):

@@ -24,6 +24,7 @@ class Job:
     seconds: NDArray[np.float64]
     steps: int = 0  # that `seconds` covers
     outcome: str | None = None
+    restarts: list[tuple[str, float]] = field(default_factory=list)  # before it: cause, time lost
     rates: list[tuple[int, float, float]] = field(default_factory=list)  # step, steps/s, samples/s
 
     def spent(self, kind: str) -> NDArray[np.float64]:
@@ -49,7 +50,11 @@ def _add(job: Job, record: dict[str, Any]) -> None:
     job.last_step = record["step"]
     if record["event"] == "end":
         job.outcome = record["reason"]
-    elif record["event"] == "timing":
+    elif record["event"] == "restart":
+        without = ", ".join(record["left_out"])
+        cause = record["cause"] + f" (going on without {without})" * bool(without)
+        job.restarts.append((cause, float(record["seconds_lost"])))
+    elif record["event"] == "timing" and len(record["ranks"]["data"]) == len(job.hosts):
         job.seconds += [record["ranks"][kind] for kind in KINDS]
         job.steps += record["steps"]
         if record["steps"]:
@@ -68,7 +73,8 @@ def read_history(directory: Path) -> History:
                 history.jobs.append(Job(record["time"], step, step, hosts, seconds))
                 history.changes = [each for each in history.changes if each["step"] <= step]
                 continue
-            _add(history.jobs[-1], record)
+            if history.jobs:  # or else a crash has lost the start
+                _add(history.jobs[-1], record)
             history.changes += [record] * (record["event"] == "change")
         for record in logs.read(directory / logs.METRICS):
             for name, value in record["metrics"].items():

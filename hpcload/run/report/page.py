@@ -80,6 +80,16 @@ def _jobs(history: History) -> Iterator[str]:
         rows.append((number, f"{began:%Y-%m-%d %H:%M:%S}", *size, steps, job.outcome or silent))
     yield "<h2>Starts and restarts</h2>"
     yield _table(["job", "began (UTC)", "ranks", "hosts", "steps", "ended by"], rows[-_ROWS:])
+    restarts = [
+        (number, f"{job.first_step:,}", cause, lost)
+        for number, job in enumerate(history.jobs, 1)
+        for cause, lost in job.restarts
+    ]
+    if restarts:
+        yield f"<p class=note>Restarts by hpcload launch: {len(restarts):,}. With the steps done "
+        yield f"again, they have lost {sum(each[-1] for each in restarts):,.1f} s.</p>"
+        listed = [(*each[:-1], f"{each[-1]:,.1f} s") for each in restarts[-_ROWS:]]
+        yield _table(["before job", "back to step", "cause", "time lost"], listed)
     if history.changes:
         keys = "number", "step", "name", "value", "source"
         yield "<h2>Hyperparameter changes</h2>"

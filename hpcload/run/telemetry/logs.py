@@ -14,13 +14,22 @@ from hpcload.run.telemetry.tensorboard import TensorBoard
 
 VERSION = 1
 METRICS, EVENTS = "metrics.jsonl", "events.jsonl"
+_HEAD = b'{"version": '
 
 
 def read(path: Path) -> Iterator[dict[str, Any]]:
     """Yield the records of a log. A live or killed job may have left the last one unfinished."""
     with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            if not line.endswith(b"\n") or not line.strip():
+        for number, whole in enumerate(file, 1):
+            _, hole, line = whole.rpartition(b"\0")
+            if hole:
+                text = f"Line {number:,} of {path} has NUL bytes, where a crash has lost records."
+                warnings.warn(text, RuntimeWarning, stacklevel=2)
+            if (
+                not line.endswith(b"\n")
+                or not line.strip()
+                or (hole and not line.startswith(_HEAD))
+            ):
                 continue
             try:
                 record = json.loads(line)

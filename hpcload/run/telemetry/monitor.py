@@ -1,7 +1,9 @@
 """The bookkeeping that a run does about once a second: logs, timing, readings and the display."""
 
+import contextlib
 import itertools
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -39,19 +41,29 @@ class Monitor:
         if same_ranks:
             self.advisor.restore(state["advisor"])
 
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Make a failure to write in the directory an error of all ranks. Collective."""
+        with self._channel.together(_WHAT):
+            try:
+                yield
+            except OSError as error:
+                raise CheckpointError(f"{self._directory} takes no logs: {error}.") from error
+
     def start(
         self, step: int, total: int | None, tensorboard: bool, trace: bool, progress: bool
     ) -> None:
         """Open the logs where the checkpoint left them. Collective."""
         channel = self._channel
-        with channel.together(_WHAT):
+        with self.writing():
             if channel.rank == 0:
                 self.logs = Logs(self._directory, step, self._length, tensorboard)
                 names = map(channel.topology.host, range(channel.size))
                 hosts = [[host, len(list(ranks))] for host, ranks in itertools.groupby(names)]
                 self.logs.event("start", step, hosts=hosts)
                 self._progress = Progress(step, total) if progress else None
-        self._timing = Timing(channel, step, self._directory / TRACE if trace else None)
+        with self.writing():
+            self._timing = Timing(channel, step, self._directory / TRACE if trace else None)
         self._read_at = time.monotonic(), channel.timer.samples, step
 
     def _reading(self, step: int) -> tuple[float, float]:
@@ -78,16 +90,13 @@ class Monitor:
         with channel:
             entries = channel.comm.reduce(self.log_buffer.take(), union)
         facts, spans = timing.record(step) if timed else None, timing.gather_spans()
-        with channel.together(_WHAT):
+        with self.writing():
             if self.logs is not None:
-                try:
-                    self.logs.write(self.log_buffer.finished(entries or {}, step))
-                    self._length = self.logs.metrics.stat().st_size
-                    timing.write_spans(spans)
-                    if facts:
-                        self.logs.event("timing", step, **facts)
-                except OSError as error:
-                    raise CheckpointError(f"{self._directory} takes no logs: {error}.") from error
+                self.logs.write(self.log_buffer.finished(entries or {}, step))
+                self._length = self.logs.metrics.stat().st_size
+                timing.write_spans(spans)
+                if facts:
+                    self.logs.event("timing", step, **facts)
         if self._progress is not None:
             self._progress.show(step, epoch, self.log_buffer.latest, last)
 

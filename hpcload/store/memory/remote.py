@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 import time
@@ -10,8 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcload.comm.channel import Channel
+from hpcload.comm.launch import library
 from hpcload.comm.mpi import MAX_COUNT, MPI
 from hpcload.comm.progress import Progress
+from hpcload.comm.requests import held
 from hpcload.errors import DataError, DeadlineError, HpcloadError, size_text
 from hpcload.kernels.gather import copy_spans
 from hpcload.kernels.mailboxes import until
@@ -26,6 +29,25 @@ Nodes = NDArray[np.int32]
 Transfers = list[tuple[int, float]]  # the bytes and seconds of each
 
 
+def check_windows(channel: Channel, what: str) -> None:
+    """Refuse an MPI that cannot read other nodes' rows, before any are loaded. Collective."""
+    with channel.together(what):
+        try:
+            with channel:
+                MPI.Win.Create(np.zeros(8, np.uint8), comm=channel.comm).Free()
+        except MPI.Exception as error:
+            fix = ""
+            if MPI.get_vendor()[0] == "Open MPI":
+                fix = (
+                    " Over TCP, Open MPI 4 has none for a program with threads, except through "
+                    "UCX: use `hpcload launch`, or `mpiexec --mca osc ucx`."
+                )
+            raise HpcloadError(
+                f"A store that is sharded over nodes needs a window for one-sided reads, but "
+                f"{library()} refuses one ({error}).{fix} The other placements need none."
+            ) from None
+
+
 class Remote:
     """A window on every node's part of a store. Collective to make."""
 
@@ -35,7 +57,7 @@ class Remote:
         memory: NDArray[np.uint8],
         timeout: float,
     ) -> None:
-        self._topology, self._timeout = channel.topology, timeout
+        self._topology, self._timeout, self._timer = channel.topology, timeout, channel.timer
         # Every rank exposes its node's memory, so that readers spread over a node's ranks.
         self._servers = self._topology.lane(self._topology.local_rank)
         with channel:
@@ -118,14 +140,17 @@ class Remote:
                 lengths[first:last].tolist(), starts[first:last].tolist()
             ).Commit()
             part, server = wire[landed[first] : landed[last]], self._servers[owners[first]]
-            pending.append((self._window.Rget(part, server, (0, 1, shape)), server, part, shape))
+            request = held(self._window.Rget(part, server, (0, 1, shape)))
+            pending.append((request, server, part, shape))
             first = last
         background = threading.current_thread() is not threading.main_thread()
         done = []
-        for request, server, part, shape in pending:
-            until(functools.partial(self._landed, request, server, began), background)
-            shape.Free()
-            done.append((len(part), time.perf_counter() - began))
+        # Other threads read ahead, and count only once the main one waits for them.
+        with contextlib.nullcontext() if background else self._timer.awaiting("a remote read"):
+            for request, server, part, shape in pending:
+                until(functools.partial(self._landed, request, server, began), background)
+                shape.Free()
+                done.append((len(part), time.perf_counter() - began))
         return done
 
     def _landed(self, request: MPI.Request, server: int, began: float) -> bool:

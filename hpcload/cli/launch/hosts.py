@@ -1,0 +1,95 @@
+"""Which hosts a job may use: those that answer the launcher, and have not failed twice."""
+
+import re
+import subprocess
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+from hpcload.cli.launch.launchers import HERE, Launcher, Ranks
+from hpcload.cli.launch.processes import Started
+from hpcload.comm.abort import say
+from hpcload.errors import ArgumentError, integer
+from hpcload.kernels.shards import Shards
+
+_AT_ONCE = 64
+_FAILURES = 2
+
+
+def assign(launcher: Launcher, n: int | None, hosts: str | None) -> Ranks:
+    """Return the ranks of each host, from the command's options."""
+    ranks = launcher.default_ranks()
+    if hosts is not None:
+        names = [name.strip() for name in hosts.split(",")]
+        if len(set(names)) < len(names) or not all(re.fullmatch(r"\w[\w.@-]*", k) for k in names):
+            raise ArgumentError(f"--hosts names each host once, as in a,b, not {hosts!r}.")
+        ranks = {name: ranks.get(name, 1) for name in names}
+    if n in (None, sum(ranks.values())):
+        return ranks
+    shares = Shards(integer("-n", n, 1), len(ranks))
+    return {host: shares.count(k) for k, host in enumerate(ranks) if shares.count(k)}
+
+
+class Hosts:
+    """`ranks` are those of the hosts in use. A host keeps its count, so losing one loses ranks."""
+
+    def __init__(
+        self, launcher: Launcher, ranks: Ranks, least: int, timeout: float, stop: Callable[[], bool]
+    ) -> None:
+        self._launcher, self._all, self._stop = launcher, ranks, stop
+        self.ranks, self.least, self.timeout = ranks, least, timeout
+        self._names: dict[str, str] = {}  # what each calls itself
+        self._failures = Counter[str]()
+        self._gone: set[str] = set()
+
+    @property
+    def left_out(self) -> list[str]:
+        """The hosts that are not in use."""
+        return [host for host in self._all if host not in self.ranks]
+
+    def named(self, name: str) -> list[str]:
+        """Return the hosts that call themselves `name`."""
+        return [host for host in self._names if self._names[host] == name]
+
+    def _answers(self, host: str, timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}
+            probe = Started(self._launcher, {host: 1}, ["uname", "-n"], {}, **streams)
+            while probe.poll() is None and time.monotonic() < deadline and not self._stop():
+                time.sleep(0.005)
+            status = probe.poll()
+            out.seek(0), err.seek(0)
+            if status == 0 and (words := out.read().decode(errors="replace").split()):
+                self._names[host] = words[-1]
+                return True
+            probe.end()
+            said = " ".join(err.read().decode(errors="replace").replace("--", "").split())[:300]
+        if not self._stop():
+            say(
+                f"{host} does not answer"
+                + (f" within {timeout:g} s." if status is None else f": {said}")
+            )
+        return False
+
+    def silent(self, hosts: Iterable[str], patience: int = 1) -> list[str]:
+        """Return those of `hosts` on which the launcher cannot start a process."""
+        asked = [host for host in hosts if host != HERE]
+        with ThreadPoolExecutor(_AT_ONCE) as pool:
+            answers = pool.map(lambda host: self._answers(host, patience * self.timeout), asked)
+        return [host for host, answered in zip(asked, answers, strict=True) if not answered]
+
+    def choose(self, blamed: Iterable[str], lost: list[str], patience: int = 1) -> list[str]:
+        """Settle the next job's hosts. Return those of the last job that do not answer."""
+        candidates = [host for host in self._all if host not in self._gone]
+        silent = lost + self.silent((host for host in candidates if host not in lost), patience)
+        self._failures.update({*blamed, *silent})
+        self._gone.update(host for host in silent if self._failures[host] >= _FAILURES)
+        chosen = [host for host in candidates if host not in silent]
+        for host in sorted(chosen, key=self._failures.__getitem__, reverse=True):
+            if self._failures[host] >= _FAILURES and len(chosen) > self.least:
+                chosen.remove(host)
+        before, self.ranks = self.ranks, {host: self._all[host] for host in chosen}
+        return [host for host in silent if host in before]

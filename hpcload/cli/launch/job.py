@@ -1,0 +1,147 @@
+"""One start of the ranks: pass their errors on, hear their news, and see that all end."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from typing import Any, NamedTuple
+
+from hpcload.cli.launch import rank
+from hpcload.cli.launch.hosts import Hosts
+from hpcload.cli.launch.launchers import Launcher
+from hpcload.cli.launch.processes import Started
+from hpcload.comm.supervision import MARK, VARIABLE, Launch
+from hpcload.comm.world import PREEMPTED
+
+_NEWS = re.compile(rb"(?:^ *\d+: )?%b(\{.*\})\n" % MARK.encode(), re.M)  # Slurm may label lines
+_UNFINISHED = re.compile(rb"%b[^\n]{0,4096}\Z" % MARK[0].encode())
+_STOPS = PREEMPTED, 128 + signal.SIGINT, 128 + signal.SIGUSR1
+_KILLS = {128 + number: number.name for number in signal.Signals}
+_CRASHES = _KILLS.keys() - {128 + signal.SIGTERM}  # which is how launchers end the other ranks
+_PLAIN = set(range(1, 128)) - {PREEMPTED}
+# Seconds after the first news of a failure in which a launcher should end. A rank that has raised
+# may have more to say, or take some seconds to learn that it is alone.
+_GRACE = {"exit": 1.0, "stuck": 2.0, "lost": 2.0, "stop": 2.0, "error": 10.0}
+
+
+class Outcome(NamedTuple):
+    """How a job ended. It has a `cause` if it is worth starting again.
+
+    `faults` are the program's own, each with its step. `blamed` are hosts.
+    """
+
+    status: int
+    cause: str = ""
+    faults: frozenset[tuple[str, int | None]] = frozenset()
+    blamed: tuple[str, ...] = ()
+
+
+class Job:
+    """`entered` has the time of each run's entry. `lost` are hosts that fell silent."""
+
+    def __init__(self, launcher: Launcher, hosts: Hosts, told: Launch) -> None:
+        self._hosts, self._heard = hosts, dict.fromkeys(hosts.ranks, time.monotonic())
+        self._failures: list[dict[str, Any]] = []
+        self._counts = Counter[str]()  # of each kind of news
+        self._deadline, self._steps = float("inf"), dict[str, int]()
+        self.entered: dict[str, float] = {}
+        self.lost: list[str] = []
+        parent = [sys.executable, "-IS", rank.__file__, VARIABLE, MARK.encode().hex()]
+        options = {"stderr": subprocess.PIPE, "preexec_fn": rank.die_with_parent}
+        variables = {VARIABLE: json.dumps(told)}
+        self.process = Started(launcher, hosts.ranks, parent, variables, **options)
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def _read(self) -> None:
+        assert self.process.stderr is not None
+        held = b""
+        with self.process.stderr as pipe:
+            while chunk := os.read(pipe.fileno(), 1 << 16):
+                text = _NEWS.sub(self._hear, held + chunk)
+                cut = found.start() if (found := _UNFINISHED.search(text)) else len(text)
+                held = text[cut:]
+                with contextlib.suppress(OSError):  # a job outlives its terminal
+                    sys.stderr.buffer.write(text[:cut])
+                    sys.stderr.buffer.flush()
+
+    def _hear(self, line: re.Match[bytes]) -> bytes:
+        try:
+            news = json.loads(line[1])
+        except ValueError:  # the launcher has put another rank's output within it
+            self._counts["done"] += b'"done"' in line[1]
+            return line[0]
+        self._counts[kind := news["kind"]] += 1
+        if kind == "alive":
+            self._heard.update(dict.fromkeys(self._hosts.named(news["host"]), time.monotonic()))
+        elif kind == "step":
+            self._steps[news["run"]] = max(news["step"], self._steps.get(news["run"], 0))
+            self.entered.setdefault(news["run"], time.time())
+        elif kind in _GRACE:
+            if not self._failures and news.get("status") not in _STOPS:
+                self._deadline = time.monotonic() + _GRACE[kind]
+            self._failures.append(news)
+        return b""
+
+    @property
+    def step(self) -> int | None:
+        """The step at which the latest run has failed, or else began."""
+        return [None, *self._steps.values()][-1]
+
+    def give_up(self) -> None:
+        """Have `wait` end the job."""
+        self._deadline = 0
+
+    def wait(self) -> Outcome:
+        """Return once no process of a failed job is left on this host."""
+        try:
+            while self.process.poll() is None and time.monotonic() < self._deadline:
+                time.sleep(0.01)
+                since = time.monotonic() - self._hosts.timeout / 2
+                if quiet := [host for host in self._hosts.ranks if self._heard[host] < since]:
+                    silent = self._hosts.silent(quiet)
+                    self.lost = [host for host in silent if self._heard[host] < since]
+                    self._heard.update(dict.fromkeys(quiet, time.monotonic()))
+                    if self.lost:
+                        break
+            if (status := self.process.poll()) == 0:
+                self._reader.join(1)
+            # Open MPI's status is 0 after it has lost a host, and MPICH's after an os._exit(0).
+            if status == 0 and self._counts["done"] >= sum(self._hosts.ranks.values()):
+                return Outcome(0)
+        except BaseException:
+            self.process.end()
+            raise
+        self.process.end()
+        self._reader.join(1)
+        return self._failure(1 if status is None else status if status >= 0 else 128 - status)
+
+    def _failure(self, status: int) -> Outcome:
+        if not self._failures:
+            cause = f"the launcher ended with status {status} before all ranks had"
+            return Outcome(status or 1, "" if status in _STOPS else cause)
+        first = self._failures[0]  # the rest may be the launcher's doing
+        # MPI itself ends a rank that loses its peer, perhaps before the peer's news is out.
+        by_mpi = self._counts["in MPI"] and not self._counts["out of MPI"]
+        if first["kind"] == "lost" or (by_mpi and first.get("status", 0) in _PLAIN):
+            first = next((e for e in self._failures if e.get("status") in _CRASHES), first)
+        kind, status = first["kind"], first.get("status", 1)
+        if kind == "stop" or status in _STOPS:
+            return Outcome(status)
+        if kind == "error":
+            keys = [each["key"] for each in self._failures if each["kind"] == "error"]
+            return Outcome(1, first["text"], frozenset((key, self.step) for key in keys))
+        if kind != "exit":
+            blamed = [host for name in first.get("hosts", ()) for host in self._hosts.named(name)]
+            return Outcome(1, first["text"], blamed=tuple(blamed))
+        if status in _KILLS:
+            cause = f"a rank on {first['host']} was killed by {_KILLS[status]}"
+            return Outcome(status, cause, blamed=tuple(self._hosts.named(first["host"])))
+        cause = f"a rank on {first['host']} exited with status {status}"
+        return Outcome(status, cause, frozenset([] if by_mpi else [(str(status), self.step)]))

@@ -1,0 +1,114 @@
+"""Decide whether a job that has ended is started again, and pass signals on."""
+
+import signal
+import sys
+import time
+
+from hpcload.cli.launch.hosts import Hosts, assign
+from hpcload.cli.launch.job import Job
+from hpcload.cli.launch.launchers import Launcher, find_launcher
+from hpcload.comm.abort import say
+from hpcload.comm.supervision import Launch, Restart
+from hpcload.comm.world import PREEMPTED
+from hpcload.errors import ArgumentError, amount, integer
+
+_FIRST_PATIENCE = 3  # Slurm may run a node's prolog before its first step
+_UNRECORDED = 50  # restarts, since they travel in the environment
+
+
+class _Signals:
+    """Passes signals on to `job`. After one, `status` is what to end with between two jobs."""
+
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher, self.status = launcher, 0
+        self.job: Job | None = None
+        for number in signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, self._catch)
+
+    def _catch(self, number: int, _: object) -> None:
+        again = self.status and number == signal.SIGINT
+        self.status = 128 + number if number == signal.SIGINT else self.status or PREEMPTED
+        if self.job and again:
+            self.job.give_up()
+        elif self.job:
+            same = number in (signal.SIGINT, signal.SIGUSR1)
+            self.job.process.send_signal(number if same else self._launcher.save_signal)
+
+    def watch(self, job: Job) -> None:
+        """Take on a job, which a signal may just have missed."""
+        self.job = job
+        if self.status:
+            job.give_up()
+
+
+def _unrecorded(restarts: list[Restart], job: Job, new: Restart) -> list[Restart]:
+    """Return the restarts that are still to be put in a run's events."""
+    if job.entered:
+        new["run"], new["began"] = list(job.entered.items())[-1]
+        restarts = [each for each in restarts if each.get("run", new["run"]) not in job.entered]
+    elif restarts and "run" in restarts[-1]:
+        new["run"] = restarts[-1]["run"]
+    return [*restarts, new][-_UNRECORDED:]
+
+
+def _restart_loop(
+    launcher: Launcher, hosts: Hosts, told: Launch, most: int, signals: _Signals
+) -> int:
+    number, faults = 0, set[tuple[str, int | None]]()
+    while True:
+        began = time.time()
+        signals.watch(job := Job(launcher, hosts, told))
+        outcome, ended = job.wait(), time.time()
+        if signals.status or not outcome.cause:
+            interrupted = outcome.status and signals.status == 128 + signal.SIGINT
+            return signals.status if interrupted else outcome.status
+        cause = outcome.cause.rstrip(".")
+        if number < most and (lost := hosts.choose(outcome.blamed, job.lost)):
+            cause = f"{', '.join(lost)} stopped answering"
+        elif outcome.faults & faults:
+            step = "" if job.step is None else f" at step {job.step:,}"
+            say(f"not starting again, since the job failed twice in this way{step}: {cause}.")
+            return outcome.status
+        else:
+            faults |= outcome.faults
+        if signals.status:
+            return signals.status
+        if number == most:
+            say(f"not starting again, as --restarts is {most}: {cause}.")
+            return outcome.status
+        if len(hosts.ranks) < hosts.least:
+            say(f"not starting again, as --min-nodes is {hosts.least}: {cause}.")
+            return outcome.status
+        number += 1
+        new = Restart(number=number, cause=cause, left_out=hosts.left_out, began=began, ended=ended)
+        told["restarts"] = _unrecorded(told["restarts"], job, new)
+        say(f"{cause}. Restart {number} of {most}, {_size(hosts)}.")
+
+
+def _size(hosts: Hosts) -> str:
+    count, without = sum(hosts.ranks.values()), ", ".join(hosts.left_out)
+    return f"on {count:,} rank{'s' * (count != 1)}" + (f", without {without}" if without else "")
+
+
+def supervise(
+    command: list[str], n: int | None, names: str | None, least: int, most: int, timeout: float
+) -> int:
+    """Run `command` on `n` ranks, on at `least` so many hosts, with at `most` so many restarts."""
+    if not command:
+        raise ArgumentError("Give a command, as in `hpcload launch -n 4 -- python train.py`.")
+    most, timeout = integer("--restarts", most), amount("--host-timeout", timeout)
+    ranks = assign(launcher := find_launcher(), n, names)
+    least, signals = integer("--min-nodes", least, 1, len(ranks)), _Signals(launcher)
+    hosts = Hosts(launcher, ranks, least, timeout, lambda: bool(signals.status))
+    hosts.choose([], [], _FIRST_PATIENCE)
+    if signals.status:
+        return signals.status
+    if len(hosts.ranks) < least:
+        say(f"not starting, as {len(hosts.ranks)} hosts answer and --min-nodes is {least}.")
+        return 1
+    if hosts.left_out:
+        say(f"starting {_size(hosts)}.")
+    terminal = sys.stderr.isatty()
+    told = Launch(command=command, ranks=sum(ranks.values()), terminal=terminal, restarts=[])
+    return _restart_loop(launcher, hosts, told, most, signals)

@@ -1,0 +1,37 @@
+"""The events of the restarts that `hpcload launch` has made."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from hpcload.comm import supervision
+
+
+def _name(directory: Path) -> str:
+    return xxhash.xxh3_64_hexdigest(bytes(directory))  # a path may be too long for a line of news
+
+
+def tell_step(directory: Path, step: int) -> None:
+    """Let the supervisor know where a run has begun or failed."""
+    supervision.tell("step", run=_name(directory), step=step)
+
+
+def take_restarts(directory: Path, saved_at: float) -> Iterator[dict[str, Any]]:
+    """Yield the facts of each restart since the run was last entered.
+
+    `saved_at` is when its checkpoint was taken: all the time from then to now has been lost.
+    """
+    if not (told := supervision.launch()):
+        return
+    name = _name(directory)
+    ours = [each for each in told["restarts"] if each.get("run", name) == name]
+    told["restarts"] = [each for each in told["restarts"] if each not in ours]
+    since = max(saved_at, ours[0]["began"]) if ours else 0.0
+    for each in ours:
+        until = time.time() if each is ours[-1] else each["ended"]
+        facts = {"number": each["number"], "cause": each["cause"], "left_out": each["left_out"]}
+        yield {**facts, "seconds_lost": round(max(until - since, 0), 3)}
+        since = until
