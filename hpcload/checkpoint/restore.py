@@ -1,9 +1,11 @@
 """Claim a run's directory, and find the newest checkpoint that is whole."""
 
+import contextlib
 import fcntl
 import os
 import shutil
 import socket
+import struct
 import time
 import warnings
 import weakref
@@ -17,6 +19,9 @@ from hpcload.errors import CheckpointError
 
 WHAT = "entering a Run"
 _DYING = 2.0  # seconds that a killed job's processes may take to go
+# A record lock, since `flock` holds only within a node on GPFS. It is the open file's and not the
+# process's, so a second Run in this process is refused too.
+_WHOLE_FILE = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
 _locks: weakref.WeakSet[TextIO] = weakref.WeakSet()
 
 
@@ -29,37 +34,41 @@ def _close_locks() -> None:
 os.register_at_fork(after_in_child=_close_locks)
 
 
-def claim(directory: Path) -> TextIO:
-    """Lock the directory until the returned file is closed or this process ends."""
-    try:
-        (directory / FOLDER).mkdir(parents=True, exist_ok=True)
-        lock = (directory / "lock").open("a+")
-    except OSError as error:
-        raise CheckpointError(f"{directory} cannot hold a run: {error}.") from error
+def _lock(lock: TextIO, directory: Path) -> None:
     deadline = time.monotonic() + _DYING
     while True:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            fcntl.fcntl(lock, fcntl.F_OFD_SETLK, _WHOLE_FILE)
+        except (BlockingIOError, PermissionError):
             if time.monotonic() < deadline:
                 time.sleep(0.05)
                 continue
-            with lock:
-                lock.seek(0)
-                raise CheckpointError(
-                    f"{directory} is in use by a live job ({lock.read()}). Give each job a "
-                    "directory of its own."
-                ) from None
+            lock.seek(0)
+            raise CheckpointError(
+                f"{directory} is in use by a live job ({lock.read()}). Give each job a "
+                "directory of its own."
+            ) from None
         except OSError as error:
             text = f"{directory} cannot be locked ({error}), so a second job would go unnoticed."
             warnings.warn(text, RuntimeWarning, stacklevel=2)
-        break
-    lock.truncate(0)
-    lock.write(f"process {os.getpid()} on {socket.gethostname()}")
-    lock.flush()
+        return
+
+
+def claim(directory: Path) -> TextIO:
+    """Lock the directory until the returned file is closed or this process ends."""
+    try:
+        with contextlib.ExitStack() as on_failure:
+            (directory / FOLDER).mkdir(parents=True, exist_ok=True)
+            _lock(lock := on_failure.enter_context((directory / "lock").open("a+")), directory)
+            for leftover in (directory / FOLDER).glob(f"*{PARTIAL}"):  # may be what fills the disk
+                shutil.rmtree(leftover)
+            lock.truncate(0)
+            lock.write(f"process {os.getpid()} on {socket.gethostname()}")
+            lock.flush()
+            on_failure.pop_all()
+    except OSError as error:
+        raise CheckpointError(f"{directory} cannot hold a run: {error}.") from error
     _locks.add(lock)
-    for leftover in (directory / FOLDER).glob(f"*{PARTIAL}"):
-        shutil.rmtree(leftover)
     return lock
 
 

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from hpcload import errors
 from hpcload.comm.call import Call
 from hpcload.comm.mpi import MAX_COUNT, MPI
+from hpcload.comm.requests import held
 from hpcload.comm.shared import allocate_rows
 from hpcload.comm.topology import Topology
 from hpcload.errors import HpcloadError, MismatchError
@@ -130,7 +131,7 @@ class Channel(SyncPoint):
         """Broadcast contiguous bytes in place, after a sync point."""
         with self:
             for start in range(0, len(data), MAX_COUNT):
-                request = self.comm.Ibcast(data[start : start + MAX_COUNT], root)
+                request = held(self.comm.Ibcast(data[start : start + MAX_COUNT], root))
                 until(request.Test, self.background)
 
     def share(self, what: str, make: Callable[[], T], root: int = 0) -> T:

@@ -9,9 +9,9 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 
-from hpcload.comm.channel import Channel
 from hpcload.comm.mpi import MPI
 from hpcload.kernels.mailboxes import until
+from hpcload.kernels.sync_point import SyncPoint
 
 _held: list[MPI.Request] = []
 _lock, _sweep_at = threading.Lock(), 64
@@ -28,7 +28,7 @@ def held(request: MPI.Request) -> MPI.Request:
     return request
 
 
-def wait(channel: Channel, done: Callable[[], object]) -> None:
+def wait(channel: SyncPoint, done: Callable[[], object]) -> None:
     """Wait for messages. If that is interrupted, they must not reach a later call instead."""
     try:
         with channel:

@@ -126,6 +126,11 @@ class Checkpointer:
         """The most seconds that writing a checkpoint has taken."""
         return 0.0 if self._writer is None else self._writer.longest
 
+    def cpu_seconds(self) -> float | None:
+        """Return the processor time that writing has taken, or None during a write."""
+        assert self._writer is not None
+        return None if self._writer.background.busy else self._writer.background.cpu_seconds
+
     def save(
         self,
         step: int,

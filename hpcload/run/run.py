@@ -37,6 +37,7 @@ from hpcload.run.checkpointer import Checkpointer
 from hpcload.run.hyperparameters import Change, Hyperparameters
 from hpcload.run.preemption import Preemption, Unhandled
 from hpcload.run.restarts import take_restarts, tell_step
+from hpcload.run.save_interval import SaveInterval
 from hpcload.run.telemetry.monitor import Monitor
 from hpcload.trees import walk
 
@@ -71,7 +72,8 @@ class Run:
     or to containers of those and of plain values. Each save reads that dict afresh. Leaving the
     block without an error saves.
 
-    - `save_every` steps or `save_seconds` start a save in the background.
+    - `save_every` steps or `save_seconds` start a save in the background. With "auto" seconds,
+      it saves as often as keeps the measured cost under 1% of the time.
     - `keep` is how many checkpoints stay, beside the best.
     - `time_limit` is the job's wall time in seconds, counted from `init`.
     - `check_every` compares the ranks' arrays at every so many steps.
@@ -86,7 +88,7 @@ class Run:
         *,
         state: Mapping[str, Any],
         save_every: int | None = None,
-        save_seconds: float | None = None,
+        save_seconds: float | str | None = None,
         keep: int = 3,
         time_limit: float | None = None,
         check_every: int | None = None,
@@ -100,15 +102,13 @@ class Run:
             self.directory, self._state = Path(directory).expanduser().absolute(), State(state)
             self._save_every = 0 if save_every is None else integer("save_every", save_every, 1)
             self._check_every = 0 if check_every is None else integer("check_every", check_every, 1)
-            self._save_seconds = (
-                math.inf if save_seconds is None else amount("save_seconds", save_seconds)
-            )
             time_limit = None if time_limit is None else amount("time_limit", time_limit)
             total_steps = None if total_steps is None else integer("total_steps", total_steps)
             self._display = total_steps, bool(tensorboard), bool(trace), bool(progress)
             self._checkpointer = Checkpointer(
                 world, self.directory, self._state, integer("keep", keep, 1)
             )
+            self._interval = SaveInterval(save_seconds, world.rank, self._checkpointer.cpu_seconds)
             details.update(directory=os.fspath(directory), state=list(state), trace=bool(trace))
             details.update(save_every=self._save_every, check_every=self._check_every)
         self._monitor = Monitor(channel, self.directory)
@@ -164,6 +164,7 @@ class Run:
             if saved is not None:
                 self._step = saved["step"]
                 self._mark_finished(saved.get("finished", False))
+                self._interval.cost = saved.get("save_cost", self._interval.cost)
                 self._hyper.changes = [Change(*change) for change in saved["changes"]]
                 if self._world.rank == 0:
                     self._changes = list(saved.get("pending", ()))
@@ -178,9 +179,9 @@ class Run:
         except BaseException:
             self._close()
             raise
-        self._saved_at = time.monotonic()
+        self._interval.restart(now := time.monotonic())
         self._began_at, self._rehearse_at = self._step, self._step + 1
-        self._tick_at = self._saved_at + _TICK if self._world.rank == 0 else math.inf
+        self._tick_at = now + _TICK if self._world.rank == 0 else math.inf
         return self
 
     def _require_open(self) -> None:
@@ -194,7 +195,7 @@ class Run:
         self._step = step = self._step + 1
         note_step()
         now = time.monotonic()
-        late = now - self._saved_at > self._save_seconds
+        late = now > self._interval.soonest and self._interval.due(now)
         news = self._preemption.look(now) or now > self._tick_at or late or self._changes
         if self._channel.synchronize(_STEP, bool(news or self._checkpointer.failed))[1]:
             self._share_news(now, late)
@@ -233,10 +234,16 @@ class Run:
             each.run_finished = finished
 
     def finish(self) -> None:
-        """Stop early for good: `epochs` of the state's loaders ends, in reruns too. Collective."""
+        """Stop early for good: `epochs` of the state's loaders ends, in reruns too. Collective.
+
+        It saves at once, or after the update if gradients are half accumulated.
+        """
         self._require_open()
         self._channel.agree("run.finish")
+        self._owed |= not self._finished
         self._mark_finished(True)
+        if self._owed and self._may_save():
+            self._save(None, wait=True)
 
     def _participants(self) -> Iterator[Participant]:
         return filter(None, map(participant_of, self._state.objects()))
@@ -322,13 +329,16 @@ class Run:
     def _save(
         self, loss: float | None, *, wait: bool, last: bool = False, whole: bool = True
     ) -> Path:
-        self._owed, logs = False, self._monitor.logs
+        self._owed, logs, began = False, self._monitor.logs, time.monotonic()
+        wait = bool(wait or self._stopping)
+        self._interval.measure()
         self._monitor.flush(self._step, self.epoch)
         timer = self._channel.timer
         with timer.booking("saving", "checkpoint"), timer.awaiting("a save"):
             facts = {
                 "step": self._step,
                 "time": time.time(),
+                "save_cost": self._interval.cost,
                 "finished": self._finished,
                 "changes": [list(change) for change in self._hyper.changes],
                 "pending": self._channel.merge("run.save", self._changes, operator.add),
@@ -336,11 +346,11 @@ class Run:
             }
             self._gate.before_save(self._channel, self._participants())
             path = self._checkpointer.save(
-                self._step, loss, facts, [logs.metrics] if logs else [], whole
+                self._step, loss, facts, [logs.metrics] if logs else [], whole, wait
             )
-            if wait or self._stopping:
+            if wait:
                 self._checkpointer.finish()
-        self._saved_at = time.monotonic()
+        self._interval.restart(now := time.monotonic(), now - began)
         self._preemption.longest_save = self._checkpointer.longest
         if self._stopping or last:
             self._monitor.flush(self._step, self.epoch, last=True)

@@ -73,3 +73,15 @@ def test_a_crashed_run_of_1000_ranks_with_markup_in_its_names(command, tmp_path)
     assert not {"script", "link", "img"} & set(tags) and texts.count(name) == 3
     assert tags.count("tr") < 20 and len(page) < 1_000_000
     assert "running, or killed" in page
+
+
+def test_the_nul_bytes_of_a_crash_are_passed_over(command, tmp_path):
+    starts = [{"event": "start", "hosts": [["a", ranks]]} for ranks in (11, 22, 33)]
+    write_log(log := tmp_path / "events.jsonl", [*starts, {"event": "end", "reason": "finished"}])
+    first, second, *rest = log.read_text().splitlines(keepends=True)
+    log.write_text("".join([first, "\0" * 99 + "\n", second[:9] + "\0" * 99, *rest]))
+    (tmp_path / "metrics.jsonl").write_text("\0\0\0 9}}\n")
+    done = command("report", ".")
+    assert done.returncode == 0 and "Line 2 of events.jsonl has NUL bytes" in done.stderr
+    assert re.findall(r"<td>(\d\d)</td>", (tmp_path / "report.html").read_text()) == ["11", "33"]
+    assert "has ended" in command("set", ".", "lr=1").stderr

@@ -32,3 +32,22 @@ def test_a_killed_job_does_not_answer(start, command):
     job.kill()
     assert "Nothing changed" in command("set", "run", "lr=1", "--wait", 0.1).stderr
     assert "no run's directory" in command("set", "elsewhere", "lr=1").stderr
+
+
+def test_values_as_people_type_them(start, command):
+    job = start(
+        """
+        with hpcload.init() as world, hpcload.Run(world, "run", state={}) as run:
+            for name, kind in zip("abcdef", [bool, bool, int, float, str, str]):
+                run.register(name, kind, kind(1))
+            print("ready", flush=True)
+            while not run.changes():
+                run.step()
+            print(list(run.hyperparameters.values()))
+        """,
+        1,
+    )
+    job.until("ready")
+    assert "'c' is int, not '1.5e0'" in command("set", "run", "c=1.5e0").stderr
+    command("set", "run", "a=on", "b=OFF", "e=", "c=1e3", "d", "=", "0.01", "f = x y")
+    assert "[True, False, 1000, 0.01, '', 'x y']" in job.wait().ok().out

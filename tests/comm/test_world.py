@@ -74,9 +74,8 @@ def test_sharing_works_on_a_python_without_memfd_create(world, monkeypatch):
     assert (world.allreduce(buffer) == world.size).all()
 
 
-def test_sharing_falls_back_to_dev_shm_and_leaves_nothing(world, monkeypatch):
-    reopen = shared._reopen
-    monkeypatch.setattr(shared, "_reopen", lambda p, i: None if "/proc" in p else reopen(p, i))
+def test_sharing_needs_no_proc_and_leaves_nothing(world, monkeypatch):
+    monkeypatch.setattr(shared, "_reopen", lambda path, inode: None)
     buffer = world.empty(5000)
     buffer[:] = 1
     assert (world.allreduce(buffer) == world.size).all()

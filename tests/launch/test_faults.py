@@ -190,3 +190,134 @@ def test_a_rank_that_never_reaches_init_ends_the_job(start):
     result = start(program).wait(30)
     assert result.status != 0
     assert re.search(r"warning: .* in init.*past the timeout", result.err, re.S), str(result)
+
+
+STUCK = """
+    import signal, threading
+    def block(*_):
+        print("stuck", flush=True)
+        {}
+    world = hpcload.init(timeout=1)
+"""
+
+
+@pytest.mark.parametrize(("layout", "workers"), [(1, 0), (2, 2)])
+def test_a_loader_that_is_stuck_on_every_rank_says_where(start, layout, workers):
+    program = f"""{STUCK.format("threading.Event().wait()")}
+    list(hpcload.Loader(world, range(99), batch_size=1, transform=block, workers={workers}))
+    """
+    result = start(program, layout).wait(30)
+    said = r"has waited \d+ s for the loader.\nrank 0 on .*?in block\n"
+    assert re.search(f"warning: .*?{said}.*{said}.*timeout=1", result.err, re.S), str(result)
+    assert result.status != 0
+
+
+def test_a_loader_that_is_stuck_with_the_gil_says_where(start):
+    program = f"""{STUCK.format("__import__('ctypes').PyDLL(None).sleep(999)")}
+    list(hpcload.Loader(world, range(99), batch_size=1, transform=block, workers=1))
+    """
+    result = start(program, 1).wait(30)
+    assert result.status != 0 and re.search("holds the GIL.* in block", result.err, re.S)
+
+
+def test_a_save_that_is_stuck_says_where(start):
+    program = f"""{STUCK.format("time.sleep(999)")}
+    with hpcload.Run(world, "run", state={{}}):
+        os.fsync = block
+    """
+    result = start(program, 1).wait(30)
+    said = r"for a save.*hpcload-checkpoints at.*in block.*timeout=1"
+    assert result.status != 0 and re.search(said, result.err, re.S), str(result)
+
+
+def test_a_signalled_run_that_reaches_no_step_says_where_and_is_not_restarted(start):
+    # In a receive, Python runs no handler.
+    program = f"""{STUCK.format("world.comm.recv()")}
+    with hpcload.Run(world, "run", state={{}}):
+        world.barrier()
+        block()
+    """
+    job = start(program, ("here", "-n", 2))
+    job.until("stuck")
+    job.process.send_signal(signal.SIGTERM)
+    result = job.wait(30)
+    assert result.status == 1 and "Restart" not in result.err
+    assert re.search("since SIGTERM .*in block.*timeout=1", result.err, re.S), str(result)
+
+
+def test_a_late_reply_to_a_read_overwrites_nothing(start):
+    program = """
+        import gc, signal
+        world = hpcload.init(timeout=4)
+        store = hpcload.Store.from_arrays(world, {"x": np.ones((4, 60000))}, placement="sharded")
+        other, _ = world.comm.allgather(os.getpid())[::-1], store[[0, 7]]
+        world.barrier()
+        if world.rank == 0:
+            os.kill(other[0], signal.SIGSTOP)
+            time.sleep(0.2)
+            try:
+                store[[5]]
+            except hpcload.DeadlineError:
+                print("late")
+            gc.collect()
+            fresh = [np.zeros(60000) for _ in range(8)]
+            os.kill(other[0], signal.SIGCONT)
+            assert store[[6]]["x"].all()
+            time.sleep(0.2)
+            assert not np.any(fresh)
+        world.comm.Barrier()
+    """
+    result = start(program, "1+1").wait(40).ok()
+    assert "late" in result.out and "s for a remote read" in result.err, str(result)
+
+
+def test_an_interrupted_request_to_a_server_leaves_its_reply_to_no_other(start):
+    program = """
+        import signal
+        world = hpcload.init()
+        server = hpcload.ParameterServer(world, {"w": np.ones(3)}, lr=1)
+        server._serving._on_stats = lambda client: (os.kill(os.getpid(), 2), time.sleep(0.5))
+        try:
+            server.stats()
+        except KeyboardInterrupt:
+            server.pull()
+    """
+    assert "was interrupted, so the ranks are out of step" in start(program, 1).wait(30).err
+
+
+SHARDED = """
+    world = hpcload.init()
+    if len(sys.argv) > 1:
+        hpcload.store.memory.build.allocate = None  # it must not get as far as loading
+    store = hpcload.Store.from_arrays(world, {"x": np.full(2, world.rank)}, placement="sharded")
+    assert store[:]["x"].tolist() == [0, 0, 1, 1]
+"""
+
+
+def test_debians_open_mpi_is_told_what_it_needs_for_remote_reads(start):
+    result = start(SHARDED, "1+1", "debian", ["early"]).wait(30)
+    assert result.status != 0 and "`mpiexec --mca osc ucx`" in result.err, str(result)
+    start(SHARDED, ("hosts", "-n", 2), "debian").wait(30).ok()
+
+
+@needs_hosts
+def test_ranks_that_share_no_proc_need_no_room_in_dev_shm_and_a_full_disk_is_named(start):
+    program = """
+        world = hpcload.init()
+        os.makedirs("disk", exist_ok=True)
+        if world.local_rank == 0:  # these hosts have their own mounts
+            assert not os.system("mount -o remount,size=64m /dev/shm")
+            assert not os.system("mount -t tmpfs -o size=8k tmpfs disk")
+        world.barrier()
+        hpcload.comm.shared._reopen = lambda path, inode: None
+        assert world.empty(1 << 26, np.uint8).nbytes
+        node = hpcload.init(world.comm.Split(world.node))
+        for taken in 8192, 4096:  # no room for the lock, and then none for the events
+            if node.rank == 0:
+                os.system(f"head -c {taken} /dev/zero > disk/filler")
+            try:
+                hpcload.Run(node, "disk/run", state={}).__enter__()
+            except hpcload.CheckpointError as error:
+                print("refused:", "No space left" in str(error), flush=True)
+    """
+    assert start(program, "2+1").wait().ok().out.count("True") == 6

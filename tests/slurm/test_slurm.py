@@ -30,10 +30,10 @@ def call(*line, mpi="mpich", cwd=None, check=True):
 
 
 class Batch:
-    def __init__(self, folder, script, arguments, mpi):
+    def __init__(self, folder, script, arguments, mpi, options):
         script = launch.ROOT / f"slurm/{script}.sbatch"
         self.id = call(
-            "sbatch", "--parsable", script, *arguments, mpi=mpi, cwd=folder
+            "sbatch", "--parsable", *options, script, *arguments, mpi=mpi, cwd=folder
         ).stdout.strip()
         self._file = folder / f"slurm-{self.id}.out"
 
@@ -59,8 +59,8 @@ class Batch:
 def submit(tmp_path):
     jobs = []
 
-    def submit(script, *arguments, mpi="mpich"):
-        jobs.append(Batch(tmp_path, script, arguments, mpi))
+    def submit(script, *arguments, mpi="mpich", options=()):
+        jobs.append(Batch(tmp_path, script, arguments, mpi, options))
         return jobs[-1]
 
     yield submit
@@ -110,6 +110,25 @@ def test_a_signalled_job_is_requeued_and_ends_as_an_unbroken_one(
     whole = call(sys.executable, TRAIN, "whole", *LONG, cwd=tmp_path)
     assert weights(job.output()) == weights(whole.stdout)
     assert losses(tmp_path / "cut") == losses(tmp_path / "whole")
+
+
+def test_the_last_task_of_an_array_requeues_itself_alone(submit):
+    program = "import os; exit(75 * int(os.environ['SLURM_ARRAY_TASK_ID']))"
+    job = submit("preemptible", "-c", program, options=["--array=0-1%1"])
+
+    def facts(task):
+        return call("scontrol", "show", "job", f"{job.id}_{task}", check=False).stdout
+
+    job.until(lambda: "Restarts=1" in facts(1))
+    assert "JobState=COMPLETED" in facts(0) and "Restarts=0" in facts(0)
+
+
+def test_launch_takes_uneven_counts_and_the_users_plugin():
+    program = sys.executable, "-c", "import hpcload; print(hpcload.init())"
+    line = "salloc", "-N2", "-n3", "hpcload", "launch", "--restarts=0", "--", *program
+    assert call(*line).stdout.count("of 3, node 0 of 2") == 2
+    done = call("env", "SLURM_MPI_TYPE=none", *line, check=False)
+    assert done.returncode != 0 and "srun --mpi=pmi2" in done.stderr
 
 
 def test_a_cancelled_job_saves_and_stays_cancelled(submit):

@@ -1,5 +1,7 @@
 """Which hosts a job may use: those that answer the launcher, and have not failed twice."""
 
+import contextlib
+import os
 import re
 import subprocess
 import tempfile
@@ -16,6 +18,7 @@ from hpcload.kernels.shards import Shards
 
 _AT_ONCE = 64
 _FAILURES = 2
+_NAME = re.compile(r"^(?: *\d+: )?Linux (\S+)\n", re.M)
 
 
 def assign(launcher: Launcher, n: int | None, hosts: str | None) -> Ranks:
@@ -54,25 +57,31 @@ class Hosts:
         return [host for host in self._names if self._names[host] == name]
 
     def _answers(self, host: str, timeout: float) -> bool:
-        deadline = time.monotonic() + timeout
-        with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
-            streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}
-            probe = Started(self._launcher, {host: 1}, ["uname", "-n"], {}, **streams)
-            while probe.poll() is None and time.monotonic() < deadline and not self._stop():
+        began, probes = time.monotonic(), list[Started]()
+        with tempfile.TemporaryFile("ab+") as out:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": out}
+            while True:
+                # Open MPI's launcher now and then hangs by itself, so a second one has a try.
+                if len(probes) <= (late := 2 * (time.monotonic() - began) / timeout) < 2:
+                    probes.append(
+                        Started(self._launcher, {host: 1}, ["uname", "-sn"], {}, **streams)
+                    )
+                over = all(each.poll() is not None for each in probes)
+                said = os.pread(out.fileno(), 1 << 16, 0).decode(errors="replace")
+                if (name := _NAME.search(said)) or over or late >= 2 or self._stop():
+                    break
                 time.sleep(0.005)
-            status = probe.poll()
-            out.seek(0), err.seek(0)
-            if status == 0 and (words := out.read().decode(errors="replace").split()):
-                self._names[host] = words[-1]
-                return True
-            probe.end()
-            said = " ".join(err.read().decode(errors="replace").replace("--", "").split())[:300]
-        if not self._stop():
-            say(
-                f"{host} does not answer"
-                + (f" within {timeout:g} s." if status is None else f": {said}")
-            )
-        return False
+        for each in probes:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                each.wait(1 if name else 0)
+            if each.returncode != 0:
+                each.end()
+        if name:
+            self._names[host] = name[1]
+        elif not self._stop():
+            reason = " ".join(said.replace("--", "").split())[:300]
+            say(f"{host} does not answer" + (f": {reason}" if over else f" within {timeout:g} s."))
+        return bool(name)
 
     def silent(self, hosts: Iterable[str], patience: int = 1) -> list[str]:
         """Return those of `hosts` on which the launcher cannot start a process."""

@@ -15,6 +15,7 @@ from hpcload.store.memory.columns import SPAN, Column
 from hpcload.store.memory.fill import Filler
 from hpcload.store.memory.mapped import MappedFields, map_fields
 from hpcload.store.memory.placement import Layout, choose
+from hpcload.store.memory.remote import check_windows
 from hpcload.store.schema import FieldInfo, Indices, Name
 from hpcload.store.sources.inputs import InputField, Inputs, progress_bar
 from hpcload.store.sources.parts import Parts
@@ -138,9 +139,11 @@ def build(
     brought = of_counts(inputs.counts)
     shards = brought if kind == "block" else Shards(brought.n, channel.size, kind)
     first_row, count = int(bounds_of(brought)[channel.rank]), brought.count(channel.rank)
-    if placement == "auto":
+    if measured := placement == "auto":
         placement = _choose(channel, what, fields, shards, range(first_row, first_row + count))
-    elif placement != "mapped":
+    if placement == "sharded" and topology.num_nodes > 1:
+        check_windows(channel, what)
+    if not measured and placement != "mapped":
         for each in fields:
             each.measure(channel, what, count)
     on_disk = [each.on_disk for each in fields if each.on_disk and placement == "mapped"]
