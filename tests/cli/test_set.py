@@ -21,7 +21,7 @@ def test_a_live_job_refuses_bad_changes_and_takes_a_good_one(start, command):
         done = command("set", "run", *changes)
         assert done.returncode == 1 and cause in done.stderr
     done = command("set", "run", "lr=1e-2", "note=a=é $b")
-    step = done.stdout.split()[-2]
+    step = done.stdout.split()[-2].replace(",", "")
     assert job.wait().ok().out.count(f"{step} {{'lr': 0.01, 'note': 'a=é $b'}}") == 3
     assert "has ended" in command("set", "run", "lr=1").stderr
 
