@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from hpcload.errors import DataError
 from hpcload.extras import require
-from hpcload.store.sources.decoder import Decoder
+from hpcload.store.sources.decoder import Decoder, rounded_to
 
 # What was never written. Bytes are left out, as NetCDF advises: all their values are in use.
 UNWRITTEN = {
@@ -166,4 +166,4 @@ class TimeScale(NamedTuple):
         unit, count = np.datetime_data(dtype)
         if unit not in _NANOSECONDS or count != 1:
             raise DataError(f'dtype must have a unit from "datetime64[D]" to "[ns]", not {dtype}.')
-        return self.to(TimeScale(unit, "1970-01-01", "standard"))
+        return self.to(TimeScale(np.datetime_data(rounded_to(dtype))[0], "1970-01-01", "standard"))

@@ -12,11 +12,15 @@ from hpcload.errors import DataError
 Array = NDArray[Any]
 Mask = NDArray[np.bool_]
 
+_OUT_OF_RANGE = "its times lie outside the range of that dtype. Choose a coarser unit."
+
 
 def convert(values: Array, dtype: np.dtype[Any]) -> Array:
-    """Return `values` as `dtype`. Floats may be rounded; no other value may change."""
-    if values.dtype.newbyteorder("=") == dtype or dtype.kind in "mM":
+    """Return `values` as `dtype`. Floats may be rounded and times cut; no other value changes."""
+    if values.dtype.newbyteorder("=") == dtype:
         return values.astype(dtype, copy=False)
+    if dtype.kind in "mM":
+        return _convert_times(values, dtype)
     if values.dtype.kind not in "biufcmM" or (values.dtype.kind == "c" and dtype.kind != "c"):
         raise DataError(f"its values are {values.dtype}, which dtype={dtype} cannot hold.")
     if values.dtype.kind in "mM":
@@ -30,10 +34,22 @@ def convert(values: Array, dtype: np.dtype[Any]) -> Array:
     return result
 
 
+def _convert_times(values: Array, dtype: np.dtype[Any]) -> Array:
+    try:
+        result = values.astype(dtype)
+    except OverflowError:  # as some versions of NumPy do. Others wrap round
+        raise DataError(_OUT_OF_RANGE) from None
+    finer = values.dtype.kind == dtype.kind and np.can_cast(values.dtype, dtype)
+    if finer and (result.astype(values.dtype) != values)[~np.isnat(values)].any():
+        raise DataError(_OUT_OF_RANGE)
+    return result
+
+
 def null_value(dtype: np.dtype[Any], missing: Any, cause: str) -> Array:
     """Return what a null of `dtype` becomes, or refuse it."""
     if missing is None and dtype.kind not in "fc":
         other = ', or dtype="f4" for NaN' if dtype.kind in "biu" else ""
+        other = ', such as "NaT"' if dtype.kind in "mM" else other
         raise DataError(f"it has nulls ({cause}). Give Field(..., missing=) a value{other}.")
     try:
         given = np.nan if missing is None or isinstance(missing, list) else missing
@@ -99,7 +115,13 @@ class Decoder:
             values += self.packing[2]
         if self.times:
             values = _rescale(values, *self.times, whole=dtype.kind == "M")
+            values = values.view(rounded_to(dtype)) if dtype.kind == "M" else values
         return fill(values, nulls, dtype, self.missing, tests[0][1] if tests else "NaN")
+
+
+def rounded_to(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the unit that numbers are rounded to. A coarser one is cut, so noon keeps its day."""
+    return np.promote_types(dtype, "datetime64[s]")
 
 
 def _rescale(values: Array, factor: Fraction, shift: Fraction, whole: bool) -> Array:
@@ -109,5 +131,5 @@ def _rescale(values: Array, factor: Fraction, shift: Fraction, whole: bool) -> A
         return values.astype(np.int64) * int(factor) + int(shift)
     scaled = values.astype(np.float64) * factor.numerator / factor.denominator + float(shift)
     if whole and not (np.abs(scaled) < 2**63).all():
-        raise DataError("its times lie outside the range of that dtype. Choose a coarser unit.")
+        raise DataError(_OUT_OF_RANGE)
     return np.rint(scaled).astype(np.int64) if whole else scaled

@@ -83,9 +83,17 @@ def _header(lines: list[str], delimiter: str) -> tuple[list[str], int]:
     full = [(row, line) for row, line in rows if len(row) == width]
     header, line = max(full, key=lambda each: _used(each[0]))
     above = [(row, end) for row, end in rows if end < line]
-    # Above a row with numbers stands the true header, though it is of another width.
-    if above and any(map(_is_number, header)) and (width == 1 or _used(above[-1][0]) > 1):
-        return above[-1]
+    # Above rows with numbers stands the true header, though it is of another width.
+    while above and any(map(_is_number, header)) and (width == 1 or _used(above[-1][0]) > 1):
+        header, line = above.pop()
+    filled = collections.Counter(_used(row) for row, _ in full)
+    usual = max(filled, key=lambda used: (filled[used], used))
+    like = [end for row, end in above if len(row) == width and _used(row) >= usual]
+    if len(like) > (usual == 1):  # they may be rows, above one with a note in a further cell
+        raise DataError(
+            f"its header may be line {like[0]} or line {line}, which has more cells. Name every "
+            "column that has a value, or remove the titles."
+        )
     return header, line
 
 
@@ -169,9 +177,23 @@ class Delimited(Lines):
                 return table
         return table if keep is None else table.filter(keep)
 
+    def _check_quotes(self, data: bytes, at: int) -> None:
+        """pyarrow takes a text that begins with a quote for a quoted cell, and may join rows."""
+        ends = rf"{self.delimiter}\r\n"
+        cells = rf'^(?:(?:"(?:[^"]|"")*" *|[^"{ends}][^{ends}]*)?(?:[{ends}]|\z))*'
+        pc, text = arrow().compute, arrow().scalar(data)
+        if b'"' in data and not pc.match_substring_regex(text, rf"{cells}\z").as_py():
+            rest = pc.replace_substring_regex(text, cells, "", max_replacements=1).as_py()
+            raise DataError(
+                f"a cell of line {self.line_at(at + len(data) - len(rest)):,} begins with a quote, "
+                f"and goes on after the next one: {rest[:60].decode(errors='ignore')!r}. Quote "
+                "each cell that holds a quote, and double the one within."
+            )
+
     def survey(self, data: bytes, at: int) -> Survey:
         decoded(data, at)
         table = self._filled(self._parse(data, at, self.names))
+        self._check_quotes(data, at)
         cells = {name: self._cells(_trimmed(table[name]).drop_null()) for name in self.names}
         if len(self.names) > 1 and all(cells[n].example == n for n in self.names[: self.named]):
             raise DataError("its header comes again among its rows. Remove it there.")

@@ -80,7 +80,7 @@ def _commonest_kind(tree: list[Folder]) -> dict[str, Entries]:
     return entries
 
 
-def sample_folders(tree: list[Folder], images: bool) -> tuple[list[File], int]:
+def sample_folders(tree: list[Folder], images: bool) -> tuple[list[SampleFolder], int]:
     """Return the parts of a tree, in torchvision's order, and how many files are in no class."""
     root, *below = tree
     key = "image" if images else "bytes"
@@ -96,7 +96,7 @@ def sample_folders(tree: list[Folder], images: bool) -> tuple[list[File], int]:
             f"{root.folders[min(empty)]} holds no {'images' if images else 'files'}, but would be "
             "numbered as a class. Remove it, or begin its name with a dot."
         )
-    parts: list[File] = [
+    parts = [
         SampleFolder(path, entries[path], key, classes, labels[path])
         for path in sorted(filled, key=labels.__getitem__)
     ]

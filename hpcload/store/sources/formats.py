@@ -34,7 +34,7 @@ _OTHER_FORMATS = {
     rb"PARE": "encrypted Parquet. Decrypt it",
     rb"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
     rb"version https://git-lfs": "a Git LFS pointer, and not the data. Run `git lfs pull`",
-    rb"\xff\xd8\xff|\x89PNG": "one image. Name the folder that holds the images",
+    rb"\xff\xd8\xff|\x89PNG": "one image. Name the folder of the images, with no glob",
     rb"\xff\xfe|\xfe\xff": "not UTF-8, but UTF-16. Save it as UTF-8, or convert it with iconv",
 }
 _UNKNOWN = (
@@ -44,7 +44,12 @@ _UNKNOWN = (
 )
 # In a folder, a file so named must be read, and one of the second kind never is.
 _DATA = r"\.(parquet|pq|arrow|feather|np[yz]|h5|hdf5|nc4?|tar|tgz|jsonl|ndjson|[ct]sv)(\.\w+)?$"
-_NOTES = r"(^|/)(readme|licen[cs]e|thumbs\.db|desktop\.ini)[^/]*$|\.(md|crc|ya?ml|py|sh|log)$"
+_NOTES = (
+    rf"/(?![^/]*{_DATA})(readme|licen[cs]e|thumbs\.db|desktop\.ini)[^/]*$"
+    r"|\.(md|crc|ya?ml|py|sh|log)$"
+)
+_TEXT = r"\.(txt|jsonl?|[ct]sv)$"
+_SPLIT = r"(?<![a-z])(train|val|dev|test)(?:ing|id|idation)?(?![a-z])"
 
 
 def _reader(path: str) -> Callable[[], File] | str:
@@ -128,7 +133,7 @@ def _saved_parts(folder: str) -> list[str] | None:
 def _candidates(tree: list[Folder]) -> list[str]:
     """Return the files that may be parts. As in pyarrow, a leading underscore hides a name."""
     paths = [f.path for f in tree if f.zarr] + [p for f in tree for p in f.others.paths(f.path)]
-    inner = {path: path[len(tree[0].path) :] for path in sorted(paths, key=natural)}
+    inner = {path: path[len(tree[0].path.rstrip("/")) :] for path in sorted(paths, key=natural)}
     return [
         p for p, name in inner.items() if "/_" not in name and not re.search(_NOTES, name, re.I)
     ]
@@ -160,10 +165,19 @@ def _folder(root: str, raw: bool, spread: Spread, warn: Warn) -> list[File]:
             raise DataError(f"{root}: it is a folder with no data in it.")
         if not images and all(path.endswith(".bin") for path in paths):
             raise DataError(f"{paths[0]}: {_UNKNOWN}")
-        files, loose = sample_folders(tree, images)
+        samples, loose = sample_folders(tree, images)
         if loose:
             warn(f"{root}: {loose:,} files lie in no class's folder, and are left out.")
-        return files
+        # Text beside samples describes them. Anything else may be what was meant.
+        kept = {p for f in samples if not images for p in f.entries.paths(f.path)}
+        if others := [
+            os.path.relpath(path, root)
+            for path, must in zip(paths, named, strict=True)
+            if (must or not images) and path not in kept and not re.search(_TEXT, path, re.I)
+        ]:
+            read = "images" if images else "files of the commonest extension"
+            warn(f"{root}: its {read} are read, and not {listed(others, 5)}.")
+        return [*samples]
     sizes = {file.format: 0 for file in files}
     for file in files:
         sizes[file.format] += 2**60 if isinstance(file, Zarr) else file.stamp.size
@@ -174,6 +188,21 @@ def _folder(root: str, raw: bool, spread: Spread, warn: Warn) -> list[File]:
         warn(f"{root}: its {chosen} files are read, and not {listed(others, 5)}.")
     # pyarrow puts part-10 before part-2, and a folder gives the rows that it gives.
     return sorted(files, key=lambda file: file.path) if chosen == "Parquet" else files
+
+
+def _warn_of_splits(root: str, files: list[File], warn: Warn) -> None:
+    """A download often has its training and test data in one folder."""
+    splits: dict[str, str] = {}
+    for file in files:
+        name = os.path.relpath(file.path, root)
+        # The names of files with no keys tell their fields, and so keep the splits apart.
+        if found := re.search(_SPLIT, (name if file.keyed else os.path.dirname(name)).lower()):
+            splits.setdefault(found[1], name)
+    if "train" in splits and len(splits) > 1:
+        warn(
+            f"{root}: it seems to hold several splits, such as {listed([*splits.values()])}, and "
+            "all are read as one. Name the folder of one, or a glob of its files."
+        )
 
 
 class Matches(NamedTuple):
@@ -199,7 +228,8 @@ def find_files(matches: Matches, spread: Spread, warn: Warn) -> list[File]:
     for _, found in expanded:
         for path, is_folder in found:
             if is_folder and not any(other.startswith(f"{path}/") for other in plain):
-                files += _folder(path, matches.raw, spread, warn)
+                files += (inside := _folder(path, matches.raw, spread, warn))
+                _warn_of_splits(path, inside, warn)
             elif (file := plain.get(path)) is not None:
                 files.append(file)
     if not files:

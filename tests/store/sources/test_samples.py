@@ -109,6 +109,15 @@ def test_a_folder_of_other_files(tmp_path):
     (tmp_path / "README.md").write_text("Sounds")
     (tmp_path / "metadata.csv").write_text("name,n\na,1\n")
     assert texts(read(tmp_path)["bytes"]) == [f"RIFF{k}" for k in range(11)]
+    (tmp_path / "11.flac").write_text("fLaC")
+    assert len(read(tmp_path, warns="are read, and not '11.flac'")["bytes"]) == 11
+
+
+def test_arrays_beside_images_are_warned_of(tmp_path):
+    np.save(tmp_path / "x.npy", np.arange(3))
+    for name in "loss.png", "map.png":
+        (tmp_path / name).write_text(name)
+    assert list(read(tmp_path, warns="its images are read, and not 'x.npy'")) == ["image"]
 
 
 def test_fields_over_parts(tmp_path):

@@ -165,6 +165,10 @@ def test_csv_as_it_is_saved(tmp_path, monkeypatch, text, chunk):
         ("a.csv", CLEAN.encode("cp1252"), "not UTF-8: byte 29 is 0xe9"),
         ("a.csv", b"a,b\n1,2\n3,4,5\n6,7\n", "line 3 has 3 cells"),
         ("a.csv", b'a,b\n1,"2\n3,4\n', "never closed"),
+        ("a.tsv", b'a\tb\nw\t0\n"x\t1\ny" z\t2\n', "line 3 begins with a quote, and goes on"),
+        ("a.csv", b'a,b\n"x" ,1\n2,"y" z', "line 3 begins with a quote, and goes on"),
+        ("a.csv", b"a,b,\nu,v,\nw,x,\ny,z,note\n", "header may be line 1 or line 4"),
+        ("a.csv", b"a,\nu,\nw,\ny,note\n", "header may be line 1 or line 4"),
         ("a.csv", b"0.5,1.5\n2.5,3.5\n", "Add a header"),
         ("a.csv", b"a,a\n1,2\n", "several columns named 'a'"),
         ("a.jsonl", b'{"a": 1}\n{"a": 2\n', "line 2 is not one whole JSON object"),
@@ -175,6 +179,36 @@ def test_text_that_is_refused(tmp_path, name, data, message):
     (tmp_path / name).write_bytes(data)
     with pytest.raises(DataError, match=message):
         read(tmp_path / name)
+
+
+@pytest.mark.parametrize("noted", [{2}, {2, 3, 4}])
+def test_a_row_with_a_note_beside_it_is_not_the_header(tmp_path, noted):
+    rows = "".join(f"w,{k},{'note' * (k in noted)}\n" for k in range(5))
+    (tmp_path / "a.csv").write_text(f"Title,,\nname,n,\n{rows}")
+    same(one(tmp_path / "a.csv", "n"), np.arange(5))
+
+
+def test_times_that_a_finer_unit_cannot_hold(tmp_path):
+    times = np.array(["2001-01-01", "NaT", "9999-12-31"], "M8[ms]")
+    pq.write_table(pa.table({"t": times}), path := tmp_path / "a.parquet")
+    same(one(path, dtype="M8[us]", missing="NaT"), times.astype("M8[us]"))
+    with pytest.raises(DataError, match="outside the range"):
+        one(path, dtype="M8[ns]", missing="NaT")
+
+
+def test_data_named_like_a_note_is_read(tmp_path):
+    for name in "cars.parquet", "license_plates.parquet":
+        pq.write_table(pa.table({"n": [1]}), tmp_path / name)
+    (tmp_path / "LICENSE.txt").write_text("Free")
+    assert one(tmp_path).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("name", ["data/{}-00000.parquet", "{}/0.parquet", "split={}/0.parquet"])
+def test_splits_in_one_folder_are_warned_of(tmp_path, name):
+    for split, warns in ("train", None), ("latest", None), ("validation", "several splits"):
+        (path := tmp_path / name.format(split)).parent.mkdir(exist_ok=True)
+        pq.write_table(pa.table({"n": [1]}), path)
+        one(tmp_path, "n", warns=warns)
 
 
 def test_numbers_that_may_not_be_what_they_seem(tmp_path):

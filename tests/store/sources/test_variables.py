@@ -206,3 +206,13 @@ def test_arrays_of_other_lengths_are_left_out_with_a_word(tmp_path):
     assert list(read(tmp_path / "a.npz", warns="'x_test': it runs over 2 rows")) == ["x", "y"]
     with pytest.raises(DataError, match=r"value 270.25, which dtype=int32 cannot hold"):
         read({"x": Field(tmp_path / "a.npz", dtype="i4")})
+
+
+@pytest.mark.parametrize("unit", ["D", "h", "s", "ms"])
+@pytest.mark.parametrize("stored", ["f8", "i8"])
+def test_a_time_keeps_its_day_in_a_coarser_unit(tmp_path, unit, stored):
+    times = np.array(["1969-12-31T18", "2001-01-01T12", "2001-01-02T12:40", "NaT"], "M8[s]")
+    units = f"{'days' if stored == 'f8' else 'minutes'} since 2001-01-01"
+    encoding = {"t": {"dtype": stored, "units": units}}
+    xr.Dataset({"t": ("sample", times)}).to_netcdf(tmp_path / "a.nc", encoding=encoding)
+    same(one(tmp_path / "a.nc", dtype=f"M8[{unit}]", missing="NaT"), times.astype(f"M8[{unit}]"))
