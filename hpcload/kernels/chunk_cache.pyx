@@ -40,20 +40,19 @@ cdef inline int64_t _chunk_of(const int64_t[::1] bounds, int64_t row) noexcept n
 
 cdef bint _copy(
     const hl_chunk_ring *ring, int64_t first, int64_t[:, ::1] spans, int64_t[::1] ends,
-    uint8_t[::1] out,
+    int64_t width, uint8_t[::1] out,
 ) noexcept nogil:
-    cdef int64_t i, at, n = spans.shape[0]
+    cdef int64_t i, at, size, n = spans.shape[0]
     cdef const char *entry
     cdef bint whole = True
     for i in range(n):
         # Shuffled rows defeat the processor's own prefetcher.
         entry = hl_chunk_find(ring, first + spans[i + 2, 0]) if i + 2 < n else NULL
         if entry != NULL:
-            for at in range(0, min(ends[i + 3] - ends[i + 2], 1024), 64):
+            for at in range(0, min((ends[i + 3] - ends[i + 2]) * width, 1024), 64):
                 prefetch(entry + spans[i + 2, 1] + at)
-        whole &= hl_chunk_read(
-            ring, first + spans[i, 0], spans[i, 1], ends[i + 1] - ends[i], <char *>&out[ends[i]]
-        )
+        at, size = ends[i] * width, (ends[i + 1] - ends[i]) * width
+        whole &= hl_chunk_read(ring, first + spans[i, 0], spans[i, 1], size, <char *>&out[at])
     return whole
 
 
@@ -89,7 +88,8 @@ cdef class ChunkCache:
         """Return the bytes of `rows` with their offsets, or else None and the chunks not there.
 
         Chunk k has the rows from `bounds[k]` on, and the number `first + k`. It holds their
-        elements of `width` bytes, after the rows' offsets in bytes if they are `ragged`.
+        elements of `width` bytes, after the rows' offsets if they are `ragged`. Offsets count
+        elements.
         """
         cdef int64_t i, chunk, n = rows.shape[0]
         cdef int64_t span[2]
@@ -111,19 +111,19 @@ cdef class ChunkCache:
         if missing:
             return None, missing
         for i in range(n):
-            chunk, span[0], span[1] = spans[i, 0], 0, width
+            chunk, span[0], span[1] = spans[i, 0], 0, 1
             if ragged:
                 if not hl_chunk_read(&self.ring, first + chunk, spans[i, 1], 16, <char *>span):
                     return None, {chunk}
-                spans[i, 1] = 8 * (bounds[chunk + 1] - bounds[chunk] + 1) + span[0]
+                spans[i, 1] = 8 * (bounds[chunk + 1] - bounds[chunk] + 1) + span[0] * width
             ends[i + 1] = ends[i] + span[1] - span[0]
-        data = np.empty(ends[n], np.uint8)
+        data = np.empty(ends[n] * width, np.uint8)
         cdef uint8_t[::1] out = data
-        if ends[n] < WORTH_THE_GIL:
-            whole = _copy(&self.ring, first, spans, ends, out)
+        if out.shape[0] < WORTH_THE_GIL:
+            whole = _copy(&self.ring, first, spans, ends, width, out)
         else:
             with nogil:
-                whole = _copy(&self.ring, first, spans, ends, out)
+                whole = _copy(&self.ring, first, spans, ends, width, out)
         return (data, offsets) if whole else (None, set())
 
     def claim(self, int64_t chunk):
@@ -132,11 +132,14 @@ cdef class ChunkCache:
 
     def write(self, int64_t chunk, const uint8_t[::1] first, const uint8_t[::1] second):
         """Store a chunk, given in two pieces, unless it is larger than the cache."""
-        with self.lock, nogil:
-            hl_chunk_write(
-                &self.ring, chunk,
-                <const char *>&first[0], first.shape[0], <const char *>&second[0], second.shape[0],
-            )
+        cdef const char *one = <const char *>&first[0]
+        cdef const char *other = <const char *>&second[0]
+        with self.lock:
+            if second.shape[0] < WORTH_THE_GIL:
+                hl_chunk_write(&self.ring, chunk, one, first.shape[0], other, second.shape[0])
+            else:
+                with nogil:
+                    hl_chunk_write(&self.ring, chunk, one, first.shape[0], other, second.shape[0])
 
     def release(self, int64_t chunk):
         """Let others load a chunk, if it has not been stored."""

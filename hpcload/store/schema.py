@@ -70,7 +70,8 @@ class FieldInfo(NamedTuple):
         if not self.ragged:
             return np.ndarray((len(packed), *self.shape), self.dtype, packed.values)
         offsets = packed.offsets // max(self.width, 1)
-        return Ragged(np.ndarray((offsets[-1], *self.shape), self.dtype, packed.values), offsets)
+        values = np.ndarray((offsets[-1], *self.shape), self.dtype, packed.values)
+        return unchecked_ragged(values, offsets)
 
     def select(self, rows: Values, chosen: Indices) -> Values:
         """Return a copy of some of `rows`."""
@@ -109,6 +110,13 @@ class FieldInfo(NamedTuple):
     def __str__(self) -> str:
         lengths = ["any length"] * self.ragged + [str(length) for length in self.shape]
         return f"{self.dtype} of shape ({', '.join(lengths)})"
+
+
+def unchecked_ragged(values: NDArray[Any], offsets: Indices) -> Ragged:
+    """Return a Ragged whose offsets are known to be right. Checking costs as much as gathering."""
+    rows = Ragged.__new__(Ragged)
+    rows.values, rows.offsets = values, offsets
+    return rows
 
 
 def raw(array: NDArray[Any]) -> NDArray[np.uint8]:

@@ -17,7 +17,7 @@ from hpcload.kernels.chunk_cache import ChunkCache
 from hpcload.store.memory.direct import DiskColumn
 from hpcload.store.memory.watch import Watch
 from hpcload.store.ragged import Ragged
-from hpcload.store.schema import Indices, Values, raw, runs_of
+from hpcload.store.schema import Indices, Values, raw, runs_of, unchecked_ragged
 from hpcload.store.sources.parts import Parts
 from hpcload.store.sources.source import Source, blame
 
@@ -106,6 +106,7 @@ class Chunked(DiskColumn):
         super().__init__(parts, files, watch)
         self._readers, self._cache, self._bounds, self._first = readers, cache, bounds, first
         self._starts: list[int] = parts.bounds.tolist()
+        self._width = self.form.width
         self._room = capacity // 2  # chunks that one request may load into the cache
 
     def take(self, indices: Indices) -> Values:
@@ -118,12 +119,13 @@ class Chunked(DiskColumn):
     def _gather(self, indices: Indices) -> tuple[Values | None, Collection[int]]:
         """Return rows from the cache, or else None and the chunks that it lacks."""
         form = self.form
-        data, rest = self._cache.gather(self._bounds, self._first, indices, form.width, form.ragged)
+        data, rest = self._cache.gather(
+            self._bounds, self._first, indices, self._width, form.ragged
+        )
         if data is None:
             return None, rest
-        if form.ragged:
-            return form.from_bytes(Ragged(data, rest)), ()
-        return np.ndarray((len(indices), *form.shape), form.dtype, data), ()
+        values = np.ndarray((rest[-1], *form.shape), form.dtype, data)
+        return unchecked_ragged(values, rest) if form.ragged else values, ()
 
     def _fetch(self, chunks: Collection[int]) -> Iterator[tuple[int, Values | None]]:
         """Yield each chunk once it is in the cache, with its rows if this thread loaded them."""
@@ -160,13 +162,13 @@ class Chunked(DiskColumn):
         part, file = self.parts.sources[k], self._files[k]
         start, stop = start - self._starts[k], stop - self._starts[k]
         try:
-            self._watch.check_due(self._files[k : k + 1])  # what is cached is still right
+            self._watch.check_if_due(file)  # what is cached is still right
             rows = self._readers.read(part, file, start, stop)
             if len(rows) != stop - start:
                 raise DataError(f"rows {start:,} to {stop - 1:,} are no longer all there.")
             values, offsets = rows, _NOTHING
             if isinstance(rows, Ragged):
-                values, offsets = rows.values, raw(rows.offsets * self.form.width)
+                values, offsets = rows.values, raw(rows.offsets)
             data = raw(np.ascontiguousarray(values, self.form.dtype))
             self._cache.write(self._first + chunk, offsets, data)
             return rows

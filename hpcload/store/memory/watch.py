@@ -38,10 +38,14 @@ class Watch:
         if fd is None:
             self._looked[file] = time.monotonic()
 
+    def check_if_due(self, file: int) -> None:
+        """Look at a file, unless this node has done so a short while ago."""
+        if self._looked[file] <= (now := int(time.monotonic())) - INTERVAL:
+            self._looked[file] = now
+            self.check(file)
+
     def check_due(self, files: Indices) -> None:
-        """Look at those of `files` that this node has not looked at for a while."""
-        now = int(time.monotonic())
-        if len(due := files[self._looked[files] <= now - INTERVAL]):
+        """Do the same for many files."""
+        if len(due := files[self._looked[files] <= int(time.monotonic()) - INTERVAL]):
             for file in np.unique(due).tolist():
-                self._looked[file] = now
-                self.check(file)
+                self.check_if_due(file)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from hpcload.errors import DataError
 from hpcload.store.ragged import Ragged, join_rows, offsets_of
-from hpcload.store.schema import FieldInfo, Indices, Name, Values
+from hpcload.store.schema import FieldInfo, Indices, Name, Values, unchecked_ragged
 from hpcload.store.sources.arrow_values import Converter, arrow
 from hpcload.store.sources.decoder import Decoder
 from hpcload.store.sources.field import Field, as_text, conversion, refuse
@@ -253,12 +253,16 @@ class Columns(Source):
         if len(values) and values.shape[1:] != self.form.shape:
             raise DataError(f"the inner lists of column {self.keys[0]!r} differ in length.")
         values = values.reshape(len(values), *self.form.shape).astype(self.form.dtype, copy=False)
-        return values if lengths is None else Ragged(values, offsets_of(lengths))
+        return values if lengths is None else unchecked_ragged(values, offsets_of(lengths))
 
     def open(self) -> contextlib.AbstractContextManager[Any]:
         return self.file.open()
 
     def read(self, handle: Any, start: int, stop: int, out: NDArray[Any] | None = None) -> Values:
+        k = bisect.bisect(self._bounds, start) - 1
+        if self.stored and self._bounds[k : k + 2].tolist() == [start, stop]:  # as the cache asks
+            chunk = self.file.chunk(handle, k, self.stored, self.field)
+            return self._rows(self._arrays(chunk, stop - start))
         found: list[Any] = [self._rows(a) for a in self._batches(handle, start, stop, False)]
         if len(found) == 1:
             return found[0]  # type: ignore[no-any-return]
