@@ -1,8 +1,10 @@
-"""Every later release must open tests/stored/version-1, a run that two ranks saved at step 3."""
+"""Every later release must open the runs in tests/stored, which two ranks saved at step 3."""
 
+import collections
 import shutil
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,8 @@ import hpcload
 from hpcload.run.report.page import write_report
 
 STORED = Path(__file__).parents[1] / "stored/version-1"
+SECOND = STORED.with_name("version-2")
+Best = collections.namedtuple("Best", "weights step")
 
 
 def objects(world):
@@ -53,3 +57,42 @@ def test_it_resumes(world, folder):
     state["server"].close()
     assert state["server"].pull()[0]["w"].tolist() == [-1, -1]
     assert (folder / "metrics.jsonl").read_text().endswith('"metrics": {"note": 7.0}}\n')
+
+
+def second_objects(world):
+    """Version 2 adds pieces, tied tensors, records, JAX's arrays and the optimizers' layout."""
+    store = hpcload.Store.from_arrays(world, {"x": np.arange(20 if world.rank == 0 else 0)})
+    model = torch.nn.Sequential(*(torch.nn.Linear(50, 30, bias=False) for _ in range(2)))
+    model[1].weight = torch.nn.init.zeros_(model[0].weight)
+    sgd = torch.optim.SGD(model.parameters(), 1.0, momentum=1.0)
+    return {
+        "model": model,
+        "opt": hpcload.torch.DistributedOptimizer(world, model, sgd, shard=True),
+        "loader": hpcload.Loader(world, store, global_batch_size=4, seed=7),
+        "best": Best(jax.numpy.zeros(2, "bfloat16"), 0),
+        "key": jax.random.key(0),
+    }
+
+
+RAMP = torch.arange(1500.0).view(30, 50)  # the gradient of each of its three steps
+
+
+def test_version_2_reads_without_mpi():
+    state = hpcload.load_checkpoint(SECOND)
+    assert state["opt"]["state"][0]["momentum_buffer"].equal(3 * RAMP)
+    assert state["model"]["1.weight"].equal(-6 * RAMP)
+
+
+@pytest.mark.mpi
+def test_version_2_resumes(world, folder):
+    if world.rank == 0:
+        shutil.copytree(SECOND, folder, dirs_exist_ok=True)
+    state = second_objects(world)
+    with hpcload.Run(world, folder, state=state, progress=False) as run:
+        rest = [np.concatenate(world.comm.allgather(batch["x"])) for batch in state["loader"]]
+        state["opt"].backward((state["model"][0].weight * RAMP).sum())
+        state["opt"].step()
+    assert (run.global_step, np.array(rest).tolist()) == (3, [[1, 7, 10, 11], [13, 16, 0, 18]])
+    torch.testing.assert_close(state["model"][1].weight.detach(), -10 * RAMP)
+    assert (state["best"].weights.tolist(), state["best"].step) == ([1.5, 1.5], 3)
+    assert state["key"] == jax.random.key(5)
