@@ -144,16 +144,20 @@ cdef class Renderer:
     cdef int write(self, uint8_t *out, bint split) except -1 nogil:
         cdef hl_image *image = &self.image
         cdef int64_t bottom, right
+        cdef int channels
         if self.in_jpeg:
+            channels = max(self.channels, self.jpeg.components)
             hl_needed(&self.y, &image.top, &bottom)
             hl_needed(&self.x, &image.left, &right)
             image.height = bottom - image.top
-            image.data = _reserve(&self.region, (image.height + 1) * image.width * image.depth)
+            image.data = _reserve(&self.region, (image.height + 1) * image.width * channels)
             if not hl_jpeg_read(
-                &self.jpeg, self.channels, image.top, bottom, &image.left, &right, image.data
+                &self.jpeg, channels, image.top, bottom, &image.left, &right, image.data
             ):
                 self.refuse_jpeg()
             image.width = right - image.left
+            if channels > self.channels:
+                _make_grey(image.data, image.height * image.width)
             self.close_jpeg()
         if not hl_resample(image, &self.y, &self.x, self.nearest, split, &self.weights, out):
             _no_memory()
@@ -225,6 +229,15 @@ cdef class Renderer:
                 if job.table:
                     run(job)
         return True
+
+
+cdef void _make_grey(uint8_t *data, int64_t pixels) noexcept nogil:
+    # By Pillow's weights. The file's own luma differs from that wherever a colour is clipped.
+    cdef int64_t i
+    cdef const uint8_t *rgb
+    for i in range(pixels):
+        rgb = data + 3 * i
+        data[i] = (19595 * rgb[0] + 38470 * rgb[1] + 7471 * rgb[2] + 0x8000) >> 16
 
 
 cdef int _no_memory() except -1 with gil:

@@ -56,7 +56,7 @@ class FromSamples(Builder):
         join: Any,
         ragged_fields: RaggedFields,
     ) -> None:
-        self._data, self._chains, self._normalizers, self._join = data, chains, normalizers, join
+        self.data, self._chains, self._normalizers, self._join = data, chains, normalizers, join
         self.ragged_fields, self.ragged = ragged_fields, ragged_fields.known()
 
     def task(self, epoch: Epoch, position: int, seed: int, number: int) -> Task:
@@ -65,12 +65,12 @@ class FromSamples(Builder):
         if empty := not len(indices) and bool(self._join):
             # Only a real sample tells the shapes that a batch of no rows has.
             indices = drawn = np.array([epoch.first_sample(position)])
-        rows = self._data.take(indices, not empty) if isinstance(self._data, Rows) else None
+        rows = self.data.take(indices, not empty) if isinstance(self.data, Rows) else None
         return Task(indices, drawn, seed, number, rows, empty)
 
     def work(self, task: Task) -> Work:
         """Start on a task."""
-        data, rows, numbers = self._data, task.rows, task.indices.tolist()
+        data, rows, numbers = self.data, task.rows, task.indices.tolist()
         chains = [(c, c.keys(task.seed, task.number, task.drawn)) for c in self._chains]
         samples: list[Any] = [None] * len(numbers)
 
@@ -80,6 +80,10 @@ class FromSamples(Builder):
                 try:
                     sample = data[numbers[k]] if rows is None else {n: rows[n][k] for n in rows}
                     for chain, keys in chains:
+                        if chain.grouped and isinstance(sample, Mapping) and chain.key in sample:
+                            if chain.image:  # the tuple is one field's name, as of a graph's edges
+                                continue
+                            chain = chain.ungrouped
                         field = chain.field
                         given = sample if field is None else _field(sample, field)
                         value, sizes = chain.apply(keys[k], given)

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hpcload.errors import ArgumentTypeError, DataError
+from hpcload.errors import ArgumentError, ArgumentTypeError, DataError
 from hpcload.kernels.images import Renderer
 from hpcload.loader.transforms import numba_steps
 from hpcload.loader.transforms.decoder import Decoder
@@ -76,7 +77,7 @@ class Plan:
     def __init__(self, steps: Sequence[Step], mask: bool) -> None:
         self.steps, self._mask = steps, mask
         self._decoder = Decoder(None if mask else steps[0].mode) if steps[0].mode else None
-        self._first = any(step.channels_first for step in steps)
+        self.channels_first = any(step.channels_first for step in steps)
         self._blends = not mask and any(s.kind == Kind.RESIZED_CROP or s.resize for s in steps)
         table = [step.numbers() for step in steps if step.kind != Kind.DECODE]
         self._table = np.array(table, np.float64).reshape(-1, len(steps[0].numbers()))
@@ -106,7 +107,7 @@ class Plan:
         elif self._blends and row.dtype != np.uint8:
             raise DataError(f"resizing takes uint8, not {row.dtype}. Convert after the resize.")
         decoder = self._decoder if decodes else None
-        return Renderer(self._table, decoder, self._first, self._mask, rng.bit_generator)
+        return Renderer(self._table, decoder, self.channels_first, self._mask, rng.bit_generator)
 
     def run(self, image: Any, rng: np.random.Generator) -> tuple[NDArray[Any], tuple[int, int]]:
         """Return the result for one image, and the height and width that it had."""
@@ -136,3 +137,23 @@ def planned(transforms: Sequence[Any], mask: bool) -> list[Any]:
         else:
             runs.append([each])
     return [Plan(run, mask) if isinstance(run[0], Step) else run[0] for run in runs]
+
+
+def check_layouts(transforms: Sequence[Any]) -> None:
+    """Refuse steps that would take an image's channels for its height or width.
+
+    A function between two steps may move the channels to the front. Nothing is assumed of
+    `random_crop` and `random_flip` alone, whose two layouts also serve to pick an array's axes.
+    """
+    if all(each.compiles for each in transforms if isinstance(each, Step)):
+        return
+    stages = [(k, s) for k, s in enumerate(planned(transforms, False)) if isinstance(s, Plan)]
+    for (k, before), (later, after) in itertools.pairwise(stages):
+        if before.channels_first != after.channels_first and (
+            before.channels_first or later == k + 1
+        ):
+            raise ArgumentError(
+                "Some of a field's steps have channels_first=True and others do not, which would "
+                "crop or flip the wrong axes. Give it to each step that does not directly follow "
+                "decode_image and its steps."
+            )

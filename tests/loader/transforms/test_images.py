@@ -64,9 +64,8 @@ def distance(ours, theirs):
 
 @each_file
 def test_files_decode_as_in_pillow(data):
-    for mode in "RGB", "RGBA":
-        assert distance(decode_image(mode)(data, RNG), reference(data, mode)) == 0
-    assert distance(decode_image("L")(data, RNG), np.atleast_3d(reference(data, "L"))) < 1
+    for mode in "RGB", "RGBA", "L":
+        assert distance(decode_image(mode)(data, RNG), np.atleast_3d(reference(data, mode))) == 0
     first = decode_image(channels_first=True)(data, RNG)
     assert distance(first.transpose(1, 2, 0), reference(data)) == 0
 
@@ -142,6 +141,25 @@ def test_channels_first_and_normalising_follow_in_the_same_pass(alone):
     steps = [decode_image(), random_resized_crop(32, channels_first=True), random_flip()]
     first = batch_of(alone, store, steps, normalize={"x": (mean[:, None, None], 2)})
     np.testing.assert_array_equal(first, ((last - mean) / 2).transpose(0, 3, 1, 2))
+
+
+def test_steps_that_disagree_on_the_layout_are_refused(alone):
+    def same(image, rng):
+        return image
+
+    store, first = store_of(alone, x=[FILES["4:2:0"]]), {"channels_first": True}
+    begin = [decode_image("L", **first), center_crop(20)]
+    for transform in (
+        {"x": [*begin, same, random_flip()]},
+        {("x",): begin, "x": random_flip()},
+        {"x": [center_crop(20, **first), random_flip()]},
+        {"x": [center_crop(20), random_flip(**first)]},
+    ):
+        with pytest.raises(hpcload.ArgumentError, match="wrong axes"):
+            Loader(alone, store, batch_size=1, transform=transform)
+    flipped = batch_of(alone, store, [*begin, same, random_flip(1, **first)])
+    grey = center_crop(20)(reference(FILES["4:2:0"], "L"), RNG)
+    np.testing.assert_array_equal(flipped[0, 0], grey[:, ::-1])
 
 
 def test_arrays_resize_alike_in_either_layout():

@@ -58,6 +58,23 @@ def test_own_functions_get_the_same_numbers_and_separate_fields_do_not(alone):
     assert (more["image"] != more["mask"]).all()
 
 
+def test_a_function_that_draws_for_each_value_leaves_later_steps_in_line(alone):
+    def noise(row, rng):
+        return row + rng.random(row.shape) / 2
+
+    x = np.arange(16 * 36.0).reshape(16, 6, 6)
+    store = hpcload.Store.from_arrays(alone, {"image": np.stack([x] * 3, -1), "mask": x})
+    batch = only(alone, store, {BOTH: [noise, random_crop(3, 3), random_flip()]})
+    np.testing.assert_array_equal(np.floor(batch["image"][..., 0]), np.floor(batch["mask"]))
+    assert len(np.unique(np.floor(batch["mask"][:, 0, 0]) % 36)) > 4
+
+
+@pytest.mark.parametrize("key", [("user", "rates", "film"), ("user", "follows", "user")])
+def test_a_tuple_that_is_a_fields_name_is_no_group(alone, key):
+    batch = only(alone, [{key: 1, "user": 1}], {key: lambda value, rng: value + 1})
+    assert (batch[key].tolist(), batch["user"].tolist()) == ([2], [1])
+
+
 def test_masks_of_one_or_16_bits(alone):
     def decoded(labels):
         files = [encoded(Image.fromarray(labels), "PNG")] * 2
