@@ -1,15 +1,22 @@
 """A shared mapping of a file, aligned so that the kernel can back it with huge pages."""
 
+cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
 from libc.errno cimport errno
 from libc.stdint cimport uintptr_t
 from libc.string cimport memcpy
+from posix.fcntl cimport fcntl
 from posix.mman cimport (
     MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, PROT_NONE, PROT_READ,
     PROT_WRITE, madvise, mmap, munmap
 )
+from posix.unistd cimport close
 
 import os
+import resource
+
+cdef extern from "<fcntl.h>":
+    int F_DUPFD_CLOEXEC
 
 cdef extern from "<sys/syscall.h>":
     long SYS_memfd_create
@@ -27,6 +34,9 @@ cdef enum:
     # MADV_POPULATE_WRITE and MADV_COLLAPSE (Linux 6.1); older headers lack the names.
     POPULATE = 23
     COLLAPSE = 25
+    MOST_KEPT = 128  # descriptors, and an eighth of the limit: a job may have thousands of stores
+
+cdef int kept = 0
 
 
 def nameless_file():
@@ -37,9 +47,14 @@ def nameless_file():
     return fd
 
 
+@cython.no_gc_clear  # which would forget the descriptor
 cdef class Mapping:
-    """The first `nbytes` of the file `fd`, as a buffer. The last reference unmaps it."""
+    """The first `nbytes` of the file `fd`, as a buffer. The last reference unmaps it.
 
+    While few others do, it keeps a `descriptor` of the file, by which a child process can map it.
+    """
+
+    cdef readonly object descriptor
     cdef void *reserved
     cdef char *data
     cdef char *aside  # the file's pages, while `data` is private
@@ -47,6 +62,7 @@ cdef class Mapping:
     cdef object __weakref__
 
     def __cinit__(self, int fd, size_t nbytes):
+        global kept
         self.nbytes = nbytes
         self.reserved = mmap(NULL, nbytes + HUGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
         self.data = <char *>((<uintptr_t>self.reserved + HUGE - 1) // HUGE * HUGE)
@@ -54,8 +70,16 @@ cdef class Mapping:
             self.data, nbytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0
         ):
             raise OSError(errno, os.strerror(errno))
+        if kept < min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8, MOST_KEPT):
+            if (copy := fcntl(fd, F_DUPFD_CLOEXEC, 0)) >= 0:
+                self.descriptor = copy
+                kept += 1
 
     def __dealloc__(self):
+        global kept
+        if self.descriptor is not None:
+            close(self.descriptor)
+            kept -= 1
         if self.reserved != NULL and self.reserved != MAP_FAILED:
             munmap(self.reserved, self.nbytes + HUGE)
         if self.aside != NULL:

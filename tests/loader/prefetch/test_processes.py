@@ -70,13 +70,62 @@ def test_views_of_any_placement_serve_as_data_and_within_a_data_set(world, folde
     odd = store.subset(slice(1, None, 2))
     views = odd, store.windows({"x": ("x", [0, 1])}), store.packed("x", 8)
     mixed = hpcload.mix({"all": store, "odd": odd}, {"all": 1, "odd": 3}, samples=10)
-    within = samples(10, lambda k: {f"{n}": view[k]["x"] for n, view in enumerate(views)})
+
+    def make(k):
+        return {f"{n}": view[k]["x"] for n, view in enumerate([*views, odd.subset(slice(10))])}
+
+    within = samples(10, make)
     shift = {"transform": {"x": lambda row, rng: row + rng.random()}}
     for data, options in (views[1], {"weights": range(20), **shift}), (mixed, shift), (within, {}):
         expected = Loader(world, data, global_batch_size=9, workers=0, **options)
         with Loader(world, data, global_batch_size=9, processes=1, **options) as loader:
             assert [*map(listed, loader)] == [*map(listed, expected)]
     store.close()
+
+
+def test_workers_map_stores_in_node_memory_while_descriptors_last(alone):
+    def make(k):
+        return {**part[k], "late": stores[-1][k]["y"]}
+
+    x, before = np.arange(24.0).reshape(8, 3), psutil.Process().num_fds()
+    store = Store.from_arrays(alone, {"x": x, "y": np.arange(8), "none": x[:, :0]})
+    stores = [Store.from_arrays(alone, {"y": np.arange(8) + k}) for k in range(200)]
+    assert psutil.Process().num_fds() - before <= 128
+    part = store.split([0.5, 0.5])[1].subset([3, 0, 1])
+    with Loader(alone, samples(3, make), batch_size=3, shuffle=False, processes=1) as loader:
+        (batch,) = loader
+        assert [each.stats().local_samples for each in (store, stores[-1])] == [0, 3]
+        assert listed(batch) == listed({**part[[0, 1, 2]], "late": 199 + np.arange(3)})
+        store.close()
+        with pytest.raises(DataError, match="store has been closed"):
+            list(loader)
+    for each in stores:
+        each.close()
+    gc.collect()
+    assert psutil.Process().num_fds() <= before
+
+
+def test_workers_have_the_arguments_of_the_script(alone, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py", "--size", "it's 5"])
+    data = samples(1, lambda k: sys.argv)
+    with Loader(alone, data, batch_size=1, collate=False, processes=1) as loader:
+        assert loader.peek() == [sys.argv]
+
+
+def test_a_killed_worker_is_noticed_though_its_child_lives(alone, tmp_path):
+    def make(k):
+        if child := os.fork():
+            (tmp_path / "child").write_text(str(child))
+            os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(60)
+        os._exit(0)
+
+    with Loader(alone, samples(1, make), batch_size=1, processes=1, timeout=30) as loader:
+        try:
+            with pytest.raises(DataError, match=r"signal 9 .*while making sample 0"):
+                list(loader)
+        finally:
+            os.kill(int((tmp_path / "child").read_text()), signal.SIGKILL)
 
 
 def test_pytorch_is_seeded_though_imported_late_and_tensors_come_back(alone):
@@ -165,7 +214,7 @@ def test_a_time_out_skips_nothing_and_closing_ends_a_stuck_worker(alone, tmp_pat
             except TimeoutError:
                 continue
         assert loader.indices.tolist() == [0]
-        workers = [p.pid for p in psutil.Process().children() if "serve(" in p.cmdline()[-1]]
+        workers = [p.pid for p in psutil.Process().children() if "serve(" in str(p.cmdline())]
     assert pid in workers and gone(workers)
 
 

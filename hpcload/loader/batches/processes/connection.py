@@ -4,6 +4,7 @@ import array
 import mmap
 import multiprocessing.connection
 import os
+import select
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -47,6 +48,12 @@ class Connection:
     def fileno(self) -> int:
         """Return what becomes readable when there is a message."""
         return self._socket.fileno()
+
+    def wait(self, seconds: float) -> bool:
+        """Tell whether a message comes, or the other end closes, within that time."""
+        poll = select.poll()
+        poll.register(self, select.POLLIN)
+        return bool(poll.poll(1000 * seconds))
 
     def send(self, value: Any) -> None:
         """Send an object."""

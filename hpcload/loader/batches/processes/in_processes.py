@@ -1,5 +1,6 @@
 """Has worker processes do a builder's work. The loader's threads only wait for them."""
 
+import copy
 from typing import Any
 
 import xxhash
@@ -8,6 +9,7 @@ from hpcload.comm.world import World
 from hpcload.errors import ArgumentError, ArgumentTypeError, HpcloadError
 from hpcload.loader.batches.builder import Builder, Work
 from hpcload.loader.batches.from_samples import FromSamples
+from hpcload.loader.batches.processes.node_rows import NodeRows, in_order, table_places
 from hpcload.loader.batches.processes.pickling import Part, mapped_files, pack
 from hpcload.loader.batches.processes.pool import TASKS_A_PROCESS, Pool
 from hpcload.loader.batches.processes.rank_rows import RankRows
@@ -37,20 +39,31 @@ class InProcesses(Builder):
         self._digest: object = None
         self._pack()  # to refuse it now, on every rank
 
-    def _pack(self) -> tuple[list[Part], list[Rows]]:
+    def _pack(self) -> tuple[list[Part], list[Rows], list[int]]:
+        """Return the builder, the rows that it may ask for, and the node memory that it maps."""
         stores: list[Rows] = []
+        descriptors: set[int] = set()
+        builder = copy.copy(self._builder)
+        if isinstance(builder.data, Rows):  # whose rows come with each task
+            stores.append(builder.data)
+            builder.data = RankRows(0, len(builder.data))
 
         def special(value: Any) -> tuple[Any, ...] | None:
             if isinstance(value, Store):  # a worker has its rows, and no world
                 state = {k: None if isinstance(x, World) else x for k, x in vars(value).items()}
                 return object.__new__, (type(value),), state
-            if not isinstance(value, Rows):
+            if not isinstance(value, Rows) or isinstance(value, RankRows):
                 return mapped_files(value)
+            if (places := table_places(value)) and not value.whole:
+                return None  # a subset goes as it is, and its parent comes here next
             stores.append(value)
+            if places and in_order(value):
+                descriptors.update(place.descriptor for place in places.values())
+                return NodeRows, (len(stores) - 1, len(value), value.schema, places)
             return RankRows, (len(stores) - 1, len(value))
 
         try:
-            return pack(self._builder, special), stores
+            return pack(builder, special), stores, sorted(descriptors)
         except Exception as error:
             raise ArgumentTypeError(
                 "processes= pickles the data set, the transforms and collate, with the global "
@@ -59,10 +72,10 @@ class InProcesses(Builder):
             ) from error
 
     def prepare(self) -> None:
-        parts, stores = self._pack()
+        parts, stores, descriptors = self._pack()
         digest = [*map(xxhash.xxh3_128_digest, parts), *map(id, stores)]
         if self._pool is None or digest != self._digest or not self._pool.alive:
-            self._pool, self._digest = Pool(self._count, parts, stores), digest
+            self._pool, self._digest = Pool(self._count, parts, stores, descriptors), digest
 
     def begin(self, epoch: Epoch, position: int, seed: int, number: int) -> Work:
         if (pool := self._pool) is None:

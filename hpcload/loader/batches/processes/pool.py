@@ -1,6 +1,7 @@
 """Start a rank's worker processes, hand them tasks, and see that none outlives the rank."""
 
 import fcntl
+import itertools
 import os
 import signal
 import socket
@@ -9,19 +10,19 @@ import sys
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 from hpcload.errors import DataError
 from hpcload.kernels.mapping import nameless_file
 from hpcload.loader.batches.from_samples import Task
 from hpcload.loader.batches.processes.connection import Connection, write
-from hpcload.loader.batches.processes.pickling import Part, unpack
+from hpcload.loader.batches.processes.pickling import Part, pack, unpack
 from hpcload.loader.batches.processes.rank_rows import Question
 from hpcload.loader.batches.processes.worker import Reply
 from hpcload.store.rows import Rows
 from hpcload.store.schema import Name
 
 TASKS_A_PROCESS = 2  # the next is there when one ends, however long the rank takes to get the GIL
+_LOOK_EVERY = 0.5  # seconds between looks at whether a silent worker lives
 
 _LAUNCHERS = "PMI_", "PMIX_", "OMPI_", "PRTE_", "HYDRA_", "HYDI_"
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
@@ -31,7 +32,7 @@ _PROGRAM = """\
 import signal, sys
 for number in signal.SIGINT, signal.SIGTERM, signal.SIGUSR1:
     signal.signal(number, lambda *_: None)
-sys.path[:] = {path!a}
+sys.path[:], sys.argv[:] = {path!a}, sys.argv[1:]
 from hpcload.loader.batches.processes.worker import serve
 serve({status}, {data}, {ends})
 """
@@ -51,7 +52,7 @@ def _close(*descriptors: int) -> None:
 class _Process:
     """One worker, and the connections to it that are `free`."""
 
-    def __init__(self, data: int) -> None:
+    def __init__(self, data: int, inherited: Sequence[int]) -> None:
         self._status, (lifeline, held) = nameless_file(), os.pipe()
         weakref.finalize(self, _close, self._status, held)
         os.ftruncate(self._status, 8)
@@ -67,9 +68,9 @@ class _Process:
         try:
             # Popen uses vfork, which copies no pages and runs none of MPI's handlers for a fork.
             self._popen = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-c", program],
+                [sys.executable, "-P", "-u", "-c", program, *map(str, sys.argv)],
                 stdin=subprocess.DEVNULL,
-                pass_fds=[lifeline, self._status, data, *(fd for end in ends for fd in end)],
+                pass_fds=[lifeline, self._status, data, *inherited, *itertools.chain(*ends)],
                 env=env | _ONE_THREAD,
             )
             self.stop = weakref.finalize(self, _stop, self._popen, os.getpid())
@@ -101,14 +102,19 @@ class _Process:
 
 
 class Pool:
-    """`count` workers that share one copy of a packed builder. `rows` are the stores it names."""
+    """`count` workers that share one copy of a packed builder.
 
-    def __init__(self, count: int, parts: Sequence[Part], rows: Sequence[Rows]) -> None:
+    `rows` are the stores that it names, and `descriptors` those of the node memory that it maps.
+    """
+
+    def __init__(
+        self, count: int, parts: Sequence[Part], rows: Sequence[Rows], descriptors: Sequence[int]
+    ) -> None:
         self._rows, self._changed = rows, threading.Condition()
         data = nameless_file()
         try:
             self._sizes = write(data, parts)
-            self._processes = [_Process(data) for _ in range(count)]
+            self._processes = [_Process(data, descriptors) for _ in range(count)]
         finally:
             os.close(data)
 
@@ -122,14 +128,17 @@ class Pool:
 
     def make(self, task: Task, ragged: frozenset[Name]) -> Reply:
         """Have a worker do a task, and answer its questions meanwhile. Any thread may call."""
+        request = pack((task, ragged, self._sizes))
         with self._changed:
             self._changed.wait_for(lambda: self._least_busy().free)
             connection = (process := self._least_busy()).free.pop()
-        message: Any = task, ragged, self._sizes
         try:
             while True:
                 try:
-                    connection.send(message)
+                    connection.send_parts(request)
+                    while not connection.wait(_LOOK_EVERY):
+                        if not process.alive:  # a child of its own may hold the socket open
+                            raise EOFError
                     parts = connection.receive_parts()
                 except (EOFError, ConnectionError):
                     raise process.death(task) from None
@@ -139,7 +148,7 @@ class Pool:
                 if isinstance(message := unpack(parts), Reply):
                     return message
                 assert isinstance(message, Question)
-                message = message.answer(self._rows)
+                request = message.answer(self._rows)
         finally:
             with self._changed:
                 process.free.append(connection)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from hpcload.loader.batches.processes.connection import Connection
+from hpcload.loader.batches.processes.pickling import Part, pack
 from hpcload.store.rows import Rows
 
 
@@ -19,13 +20,14 @@ class Question(NamedTuple):
     name: str
     call: tuple[tuple[Any, ...], dict[str, Any]] | None
 
-    def answer(self, rows: Sequence[Rows]) -> tuple[Any, Exception | None]:
-        """Return the result, or else the error."""
+    def answer(self, rows: Sequence[Rows]) -> list[Part]:
+        """Return a packed pair: the result, or else the error."""
         try:
             found = getattr(rows[self.number], self.name)
-            return found if self.call is None else found(*self.call[0], **self.call[1]), None
+            result = found if self.call is None else found(*self.call[0], **self.call[1])
+            return pack((result, None))
         except Exception as error:
-            return None, error
+            return pack((None, error))
 
 
 @Rows.register
@@ -33,6 +35,7 @@ class RankRows:
     """Stands in for any `Rows`. `connection` is that of the task in hand."""
 
     connection: Connection
+    world = None  # which a `Store` looks for when it makes a view
     _turn = threading.Lock()  # a data set may have threads of its own
 
     def __init__(self, number: int, length: int) -> None:
