@@ -73,6 +73,13 @@ def _delimiter(lines: list[str]) -> str | None:
     return str(dialect.delimiter) if dialect else None
 
 
+def _two_headers(first: int, second: int) -> DataError:
+    return DataError(
+        f"its header may be line {first} or line {second}, which has more cells. Name every "
+        "column that has a value, or remove the titles."
+    )
+
+
 def _header(lines: list[str], delimiter: str) -> tuple[list[str], int]:
     """Return the first row that is as wide as most are, and the number of its last line."""
     reader = csv.reader(lines, delimiter=delimiter)
@@ -81,7 +88,7 @@ def _header(lines: list[str], delimiter: str) -> tuple[list[str], int]:
     counts = collections.Counter(len(row) for row, _ in rows)
     width = max(counts, key=lambda width: (counts[width], width))
     full = [(row, line) for row, line in rows if len(row) == width]
-    header, line = max(full, key=lambda each: _used(each[0]))
+    header, line = widest, widest_line = max(full, key=lambda each: _used(each[0]))
     above = [(row, end) for row, end in rows if end < line]
     # Above rows with numbers stands the true header, though it is of another width.
     while above and any(map(_is_number, header)) and (width == 1 or _used(above[-1][0]) > 1):
@@ -90,10 +97,11 @@ def _header(lines: list[str], delimiter: str) -> tuple[list[str], int]:
     usual = max(filled, key=lambda used: (filled[used], used))
     like = [end for row, end in above if len(row) == width and _used(row) >= usual]
     if len(like) > (usual == 1):  # they may be rows, above one with a note in a further cell
-        raise DataError(
-            f"its header may be line {like[0]} or line {line}, which has more cells. Name every "
-            "column that has a value, or remove the titles."
-        )
+        raise _two_headers(like[0], line)
+    next_below = next((end for _, end in rows if end > line), None)
+    years = any(re.fullmatch(r"(1[89]|2[01])\d\d", cell.strip()) for cell in widest)
+    if next_below == widest_line and len(header) == width and years:  # they may name columns
+        raise _two_headers(line, widest_line)
     return header, line
 
 

@@ -169,6 +169,7 @@ def test_csv_as_it_is_saved(tmp_path, monkeypatch, text, chunk):
         ("a.csv", b'a,b\n"x" ,1\n2,"y" z', "line 3 begins with a quote, and goes on"),
         ("a.csv", b"a,b,\nu,v,\nw,x,\ny,z,note\n", "header may be line 1 or line 4"),
         ("a.csv", b"a,\nu,\nw,\ny,note\n", "header may be line 1 or line 4"),
+        ("a.csv", b"People,Europe,\nland,2020,2021\nx,1,2\n", "header may be line 1 or line 2"),
         ("a.csv", b"0.5,1.5\n2.5,3.5\n", "Add a header"),
         ("a.csv", b"a,a\n1,2\n", "several columns named 'a'"),
         ("a.jsonl", b'{"a": 1}\n{"a": 2\n', "line 2 is not one whole JSON object"),
