@@ -1,7 +1,7 @@
 """Give saved values to the program's arrays and objects, with no second copy of them all."""
 
 import sys
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -61,6 +61,23 @@ def _like_parameters(optimizer: Any, saved: Any) -> dict[walk.Path, Any]:
     return places
 
 
+def _plainly_loaded(module: Any, prefix: str = "") -> Iterator[str]:
+    """Name the tensors that loading only copies into. Other code may look at the old values."""
+    own = (kind for kind in type(module).__mro__ if not kind.__module__.startswith("torch."))
+    if not any("load" in name and name.endswith("state_dict") for k in own for name in vars(k)):
+        for tensors in module.named_parameters, module.named_buffers:
+            yield from (prefix + name for name, _ in tensors(recurse=False))
+        for name, child in module.named_children():
+            yield from _plainly_loaded(child, f"{prefix}{name}.")
+
+
+def skip(saved: Any) -> None:
+    """Take part in reading what this rank has already, since others may not have."""
+    for _, each in walk.leaves(saved):
+        if isinstance(each, Stored) and each.stage:
+            each.whole()
+
+
 def _contents_for(ours: Any, saved: Any) -> Any:
     if hasattr(ours, "__sharded__"):  # each rank reads what it owns, alone
         for _, each in walk.leaves(saved):
@@ -68,8 +85,12 @@ def _contents_for(ours: Any, saved: Any) -> Any:
                 each.stage = None
         return saved
     if hasattr(ours, "named_parameters") and isinstance(saved, Mapping):
-        mine, is_lazy = ours.state_dict(), sys.modules["torch"].nn.parameter.is_lazy
-        places = {(key,): each for key, each in mine.items() if not is_lazy(each)}
+        mine, plain, torch = ours.state_dict(), set(_plainly_loaded(ours)), sys.modules["torch"]
+        places = {
+            (key,): each if key in plain else torch.empty_like(each)
+            for key, each in mine.items()
+            if (key in plain and not torch.nn.parameter.is_lazy(each)) or sharded(each)
+        }
         return read(modules.renamed(mine, saved), places)
     if hasattr(ours, "param_groups") and modules.is_optimizer_state(saved):
         return read(saved, _like_parameters(ours, saved))

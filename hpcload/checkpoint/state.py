@@ -1,5 +1,6 @@
 """Read the user's objects for a checkpoint, and restore them in place."""
 
+import copy
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
@@ -27,7 +28,9 @@ def _contents(_: walk.Path, value: Any) -> Any:
 
 def _equal(one: Any, other: Any) -> bool:
     def summary(value: Any) -> Any:
-        value = value.whole() if isinstance(value, Stored) else value
+        if isinstance(value, Stored):
+            (value := copy.copy(value)).stage = None  # other ranks may have nothing to compare
+            value = value.whole()
         return digest(value) if is_array(value) else repr(value)
 
     def same(a: Any, b: Any) -> bool:
@@ -52,6 +55,7 @@ class _Restoring:
             return ours
         if done := self._done.get(id(ours)):  # two entries may begin as one object
             if _equal(done[1], saved):
+                loading.skip(saved)
                 return done[2]
             taken = True
         before, after = parts(ours), walk.children(saved)

@@ -14,6 +14,7 @@ from hpcload.gradients.reducers.reducer import Options, Reducer, Shard, Slice, S
 from hpcload.torch.process_group import Group
 
 _BUCKET_BYTES = 1 << 23
+_DOT = 1 << 24  # elements at once: BLAS counts in 32 bits
 _EVERY_RANK = -1
 
 
@@ -158,16 +159,15 @@ class DeviceReducer(Reducer):
         return super().finite
 
     def _prepare(self) -> None:
-        pass
+        self._kept = bool(self._sums.filled) and not self._discarded
+        if self._overlap:  # before the sync point: another rank's device may wait for its buckets
+            self.early = True
+            self._sums.send(True)
 
     def _scatter(self, early: bool, spoilt: bool) -> float:
-        facts = np.array([self.weight, self._discarded, self.early and not self._discarded], float)
+        facts = np.array([self.weight, self._discarded, self._kept], float)
         context_of(self._world).allreducer.allreduce(facts, "sum", "auto")
         weight, discarded, kept = facts.tolist()
-        if discarded and not self.early:
-            self._late = _Sums(self, self._group)
-            for k in self._sums.filled:
-                self._late.add(k, self.results[k], 1)
         self._sums.exchange()
         if discarded and kept:
             text = (
@@ -188,7 +188,7 @@ class DeviceReducer(Reducer):
     def _norm(self) -> float:
         for dtype in None, torch.float64:  # the second time only if float32 has overflowed
             squares = torch.zeros(1, dtype=torch.float64, device=self._group.device)
-            for part in self._counted:
+            for part in (part for each in self._counted for part in torch.split(each, _DOT)):
                 squares += (wide := part.to(dtype or part.dtype)).dot(wide)
             self._group.backend.allreduce(squares).wait()
             if math.isfinite(found := squares.item()):

@@ -3,11 +3,13 @@
 import math
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 
 from hpcload.comm.call import Call
+from hpcload.comm.channel import Channel
 from hpcload.comm.world import World
 from hpcload.errors import ArgumentError
 from hpcload.gradients.reducers.reducer import Options, Slice
@@ -23,10 +25,30 @@ def is_sharded(model: torch.nn.Module) -> bool:
     return any(hasattr(param, "device_mesh") for param in model.parameters())
 
 
+def _sharded_modules(model: torch.nn.Module) -> list[Any]:
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    return [each for each in model.modules() if isinstance(each, kind)]
+
+
+def reshard(model: torch.nn.Module) -> None:
+    """Drop the gathered copies that a forward pass with no backward leaves in the model."""
+    for each in _sharded_modules(model):
+        each.reshard()
+
+
+def copy_first_replica(channel: Channel, model: torch.nn.Module) -> None:
+    """Where a mesh repeats the shards (HSDP), give all the first one's. Collective."""
+    with channel:
+        for param in cast(Any, model).parameters():
+            for axis, placement in enumerate(getattr(param, "placements", ())):
+                if placement.is_replicate() and (local := param.detach().to_local()).numel():
+                    group = param.device_mesh.get_group(axis)
+                    dist.broadcast(local, dist.get_global_rank(group, 0), group)
+
+
 def copies(world: World, model: torch.nn.Module, params: dict[str, Any]) -> int:
     """Return on how many ranks each shard lies, or refuse what `fully_shard` alone has not made."""
-    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
-    counts, managed = set[int](), any(isinstance(each, kind) for each in model.modules())
+    counts, managed = set[int](), bool(_sharded_modules(model))
     for name, param in params.items():
         mesh = getattr(param, "device_mesh", None)
         spans = managed and mesh is not None and mesh.size() == world.size

@@ -82,7 +82,7 @@ class DistributedOptimizer(compat.Scaled):
             details.update(options._asdict(), accumulate=self._accumulate)
             details.update(overlap=(overlap := bool(overlap)), shard=shard)
         self._shared = context_of(world).attribute(SharedParameters)
-        self._copy_first(_WHAT, self._weights())
+        self._copy_weights(_WHAT)
         if world.size > 1 and not fsdp.is_sharded(model):
             state = channel.share(_WHAT, lambda: walk.map_leaves(_on_host, optimizer.state_dict()))
             with channel.together(_WHAT):
@@ -100,9 +100,10 @@ class DistributedOptimizer(compat.Scaled):
         if reproducible:
             context_of(world).attribute(reproducibility.Reproducibility).reseed = _reseed
 
-    def _weights(self) -> dict[str, Any]:
-        params = parameters_of(self._model, self.optimizer)
-        return {"model": self._model.state_dict(), "params": params}
+    def _copy_weights(self, what: str) -> None:
+        state, params = self._model.state_dict(), parameters_of(self._model, self.optimizer)
+        self._copy_first(what, {"model": state, "params": params})
+        fsdp.copy_first_replica(channel_of(self._world), self._model)
 
     def _copy_first(self, what: str, tensors: Any) -> None:
         """Give all ranks rank 0's values. Those that a node shares are left as they are by it."""
@@ -264,11 +265,12 @@ class DistributedOptimizer(compat.Scaled):
             raise ArgumentError("One block of opt.edit_parameters() cannot be within another.")
         if self._update.sharding:
             self._update.sharding.check(what)
+        fsdp.reshard(self._model)
         params = dict(self._model.named_parameters()) | parameters_of(self._model, self.optimizer)
         with self._shared.private(channel, what, params):
             with channel.together(what), torch.no_grad():
                 yield
-            self._copy_first(what, self._weights())
+            self._copy_weights(what)
         self._update.buffers.accept()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -298,8 +300,8 @@ class DistributedOptimizer(compat.Scaled):
         if not self._closed:
             self._closed = True
             self._checks.stop_watching()
-            self._update.close()
             self.zero_grad()
+            self._update.close()
 
     def state_dict(self) -> dict[str, Any]:
         """Return the wrapped optimizer's state. With `shard` it is gathered, and so collective."""
@@ -326,6 +328,10 @@ class DistributedOptimizer(compat.Scaled):
 
         @functools.wraps(found)
         def watched(*args: Any, **kwargs: Any) -> Any:
+            if self._shared.editing and self._update.sharding:
+                raise ArgumentError(
+                    f"With shard=True, {name} would see the state of only this rank's slices."
+                )
             if self._exchange.pending():
                 self._checks.bypassed(name)
             return found(*args, **kwargs)

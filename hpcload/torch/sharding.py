@@ -15,7 +15,7 @@ from hpcload.torch.exchange import Exchange
 from hpcload.torch.ownership import flat
 from hpcload.torch.process_group import Group
 from hpcload.torch.sharded_state import ShardedState
-from hpcload.torch.shared_parameters import Named, SharedParameters
+from hpcload.torch.shared_parameters import Named, SharedParameters, trim_heap
 from hpcload.trees.arrays import bits
 
 _WHAT = "DistributedOptimizer"
@@ -27,11 +27,23 @@ def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
     """Refuse one whose update of a tensor is known to depend on the other tensors."""
     if isinstance(optimizer, torch.optim.LBFGS):
         raise ArgumentError("LBFGS needs all parameters at once, so not shard=True.")
+    if hasattr(optimizer, "eval"):
+        raise ArgumentError(
+            f"{type(optimizer).__name__}.eval forms parameters from the state, of which shard=True "
+            "gives a rank only some."
+        )
     if any(group.get("max_grad_norm") for group in optimizer.param_groups):
         raise ArgumentError(
             f"With shard=True, {type(optimizer).__name__}'s max_grad_norm would see only one "
             "rank's gradients. Switch it off, and pass max_norm to DistributedOptimizer."
         )
+
+
+def _refuse_step(*_: object) -> None:
+    raise ArgumentError(
+        "This optimizer's state has been sharded, so it cannot step alone. Make another, and give "
+        "it this one's state_dict()."
+    )
 
 
 class Sharding:
@@ -69,8 +81,7 @@ class Sharding:
         else:
             plain = {k: p for k, p in frozen.items() if type(p) is torch.nn.Parameter and p.is_cpu}
             self._watched = trained | {k: p for k, p in plain.items() if not p.is_sparse}
-            self._shared.add(self._channel, _WHAT, self._watched)
-            self._shared.add(self._channel, _WHAT, trained, self._token)
+            self._shared.add(self._channel, _WHAT, self._watched, self._token, trained)
         self._state.assign([p for p in trained.values() if p not in self._slices], self._cut)
         self._routes = [(lane, self._bytes_of(lane.owners)) for lane in self._lanes]
         return [  # a complex number is two in the sums
@@ -121,8 +132,10 @@ class Sharding:
             torch.autograd.graph.increment_version(param)
         self._shared.accept(self._slices)
         self._updates += 1
-        if not self._known and not self._updates & (self._updates - 1):
-            self._compare_groups()
+        if not self._updates & (self._updates - 1):
+            trim_heap()  # making the state leaves holes between the freed gradients
+            if not self._known:
+                self._compare_groups()
 
     def _gather(self) -> None:
         if self._group:
@@ -155,4 +168,5 @@ class Sharding:
         """Give each rank parameters of its own again. The state stays sharded."""
         self._shared.release(self._watched.values(), self._token)
         self._watched, self._routes = {}, []
+        self._optimizer.register_step_pre_hook(_refuse_step)
         self._state.follow()

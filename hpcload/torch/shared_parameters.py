@@ -28,7 +28,14 @@ class _Record:
     memory: Bytes  # of all that were shared at once
     data: torch.Tensor
     writes: int
-    trainer: object = None
+    holder: object = None  # the last optimizer to train it, or else to share it
+    trained: bool = False
+
+
+def trim_heap() -> None:
+    """Return freed memory to the system, which glibc would keep."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _refuse_overlaps(params: Named) -> None:
@@ -55,9 +62,13 @@ class SharedParameters(Participant):
         record = self._records.get(param)
         return record is not None and record.data.data_ptr() == param.data_ptr()
 
-    def add(self, channel: Channel, what: str, params: Named, trainer: object = None) -> None:
+    def add(
+        self, channel: Channel, what: str, params: Named, holder: object, trained: Named
+    ) -> None:
         """Move parameters, which all ranks have alike, to the node's memory. Collective."""
-        new = {name: p for name, p in params.items() if not self._holds(p)}
+        # Ranks may differ in which dropped optimizers the collector has freed.
+        names = channel.merge(what, {k for k in params if not self._holds(params[k])}, set.union)
+        new = {name: p for name, p in params.items() if name in names}
         with channel.together(what):
             _refuse_overlaps(new)
         starts = [0, *itertools.accumulate(aligned(p.nbytes) for p in new.values())]
@@ -73,18 +84,18 @@ class SharedParameters(Participant):
             param.data = data
             SHARED_STORAGES.add(data.untyped_storage())
             self._records[param] = _Record(memory, data, writes(param))
-        if new and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-            trim(0)  # glibc would keep the ranks' old copies
-        for param in params.values() if trainer else ():
-            self._records[param].trainer = trainer
+        trim_heap()  # of the ranks' old copies
+        for name, param in params.items():
+            if name in trained or not self._records[param].trained:
+                self._records[param].holder, self._records[param].trained = holder, name in trained
         self.additions += 1
         channel.agree(what)
 
-    def release(self, params: Iterable[torch.Tensor], trainer: object = None) -> None:
-        """Give this rank its own copies again; with `trainer`, not of those that another trains."""
+    def release(self, params: Iterable[torch.Tensor], holder: object = None) -> None:
+        """Give this rank its own copies again; with `holder`, only of those that are its."""
         for param in params:
             record = self._records.get(param)
-            if record and (not trainer or record.trainer in (None, trainer)):
+            if record and holder in (None, record.holder):
                 del self._records[param]
                 param.data = param.data.clone()
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -57,6 +58,8 @@ class Update:
         group, self._fsdp = self._group, fsdp.is_sharded(model)
         self.buffers = DeviceBuffers(world, model, group) if group else Buffers(world, model)
         self.sharding = sharding = Sharding(world, optimizer, options, group) if shard else None
+        if sharding:  # nothing would guard the parameters of an optimizer that has been dropped
+            weakref.finalize(self, sharding.close).atexit = False
 
         def check() -> None:
             if sharding:
@@ -137,9 +140,11 @@ class Update:
         """Free the gradients, with any open window, and the threads and hooks. Collective."""
         old, self.window.steps, self._fused, self._group = self.exchange, 0, None, None
         old.close()
-        if self.sharding:
-            self.sharding.close()
+        sharding = self.sharding
         self.sharding, self._fsdp, self._trained, self._overlap = None, False, {}, False
         self.buffers = Buffers(self._world, torch.nn.Module())
         self.exchange = self._make_exchange(self._options._replace(algorithm="auto"))
         self.exchange.sums.skipped, self.exchange.sums.norm = old.sums.skipped, old.sums.norm
+        if sharding:
+            with contextlib.closing(sharding):
+                sharding.check("opt.close")

@@ -135,3 +135,24 @@ def test_a_model_with_observers_trains_and_resumes(world, folder):
 
     go("cut", 2)
     torch.testing.assert_close(go("cut", 4), go("whole", 4), rtol=0, atol=0)
+
+
+def test_a_module_that_loads_itself_still_sees_its_old_values(world, folder):
+    class Watching(nn.Linear):
+        def _load_from_state_dict(self, *args):
+            self.before = self.bias.item()
+            super()._load_from_state_dict(*args)
+
+    class Extra(nn.Module):
+        def get_extra_state(self):
+            return self.order
+
+        def set_extra_state(self, order):
+            self.before, self.order = self.order.item(), order
+
+    for value in 1, 2:
+        model = nn.Sequential(Watching(1, 1), Extra())
+        model[1].order = nn.init.constant_(model[0].bias, value).detach().clone()
+        with Run(world, folder, state={"model": model}):
+            pass
+    assert [model[0].before, model[1].before, model[0].bias, model[1].order] == [2, 2, 1, 1]

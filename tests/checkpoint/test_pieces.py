@@ -69,6 +69,18 @@ def test_a_tied_array_is_stored_once_and_a_node_reads_it_once(world, folder, mon
     assert saved["0.weight"].equal(saved["1.weight"])
 
 
+@pytest.mark.mpi
+@pytest.mark.parametrize("tied_at_the_end", [False, True])
+def test_entries_that_are_one_array_on_some_ranks_only(world, folder, tied_at_the_end):
+    for _ in range(2):
+        state = {"a": np.zeros(20_000)}
+        state["b"] = state["a"] if world.rank else np.zeros(20_000)
+        with hpcload.Run(world, folder, state=state):
+            state["a"] = state["a"] + 1
+            state["b"] = state["a"] if tied_at_the_end and world.rank else state["b"] + 1
+    assert {*state["a"], *state["b"]} == {2}
+
+
 JAX = """
 import socket
 import jax

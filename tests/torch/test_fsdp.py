@@ -104,3 +104,14 @@ def test_what_would_be_wrong_is_refused(world, sharded, pair):
     model = nn.Sequential(model, nn.Linear(2, 2))
     with pytest.raises(ValueError, match=r"'1\.bias' is not sharded as the others"):
         DistributedOptimizer(world, model, optim.SGD(model.parameters()), algorithm="torch")
+
+
+def test_replicas_of_the_shards_start_alike_and_edits_stay(world, sharded, pair, data):
+    model, reference = pair()
+    fully_shard(model, mesh=init_device_mesh("cpu", (world.size, 1), mesh_dim_names=("a", "b")))
+    opt = DistributedOptimizer(world, model, optim.SGD(model.parameters()), algorithm="torch")
+    with torch.no_grad():
+        torch.testing.assert_close(model(data[0]), reference(data[0]))
+    with opt.edit_parameters():
+        model[2].bias.fill_(world.rank + 5)
+    assert model.state_dict()["2.bias"].full_tensor().tolist() == [5, 5]

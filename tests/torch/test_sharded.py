@@ -226,8 +226,20 @@ def test_other_writes_to_shared_parameters_are_caught(world, pair, data, folder)
             with pytest.raises(hpcload.HpcloadError, match=f"'{name}' has been .*edit_parameters"):
                 action()
     model.out.bias.data = torch.zeros(2)
-    with pytest.raises(hpcload.HpcloadError, match=r"'out\.bias' has been changed"):
-        opt.step()
+    for action in opt.step, opt.close:
+        with pytest.raises(hpcload.HpcloadError, match=r"'out\.bias' has been changed"):
+            action()
+
+
+def test_a_dropped_optimizer_leaves_each_rank_its_own_parameters(world, pair):
+    model, _ = pair()
+    inner = optim.SGD(model.parameters(), 0.1)
+    DistributedOptimizer(world, model, inner, shard=True)
+    model[0].bias.data.fill_(world.rank)
+    world.barrier()
+    assert model[0].bias.unique().tolist() == [world.rank]
+    with pytest.raises(ValueError, match="cannot step alone"):
+        inner.step()
 
 
 def test_two_optimizers_on_one_model_with_and_without_shard(world, pair, data):
@@ -252,6 +264,8 @@ def test_two_optimizers_on_one_model_with_and_without_shard(world, pair, data):
 
 def test_what_cannot_be_sharded_is_refused_by_name(world, several, pair, data):
     class Summing(Lamb):
+        swap = Lamb.step
+
         def step(self, closure=None):
             group = self.param_groups[0]
             group["d"] = float(sum(p.grad.abs().sum() for p in group["params"]))
@@ -262,12 +276,16 @@ def test_what_cannot_be_sharded_is_refused_by_name(world, several, pair, data):
     model, _ = pair()
     with pytest.raises(ValueError, match="LBFGS needs all"):
         wrap(model, optim.LBFGS(model.parameters()))
+    with pytest.raises(ValueError, match=r"Averaged\.eval forms"):
+        wrap(model, type("Averaged", (Lamb,), {"eval": print})(model.parameters()))
     with pytest.raises(ValueError, match="max_grad_norm"):
         wrap(model, Lamb([{"params": model.parameters(), "max_grad_norm": 1.0}]))
     for other in {"reproducible": True}, {"compression": "bfloat16"}:
         with pytest.raises(ValueError, match='not algorithm="torch"'):
             wrap(model, Lamb(model.parameters()), **TORCH, **other)
     opt = wrap(model, inner := Summing(model.parameters()))
+    with pytest.raises(ValueError, match="swap would see"), opt.edit_parameters():
+        opt.swap()
     with pytest.raises(ValueError, match="may call its closure"):
         opt.step(lambda: None)
     with pytest.raises(ValueError, match="Summing's 'd' differs"):
@@ -304,7 +322,7 @@ def test_adding_or_clearing_after_the_buckets_have_left(world, pair, data, shard
     opt = DistributedOptimizer(world, ours, optim.SGD(ours.parameters(), 0.1), shard=shard, **TORCH)
     for dropped in False, True, False:
         opt.zero_grad()
-        if dropped and world.rank == 0:
+        if dropped:
             opt.backward(ours(data[0]).sum(), 5)
             opt.zero_grad()
         for part in filter(
