@@ -71,7 +71,8 @@ class Preemption:
         return Wait(f"since {name} for a step to stop at", (self._last,)) if waits else None
 
     def _catch(self, number: int, _: object) -> None:
-        self.reason = self.signalled = signal.Signals(number).name
+        if self.signalled != "SIGTERM":  # which `hpcload launch` may repeat as SIGUSR1
+            self.reason = self.signalled = signal.Signals(number).name
 
     def look(self, now: float) -> str:
         """Return why to stop, if there may be no time for another step and a save."""

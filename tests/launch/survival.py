@@ -1,7 +1,9 @@
 """The faults that `hpcload launch` must survive, for the tests of each launcher."""
 
 import functools
+import itertools
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -28,7 +30,12 @@ SCENARIOS = {  # options, faults, the causes, and what is left
         "2 ranks on 1 nodes",
     ),
 }
-EACH = pytest.mark.parametrize("scenario", SCENARIOS)
+
+
+def cases(*quick):
+    """Run a test on the `quick` pairs of an MPI and a scenario, or on all if KILLS is set."""
+    every = list(itertools.product(["mpich", "openmpi"], SCENARIOS))
+    return pytest.mark.parametrize(("mpi", "scenario"), every if os.environ.get("KILLS") else quick)
 
 
 @functools.cache

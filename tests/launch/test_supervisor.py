@@ -7,15 +7,13 @@ import pytest
 
 from hpcload.run.report.page import write_report
 from tests.cluster import launch
-from tests.launch.survival import EACH, FAULTY, restarts, survive, unbroken
+from tests.launch.survival import FAULTY, cases, restarts, survive, unbroken
 from tests.launch.trained import TRAIN, pids, weights
 
-BOTH = pytest.mark.parametrize("mpi", ["mpich", "openmpi"])
 TWO = "here", "-n", 2
 
 
-@BOTH
-@EACH
+@cases(("openmpi", "kills"), ("mpich", "host"), ("openmpi", "host"), ("openmpi", "link"))
 def test_a_job_that_loses_ranks_ends_as_an_unbroken_one(start, tmp_path, mpi, scenario):
     survive(start, tmp_path, "hosts", mpi, scenario)
 

@@ -9,13 +9,14 @@ import time
 import pytest
 
 from tests.cluster import launch
-from tests.launch.survival import EACH, survive
+from tests.launch.survival import cases, survive
 from tests.launch.trained import TRAIN, losses, weights
 
 pytestmark = pytest.mark.skipif(
     not os.environ.get("SLURM_CONF", "").startswith("/run/hosts/"), reason="use `make test-slurm`"
 )
 BOTH = pytest.mark.parametrize("mpi", ["mpich", "openmpi"])
+TERM = "SIG(?:TERM|USR1)"  # Slurm signals the ranks, and hpcload launch too, which passes it on
 LONG = "--reproducible", "--epochs", 20
 
 
@@ -92,7 +93,7 @@ def test_the_gpu_script_gives_each_rank_a_device(submit, mpi):
     [
         ("mpich", ("scancel", "--signal=USR1"), "SIGUSR1"),
         ("openmpi", ("scancel", "--signal=USR1"), "SIGUSR1"),
-        ("openmpi", ("scontrol", "requeue"), "SIGTERM"),
+        ("openmpi", ("scontrol", "requeue"), TERM),
     ],
 )
 def test_a_signalled_job_is_requeued_and_ends_as_an_unbroken_one(
@@ -136,7 +137,7 @@ def test_a_cancelled_job_saves_and_stays_cancelled(submit):
     job.until(lambda: "from step 0" in job.output())
     call("scancel", job.id)
     job.reach("CANCELLED")
-    assert "stopping for SIGTERM" in job.output() and job.facts()["Restarts"] == "0"
+    assert re.search(f"stopping for {TERM}", job.output()) and job.facts()["Restarts"] == "0"
 
 
 @pytest.mark.parametrize(
@@ -148,7 +149,6 @@ def test_the_wrong_plugin_is_refused_with_the_right_one(mpi, wrong, right):
     assert done.returncode != 0 and f"srun --mpi={right}" in done.stderr
 
 
-@BOTH
-@EACH
+@cases(("mpich", "kills"), ("openmpi", "host"), ("mpich", "link"))
 def test_a_job_that_loses_ranks_ends_as_an_unbroken_one(start, tmp_path, mpi, scenario):
     survive(start, tmp_path, "slurm", mpi, scenario)  # on a cluster of its own, as it breaks that

@@ -20,7 +20,7 @@ HERE = ""  # the host of a job that names none
 # Each host has its own, and the launcher sets those of MPI.
 _NOT_PASSED_ON = re.compile(r"HOSTNAME|DISPLAY|_|(SSH|XDG|OMPI|PRTE|PMIX)_.*|.*\W.*")
 # These would have srun place the ranks otherwise, or send their news elsewhere.
-_OVERRULING = "SLURM_NTASKS_PER_NODE", "SLURM_DISTRIBUTION", "SLURM_STDERRMODE", "SRUN_ERROR"
+_OVERRULING = "SLURM_NTASKS_PER_NODE", "SLURM_STDERRMODE", "SRUN_ERROR"
 
 
 class Launcher:
@@ -115,10 +115,10 @@ class Srun(Launcher):
         line += ["--disable-status", f"--nodes={len(ranks)}", f"--ntasks={sum(ranks.values())}"]
         cpus, counts = self._cpus_a_rank(ranks), set(ranks.values())
         line += [f"--cpus-per-task={cpus}"] if cpus else ["--overcommit"]
-        if len(counts) == 1 and cpus:  # when it overcommits, Slurm ignores --ntasks-per-node
-            return [*line, f"--nodelist={','.join(ranks)}", f"--ntasks-per-node={counts.pop()}"]
-        each = [host for host, count in ranks.items() for _ in range(count)]
-        return [*line, f"--nodelist={','.join(each)}", "--distribution=arbitrary"]
+        # Uneven counts are left to Slurm: under --distribution=arbitrary, MPICH takes each rank
+        # for a node of its own.
+        line += [f"--ntasks-per-node={counts.pop()}"] if len(counts) == 1 else []
+        return [*line, f"--nodelist={','.join(ranks)}"]
 
     def variables(self, ranks: Ranks) -> dict[str, str]:
         return {"OMP_NUM_THREADS": str(self._cpus_a_rank(ranks) or 1), **self.environment}
