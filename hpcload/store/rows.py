@@ -101,6 +101,13 @@ class Rows(abc.ABC):
         """Return this node's arrays, if every field is one, for gathering from directly."""
         return None
 
+    def arrays(self) -> Mapping[Name, Sequence[NDArray[Any]]] | None:
+        """Return this node's arrays, if they hold all stored rows in order and uncompressed.
+
+        A field has a table. If it is ragged, that gives each row's start and length in a heap.
+        """
+        return None
+
     def slots(self, indices: Indices) -> Indices | None:
         """Return the rows' places in `tables` and count them as read, or None if some have none."""
         return None

@@ -82,6 +82,12 @@ class StoredRows(Rows):
         self._check_open()
         return self._tables
 
+    def arrays(self) -> dict[Name, list[NDArray[Any]]] | None:
+        held = self._columns
+        if not held or self.mapped or self._layout.sharded or any(c.codec for c in held.values()):
+            return None
+        return {k: [c.table] if c.heap is None else [c.table, c.heap] for k, c in held.items()}
+
     def slots(self, indices: Indices) -> Indices | None:
         if self.tables() is None:
             return None

@@ -79,5 +79,8 @@ class Subset(View):
     def tables(self) -> Mapping[Name, NDArray[Any]] | None:
         return self._parent.tables()
 
+    def arrays(self) -> Mapping[Name, Sequence[NDArray[Any]]] | None:
+        return self._parent.arrays()
+
     def slots(self, indices: Indices) -> Indices | None:
         return self._parent.slots(self.select(indices))

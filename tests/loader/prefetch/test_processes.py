@@ -88,11 +88,13 @@ def test_workers_map_stores_in_node_memory_while_descriptors_last(alone):
         return {**part[k], "late": stores[-1][k]["y"]}
 
     x, before = np.arange(24.0).reshape(8, 3), psutil.Process().num_fds()
-    store = Store.from_arrays(alone, {"x": x, "y": np.arange(8), "none": x[:, :0]})
+    fields = {"x": x, "y": np.arange(8), "none": x[:, :0], "ragged": [x[:k] for k in range(8)]}
+    store = Store.from_arrays(alone, fields)
     stores = [Store.from_arrays(alone, {"y": np.arange(8) + k}) for k in range(200)]
     assert psutil.Process().num_fds() - before <= 128
     part = store.split([0.5, 0.5])[1].subset([3, 0, 1])
-    with Loader(alone, samples(3, make), batch_size=3, shuffle=False, processes=1) as loader:
+    options = {"batch_size": 3, "shuffle": False, "ragged": {"ragged": True}, "processes": 1}
+    with Loader(alone, samples(3, make), **options) as loader:
         (batch,) = loader
         assert [each.stats().local_samples for each in (store, stores[-1])] == [0, 3]
         assert listed(batch) == listed({**part[[0, 1, 2]], "late": 199 + np.arange(3)})

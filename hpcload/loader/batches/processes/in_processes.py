@@ -9,7 +9,7 @@ from hpcload.comm.world import World
 from hpcload.errors import ArgumentError, ArgumentTypeError, HpcloadError
 from hpcload.loader.batches.builder import Builder, Work
 from hpcload.loader.batches.from_samples import FromSamples
-from hpcload.loader.batches.processes.node_rows import NodeRows, in_order, table_places
+from hpcload.loader.batches.processes.node_rows import NodeRows, places_of
 from hpcload.loader.batches.processes.pickling import Part, mapped_files, pack
 from hpcload.loader.batches.processes.pool import TASKS_A_PROCESS, Pool
 from hpcload.loader.batches.processes.rank_rows import RankRows
@@ -54,11 +54,11 @@ class InProcesses(Builder):
                 return object.__new__, (type(value),), state
             if not isinstance(value, Rows) or isinstance(value, RankRows):
                 return mapped_files(value)
-            if (places := table_places(value)) and not value.whole:
+            if (places := places_of(value)) and not value.whole:
                 return None  # a subset goes as it is, and its parent comes here next
             stores.append(value)
-            if places and in_order(value):
-                descriptors.update(place.descriptor for place in places.values())
+            if places:
+                descriptors.update(at.descriptor for each in places.values() for at in each)
                 return NodeRows, (len(stores) - 1, len(value), value.schema, places)
             return RankRows, (len(stores) - 1, len(value))
 

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hpcload.errors import HpcloadError
 from hpcload.kernels import mapping
+from hpcload.kernels.gather import copy_spans
 from hpcload.loader.batches.processes.rank_rows import RankRows
+from hpcload.store.ragged import Ragged, offsets_of
 from hpcload.store.rows import Rows
 from hpcload.store.schema import FieldInfo, Indices, Name, Values
 
@@ -43,34 +44,39 @@ def _place(array: NDArray[Any]) -> Place | None:
     return Place(memory.descriptor, array.ctypes.data - root.ctypes.data, array.dtype, array.shape)
 
 
-def table_places(rows: Rows) -> dict[Name, Place] | None:
-    """Return where the tables behind a store or a subset lie, if a worker can map them."""
-    try:
-        tables = None if rows.remote else rows.tables()
-    except HpcloadError:  # it is closed, which is an error only once a worker reads it
-        return None
-    places = {name: place for name, table in (tables or {}).items() if (place := _place(table))}
-    return places if tables and len(places) == len(tables) else None
-
-
-def in_order(rows: Rows) -> bool:
-    """Tell whether row k lies in slot k of the tables. A sharded store has them rank by rank."""
-    return rows.slots(none := np.empty(0, np.int64)) is none
+def places_of(rows: Rows) -> dict[Name, list[Place]] | None:
+    """Return where the arrays behind a store or a subset lie, if a worker can map them."""
+    arrays = rows.arrays() or {}
+    places = {name: [*filter(None, map(_place, each))] for name, each in arrays.items()}
+    return places if places and all(len(places[k]) == len(arrays[k]) for k in arrays) else None
 
 
 class NodeRows(RankRows):
-    """Takes rows from tables that are `in_order`, and asks the rank for all else."""
+    """Takes rows from `Rows.arrays`, and asks the rank for all else."""
 
     def __init__(
-        self, number: int, length: int, schema: Mapping[Name, FieldInfo], places: dict[Name, Place]
+        self,
+        number: int,
+        length: int,
+        schema: Mapping[Name, FieldInfo],
+        places: dict[Name, list[Place]],
     ) -> None:
         super().__init__(number, length)
-        self.schema, self._tables = schema, {name: at.array() for name, at in places.items()}
+        self.schema = schema
+        self._arrays = {name: [at.array() for at in each] for name, each in places.items()}
+
+    def _field(self, name: Name, indices: Indices) -> Values:
+        table, *heap = self._arrays[name]
+        rows = table.take(indices, 0)
+        if not heap:
+            return rows
+        offsets = offsets_of(rows[:, 1])
+        data = np.empty(offsets[-1], np.uint8)
+        copy_spans(heap[0], rows[:, 0], data, offsets[:-1], rows[:, 1])
+        return self.schema[name].from_bytes(Ragged(data, offsets))
 
     def take(
         self, indices: Indices, counted: bool = True, names: Sequence[Name] | None = None
     ) -> dict[Name, Values]:
         """Return copies of the rows. They are not counted."""
-        return {
-            k: self._tables[k].take(indices, 0) for k in (self.schema if names is None else names)
-        }
+        return {k: self._field(k, indices) for k in (self.schema if names is None else names)}
