@@ -28,7 +28,7 @@ _WHAT = "DistributedOptimizer"
 def _reseed(key: int) -> None:
     torch.default_generator.manual_seed(key)  # torch.manual_seed takes 100 times as long
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        torch.cuda.manual_seed(key)
+        torch.cuda.manual_seed_all(key)  # the model may not be on the current one
 
 
 class _Theirs:
