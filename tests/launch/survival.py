@@ -22,7 +22,12 @@ SCENARIOS = {  # options, faults, the causes, and what is left
         [KILLED.format(host) for host in "bbaa"],
         "4 ranks on 2 nodes",
     ),
-    "host": ((), ["host:2:7"], ["node-b stopped answering"], "2 ranks on 1 nodes"),
+    "host": (
+        ("--host-timeout", 4),
+        ["host:2:7"],
+        ["node-b stopped answering"],
+        "2 ranks on 1 nodes",
+    ),
     "link": (
         ("--host-timeout", 4),
         ["link:2:7"],
