@@ -49,6 +49,7 @@ JOBS: dict[str, list[tuple[str, str, dict[str, str]]]] = {
         ),
     ],
     "checkpoints": [("mpich", "2", {"SHARD": shard}) for shard in "10"],
+    "restart": [("mpich", "1", {})],
     "scale": [("mpich", "1", {})],
 }
 LIMIT = 900  # seconds a job

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from hpcload.comm.channel import Channel
 from hpcload.comm.mpi import MPI
+from hpcload.comm.requests import held
 from hpcload.kernels import bfloat16
 from hpcload.kernels.mailboxes import until
 from hpcload.kernels.ring import Ring
@@ -71,9 +72,11 @@ class Lane:
             for chunk, rank in itertools.islice(unasked, _WINDOW - len(receives)):
                 wire = np.empty_like(chunk, np.uint16 if _is_narrow(chunk, narrow) else None)
                 wire = wire if add or wire.dtype != chunk.dtype else chunk
-                receives.append((comm.Irecv(wire.view(np.uint8), rank, self._tag), wire, chunk))
+                request = held(comm.Irecv(wire.view(np.uint8), rank, self._tag))
+                receives.append((request, wire, chunk))
             for chunk, rank in itertools.islice(unsent, _WINDOW - len(sends)):
-                sends.append(comm.Isend(_encoded(chunk, narrow).view(np.uint8), rank, self._tag))
+                wire = _encoded(chunk, narrow)
+                sends.append(held(comm.Isend(wire.view(np.uint8), rank, self._tag)))
             if not (oldest := [*itertools.islice(sends, 1), *(r[0] for r in list(receives)[:1])]):
                 return
             until(lambda: MPI.Request.Testsome(oldest), self._channel.background)

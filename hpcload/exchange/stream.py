@@ -27,7 +27,7 @@ from hpcload.errors import (
 )
 from hpcload.exchange.relay import Relay, StreamProgress
 from hpcload.trees import walk
-from hpcload.trees.arrays import by_name, is_flat, kind_named, kind_of, named, to_host
+from hpcload.trees.arrays import by_name, is_flat, is_tree, kind_named, kind_of, named, to_host
 
 _WHAT = "stream"
 
@@ -69,7 +69,7 @@ def _contents(tree: Any, priority: Mapping[Any, float] | None) -> tuple[list[_En
 
 def _containers(channel: Channel, tree: Any, names: set[Any], receives: bool, root: int) -> Any:
     """Return a tree to put the arrays in: this rank's if it has them all, or else the root's."""
-    fits = walk.children(tree) is not None and by_name(tree).keys() == names
+    fits = is_tree(tree) and by_name(tree).keys() == names
     if not channel.agree(_WHAT, receives and not fits)[1]:
         return tree
 
@@ -163,4 +163,4 @@ def stream(
             )
     if held is None:
         return None
-    return landed if containers is None else walk.fill(containers, landed)
+    return landed if mere else walk.fill(containers, landed)

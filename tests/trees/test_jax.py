@@ -81,3 +81,4 @@ def test_a_lone_array_is_a_pytree_too(world):
     grads.add(mine)
     assert grads.reduce().tolist() == pytest.approx(mean)
     assert hpcload.federated_average(world, mine).tolist() == pytest.approx(mean)
+    assert hpcload.stream(world, None if world.rank else mine + 7).tolist() == [7] * 3

@@ -11,6 +11,7 @@ from hpcload.comm.channel import Channel
 from hpcload.comm.hierarchy import Hierarchy
 from hpcload.comm.lane import Lane
 from hpcload.comm.mpi import MPI
+from hpcload.comm.requests import held
 from hpcload.comm.shared import allocate_rows
 from hpcload.comm.world import World, context_of
 from hpcload.gradients.reducers.reducer import Options, Part, Reducer, Slot
@@ -57,7 +58,7 @@ class Scales:
             return self._shares
         channel.mailboxes.barrier()
         total = self._head[:1].copy()
-        until(channel.comm.Iallreduce(MPI.IN_PLACE, total).Test, channel.background)
+        until(held(channel.comm.Iallreduce(MPI.IN_PLACE, total)).Test, channel.background)
         return units / float(total[0]) if total[0] else np.zeros(len(units))
 
 
