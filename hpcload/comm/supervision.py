@@ -26,10 +26,11 @@ class Restart(TypedDict):
 
 
 class Launch(TypedDict):
-    """What the supervisor tells a job. `ranks` is how many were asked for."""
+    """What the supervisor tells a job. `ranks` is how many were asked for, and `size` it has."""
 
     command: list[str]
     ranks: int
+    size: int
     terminal: bool
     restarts: list[Restart]
 
@@ -37,8 +38,14 @@ class Launch(TypedDict):
 @functools.cache
 def launch() -> Launch | None:
     """Return what the supervisor has told this job, if there is one."""
-    told: Launch | None = json.loads(os.environ.get(VARIABLE, "null"))
+    # Taken away, since a program that a rank starts is no rank.
+    told: Launch | None = json.loads(os.environ.pop(VARIABLE, "null"))
     return told
+
+
+def launched_ranks(size: int) -> int:
+    """Return the ranks that a job of `size` began with. Part of a job counts as it is."""
+    return told["ranks"] if (told := launch()) and told["size"] == size else size
 
 
 def news(kind: str, text: str = "", **facts: Any) -> bytes:

@@ -13,8 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from hpcload.comm.abort import say
-from hpcload.comm.mpi import MPI
-from hpcload.comm.supervision import launch
+from hpcload.comm.supervision import launch, launched_ranks
 from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import ArgumentError, HpcloadError, amount, choice, integer
 from hpcload.generators import Snapshot, global_generators
@@ -113,6 +112,7 @@ class Loader:
                 )
             planner = Planner(channel, data, shuffle, sampler, weights, cost)
             self._first_size = total = self._global_size(batch_size, global_batch_size)
+            self._lost_ranks = batch_size is not None and launched_ranks(world.size) != world.size
             if micro_batch_size is not None:
                 micro_batch_size = integer("micro_batch_size", micro_batch_size, 1)
             batching = Batching(world.rank, world.size, total, micro_batch_size, bool(drop_last))
@@ -149,6 +149,9 @@ class Loader:
             details.update(normalize=sorted(map(repr, normalizers(normalize).items())))
             details.update(data=data if isinstance(data, Rows) else "a data set")
             details.update(weights=planner.weights_name, cost=cost)
+        if timeout and timeout > (limit := context_of(world).watchdog.timeout) and world.rank == 0:
+            text = f"init(timeout={limit:g}) ends the job before the loader's does. Raise it."
+            warnings.warn(text, RuntimeWarning, stacklevel=2)
         planner.share()
         if isinstance(data, Rows):
             cursor.identity["fingerprint"] = channel.share("Loader", data.fingerprint)
@@ -158,8 +161,7 @@ class Loader:
 
     def _global_size(self, batch_size: int | None, global_batch_size: int | None) -> int:
         """Count the ranks that `hpcload launch` has had to go without, too."""
-        size, told = self._channel.size, launch()
-        ranks = told["ranks"] if told and size == MPI.COMM_WORLD.size else size
+        ranks = launched_ranks(size := self._channel.size)
         total = global_size(ranks, batch_size, global_batch_size)
         if ranks != size and batch_size is not None and self._channel.rank == 0:
             say(
@@ -285,6 +287,7 @@ class Loader:
         """Return the place after the last batch delivered: JSON-safe, and equal on all ranks."""
         sizes = [self._first_size, self.global_batch_size]
         state = self._cursor.state() | self._pipeline.planner.state(*self._cursor.place)
+        state |= {"first_size": self._first_size} if launch() else {}
         return state | ({"resized": sizes} if sizes[0] != sizes[1] else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -294,6 +297,11 @@ class Loader:
         """
         self._cursor.check(state)
         self._pipeline.planner.restore(state)
+        saved = integer("first_size", state.get("first_size", self._first_size), 1)
+        if self._lost_ranks and saved != self._first_size:  # as with batch_size=n // world.size
+            self._first_size, self._pipeline.batching = saved, self._resized(saved)
+            if self._channel.rank == 0:
+                say(f"going back to the global batch size of {saved:,}, which was saved.")
         first, total = state.get("resized", (None, None))
         if first == self._first_size:
             self._pipeline.batching = self._resized(integer("resized", total, 1))

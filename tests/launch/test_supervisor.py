@@ -1,6 +1,7 @@
 import os
 import re
 import signal
+import time
 
 import psutil
 import pytest
@@ -51,6 +52,40 @@ def test_fewer_ranks_keep_the_global_batch_size(start):
     result = start(program, ("hosts", "-n", 2)).wait().ok()
     assert re.findall(r"size (\d+)", result.out) == ["10"] * 3
     assert result.err.count("keeping the global batch size of 10") == 1
+
+
+def test_the_saved_size_wins_over_one_worked_out_from_the_ranks(start):
+    program = """
+        world = hpcload.init()
+        assert "HPCLOAD_LAUNCH" not in os.environ
+        loader = hpcload.Loader(world, range(99), batch_size=8 // world.size)
+        hpcload.Sampler(99, world.rank, world.size, batch_size=4)
+        with hpcload.Run(world, "run", state={"loader": loader}) as run:
+            run.save()
+            if world.rank == 1:
+                os.kill(os.getpid(), 9)
+        print("size", loader.global_batch_size, "on", world.size)
+    """
+    result = start(program, ("hosts", "-n", 2)).wait().ok()
+    assert "size 8 on 1" in result.out and result.err.count("global batch has shrunk") == 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGTERM])
+def test_a_signal_before_the_run_stops_it_too(start, tmp_path, number):
+    program = """
+        world = hpcload.init()
+        print("loading", flush=True)
+        while not os.path.exists("loaded"):
+            time.sleep(0.01)
+        with hpcload.Run(world, "run", state={}) as run:
+            while True:
+                run.step()
+    """
+    (job := start(program, TWO)).until("loading")
+    job.process.send_signal(number)
+    time.sleep(0.3)
+    (tmp_path / "loaded").touch()
+    assert job.wait(30).status == 75
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,7 @@ class Job:
         self._deadline, self._steps = float("inf"), dict[str, int]()
         self.entered: dict[str, float] = {}
         self.lost: list[str] = []
+        self._signal = 0
         parent = [sys.executable, "-IS", rank.__file__, VARIABLE, MARK.encode().hex()]
         options = {"stderr": subprocess.PIPE, "preexec_fn": rank.die_with_parent}
         variables = {VARIABLE: json.dumps(told)}
@@ -82,6 +83,8 @@ class Job:
             self._heard.update(dict.fromkeys(self._hosts.named(news["host"]), time.monotonic()))
         elif kind == "step":
             self._steps[news["run"]] = max(news["step"], self._steps.get(news["run"], 0))
+            if self._signal and news["run"] not in self.entered:
+                self.process.send_signal(self._signal)
             self.entered.setdefault(news["run"], time.time())
         elif kind in _GRACE:
             if not self._failures and news.get("status") not in _STOPS:
@@ -93,6 +96,11 @@ class Job:
     def step(self) -> int | None:
         """The step at which the latest run has failed, or else began."""
         return [None, *self._steps.values()][-1]
+
+    def pass_on(self, number: int) -> None:
+        """Signal the ranks now, and when they enter a Run: before that MPICH's ignore SIGUSR1."""
+        self._signal = 0 if number == signal.SIGINT else number
+        self.process.send_signal(number)
 
     def give_up(self) -> None:
         """Have `wait` end the job."""

@@ -1,5 +1,6 @@
 """Decide whether a job that has ended is started again, and pass signals on."""
 
+import json
 import signal
 import sys
 import time
@@ -13,6 +14,7 @@ from hpcload.comm.world import PREEMPTED
 from hpcload.errors import ArgumentError, amount, integer
 
 _FIRST_PATIENCE = 3  # Slurm may run a node's prolog before its first step
+_LONGEST_COMMAND = 100_000  # it travels in one variable, of which Linux takes 128 KiB
 _UNRECORDED = 50  # restarts, since they travel in the environment
 
 
@@ -33,7 +35,7 @@ class _Signals:
             self.job.give_up()
         elif self.job:
             same = number in (signal.SIGINT, signal.SIGUSR1)
-            self.job.process.send_signal(number if same else self._launcher.save_signal)
+            self.job.pass_on(number if same else self._launcher.save_signal)
 
     def watch(self, job: Job) -> None:
         """Take on a job, which a signal may just have missed."""
@@ -58,11 +60,13 @@ def _restart_loop(
     number, faults = 0, set[tuple[str, int | None]]()
     while True:
         began = time.time()
+        told["size"] = sum(hosts.ranks.values())
         signals.watch(job := Job(launcher, hosts, told))
         outcome, ended = job.wait(), time.time()
         if signals.status or not outcome.cause:
-            interrupted = outcome.status and signals.status == 128 + signal.SIGINT
-            return signals.status if interrupted else outcome.status
+            # Outside a Run a signal kills the ranks, and a rerun still goes on from the last save.
+            stopped = outcome.status > (0 if signals.status == 128 + signal.SIGINT else 128)
+            return signals.status if signals.status and stopped else outcome.status
         cause = outcome.cause.rstrip(".")
         if number < most and (lost := hosts.choose(outcome.blamed, job.lost)):
             cause = f"{', '.join(lost)} stopped answering"
@@ -97,6 +101,11 @@ def supervise(
     """Run `command` on `n` ranks, on at `least` so many hosts, with at `most` so many restarts."""
     if not command:
         raise ArgumentError("Give a command, as in `hpcload launch -n 4 -- python train.py`.")
+    if (length := len(json.dumps(command))) > _LONGEST_COMMAND:
+        raise ArgumentError(
+            f"The command may have {_LONGEST_COMMAND:,} characters, not {length:,}. Pass a glob in "
+            "quotes, or a file that lists the names."
+        )
     most, timeout = integer("--restarts", most), amount("--host-timeout", timeout)
     ranks = assign(launcher := find_launcher(), n, names)
     least, signals = integer("--min-nodes", least, 1, len(ranks)), _Signals(launcher)
@@ -110,5 +119,7 @@ def supervise(
     if hosts.left_out:
         say(f"starting {_size(hosts)}.")
     terminal = sys.stderr.isatty()
-    told = Launch(command=command, ranks=sum(ranks.values()), terminal=terminal, restarts=[])
+    told = Launch(
+        command=command, ranks=sum(ranks.values()), size=0, terminal=terminal, restarts=[]
+    )
     return _restart_loop(launcher, hosts, told, most, signals)

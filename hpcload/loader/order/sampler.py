@@ -1,8 +1,10 @@
 """The loader's order of samples, for those who load them some other way."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from hpcload.comm.supervision import launched_ranks
 from hpcload.errors import choice, integer
 from hpcload.kernels.permutation import Permutation
 from hpcload.loader.order.cursor import Cursor
@@ -31,6 +33,13 @@ class Sampler:
         self._n, size = integer("n", n), integer("size", size, 1)
         total = global_size(size, batch_size, global_batch_size)
         rank = integer("rank", rank, 0, size - 1)
+        if batch_size is not None and rank == 0 and (before := launched_ranks(size)) != size:
+            warnings.warn(
+                f"The job has gone from {before:,} ranks to {size:,}, so this Sampler's global "
+                "batch has shrunk. Give it global_batch_size.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
         self._batching = Batching(rank, size, total, None, bool(drop_last))
         self._shuffle = choice("shuffle", shuffle, (True, False))
         self._cursor = self.__participant__ = Cursor(

@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from hpcload.comm.channel import Channel
 from hpcload.comm.mpi import MAX_COUNT, MPI
+from hpcload.comm.requests import held
 from hpcload.kernels.mailboxes import until
 from hpcload.kernels.shards import bounds_of, locate
 from hpcload.store.memory.columns import Column
@@ -104,6 +105,6 @@ class Filler:
                     parts.append(column.heap[self._heap_starts[first] : stop])
                 for part in parts:
                     for start, stop in cuts(0, len(part), MAX_COUNT):
-                        until(leaders.Ibcast(part[start:stop], node).Test)
+                        until(held(leaders.Ibcast(part[start:stop], node)).Test)
                         channel.beats += 1
             leaders.free()
