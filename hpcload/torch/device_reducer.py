@@ -95,6 +95,8 @@ class DeviceReducer(Reducer):
         self._first = {k: b for b, each in [*enumerate(self.buckets)][::-1] for k in each.members}
         self._sums = _Sums(self, group)
         self.results: list[Any] = self._sums.arrays
+        # Read only to say whose gradient is not finite. New ones would fragment the heap.
+        self._totals = [each.new_zeros(()) for each in self.results]
         # Each element counts for the norm on one rank, so that all ranks get the same bits.
         self._counted = []
         for span, owner, _ in self.buckets:
@@ -118,7 +120,6 @@ class DeviceReducer(Reducer):
 
     def clear(self) -> None:
         super().clear()
-        self._totals: dict[int, torch.Tensor] = {}  # read only to say whose gradient is not finite
         self._late, self._discarded = None, self.early
         if self.early:
             self._close_first()
@@ -146,15 +147,15 @@ class DeviceReducer(Reducer):
         if self._first.get(k, math.inf) < len(sums.sent):
             sums = self._late = self._late or _Sums(self, self._group)
             self.spoilt = True
-        self._totals[k] = sums.add(k, values, self._factor * scale).sum()
+        torch.sum(sums.add(k, values, self._factor * scale), 0, out=self._totals[k])
         if self.early:
             self._sums.send(False)
         return True
 
     @property
     def finite(self) -> bool:
-        for k, total in self._totals.items():
-            if not total.isfinite():
+        for k, total in enumerate(self._totals):
+            if self._have[k] and not total.isfinite():
                 self._flag(k)
         return super().finite
 
@@ -208,7 +209,7 @@ class DeviceReducer(Reducer):
             return 0
         agree = self._channel.agree
         if not agree(self.call.what, not self.finite)[1]:  # only the ranks' sum has overflowed
-            self._totals = {k: each.sum() for k, each in enumerate(self.results)}
+            self._totals = [each.sum() for each in self.results]
         return agree(self.call.what, 0 if self.finite else self._culprit())[1]
 
     def _abandon(self, early: bool) -> None:
