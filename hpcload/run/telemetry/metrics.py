@@ -31,13 +31,13 @@ class _Summary(NamedTuple):
 
 
 class Summary(_Summary):
-    """One name's `mean`, `min` and `max` over all ranks, of `count` values with `weight` in all.
-
-    `total` is the sum of each value times its weight.
-    """
+    """One name's `mean`, `min` and `max` over all ranks, of `count` values with `weight` in all."""
 
     # No sixth item, since programs unpack the five. `Metrics` sets it to the exact sum.
-    total = functools.cached_property(lambda self: float(self.mean * self.weight))
+    @functools.cached_property
+    def total(self) -> float:
+        """The sum of each value times its weight."""
+        return float(self.mean * self.weight)
 
 
 def _summary(items: Any, exact: float | None) -> Summary:
