@@ -18,11 +18,12 @@ from hpcload.comm.abort import abort
 from tests.cluster import launch
 
 SUMS = "comm", "gradients", "exchange"  # quick, and where a layout matters most
-LAYOUTS = {  # the folders that each runs, or None for all
+SHARDED = "torch/test_sharded", "torch/test_fsdp"
+LAYOUTS = {  # the paths that each runs, or None for all
     "mpich-1": (*SUMS, "store", "loader"),  # runs and PyTorch have a one-rank reference
     "mpich-2": None,
     "mpich-2+1": None,
-    "openmpi-2+2": None,
+    "openmpi-2+2": (*SUMS, "store", "loader/order", "checkpoint", "run", *SHARDED),
     "openmpi-3": SUMS,
     "openmpi-4": SUMS,
     "openmpi-1+1": SUMS,
@@ -42,9 +43,9 @@ def pytest_generate_tests(metafunc):
     config = metafunc.config
     by_hand = config.getoption("with_mpi") and PLAN not in os.environ
     if metafunc.definition.get_closest_marker("mpi") and not by_hand:
-        folders = set(metafunc.definition.nodeid.split("/")[1:2])
+        path = metafunc.definition.nodeid.removeprefix("tests/")
         chosen = config.getoption("layout") or LAYOUTS
-        names = [k for k in chosen if LAYOUTS[k] is None or folders & set(LAYOUTS[k])]
+        names = [k for k in chosen if LAYOUTS[k] is None or path.startswith(LAYOUTS[k])]
         metafunc.fixturenames.append("layout")
         metafunc.parametrize("layout", names)
 
