@@ -48,7 +48,11 @@ JOBS: dict[str, list[tuple[str, str, dict[str, str]]]] = {
             for name in ("hpcload", "DDP", "ZeRO-1", "FSDP2")
         ),
     ],
-    "checkpoints": [("mpich", "2", {"SHARD": shard}) for shard in "10"],
+    "checkpoints": [
+        ("mpich", "2", {"WORK": work, "SHARD": shard})
+        for work in ("saves", "restore")
+        for shard in "10"
+    ],
     "restart": [("mpich", "1", {})],
     "scale": [("mpich", "1", {})],
 }

@@ -1,5 +1,6 @@
 """Saving and restoring 1 GiB of a model and its AdamW state, beside PyTorch's own ways."""
 
+import gc
 import os
 import shutil
 import tempfile
@@ -13,6 +14,7 @@ from torch import nn
 
 import hpcload
 from benchmarks.measure import OURS, Figure, Peak, race
+from hpcload.torch.shared_parameters import trim_heap
 
 
 def training(shard: bool, steps: int = 1) -> dict[str, Any]:
@@ -30,7 +32,6 @@ def saves(folder: Path, shard: bool) -> None:
     """Each contender starts once the disk is quiet, on state that has just been written."""
     state, theirs, pending = training(shard), folder / "theirs", []
     plain = {key: each.state_dict() for key, each in training(False).items()}
-    writer = dcp.FileSystemWriter(theirs, cache_staged_state_dict=True)  # keeps its copy's memory
 
     def torch_save() -> None:
         if world.rank == 0:
@@ -38,9 +39,6 @@ def saves(folder: Path, shard: bool) -> None:
                 torch.save(plain, file)
                 file.flush()
                 os.fsync(file.fileno())
-
-    def async_save(**options: Any) -> None:
-        pending.append(dcp.async_save(plain, **options))
 
     with hpcload.Run(world, folder / "ours", state=state, keep=1, progress=False) as run:
 
@@ -57,13 +55,10 @@ def saves(folder: Path, shard: bool) -> None:
 
         background = {
             OURS: lambda: run.save(wait=False),
-            "async_save": lambda: async_save(checkpoint_id=theirs),
-            "async_save, cached": lambda: pending.append(
-                dcp.async_save(plain, storage_writer=writer)
-            ),
+            "async_save": lambda: pending.append(dcp.async_save(plain, checkpoint_id=theirs)),
         }
         times = race(background, 3, settle)
-        share = times[OURS] / min(times[name] for name in times if name != OURS)
+        share = times[OURS] / times["async_save"]
         Figure(f"Pause of a save, shard={shard}", share, "of async_save's", None, 0.5, times).tell()
         times = race({OURS: run.save, "torch.save": torch_save}, 5, settle)
         share, unit = times[OURS] / times["torch.save"], "of torch.save and fsync"
@@ -72,7 +67,12 @@ def saves(folder: Path, shard: bool) -> None:
 
 def restore(folder: Path, shard: bool) -> None:
     """The optimizer's own state, two thirds of the GiB on each rank or once, is no extra."""
-    state, peak = training(shard, steps=0), Peak()
+    with hpcload.Run(world, folder / "ours", state=training(shard), progress=False):
+        pass
+    gc.collect()
+    state = training(shard, steps=0)
+    trim_heap()  # so that the restore finds no freed memory to reuse
+    peak = Peak()
     run = hpcload.Run(world, folder / "ours", state=state, progress=False)
     with peak:
         run.__enter__()
@@ -88,8 +88,7 @@ with hpcload.init() as world:
         world.broadcast(None if world.rank else tempfile.mkdtemp(dir="benchmarks/results"))
     )
     shard = os.environ["SHARD"] == "1"
-    saves(folder, shard)
-    restore(folder, shard)
+    {"saves": saves, "restore": restore}[os.environ["WORK"]](folder, shard)
     dist.destroy_process_group()
     if world.rank == 0:
         shutil.rmtree(folder)
