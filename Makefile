@@ -21,8 +21,10 @@ check: lint
 	.venv/bin/python -m pytest --layout mpich-2 --ignore tests/slurm --ignore tests/launch \
 		--ignore tests/cli --ignore tests/c --ignore tests/cluster -k "not samples_of_a_page" $(ARGS)
 
+# Some tests start hosts within these, which would not see this cluster's own temporary folder.
 test-slurm: .venv/test .venv-openmpi/ready
-	tests/cluster/hosts tests/cluster/slurm .venv/bin/python -m pytest tests/slurm $(ARGS)
+	tests/cluster/hosts tests/cluster/slurm .venv/bin/python -m pytest tests/slurm \
+		--basetemp=.venv/slurm-tests $(ARGS)
 
 lint: .venv/test
 	.venv/bin/ruff check .
