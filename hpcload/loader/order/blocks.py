@@ -78,8 +78,8 @@ def warn_of_cost(data: Rows | None, blocks: Blocks | None, nodes: int) -> None:
     if blocks is None:
         text = (
             f"A full shuffle of chunked data on disk reads a chunk of up to {data.block_rows:,} "
-            'rows for each sample that is not in the cache. shuffle="blocks", in place of any '
-            "weights= or sampler=, reads each once."
+            'rows for each sample that is not in the cache. shuffle="blocks" reads each once, '
+            "but takes no weights= or sampler=."
         )
     elif data.cached_blocks * nodes < blocks.lanes < -(-len(data) // blocks.rows):
         text = (
