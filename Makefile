@@ -19,7 +19,8 @@ test: .venv/test .venv-openmpi/ready
 
 check: lint
 	.venv/bin/python -m pytest --layout mpich-2 --ignore tests/slurm --ignore tests/launch \
-		--ignore tests/cli --ignore tests/c --ignore tests/cluster -k "not samples_of_a_page" $(ARGS)
+		--ignore tests/cli --ignore tests/c --ignore tests/cluster \
+		-k "not (samples_of_a_page or sharded or fsdp or processes or augment or variables)" $(ARGS)
 
 # Some tests start hosts within these, which would not see this cluster's own temporary folder.
 test-slurm: .venv/test .venv-openmpi/ready

@@ -18,12 +18,12 @@ from hpcload.comm.abort import abort
 from tests.cluster import launch
 
 SUMS = "comm", "gradients", "exchange"  # quick, and where a layout matters most
-SHARDED = "torch/test_sharded", "torch/test_fsdp"
+SHARDED = "torch/test_sharded", "torch/test_fsdp", "checkpoint/test_pieces"
 LAYOUTS = {  # the paths that each runs, or None for all
     "mpich-1": (*SUMS, "store", "loader"),  # runs and PyTorch have a one-rank reference
     "mpich-2": None,
     "mpich-2+1": None,
-    "openmpi-2+2": (*SUMS, "store", "loader/order", "checkpoint", "run", *SHARDED),
+    "openmpi-2+2": (*SUMS, "store/memory", "store/test_", "loader/order", *SHARDED),
     "openmpi-3": SUMS,
     "openmpi-4": SUMS,
     "openmpi-1+1": SUMS,
