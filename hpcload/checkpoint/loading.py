@@ -80,10 +80,7 @@ def skip(saved: Any) -> None:
 
 def _contents_for(ours: Any, saved: Any) -> Any:
     if hasattr(ours, "__sharded__"):  # each rank reads what it owns, alone
-        for _, each in walk.leaves(saved):
-            if isinstance(each, Stored):
-                each.stage = None
-        return saved
+        return walk.map_leaves(lambda _, x: x.alone() if isinstance(x, Stored) else x, saved)
     if hasattr(ours, "named_parameters") and isinstance(saved, Mapping):
         mine, plain, torch = ours.state_dict(), set(_plainly_loaded(ours)), sys.modules["torch"]
         places = {

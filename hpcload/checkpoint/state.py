@@ -1,6 +1,5 @@
 """Read the user's objects for a checkpoint, and restore them in place."""
 
-import copy
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
@@ -29,8 +28,7 @@ def _contents(_: walk.Path, value: Any) -> Any:
 def _equal(one: Any, other: Any) -> bool:
     def summary(value: Any) -> Any:
         if isinstance(value, Stored):
-            (value := copy.copy(value)).stage = None  # other ranks may have nothing to compare
-            value = value.whole()
+            value = value.alone().whole()  # other ranks may have nothing to compare
         return digest(value) if is_array(value) else repr(value)
 
     def same(a: Any, b: Any) -> bool:

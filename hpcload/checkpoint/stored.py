@@ -1,11 +1,12 @@
 """Read a checkpoint's arrays in blocks, straight to where they belong."""
 
+import copy
 import functools
 import json
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -69,6 +70,11 @@ class Stored(Lazy):
         super().__init__(kind, dtype, shape)
         self.name, self.sources, self._stored_dtype = name, sources, dtype
         self.then: list[Callable[[Any], Any]] = []  # make it the array that was saved
+
+    def alone(self) -> Self:
+        """Return the same array, for a rank to read without the others."""
+        (twin := copy.copy(self)).stage = None
+        return twin
 
     def read(self, offset: Shape, out: Any) -> None:
         self._copy(Box(offset, tuple(out.shape)), out, None)
