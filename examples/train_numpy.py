@@ -26,6 +26,7 @@ with hpcload.init() as world:
         micro_batch_size=32 if args.reproducible else None,
         normalize=data.normalize,
     )
+    test = hpcload.Loader(world, data.test, batch_size=512, shuffle=False, normalize=data.normalize)
     params = mlp.create(data.pixels)
     moments = mlp.moments(params)
     grads = hpcload.Gradients(world, params, max_norm=1.0, reproducible=args.reproducible)
@@ -36,6 +37,7 @@ with hpcload.init() as world:
     state = {"params": params, "adam": moments, "loader": loader}
     with hpcload.Run(world, folder, state=state, save_every=1000, total_steps=steps) as run:
         run.register("lr", float, 0.002)  # `hpcload set RUN_DIR lr=0.001` changes it
+        test_batches = run.preemptible(test)
         for _ in loader.epochs(args.epochs):
             for batch in loader:
                 for part in loader.micro_batches(batch):  # none if this rank has no rows
@@ -46,8 +48,8 @@ with hpcload.init() as world:
                 mlp.adam(params, moments, grads.reduce(), lr, run.global_step + 1)
                 run.step()
 
-    test = hpcload.Loader(world, data.test, batch_size=512, shuffle=False, normalize=data.normalize)
-    accuracy, count = mlp.accuracy(world, params, test)
+        right = sum(mlp.correct(params, batch) for batch in test_batches if len(batch["y"]))
+    accuracy, count = world.comm.allreduce(right) / len(data.test), len(data.test)
     if world.rank == 0:
         digest = hashlib.sha256(b"".join(each.tobytes() for each in params.values())).hexdigest()
         print(f"test accuracy {accuracy:.4f} on {count:,} images; weights {digest[:16]}")

@@ -37,6 +37,7 @@ with hpcload.init() as world:
     data = images.load(world, args.data)
     options = {"normalize": data.normalize, "device": device}
     loader = hpcload.Loader(world, data.train, global_batch_size=128, **options)
+    test = hpcload.Loader(world, data.test, batch_size=512, shuffle=False, **options)
     model = nn.Sequential(
         stage(1, 16),
         stage(16, 32),
@@ -55,6 +56,7 @@ with hpcload.init() as world:
     folder = args.run or f"runs/torch-{Path(args.data).name}"
     state = {"model": model, "opt": opt, "scheduler": scheduler, "loader": loader}
     with hpcload.Run(world, folder, state=state, save_every=500, total_steps=steps) as run:
+        test_batches = run.preemptible(test)
         for _ in loader.epochs(args.epochs):
             for batch in loader:
                 opt.zero_grad()
@@ -67,12 +69,12 @@ with hpcload.init() as world:
                 scheduler.step()
                 run.step()
 
-    model.eval()
-    metrics = hpcload.Metrics(world)
-    with torch.no_grad():
-        for batch in hpcload.Loader(world, data.test, batch_size=512, shuffle=False, **options):
-            right = model(batch["x"].unsqueeze(1)).argmax(1) == batch["y"]
-            metrics.add("accuracy", right.double().mean(), weight=len(right))
+        model.eval()
+        metrics = hpcload.Metrics(world)
+        with torch.no_grad():
+            for batch in test_batches:
+                right = model(batch["x"].unsqueeze(1)).argmax(1) == batch["y"]
+                metrics.add("accuracy", right.double().mean(), weight=len(right))
     accuracy = metrics.reduce()["accuracy"]
     if world.rank == 0:
         print(f"test accuracy {accuracy.mean:.4f} on {accuracy.weight:,.0f} images")

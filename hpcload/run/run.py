@@ -8,7 +8,7 @@ import operator
 import os
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self
@@ -21,6 +21,7 @@ from hpcload.comm.channel import shared_by_all
 from hpcload.comm.world import PREEMPTED, World, channel_of, context_of
 from hpcload.errors import (
     ArgumentError,
+    ArgumentTypeError,
     CheckpointError,
     HpcloadError,
     MismatchError,
@@ -32,7 +33,7 @@ from hpcload.exchange.replicas import differences
 from hpcload.gate import Gate, JobWide, Participant, participant_of
 from hpcload.loader.loader import Loader
 from hpcload.loader.order.cursor import Cursor, note_step
-from hpcload.run import inbox
+from hpcload.run import evaluation, inbox
 from hpcload.run.checkpointer import Checkpointer
 from hpcload.run.hyperparameters import Change, Hyperparameters
 from hpcload.run.preemption import Preemption, Unhandled
@@ -121,6 +122,9 @@ class Run:
         self._step, self._phase = 0, "new"
         self._owed, self._stopping = False, ""  # a save that is due; why the job must stop
         self._unchecked, self._put_off, self._finished = False, 0, False
+        self._evaluates = False
+        # The step of the newest checkpoint, and the loaders' progress then, if this job saved it.
+        self._saved_at: tuple[int, list[object] | None] = 0, None
 
     @property
     def global_step(self) -> int:
@@ -130,7 +134,7 @@ class Run:
     @property
     def epoch(self) -> int | None:
         """The epoch of the first loader or sampler in `state`, if there is one."""
-        return next((each.epoch for each in self._participants() if isinstance(each, Cursor)), None)
+        return next((each.epoch for each in self._cursors()), None)
 
     @property
     def finished(self) -> bool:
@@ -162,7 +166,7 @@ class Run:
             ]
             saved, same_ranks = self._checkpointer.open(final)
             if saved is not None:
-                self._step = saved["step"]
+                self._step, self._saved_at = saved["step"], (saved["step"], None)
                 self._mark_finished(saved.get("finished", False))
                 self._interval.cost = saved.get("save_cost", self._interval.cost)
                 self._hyper.changes = [Change(*change) for change in saved["changes"]]
@@ -193,9 +197,9 @@ class Run:
         if self._phase != "open":  # here and in `log`, the call would cost more than the work
             self._require_open()
         self._step = step = self._step + 1
-        note_step()
+        before_evaluation = note_step() and self._evaluates
         now = time.monotonic()
-        late = now > self._interval.soonest and self._interval.due(now)
+        late = before_evaluation or (now > self._interval.soonest and self._interval.due(now))
         news = self._preemption.look(now) or now > self._tick_at or late or self._changes
         if self._channel.synchronize(_STEP, bool(news or self._checkpointer.failed))[1]:
             self._share_news(now, late)
@@ -247,6 +251,9 @@ class Run:
 
     def _participants(self) -> Iterator[Participant]:
         return filter(None, map(participant_of, self._state.objects()))
+
+    def _cursors(self) -> Iterator[Cursor]:
+        return (each for each in self._participants() if isinstance(each, Cursor))
 
     def _may_save(self, collect: bool = True) -> bool:
         return self._gate.is_open(self._channel, self._participants(), collect)
@@ -352,28 +359,60 @@ class Run:
                 self._checkpointer.finish()
         self._interval.restart(now := time.monotonic(), now - began)
         self._preemption.longest_save = self._checkpointer.longest
+        self._saved_at = self._step, [each.progress for each in self._cursors()]
         if self._stopping or last:
-            self._monitor.flush(self._step, self.epoch, last=True)
-            with self._monitor.writing():
-                self._monitor.finish(self._step)
-                self._monitor.event("end", self._step, reason=self._stopping or "finished")
+            self._end()
+        return path
+
+    def _end(self) -> None:
+        """Complete the logs, and exit if the job must stop."""
+        self._monitor.flush(self._step, self.epoch, last=True)
+        with self._monitor.writing():
+            self._monitor.finish(self._step)
+            self._monitor.event("end", self._step, reason=self._stopping or "finished")
         if self._stopping:
             self._close()
             if self._world.rank == 0:
                 say(f"stopping for {self._stopping}: saved step {self._step:,}. Rerun to resume.")
             raise SystemExit(PREEMPTED)
-        return path
 
     def preempted(self) -> bool:
         """Tell whether the job must stop, as the next `step` or `save` then does. Collective.
 
         It is false while gradients are half accumulated, since the job cannot stop then.
         """
-        self._require_open()
-        reason = self._preemption.look(time.monotonic())
+        reason = self._look()
         if self._channel.agree("run.preempted", bool(reason))[1]:
             self._stopping = self._channel.merge("run.preempted", reason, max)
         return bool(self._stopping) and self._may_save()
+
+    def _look(self) -> str:
+        self._require_open()
+        return self._preemption.look(time.monotonic())
+
+    def preemptible(self, batches: Iterable[Any]) -> Iterable[Any]:
+        """Return `batches` for an evaluation that preemption may stop. Passes are collective.
+
+        Call it before training: from then on the last step of each epoch saves. The job exits with
+        status 75 between two batches, and a rerun does again all that followed that step. Where no
+        checkpoint would lead back to it, an evaluation goes on to its end.
+        """
+        self._require_open()
+        if not (hasattr(batches, "__iter__") or hasattr(batches, "__getitem__")):
+            raise ArgumentTypeError(f"batches must be iterable, not {type(batches).__name__}.")
+        self._evaluates = True
+        return evaluation.Preemptible(self._channel, batches, self._look, self._stop_evaluating)
+
+    def _stop_evaluating(self, reason: str) -> None:
+        # Saving now would keep half an evaluation's sums, or weights that were swapped in for it.
+        step, progress = self._saved_at
+        leads_back = step == self._step and progress != [each.progress for each in self._cursors()]
+        if self._channel.agree(evaluation.WHAT, leads_back)[0]:
+            self._stopping = reason
+            self._checkpointer.finish()
+            self._end()
+        elif self._world.rank == 0:
+            say(f"finishing the evaluation despite {reason}, as no checkpoint leads back to it.")
 
     def log(self, values: Mapping[str, Any], weight: float = 1.0) -> None:
         """Log numbers at this step. The line holds each name's weighted mean over the ranks."""

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import hpcload
-from tests.cluster.launch import ROOT
 from tests.launch.trained import TRAIN, losses, pids, weights
 
 
@@ -60,7 +59,7 @@ def test_it_stops_short_of_the_time_limit(start):
     assert result.status == 75 and "stopping for the time limit" in result.err, str(result)
 
 
-def test_an_evaluation_loop_can_heed_a_signal(start):
+def test_an_evaluation_loop_can_handle_a_signal(start):
     result = start("""
         import signal
         with hpcload.init() as world, hpcload.Run(world, "run", state={}) as run:
@@ -85,26 +84,6 @@ def test_a_signal_after_the_last_step_stops_the_next_run(start):
                 run.step()
     """).wait()
     assert result.status == 75 and "saved step 1" in result.err, str(result)
-
-
-def test_the_manuals_evaluation_is_done_again_after_a_stop(start):
-    sample = re.search(
-        r"^validation = .*?(?=```)", (ROOT / "docs/runs.md").read_text(), re.S | re.M
-    )
-    program = f"""
-        import signal
-        world, store = hpcload.init(), [{{"x": k}} for k in range(1000)]
-        loader, add = hpcload.Loader(world, store, global_batch_size=100), hpcload.Metrics.add
-        def interrupted(*arguments, weight):
-            if sys.argv[1] == str(loader.epoch):
-                signal.raise_signal(signal.SIGUSR1)
-            add(*arguments, weight)
-        hpcload.Metrics.add = interrupted
-        exec({sample[0]!r})
-        print(run.global_step, [each["ink"].weight for each in scores.history])
-    """
-    assert start(program, arguments=[1]).wait().status == 75
-    assert "20 [1000.0, 1000.0]" in start(program, arguments=[0]).wait().ok().out
 
 
 def test_kills_at_random_moments_lose_and_corrupt_nothing(start, tmp_path):

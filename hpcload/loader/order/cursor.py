@@ -21,12 +21,18 @@ _serials = itertools.count()
 _unstepped: weakref.WeakSet[Pass] = weakref.WeakSet()
 
 
-def note_step() -> None:
-    """Tell the passes under way that a Run has taken a step, so they are for training."""
-    if _unstepped:
-        for each in sorted(_unstepped, key=lambda each: each.serial):
-            each.note_step()
-        _unstepped.clear()
+def note_step() -> bool:
+    """Tell the passes under way that a Run has taken a step, so they are for training.
+
+    Return whether it was on the last batch of one.
+    """
+    if not _unstepped:
+        return False
+    passes = sorted(_unstepped, key=lambda each: each.serial)
+    _unstepped.clear()
+    for each in passes:
+        each.note_step()
+    return any(each.moves and each.stepped and each.spent and not each.ahead for each in passes)
 
 
 class Pass:
@@ -49,6 +55,7 @@ class Pass:
         self.serial = next(_serials)
         self.found = 0  # the cursor's position before this pass
         self.batches, self.stepped, self._at_end = 0, False, False
+        self.ahead = False  # of training, as under a DataLoader that prefetches
 
     @property
     def dropped(self) -> bool:
@@ -80,15 +87,18 @@ class Pass:
         """Note that a batch has been delivered."""
         self.position, self._at_end = position, position == end
         self.batches += 1
-        if self.batches == (1 if self._cursor else 2):
+        if self.batches == (1 if self._cursor else 2) or (self._at_end and self._cursor):
             _unstepped.add(self)
         if self._cursor:
             self._cursor.follow(self)
 
     def note_step(self) -> None:
         """Hear of a step of a Run."""
+        if self._cursor and self._cursor.may_run_ahead and not self.stepped:
+            self.ahead = self.batches > 1
         self.stepped = not self.dropped
         if self.stepped and self._cursor:
+            self._cursor.trains = True
             self._cursor.follow(self)  # an evaluation may have come between
         elif self.stepped and not self._at_end:
             warnings.warn(
@@ -124,15 +134,18 @@ class _Epochs:
 class Cursor(Participant):
     """An epoch and a position in it. `identity` is what a stored state must have in common."""
 
+    may_run_ahead = False  # where other code loads the batches
+
     def __init__(self, seed: int, **identity: Any) -> None:
         self.seed, self.identity = integer("seed", seed, 0, _MOST), identity
         self.restores, self._epoch = 0, 0
+        self.trains = False  # whether a Run has taken a step in one of its passes
         self._start = 0  # where a pass begins: not 0 only in a restored epoch
         self._position = 0  # after the last batch delivered
         self._within: Any = None  # what else the position depends on, such as a user's order
         self._last: Pass | None = None  # that has moved the position in this epoch
         self._loops = 0  # over `epochs`, under way
-        self._turn = 0  # the serial number at which their latest turn began
+        self._turn = 0  # the serial number at which their latest turn began, or they ended
         self._finished: int | None = None  # the epoch that has been left in this turn of them
 
     @property
@@ -146,6 +159,11 @@ class Cursor(Participant):
     def place(self) -> tuple[int, int]:
         """The epoch, and the position in it after the last batch delivered."""
         return self.epoch, self._position
+
+    @property
+    def progress(self) -> object:
+        """What changes when the training loop moves on, so that a resume would come this way."""
+        return self._turn, self.place if self.trains and not self.run_finished else None
 
     def _finish_spent(self) -> None:
         if self._last and self._last.spent:
@@ -200,6 +218,7 @@ class Cursor(Participant):
             self._finished, self._turn = None, next(_serials)
             yield epoch
             self.finish(epoch)
+        self._turn = next(_serials)
 
     def _loop(self, epochs: Iterator[int]) -> Iterator[int]:
         self._loops += 1

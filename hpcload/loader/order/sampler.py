@@ -45,6 +45,7 @@ class Sampler:
         self._cursor = self.__participant__ = Cursor(
             seed, length=self._n, fingerprint=None, shuffle=shuffle
         )
+        self._cursor.may_run_ahead = True
 
     def _epoch(self, seed: int, number: int, start: int) -> Epoch:
         order = Permutation(self._n, seed, number) if self._shuffle else InOrder(self._n)
