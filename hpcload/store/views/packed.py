@@ -15,11 +15,13 @@ from numpy.typing import NDArray
 
 from hpcload.comm.channel import Channel
 from hpcload.errors import ArgumentError, choice, integer
+from hpcload.kernels.gather import copy_spans
 from hpcload.kernels.packing import best_fit, fill_rows, find_pieces, number_pieces
 from hpcload.store.per_node import once_a_node
 from hpcload.store.ragged import holds, offsets_of, spread
 from hpcload.store.rows import Rows
 from hpcload.store.schema import FieldInfo, Indices, Name, Values, raw
+from hpcload.store.views.subset import Subset
 from hpcload.store.views.view import View
 
 _NUMBERS = "positions", "segments"
@@ -56,6 +58,11 @@ class Packing(NamedTuple):
             raise ArgumentError(
                 f'{name!r} has one token a row and no documents, so it takes method="concat" and '
                 "no separator. Field(offsets=) cuts a flat file into documents."
+            )
+        if _is_flat(info) and isinstance(parent, Subset) and parent.shuffled:
+            raise ArgumentError(
+                f"{name!r} has one token a row, so a random split has shuffled the tokens. Pack "
+                "and then split, or take stretches with subset(slice(start, stop))."
             )
         separator = None if self.separator is None else _token("separator", self.separator, info)
         return Packing(name, length, method, overlap, separator, _token("pad", self.pad, info))
@@ -110,13 +117,29 @@ class Packed(View):
     @abc.abstractmethod
     def _pieces(self, indices: Indices) -> _Pieces: ...
 
-    def _read(self, pieces: _Pieces, counted: bool) -> tuple[NDArray[Any], Indices]:
-        """Return the pieces end to end and their lengths, both without the separators."""
-        documents, lengths = pieces.documents, pieces.lengths
+    def _fill(
+        self, out: NDArray[np.uint8], pieces: _Pieces, values: NDArray[Any], stored: Indices
+    ) -> None:
+        """Write `stored` of the `values` for each piece, and the separators and the padding."""
+        layout = pieces.firsts, pieces.lengths, stored, self._marks, self._packing.length
+        fill_rows(out, raw(values), *layout)
+
+    def _read(self, out: NDArray[np.uint8], pieces: _Pieces, counted: bool) -> None:
+        parent, name, (firsts, documents, starts, stored) = self._parent, self._packing.name, pieces
         if self._packing.separator is not None:
-            lengths = lengths - (pieces.starts + lengths == self._offsets[documents + 1])
-        starts = pieces.starts - self._offsets[documents]
-        return self._parent.spans(self._packing.name, documents, starts, lengths, counted), lengths
+            stored = stored - (starts + stored == self._offsets[documents + 1])
+        starts = starts - self._offsets[documents]
+        if not parent.schema[name].ragged or (arrays := parent.arrays()) is None:
+            self._fill(out, pieces, parent.spans(name, documents, starts, stored, counted), stored)
+            return
+        # This node has the tokens, so they go straight to their places, over the marks.
+        (table, heap), width, ends = arrays[name], self._marks.shape[1], offsets_of(pieces.lengths)
+        padding = np.arange(len(firsts) - 1) * self._packing.length - ends[firsts[:-1]]
+        places = ends[:-1] + padding.repeat(firsts[1:] - firsts[:-1])
+        self._fill(out, pieces, heap, np.zeros_like(stored))
+        starts = table[parent.places(documents), 0] + starts * width
+        copy_spans(heap, starts, out, places * width, stored * width)
+        parent.take(documents, counted, [])  # only counts them
 
     def take(
         self, indices: Indices, counted: bool = True, names: Sequence[Name] | None = None
@@ -125,10 +148,8 @@ class Packed(View):
         numbered = number_pieces(pieces.firsts, pieces.lengths, packing.length)
         batch: dict[Name, Values] = dict(zip(_NUMBERS, numbered, strict=True))
         if names is None or packing.name in names:
-            values, stored = self._read(pieces, counted)
             rows = batch[packing.name] = self.schema[packing.name].empty(len(indices))
-            layout = pieces.firsts, pieces.lengths, stored, self._marks, packing.length
-            fill_rows(raw(rows), raw(values), *layout)
+            self._read(raw(rows), pieces, counted)
         return {name: batch[name] for name in (self.schema if names is None else names)}
 
 
@@ -186,10 +207,10 @@ class _Flat(_Concatenated):
     def select(self, indices: Indices) -> Indices:
         return indices * self._step
 
-    def _read(self, pieces: _Pieces, counted: bool) -> tuple[NDArray[Any], Indices]:
+    def _read(self, out: NDArray[np.uint8], pieces: _Pieces, counted: bool) -> None:
         name, tokens = self._packing.name, spread(pieces.starts, pieces.lengths)
         values: Any = self._parent.take(tokens, counted, [name])[name]
-        return values, pieces.lengths
+        self._fill(out, pieces, values, pieces.lengths)
 
 
 def pack(channel: Channel, parent: Rows, packing: Packing) -> Packed:

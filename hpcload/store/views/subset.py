@@ -21,7 +21,10 @@ def selection(indices: Any, n: int) -> range | Indices:
     if (given := np.asarray(unmasked("the rows to pick", indices))).dtype != bool:
         return as_indices(given, n).reshape(-1)
     if given.shape != (n,):
-        raise ArgumentError(f"A mask needs one value for each of {n:,} rows, not {given.shape}.")
+        text = " To compare text, open it with Field(categories=True)." * (given.ndim == 0)
+        raise ArgumentError(
+            f"A mask needs one value for each of {n:,} rows, not shape {given.shape}.{text}"
+        )
     return np.flatnonzero(given)
 
 
@@ -33,6 +36,9 @@ class Subset(View):
     ) -> None:
         super().__init__(parent)
         self._kept, self._shuffle = kept, shuffle
+        self.shuffled: bool = shuffle is not None or (
+            isinstance(parent, Subset) and parent.shuffled
+        )
 
     def __len__(self) -> int:
         return len(self._kept)

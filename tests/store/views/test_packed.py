@@ -112,6 +112,25 @@ def test_what_is_refused(alone):
             store.packed(name, length, **options)
 
 
+def test_a_random_split_of_single_tokens_is_refused(alone):
+    flat = Store.from_arrays(alone, {"t": np.arange(40)})
+    for part in (train := flat.split([0.5, 0.5])[0]), train.subset(slice(8)):
+        with pytest.raises(ArgumentError, match="has shuffled the tokens"):
+            part.packed("t", 4, method="concat")
+    assert flat.subset(slice(8, 12)).packed("t", 4, method="concat")[0]["t"].tolist()[0] == 8
+
+
+@pytest.mark.mpi
+def test_tokens_on_the_node_are_found_and_counted_as_others_are(spread):
+    found = []
+    for options in {"shards": "random"}, {"compression": "lz4"}:
+        store = spread({"t": documents([5, 0, 12, 3] * 9)}, placement="replicated", **options)
+        found.append(store.split([0.5, 0.5])[1].packed("t", 8, separator=END, pad=PAD)[:])
+        if "shards" in options:
+            assert store.stats().local_samples == found[0]["segments"].max(1).sum()
+    assert same(*found)
+
+
 def test_the_fingerprint_has_the_parameters(alone):
     store = Store.from_arrays(alone, {"t": documents([4] * 9)})
     state = Loader(alone, store.packed("t", 4).subset([0, 1]), batch_size=1).state_dict()
