@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hpcload.errors import ArgumentError, RangeError, integer
+from hpcload.errors import ArgumentError, ArgumentTypeError, RangeError, integer
+from hpcload.trees.arrays import kind_of
 
 
 class Ragged:
     """A variable-length field: row i is `values[offsets[i]:offsets[i + 1]]`.
 
-    `r[i]` is a row and `r[a:b]` a Ragged, both views. `values` is a tensor in batches on a device.
+    `r[i]` is a row and `r[a:b]` a Ragged, both views. In batches on a device `values` is a tensor,
+    while `offsets`, `lengths` and `row_ids` stay NumPy's.
     """
 
     __slots__ = ("offsets", "values")
@@ -94,21 +97,52 @@ class Ragged:
         )
         if length < longest:
             values = values[spread(self.offsets[:-1], lengths.clip(max=length))]
-        shape = (len(self), length, *values.shape[1:])
-        if isinstance(values, np.ndarray):
-            dtype = values.dtype if dtype is None else np.dtype(dtype)
-            if not holds(dtype, value):
-                raise ArgumentError(f"Rows of {dtype} cannot be padded with {value}.")
-            result, fits = np.full(shape, value, dtype), holds(dtype, values)
-        else:
-            result, given = values.new_full(shape, value, dtype=dtype), values
-            values = given.to(result.dtype)
-            rounds = result.is_floating_point() or result.is_complex()
-            fits = values is given or rounds or bool((values.double() == given.double()).all())
-        if not fits:
-            raise ArgumentError(f"The values do not all fit {dtype}. Choose a wider dtype.")
-        result[np.arange(length) < lengths[:, None]] = values
+        real = np.arange(length) < lengths[:, None]
+        if kind_of(values).NAME == "tensor":
+            return _padded_tensor(values, real, value, dtype)
+        values = np.asarray(values)
+        dtype = values.dtype if dtype is None else _numpy_dtype(dtype)
+        _check_padding(dtype, value, holds(dtype, value), holds(dtype, values))
+        result = np.full((*real.shape, *values.shape[1:]), value, dtype)
+        result[real] = values
         return result
+
+
+def _numpy_dtype(dtype: Any) -> Any:
+    try:
+        return np.dtype(dtype)
+    except TypeError as error:
+        raise ArgumentTypeError(
+            f"dtype must be NumPy's, not {dtype!r}. A loader gives tensors only with device=."
+        ) from error
+
+
+def _check_padding(dtype: Any, value: Any, value_fits: bool, values_fit: bool) -> None:
+    if not value_fits:
+        raise ArgumentError(f"Rows of {dtype} cannot be padded with {value}. Give a wider dtype=.")
+    if not values_fit:
+        raise ArgumentError(f"The values do not all fit {dtype}. Choose a wider dtype.")
+
+
+def _padded_tensor(values: Any, real: NDArray[np.bool_], value: Any, dtype: Any) -> Any:
+    torch = sys.modules["torch"]
+    if dtype is not None and not isinstance(dtype, torch.dtype):
+        dtype = torch.from_numpy(np.empty(0, _numpy_dtype(dtype))).dtype
+    converted = values.to(dtype := values.dtype if dtype is None else dtype)
+    shape = *real.shape, *values.shape[1:]
+    if dtype.is_floating_point or dtype.is_complex:
+        result = view = converted.new_full(shape, value)
+    else:
+        host = torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
+        fit = converted is values or torch.equal(converted.double(), values.double())
+        _check_padding(
+            dtype, value, holds(host, value.item() if torch.is_tensor(value) else value), fit
+        )
+        # PyTorch cannot assign by a mask to uint16, in which tokens often come.
+        result, signed = converted.new_full(shape, value), getattr(torch, f"int{8 * host.itemsize}")
+        view, converted = result.view(signed), converted.view(signed)
+    view[real] = converted
+    return result
 
 
 def holds(dtype: np.dtype[Any], value: Any) -> bool:

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from hpcload import ArgumentError, Ragged
+from hpcload import ArgumentError, ArgumentTypeError, Ragged
 
 
 def test_rows_slices_and_padding():
@@ -42,3 +42,19 @@ def test_tensors_pad_alike():
     assert padded.dtype == torch.int64 and padded.tolist() == [[1, 2], [4, -100]]
     with pytest.raises(ArgumentError, match="do not all fit"):
         ragged.padded(dtype=torch.uint8)
+    for value in -100, 0.5, torch.tensor(256):
+        with pytest.raises(ArgumentError, match="cannot be padded"):
+            Ragged(torch.ones(2, dtype=torch.uint8), [0, 2, 2]).padded(value)
+    with pytest.raises(ArgumentTypeError, match="only with device="):
+        Ragged(np.arange(2), [0, 2]).padded(dtype=torch.int64)
+
+
+@pytest.mark.parametrize("stored", ["u1", "u2", "u4", "u8", "i2", "f4", "?"])
+@pytest.mark.parametrize("dtype", [None, np.int64, "f8"])
+def test_tensors_of_every_dtype_pad_as_arrays_do(stored, dtype):
+    import torch
+
+    values = np.array([[1, 0], [40_000, 3], [0, 5], [6, 7]]).astype(stored)
+    wanted = Ragged(values, [0, 3, 3, 4]).padded(1, 2, dtype=dtype, truncate=True)
+    found = Ragged(torch.from_numpy(values), [0, 3, 3, 4]).padded(1, 2, dtype=dtype, truncate=True)
+    assert found.numpy().dtype == wanted.dtype and found.tolist() == wanted.tolist()
