@@ -156,6 +156,9 @@ class Loader:
         if isinstance(data, Rows):
             cursor.identity["fingerprint"] = channel.share("Loader", data.fingerprint)
         self._cursor = self.__participant__ = cursor
+        # Under a cost the cuts differ from step to step, so a peeked batch is kept with its place.
+        self._costed = cost is not None
+        self._peeked: tuple[Any, tuple[Epoch, int, int]] | None = None
         self._iterators: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
         self._place_workers(workers, pin, pin or timeout is not None)
 
@@ -249,23 +252,28 @@ class Loader:
                 before.restore()
                 if pipeline.device:
                     pipeline.device.receive(batch)
+                if self._costed:
+                    self._peeked = batch, (epoch, walk.position, walk.epoch)
                 return batch
         raise HpcloadError("The loader has no batch to peek at: its epochs are empty.")
 
     def micro_batches(self, batch: Any) -> Iterator[Any]:
-        """Yield the micro-batches of the batch just delivered, as views; none if it is empty.
+        """Yield views of the batch just delivered or peeked at, one a micro-batch; none if empty.
 
         What a micro-batch holds does not depend on the rank count. Without `micro_batch_size` or
         `micro_batch_cost`, the batch is one piece. With `pad`, pieces of filler alone are left out.
         """
         whole, pipeline, record = length(batch), self._pipeline, self._reproducibility
-        epoch, position, number = pipeline.latest or (Epoch(InOrder(0), pipeline.batching, 0), 0, 0)
+        where = pipeline.latest
+        if self._peeked and (self._peeked[0] is batch or where is None):
+            where = self._peeked[1]
+        epoch, position, number = where or (Epoch(InOrder(0), pipeline.batching, 0), 0, 0)
         pieces = epoch.micro_batches(position, int(batch[VALID].sum()) if pipeline.pad else whole)
         record.last_pieces = len(pieces)
         for start, stop, place in pieces:
-            if record.reseed is not None and pipeline.latest is not None:
-                where = np.array([place])
-                record.reseed(int(keys(self._cursor.seed, number, _MICRO_BATCH, where)[0]))
+            if record.reseed is not None and where is not None:
+                key = keys(self._cursor.seed, number, _MICRO_BATCH, np.array([place]))[0]
+                record.reseed(int(key))
             record.micro_batches += epoch.grouped
             yield batch if stop - start >= whole else rows(batch, start, stop)
 

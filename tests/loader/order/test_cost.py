@@ -87,6 +87,21 @@ def test_reproducible_mode_holds(world, alone):
     assert list(means(world)) == list(means(alone))
 
 
+@pytest.mark.mpi
+@pytest.mark.parametrize("options", [{"micro_batch_cost": 150}, {"micro_batch_size": 3}, {}])
+def test_a_peeked_batch_has_the_micro_batches_that_it_will_have(world, options):
+    def pieces(batch):
+        return [part["y"].tolist() for part in loader.micro_batches(batch)]
+
+    with documents(world) as store:
+        loader = Loader(world, store, global_batch_size=101, cost="t", **options)
+        expected = pieces(dict(loader.peek()))
+        for batch in loader:
+            coming = pieces(loader.peek())
+            assert pieces(batch) == expected
+            expected = coming
+
+
 def test_what_is_refused(alone):
     store = documents(alone)
     for data, options, text in [
