@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hpcload.comm.channel import Channel
-from hpcload.errors import ArgumentTypeError, DataError
+from hpcload.errors import ArgumentTypeError, DataError, HpcloadError
 from hpcload.kernels.shards import block
 from hpcload.store.ragged import join_rows
 from hpcload.store.rows import Rows
@@ -19,6 +19,7 @@ from hpcload.store.sources.spool import Spool
 # A call has a 64th of the rows, within these bounds. The rank count has no say, so that a function
 # that looks at its rows together gives the same on any.
 _CALLS, _LEAST_ROWS, _MOST_ROWS = 64, 16, 1024
+_TEXT = FieldInfo(np.dtype(np.uint8), (), ragged=True)
 
 
 class _Made:
@@ -31,7 +32,10 @@ class _Made:
     def add(self, name: Name, given: Any, count: int) -> None:
         form, rows = array_field(name, given)
         if form is None or len(rows) != count:
-            raise DataError(f"field {name!r} has {len(rows):,} rows, not the {count:,} given.")
+            raise DataError(
+                f"field {name!r} has {len(rows):,} rows, not the {count:,} given. To leave rows "
+                "out, use subset; to cut them up, packed."
+            )
         rows = join_rows(rows) if isinstance(rows, list) else rows
         packed = form.to_bytes(rows)
         sure = len(packed.values) > 0 or not form.ragged
@@ -42,6 +46,16 @@ class _Made:
         if not self.sure:
             self.form, self.sure = form, sure
         self.spool.add(packed.values, packed.lengths)
+
+
+def _cause(error: BaseException, rows: Rows) -> str:
+    """Describe an error of the function. Taking text for `str` is the commonest."""
+    if isinstance(error, HpcloadError):
+        return str(error)
+    text = f"{type(error).__name__}: {error}"
+    if isinstance(error, TypeError | AttributeError | ValueError) and _TEXT in rows.schema.values():
+        text += " (Text comes as UTF-8 bytes: use row.tobytes().decode() on each row.)"
+    return text
 
 
 def derive(channel: Channel, rows: Rows, function: Callable[[Any], Any]) -> Inputs:
@@ -72,9 +86,8 @@ def derive(channel: Channel, rows: Rows, function: Callable[[Any], Any]) -> Inpu
                 for name, field in mine.items():
                     field.add(name, made[name], stop - start)
             except (Exception, SystemExit) as error:
-                raise DataError(
-                    f"map failed on rows {start:,} to {stop - 1:,}: {type(error).__name__}: {error}"
-                ) from error
+                text = f"map failed on rows {start:,} to {stop - 1:,}: {_cause(error, rows)}"
+                raise DataError(text) from error
             channel.beats += 1
             bar.update(stop - start)
     everyone = channel.gather(what, {name: (f.form, f.sure) for name, f in mine.items()})

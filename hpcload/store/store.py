@@ -34,6 +34,10 @@ from hpcload.store.views.subset import Subset, selection
 from hpcload.store.views.windows import Windows
 
 
+class _NoParentError(HpcloadError, AttributeError):
+    """An AttributeError too, so that `hasattr` and `inspect` work on any store."""
+
+
 class Store:
     """Named fields with one row a sample. Make one with `open`, `from_arrays` or `from_dataset`.
 
@@ -151,6 +155,10 @@ class Store:
         return f"<Store: {len(self):,} samples, {self.placement}; {fields}>"
 
     def __getitem__(self, indices: Any) -> dict[Any, Any]:
+        if isinstance(indices, str):
+            raise ArgumentTypeError(
+                f"A store takes row numbers, not {indices!r}. For a field, use column({indices!r})."
+            )
         chosen = as_indices(indices, len(self))
         if chosen.ndim > 1:
             raise ArgumentError(f"Indices must have one axis, not shape {chosen.shape}.")
@@ -175,7 +183,7 @@ class Store:
     def indices(self) -> Indices:
         """The rows of a subset, or the anchors of windows, in the store that it was made from."""
         if not isinstance(self._rows, Subset | Windows):
-            raise HpcloadError(
+            raise _NoParentError(
                 "Only what subset, split and windows return has indices in a parent."
             )
         return self._rows.select(np.arange(len(self)))
@@ -214,6 +222,7 @@ class Store:
         flat array of tokens, into rows that share `overlap` tokens. `separator` follows every
         document, and `pad` fills what is left. The fields are `name`; "positions", from 0 in each
         piece of a document; and "segments", which numbers a row's pieces from 1, and padding 0.
+        Other fields are left out.
         """
         packing = Packing(name, length, method, overlap, separator, pad)
         return Store(pack(channel_of(self._world), self._rows, packing), *self._stored)
@@ -230,7 +239,7 @@ class Store:
         """Return a new store of what `function` makes, each rank of its block. Collective.
 
         It is given a dict of many rows, and returns a dict of as many, as `from_arrays` takes them.
-        Which rows come together does not depend on the rank count.
+        Text comes as UTF-8 bytes. Which rows come together does not depend on the rank count.
         """
         inputs = functools.partial(derive, function=function)
         options = placement, shards, compression, cache_bytes
@@ -275,7 +284,8 @@ def mix(
     and repeats nothing until it is used up, across epochs too. A resume may have other weights.
     """
     if not isinstance(sources, Mapping) or not sources:
-        raise ArgumentTypeError(f"mix takes a dict of stores by name, not {sources!r:.80}.")
+        given = "an empty one" if isinstance(sources, Mapping) else f"a {type(sources).__name__}"
+        raise ArgumentTypeError(f"mix takes a dict of stores by name, not {given}.")
     stored: dict[StoredRows, None] = {}
     for name, store in sources.items():
         if not isinstance(name, str) or not isinstance(store, Store):

@@ -17,7 +17,8 @@ def check_fields(names: Any, ragged: list[Any]) -> None:
     """Refuse fields that cannot be padded."""
     if ragged:
         raise ArgumentError(
-            f"pad=True gives batches one shape, which the ragged field {ragged[0]!r} has not."
+            f"pad=True gives batches one shape, which the ragged field {ragged[0]!r} has not. "
+            f"Give its rows one length with a transform, and pass ragged={{{ragged[0]!r}: False}}."
         )
     if VALID in names:
         raise ArgumentError(f"pad=True adds the field {VALID!r}, which the data has. Rename it.")

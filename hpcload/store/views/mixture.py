@@ -21,7 +21,10 @@ def _shares(sources: Mapping[str, Rows], weights: Any) -> tuple[float, ...]:
     if not isinstance(weights, Mapping):
         raise ArgumentTypeError(f"weights must be a dict by source, not {type(weights).__name__}.")
     if odd := [name for name in (*sources, *weights) if (name in sources) != (name in weights)]:
-        raise ArgumentError(f"weights must name just the sources, but only one has {odd[0]!r}.")
+        raise ArgumentError(
+            f"sources and weights need the same names, but only one has {odd[0]!r}. To leave a "
+            "source out, give it the weight 0."
+        )
     given = [amount(f"The weight of {name!r}", weights[name], zero=True) for name in sources]
     if not (most := max(given)):
         raise ArgumentError("The weights are all 0. Some source needs one above 0.")
@@ -42,7 +45,8 @@ def _check_alike(sources: Mapping[str, Rows]) -> None:
                 other = " with other categories" * (str(ours) == str(theirs))
                 raise ArgumentError(
                     f"The sources need the same fields, but {field!r} is {ours or 'missing'} in "
-                    f"{first!r} and {theirs or 'missing'}{other} in {name!r}. Field can convert it."
+                    f"{first!r} and {theirs or 'missing'}{other} in {name!r}. Make them alike, "
+                    "with the options of Field, or with map."
                 )
 
 

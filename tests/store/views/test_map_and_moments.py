@@ -40,6 +40,11 @@ def test_a_failing_map_fails_on_every_rank(spread, function, text):
         spread({"k": np.arange(100 + 16)}).map(function)
 
 
+def test_a_function_that_takes_text_for_str_is_told_of_the_bytes(spread):
+    with pytest.raises(DataError, match=r"AttributeError.*row\.tobytes\(\)\.decode"):
+        spread({"text": TEXTS}).map(lambda rows: {"n": [len(t.split()) for t in rows["text"]]})
+
+
 def grids():
     x = np.random.default_rng(0).normal(1e6, [[[1.0]], [[5.0]]], (700, 2, 30, 40)).astype("f4")
     x[::3, :, 4], x[:, :, 0, 0], x[:, :, 0, 1] = np.nan, np.nan, 0.1

@@ -20,6 +20,14 @@ def test_a_mask_picks_rows_and_a_subset_knows_them(store):
         store.subset([True, False])
     with pytest.raises(HpcloadError, match="in a parent"):
         _ = store.indices
+    assert not hasattr(store, "indices")
+
+
+def test_taking_a_store_for_a_table_says_what_to_do(store):
+    with pytest.raises(ArgumentTypeError, match=r"use column\('name'\)"):
+        store["name"]
+    with pytest.raises(ArgumentError, match="categories=True"):
+        store.subset(store.column("name") == "storm 3")
 
 
 def test_a_split_keeps_its_order(store):
