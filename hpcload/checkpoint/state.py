@@ -15,6 +15,7 @@ from hpcload.comm.channel import Channel
 from hpcload.errors import ArgumentTypeError, CheckpointError
 from hpcload.trees import walk
 from hpcload.trees.arrays import describe, digest, is_array, state_of
+from hpcload.trees.trained import Staleness
 
 
 def _contents(_: walk.Path, value: Any) -> Any:
@@ -86,6 +87,7 @@ class State:
                 )
         self._live, self._declared = live, list(live)
         self._switched: list[str] = []
+        self._staleness = Staleness()
         self._warn = functools.cache(lambda text: warnings.warn(text, RuntimeWarning, stacklevel=2))
 
     def declared(self) -> dict[str, Any]:
@@ -119,7 +121,14 @@ class State:
 
     def capture(self) -> dict[str, Any]:
         """Return the plain contents of each entry. Arrays are not copied."""
-        for path, each in self._leaves().items():
+        leaves = self._leaves()
+        if stale := self._staleness.look({k: x for k, x in leaves.items() if is_array(x)}):
+            self._warn(
+                f"state[{stale[0][0]!r}] has kept its JAX arrays while their gradients were "
+                "reduced, so checkpoints hold old values. Put the new arrays into the dict before "
+                "each run.step(), and read them from it after entering the Run."
+            )
+        for path, each in leaves.items():
             if is_object(each) and path not in self._objects_at:
                 self._warn(
                     f"state has gained an object at {walk.name_of(path)!r}, of which a resume "

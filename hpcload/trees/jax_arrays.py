@@ -26,6 +26,8 @@ def dtype_name(x: Any) -> str:
 def flaw(x: Any, writable: bool) -> str:
     if isinstance(x, jax.core.Tracer):
         return "is being traced. Call hpcload outside jit, grad and vmap"
+    if x.is_deleted():
+        return "has been deleted, as by donating it to jit. Put the new one in its place"
     return "" if x.is_fully_addressable else "is sharded over processes. Gather it first"
 
 

@@ -8,6 +8,7 @@ import optax
 import pytest
 
 import hpcload
+from hpcload.trees.trained import Trained
 
 pytestmark = pytest.mark.mpi
 
@@ -82,3 +83,57 @@ def test_a_lone_array_is_a_pytree_too(world):
     assert grads.reduce().tolist() == pytest.approx(mean)
     assert hpcload.federated_average(world, mine).tolist() == pytest.approx(mean)
     assert hpcload.stream(world, None if world.rank else mine + 7).tolist() == [7] * 3
+
+
+def train(world, folder, put, steps=9):
+    """Train a local variable, and after each step give the state to `put`."""
+    local = params(0)
+    state = {"params": local, "reference": local, "opt": params(1), "key": jax.random.key(0)}
+    grads = Trained(jax.tree.leaves(local))
+    with hpcload.Run(world, folder, state=state, save_every=2) as run:
+        local = state["params"]
+        for _ in range(steps):
+            grads.means += 1
+            local = {**local, "b": (local["b"][0] + 1, None)}  # "a" is frozen
+            put(state, local, run.global_step)
+            run.step()
+
+
+@pytest.mark.parametrize(
+    "put",
+    [
+        lambda state, local, step: None,
+        lambda state, local, step: state.update(opt=params(step), key=jax.random.key(step)),
+        lambda state, local, step: step % 4 or state.update(params=local),
+    ],
+    ids=["never", "all but the parameters", "too seldom"],
+)
+def test_a_state_that_keeps_its_old_arrays_is_warned_of(world, folder, put):
+    for _ in "afresh", "resumed":
+        with pytest.warns(RuntimeWarning, match=r"state\['params'\] has kept its JAX arrays"):
+            train(world, folder, put)
+
+
+@pytest.mark.filterwarnings("error")
+def test_frozen_arrays_and_runs_that_do_not_train_are_not(world, folder):
+    for steps in 0, 9, 9:
+        train(world, folder / "a", lambda state, local, _: state.update(params=local), steps)
+    grads = hpcload.Gradients(world, frozen := params(0))
+    for _ in range(2):
+        grads.add(frozen)
+        grads.reduce()
+    with hpcload.Run(world, folder / "b", state={"params": frozen}, save_every=1) as run:
+        for _ in range(3):
+            run.step()
+
+
+def test_a_donated_array_is_named_as_such(world, folder):
+    state = {"w": jnp.ones(3)}
+    refused = pytest.raises(hpcload.ArgumentTypeError, match="donating it to jit")
+    with refused, hpcload.Run(world, folder, state=state) as run:
+        jax.jit(jnp.negative, donate_argnums=0)(state["w"])
+        run.step()
+
+
+def test_ragged_rows_of_a_jax_array_are_padded_on_the_host():
+    assert hpcload.Ragged(jnp.arange(3), [0, 1, 3]).padded(-1).tolist() == [[0, -1], [1, 2]]
