@@ -12,7 +12,7 @@ import numpy as np
 from hpcload.comm.channel import Channel, shared_by_all
 from hpcload.comm.mpi import MAX_COUNT, MPI
 from hpcload.comm.shared import aligned, allocate
-from hpcload.errors import HpcloadError
+from hpcload.errors import ArgumentTypeError, HpcloadError
 from hpcload.kernels.shards import block
 from hpcload.store.ragged import offsets_of
 from hpcload.store.schema import cuts
@@ -66,6 +66,11 @@ def from_files(channel: Channel, fields: Any) -> Inputs:
     with channel.together(_WHAT) as details:
         if isinstance(fields, str | os.PathLike | Field):
             details["path"] = repr(whole := as_field("", fields))
+        elif isinstance(fields, list | tuple):
+            raise ArgumentTypeError(
+                f"fields must be a dict by name, a path or a Field, not a {type(fields).__name__}. "
+                "Several paths go in Field([...]), and a path with a key in Field(path, key)."
+            )
         else:
             check_fields(fields)
             specs = {name: as_field(name, spec) for name, spec in fields.items()}

@@ -2,7 +2,6 @@
 
 import collections
 import glob
-import itertools
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -12,8 +11,9 @@ from hpcload.errors import DataError
 from hpcload.store.schema import Name
 from hpcload.store.sources.field import Field, changed
 from hpcload.store.sources.formats import Matches, find_files
+from hpcload.store.sources.pairing import doubts
 from hpcload.store.sources.parts import Parts
-from hpcload.store.sources.source import Catalog, File, Spread, blame, listed
+from hpcload.store.sources.source import Catalog, File, Spread, blame
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -101,14 +101,5 @@ class Finder:
                     f"field {parts.name!r} ({parts.pattern}) has {parts.rows:,} rows but "
                     f"{first.name!r} ({first.pattern}) has {first.rows:,}. {SAME_ROWS}"
                 )
-        apart = {parts.field.paths: parts for parts in found if len(parts.sources) > 1}
-        labelled = [(parts.name, parts.labels()) for parts in apart.values() if len(apart) > 1]
-        for (name, ours), (other, theirs) in itertools.combinations(labelled, 2):
-            odd = [[a[k] for k in a if k not in b] for a, b in ((ours, theirs), (theirs, ours))]
-            if all(odd) and len(odd[0]) < len(ours):
-                self.warnings.append(
-                    f"fields {name!r} and {other!r} have parts that the other lacks: "
-                    f"{listed(odd[0], 5)} and {listed(odd[1], 5)}. Rows are paired by position, "
-                    "so they may be of different samples."
-                )
+        self.warnings += doubts([(parts, self._find(parts.field)) for parts in found])
         return found

@@ -1,32 +1,53 @@
-"""Folders with a file a sample, and maybe a folder a class."""
+"""Folders with a file a sample, and maybe a folder a class; and lists of such files."""
 
 import collections
 import itertools
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hpcload.errors import DataError
-from hpcload.store.ragged import Ragged, offsets_of
-from hpcload.store.schema import FieldInfo, Indices, Name, Values
+from hpcload.store.ragged import Ragged, join_bytes, offsets_of
+from hpcload.store.schema import FieldInfo, Indices, Name, Values, cuts
 from hpcload.store.sources.decoder import convert
 from hpcload.store.sources.field import Field, refuse
 from hpcload.store.sources.listing import Entries, Folder
-from hpcload.store.sources.source import BYTES, Catalog, File, Listed, Source, Stamp, pick_key
+from hpcload.store.sources.source import (
+    BYTES,
+    Catalog,
+    File,
+    Listed,
+    Source,
+    Spread,
+    Stamp,
+    blame,
+    listed,
+    pick_key,
+)
+
+_PATH = "path"  # a key that is read only when it is asked for
+_STATS_A_TASK = 4096
 
 
 class SampleFolder(File):
-    """The files that lie directly in one folder. `key` names the field of their bytes."""
+    """Files in one folder, at or below the `root` that was opened. `key` names their bytes."""
 
     format, indexed = "folder of files", True
 
     def __init__(
-        self, path: str, entries: Entries, key: str, classes: tuple[str, ...], label: int
+        self,
+        root: str,
+        path: str,
+        entries: Entries,
+        key: str,
+        classes: tuple[str, ...] = (),
+        label: int = 0,
     ) -> None:
         # Each file is checked as it is read, so the folder's own stamp is not.
-        self.path, self.stamp = path, Stamp(0, 0, 0)
+        self.root, self.path, self.stamp = root, path, Stamp(0, 0, 0)
         self.entries, self.key, self.classes, self.label = entries, key, classes, label
 
     def catalog(self) -> Catalog:
@@ -34,12 +55,23 @@ class SampleFolder(File):
 
     def source(self, name: Name, field: Field) -> Source:
         refuse(field, "a folder of files", "along", "missing")
+        if (field.key or name) == _PATH:
+            refuse(field, "the paths of files", "dtype")
+            skipped = len(os.path.join(self.root, ""))
+            paths = [os.fsencode(path[skipped:]) for path in self.entries.paths(self.path)]
+            return Listed(self, join_bytes(paths), BYTES)
         if pick_key(self.catalog().keys, field.key, name) == self.key:
             refuse(field, "the bytes of files", "dtype")
             return _Contents(self)
-        label = convert(np.array([self.label]), np.dtype(field.dtype or np.int64))
+        classes = field.categories if isinstance(field.categories, tuple) else self.classes
+        number, own = self.label, self.classes[self.label]
+        if classes is not self.classes:
+            if own not in classes:
+                raise DataError(f"its class {own!r} is not among {listed(classes, 10)}.")
+            number = classes.index(own)
+        label = convert(np.array([number]), np.dtype(field.dtype or np.int64))
         labels = np.broadcast_to(label, len(self.entries.sizes))
-        return Listed(self, labels, FieldInfo(label.dtype, (), categories=self.classes))
+        return Listed(self, labels, FieldInfo(label.dtype, (), categories=classes))
 
 
 class _Contents(Source):
@@ -87,7 +119,7 @@ def sample_folders(tree: list[Folder], images: bool) -> tuple[list[SampleFolder]
     entries = {folder.path: folder.images for folder in tree} if images else _commonest_kind(tree)
     filled = sorted(folder.path for folder in below if len(entries[folder.path].sizes))
     if not filled:
-        return [SampleFolder(root.path, entries[root.path], key, (), 0)], 0
+        return [SampleFolder(root.path, root.path, entries[root.path], key)], 0
     classes = tuple(os.path.basename(path) for path in root.folders)
     numbers = {name: number for number, name in enumerate(classes)}
     labels = {path: numbers[os.path.relpath(path, root.path).split("/")[0]] for path in filled}
@@ -97,7 +129,24 @@ def sample_folders(tree: list[Folder], images: bool) -> tuple[list[SampleFolder]
             "numbered as a class. Remove it, or begin its name with a dot."
         )
     parts = [
-        SampleFolder(path, entries[path], key, classes, labels[path])
+        SampleFolder(root.path, path, entries[path], key, classes, labels[path])
         for path in sorted(filled, key=labels.__getitem__)
     ]
     return parts, len(entries[root.path].sizes)
+
+
+def _sizes(paths: Sequence[str]) -> Indices:
+    sizes = np.empty(len(paths), np.int64)
+    for k, path in enumerate(paths):
+        with blame(path):
+            sizes[k] = os.path.getsize(path)
+    return sizes
+
+
+def image_list(root: str, paths: Sequence[str], spread: Spread) -> SampleFolder:
+    """Return images as one part, in the order given. Their patterns start from `root`."""
+    root = os.path.commonpath([root, *set(map(os.path.dirname, paths))])  # ".." may lead out
+    sizes = spread(_sizes, [paths[a:b] for a, b in cuts(0, len(paths), _STATS_A_TASK)])
+    skipped = len(os.path.join(root, ""))
+    names = join_bytes([os.fsencode(path[skipped:]) for path in paths])
+    return SampleFolder(root, root, Entries(names, np.concatenate(sizes)), "image")

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from hpcload.errors import DataError
 from hpcload.store.sources import idx, ipc, lines, megatron
 from hpcload.store.sources.delimited import Delimited
-from hpcload.store.sources.folder import sample_folders
+from hpcload.store.sources.folder import image_list, sample_folders
 from hpcload.store.sources.hdf5 import Hdf5, is_hdf5
 from hpcload.store.sources.jsonl import JsonLines
-from hpcload.store.sources.listing import Folder, expand, natural, walk
+from hpcload.store.sources.listing import Folder, expand, is_image, natural, walk
 from hpcload.store.sources.netcdf import ClassicNetcdf
 from hpcload.store.sources.npy import Npy, Npz
 from hpcload.store.sources.parquet import Parquet
@@ -34,7 +34,9 @@ _OTHER_FORMATS = {
     rb"PARE": "encrypted Parquet. Decrypt it",
     rb"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
     rb"version https://git-lfs": "a Git LFS pointer, and not the data. Run `git lfs pull`",
-    rb"\xff\xd8\xff|\x89PNG": "one image. Name the folder of the images, with no glob",
+    rb"\xff\xd8\xff|\x89PNG": (
+        "an image. Name a folder of images, or only files that end in .jpg, .png and the like"
+    ),
     rb"\xff\xfe|\xfe\xff": "not UTF-8, but UTF-16. Save it as UTF-8, or convert it with iconv",
 }
 _UNKNOWN = (
@@ -217,8 +219,14 @@ def find_files(matches: Matches, spread: Spread, warn: Warn) -> list[File]:
     expanded = spread(expand, matches.patterns)
     for pattern, (_, found) in zip(matches.patterns, expanded, strict=True):
         if not found:
-            raise DataError(f"{pattern}: no such file.")
+            braces = re.search(r"\{.*(,|\.\.).*\}", pattern)
+            advice = " Braces are not expanded: write a glob, or a list in Field([...])."
+            raise DataError(f"{pattern}: no such file.{advice if braces else ''}")
+    root = os.path.commonpath(list({root for root, _ in expanded}))
     paths = [path for _, found in expanded for path, is_folder in found if not is_folder]
+    no_folders = len(paths) == sum(len(found) for _, found in expanded)
+    if no_folders and not matches.raw and all(map(is_image, paths)):
+        return [image_list(root, paths, spread)]
     pairs = {path[:-4] + ".idx" for path in paths if path.endswith(".bin")}
     paths = [path for path in paths if path not in pairs]
     tasks = [(path, True) for path in paths]
@@ -237,6 +245,5 @@ def find_files(matches: Matches, spread: Spread, warn: Warn) -> list[File]:
     for kind in Delimited, JsonLines:
         if texts := [file for file in files if isinstance(file, kind)]:
             lines.index(list(dict.fromkeys(texts)), spread)
-    root = os.path.commonpath([root for root, _ in expanded])
     set_partitions([file for file in files if isinstance(file, Table)], root)
     return files

@@ -23,6 +23,11 @@ def natural(path: str) -> tuple[list[Any], str]:
     return [int(t) if i % 2 else t for i, t in enumerate(re.split(r"(\d+)", path))], path
 
 
+def is_image(path: str) -> bool:
+    """Tell whether a file is named as an image."""
+    return path.lower().endswith(_IMAGES)
+
+
 def is_zarr(path: str) -> bool:
     """Tell whether a folder is a Zarr group or array."""
     return any(os.path.isfile(os.path.join(path, name)) for name in ZARR_MARKS)
@@ -73,7 +78,7 @@ def _scan(path: str) -> Folder:
             if entry.name.startswith("."):
                 continue
             if not entry.is_dir():
-                kind = images if entry.name.lower().endswith(_IMAGES) else others
+                kind = images if is_image(entry.name) else others
                 kind.append((os.fsencode(entry.name), entry.stat().st_size))
             elif entry.is_symlink() and f"{real}/".startswith(f"{os.path.realpath(entry)}/"):
                 raise DataError(f"{entry.name} is a link to a folder that holds it.")

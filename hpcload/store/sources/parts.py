@@ -1,7 +1,5 @@
 """The parts of a field, checked against each other and read as one array."""
 
-import itertools
-import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -71,12 +69,6 @@ def _coded(files: Sequence[File], name: Name, field: Field, spread: Spread) -> l
     return [Coded(part, coded, codes, field.missing) for part in parts]
 
 
-def _common(lists: list[list[str]]) -> int:
-    """Return for how many items some lists begin alike."""
-    alike = (len(set(items)) == 1 for items in zip(*lists, strict=False))
-    return sum(itertools.takewhile(bool, alike))
-
-
 class Parts:
     """The parts of one field, in order. Collective to make, and then free of MPI."""
 
@@ -118,15 +110,6 @@ class Parts:
                     + (", which Field(..., dtype=) can give them." if cast else ".")
                     + (f" Note that {first.remark}" if first.remark else "")
                 )
-
-    def labels(self) -> dict[str, str]:
-        """Return the paths by what tells them apart, such as the 3 of x-3.npy."""
-        words = [re.split(r"(\d+|[/_.-])", part.path) for part in self.sources]
-        head, tail = _common(words), _common([each[::-1] for each in words])
-        return {
-            "".join(word.lstrip("0") for word in each[head : len(each) - tail]): "".join(each)
-            for each in words
-        }
 
     def pieces(self, start: int, stop: int, into: Into) -> Iterator[Values]:
         """Yield rows `start` to `stop` in order."""

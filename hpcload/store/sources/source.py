@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcload.errors import DataError, HpcloadError
+from hpcload.store.ragged import Ragged
 from hpcload.store.schema import PIECE_BYTES, FieldInfo, Indices, Name, Values, cuts
 from hpcload.store.sources.decoder import Decoder
 from hpcload.store.sources.field import Field
@@ -195,7 +196,7 @@ class Listed(Source):
 
     @property
     def nbytes(self) -> int:
-        return self.rows * self.form.width
+        return (self.values.values if isinstance(self.values, Ragged) else self.values).nbytes
 
     def read(self, handle: Any, start: int, stop: int, out: NDArray[Any] | None = None) -> Values:
         return self.values[start:stop]

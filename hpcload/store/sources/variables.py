@@ -123,6 +123,7 @@ class VariableRows(Source):
         shape = variable.shape
         self.axis = axis = sample_axis(field.along, len(shape), variable.dims)
         self.rows, self.dim = row_count(shape, axis), variable.dims[axis]
+        self.dims = variable.dims
         if variable.ragged and len(shape) > 1:
             raise DataError(f"variable-length data needs one axis, not shape {shape}.")
         self.stored = FieldInfo.of(

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from hpcload import DataError, Store
+from hpcload import ArgumentTypeError, DataError, Field, Store
 
 pytestmark = pytest.mark.mpi
 ROWS = np.arange(23 * 6, dtype=np.int32).reshape(23, 2, 3)
@@ -114,6 +114,18 @@ def test_a_truncated_file_is_named_on_every_rank(world, written, kind):
 
     with pytest.raises(DataError, match=r"data \[1\].*truncated"):
         Store.open(world, {"x": written(cut)})
+
+
+@pytest.mark.parametrize("placement", ["replicated", "sharded", "mapped"])
+def test_listed_images_come_in_the_order_of_the_list(world, written, placement):
+    names = ["b.jpg", "a.png", "c.jpg", "b.jpg"]
+    paths = [written(lambda path: path.write_text(path.name), name) for name in names]
+    fields = {"image": Field(paths), "path": Field(paths)}
+    with Store.open(world, fields, placement=placement) as store:
+        for rows in store[::-1].values():
+            assert [bytes(row).decode() for row in rows] == names[::-1]
+    with pytest.raises(ArgumentTypeError, match=r"Several paths go in Field"):
+        Store.open(world, paths)
 
 
 @pytest.mark.parametrize("placement", ["replicated", "sharded", "mapped"])

@@ -103,6 +103,69 @@ def test_class_folders_are_numbered_as_by_torchvision(tmp_path):
         read(tmp_path)
 
 
+def files(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(name)
+
+
+def test_images_by_glob_and_by_list(tmp_path):
+    names = ["a/2.jpg", "a/10.JPG", "b/c/[1].png"]
+    files(tmp_path, *names, "a/notes.txt")
+    for paths, order in (
+        (tmp_path / "**/*.*[gG]", names),
+        ([tmp_path / name for name in names[::-1]], names[::-1]),
+        ([tmp_path / "b/c/*.png", tmp_path / names[0]], [names[2], names[0]]),
+    ):
+        assert list(read(Field(paths))) == ["image"]
+        assert texts(one(paths)) == texts(one(paths, "path")) == order
+    assert texts(one(tmp_path / "b/*/../../a/2.jpg")) == names[:1]
+    assert texts(read({"path": tmp_path})["path"]) == [names[1], names[0], names[2]]
+    with pytest.raises(DataError, match=r"3\.jpg\): no such file\.$"):
+        one([tmp_path / "a/2.jpg", tmp_path / "a/3.jpg"])
+    with pytest.raises(DataError, match="Braces are not expanded"):
+        one(tmp_path / "a/{1..2}.jpg")
+
+
+def test_classes_numbered_as_in_another_folder(tmp_path):
+    files(tmp_path, "cat/1.jpg", "eel/1.jpg")
+    label = Field(tmp_path, "label", categories=["eel", "dog", "cat"])
+    assert read(label)["label"].tolist() == [2, 0]
+    assert describe(label)[0]["label"].form.categories == ("eel", "dog", "cat")
+    with pytest.raises(DataError, match="class 'eel' is not among 'cat', 'dog'"):
+        one(tmp_path, "label", categories=["cat", "dog"])
+
+
+@pytest.mark.parametrize(
+    ("images", "masks", "odd"),
+    [
+        ("1 2 4", "1 3 4", "2 3"),
+        ("ant bee cat", "bee cat dog", "ant bee"),
+        ("1 2 10", "1_m 2_m 10_m", "1 10_m"),
+        ("01 02 10", "1 2 10", "02 10"),
+        ("u/a_1_8bit v/b_2_8bit", "u/a_1_gt v/b_3_gt", "v/b_2_8bit v/b_3_gt"),
+        ("u/a_1_8bit v/b_2_8bit", "u/a_1_gt v/b_2_gt", None),
+        ("img10 img11", "mask010 mask011", None),
+        ("ant bee", "1 2", None),
+    ],
+)
+def test_images_and_masks_whose_names_disagree(tmp_path, images, masks, odd):
+    files(tmp_path, *(f"x/{k}.jpg" for k in images.split()), *(f"y/{k}.png" for k in masks.split()))
+    told = odd and "puts {0}/x/{1}.jpg with {0}/y/{2}.png".format(tmp_path, *odd.split())
+    read({k: (tmp_path / k, "image") for k in "xy"}, warns=told)
+    read({k: Field(sorted((tmp_path / k).rglob("*.*"))) for k in "xy"})
+
+
+def test_files_beside_labels_in_another_order(tmp_path):
+    files(tmp_path, "x/2/a.jpg", "x/10/a.jpg")
+    fields = {"image": tmp_path / "x/*/*.jpg", "label": tmp_path / "x"}
+    read(fields, warns=f"puts {tmp_path}/x/2/a.jpg with {tmp_path}/x/10/a.jpg")
+    (table := tmp_path / "labels.csv").write_text("label,file\n2,2/a.jpg\n10,10/a.jpg\n")
+    read({"image": tmp_path / "x", "label": table}, warns="by position with the rows of 'label'")
+    listed = Field([tmp_path / "x" / name for name in texts(one(table, "file"))])
+    assert texts(read({"image": listed, "label": table})["image"]) == ["x/2/a.jpg", "x/10/a.jpg"]
+
+
 def test_a_folder_of_other_files(tmp_path):
     for k in range(11):
         (tmp_path / f"{k:02}.wav").write_text(f"RIFF{k}")
