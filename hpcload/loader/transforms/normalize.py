@@ -56,9 +56,11 @@ class Normalizer:
                 [np.broadcast_to(x, tail).ravel() for x in (self._mean, 1 / self._std)]
             )
         except ValueError as error:
+            channels = shape[:1] + (1,) * (len(shape) - 1)
+            advice = f" For one value a channel, reshape it to {channels}."
             raise ArgumentError(
                 f"normalize[{self._name!r}] has shape {self._mean.shape}, which does not "
-                f"broadcast to rows of shape {shape}."
+                f"broadcast to rows of shape {shape}.{advice * (self._mean.shape == shape[:1])}"
             ) from error
         if 1 < math.prod(tail) < _MIN_PERIOD:
             table = np.tile(table, 64 * -(-_MIN_PERIOD // 64 // math.prod(tail)))

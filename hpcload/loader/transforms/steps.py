@@ -3,7 +3,8 @@
 import enum
 import functools
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,8 @@ from hpcload.loader.transforms import numba_steps
 from hpcload.loader.transforms.decoder import Decoder
 from hpcload.store.schema import FieldInfo
 
+_NEVER_DRAWN = np.random.default_rng(0)
+
 
 class Kind(enum.IntEnum):
     """The first four are numbered as in `kernels/windows.pxd`."""
@@ -23,9 +26,9 @@ class Kind(enum.IntEnum):
     CROP, FLIP, RESIZED_CROP, CENTER_CROP, DECODE = range(5)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Step:
-    """A built-in transform: a function of (image, rng)."""
+    """A built-in transform: a function of (image, rng). One that draws nothing needs no rng."""
 
     kind: Kind
     channels_first: bool
@@ -38,8 +41,26 @@ class Step:
     log_ratio: tuple[float, float] = (0, 0)
     mode: str | None = None
 
-    def __call__(self, image: Any, rng: np.random.Generator) -> NDArray[Any]:
+    def __call__(self, image: Any, rng: np.random.Generator | None = None) -> NDArray[Any]:
+        if rng is None and self.kind in (Kind.DECODE, Kind.CENTER_CROP):
+            rng = _NEVER_DRAWN
+        if not isinstance(rng, np.random.Generator):
+            raise ArgumentTypeError(
+                f"{self!r} takes (image, rng), with a numpy.random.Generator, not {rng!r:.80}."
+            )
         return _alone(self).run(image, rng)[0]
+
+    def __repr__(self) -> str:
+        size = self.height, self.width
+        ratio = tuple(float(f"{math.exp(each):.12g}") for each in self.log_ratio)
+        call = {
+            Kind.CROP: f"random_crop({self.height}, {self.width}, padding={self.padding}",
+            Kind.FLIP: f"random_flip({self.probability}",
+            Kind.RESIZED_CROP: f"random_resized_crop({size}, scale={self.scale}, ratio={ratio}",
+            Kind.CENTER_CROP: f"center_crop({size}, resize={self.resize or None}",
+            Kind.DECODE: f"decode_image({self.mode!r}",
+        }[self.kind]
+        return f"{call}{', channels_first=True' * self.channels_first})"
 
     def numbers(self) -> tuple[float, ...]:
         """Return the step as `kernels/windows.pxd` lays it out."""
@@ -113,6 +134,11 @@ class Plan:
         """Return the result for one image, and the height and width that it had."""
         if isinstance(image, bytes):
             image = np.frombuffer(image, np.uint8)
+        elif isinstance(image, Mapping):
+            raise DataError(
+                f"{self.steps[0]!r} takes one image, not a sample with the fields {list(image)}. "
+                "Name the field, as in transform={'image': steps}."
+            )
         renderer = self.renderer(row := np.ascontiguousarray(image), rng)
         return renderer.one(row), (renderer.height, renderer.width)
 

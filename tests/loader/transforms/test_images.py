@@ -162,6 +162,30 @@ def test_steps_that_disagree_on_the_layout_are_refused(alone):
     np.testing.assert_array_equal(flipped[0, 0], grey[:, ::-1])
 
 
+def test_steps_outside_a_loader():
+    data, crop = FILES["png"], center_crop(9, resize=12)
+    assert (crop(decode_image()(data)) == crop(reference(data), RNG)).all()
+    with pytest.raises(hpcload.ArgumentTypeError, match=r"random_flip.*Generator, not None"):
+        random_flip()(reference(data))
+    for step in (
+        crop,
+        decode_image("L", channels_first=True),
+        random_crop(2, 3, padding=1),
+        random_flip(0.25),
+        random_resized_crop((2, 3), scale=(0.5, 0.7), ratio=(0.3, 2)),
+    ):
+        assert eval(repr(step)) == step
+
+
+def test_slips_are_told_with_their_fix(alone):
+    store = store_of(alone, x=[FILES["png"]])
+    steps = [decode_image(channels_first=True), center_crop(4)]
+    with pytest.raises(hpcload.DataError, match=r"fields \['x'.*Name the field"):
+        Loader(alone, store, batch_size=1, transform=steps).peek()
+    with pytest.raises(hpcload.ArgumentError, match=r"reshape it to \(3, 1, 1\)"):
+        batch_of(alone, store, steps, normalize={"x": ([1, 2, 3], 1)})
+
+
 def test_arrays_resize_alike_in_either_layout():
     image = RNG.integers(0, 256, (40, 50, 7), np.uint8)
     last = center_crop(16, resize=18)(image, RNG)
