@@ -8,6 +8,7 @@ from hpcload.store.sources.field import Field
 from hpcload.store.sources.finder import Finder
 from hpcload.store.sources.parts import Parts
 from hpcload.store.sources.source import listed
+from hpcload.store.sources.variables import VariableRows
 
 
 def _shown(text: object) -> str:
@@ -22,8 +23,14 @@ def _cells(parts: Parts) -> list[str]:
     )
     chunks = f"{parts.chunk_rows:,} rows" if parts.chunk_rows > 1 else "by row"
     notes = [f"{len(names):,} categories: {listed(names, 5)}"] if names else []
-    notes += ["text or bytes"] * parts.sources[0].text
-    notes += [f"units {units}" for units in [parts.sources[0].meaning.get("units")] if units]
+    first = parts.sources[0]
+    notes += ["text or bytes"] * first.text
+    if isinstance(first, VariableRows) and any(first.dims):
+        notes.append(f"over {', '.join(dim or '?' for dim in first.dims)}")
+    if isinstance(first, VariableRows) and first.scale:
+        notes.append('times, which Field(..., dtype="datetime64[s]") gives as dates')
+    elif units := first.meaning.get("units"):
+        notes.append(f"units {units}")
     size = "about " * form.ragged + size_text(parts.nbytes)
     cells = parts.name, form.dtype, f"({shape})", chunks if parts.seekable else "none", size
     return [*map(_shown, cells), _shown("; ".join(notes))]
@@ -58,6 +65,10 @@ def inspect(path: str, raw: str | None) -> list[str]:
         "",
         *(f"Note: {_shown(text)}" for text in finder.warnings),
     ]
+    first = largest.sources[0]
+    if isinstance(first, VariableRows) and first.periods and first.dim not in first.periods:
+        time = next(iter(first.periods))
+        lines.append(_shown(f"For a sample at each time, give Field(..., along={time!r})."))
     if not all(parts.seekable for parts in found.values()):
         lines.append("It is compressed as a whole, so it must fit in the job's memory.")
     elif largest.chunk_rows > 1:

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import itertools
 import sys
 from pathlib import Path
 
@@ -25,14 +26,27 @@ def _parser() -> argparse.ArgumentParser:
     start = commands.add_parser("launch", help="start a job, and again when it loses a rank")
     start.add_argument("-n", type=int, help="ranks in all; default: Slurm's, or one a host")
     start.add_argument("--hosts", metavar="A,B", help="default: Slurm's, or this machine")
-    start.add_argument("--min-nodes", type=int, default=1, metavar="M", help="default 1")
-    start.add_argument("--restarts", type=int, default=3, metavar="K", help="at most; default 3")
     start.add_argument(
-        "--host-timeout", type=float, default=20, metavar="SECONDS", help="to answer; default 20"
+        "--min-nodes",
+        type=int,
+        default=1,
+        metavar="M",
+        help="the fewest hosts to go on with; default 1",
+    )
+    start.add_argument(
+        "--restarts", type=int, default=3, metavar="K", help="how often to start again; default 3"
+    )
+    start.add_argument(
+        "--host-timeout",
+        type=float,
+        default=20,
+        metavar="SECONDS",
+        help="within which a host must answer; default 20",
     )
     start.add_argument("program", nargs=argparse.REMAINDER, metavar="-- COMMAND")
     look = commands.add_parser("inspect", help="list the fields of data, and how to open it")
     look.add_argument("path", metavar="PATH", help="a file, a folder, or a glob in quotes")
+    look.add_argument("more", nargs="*", help=argparse.SUPPRESS)
     look.add_argument("--raw", metavar="DTYPE", help="of files that have no header")
     report = commands.add_parser("report", help="write a page on where a run's time goes")
     report.add_argument("directory", type=Path, metavar="RUN_DIR")
@@ -47,11 +61,12 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _joined(words: list[str]) -> list[str]:
-    """Undo the shell's splitting of `lr = 0.01`."""
+    """Undo the shell's splitting of `lr = 0.01`. After a lone `=`, any word is the value."""
     changes: list[str] = []
-    for word in words:
+    for before, word in itertools.pairwise(["", *words]):
         name, equals, text = changes[-1].partition("=") if changes else ("", "", "")
-        if name and (not text and "=" not in word if equals else word.startswith("=")):
+        is_value = not text and (before == "=" or "=" not in word)
+        if name and (is_value if equals else word.startswith("=")):
             changes[-1] += word
         else:
             changes.append(word)
@@ -83,6 +98,10 @@ def main() -> int:
             limits = args.min_nodes, args.restarts, args.host_timeout
             return supervise(program, args.n, args.hosts, *limits)
         if args.command == "inspect":
+            if args.more:
+                raise ArgumentError(
+                    f"Give one path, not {len(args.more) + 1:,}: put a glob in quotes."
+                )
             print(*inspect(args.path, args.raw), sep="\n")
             return 0
         if not (args.directory / logs.EVENTS).is_file():

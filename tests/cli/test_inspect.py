@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import netCDF4
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -44,6 +45,16 @@ def test_the_line_leaves_out_what_cannot_be_read(tmp_path):
     np.savez(tmp_path / "a.npz", x=np.ones((5, 2)), rest=np.ones(3))
     *lines, last = inspect(str(tmp_path / "a.npz"), None)
     assert "'rest': it runs over 3 rows" in "".join(lines) and list(read(opened(last))) == ["x"]
+
+
+def test_dimensions_and_times(tmp_path):
+    with netCDF4.Dataset(path := tmp_path / "a.nc", "w") as file:
+        file.createDimension("lat", 2), file.createDimension("time", 3)
+        file.createVariable("sst", "f4", ("lat", "time"))[:] = 1
+        file.createVariable("seen", "f4", ("lat",)).units = "days since 2020-01-01"
+    text = "\n".join(inspect(str(path), None))
+    assert "over lat, time" in text and "along='time'" in text and "datetime64" in text
+    assert "put a glob in quotes" in command(path, path).stderr
 
 
 def test_raw_files(tmp_path):

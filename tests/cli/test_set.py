@@ -38,7 +38,7 @@ def test_values_as_people_type_them(start, command):
     job = start(
         """
         with hpcload.init() as world, hpcload.Run(world, "run", state={}) as run:
-            for name, kind in zip("abcdef", [bool, bool, int, float, str, str]):
+            for name, kind in zip("abcdefg", [bool, bool, int, float, str, str, str]):
                 run.register(name, kind, kind(1))
             print("ready", flush=True)
             while not run.changes():
@@ -49,5 +49,7 @@ def test_values_as_people_type_them(start, command):
     )
     job.until("ready")
     assert "'c' is int, not '1.5e0'" in command("set", "run", "c=1.5e0").stderr
-    command("set", "run", "a=on", "b=OFF", "e=", "c=1e3", "d", "=", "0.01", "f = x y")
-    assert "[True, False, 1000, 0.01, '', 'x y']" in job.wait().ok().out
+    command(
+        "set", "run", "a=on", "b=OFF", "e=", "c=1e3", "d", "=", "0.01", "f = x y", "g", "=", "a=b"
+    )
+    assert "[True, False, 1000, 0.01, '', 'x y', 'a=b']" in job.wait().ok().out

@@ -27,7 +27,9 @@ def assign(launcher: Launcher, n: int | None, hosts: str | None) -> Ranks:
     if hosts is not None:
         names = [name.strip() for name in hosts.split(",")]
         if len(set(names)) < len(names) or not all(re.fullmatch(r"\w[\w.@-]*", k) for k in names):
-            raise ArgumentError(f"--hosts names each host once, as in a,b, not {hosts!r}.")
+            raise ArgumentError(
+                f"--hosts names each host once, as in a,b, not {hosts!r}. -n gives the ranks."
+            )
         ranks = {name: ranks.get(name, 1) for name in names}
     if n in (None, sum(ranks.values())):
         return ranks

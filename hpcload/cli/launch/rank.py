@@ -33,7 +33,8 @@ def _become(command: list[str]) -> None:
     try:
         os.execvp(command[0], command)
     except OSError as error:
-        os.write(2, f"hpcload: {command[0]} cannot be run: {error.strerror}.\n".encode())
+        advice = " Put `python` before it." * command[0].endswith(".py")
+        os.write(2, f"hpcload: {command[0]} cannot be run: {error.strerror}.{advice}\n".encode())
     os._exit(127)
 
 
