@@ -119,16 +119,27 @@ class State:
         declared = sorted(self.declared().values(), key=is_object, reverse=True)
         return (each for _, each in walk.leaves(declared, parts) if is_object(each))
 
+    def _arrays(self) -> dict[walk.Path, Any]:
+        return {path: each for path, each in self._leaves().items() if is_array(each)}
+
+    def _check_replaced(self) -> None:
+        if paths := self._staleness.unreplaced(arrays := self._arrays()):
+            self._warn(
+                f"state[{paths[0][0]!r}] has kept its JAX arrays while their gradients were "
+                "reduced, so checkpoints hold old values. Put the new arrays into the dict before "
+                "each run.step()."
+            )
+        if paths := self._staleness.set_back(arrays):
+            self._warn(
+                f"state[{paths[0][0]!r}] has gone back to near its first values since the resume. "
+                "JAX's arrays are restored by replacing them, so read them from the dict after "
+                "entering the Run."
+            )
+
     def capture(self) -> dict[str, Any]:
         """Return the plain contents of each entry. Arrays are not copied."""
-        leaves = self._leaves()
-        if stale := self._staleness.look({k: x for k, x in leaves.items() if is_array(x)}):
-            self._warn(
-                f"state[{stale[0][0]!r}] has kept its JAX arrays while their gradients were "
-                "reduced, so checkpoints hold old values. Put the new arrays into the dict before "
-                "each run.step(), and read them from it after entering the Run."
-            )
-        for path, each in leaves.items():
+        self._check_replaced()
+        for path, each in self._leaves().items():
             if is_object(each) and path not in self._objects_at:
                 self._warn(
                     f"state has gained an object at {walk.name_of(path)!r}, of which a resume "
@@ -169,10 +180,11 @@ class State:
         with channel.together(what):
             self._matching.add_groups()
             self._switched = self._matching.switched()
-            restoring = _Restoring()
+            restoring, first = _Restoring(), self._arrays()
             values = {name: restoring(ours.get(name), saved[name], (name,)) for name in saved}
             if walk.update(self._live, ours | values) is not self._live:
                 raise CheckpointError("state must be a dict, to take what is immutable within it.")
+            self._staleness.note_resume(first, self._arrays())
             # Models first: a DistributedOptimizer notes their buffers as it is restored.
             for each in restoring.objects:
                 if hasattr(each[0], "named_buffers"):

@@ -85,13 +85,15 @@ def test_a_lone_array_is_a_pytree_too(world):
     assert hpcload.stream(world, None if world.rank else mine + 7).tolist() == [7] * 3
 
 
-def train(world, folder, put, steps=9):
+def train(world, folder, put, steps=9, read=True):
     """Train a local variable, and after each step give the state to `put`."""
     local = params(0)
-    state = {"params": local, "reference": local, "opt": params(1), "key": jax.random.key(0)}
+    # Copies of the containers, which are then as good as immutable.
+    state = {"params": jax.tree.map(lambda x: x, local), "opt": params(1), "key": jax.random.key(0)}
+    state["reference"] = jax.tree.map(lambda x: x, local)
     grads = Trained(jax.tree.leaves(local))
     with hpcload.Run(world, folder, state=state, save_every=2) as run:
-        local = state["params"]
+        local = state["params"] if read else local
         for _ in range(steps):
             grads.means += 1
             local = {**local, "b": (local["b"][0] + 1, None)}  # "a" is frozen
@@ -114,10 +116,20 @@ def test_a_state_that_keeps_its_old_arrays_is_warned_of(world, folder, put):
             train(world, folder, put)
 
 
+def keep(state, local, step):
+    state["params"] = local
+
+
+def test_a_resume_that_ignores_the_restored_arrays_is_warned_of(world, folder):
+    train(world, folder, keep, read=False)
+    with pytest.warns(RuntimeWarning, match=r"state\['params'\] has gone back to near its first"):
+        train(world, folder, keep, read=False)
+
+
 @pytest.mark.filterwarnings("error")
 def test_frozen_arrays_and_runs_that_do_not_train_are_not(world, folder):
-    for steps in 0, 9, 9:
-        train(world, folder / "a", lambda state, local, _: state.update(params=local), steps)
+    for steps in 0, 1, 9, 9:
+        train(world, folder / "a", keep, steps)
     grads = hpcload.Gradients(world, frozen := params(0))
     for _ in range(2):
         grads.add(frozen)
