@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,20 +10,14 @@ import torch
 from hpcload.comm.channel import shared_by_all
 from hpcload.comm.world import World, context_of
 from hpcload.errors import ArgumentError
-from hpcload.gradients.reducers.reducer import Options, Reducer, Shard, Slice, Slot
+from hpcload.gradients.reducers.early import EarlyReducer
+from hpcload.gradients.reducers.reducer import Options, Shard, Slice, Slot
+from hpcload.gradients.reducers.sharded import Stretch, stretches
 from hpcload.torch.process_group import Group
 
 _BUCKET_BYTES = 1 << 23
 _DOT = 1 << 24  # elements at once: BLAS counts in 32 bits
 _EVERY_RANK = -1
-
-
-class _Bucket(NamedTuple):
-    """A stretch of the flat buffer, the rank that needs its sum, and the arrays that it touches."""
-
-    span: Slot
-    owner: int
-    members: list[int]
 
 
 class _Sums:
@@ -69,13 +63,11 @@ class _Sums:
             work.wait()  # on a GPU it is the stream that waits
 
 
-class DeviceReducer(Reducer):
+class DeviceReducer(EarlyReducer):
     """The host waits for the device once a step, for the norm. With `slices`, see `Slice`.
 
     Buckets are summed in place, so what is added after they have left goes into second buffers.
     """
-
-    has_threads = True
 
     def __init__(
         self,
@@ -105,18 +97,8 @@ class DeviceReducer(Reducer):
             elif owner == world.rank:
                 self._counted.append(self._sums.view(span))
 
-    def _cut(self, slices: Sequence[Sequence[Slice]]) -> list[_Bucket]:
-        buckets: list[_Bucket] = []
-        for k, ((dtype, at, _), each) in enumerate(zip(self.slots, slices, strict=True)):
-            for owner, start, stop in each:
-                new = _Bucket(Slot(dtype, at + start, at + stop), owner, [k])
-                if buckets and (last := buckets[-1]).owner == owner:
-                    room = (last.span.stop - last.span.start) * dtype.itemsize < _BUCKET_BYTES
-                    if room and last.span.dtype == dtype and last.span.stop == at + start:
-                        span = buckets.pop().span._replace(stop=at + stop)
-                        new = _Bucket(span, owner, [*last.members, k])
-                buckets.append(new)
-        return buckets
+    def _cut(self, slices: Sequence[Sequence[Slice]]) -> list[Stretch]:
+        return stretches(self.slots, slices, _BUCKET_BYTES)
 
     def clear(self) -> None:
         super().clear()
@@ -216,10 +198,3 @@ class DeviceReducer(Reducer):
         if early:
             with self._channel:
                 self._sums.exchange()
-
-    def close(self) -> None:
-        """Finish an exchange that only some ranks began. Collective."""
-        context_of(self._world).forget(self.close)
-        self._abandon(bool(self._channel.agree(self.call.what, self.early)[1]))
-        self.early = False
-        super().close()

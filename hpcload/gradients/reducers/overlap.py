@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from hpcload.comm.background import Background
 from hpcload.comm.call import Call
 from hpcload.comm.hierarchy import Hierarchy
-from hpcload.comm.world import World, context_of
+from hpcload.comm.world import World
+from hpcload.gradients.reducers.early import EarlyReducer
 from hpcload.gradients.reducers.reducer import Options, Slot
 from hpcload.gradients.reducers.weighted import Piece, Scales, WeightedReducer
 from hpcload.kernels.accumulate import spread
@@ -44,14 +45,12 @@ class _Sender(Background):
             self.shares = self._scales.shares()
 
 
-class OverlappedReducer(WeightedReducer):
+class OverlappedReducer(EarlyReducer, WeightedReducer):
     """After `start`, a bucket goes out once it and all before it are complete.
 
     The early exchange only reads the sums. If a rank changes them afterwards, it is `spoilt`, and
     `reduce` exchanges them again.
     """
-
-    has_threads = True
 
     def __init__(
         self, world: World, what: str, forms: Mapping[Any, tuple[int, Any]], options: Options
@@ -153,10 +152,6 @@ class OverlappedReducer(WeightedReducer):
         return norm
 
     def close(self) -> None:
-        """Finish an exchange that only some ranks began, and stop the thread. Collective."""
-        context_of(self._world).forget(self.close)
-        self._abandon(bool(self._channel.agree(self.call.what, self.early)[1]))
+        super().close()
         for sender in self._senders:
             sender.close()
-        self.early = False
-        super().close()

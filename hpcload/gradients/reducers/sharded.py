@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,31 @@ from hpcload.comm.world import World, context_of
 from hpcload.gradients.reducers.reducer import Options, Part, Slice, Slot
 from hpcload.gradients.reducers.weighted import WeightedReducer, norm_of
 from hpcload.kernels.accumulate import blend
+
+
+class Stretch(NamedTuple):
+    """A span of the flat buffer, the rank that needs its sum, and the arrays that it touches."""
+
+    span: Slot
+    owner: int
+    members: list[int]
+
+
+def stretches(
+    slots: Sequence[Slot], slices: Sequence[Sequence[Slice]], enough: float = math.inf
+) -> list[Stretch]:
+    """Join each slice to the one before, if that adjoins, has its owner and not `enough` bytes."""
+    found: list[Stretch] = []
+    for k, ((dtype, at, _), each) in enumerate(zip(slots, slices, strict=True)):
+        for owner, start, stop in each:
+            new = Stretch(Slot(dtype, at + start, at + stop), owner, [k])
+            if found and (last := found[-1]).owner == owner:
+                room = (last.span.stop - last.span.start) * dtype.itemsize < enough
+                if room and last.span.dtype == dtype and last.span.stop == at + start:
+                    span = found.pop().span._replace(stop=at + stop)
+                    new = Stretch(span, owner, [*last.members, k])
+            found.append(new)
+    return found
 
 
 class ShardedReducer(WeightedReducer):
@@ -26,11 +51,8 @@ class ShardedReducer(WeightedReducer):
     ) -> None:
         super().__init__(world, what, forms, options)
         owned: dict[int | None, list[Slot]] = {}
-        for (dtype, at, _), each in zip(self.slots, slices, strict=True):
-            for rank, start, stop in each:
-                slots = owned.setdefault(rank, [])
-                joins = slots and slots[-1].dtype == dtype and slots[-1].stop == at + start
-                slots.append(Slot(dtype, slots.pop().start if joins else at + start, at + stop))
+        for span, owner, _ in stretches(self.slots, slices):
+            owned.setdefault(owner, []).append(span)
 
         def parts(rank: int | None) -> list[Part]:
             cuts = (
@@ -50,7 +72,9 @@ class ShardedReducer(WeightedReducer):
         norms = []
         for lane, by_node in self._lanes:
             for _, mean, rows in (part for parts in by_node for part in parts):
-                norms.append(norm_of(mean, blend(rows, shares, mean[None])))
+                squares = blend(rows, shares, mean[None])
+                if channel.one_node:
+                    norms.append(norm_of(mean, squares))
             if not channel.one_node:
                 means: list[list[NDArray[Any]]] = [[p.mean for p in parts] for parts in by_node]
                 lane.reduce_scatter(means, bool(self.options.compression))
