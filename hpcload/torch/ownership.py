@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from hpcload.gradients.reducers.reducer import Slice
-from hpcload.trees.arrays import memory_order
+from hpcload.trees.optimizer_state import axes_of
 from hpcload.trees.pieces import Piece, boxes_of
 
 # Elements. Each then meets the same vector instruction of a kernel wherever the cuts are.
@@ -16,12 +16,12 @@ _GRAIN = 1024
 
 def flat(param: torch.Tensor) -> torch.Tensor:
     """Return a dense parameter's elements in memory order, as a view that autograd ignores."""
-    return param.data.permute(memory_order(param) or [*range(param.ndim)]).view(-1)
+    return param.data.permute(axes_of(param)).view(-1)
 
 
 def pieces(param: torch.Tensor, held: Slice, values: torch.Tensor) -> Iterator[Piece]:
     """Yield views of `values`, which stand for a slice of `flat(param)`, with their places."""
-    axes = memory_order(param) or [*range(param.ndim)]
+    axes = axes_of(param)
     back, at = [axes.index(axis) for axis in range(param.ndim)], 0
     for offset, shape in boxes_of(tuple(param.shape[axis] for axis in axes), held.start, held.stop):
         view = values[at : (at := at + math.prod(shape))].view(shape).permute(back)

@@ -17,7 +17,8 @@ from hpcload.gate import Participant
 from hpcload.kernels.mapping import Mapping
 from hpcload.kernels.shards import block
 from hpcload.torch.compat import writes
-from hpcload.trees.arrays import Bytes, describe, memory_order
+from hpcload.trees.arrays import Bytes, describe
+from hpcload.trees.optimizer_state import axes_of
 from hpcload.trees.torch_tensors import SHARED_STORAGES, empty
 
 Named = dict[str, torch.Tensor]
@@ -75,7 +76,7 @@ class SharedParameters(Participant):
         if new:
             memory = allocate(channel, starts[-1], what)
         for k, (start, param) in enumerate(zip(starts, new.values(), strict=False)):
-            axes = memory_order(param) or [*range(param.ndim)]
+            axes = axes_of(param)
             shape = tuple(param.shape[axis] for axis in axes)
             data = empty(shape, param.dtype, memory[start : start + param.nbytes])
             data = data.permute([axes.index(axis) for axis in range(param.ndim)])

@@ -9,6 +9,11 @@ from hpcload.trees.pieces import Partial
 BY_ELEMENT = "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "sum", "square_avg"
 
 
+def axes_of(param: Any) -> list[int]:
+    """Return the axes from the slowest in memory to the fastest, also where that is C order."""
+    return memory_order(param) or [*range(param.ndim)]
+
+
 def align_state(optimizer: Any) -> None:
     """Lay a PyTorch optimizer's state out as its parameters: fused steps pair them by address."""
     for param, state in getattr(optimizer, "state", {}).items():  # some wrappers keep none
@@ -16,8 +21,8 @@ def align_state(optimizer: Any) -> None:
             if problem := state_misfit(optimizer, param, name, value):
                 raise ArgumentError(f"The optimizer's {name!r} {problem}.")
             twin = not getattr(value, "is_sparse", True) and value.shape == param.shape
-            if twin and memory_order(value) != (axes := memory_order(param)):
-                state[name] = mutable_kind(value).in_order(value, axes or [*range(value.ndim)])
+            if twin and memory_order(value) != memory_order(param):
+                state[name] = mutable_kind(value).in_order(value, axes_of(param))
 
 
 def state_misfit(optimizer: Any, param: Any, name: str, value: Any) -> str:
