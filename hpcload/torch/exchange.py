@@ -28,7 +28,7 @@ class Exchange:
     def __init__(
         self, world: World, window: Window, stages: list[Staging], make: Callable[[Forms], Reducer]
     ) -> None:
-        self._stages = stages
+        self.stages = stages
         with channel_of(world).together("DistributedOptimizer") as details:
             details.update({f"the memory order of {s.name}": s.order for s in stages})
             details["trainable parameters"] = [stage.name for stage in reversed(stages)]
@@ -38,7 +38,7 @@ class Exchange:
         self.carried: tuple[float, float] | None = None  # see `_carry_over`
         # The model must not keep a dropped optimizer's buffers alive through its hooks.
         self._unhook = weakref.finalize(window, _remove, self._hooks)
-        for k, (stage, flat) in enumerate(zip(self._stages, self.sums.results, strict=True)):
+        for k, (stage, flat) in enumerate(zip(self.stages, self.sums.results, strict=True)):
             stage.attach(flat)
             param, trainable = stage.param, stage.param.requires_grad
             param.requires_grad_(True)  # hooks need it, and it may be frozen just for now
@@ -50,18 +50,18 @@ class Exchange:
             param.requires_grad_(trainable)
 
     def _on_gradient(self, k: int, _: torch.Tensor) -> None:
-        if self._listening and (values := self._stages[k].take()) is not None:
+        if self._listening and (values := self.stages[k].take()) is not None:
             self.sums.put(k, values)
 
     def _collect(self, put: Callable[[int, NDArray[Any]], None]) -> None:
-        for k, stage in enumerate(self._stages):
+        for k, stage in enumerate(self.stages):
             if (values := stage.take()) is not None:
                 put(k, values)
 
     def backward(self, loss: torch.Tensor, weight: float, last: bool, **kwargs: Any) -> None:
         """Add the gradient of `loss`, and start the exchange if it is the `last`."""
         self._carry_over()
-        for stage in self._stages:
+        for stage in self.stages:
             stage.drop_old()
         if self.sums.takes_at_once(last):
             self.sums.begin(weight)
@@ -80,7 +80,7 @@ class Exchange:
     def add_left(self, weight: float | None, scale: float = 1.0) -> None:
         """Add what other backward passes have left. With no `weight` it counts 1, if any is."""
         self._carry_over()
-        left = [stage for stage in self._stages if stage.param.grad is not None]
+        left = [stage for stage in self.stages if stage.param.grad is not None]
         for stage in left:
             stage.drop_old()
         if weight is not None or (left and any(stage.param.grad is not None for stage in left)):
@@ -90,8 +90,8 @@ class Exchange:
     def _carry_over(self) -> None:
         """Count the last mean again, with the weight and scale `carried`, unless it was cleared."""
         (weight, scale), self.carried = self.carried or (0, 1), None
-        if weight and (standing := [stage for stage in self._stages if stage.is_untouched()]):
-            added_to = any(stage.is_new() for stage in self._stages)
+        if weight and (standing := [stage for stage in self.stages if stage.is_untouched()]):
+            added_to = any(stage.is_new() for stage in self.stages)
             for stage in standing:
                 stage.forget()
             if not added_to:
@@ -99,7 +99,7 @@ class Exchange:
 
     def pending(self) -> bool:
         """Tell whether there are gradients that have not been reduced."""
-        return self.sums.adds > 0 or any(stage.is_new() for stage in self._stages)
+        return self.sums.adds > 0 or any(stage.is_new() for stage in self.stages)
 
     def reduce(self, skip: bool, mark: bool) -> bool:
         """Give the parameters the mean, if there is one. Collective."""
@@ -110,11 +110,11 @@ class Exchange:
 
     def used(self) -> Iterator[Staging]:
         """Yield those of which some rank had a gradient in the last step."""
-        return itertools.compress(self._stages, self.sums.used)
+        return itertools.compress(self.stages, self.sums.used)
 
     def remember(self) -> None:
         """Note the gradients that a step has used, so that no later add counts them."""
-        for stage in self._stages:
+        for stage in self.stages:
             stage.remember()
 
     def close(self) -> None:

@@ -14,7 +14,7 @@ from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import ArgumentError, ArgumentTypeError, HpcloadError, amount, integer
 from hpcload.exchange.replicas import copy_from
 from hpcload.gradients.reducers.reducer import Options
-from hpcload.torch import closures, compat, fsdp
+from hpcload.torch import closures, compat, fsdp, zeroed
 from hpcload.torch.checks import Checks, check_arguments
 from hpcload.torch.exchange import Exchange
 from hpcload.torch.shared_parameters import SharedParameters
@@ -135,15 +135,20 @@ class DistributedOptimizer(compat.Scaled):
         return self._exchange.sums.skipped
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Clear the gradients. Those of earlier steps of an accumulation window stay."""
+        """Clear the gradients. Those of earlier steps of an accumulation window stay.
+
+        With `set_to_none=False`, a parameter that goes unused steps on zeros, as in one process.
+        """
         self._exchange.carried = None
         if set_to_none:
             for group in self.optimizer.param_groups:
                 for param in group["params"]:
                     param.grad = None
+                group.pop(zeroed.KEY, None)
         else:
             self.optimizer.zero_grad(False)
             self._exchange.remember()
+            zeroed.begin(self.param_groups, self._exchange, bool(self._window.steps))
         if not self._window.steps and self._exchange.sums.adds:
             self._exchange.sums.clear()
 
@@ -242,11 +247,19 @@ class DistributedOptimizer(compat.Scaled):
 
     def _reduce(self) -> bool:
         self._checks.before_exchange()
+        zeroed.add(self.param_groups, self._exchange)
         (sums := self._exchange.sums).stamp = hash(self._checks.rates)
         return self._update.reduce(self._scaled and not sums.finite)
 
     def _finish(self, updated: bool, weight: float) -> None:
         if updated:
+            if name := zeroed.note(self.param_groups, self._exchange):
+                self._checks.warn(
+                    "zeroed",
+                    f"The gradient of {name!r} was zeroed in place and no rank has used it since, "
+                    "so it takes no step, unlike in one process. Call "
+                    "opt.zero_grad(set_to_none=False) for that.",
+                )
             self._exchange.remember()
             changed = self._update.buffers.average(weight)
             self._checks.after_update(self._exchange.sums.stamps_agree, changed)

@@ -21,6 +21,7 @@ class Staging:
         self.order = memory_order(param)
         self._param_dtype, self._shape, self._strides = param.dtype, param.shape, param.stride()
         self._given: tuple[torch.Tensor, int] | None = None
+        self.taken = self.zeroed = False  # whether `take` has had one; `drop_old` one of zeros
 
     def attach(self, flat: Any) -> None:
         """Take `flat` as the place where the reduced gradient appears."""
@@ -42,8 +43,12 @@ class Staging:
             return None
         if grad.shape != self._shape:
             raise self._changed("shape")
-        self.param.grad = None
+        self.param.grad, self.taken = None, True
         return self._contiguous(grad)
+
+    def zeros(self) -> Any:
+        """Return what `take` would of a gradient of zeros."""
+        return self._contiguous(torch.zeros_like(self.param))
 
     def _contiguous(self, grad: torch.Tensor) -> Any:
         plain = grad.dtype is self._wide and grad.is_cpu and not grad.is_sparse
@@ -90,6 +95,7 @@ class Staging:
     def drop_old(self) -> None:
         """Remove a gradient that is not new."""
         if self._given and not self.is_new():
+            self.zeroed = self.param.grad is not None and not self.is_untouched()
             self.param.grad = None
         self._given = None
 

@@ -1,0 +1,49 @@
+"""After `zero_grad(set_to_none=False)`, step on zeros for parameters that go unused.
+
+Sharded steps leave no gradient to zero, and no checkpoint holds one. So each group lists the
+places of those that would have one, and the optimizer's state dict carries that list.
+"""
+
+from typing import Any
+
+from hpcload.torch.exchange import Exchange
+
+KEY = "zeroed_gradients"
+Groups = list[dict[str, Any]]
+
+
+def _list_used(groups: Groups, exchange: Exchange) -> None:
+    used = {id(stage.param) for stage in exchange.used()}
+    for group in groups:
+        places = (k for k, param in enumerate(group["params"]) if id(param) in used)
+        group[KEY] = sorted({*group[KEY], *places})
+
+
+def begin(groups: Groups, exchange: Exchange, within_window: bool) -> None:
+    """Hear that the gradients have been zeroed in place."""
+    new = [group for group in groups if KEY not in group]
+    for group in new:
+        group[KEY] = []
+    if new and exchange.sums.norm is not None:
+        _list_used(new, exchange)
+    for stage in () if within_window else exchange.stages:
+        stage.taken = False
+
+
+def add(groups: Groups, exchange: Exchange) -> None:
+    """Complete this rank's last add with zeros, so that all ranks count the listed as used."""
+    if listed := {id(group["params"][k]) for group in groups for k in group.get(KEY, ())}:
+        for k, stage in enumerate(exchange.stages):
+            if exchange.sums.adds and not stage.taken and id(stage.param) in listed:
+                exchange.sums.put(k, stage.zeros())
+            stage.taken = False
+
+
+def note(groups: Groups, exchange: Exchange) -> str | None:
+    """Hear of an update. Name a parameter that it left out, though other code had zeroed it."""
+    if listing := [group for group in groups if KEY in group]:
+        _list_used(listing, exchange)
+    if listing or all(used := exchange.sums.used):
+        return None
+    pairs = zip(exchange.stages, used, strict=True)
+    return next((stage.name for stage, is_used in pairs if stage.zeroed and not is_used), None)

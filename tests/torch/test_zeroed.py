@@ -1,0 +1,73 @@
+"""Gradients that are zeroed in place count as they do in one process."""
+
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import SGD, AdamW
+
+from hpcload import Run
+from hpcload.torch import DistributedOptimizer
+from tests.torch.helpers import assert_same
+
+pytestmark = pytest.mark.mpi
+USED = "ab", "a", "a", "ac", "b", "a"  # at each step
+
+
+def build(kind):
+    model = nn.ParameterDict({name: torch.ones(3000) for name in "abcd"})
+    return model, kind(model.parameters(), 0.1, weight_decay=0.5)
+
+
+def loss(model, step):
+    return sum(model[name].square().mean() for name in USED[step])
+
+
+@pytest.mark.parametrize(
+    ("kind", "first", "options"),
+    [
+        (SGD, True, {}),
+        (AdamW, False, {"accumulate": 2}),
+        (AdamW, True, {"shard": True}),
+        (SGD, False, {"shard": True, "reproducible": True}),
+        (AdamW, True, {"algorithm": "torch"}),
+    ],
+)
+def test_an_unused_parameter_steps_on_zeros_also_after_a_resume(
+    world, folder, kind, first, options
+):
+    reference, plain = build(kind)
+    for step in range(len(USED)):
+        plain.zero_grad(set_to_none=False)
+        loss(reference, step).backward()
+        plain.step()
+    for end in 2, len(USED):
+        model, inner = build(kind)
+        opt = DistributedOptimizer(world, model, inner, **options)
+        with Run(world, folder, state={"model": model, "opt": opt}, progress=False) as run:
+            for step in range(run.global_step, end):
+                for _ in range(options.get("accumulate", 1)):
+                    if first:
+                        opt.zero_grad(set_to_none=False)
+                    if world.rank == step % world.size:
+                        opt.backward(loss(model, step))
+                    opt.step()
+                    if not first:
+                        opt.zero_grad(set_to_none=False)
+                run.step()
+        opt.close()
+    assert_same(world, model, reference)
+
+
+@pytest.mark.parametrize("to_none", [False, True])
+def test_zeroing_through_the_model_names_what_it_leaves_out(world, to_none):
+    model, inner = build(SGD)
+    opt = DistributedOptimizer(world, model, inner)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for step in range(3):
+            model.zero_grad(to_none)
+            opt.backward(loss(model, step))
+            opt.step()
+    named = ["'b' was zeroed in place" in str(each.message) for each in caught]
+    assert named == [True] * (not to_none) or (world.rank and not named)
