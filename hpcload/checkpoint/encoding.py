@@ -9,9 +9,9 @@ import dataclasses
 import functools
 import math
 import sys
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -28,6 +28,8 @@ from hpcload.trees.arrays import (
     sharded,
 )
 from hpcload.trees.pieces import Sharded
+
+_FACTORIES = {k.__name__: k for k in (bool, int, float, str, list, dict, Counter, OrderedDict)}
 
 
 class Arrays:
@@ -72,6 +74,9 @@ def encode(value: Any, path: str, arrays: Arrays) -> Any:
     if isinstance(value, OrderedDict):  # a PyTorch module's has one more beside, of versions
         beside = {k: each for k, each in vars(value).items() if type(each) is OrderedDict}
         return {"ordered_dict": [pairs, encode(beside, path, arrays)]}
+    if isinstance(value, defaultdict) and (factory := value.default_factory):
+        name = next((k for k, known in _FACTORIES.items() if known is factory), None)
+        return {"default_dict": [pairs, name, path]}
     if isinstance(value, Mapping):
         return {"counter" if isinstance(value, Counter) else "dict": pairs}
     return {"record": [type(value).__module__, type(value).__qualname__, pairs]}
@@ -122,6 +127,16 @@ def _ordered_dict(pairs: list[Any], attributes: dict[str, Any]) -> Any:
     return result
 
 
+def _default_dict(pairs: list[Any], factory: str | None, path: str) -> Any:
+    def refuse() -> NoReturn:
+        raise KeyError(
+            f"{path!r} is a defaultdict whose factory no checkpoint can hold. Put it in the state "
+            f"before making the Run, or use one of {', '.join(_FACTORIES)}."
+        )
+
+    return defaultdict(_FACTORIES.get(factory or "", refuse), pairs)
+
+
 def _record(module: str, name: str, pairs: list[Any]) -> Any:
     """Return a named tuple or dataclass if the program has that class, or else a tuple or dict.
 
@@ -148,6 +163,7 @@ _KINDS: dict[str, Callable[[Any], Any]] = {
     "tuple": tuple,
     "dict": dict,
     "counter": lambda pairs: Counter(dict(pairs)),
+    "default_dict": lambda parts: _default_dict(*parts),
     "ordered_dict": lambda pair: _ordered_dict(*pair),
     "module": lambda pair: _ordered_dict(pair[0], {"_metadata": pair[1]}),  # version 1
     "record": lambda parts: _record(*parts),

@@ -20,6 +20,10 @@ def fill(ours: Any, saved: Any) -> Any:
         return restore(ours, saved)
     if sharded(ours):
         return kind_of(ours).restore_pieces(ours, saved)
+    return _fill_whole(ours, saved)
+
+
+def _fill_whole(ours: Any, saved: Stored) -> Any:
     if to_host(ours) is not ours:
         return restore(ours, saved.whole())
     saved.fill(ours)
@@ -35,11 +39,13 @@ def read(saved: Any, places: Mapping[walk.Path, Any] | None = None) -> Any:
             return leaf
         if not is_array(place := (places or {}).get(path)) or not fits(place, leaf):
             return leaf.whole()
-        if not sharded(place) and to_host(place) is place:
+        if sharded(place):
+            return kind_of(place).restore_pieces(place, leaf)
+        if to_host(place) is place:
             if (tie := (leaf.name, mutable_kind(place).identity(place))) in done:
                 return place
             done.add(tie)
-        return fill(place, leaf)
+        return _fill_whole(place, leaf)
 
     return walk.map_leaves(convert, saved, make=walk.update)
 

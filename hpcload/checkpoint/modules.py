@@ -64,6 +64,16 @@ def _parameters(objects: Objects) -> dict[str, Any]:
     return found
 
 
+def _modes(objects: Objects) -> dict[str, bool]:
+    """Return which layers are in training mode, in the models that are as a whole."""
+    return {
+        f"{walk.name_of(path)}/{_bare(f'{name}.')[:-1]}": layer.training
+        for path, each in objects.items()
+        if hasattr(each, "named_modules") and each.training
+        for name, layer in each.named_modules()
+    }
+
+
 def _optimizers(objects: Objects) -> dict[walk.Path, Any]:
     """Return the optimizers themselves, without any DistributedOptimizer around them."""
     found = {path: each for path, each in objects.items() if hasattr(each, "param_groups")}
@@ -81,11 +91,12 @@ def group_counts(objects: Objects) -> dict[walk.Path, int]:
 
 
 def layout(objects: Objects, first_counts: dict[walk.Path, int]) -> dict[str, Any]:
-    """Return which parameters are trained, and each optimizer's class, groups and first count."""
+    """Return what is trained or in eval mode, and each optimizer's class, groups and count."""
     params = _parameters(objects)
     names = {id(param): name for name, param in reversed(params.items())}
     return {
         "trained": {name: param.requires_grad for name, param in params.items()},
+        "in_eval": [name for name, training in _modes(objects).items() if not training],
         "optimizers": {
             str(walk.name_of(path)): [
                 type(each).__name__,
@@ -173,6 +184,11 @@ class Matching:
             for name in names:
                 self._params[name].requires_grad_(self._layout["trained"][name])
             optimizer.add_param_group({"params": [self._params[name] for name in names]})
+
+    def left_eval(self) -> list[str]:
+        """Name the layers that are in training mode, though they were not while the rest was."""
+        now = _modes(self._objects)
+        return [name for name in self._layout.get("in_eval", ()) if now.get(name)]
 
     def switched(self) -> list[str]:
         """Name the parameters that are frozen but were trained, or the other way round."""

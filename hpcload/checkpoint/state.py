@@ -87,6 +87,7 @@ class State:
                 )
         self._live, self._declared = live, list(live)
         self._switched: list[str] = []
+        self._left_eval: list[str] = []
         self._staleness = Staleness()
         self._warn = functools.cache(lambda text: warnings.warn(text, RuntimeWarning, stacklevel=2))
 
@@ -156,6 +157,11 @@ class State:
         switched, self._switched = self._switched, []
         return [name for name in self._matching.switched() if name in switched] if switched else []
 
+    def check_modes(self) -> list[str]:
+        """Name, once, the layers that a resume has left in training mode unlike before."""
+        left, self._left_eval = self._left_eval, []
+        return [name for name in self._matching.left_eval() if name in left] if left else []
+
     def outline(self) -> str:
         """Note which arrays and objects the job begins with, and return a hash of that."""
         self._first_groups = modules.group_counts(self._leaves())
@@ -179,7 +185,7 @@ class State:
                 self._warn(text)
         with channel.together(what):
             self._matching.add_groups()
-            self._switched = self._matching.switched()
+            self._switched, self._left_eval = self._matching.switched(), self._matching.left_eval()
             restoring, first = _Restoring(), self._arrays()
             values = {name: restoring(ours.get(name), saved[name], (name,)) for name in saved}
             if walk.update(self._live, ours | values) is not self._live:

@@ -216,6 +216,14 @@ class Run:
         """Look early at state that only training makes, such as an optimizer's."""
         self._rehearse_at = self._began_at + _REHEARSALS * (self._step - self._began_at)
         self._check_trained()
+        # Restoring modes would train in eval mode after a save that followed an evaluation.
+        if (names := self._state.check_modes()) and self._world.rank == 0:
+            warnings.warn(
+                f"{', '.join(names[:5])} was in eval mode when saved, and a resume does not "
+                "restore that. Set it by a condition that goes on holding, such as `epoch >= 4`.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
         try:
             self._checkpointer.rehearse()
         except CheckpointError as error:

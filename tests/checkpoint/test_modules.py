@@ -156,3 +156,27 @@ def test_a_module_that_loads_itself_still_sees_its_old_values(world, folder):
         with Run(world, folder, state={"model": model}):
             pass
     assert [model[0].before, model[1].before, model[0].bias, model[1].order] == [2, 2, 1, 1]
+
+
+@pytest.mark.parametrize("lasting", [False, True])
+def test_a_layer_that_leaves_eval_mode_on_a_resume_is_named(world, folder, lasting):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for steps in 3, 5:
+            model = build()
+
+            def fix(step, opt, model=model):
+                if step == 1 or (lasting and step > 1):
+                    model[1].eval()
+
+            train(world, folder, model, SGD(model.parameters()), steps, fix)
+    named = ["model/1 was in eval mode" in str(each.message) for each in caught]
+    assert named == [True] * (world.rank == 0 and not lasting)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_save_after_an_evaluation_does_not_resume_in_eval_mode(world, folder):
+    for _ in range(2):
+        with Run(world, folder, state={"model": (model := build())}, progress=False) as run:
+            run.step()
+            assert all(layer.training for layer in model.modules())
+            model.eval()

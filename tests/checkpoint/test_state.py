@@ -120,3 +120,20 @@ def test_state_that_can_no_longer_be_saved_is_told_of_at_the_first_step(world, f
         with pytest.warns(RuntimeWarning, match="next save will fail: 'state/a/odd'"):
             run.step()
         state["a"].clear()
+
+
+def test_a_defaultdict_made_in_mid_run_keeps_its_factory_or_is_named(world, folder):
+    def make():
+        return {"own": {"first": collections.defaultdict(lambda: 7)}}
+
+    def change(state):
+        state["own"]["first"]["a"] += 1
+        state["own"]["lists"] = collections.defaultdict(list, a=[np.ones(2)])
+        state["own"]["other"] = collections.defaultdict(lambda: 7, a=1)
+
+    resumed(world, folder, make, change)
+    own = resumed(world, folder, make, lambda _: None)["own"]
+    assert (own["first"]["a"], own["first"]["b"], own["other"]) == (8, 7, {"a": 1})
+    assert own["lists"]["a"][0].tolist() == [1, 1] and own["lists"]["b"] == []
+    with pytest.raises(KeyError, match="own/other' is a defaultdict whose factory"):
+        own["other"]["b"]
