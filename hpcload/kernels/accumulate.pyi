@@ -13,6 +13,7 @@ def blend(
     factor: float = 1,
     stand_in: NDArray[Any] | None = None,
     row: int = 0,
+    skip: bool = False,
 ) -> float: ...
 def spread(
     values: NDArray[Any], factor: float, buffers: NDArray[Any], uncached: int = -1

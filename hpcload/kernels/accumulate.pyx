@@ -15,6 +15,15 @@ from hpcload.kernels.native cimport (
     cloned, hl_lead, hl_prefetch_own, hl_stream, hl_stream_end, hl_weave, prefetch
 )
 
+cdef extern from "lines.h" nogil:
+    ctypedef struct Blend "hl_blend":
+        char **rows
+        char **targets
+        const double *shares
+        int nrows, ntargets
+        double factor
+    void hl_blend_line(bint wide, Blend how, double *squares, int64_t at, size_t lead)
+
 cnp.import_array()
 
 cdef enum:
@@ -128,41 +137,17 @@ cdef inline void _scale(floating *values, double factor, int count) noexcept nog
             values[i] = <floating>(values[i] * factor)
 
 
-ctypedef struct Blend:
-    const double *shares
-    int nrows
-    int ntargets
-    double factor
-
-
-cdef inline void _blend_lanes(
-    Blend how, floating **rows, floating **targets, double *squares, int64_t at, int count
-) noexcept nogil:
-    cdef double held[LANES]
-    cdef floating result[LANES]
-    cdef floating *row
-    cdef int i, k
-    for i in range(count):
-        held[i] = 0
+cdef inline void _blend_one(Blend how, floating *kind, double *square, int64_t at) noexcept nogil:
+    # What `hl_blend_line` does, for one number and any factor. `kind` only tells the type.
+    cdef double held = 0
+    cdef int k
     for k in range(how.nrows):
-        if how.shares[k] != 0:  # a rank that added nothing has stale numbers in its buffer
-            row = rows[k] + at
-            if how.ntargets == how.nrows:  # the rows themselves, as a rule
-                _claim_ahead(row, hl_lead())
-            else:
-                _look_ahead(row, hl_lead())
-            for i in range(count):
-                held[i] += how.shares[k] * row[i]
-    for i in range(count):
-        squares[i] += held[i] * held[i]
-    if how.ntargets:
-        for i in range(count):
-            result[i] = <floating>held[i]
-        _scale(result, how.factor, count)
+        held += how.shares[k] * (<floating *>how.rows[k])[at]
+    square[0] += held * held
+    cdef floating result = <floating>held
+    _scale(&result, how.factor, 1)
     for k in range(how.ntargets):
-        row = targets[k] + at
-        for i in range(count):
-            row[i] = result[i]
+        (<floating *>how.targets[k])[at] = result
 
 
 cdef inline int64_t _halve(
@@ -202,69 +187,95 @@ cdef inline int64_t _halve(
     return at
 
 
-cdef cloned _blend(
-    Blend how, floating **rows, floating **targets, int64_t count, double *result
+cdef inline int64_t _blend_lines(
+    int size, Blend how, int nrows, int ntargets, double *total, int64_t count
 ) noexcept nogil:
     cdef double squares[LANES]
-    cdef double pair[2]
+    cdef size_t lead = hl_lead()
     cdef int64_t at = 0
-    cdef int i
+    cdef int i, lanes = LINE // size
+    how.nrows, how.ntargets = nrows, ntargets
     for i in range(LANES):
         squares[i] = 0
-    if floating is float:
-        if how.nrows == 2 and how.shares[0] == how.shares[1] == 0.5:
-            at = _halve(rows, targets, how.ntargets, how.factor, squares, count)
-    # With the counts as constants the loops over the ranks unroll, and `held` stays in registers.
-    if how.nrows == 2 and how.shares[0] != 0 and how.shares[1] != 0:
-        pair[0], pair[1] = how.shares[0], how.shares[1]
-        while at + LANES <= count and how.ntargets == 0:
-            _blend_lanes(Blend(&pair[0], 2, 0, 1), rows, targets, squares, at, LANES)
-            at += LANES
-        while at + LANES <= count and how.ntargets == 1:
-            _blend_lanes(Blend(&pair[0], 2, 1, how.factor), rows, targets, squares, at, LANES)
-            at += LANES
-        while at + LANES <= count and how.ntargets == 2:
-            _blend_lanes(Blend(&pair[0], 2, 2, how.factor), rows, targets, squares, at, LANES)
-            at += LANES
     while at + LANES <= count:
-        _blend_lanes(how, rows, targets, squares, at, LANES)
+        for i in range(LANES // lanes):
+            hl_blend_line(size == 8, how, squares + i * lanes, at * size + i * LINE, lead)
         at += LANES
-    _blend_lanes(how, rows, targets, squares, at, count % LANES)
+    for i in range(LANES):
+        total[i] = squares[i]
+    return at
+
+
+cdef cloned _blend(
+    Blend how, floating *kind, int64_t count, bint halve, double *result
+) noexcept nogil:
+    cdef double squares[LANES]
+    cdef int64_t at = 0
+    cdef int i, size = sizeof(floating)
+    for i in range(LANES):
+        squares[i] = 0
+    if floating is float and halve:
+        at = _halve(
+            <float **>how.rows, <float **>how.targets, how.ntargets, how.factor, squares, count
+        )
+    elif floating is double or how.factor >= FLT_MIN:
+        # A loop over so few rows costs a fifth, unless the counts are constants.
+        if how.nrows != 2 or how.ntargets > 2:
+            at = _blend_lines(size, how, how.nrows, how.ntargets, squares, count)
+        elif how.ntargets == 2:
+            at = _blend_lines(size, how, 2, 2, squares, count)
+        elif how.ntargets == 1:
+            at = _blend_lines(size, how, 2, 1, squares, count)
+        else:
+            at = _blend_lines(size, how, 2, 0, squares, count)
+    for at in range(at, count):
+        _blend_one(how, kind, squares + at % LANES, at)
     for i in range(LANES):
         result[0] += squares[i]
 
 
 def blend(
     cnp.ndarray buffers, cnp.ndarray shares, cnp.ndarray out, double factor=1,
-    cnp.ndarray stand_in=None, int row=0
+    cnp.ndarray stand_in=None, int row=0, bint skip=False
 ):
     """Return the sum of squares of `shares @ buffers`, with any `stand_in` as that `row`.
 
-    `shares` is float64. Unless `out` is None, write `factor` times the product to each of its rows.
+    `shares` is float64. Unless `out` is None, write `factor` times the product to each of its rows,
+    or with `skip` to all but that `row`.
     """
     cdef Rows rows = Rows(buffers), targets = rows if out is None else Rows(out)
-    cdef const double *factors = <double *>cnp.PyArray_DATA(shares)
-    cdef Blend how = Blend(factors, rows.count, 0 if out is None else targets.count, factor)
+    cdef cnp.ndarray counted = cnp.PyArray_Copy(shares)
+    cdef double *factors = <double *>cnp.PyArray_DATA(counted)
+    cdef Blend how = Blend(rows.at, targets.at, factors, 0, 0, factor)
     cdef int64_t count = buffers.shape[1]
     cdef bint single = cnp.PyArray_ITEMSIZE(buffers) == 4
     cdef double result = 0
+    cdef int k
     _match(shares, rows.count, shares)
     if out is not None:
         _match(out, targets.count * count, buffers)
+        how.ntargets = targets.count - skip
+        if skip:
+            targets.at[row] = targets.at[how.ntargets]
     if stand_in is not None:
         _match(stand_in, count, buffers)
         rows.at[row] = cnp.PyArray_BYTES(stand_in)
+    cdef bint halve = rows.count == 2 and factors[0] == factors[1] == 0.5
+    for k in range(rows.count):
+        if factors[k] != 0:  # a rank that added nothing has stale numbers in its buffer
+            rows.at[how.nrows], factors[how.nrows] = rows.at[k], factors[k]
+            how.nrows += 1
     with nogil:
         if single:
-            _blend(how, <float **>rows.at, <float **>targets.at, count, &result)
+            _blend(how, <float *>NULL, count, halve, &result)
         else:
-            _blend(how, <double **>rows.at, <double **>targets.at, count, &result)
+            _blend(how, <double *>NULL, count, halve, &result)
     return result
 
 
-cdef inline void _spread_lanes(
+cdef inline void _spread_line(
     const floating *values, double factor, floating **rows, int nrows, int unread, int64_t at,
-    int count
+    int count, size_t lead
 ) noexcept nogil:
     cdef floating held[LANES]
     cdef floating *row
@@ -275,9 +286,9 @@ cdef inline void _spread_lanes(
     for k in range(nrows):
         row = rows[k] + at
         if k == unread:
-            hl_stream(row, held, sizeof(held))
+            hl_stream(row, held, LINE)
             continue
-        _claim_ahead(row, hl_lead())
+        hl_prefetch_own(<char *>row + lead)
         for i in range(count):
             row[i] = held[i]
 
@@ -287,13 +298,16 @@ cdef cloned _spread(
 ) noexcept nogil:
     cdef int64_t first = _before_line(rows[max(unread, 0)], count)
     cdef int64_t at, turn, blocks = (count - first) // LANES
-    _spread_lanes(values, factor, rows, nrows, -1, 0, first % LANES)
+    cdef size_t lead = hl_lead()
+    cdef int i, lanes = LINE // sizeof(floating)
+    _spread_line(values, factor, rows, nrows, -1, 0, first % LANES, lead)
     for turn in range(blocks):
         at = first + hl_weave(turn, blocks) * LANES
-        _spread_lanes(values, factor, rows, nrows, unread, at, LANES)
+        for i in range(LANES // lanes):
+            _spread_line(values, factor, rows, nrows, unread, at + i * lanes, lanes, lead)
     hl_stream_end()
     at = first + blocks * LANES
-    _spread_lanes(values, factor, rows, nrows, -1, at, (count - at) % LANES)
+    _spread_line(values, factor, rows, nrows, -1, at, (count - at) % LANES, lead)
 
 
 def spread(cnp.ndarray values, double factor, cnp.ndarray buffers, int uncached=-1):

@@ -9,6 +9,12 @@ from libc.string cimport memcpy
 
 from hpcload.kernels.native cimport cloned, hl_lead, hl_prefetch_own
 
+cdef extern from "lines.h" nogil:
+    void hl_sum_line(
+        bint wide, char **sources, int nsources, char **targets, int ntargets, int64_t at,
+        bint divide, double by, size_t lead
+    )
+
 cnp.import_array()
 
 ctypedef long double longdouble
@@ -30,7 +36,8 @@ cdef enum:
     LANES = 64  # few enough to stay in registers between the loads and the stores
     LINE = 64
     PAGE = 4096
-    CACHED = 1048576  # bytes of each of two buffers that a core's own caches may hold
+    CACHED = 1048576  # bytes of each buffer that a core's own caches may hold
+    STREAMS = 8  # that keep an Intel core's way to memory full
 
 
 cdef inline void _fold_lanes(
@@ -72,37 +79,28 @@ cdef inline void _fold_lanes(
             other[i] = held[i]
 
 
-cdef inline void _sum_line(number *one, number *other, number factor, size_t lead) noexcept nogil:
-    cdef number held[LINE]
-    cdef int i, lanes = LINE // sizeof(number)
-    hl_prefetch_own(<char *>one + lead)
-    hl_prefetch_own(<char *>other + lead)
-    for i in range(lanes):
-        held[i] = (one[i] + other[i]) * factor
-    for i in range(lanes):
-        one[i] = held[i]
-    for i in range(lanes):
-        other[i] = held[i]
-
-
-cdef inline int64_t _sum_pair(
-    number *one, number *other, number factor, int64_t count
+cdef inline int64_t _sum_lines(
+    bint wide, char **sources, int nsources, char **targets, int ntargets, int64_t nbytes,
+    bint divide, double by
 ) noexcept nogil:
-    # With no loop over the ranks a line stays in one register, and more lines are under way.
+    # Return the bytes that are done: all whole lines.
     cdef size_t lead = hl_lead()
-    cdef int64_t at = 0, apart, lanes = LINE // sizeof(number)
-    cdef int k
-    if lead and count * sizeof(number) >= CACHED:
-        # Four places at once, as in `hl_weave`, whose arithmetic would cost too much for one line.
-        apart = count * sizeof(number) // (4 * PAGE) * PAGE // sizeof(number)
+    cdef int64_t at = 0, apart
+    cdef int k, places = STREAMS // max(nsources, 2)
+    if lead and places > 1 and nbytes >= CACHED:
+        # Several places at once, as in `hl_weave`, whose arithmetic would cost too much for a line.
+        apart = nbytes // (places * PAGE) * PAGE
         while at < apart:
-            for k in range(4):
-                _sum_line(one + at + k * apart, other + at + k * apart, factor, lead // 2)
-            at += lanes
-        at *= 4
-    while at + lanes <= count:
-        _sum_line(one + at, other + at, factor, lead)
-        at += lanes
+            for k in range(places):
+                hl_sum_line(
+                    wide, sources, nsources, targets, ntargets, at + k * apart, divide, by,
+                    lead // 2,
+                )
+            at += LINE
+        at *= places
+    while at + LINE <= nbytes:
+        hl_sum_line(wide, sources, nsources, targets, ntargets, at, divide, by, lead)
+        at += LINE
     return at
 
 
@@ -110,9 +108,14 @@ cdef cloned _fold(
     Fold how, number **sources, int nsources, number **targets, int ntargets, int64_t count
 ) noexcept nogil:
     cdef int64_t at = 0
+    cdef bint divide
     if number is float or number is double:
-        if how.op == SUM and how.divisor <= 2 and nsources == ntargets == 2 and sources == targets:
-            at = _sum_pair(sources[0], sources[1], <number>1 / how.divisor, count)
+        if how.op == SUM:
+            divide = how.divisor & (how.divisor - 1)
+            at = _sum_lines(
+                sizeof(number) == 8, <char **>sources, nsources, <char **>targets, ntargets,
+                count * sizeof(number), divide, how.divisor if divide else 1.0 / how.divisor,
+            ) // sizeof(number)
     while at + LANES <= count:
         _fold_lanes(how, sources, nsources, targets, ntargets, at, LANES)
         at += LANES

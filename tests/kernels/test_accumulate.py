@@ -39,6 +39,30 @@ def test_the_mean_of_two_is_correctly_rounded_from_the_least_float_to_the_greate
     np.testing.assert_array_equal(rows, [exact.astype(np.float32)] * 2)
 
 
+@given(
+    st.lists(st.sampled_from([0, 0.25, 1 / 3, 0.7]), min_size=1, max_size=9),
+    st.integers(0, 150),
+    st.sampled_from("fd"),
+    st.sampled_from([1, 0.3, 1e-40]),
+    st.sampled_from(["none", "one", "others", "all"]),
+)
+def test_a_blend_has_the_bits_of_a_sum_in_rank_order(shares, count, dtype, factor, written):
+    memory = np.random.default_rng(count).normal(size=(len(shares), count + 3)).astype(dtype)
+    rows, shares, mean = memory[:, 1 : count + 1], np.array(shares), np.zeros(count)
+    rows[shares == 0] = np.nan
+    for share, row in zip(shares, rows, strict=True):
+        mean += share * row.astype(float) if share else 0
+    lanes = np.zeros(32)
+    np.add.at(lanes, np.arange(count) % 32, mean * mean)
+    chosen = {"none": slice(0), "one": slice(1), "others": slice(1, None), "all": slice(None)}
+    expected, lent = memory.copy(), rows[0].copy()
+    times = np.array(factor, dtype if factor > 1e-30 else float)
+    expected[chosen[written], 1 : count + 1] = mean.astype(dtype) * times
+    out = None if written == "none" else rows[:1] if written == "one" else rows
+    assert blend(rows, shares, out, factor, lent, 0, written == "others") == lanes.cumsum()[-1]
+    assert memory.tobytes() == expected.tobytes()
+
+
 @pytest.mark.parametrize("short", [np.ones(1, "f4"), np.ones(64, "f2")])
 def test_arrays_of_another_size_are_refused(short):
     rows = np.ones((2, 64), "f4")

@@ -93,11 +93,13 @@ class LocalReducer(WeightedReducer):
         for rows, other, k, span in self._stretches:
             if k not in lent:
                 squares += blend(rows, shares, None if wary else rows)
-            elif wary or self._uncached:
-                # The mean goes to a row that is being read anyway. Ours is then written unread.
+            elif wary:
+                # The mean waits for its factor in a row that is being read anyway.
                 squares += blend(rows, shares, other, 1, lent[k][span], self._local)
-                if not wary:
-                    spread(other, 1, rows, cold)
+            elif self._uncached and len(rows) > 1:
+                # The others' rows are being read anyway. Ours is then written unread.
+                squares += blend(rows, shares, rows, 1, lent[k][span], self._local, True)
+                spread(other, 1, rows[self._local, None], 0)
             else:
                 squares += blend(rows, shares, rows, 1, lent[k][span], self._local)
         self._norms[self._local] = math.sqrt(squares)
