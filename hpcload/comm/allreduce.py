@@ -11,18 +11,18 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from hpcload.comm.call import Call
-from hpcload.comm.channel import Channel
+from hpcload.comm.channel import Channel, Tag
+from hpcload.comm.group import Group
 from hpcload.comm.hierarchy import Hierarchy
 from hpcload.comm.mpi import MAX_COUNT, MPI
+from hpcload.comm.schedules import carried_bytes
 from hpcload.comm.shared import allocate_rows
 from hpcload.errors import ArgumentError, ArgumentTypeError, choice
 from hpcload.kernels.combine import Op
-from hpcload.kernels.ring import Ring
 from hpcload.kernels.shortcut import Shortcut
 
 ALGORITHMS = ("auto", "mpi", "ring", "hierarchical")
 _OPS = {"sum": Op.SUM, "mean": Op.SUM, "min": Op.MIN, "max": Op.MAX}
-_LATENCY_BOUND = 32768  # bytes: below this, trees beat rings between nodes
 _STAGE_BYTES = 1 << 24
 _WHAT = "world.allreduce"
 
@@ -59,15 +59,14 @@ class Allreducer:
 
     def __init__(self, channel: Channel) -> None:
         self.channel, self.hierarchy = channel, Hierarchy(channel)
-        self._shortcut = Shortcut(channel.reduce_in_node)
+        self._shortcut = Shortcut(channel.reduce)
+        self._carried = carried_bytes(channel.topology.num_nodes, channel.topology.lanes)
         self._stage: NDArray[np.uint8] | None = None
 
     @functools.cached_property
-    def ring(self) -> Ring:
-        """The ring of all ranks."""
+    def _everyone(self) -> Group:
         channel = self.channel
-        tag = channel.topology.lanes
-        return Ring(channel.comm, range(channel.size), channel.rank, tag, channel.background)
+        return Group(channel, range(channel.size), channel.rank, Tag.ALL_RANKS)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         """Return an array that the node's other ranks can reach. Collective."""
@@ -102,10 +101,10 @@ class Allreducer:
         divisor = channel.size if mean else 1
         ours = algorithm == "auto" or algorithm == "hierarchical"
         place, pitch = self._shortcut.find(flat) if ours else (0, 0)
-        if ours and channel.one_node:
+        if ours if channel.one_node else algorithm == "auto" and flat.nbytes <= self._carried:
             if direct and scalar is exact:
                 self._shortcut.learn(array, op, algorithm, call, fold, divisor)
-            channel.reduce_in_node(call, flat, fold, divisor, place, pitch)
+            channel.reduce(call, flat, fold, divisor, place, pitch)
         else:
             least, most = channel.synchronize(call, place)
             with channel:
@@ -117,16 +116,14 @@ class Allreducer:
         channel = self.channel
         if channel.size == 1 or not len(flat):
             return
-        if algorithm == "auto" and flat.nbytes < _LATENCY_BOUND:
-            algorithm = "mpi"
         if algorithm == "mpi":
             self._library(flat, op, divisor)
         elif algorithm == "ring" or channel.topology.lanes == 1:
-            self.ring.allreduce(flat, op, divisor)
+            self._everyone.allreduce(flat, op, divisor, algorithm)
         elif pitch:
-            self.hierarchy.reduce(self._twins(flat, pitch), op, divisor)
+            self.hierarchy.reduce(self._twins(flat, pitch), op, divisor, algorithm)
         else:
-            self._staged(flat, op, divisor)
+            self._staged(flat, op, divisor, algorithm)
 
     def _twins(self, flat: NDArray[Any], pitch: int) -> NDArray[Any]:
         """Return a row for each rank of the node, of which `flat` is this rank's."""
@@ -161,7 +158,7 @@ class Allreducer:
         if divisor > 1:
             flat /= divisor
 
-    def _staged(self, flat: NDArray[Any], op: Op, divisor: int) -> None:
+    def _staged(self, flat: NDArray[Any], op: Op, divisor: int, algorithm: str) -> None:
         if self._stage is None:
             self._stage = allocate_rows(self.channel, _STAGE_BYTES, _WHAT)
         stage, local = self._stage.view(flat.dtype), self.channel.topology.local_rank
@@ -170,5 +167,5 @@ class Allreducer:
             rows = stage[:, : len(part)]
             rows[local] = part
             self.channel.mailboxes.barrier()
-            self.hierarchy.reduce(rows, op, divisor)
+            self.hierarchy.reduce(rows, op, divisor, algorithm)
             part[:] = rows[local]

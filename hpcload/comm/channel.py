@@ -1,12 +1,13 @@
 """A private communicator on which every collective begins with a sync point.
 
 A sync point takes the maximum of five integers over the ranks. That shows whether all make the same
-call, and whether one has failed or ended, before any data moves.
+call, and whether one has failed or ended, before any of their data changes.
 """
 
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
 import pickle
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ from hpcload.comm.requests import held
 from hpcload.comm.shared import allocate_rows
 from hpcload.comm.topology import Topology
 from hpcload.errors import HpcloadError, MismatchError
+from hpcload.kernels.doubling import Doubling
 from hpcload.kernels.mailboxes import MAILBOX_BYTES, Mailboxes, until
 from hpcload.kernels.sync_point import SyncPoint
 
@@ -31,6 +33,12 @@ T = TypeVar("T")
 _FAILED, _LEAVING = 1 << 32, 1 << 33
 _LEAVE = Call("the end of the program")
 _plain_call = functools.cache(Call)
+
+
+class Tag(enum.IntEnum):
+    """Of the messages on a channel."""
+
+    SYNC_POINT, ALL_RANKS, STREAM, VERDICT, FIRST_LANE = range(5)
 
 
 class Channel(SyncPoint):
@@ -47,22 +55,20 @@ class Channel(SyncPoint):
         super().__init__(_plain_call("init"))
         self.comm, self.topology, self.background = comm.Dup(), topology, background
         self.rank, self.size = topology.rank, topology.size
-        self.beats = 0  # signs of life in work that has no sync_points
+        self.beats = 0  # signs of life in work that has no sync points
         self._failures = 0  # that all ranks have raised
-        self._words = np.empty(5, np.int64)
-        self._request = MPI.REQUEST_NULL
-        mailboxes = allocate_rows(self, MAILBOX_BYTES, "init")
-        self.mailboxes = Mailboxes(mailboxes, topology.local_rank, self.comm.Iprobe, background)
+        self._beside: list[Channel] = []  # at exit: the other worlds that this rank is leaving
+        memory = allocate_rows(self, MAILBOX_BYTES, "init")
+        idle = functools.partial(_keep_moving, self.comm, self._beside)
+        self.mailboxes = Mailboxes(memory, topology.local_rank, idle, background)
         self.one_node = topology.num_nodes == 1
+        if topology.local_rank == 0 and not self.one_node:
+            self.doubling = Doubling(self.comm, topology.leaders, topology.node, Tag.SYNC_POINT)
 
-    def _send(self, words: list[int]) -> None:
-        self._words[:] = words
-        self._request = self.comm.Iallreduce(MPI.IN_PLACE, self._words, MPI.MAX)
-
-    def _receive(self) -> list[int]:
-        until(self._request.Test, self.background)
-        words: list[int] = self._words.tolist()
-        return words
+    def _bootstrap(self, words: list[int]) -> list[int]:
+        most = np.array(words, np.int64)
+        until(held(self.comm.Iallreduce(MPI.IN_PLACE, most, MPI.MAX)).Test, self.background)
+        return list(most.tolist())
 
     def agree(self, what: str, value: int = 0) -> tuple[int, int]:
         """Synchronise for a call that has no arguments to compare."""
@@ -123,9 +129,16 @@ class Channel(SyncPoint):
         """Arrive at the last sync point, without waiting for it."""
         self._post(_LEAVE, _LEAVING - self.rank)
 
-    def all_left(self) -> bool:
-        """Wait for the last sync point. Return false if the others came for a collective."""
-        return self._outcome()[0]
+    def all_left(self, leaving: list[Channel]) -> bool:
+        """Wait for the last sync point. Return false if the others came for a collective.
+
+        They may wait in any of the channels that this rank is `leaving`, so it leads those too.
+        """
+        self._beside[:] = [each for each in leaving if each is not self]
+        try:
+            return self._outcome()[0]
+        finally:
+            self._beside.clear()
 
     def spread_bytes(self, data: NDArray[np.uint8], root: int) -> None:
         """Broadcast contiguous bytes in place, after a sync point."""
@@ -165,6 +178,12 @@ class Channel(SyncPoint):
         """Release the communicator. Collective."""
         self.broken = "it has been closed"
         self.comm.Free()
+
+
+def _keep_moving(comm: MPI.Comm, channels: list[Channel]) -> None:
+    comm.Iprobe()
+    for channel in channels:
+        channel.advance()
 
 
 def shared_by_all(error: Exception) -> Exception:

@@ -92,8 +92,9 @@ def _leave(contexts: list[Context]) -> None:
             abort(f"rank {channel.rank} ends the job, because {channel.broken}.")
         channel.broken = ""
         channel.announce_leaving()
+    channels = [context.channel for context in contexts]
     for context in contexts:
-        if not (channel := context.channel).all_left():
+        if not (channel := context.channel).all_left(channels):
             time.sleep(3)  # the waiting ranks can say where they are
             name = channel.topology.name(channel.rank)
             abort(f"{name} has ended while other ranks wait for it.", context.exit_code)

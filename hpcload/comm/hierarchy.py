@@ -1,4 +1,4 @@
-"""The two-level exchange: shared memory within a node, then a ring of nodes for each slice."""
+"""The two-level exchange: shared memory within a node, then messages for each slice."""
 
 from __future__ import annotations
 
@@ -31,13 +31,13 @@ class Hierarchy:
                 parts.append((number, slice(start * _GRAIN, min(stop * _GRAIN, count)), lane))
         return parts
 
-    def reduce(self, rows: NDArray[Any], op: Op, divisor: int) -> None:
+    def reduce(self, rows: NDArray[Any], op: Op, divisor: int, algorithm: str) -> None:
         """Reduce several nodes' buffers, one a row, in place. All must be written beforehand."""
         local = self._channel.topology.local_rank
         for _, part, lane in self.slices(rows.shape[1]):
             theirs = rows[:, part]
             mine = theirs[local : local + 1]
             combine(theirs, mine, op)
-            lane.ring.allreduce(mine[0], op, divisor)
+            lane.group.allreduce(mine[0], op, divisor, algorithm)
             combine(mine, theirs, op)
         self._channel.mailboxes.barrier()

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hpcload.comm.channel import Channel
+from hpcload.comm.channel import Channel, Tag
+from hpcload.comm.group import Group
 from hpcload.comm.mpi import MPI
 from hpcload.comm.requests import held
 from hpcload.kernels import bfloat16
 from hpcload.kernels.mailboxes import until
-from hpcload.kernels.ring import Ring
 from hpcload.kernels.shards import block
 
 Shares = Sequence[Sequence[NDArray[Any]]]  # for each node, the flat arrays that it owns
@@ -26,14 +26,14 @@ _CHUNK, _WINDOW = 1 << 19, 8  # bytes a message; messages in flight, each way
 class Lane:
     """The ranks that carry lane `number`. `owners` has each node's rank of that local rank, if any.
 
-    Unlike `ring`, its two halves send each value straight to where it is needed, so a value that
+    Unlike `group`'s, its two halves send each value straight to where it is needed, so a value that
     travels `narrow`, as bfloat16, is rounded once however many nodes there are.
     """
 
     def __init__(self, channel: Channel, number: int) -> None:
-        topology, self._channel, self._tag = channel.topology, channel, number
+        topology, self._channel, self._tag = channel.topology, channel, Tag.FIRST_LANE + number
         self._members, self._node = topology.lane(number), topology.node
-        self.ring = Ring(channel.comm, self._members, self._node, number, channel.background)
+        self.group = Group(channel, self._members, self._node, self._tag)
         present = zip(self._members, topology.counts.tolist(), strict=True)
         self.owners = [rank if number < count else None for rank, count in present]
 

@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from hpcload.comm.channel import Channel
+from hpcload.comm.channel import Channel, Tag
 from hpcload.comm.mpi import MPI
 from hpcload.comm.requests import held, wait
 from hpcload.errors import DataError, DeadlineError
@@ -62,8 +62,6 @@ class Relay:
         self._arrays, self._chunk_bytes = arrays, chunk_bytes
         self._window, self._ends = window, ends
         self._place = chain.index(channel.rank)
-        # Above the tags of the rings.
-        self._data_tag, self._verdict_tag = channel.topology.lanes + 1, channel.topology.lanes + 2
         self._error: Exception | None = None
         self._given_up, self._verdicts = False, 0
         self._sends: deque[tuple[_Chunk, list[MPI.Request]]] = deque()
@@ -100,7 +98,7 @@ class Relay:
         while True:
             while len(asked) < self._window and (chunk := next(chunks, None)):
                 parts = chunk.seal, chunk.data
-                requests = [held(self._comm.Irecv(p, source, self._data_tag)) for p in parts]
+                requests = [held(self._comm.Irecv(p, source, Tag.STREAM)) for p in parts]
                 asked.append((chunk, requests))
             if not asked:
                 return
@@ -128,7 +126,7 @@ class Relay:
             chunk.seal[1] = 0
         # A synchronous send ends only once the receiver has room, which is the back-pressure.
         # The seal goes eagerly: waiting for its answer too takes a third of Open MPI's speed.
-        target = self._chain[self._place + 1], self._data_tag
+        target = self._chain[self._place + 1], Tag.STREAM
         seal = self._comm.Isend(chunk.seal, *target)
         data = self._comm.Issend(chunk.data[: 0 if self._given_up else None], *target)
         self._sends.append((chunk, [held(seal), held(data)]))
@@ -141,13 +139,13 @@ class Relay:
     def _tell_root(self) -> None:
         if self._place and not self._verdicts:
             self._verdicts = 1
-            root = self._chain[0], self._verdict_tag
+            root = self._chain[0], Tag.VERDICT
             self._verdict = held(self._comm.isend(self._given_up, *root))
 
     def _hear_verdicts(self) -> bool:
         """Take those that have come, and tell whether all have."""
         while self._verdicts < len(self._chain) - 1 and (
-            message := self._comm.improbe(tag=self._verdict_tag)
+            message := self._comm.improbe(tag=Tag.VERDICT)
         ):
             self._given_up |= message.recv()
             self._verdicts += 1

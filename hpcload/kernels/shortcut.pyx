@@ -28,14 +28,14 @@ cdef class _Route:
 
 
 cdef class Shortcut:
-    """Knows a channel's shared buffers, and the plans of its latest calls to `reduce_in_node`."""
+    """Knows a channel's shared buffers, and the plans of its latest calls to `reduce`."""
 
-    cdef object reduce_in_node
+    cdef object reduce
     cdef list buffers, routes
     cdef int64_t handed  # bytes so far, so that a number tells both a buffer and a place in it
 
-    def __init__(self, reduce_in_node):
-        self.reduce_in_node, self.buffers, self.routes, self.handed = reduce_in_node, [], [], 1
+    def __init__(self, reduce):
+        self.reduce, self.buffers, self.routes, self.handed = reduce, [], [], 1
 
     def add(self, cnp.ndarray row, owner):
         """Note this rank's `row` of a shared buffer, for as long as `owner` lives."""
@@ -78,6 +78,6 @@ cdef class Shortcut:
                 and not memcmp(each.shape, cnp.PyArray_DIMS(array), ndim * sizeof(cnp.npy_intp))
             ):
                 place, pitch = self.find(array)
-                self.reduce_in_node(each.call, array, each.fold, each.divisor, place, pitch)
+                self.reduce(each.call, array, each.fold, each.divisor, place, pitch)
                 return True
         return False

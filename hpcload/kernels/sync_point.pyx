@@ -1,26 +1,40 @@
-"""A rank's part in sync_points. Compiled, since every collective comes here, on cold caches."""
+"""A rank's part in sync points. Compiled, since every collective comes here, on cold caches.
+
+Ranks post to their node's mailboxes. Where there are several nodes, each one's first rank leads: it
+reads the posts, exchanges them with the other leaders, and only then posts, the outcome of all.
+"""
 
 cimport numpy as cnp
+from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport int64_t
+from libc.string cimport memcpy
 
-from hpcload.kernels.mailboxes cimport NOTE, WORDS, Mailboxes
-from hpcload.kernels.combine cimport Fold, Op, describe
+from hpcload.kernels.combine cimport Fold, Op, describe, fold
+from hpcload.kernels.doubling cimport Doubling, agreed
+from hpcload.kernels.mailboxes cimport NOTE, WORDS, Mailboxes, Post
+from hpcload.kernels.native cimport hl_now, hl_pause, hl_reached
 from hpcload.kernels.timer cimport Timer
-from hpcload.kernels.native cimport hl_now
 
 from hpcload.errors import HpcloadError
 
 cnp.import_array()
 
+cdef enum:
+    PATIENCE_NS = 200000  # between calls of the mailboxes' `idle`
+
+cdef enum Phase:  # of a leader
+    DONE, WITHIN_NODE, BETWEEN_NODES
+
 
 cdef class SyncPoint:
     """Posts five integers, and collects their maxima over the ranks.
 
-    A subclass brings `_send` and `_receive`, which do that where the mailboxes do not reach all
-    ranks, and `_raise`. `with` marks the transfers that follow a sync point.
+    A subclass brings `_bootstrap`, which does that until there are mailboxes, and `_raise`. `with`
+    marks the transfers that follow a sync point.
     """
 
     cdef public Mailboxes mailboxes
+    cdef public Doubling doubling  # on a leader
     cdef public bint one_node
     cdef public object call
     cdef public int64_t sync_points, busy
@@ -28,6 +42,10 @@ cdef class SyncPoint:
     cdef readonly Timer timer
     cdef int64_t words[WORDS]
     cdef double began
+    cdef Phase phase
+    cdef char *carried  # between nodes: the array that the sync point reduces
+    cdef int64_t count
+    cdef Fold how
 
     def __init__(self, call):
         self.call, self.broken, self.timer = call, "", Timer()
@@ -54,22 +72,79 @@ cdef class SyncPoint:
         self.call = call
         self.sync_points += 1
         self.words[:] = [signature, -signature, trouble, value, -value]
-        if self.one_node:
+        if self.doubling is not None:
+            self.phase = WITHIN_NODE
+        elif self.mailboxes is not None:
             self.mailboxes.post(self.words, note)
-        else:
-            self._send(self.words)
+
+    cdef bint _gather_node(self) noexcept:
+        """If the node's other ranks have posted, start the exchange with their words and values."""
+        cdef Mailboxes node = self.mailboxes
+        cdef int64_t number = node.sync_points + 1
+        cdef Fold how = self.how
+        cdef Post *post
+        cdef int i, k
+        for k in range(1, node.size):
+            post = &node.mailboxes[k].posts[number & 1]
+            if not hl_reached(&post.number, number):
+                return False
+            for i in range(WORDS):
+                self.words[i] = max(self.words[i], post.words[i])
+            node.scratch.at[k] = node.mailboxes[k].stage
+        node.scratch.at[0], how.divisor = self.carried, 1
+        if self.count and agreed(self.words):
+            fold(how, node.scratch.at, node.size, &self.doubling.values, 1, self.count)
+        self.doubling.start(self.words, how, self.count)
+        return True
+
+    cdef void _tell_node(self) noexcept:
+        cdef char *targets[2]
+        cdef int wanted = min(self.mailboxes.size, 2)
+        memcpy(self.words, self.doubling.words, sizeof(self.words))
+        targets[0], targets[1] = self.carried, self.mailboxes.mailboxes[0].stage
+        if self.count and agreed(self.words):
+            fold(self.how, &self.doubling.values, 1, targets, wanted, self.count)
+        self.mailboxes.post(self.words, None)
+
+    cpdef bint advance(self) except -1:
+        """Do what a leader can without waiting. Return whether nothing is left for it to do."""
+        if self.phase == WITHIN_NODE and self._gather_node():
+            self.phase = BETWEEN_NODES
+        if self.phase == BETWEEN_NODES and self.doubling.test():
+            self.phase = DONE
+            self._tell_node()
+        return self.phase == DONE
+
+    cdef int _lead(self) except -1:
+        cdef int64_t since = hl_now(), idled = since, now
+        cdef int begun = self.doubling.begun
+        while not self.advance():
+            now = hl_now()
+            if self.doubling.begun != begun:  # or each round after a long wait would cost a sleep
+                since, begun = now, self.doubling.begun
+            with nogil:
+                hl_pause(now - since, self.mailboxes.background)
+            if now - idled > PATIENCE_NS:
+                PyErr_CheckSignals()
+                self.mailboxes.idle()
+                idled = now
+        return 0
 
     cdef int _collect(self) except -1:
         self._begin()
         try:
-            if self.one_node:
+            if self.doubling is not None:
+                self._lead()
+            elif self.mailboxes is not None:
                 self.mailboxes.collect(self.words)
             else:
-                self.words = self._receive()
+                self.words = self._bootstrap(self.words)
         except BaseException:
             self.broken = f"{self.call.what} was interrupted, so the ranks are out of step"
+            self.phase = DONE
             raise
         finally:
+            self.count = 0
             self._end("waiting")
         return 0
 
@@ -77,31 +152,53 @@ cdef class SyncPoint:
         self._collect()
         return self.words[0] == -self.words[1], self.words[2]
 
-    cdef int _synchronize(self, call, int64_t value, cnp.ndarray note) except -1:
-        SyncPoint._post(self, call, 0, value, note)
+    cdef int _finish(self) except -1:
         self._collect()
-        if self.words[2] or self.words[0] != -self.words[1]:
+        if not agreed(self.words):
             self._raise(self.words[2], None)
         return 0
 
-    def synchronize(self, call, int64_t value=0):
-        """Wait until all ranks make `call`. Return the least and the greatest `value`."""
-        self._synchronize(call, value, None)
+    cdef int _carry(self, call, int64_t value, cnp.ndarray flat, Fold how) except -1:
+        """Synchronise, and reduce a small array on the way. It changes only if all ranks agree."""
+        cdef Mailboxes node = self.mailboxes
+        cdef char *data = cnp.PyArray_BYTES(flat)
+        if self.one_node:
+            SyncPoint._post(self, call, 0, value, flat)
+            self._finish()
+            node.fold_notes(flat, how)
+            return 0
+        if node.rank and not self.broken:
+            memcpy(node.mailboxes[node.rank].stage, data, cnp.PyArray_NBYTES(flat))
+        SyncPoint._post(self, call, 0, value)
+        self.carried, self.count, self.how = data, cnp.PyArray_SIZE(flat), how
+        self._finish()
+        if node.rank:
+            memcpy(data, node.mailboxes[0].stage, cnp.PyArray_NBYTES(flat))
+        return 0
+
+    def synchronize(self, call, int64_t value=0, cnp.ndarray summed=None):
+        """Wait until all ranks make `call`. Return the least and the greatest `value`.
+
+        `summed` is a few numbers, to be summed in place in the same messages.
+        """
+        if summed is None:
+            SyncPoint._post(self, call, 0, value)
+            self._finish()
+        else:
+            self._carry(call, value, summed, describe(summed.dtype, Op.SUM, 1))
         return -self.words[4], self.words[3]
 
-    def reduce_in_node(
-        self, call, cnp.ndarray flat, Op op, int divisor, int64_t place, int64_t pitch
-    ):
-        """Synchronise, and reduce a contiguous array in place. All ranks are on one node.
+    def reduce(self, call, cnp.ndarray flat, Op op, int divisor, int64_t place, int64_t pitch):
+        """Synchronise, and reduce a contiguous array in place. Between nodes it must fit a stage.
 
         Arrays at the same `place` above 0 are twins in shared memory, `pitch` bytes apart.
         """
         cdef Fold how = describe(flat.dtype, op, divisor)
-        if cnp.PyArray_NBYTES(flat) <= NOTE:
-            self._synchronize(call, 0, flat)
-            self.mailboxes.fold_notes(flat, how)
+        if not self.one_node or cnp.PyArray_NBYTES(flat) <= NOTE:
+            self._carry(call, 0, flat, how)
             return
-        self._synchronize(call, place, None)
+        SyncPoint._post(self, call, 0, place)
+        self._finish()
         self._begin()
         try:
             if place and self.words[3] == -self.words[4]:

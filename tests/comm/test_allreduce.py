@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -33,7 +35,7 @@ def test_every_dtype_and_op(world, algorithm):
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 @pytest.mark.parametrize("shared", [False, True])
 def test_every_length_leaves_the_same_bits_on_all_ranks(world, algorithm, shared):
-    for length in 0, 1, 2, 1024, 1025, 70001, 1_300_003:
+    for length in 0, 1, 2, 1024, 1025, 16234, 16235, 32484, 32485, 65536, 70001, 2_300_003:
         values = np.random.default_rng(length).standard_normal((world.size, length), np.float32)
         mine = world.empty(length) if shared else np.empty(length, np.float32)
         mine[:] = values[world.rank]
@@ -122,3 +124,28 @@ def test_a_call_much_like_the_last_is_still_checked(world, several):
     mine.flags.writeable = world.rank > 0
     with pytest.raises(hpcload.HpcloadError, match="read-only"):
         world.allreduce(mine)
+
+
+@pytest.mark.parametrize("odd", [0, -1])
+def test_a_refused_call_leaves_every_array_as_it_was(world, several, odd):
+    mine = world.rank == odd % world.size
+    lengths = 1, 5000, 20000, 65536, 70001
+    for ours, theirs in itertools.permutations(lengths, 2):
+        array = np.ones(ours if mine else theirs, np.float32)
+        with pytest.raises(hpcload.MismatchError, match="shape"):
+            world.allreduce(array)
+        assert (array == 1).all()
+    for length in lengths:
+        array = np.ones(length, np.float32)
+        with pytest.raises(hpcload.MismatchError, match=r"world\.barrier"):
+            world.barrier() if mine else world.allreduce(array)
+        with pytest.raises(hpcload.ArgumentError, match="op must be"):
+            world.allreduce(array, "prod" if mine else "sum")
+        assert (world.allreduce(array) == world.size).all()
+
+
+@pytest.mark.parametrize("length", [2, 70001])
+def test_zeros_of_either_sign_end_alike_on_all_ranks(world, length):
+    for op in "min", "max":
+        zeros = world.allreduce(np.full(length, -0.0 if world.rank % 2 else 0.0), op)
+        assert hpcload.check_replicas(world, {"zeros": zeros}) == []

@@ -1,5 +1,7 @@
 """What takes more than two nodes to show. MPICH makes each rank a node."""
 
+import pytest
+
 NODES = {"MPIR_CVAR_NOLOCAL": "1", "MPIR_CVAR_CH4_NETMOD": "ofi"}
 NODES |= {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
 
@@ -16,3 +18,36 @@ def test_compression_does_not_round_at_every_hop(start):
                 assert (grads.reduce()["g"] == 65).all()
     """
     start(program, 4, env=NODES).wait().ok()
+
+
+@pytest.mark.parametrize(("ranks", "nodes"), [(3, 3), (4, 4), (7, 5)])
+def test_every_algorithm_of_auto(start, ranks, nodes):
+    program = f"""
+        with hpcload.init() as world:
+            assert world.num_nodes == {nodes}
+            for length in 1, 17000, 40000, 100_003, 3_000_001:
+                values = np.random.default_rng(0).standard_normal((world.size, length), np.float32)
+                mine = values[world.rank].copy()
+                for odd in range(world.size) if length < 20000 else ():
+                    try:
+                        world.allreduce(mine, "max" if world.rank == odd else "sum")
+                        raise AssertionError("The calls differ.")
+                    except hpcload.MismatchError as error:
+                        assert f"rank {{odd}} on" in str(error)
+                world.allreduce(mine, "mean")
+                np.testing.assert_allclose(mine, values.mean(0), atol=1e-6)
+                assert hpcload.check_replicas(world, {{"mine": mine}}) == []
+    """
+    env = {"MPIR_CVAR_NOLOCAL": "0", "MPIR_CVAR_NUM_CLIQUES": str(nodes)}
+    # Few unexpected messages are kept, so a schedule that runs far ahead would stop.
+    start(program, ranks, env=NODES | env | {"FI_TCP_MAX_SAVED": "4"}).wait().ok()
+
+
+def test_a_rank_that_ends_is_named_in_whichever_world_the_others_wait(start):
+    program = """
+        first, second = hpcload.init(), hpcload.init()
+        if first.rank:
+            first.barrier()
+    """
+    result = start(program, 3, env=NODES).wait(30)
+    assert result.status and "rank 0 on" in result.err and "has ended" in result.err

@@ -40,9 +40,8 @@ class _Sender(Background):
     def weigh(self, call: Call, weight: float, unit: float) -> None:
         """Begin a step. Each sender synchronises, to learn of a rank that will not come."""
         self._scales.post(weight, unit)
-        self.channel.synchronize(call)
-        with self.channel:
-            self.shares = self._scales.shares()
+        self.channel.synchronize(call, 0, self._scales.total)
+        self.shares = self._scales.shares()
 
 
 class OverlappedReducer(EarlyReducer, WeightedReducer):

@@ -87,6 +87,7 @@ class Reducer(abc.ABC):
     results: list[NDArray[Any]]
     parts: list[Part]
     has_threads = False  # which only `close` ends
+    _summed: NDArray[Any] | None = None  # by the sync point of a step
 
     def __init__(
         self, world: World, what: str, forms: Mapping[Any, tuple[int, Any]], options: Options
@@ -208,7 +209,7 @@ class Reducer(abc.ABC):
         self._prepare()
         unusual = skip or mark or self.spoilt or self._not_finite is not None or not all(have)
         state, stamp = _UNUSUAL if unusual else _EARLY * self.early, self.stamp % (1 << _STAMP_BITS)
-        least, most = channel.synchronize(self.call, state << _STAMP_BITS | stamp)
+        least, most = channel.synchronize(self.call, state << _STAMP_BITS | stamp, self._summed)
         early, spoilt, self.used, culprit = state == _EARLY, False, self._all, 0
         self.stamps_agree = least == most
         if unusual or least != most:

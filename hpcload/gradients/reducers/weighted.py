@@ -10,14 +10,11 @@ from numpy.typing import NDArray
 from hpcload.comm.channel import Channel
 from hpcload.comm.hierarchy import Hierarchy
 from hpcload.comm.lane import Lane
-from hpcload.comm.mpi import MPI
-from hpcload.comm.requests import held
 from hpcload.comm.shared import allocate_rows
 from hpcload.comm.world import World, context_of
 from hpcload.gradients.reducers.reducer import Options, Part, Reducer, Slot
 from hpcload.kernels.accumulate import accumulate, blend
 from hpcload.kernels.combine import Op
-from hpcload.kernels.mailboxes import until
 
 _Floats = NDArray[np.float64]
 
@@ -39,26 +36,29 @@ class Scales:
     """Tells what each buffer of a node counts for in the mean. Collective to make."""
 
     def __init__(self, channel: Channel, what: str) -> None:
-        self._channel, heads = channel, allocate_rows(channel, 16, what).view(np.float64)
+        heads = allocate_rows(channel, 16, what).view(np.float64)
         self._head = heads[channel.topology.local_rank]
         self._heads, self._units = heads[:, :2], heads[:, 1]
         self._seen: list[list[float]] = []
         self._shares: _Floats = np.empty(0)
+        self.total = None if channel.one_node else np.zeros(1)
 
     def post(self, weight: float, unit: float) -> None:
-        """Show this rank's total weight, and the unit of its buffer. A sync point must follow."""
+        """Show this rank's total weight, and the unit of its buffer.
+
+        A sync point must follow, which sums `total`.
+        """
         self._head[0], self._head[1] = weight, unit
+        if self.total is not None:
+            self.total[0] = weight
 
     def shares(self) -> _Floats:
-        """Return a factor for each rank of the node. Collective."""
-        channel, units = self._channel, self._units
-        if channel.one_node:
+        """Return a factor for each rank of the node."""
+        total, units = self.total, self._units
+        if total is None:
             if (heads := self._heads.tolist()) != self._seen:  # most steps weigh as the last did
                 self._seen, self._shares = heads, units / math.fsum(weight for weight, _ in heads)
             return self._shares
-        channel.mailboxes.barrier()
-        total = self._head[:1].copy()
-        until(held(channel.comm.Iallreduce(MPI.IN_PLACE, total)).Test, channel.background)
         return units / float(total[0]) if total[0] else np.zeros(len(units))
 
 
@@ -93,6 +93,7 @@ class WeightedReducer(Reducer):
         self._uncached = sum(rows.nbytes for rows in self._rows.values()) > _CACHED
         self._buckets = self._cut()
         self._scales = Scales(channel, what)
+        self._summed = self._scales.total
         count = len(self._buckets) * topology.lanes
         self._norms = allocate_rows(channel, 8 * count, what).view(np.float64)[0, :count]
         self._pieces = [
@@ -155,8 +156,10 @@ class WeightedReducer(Reducer):
         for (_, mean, rows), lane, place in pieces:
             squares: float | None = blend(rows, shares, mean[None])
             if not self._channel.one_node:
-                narrow = self.options.compression and mean.itemsize == 4
-                lane.allreduce_narrow(mean) if narrow else lane.ring.allreduce(mean, Op.SUM)
+                if self.options.compression and mean.itemsize == 4:
+                    lane.allreduce_narrow(mean)
+                else:
+                    lane.group.allreduce(mean, Op.SUM, 1, self.options.algorithm)
                 squares = None
             self._norms[place] = norm_of(mean, squares)
 

@@ -1,0 +1,31 @@
+"""Some ranks that reduce an array among themselves, by messages."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from hpcload.comm import schedules
+from hpcload.comm.channel import Channel
+from hpcload.kernels.combine import Op
+from hpcload.kernels.schedule import Executor
+
+_WINDOW = 2  # messages in flight, each way
+
+
+class Group:
+    """This rank stands at `position` among `members`. No other group of the channel has `tag`."""
+
+    def __init__(self, channel: Channel, members: Sequence[int], position: int, tag: int) -> None:
+        self._size, self._position = len(members), position
+        self._executor = Executor(
+            channel.comm, members, tag, channel.background, _WINDOW, schedules.CHUNK
+        )
+
+    def allreduce(self, flat: NDArray[Any], op: Op, divisor: int, algorithm: str) -> None:
+        """Reduce a contiguous array in place: round a ring, unless `algorithm` is "auto"."""
+        chosen = (
+            schedules.choose(self._size, flat.nbytes) if algorithm == "auto" else schedules.ring
+        )
+        tables = schedules.schedule(chosen, self._size, self._position, len(flat), flat.itemsize)
+        self._executor.run(*tables, flat, op, divisor)
