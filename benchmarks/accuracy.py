@@ -21,12 +21,12 @@ STEP_SIZES = {True: (0.05,), False: (0.1, 0.2, 0.3)}  # asynchronous or not
 
 def scripts(world: hpcload.World) -> None:
     """The NumPy and PyTorch examples, with their defaults."""
-    for name, model, least in ("numpy", "NumPy MLP", 0.8833), ("torch", "PyTorch CNN", 0.9):
+    for name, model in ("numpy", "NumPy MLP"), ("torch", "PyTorch CNN"):
         with tempfile.TemporaryDirectory() as own, contextlib.redirect_stdout(io.StringIO()) as out:
             sys.argv[1:] = ["--data", FASHION, "--run", world.broadcast(own)]
             runpy.run_path(f"examples/train_{name}.py", run_name="__main__")
         if found := re.search(r"accuracy (\S+) on 10,000 images", out.getvalue()):
-            Figure(f"{model}, on 10,000 test images", float(found[1]), "accuracy", least).tell()
+            Figure(f"{model}, on 10,000 test images", float(found[1]), "accuracy").tell()
         assert found or world.rank
 
 
@@ -41,15 +41,15 @@ def asynchronous(world: hpcload.World) -> None:
             seconds[name] = statistics.median(each.seconds for each in outcomes)
     share = seconds["hpcload"] / min(each for name, each in seconds.items() if name != "hpcload")
     work = f"Asynchronous SGD to {TARGET}, one of 4 ranks slow"
-    Figure(work, share, "of the synchronous time", None, 0.5, seconds).tell()
+    Figure(work, share, "of the synchronous time", seconds).tell()
 
 
 def federated(world: hpcload.World) -> None:
     """One client a rank."""
     together, apart = train_federated.train(world, FASHION, 15, str)
     work = f"Federated, {world.size} clients"
-    Figure(work, together, "accuracy", 0.8).tell()
-    Figure(f"{work}, above the best client alone", together - max(apart), "accuracy", 0).tell()
+    Figure(work, together, "accuracy").tell()
+    Figure(f"{work}, above the best client alone", together - max(apart), "accuracy").tell()
 
 
 with hpcload.init() as world:

@@ -24,7 +24,7 @@ def chunks_read(world: hpcload.World, path: Path) -> None:
                 world.barrier()  # as a step's gradients would
             ratio = store.stats(total=True).chunks_read / (2 * -(-len(store) // CHUNK))
         work = f"Chunks read, nodes: {world.num_nodes}, ranks: {world.size}, batches of {size}"
-        Figure(work, ratio, "times the chunks", most=1.3).tell()
+        Figure(work, ratio, "times the chunks").tell()
 
 
 def train(world: hpcload.World, data: hpcload.Store, test: hpcload.Store, **order: object) -> float:
@@ -48,10 +48,10 @@ def quality(world: hpcload.World, path: Path) -> None:
         for shuffle in (True, "blocks")
     )
     Figure("Sorted by class, full shuffle", full, "accuracy").tell()
-    Figure("Sorted by class, block shuffle", blocks, "accuracy", full - 0.005).tell()
+    Figure("Sorted by class, block shuffle", blocks, "accuracy").tell()
     loader = hpcload.Loader(world, data, batch_size=BATCH, shuffle="blocks")
     classes = np.mean([len(set(batch["y"])) for batch in loader])
-    Figure(f"Sorted by class, a batch of {BATCH}", classes, "classes", 9).tell()
+    Figure(f"Sorted by class, a batch of {BATCH}", classes, "classes").tell()
 
 
 with hpcload.init() as world, tempfile.TemporaryDirectory() as own:

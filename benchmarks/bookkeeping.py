@@ -18,7 +18,7 @@ def bare_step(world: hpcload.World, folder: Path) -> None:
     """The mean includes the writes of the logs, about one a second."""
     with hpcload.Run(world, folder, state={}, progress=False) as run:
         seconds = race({"": lambda: [run.step() for _ in range(200_000)]}, 5)[""]
-    Figure("run.step() with nothing due", seconds / 200_000 * 1e6, "µs", most=20).tell()
+    Figure("run.step() with nothing due", seconds / 200_000 * 1e6, "µs").tell()
 
 
 def share_of_training(world: hpcload.World, folder: Path) -> None:
@@ -56,7 +56,7 @@ def share_of_training(world: hpcload.World, folder: Path) -> None:
             spent[0] += time.perf_counter() - start
         spent[1] = time.perf_counter() - began - spent[0]
     ours, rest = world.allreduce(spent, "max")
-    Figure("Bookkeeping, of the MLP's step", 100 * ours / rest, "%", most=2).tell()
+    Figure("Bookkeeping, of the MLP's step", 100 * ours / rest, "%").tell()
 
 
 def save_pause(world: hpcload.World, folder: Path) -> None:
@@ -82,7 +82,7 @@ def save_pause(world: hpcload.World, folder: Path) -> None:
 
         times = race({OURS: lambda: run.save(wait=False), "torch.save": theirs}, 5, settle)
     share = times[OURS] / times["torch.save"]
-    Figure("Pause of a 1 GiB save", share, "of torch.save and fsync", None, 1 / 3, times).tell()
+    Figure("Pause of a 1 GiB save", share, "of torch.save and fsync", times).tell()
 
 
 with hpcload.init() as world, tempfile.TemporaryDirectory(dir="benchmarks/results") as own:

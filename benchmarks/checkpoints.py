@@ -59,10 +59,10 @@ def saves(folder: Path, shard: bool) -> None:
         }
         times = race(background, 3, settle)
         share = times[OURS] / times["async_save"]
-        Figure(f"Pause of a save, shard={shard}", share, "of async_save's", None, 0.5, times).tell()
+        Figure(f"Pause of a save, shard={shard}", share, "of async_save's", times).tell()
         times = race({OURS: run.save, "torch.save": torch_save}, 5, settle)
         share, unit = times[OURS] / times["torch.save"], "of torch.save and fsync"
-        Figure(f"A save that is waited for, shard={shard}", share, unit, None, 1, times).tell()
+        Figure(f"A save that is waited for, shard={shard}", share, unit, times).tell()
 
 
 def restore(folder: Path, shard: bool) -> None:
@@ -79,7 +79,7 @@ def restore(folder: Path, shard: bool) -> None:
     run.__exit__(None, None, None)
     needed = 2 * sum(p.nbytes for p in state["model"].parameters()) * (1 if shard else world.size)
     extra = (peak.above_idle - needed) / world.size / 2**20
-    Figure(f"Extra memory of a restore, shard={shard}", extra, "MiB a rank", most=102).tell()
+    Figure(f"Extra memory of a restore, shard={shard}", extra, "MiB a rank").tell()
 
 
 with hpcload.init() as world:

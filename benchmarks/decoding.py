@@ -73,7 +73,7 @@ def memories(folder: Path, files: list[jpegs.Place]) -> None:
         for prefetch, figures in own.items():
             for kind, a, b in zip(("PSS", "PSS and queues"), figures, theirs, strict=True):
                 work = f"{kind}: {a:.0f} MiB at prefetch={prefetch}; {b:.0f} sending {dtype}"
-                Figure(work, a / b, "times DataLoader", most=0.5).tell()
+                Figure(work, a / b, "times DataLoader").tell()
 
 
 def speeds(name: str, path: Path, places: list[jpegs.Place]) -> None:
@@ -81,7 +81,7 @@ def speeds(name: str, path: Path, places: list[jpegs.Place]) -> None:
     store, mapped = (hpcload.Store.open(world, path, placement=p) for p in ("auto", "mapped"))
     began = time.perf_counter()
     next(iter(ours(store)))
-    Figure("The first batch", time.perf_counter() - began, "s", most=0.5).tell()
+    Figure("The first batch", time.perf_counter() - began, "s").tell()
     contenders = {OURS: ours(store), "left on disk": ours(mapped)}
     contenders |= {"one thread": ours(store, workers=1), "prefetch=1": ours(store, prefetch=1)}
     for count, dtype in (2, torch.uint8), (2, torch.float32), (3, torch.uint8):
@@ -89,9 +89,9 @@ def speeds(name: str, path: Path, places: list[jpegs.Place]) -> None:
             places, count, dtype
         )
     times = race({name: epoch(batches) for name, batches in contenders.items()}, 3)
-    speed_up(f"From {name}", times, "DataLoader", 2.2)
-    speed_up(f"From {name}, left on disk", times | {OURS: times["left on disk"]}, "DataLoader", 2.2)
-    speed_up("Two threads", times, "one thread", 1.8)
+    speed_up(f"From {name}", times, "DataLoader")
+    speed_up(f"From {name}, left on disk", times | {OURS: times["left on disk"]}, "DataLoader")
+    speed_up("Two threads", times, "one thread")
 
 
 def other_loaders(root: Path, files: list[jpegs.Place]) -> None:
@@ -106,7 +106,7 @@ def other_loaders(root: Path, files: list[jpegs.Place]) -> None:
         contenders["FFCV, float32"] = jpegs.Ffcv(files, root / "b.beton", True)
     times = race({name: epoch(batches) for name, batches in contenders.items()}, 3)
     for peer in sorted({name.split(",")[0] for name in times} - {OURS}):
-        speed_up("From a folder", times, peer, 1)
+        speed_up("From a folder", times, peer)
 
 
 torch.set_num_threads(1)

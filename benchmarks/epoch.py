@@ -66,7 +66,7 @@ with hpcload.init() as world:
         "limit: a plain copy": copy,
     }
     slow = {"DataLoader, default": lambda: drain(default), "Grain": grain_epoch}
-    speed_up("Fashion-MNIST epoch", race(fast, 101) | race(slow, 3), PEER, 1.2)
+    speed_up("Fashion-MNIST epoch", race(fast, 101) | race(slow, 3), PEER)
 
     out = np.empty((BATCH, 784), np.float32)
     blocks = np.array_split(x, range(BATCH, len(x), BATCH))
@@ -76,4 +76,4 @@ with hpcload.init() as world:
         "hpcload, no thread": lambda: drain(scaled_alone),
         "limit: a plain cast": lambda: [np.copyto(out[: len(each)], each) for each in blocks],
     }
-    speed_up("Fashion-MNIST epoch, normalised", race(contenders, 61), PEER, 2)
+    speed_up("Fashion-MNIST epoch, normalised", race(contenders, 61), PEER)

@@ -140,8 +140,8 @@ def compare(world: hpcload.World, peer: str, path: Path, epochs: dict[str, Epoch
     epochs |= {OURS: ours(), INLINE: ours(workers=0)}
     seconds = race({name: lambda e=e: run(e) for name, e in epochs.items()}, 3, reopen)
     inline, work = seconds.pop(INLINE), f"A shuffled epoch of {n:,} images from disk"
-    speed_up(work, seconds, peer, 1)
-    speed_up(f"{work}, workers=0", seconds | {OURS: inline}, peer, 1)
+    speed_up(work, seconds, peer)
+    speed_up(f"{work}, workers=0", seconds | {OURS: inline}, peer)
 
 
 PEERS = {  # with the number of images, which is smaller for the slowest

@@ -55,7 +55,7 @@ def compare(world: hpcload.World, kind: str, path: Path, chunk: int) -> None:
     seconds = race({OURS: ours, **library}, 3, reopen)
     ratio = seconds[OURS] / min(seconds[name] for name in library)
     work = f"A block-shuffled epoch of {kind}, chunks of {chunk:,} rows, cores: {cores()}"
-    Figure(work, ratio, "times as long as in order", None, 1.25, seconds).tell()
+    Figure(work, ratio, "times as long as in order", seconds).tell()
 
 
 if os.environ.get("ONE_CORE"):

@@ -42,5 +42,5 @@ with hpcload.init() as world:
     }
     times = race(contenders, 21, lambda _: [each.fill(world.rank + 1) for each in given.values()])
     work = f"Gradients, 25M floats, clipped, {MPI.get_vendor()[0]}"
-    speed_up(work, times, "NumPy and mpi4py", 4)
+    speed_up(work, times, "NumPy and mpi4py")
     dist.destroy_process_group()

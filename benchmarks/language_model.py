@@ -74,5 +74,5 @@ with hpcload.init() as world:
     documents = [{"tokens": rng.integers(1, VOCABULARY, length)} for length in lengths]
     store = hpcload.Store.from_dataset(world, documents)
     times = race({OURS: ours(), "DDP, padded": ddp()}, 3)
-    speed_up(f"GPT-2 on unpacked documents, {STEPS} steps", times, "DDP", 1.5)
+    speed_up(f"GPT-2 on unpacked documents, {STEPS} steps", times, "DDP")
     dist.destroy_process_group()

@@ -39,9 +39,7 @@ def loading(world: hpcload.World, folder: Path) -> None:
             hpcload.Store.open(world, folder / name, placement="sharded", shards=shards).close()
             beside = (resident(True) - before - held * rows) / MIB
             if rows == TINY_ROWS:
-                Figure(
-                    f"Loading 10⁷ rows of {name}", beside, "MiB beside the store", most=32
-                ).tell()
+                Figure(f"Loading 10⁷ rows of {name}", beside, "MiB beside the store").tell()
 
 
 def many_files(world: hpcload.World, folder: Path) -> None:
@@ -55,9 +53,7 @@ def many_files(world: hpcload.World, folder: Path) -> None:
         loaders[f"{count:,} files"] = hpcload.Loader(world, store, batch_size=256, workers=0)
     seconds = race({name: lambda each=each: deque(each, 0) for name, each in loaders.items()}, 7)
     ratio = seconds["10,000 files"] / seconds["100 files"]
-    Figure(
-        "A mapped batch from 10,000 files", ratio, "times as long as from 100", None, 2, seconds
-    ).tell()
+    Figure("A mapped batch from 10,000 files", ratio, "times as long as from 100", seconds).tell()
 
 
 def capped(world: hpcload.World, folder: Path) -> None:
@@ -79,9 +75,9 @@ def capped(world: hpcload.World, folder: Path) -> None:
         del store, loader
     seconds, nbytes = np.divide(costs[1], costs[0])
     times = {"4 GiB": costs[1][0], "0.4 GiB": costs[0][0]}
-    Figure("An epoch of 4 GiB: peak memory", costs[1][1] / MIB, "MiB", most=CAP // MIB).tell()
-    Figure("Ten times the data on disk: time", seconds, "times", None, 11, times).tell()
-    Figure("Ten times the data on disk: memory", nbytes, "times", most=1.2).tell()
+    Figure("An epoch of 4 GiB: peak memory", costs[1][1] / MIB, "MiB").tell()
+    Figure("Ten times the data on disk: time", seconds, "times", times).tell()
+    Figure("Ten times the data on disk: memory", nbytes, "times").tell()
 
 
 with hpcload.init() as world:

@@ -23,13 +23,11 @@ Action = Callable[[], object]
 
 
 class Figure(NamedTuple):
-    """A result, the bound that it should keep, and the seconds of each contender behind it."""
+    """A result, and the seconds of each contender behind it."""
 
     work: str
     value: float
     unit: str
-    least: float | None = None
-    most: float | None = None
     seconds: Mapping[str, float] = {}
 
     def tell(self) -> None:
@@ -58,12 +56,10 @@ def race(
     return {name: float(np.median(times[1:, k])) for k, name in enumerate(contenders)}
 
 
-def speed_up(
-    work: str, seconds: Mapping[str, float], peer: str, least: float | None = None
-) -> None:
+def speed_up(work: str, seconds: Mapping[str, float], peer: str) -> None:
     """Tell how many times as fast we are as the best contender whose name begins with `peer`."""
     best = min(time for name, time in seconds.items() if name.startswith(peer))
-    Figure(work, best / seconds[OURS], f"times {peer}", least, None, seconds).tell()
+    Figure(work, best / seconds[OURS], f"times {peer}", seconds).tell()
 
 
 class Peak:

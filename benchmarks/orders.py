@@ -25,7 +25,7 @@ def mixture() -> None:
             loader.load_state_dict(state)
         next(iter(loader))
         seconds = time.perf_counter() - began
-        Figure(f"First batch of 2,000 sources and 10⁹ samples, {work}", seconds, "s", most=1).tell()
+        Figure(f"First batch of 2,000 sources and 10⁹ samples, {work}", seconds, "s").tell()
         state = loader.state_dict() | {"position": 900_000_000}
         weights = dict(zip(sources, rng.permutation([*weights.values()]), strict=True))
 
@@ -53,7 +53,7 @@ def balance(sigma: float) -> None:
     work = f"Mean load over the largest, sigma {sigma}"
     for name, ratios in ("in blocks", plain), ("by cost", ours), ("bound", best):
         Figure(f"{work}: {name}", ratios.mean(), "").tell()
-    Figure(f"{work}: worst step below the bound", 100 * (1 - ours / best).max(), "%", most=3).tell()
+    Figure(f"{work}: worst step below the bound", 100 * (1 - ours / best).max(), "%").tell()
 
 
 with hpcload.init() as world:

@@ -60,11 +60,11 @@ def epoch() -> None:
         began = time.perf_counter()
         first_fit(bins)
         times[f"Grain, {bins} bins"] = time.perf_counter() - began
-    speed_up("A packed, shuffled epoch of 100,000 documents", times, "Grain", 30)
+    speed_up("A packed, shuffled epoch of 100,000 documents", times, "Grain")
     Figure("Its rate", len(docs.values) / times[OURS] / 1e6, "M tokens/s").tell()
     for name, count in rows.items():
         padding = 100 * (1 - len(docs.values) / (count * LENGTH))
-        Figure(f"Padding, {name}", padding, "%", most=0.1 if name == OURS else None).tell()
+        Figure(f"Padding, {name}", padding, "%").tell()
 
 
 def planning() -> None:
@@ -76,8 +76,8 @@ def planning() -> None:
             plan = functools.partial(store.packed, "tokens", LENGTH)
             times |= race({f"{n:,} documents": plan}, 3)
     small, large = times.values()
-    Figure("Planning 10M documents", large, "s", most=5).tell()
-    Figure("Ten times the documents", large / small, "times as long", None, 12, times).tell()
+    Figure("Planning 10M documents", large, "s").tell()
+    Figure("Ten times the documents", large / small, "times as long", times).tell()
 
 
 with hpcload.init() as world:

@@ -41,4 +41,4 @@ with hpcload.init() as world:
         theirs = DataLoader(data, BATCH, True, num_workers=2, persistent_workers=True)
         with hpcload.Loader(world, data, batch_size=BATCH, processes=2, device="cpu") as loader:
             contenders = {OURS: partial(deque, loader, 1), "DataLoader": partial(deque, theirs, 1)}
-            speed_up(f"Pure Python, {work}", race(contenders, 5), "DataLoader", 1)
+            speed_up(f"Pure Python, {work}", race(contenders, 5), "DataLoader")

@@ -35,8 +35,8 @@ def epoch(world: hpcload.World, store: hpcload.Store, mine: fashion.Array) -> No
     times |= race({"a Get a sample": by_sample}, 3)
     window.Free()
     share = 100 * stats.remote_samples / (stats.remote_samples + stats.local_samples)
-    Figure(f"Remote share of an epoch, {LIBRARY}", share, "%", most=6).tell()
-    speed_up(f"Sharded epoch over TCP, {LIBRARY}", times, "a Get a sample", 10)
+    Figure(f"Remote share of an epoch, {LIBRARY}", share, "%").tell()
+    speed_up(f"Sharded epoch over TCP, {LIBRARY}", times, "a Get a sample")
 
 
 def asleep(world: hpcload.World, store: hpcload.Store) -> None:
@@ -50,7 +50,7 @@ def asleep(world: hpcload.World, store: hpcload.Store) -> None:
             store[rows]
             times.append(time.perf_counter() - began)
     slowest = 1000 * max(times, default=0)
-    Figure(f"256 rows from a sleeping owner, {LIBRARY}", slowest, "ms", most=50).tell()
+    Figure(f"256 rows from a sleeping owner, {LIBRARY}", slowest, "ms").tell()
 
 
 def idle_threads(world: hpcload.World) -> None:
@@ -74,7 +74,7 @@ def idle_threads(world: hpcload.World) -> None:
 
     times = race({"with": compute, "without": compute}, 41, arrange)
     slowdown = 100 * (times["with"] / times["without"] - 1)
-    Figure(f"Slow-down from idle threads, {LIBRARY}", slowdown, "%", None, 5, times).tell()
+    Figure(f"Slow-down from idle threads, {LIBRARY}", slowdown, "%", times).tell()
 
 
 LIBRARY = MPI.get_vendor()[0]

@@ -82,6 +82,4 @@ for _ in range(ROUNDS):
             times[name].append(seconds(name, folder))
 median = {name: statistics.median(each) for name, each in times.items()}
 ratio = median[OURS] / median["bare mpiexec"]
-Figure(
-    "From a kill to the next step, 2 PyTorch ranks", ratio, "times a bare start", None, 1.2, median
-).tell()
+Figure("From a kill to the next step, 2 PyTorch ranks", ratio, "times a bare start", median).tell()

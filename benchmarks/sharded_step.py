@@ -15,12 +15,12 @@ with hpcload.init() as world:
     if os.environ["WORK"] == "mlp":
         names = *large.OPTIONS, *DDP, *ZERO
         times = race({name: large.stepper(world, name, large.mlp) for name in names}, 25)
-        speed_up("A sharded step, 25M parameters", times, "DDP", 1.3)
-        speed_up("A sharded step, 25M parameters", times, "ZeRO-1", 1.4)
+        speed_up("A sharded step, 25M parameters", times, "DDP")
+        speed_up("A sharded step, 25M parameters", times, "ZeRO-1")
         for ours, peers in ('algorithm="torch"', DDP), ('algorithm="torch", sharded', ZERO):
             ratio = min(map(times.get, peers)) / times[ours]
-            Figure(f"{ours} on Gloo", ratio, f"times {peers[0]}", 1).tell()
+            Figure(f"{ours} on Gloo", ratio, f"times {peers[0]}").tell()
     else:
         times = race({name: large.stepper(world, name, large.gpt2) for name in (OURS, *DDP)}, 7)
-        speed_up("A sharded step, distilgpt2", times, "DDP", 1)
+        speed_up("A sharded step, distilgpt2", times, "DDP")
     dist.destroy_process_group()

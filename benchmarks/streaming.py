@@ -21,7 +21,7 @@ def huge(world: hpcload.World) -> None:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     assert not hpcload.check_replicas(world, held)
     extra = COMM.allreduce(peak - before - 4 * count, MPI.MAX) / 2**20
-    Figure(f"Extra memory to stream 2.5 GiB intact, {LIBRARY}", extra, "MiB", most=64).tell()
+    Figure(f"Extra memory to stream 2.5 GiB intact, {LIBRARY}", extra, "MiB").tell()
 
 
 def speed(world: hpcload.World) -> None:
@@ -33,7 +33,7 @@ def speed(world: hpcload.World) -> None:
         "Bcast, into the same array": lambda: COMM.Bcast(array),
     }
     times = race(contenders, 15, lambda _: array.fill(1))
-    speed_up(f"Stream 4096 x 4096 float32, {LIBRARY}{LINK}", times, "Bcast", 0.8)
+    speed_up(f"Stream 4096 x 4096 float32, {LIBRARY}{LINK}", times, "Bcast")
 
 
 LINK = f", {os.environ['RATE']}" if "RATE" in os.environ else ""

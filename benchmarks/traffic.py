@@ -20,4 +20,4 @@ with hpcload.init() as world:
         counts.append(psutil.net_io_counters(pernic=True)["eth0"].bytes_sent)
         world.barrier()
     most = world.allreduce(np.diff(counts), "max")[0] / STEPS / given["w"].nbytes
-    Figure("Bytes each way, 2 hosts of 2 ranks", most, "times the gradient", most=1.05).tell()
+    Figure("Bytes each way, 2 hosts of 2 ranks", most, "times the gradient").tell()

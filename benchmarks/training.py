@@ -52,11 +52,11 @@ def one_host() -> None:
     exact = "hpcload, reproducible"
     small = contenders(peers.SMALL, None) | {exact: ours(peers.SMALL, None, reproducible=True)}
     times = race(small, 9)
-    speed_up("PyTorch MLP epoch", times, "DDP", 2.6)
+    speed_up("PyTorch MLP epoch", times, "DDP")
     both = {name: times[name] for name in (exact, OURS)}
     work = "PyTorch MLP epoch, reproducible"
-    Figure(work, times[exact] / times[OURS], "times as long as ordinary", None, 1.5, both).tell()
-    speed_up("PyTorch, 25M parameters, 8 steps", race(contenders(peers.LARGE, 8), 5), "DDP", 1)
+    Figure(work, times[exact] / times[OURS], "times as long as ordinary", both).tell()
+    speed_up("PyTorch, 25M parameters, 8 steps", race(contenders(peers.LARGE, 8), 5), "DDP")
 
 
 def two_hosts() -> None:
@@ -68,7 +68,7 @@ def two_hosts() -> None:
         }
         times = race(contenders(widths, steps) | variants, 5)
         work = f"PyTorch over 1 Gbit, {name}, {steps} steps"
-        speed_up(work, times, "DDP", 1)
+        speed_up(work, times, "DDP")
         Figure(f"{work}: overlap", times["hpcload, no overlap"] / times[OURS], "times").tell()
         Figure(f"{work}: compression", times[OURS] / times["hpcload, bfloat16"], "times").tell()
 

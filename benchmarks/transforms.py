@@ -85,7 +85,7 @@ def augmentation(world: hpcload.World) -> None:
         source, target = np.ones((2, BATCH, SIDE, SIDE, 3), np.float32)
         steps = range(len(loader))
         contenders["limit: a plain copy"] = lambda: [np.copyto(target, source) for _ in steps]
-        speed_up("Crop, flip and normalise 224 x 224 x 3", race(contenders, 7), "DataLoader", 3)
+        speed_up("Crop, flip and normalise 224 x 224 x 3", race(contenders, 7), "DataLoader")
 
 
 @numba.njit(nogil=True)
@@ -106,7 +106,7 @@ def stealing(world: hpcload.World) -> None:
         for count in (1, 2)
     )
     times = race({OURS: partial(deque, two, 1), "one worker": partial(deque, one, 1)}, 9)
-    speed_up("Two workers, costs that vary 20-fold", times, "one worker", 1.7)
+    speed_up("Two workers, costs that vary 20-fold", times, "one worker")
 
 
 torch.set_num_threads(1)

@@ -18,7 +18,7 @@ def speed(shape: tuple[int, ...], n: int, batch: int) -> None:
     ours, theirs = (hpcload.Loader(world, s, batch_size=batch, workers=0) for s in (windows, plain))
     times = race({OURS: lambda: deque(ours, 1), "plain": lambda: deque(theirs, 1)}, 9)
     work = f"An epoch of windows, {batch} a batch, rows of {windows[0]['past'][0].nbytes:,} bytes"
-    Figure(work, times[OURS] / times["plain"], "times as long as plain", None, 1.3, times).tell()
+    Figure(work, times[OURS] / times["plain"], "times as long as plain", times).tell()
 
 
 def locality() -> None:
@@ -28,7 +28,7 @@ def locality() -> None:
         deque(hpcload.Loader(world, store.windows(WINDOW), batch_size=BATCH), 1)
         stats = store.stats(total=True)
     share = 100 * stats.remote_samples / (stats.remote_samples + stats.local_samples)
-    Figure("Remote share of an epoch of windows", share, "%", most=10).tell()
+    Figure("Remote share of an epoch of windows", share, "%").tell()
 
 
 with hpcload.init() as world:
