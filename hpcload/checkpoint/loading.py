@@ -10,7 +10,7 @@ from hpcload.checkpoint import modules
 from hpcload.checkpoint.fit import fits, has_state
 from hpcload.checkpoint.stored import Stored
 from hpcload.trees import walk
-from hpcload.trees.arrays import is_array, kind_of, mutable_kind, restore, sharded, to_host
+from hpcload.trees.arrays import is_array, is_sharded, kind_of, mutable_kind, restore, to_host
 from hpcload.trees.optimizer_state import BY_ELEMENT, align_state
 
 
@@ -18,7 +18,7 @@ def fill(ours: Any, saved: Any) -> Any:
     """Return an array with the values of `saved`: itself, unless it is immutable."""
     if not isinstance(saved, Stored):
         return restore(ours, saved)
-    if sharded(ours):
+    if is_sharded(ours):
         return kind_of(ours).restore_pieces(ours, saved)
     return _fill_whole(ours, saved)
 
@@ -39,7 +39,7 @@ def read(saved: Any, places: Mapping[walk.Path, Any] | None = None) -> Any:
             return leaf
         if not is_array(place := (places or {}).get(path)) or not fits(place, leaf):
             return leaf.whole()
-        if sharded(place):
+        if is_sharded(place):
             return kind_of(place).restore_pieces(place, leaf)
         if to_host(place) is place:
             if (tie := (leaf.name, mutable_kind(place).identity(place))) in done:
@@ -92,7 +92,7 @@ def _contents_for(ours: Any, saved: Any) -> Any:
         places = {
             (key,): each if key in plain else torch.empty_like(each)
             for key, each in mine.items()
-            if (key in plain and not torch.nn.parameter.is_lazy(each)) or sharded(each)
+            if (key in plain and not torch.nn.parameter.is_lazy(each)) or is_sharded(each)
         }
         return read(modules.renamed(mine, saved), places)
     if hasattr(ours, "param_groups") and modules.is_optimizer_state(saved):
@@ -100,7 +100,7 @@ def _contents_for(ours: Any, saved: Any) -> Any:
     # Any other object may keep what it is given, so only its sharded arrays are filled in place.
     if has_state(ours) and any(getattr(x, "in_pieces", False) for _, x in walk.leaves(saved)):
         leaves = walk.leaves(ours.state_dict())
-        return read(saved, {path: x for path, x in leaves if is_array(x) and sharded(x)})
+        return read(saved, {path: x for path, x in leaves if is_array(x) and is_sharded(x)})
     return read(saved)
 
 

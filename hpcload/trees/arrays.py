@@ -50,6 +50,9 @@ class ArrayKind(Protocol):
     def restore(self, x: Any, source: Any) -> Any:
         """Return `x` with the values of `source`: `x` itself, unless it is immutable."""
 
+    def is_sharded(self, x: Any) -> bool:
+        """Tell whether `x` is sharded over ranks, without finding its pieces."""
+
     def sharded(self, x: Any) -> Sharded | None:
         """Return this rank's pieces, if `x` is sharded over ranks."""
 
@@ -150,6 +153,11 @@ def named(tree: Any, *, writable: bool = False) -> dict[Any, Any]:
 def is_flat(tree: Any) -> bool:
     """Tell whether a tree is just a dict of arrays."""
     return isinstance(tree, Mapping) and all(map(is_array, tree.values()))
+
+
+def is_sharded(value: Any) -> bool:
+    """Tell whether an array is sharded over ranks."""
+    return isinstance(value, Sharded) or kind_of(value).is_sharded(value)
 
 
 def sharded(value: Any) -> Sharded | None:

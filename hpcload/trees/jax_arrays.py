@@ -88,8 +88,12 @@ def _offset(shard: Any, ndim: int) -> tuple[int, ...]:
     return *(each.start or 0 for each in shard.index), *[0] * (ndim - len(shard.index))
 
 
+def is_sharded(x: Any) -> bool:
+    return not (isinstance(x, jax.core.Tracer) or x.is_fully_addressable)
+
+
 def sharded(x: Any) -> Sharded | None:
-    if isinstance(x, jax.core.Tracer) or x.is_fully_addressable:
+    if not is_sharded(x):
         return None
     host, note = to_host(x.addressable_shards[0].data)
     shape = *x.shape, *host.shape[x.ndim :]  # a key is several numbers

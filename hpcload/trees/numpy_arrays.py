@@ -60,6 +60,10 @@ def restore(x: Any, source: Any) -> Any:
     return x
 
 
+def is_sharded(x: Any) -> bool:
+    return False
+
+
 def sharded(x: Any) -> None:
     return None
 

@@ -93,8 +93,12 @@ def _piece(x: Any) -> Piece | None:
     )
 
 
+def is_sharded(x: Any) -> bool:
+    return hasattr(x, "device_mesh")
+
+
 def sharded(x: Any) -> Sharded | None:
-    if not hasattr(x, "device_mesh"):
+    if not is_sharded(x):
         return None
     piece, where = _piece(x), x.device_mesh.get_coordinate() or ()
     a_copy = any(k and each.is_replicate() for k, each in zip(where, x.placements, strict=False))
