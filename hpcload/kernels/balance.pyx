@@ -1,16 +1,43 @@
 """Cut a global batch into micro-batches by cost, and assign work so that the ranks' loads agree."""
 
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 import numpy as np
 
 cdef int ROUNDS = 8  # of swaps
 cdef double EVEN = 0.995  # the ratio of two loads from which no swap is sought
 
-ctypedef struct Load:
-    double cost
-    int64_t items
-    int64_t rank
+cdef extern from *:
+    # A rank's cost, its count of items and its number, from the top. Costs of 0 or more are in the
+    # order of their bits, so one comparison without a branch tells the lighter rank.
+    ctypedef unsigned long long Load "unsigned __int128"
+
+ctypedef union Cost:
+    double value
+    uint64_t bits
+
+
+def rising_order(keys):
+    """Return what a stable argsort would, for up to 2**32 keys of uint64.
+
+    NumPy's plain sort is vectorised and ten times as fast, so each half of the keys is sorted with
+    the positions in its low bits.
+    """
+    order, varying = None, int(np.bitwise_or.reduce(keys ^ keys[:1]))
+    for shift in 0, 32:
+        if varying >> shift & 0xFFFFFFFF:
+            packed = (keys if order is None else keys[order]) >> shift
+            packed <<= 32
+            packed |= np.arange(len(keys), dtype=np.uint64)
+            packed.sort()
+            packed &= 0xFFFFFFFF
+            order = packed.view(np.int64) if order is None else order[packed.view(np.int64)]
+    return np.arange(len(keys)) if order is None else order
+
+
+def falling_order(costs):
+    """Return the order of some costs of 0 or more: the dearest first, and equal ones as given."""
+    return rising_order(~np.abs(costs).view(np.uint64))
 
 
 def cut_under(const double[::1] falling, double budget, int64_t most):
@@ -30,33 +57,32 @@ def cut_under(const double[::1] falling, double budget, int64_t most):
     return bounds.base[:groups + 1]
 
 
-cdef inline bint _lighter(const Load *one, const Load *other) noexcept nogil:
-    if one.cost != other.cost:
-        return one.cost < other.cost
-    return one.items < other.items if one.items != other.items else one.rank < other.rank
-
-
 cdef _assign_in_turn(const double[::1] falling, int64_t size):
-    # Graham's LPT rule: each cost goes to the least loaded rank.
+    # Graham's LPT rule: each cost goes to the least loaded rank, which a tournament finds. Rank r
+    # is leaf size + r, and each inner node keeps the loser of its match (Knuth, TAOCP 5.4.1).
     cdef int64_t[::1] ranks = np.empty(falling.shape[0], np.int64)
-    cdef Load[::1] heap = np.zeros(size, [("cost", "f8"), ("items", "i8"), ("rank", "i8")])
-    cdef int64_t i, at, child
-    cdef Load load
+    cdef uint64_t[::1] memory = np.empty(4 * size, np.uint64)
+    cdef Load *tree = <Load *>&memory[0]
+    cdef Load load, other
+    cdef Cost cost
+    cdef int64_t i, at
     with nogil:
         for i in range(size):
-            heap[i].rank = i
+            tree[size + i] = i
+        for at in range(size - 1, 0, -1):
+            tree[at] = min(tree[2 * at], tree[2 * at + 1])
+        load = tree[1]
+        for at in range(1, size):
+            tree[at] = max(tree[2 * at], tree[2 * at + 1])
         for i in range(falling.shape[0]):
-            load, at, child = heap[0], 0, 1
-            load.cost += falling[i]
-            load.items += 1
-            ranks[i] = load.rank
-            while child < size:
-                child += child + 1 < size and _lighter(&heap[child + 1], &heap[child])
-                if not _lighter(&heap[child], &load):
-                    break
-                heap[at] = heap[child]
-                at, child = child, 2 * child + 1
-            heap[at] = load
+            ranks[i], cost.bits = <uint32_t>load, load >> 64
+            cost.value += falling[i]
+            load = <Load>cost.bits << 64 | (<uint64_t>load + (1ULL << 32))
+            at = (size + ranks[i]) >> 1
+            while at:
+                other = tree[at]
+                tree[at], load = max(load, other), min(load, other)
+                at >>= 1
     return ranks.base
 
 
@@ -79,15 +105,18 @@ cdef bint _swap(
 def assign_evenly(const double[::1] falling, int64_t size):
     """Return one of `size` ranks for each cost, so that the largest load is small."""
     ranks = _assign_in_turn(falling, size)
+    totals = np.bincount(ranks, falling, size)
+    if falling.shape[0] <= size or totals.min() >= EVEN * totals.max():
+        return ranks
     counts = np.bincount(ranks, minlength=size)
-    cdef int64_t[::1] members = ranks.argsort(kind="stable"), count = counts
+    cdef int64_t[::1] members = rising_order(ranks.view(np.uint64)), count = counts
     cdef int64_t[::1] first = counts.cumsum() - counts, order
     cdef double[::1] loads
     cdef int64_t turn, k, light, heavy, half = size // 2
     cdef bint swapped = False
     holders = np.arange(size).repeat(counts)
     # The rule leaves a few percent where ranks have few items, so heavy and light ones trade.
-    for turn in range(ROUNDS if falling.shape[0] > size else 0):
+    for turn in range(ROUNDS):
         loads = np.bincount(ranks, falling, size)
         order, swapped = loads.base.argsort(kind="stable"), False
         with nogil:

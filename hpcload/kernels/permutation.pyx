@@ -16,7 +16,8 @@ cnp.import_array()
 
 cdef enum:
     ROUNDS = 8
-    BLOCK = 256
+    BLOCK = 2048
+    LANES = 16  # of the widest vector
     MIN_BITS = 6  # smaller networks reach the orders of a few items unevenly
 
 ctypedef struct Network:
@@ -37,19 +38,22 @@ cdef cloned _encipher(const Network *net, uint64_t *values, int count, bint back
     cdef uint32_t high[BLOCK]
     cdef int low_bits = net.low_bits, high_bits = net.high_bits, i, r
     cdef uint32_t low_mask = (1ULL << low_bits) - 1, high_mask = (1ULL << high_bits) - 1
+    cdef int padded = (count + LANES - 1) & -LANES  # so that no round has a scalar tail
     cdef uint64_t first, second
+    for i in range(LANES if count else 0):
+        low[padded - LANES + i] = high[padded - LANES + i] = 0
     for i in range(count):
         low[i] = values[i] & low_mask
         high[i] = values[i] >> low_bits
     for r in range(0, ROUNDS, 2):
         if back:
             first, second = net.keys[ROUNDS - 2 - r], net.keys[ROUNDS - 1 - r]
-            for i in range(count):
+            for i in range(padded):
                 low[i] = (low[i] - _round(high[i], second, low_bits)) & low_mask
                 high[i] = (high[i] - _round(low[i], first, high_bits)) & high_mask
         else:
             first, second = net.keys[r], net.keys[r + 1]
-            for i in range(count):
+            for i in range(padded):
                 high[i] = (high[i] + _round(low[i], first, high_bits)) & high_mask
                 low[i] = (low[i] + _round(high[i], second, low_bits)) & low_mask
     for i in range(count):
@@ -60,21 +64,24 @@ cdef void _walk(const Network *net, uint64_t *values, int64_t total, bint back) 
     # Values that land past n are packed together and go round again, so every pass is vectorised.
     cdef uint64_t strays[BLOCK]
     cdef int places[BLOCK]
-    cdef int count, left, i
+    cdef uint64_t value, n = net.n
+    cdef int64_t count, left, i
+    cdef int place
     while total > 0:
         count = min(total, <int64_t>BLOCK)
         _encipher(net, values, count, back)
         left = 0
         for i in range(count):
-            strays[left], places[left] = values[i], i
-            left += values[i] >= net.n
+            value = values[i]
+            strays[left], places[left] = value, i
+            left += value >= n
         while left:
             count, left = left, 0
             _encipher(net, strays, count, back)
             for i in range(count):
-                values[places[i]] = strays[i]
-                strays[left], places[left] = strays[i], places[i]
-                left += strays[i] >= net.n
+                value, place = strays[i], places[i]
+                values[place], strays[left], places[left] = value, value, place
+                left += value >= n
         values += BLOCK
         total -= BLOCK
 

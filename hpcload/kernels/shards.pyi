@@ -10,8 +10,8 @@ KINDS: tuple[str, ...]
 
 def block(n: int, parts: int, part: int) -> tuple[int, int]: ...
 def assign_by_locality(
-    pieces: Iterable[tuple[_Indices, _Indices]], total: int, node_of: NDArray[np.int32], rank: int
-) -> _Indices: ...
+    pieces: Iterable[tuple[_Indices, _Indices]], total: int, node_of: NDArray[np.int32], home: int
+) -> dict[int, _Indices]: ...
 
 class Shards:
     n: int

@@ -88,51 +88,55 @@ def locate(Shards shards, indices):
     cdef const int64_t[::1] bounds = shards._bounds
     cdef int64_t[::1] rank_of = ranks, place_of = places
     cdef double density = shards.size / <double>max(shards.n, 1)
-    cdef int64_t i, rank
+    cdef int64_t i, row, rank, last = shards.size - 1
     with nogil:
         for i in range(rows.shape[0]):
             # The guess is right or next to right unless the ranks brought unequal shares.
-            rank = min(<int64_t>(rows[i] * density), shards.size - 1)
-            while rows[i] < bounds[rank]:
+            row = rows[i]
+            rank = min(<int64_t>(row * density), last)
+            while row < bounds[rank]:
                 rank -= 1
-            while rows[i] >= bounds[rank + 1]:
+            while row >= bounds[rank + 1]:
                 rank += 1
-            rank_of[i], place_of[i] = rank, rows[i] - bounds[rank]
+            rank_of[i], place_of[i] = rank, row - bounds[rank]
     return ranks, places
 
 
-def assign_by_locality(pieces, int64_t total, const int32_t[::1] node_of, int rank):
-    """Return the share of a batch for `rank`, each node taking first the samples that it holds.
+def assign_by_locality(pieces, int64_t total, const int32_t[::1] node_of, int home):
+    """Return a batch's shares for the ranks of node `home`. A node takes first what it holds.
 
     `pieces` yields the `total` samples in order, as arrays of indices and of their owners. Shares
     have the lengths of balanced blocks. What a node holds beyond its ranks' shares fills the nodes
     that hold too few, in node order.
     """
-    cdef int64_t size = node_of.shape[0], home = node_of[rank]
-    cdef int64_t i, node, share, spare, before = 0, kept = 0, skip = 0
-    cdef int64_t[::1] room = np.zeros(size, np.int64)
+    cdef int64_t size = node_of.shape[0], least = total // size, longer = total % size
+    cdef int64_t i, node, spare, kept = 0, skip = 0
+    cdef int64_t[::1] room = np.zeros(size, np.int64), batch
     for i in range(size):
-        share = total // size + (i < total % size)
-        room[node_of[i]] += share
-        before += share if node_of[i] == home and i < rank else 0
+        room[node_of[i]] += least + (i < longer)
     hand, surplus = np.empty(room[home], np.int64), [np.empty(0, np.int64)]
-    cdef int64_t[::1] taken = hand, batch
-    cdef const int64_t[::1] owners
+    cdef int64_t[::1] taken = hand
+    cdef const int64_t[::1] indices, owners
     for indices, owners in pieces:
-        batch, spare = indices.copy(), 0
+        batch, spare = np.empty(indices.shape[0], np.int64), 0
         with nogil:
-            for i in range(batch.shape[0]):
+            for i in range(indices.shape[0]):
                 node = node_of[owners[i]]
                 if room[node] == 0:
-                    batch[spare] = batch[i]
+                    batch[spare] = indices[i]
                     spare += 1
                     continue
                 room[node] -= 1
                 if node == home:
-                    taken[kept] = batch[i]
+                    taken[kept] = indices[i]
                     kept += 1
         surplus.append(batch.base[:spare].copy())
     for node in range(home):
         skip += room[node]
     hand[kept:] = np.concatenate(surplus)[skip:skip + room[home]]
-    return hand[before:before + total // size + (rank < total % size)]
+    shares, kept = {}, 0
+    for i in range(size):
+        if node_of[i] == home:
+            shares[i] = hand[kept:kept + least + (i < longer)]
+            kept += least + (i < longer)
+    return shares

@@ -44,7 +44,7 @@ def test_dealing_keeps_the_batch_and_as_much_as_may_be_at_home(labels, total, pi
     size, batch = len(node_of), np.arange(total)
     owners = np.random.default_rng(total).integers(size, size=total)
     pieces = [(batch[k : k + piece], owners[k : k + piece]) for k in range(0, total, piece)]
-    hands = [assign_by_locality(pieces, total, node_of, rank) for rank in range(size)]
+    hands = [assign_by_locality(pieces, total, node_of, node_of[k])[k] for k in range(size)]
     assert sorted(np.concatenate(hands)) == batch.tolist()
     assert [len(hand) for hand in hands] == [Shards(total, size).count(k) for k in range(size)]
     for node in set(node_of):

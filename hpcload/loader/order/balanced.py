@@ -1,15 +1,16 @@
 """Assign each global batch so that the ranks' costs are even."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hpcload.errors import ArgumentError, amount, choice
-from hpcload.kernels.balance import assign_evenly, cut_under
-from hpcload.loader.order.epoch import Batching, Epoch, MicroBatch, Order
+from hpcload.kernels.balance import assign_evenly, cut_under, falling_order
+from hpcload.loader.order.epoch import AssignedEpoch, Batching, MicroBatch, Order
+from hpcload.loader.order.node_plans import Node
 from hpcload.loader.order.per_sample import digest, per_sample
 from hpcload.store.ragged import offsets_of, spread
 from hpcload.store.rows import Rows
@@ -43,11 +44,13 @@ class Cost:
         return f"{self._name} under {self.budget}"
 
 
-class BalancedEpoch(Epoch):
+class BalancedEpoch(AssignedEpoch):
     """The same global batches, in micro-batches or single samples that go to the ranks whole.
 
     With a `budget`, a micro-batch has samples of like cost, and costs as if all were its dearest.
     """
+
+    _WORDS = 4
 
     def __init__(
         self,
@@ -57,34 +60,46 @@ class BalancedEpoch(Epoch):
         rows: int,
         costs: NDArray[Any],
         budget: float | None,
+        node: Node | None = None,
     ) -> None:
-        super().__init__(order, batching, start, rows)
+        super().__init__(order, batching, start, rows, node)
         self._costs, self._budget = costs, budget
         self.grouped = self.grouped or budget is not None
 
-    def _assign(self, position: int) -> tuple[Indices, Indices, Indices]:
-        """Return the global batch in groups, and where this rank's start, and their sizes."""
-        draws = self._order[np.arange(position, min(position + self.stride, self._length))]
-        costs, micro = self._costs[self.samples_of(draws)].astype(np.float64), self._batching.micro
+    def _assign(self, position: int, ranks: Sequence[int]) -> list[Indices]:
+        """A plan has a count of groups, where each starts in the batch, their sizes, and draws."""
+        draws, micro = np.concatenate([*self._pieces(position)]), self._batching.micro
+        costs = self._costs[self.samples_of(draws)].astype(np.float64)
         if self._budget is None:
-            bounds = np.append(np.arange(0, len(draws), micro or 1), len(draws))
-            loads = np.add.reduceat(costs, bounds[:-1])
+            bounds = np.arange(0, len(draws) + (micro or 1), micro or 1)
+            bounds[-1] = len(draws)
+            loads = np.add.reduceat(costs, bounds[:-1]) if micro else costs
         else:
-            falling = np.argsort(-costs, kind="stable")
+            falling = falling_order(costs)
             draws, costs = draws[falling], costs[falling]
             bounds = cut_under(costs, self._budget, micro or len(draws))
             loads = costs[bounds[:-1]] * np.diff(bounds)
-        falling = np.argsort(-loads, kind="stable")
-        ranks = assign_evenly(loads[falling], self._batching.size)
-        mine = np.sort(falling[ranks == self._batching.rank])
-        return draws, bounds[mine], bounds[mine + 1] - bounds[mine]
+        falling = falling_order(loads)
+        takers = assign_evenly(loads[falling], self._batching.size)
+        wanted = np.zeros(self._batching.size, bool)
+        wanted[ranks] = True
+        ours = np.flatnonzero(wanted[takers])
+        groups, takers, plans = falling[ours], takers[ours], []
+        for rank in ranks:
+            mine = np.sort(groups[takers == rank])
+            starts, sizes = bounds[mine], bounds[mine + 1] - bounds[mine]
+            kept = len(mine) if self.grouped else min(len(mine), 1)  # only the first is asked for
+            share = draws[spread(starts, sizes)]
+            plans.append(np.concatenate([[kept], starts[:kept], sizes[:kept], share]))
+        return plans
 
     def draws(self, position: int) -> Indices:
-        draws, starts, sizes = self._assign(position)
-        return draws[spread(starts, sizes)]
+        plan = self._plan(position)
+        return plan[1 + 2 * plan[0] :]
 
     def micro_batches(self, position: int, count: int) -> list[MicroBatch]:
-        _, starts, sizes = self._assign(position)
+        plan = self._plan(position)
+        starts, sizes = plan[1 : 1 + 2 * plan[0]].reshape(2, plan[0])
         if not self.grouped:
             return [MicroBatch(0, count, position + int(starts[0]))] if len(starts) else []
         if count != sizes.sum():

@@ -1,7 +1,8 @@
 """One epoch's steps as one rank sees them: pure functions of a position, needing no MPI."""
 
+import abc
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from hpcload.errors import ArgumentError, integer
 from hpcload.kernels.shards import assign_by_locality, block
+from hpcload.loader.order.node_plans import Node, Plans
 from hpcload.store.schema import Indices, cuts
 
 _AT_ONCE = 16384  # indices: enough to pay for a call, few enough to stay in cache
@@ -132,7 +134,37 @@ class Epoch:
         return position + self._batching.share(min(self.stride, self._length - position))[0]
 
 
-class LocalityEpoch(Epoch):
+class AssignedEpoch(Epoch, abc.ABC):
+    """Steps in which a share depends on the whole global batch. A `node` shares that work."""
+
+    _WORDS = 1  # to allow in a plan, for each sample of the largest even share
+
+    def __init__(
+        self, order: Order, batching: Batching, start: int, rows: int, node: Node | None
+    ) -> None:
+        super().__init__(order, batching, start, rows)
+        node = node or Node([batching.rank], np.empty((1, 0), np.int64), "")
+        positions, name = range(start, self.end, self.stride), f"{self.stride} {batching.micro}"
+        words = self._WORDS * (self.largest_share + 16)  # small shares by cost vary the most
+        self._plans = Plans(node, batching.rank, positions, words, name)
+
+    @abc.abstractmethod
+    def _assign(self, position: int, ranks: Sequence[int]) -> list[Indices]:
+        """Return the plan of each of some ranks of this node, for a step."""
+
+    def _plan(self, position: int) -> Indices:
+        plan = self._plans.get(position, self._assign)
+        self._plans.work_ahead(position, self._assign)
+        return plan
+
+    def _pieces(self, position: int) -> Iterator[Indices]:
+        """Yield the draws of a step, a cacheful at a time."""
+        piece = _AT_ONCE * (16 if self._rows else 1)  # a mixture pays a call for each source
+        for first, last in cuts(0, min(self.stride, self._length - position), piece):
+            yield self._order[np.arange(position + first, position + last)]
+
+
+class LocalityEpoch(AssignedEpoch):
     """The same global batches, assigned so that a node takes first the samples that it holds."""
 
     def __init__(
@@ -143,19 +175,19 @@ class LocalityEpoch(Epoch):
         owners: Callable[[Indices], Indices],
         node_of: NDArray[np.int32],
         rows: int = 0,
+        node: Node | None = None,
     ) -> None:
-        super().__init__(order, batching, start, rows)
+        super().__init__(order, batching, start, rows, node)
         self._owners, self._node_of = owners, node_of
 
-    def _pieces(self, start: int, stop: int) -> Iterator[tuple[Indices, Indices]]:
-        for first, last in cuts(0, stop - start, _AT_ONCE):
-            indices = self._order[np.arange(start + first, start + last)]
-            yield indices, self._owners(self.samples_of(indices))
+    def _assign(self, position: int, ranks: Sequence[int]) -> list[Indices]:
+        pieces = ((each, self._owners(self.samples_of(each))) for each in self._pieces(position))
+        total, home = min(self.stride, self._length - position), self._node_of[ranks[0]]
+        shares = assign_by_locality(pieces, total, self._node_of, home)
+        return [shares[rank] for rank in ranks]
 
     def draws(self, position: int) -> Indices:
-        stop = min(position + self.stride, self._length)
-        pieces = self._pieces(position, stop)
-        return assign_by_locality(pieces, stop - position, self._node_of, self._batching.rank)
+        return self._plan(position)
 
 
 class LocalEpoch(Epoch):

@@ -10,6 +10,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from hpcload.comm.channel import Channel
+from hpcload.comm.shared import allocate_rows
 from hpcload.errors import ArgumentError
 from hpcload.kernels.keyed_random import keys
 from hpcload.kernels.permutation import Permutation
@@ -19,6 +20,7 @@ from hpcload.loader.order.blocks import BlockOrder, LaneEpoch, warn_of_cost
 from hpcload.loader.order.cursor import Pass
 from hpcload.loader.order.epoch import Batching, Epoch, InOrder, LocalEpoch, LocalityEpoch, Order
 from hpcload.loader.order.mixture import Mixer
+from hpcload.loader.order.node_plans import RING_BYTES, Node
 from hpcload.loader.order.per_sample import digest, per_sample
 from hpcload.loader.order.shuffle import Shuffle
 from hpcload.loader.order.user_order import UserOrder
@@ -95,12 +97,14 @@ class Planner:
             warn_of_cost(each.rows, each.blocks, channel.topology.num_nodes)
 
     def share(self) -> None:
-        """Put what has a number for each sample into the node's memory. Collective."""
+        """Give the node's memory what has a number a sample, and room for plans. Collective."""
         channel, weights, cost = self._channel, self._weights, self._cost
         if weights is not None:
             [self._shared["sums"]] = once_a_node(channel, "Loader", lambda: [running_sums(weights)])
         if cost is not None:
             [self._shared["costs"]] = once_a_node(channel, "Loader", lambda: [cost.values()])
+        if cost is not None or (self._rows is not None and self._rows.remote):
+            self._shared["plans"] = allocate_rows(channel, RING_BYTES, "Loader").view(np.int64)
         self._weights = self._cost = None  # the user's arrays may go
 
     def check(self, batching: Batching) -> Batching:
@@ -139,7 +143,7 @@ class Planner:
             seed = int(keys(walk.seed, 0, _SHARD_ORDER, np.array([batching.rank]))[0])
             order = _Shuffled(pick, Permutation(int(counts[batching.rank]), seed, walk.epoch))
             return LocalEpoch(order, batching, walk.position, counts)
-        epoch = self._assigned(*self._order(walk), batching, walk.position)
+        epoch = self._assigned(*self._order(walk), batching, walk)
         if self._mixer:
             self._mixer.note_end(walk.epoch, epoch.end, walk.moves)
         return epoch
@@ -160,18 +164,26 @@ class Planner:
         self._pin(walk, name)
         return order, self._n
 
-    def _assigned(self, order: Order, rows: int, batching: Batching, start: int) -> Epoch:
+    def _assigned(self, order: Order, rows: int, batching: Batching, walk: Pass) -> Epoch:
         """Return an epoch that shares out each batch by cost, by locality, or in blocks."""
-        topology, data = self._channel.topology, self._rows
+        topology, data, start = self._channel.topology, self._rows, walk.position
         if "costs" in self._shared:
-            return BalancedEpoch(order, batching, start, rows, self._shared["costs"], self._budget)
+            costs, node = self._shared["costs"], self._node(walk)
+            return BalancedEpoch(order, batching, start, rows, costs, self._budget, node)
         # Micro-batches must not depend on the placement, so they are not assigned by locality.
         if data is not None and topology.num_nodes > 1 and not batching.micro:
             if isinstance(order, BlockOrder) and data.cached_blocks is not None:
                 return LaneEpoch(order, batching, start, topology)
             if data.remote:
-                return LocalityEpoch(order, batching, start, data.owners, topology.node_of, rows)
+                node_of, node = topology.node_of, self._node(walk)
+                return LocalityEpoch(order, batching, start, data.owners, node_of, rows, node)
         return Epoch(order, batching, start, rows)
+
+    def _node(self, walk: Pass) -> Node:
+        """Return the ranks that share plans, and a name for everything that sets a pass's order."""
+        mixed = self._mixer.state(walk.epoch, 0) if self._mixer else None
+        order = walk.seed, walk.epoch, walk.within, mixed, [each.blocks for each in self._shuffles]
+        return Node(sorted(self._channel.topology.pids), self._shared["plans"], repr(order))
 
     @staticmethod
     def _pin(walk: Pass, name: str) -> None:
