@@ -92,6 +92,13 @@ class Step:
         return numba.typeof(self.kernel)
 
 
+def _fields(value: Any) -> list[Any]:
+    """Return the names in what is a whole sample, such as (image, label), and no array."""
+    if isinstance(value, tuple) and len(set(map(np.shape, value))) > 1:
+        return list(range(len(value)))
+    return list(value) if isinstance(value, Mapping) else []
+
+
 class Plan:
     """Steps that run as one. A `mask` keeps its values: no colour conversion, and no blending."""
 
@@ -134,10 +141,10 @@ class Plan:
         """Return the result for one image, and the height and width that it had."""
         if isinstance(image, bytes):
             image = np.frombuffer(image, np.uint8)
-        elif isinstance(image, Mapping):
+        elif fields := _fields(image):
             raise DataError(
-                f"{self.steps[0]!r} takes one image, not a sample with the fields {list(image)}. "
-                "Name the field, as in transform={'image': steps}."
+                f"{self.steps[0]!r} takes one image, not a sample with the fields {fields}. "
+                f"Name the field, as in transform={{{fields[0]!r}: steps}}."
             )
         renderer = self.renderer(row := np.ascontiguousarray(image), rng)
         return renderer.one(row), (renderer.height, renderer.width)

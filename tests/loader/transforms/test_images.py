@@ -182,6 +182,8 @@ def test_slips_are_told_with_their_fix(alone):
     steps = [decode_image(channels_first=True), center_crop(4)]
     with pytest.raises(hpcload.DataError, match=r"fields \['x'.*Name the field"):
         Loader(alone, store, batch_size=1, transform=steps).peek()
+    with pytest.raises(hpcload.DataError, match=r"transform=\{0: steps\}"):
+        Loader(alone, [(photo(), 1)], batch_size=1, transform=center_crop(4)).peek()
     with pytest.raises(hpcload.ArgumentError, match=r"reshape it to \(3, 1, 1\)"):
         batch_of(alone, store, steps, normalize={"x": ([1, 2, 3], 1)})
 
