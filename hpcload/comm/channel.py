@@ -25,6 +25,7 @@ from hpcload.comm.topology import Topology
 from hpcload.errors import HpcloadError, MismatchError
 from hpcload.kernels.doubling import Doubling
 from hpcload.kernels.mailboxes import MAILBOX_BYTES, Mailboxes, until
+from hpcload.kernels.schedule import until_moved
 from hpcload.kernels.sync_point import SyncPoint
 
 T = TypeVar("T")
@@ -145,7 +146,7 @@ class Channel(SyncPoint):
         with self:
             for start in range(0, len(data), MAX_COUNT):
                 request = held(self.comm.Ibcast(data[start : start + MAX_COUNT], root))
-                until(request.Test, self.background)
+                until_moved(request.Test, self.background)
 
     def share(self, what: str, make: Callable[[], T], root: int = 0) -> T:
         """Return on every rank what `make` returns on `root`. Collective."""

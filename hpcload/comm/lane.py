@@ -15,7 +15,7 @@ from hpcload.comm.group import Group
 from hpcload.comm.mpi import MPI
 from hpcload.comm.requests import held
 from hpcload.kernels import bfloat16
-from hpcload.kernels.mailboxes import until
+from hpcload.kernels.schedule import until_moved
 from hpcload.kernels.shards import block
 
 Shares = Sequence[Sequence[NDArray[Any]]]  # for each node, the flat arrays that it owns
@@ -79,7 +79,7 @@ class Lane:
                 sends.append(held(comm.Isend(wire.view(np.uint8), rank, self._tag)))
             if not (oldest := [*itertools.islice(sends, 1), *(r[0] for r in list(receives)[:1])]):
                 return
-            until(lambda: MPI.Request.Testsome(oldest), self._channel.background)
+            until_moved(lambda: MPI.Request.Testsome(oldest), self._channel.background)
             if sends and not sends[0]:
                 sends.popleft()
             if receives and not receives[0][0]:

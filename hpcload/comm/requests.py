@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from hpcload.comm.mpi import MPI
 from hpcload.kernels.mailboxes import until
+from hpcload.kernels.schedule import until_moved
 from hpcload.kernels.sync_point import SyncPoint
 
 _held: list[MPI.Request] = []
@@ -28,11 +29,14 @@ def held(request: MPI.Request) -> MPI.Request:
     return request
 
 
-def wait(channel: SyncPoint, done: Callable[[], object]) -> None:
-    """Wait for messages. If that is interrupted, they must not reach a later call instead."""
+def wait(channel: SyncPoint, done: Callable[[], object], *, moving: bool = False) -> None:
+    """Wait for messages. If that is interrupted, they must not reach a later call instead.
+
+    `moving` says that they are on their way, and so worth keeping the core for.
+    """
     try:
         with channel:
-            until(done)
+            (until_moved if moving else until)(done)
     except BaseException:
         channel.broken = f"{channel.call.what} was interrupted, so the ranks are out of step"
         raise

@@ -110,7 +110,7 @@ class Relay:
 
     def _finish(self, queue: deque[tuple[_Chunk, list[MPI.Request]]]) -> _Chunk:
         chunk, requests = queue.popleft()
-        wait(self._channel, lambda: MPI.Request.Testall(requests))
+        wait(self._channel, lambda: MPI.Request.Testall(requests), moving=True)
         self._channel.beats += 1
         self._check_time(chunk)
         return chunk

@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ class Flag(enum.IntFlag):
     FOLD = 1
     THEIRS_FIRST = 2
     LAST = 4
+
+def until_moved(done: Callable[[], object], background: bool = False) -> None: ...
 
 class Executor:
     def __init__(

@@ -25,6 +25,20 @@ cpdef enum Flag:
     LAST = 4  # the fold that completes the span, and divides a mean
 
 
+cdef int _pause(int64_t since, bint background) except -1:
+    cdef int64_t waited = hl_now() - since
+    with nogil:
+        hl_pause(waited if waited > STALLED_NS else min(waited, YIELD_NS), background)
+    return PyErr_CheckSignals()
+
+
+def until_moved(done, bint background=False):
+    """Call `done` until it returns true, while messages are on their way."""
+    cdef int64_t since = hl_now()
+    while not done():
+        _pause(since, background)
+
+
 cdef class Executor:
     """Exchanges with `members` of `comm`, in messages of at most `chunk` bytes.
 
@@ -57,7 +71,7 @@ cdef class Executor:
     ):
         """Reduce a contiguous 1-d array. Each row of the schedule is a `Message`."""
         cdef Fold how = describe(array.dtype, op, divisor)
-        cdef int64_t sent = 0, gone = 0, asked = 0, got = 0, before, waited, since = hl_now()
+        cdef int64_t sent = 0, gone = 0, asked = 0, got = 0, before, since = hl_now()
         cdef int64_t window = self.window, size = how.itemsize
         cdef const int64_t *row
         data, comm, members, tag = array.view(np.uint8), self.comm, self.members, self.tag
@@ -89,7 +103,4 @@ cdef class Executor:
             if got + gone > before:
                 since = hl_now()
                 continue
-            waited = hl_now() - since
-            with nogil:
-                hl_pause(waited if waited > STALLED_NS else min(waited, YIELD_NS), self.background)
-            PyErr_CheckSignals()
+            _pause(since, self.background)
