@@ -4,6 +4,8 @@ import argparse
 import json
 import os
 import subprocess
+import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,17 +19,22 @@ APART = {"MPIR_CVAR_NOLOCAL": "1", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}  
 APART["MPIR_CVAR_CH4_NETMOD"] = "ofi"
 # A module's jobs: the MPI, the ranks on each host, and what to add to the environment.
 JOBS: dict[str, list[tuple[str, str, dict[str, str]]]] = {
-    "allreduce": [(mpi, "2", {}) for mpi in BOTH],
+    "allreduce": [(mpi, ranks, {}) for ranks in ("2", "1+1") for mpi in BOTH],
+    "messages": [("mpich", "16", APART)],
+    "sums": [("mpich", "8", {})],
     "gradients": [(mpi, "2", {}) for mpi in BOTH],
     "epoch": [("mpich", "1", {})],
     "transforms": [("mpich", "1", {})],
     "memory": [("mpich", ranks, {}) for ranks in "14"],
     "remote": [(mpi, "1+1", {}) for mpi in BOTH],
-    "training": [("mpich", "2", {}), ("mpich", "1+1", SLOW)],
+    "training": [
+        *(("mpich", "2", {"WORK": work}) for work in ("mlp", "large")),
+        ("mpich", "1+1", {"WORK": "link", **SLOW}),
+    ],
     "with_horovod": [],
     "traffic": [("mpich", "2+2", {})],
     "bookkeeping": [("mpich", "2", {})],
-    "streaming": [(mpi, "1+1", link) for link in ({}, SLOW) for mpi in BOTH],
+    "streaming": [(mpi, "1+1", env) for env in ({}, SLOW, {"MEMORY": "1"}) for mpi in BOTH],
     "accuracy": [("mpich", ranks, {}) for ranks in "2435"],
     "formats": [("mpich", "1", env) for env in ({}, {"ONE_CORE": "1"})],
     "format_peers": [("mpich", "1", {})],
@@ -53,9 +60,13 @@ JOBS: dict[str, list[tuple[str, str, dict[str, str]]]] = {
         for work in ("saves", "restore")
         for shard in "10"
     ],
+    "startup": [("mpich", "2", {})] * 3,
     "restart": [("mpich", "1", {})],
     "scale": [("mpich", "1", {})],
 }
+# The jobs of --quick: all of a module's, or so many of its first.
+QUICK: dict[str, int | None] = dict.fromkeys(["allreduce", "gradients", "epoch", "packing"])
+QUICK |= {"training": 1, "decoding": 1, "sharded_step": 1, "streaming": 2, "startup": 1}
 LIMIT = 900  # seconds a job
 
 
@@ -69,25 +80,32 @@ def _horovod() -> Iterator[str]:
     yield subprocess.check_output(line, text=True, timeout=LIMIT, env={**os.environ, **env})
 
 
-def _outputs(name: str) -> Iterator[str]:
+def _outputs(name: str, most: int | None) -> Iterator[str]:
     if name == "with_horovod":
         yield from _horovod()
-    for mpi, layout, env in JOBS[name]:
+    for mpi, layout, env in JOBS[name][:most]:
         across = "+" in layout
         if across and not launch.have_hosts():
             print(f"{name} on {layout} ranks is left out: namespaces cannot be made here.")
             continue
         env = {**env, "PYTHONPATH": "examples", "GLOO_SOCKET_IFNAME": "eth0" if across else "lo"}
-        yield launch.Job(["-m", f"benchmarks.{name}"], layout, mpi, env).wait(LIMIT).ok().out
+        with tempfile.TemporaryDirectory() as scratch:
+            env |= {"SCRATCH": scratch, "LAUNCHED": str(time.time())}
+            yield launch.Job(["-m", f"benchmarks.{name}"], layout, mpi, env).wait(LIMIT).ok().out
+
+
+def _processor() -> str:
+    """Name the processor. A virtual machine may give no more than its family and model."""
+    output = subprocess.check_output(["lscpu"], text=True, env={**os.environ, "LC_ALL": "C"})
+    facts = dict(map(str.strip, line.split(":", 1)) for line in output.splitlines() if ":" in line)
+    numbers = [f"{key} {facts[key]}" for key in ("CPU family", "Model") if key in facts]
+    return ", ".join([facts["Model name"], *numbers, f"{len(os.sched_getaffinity(0))} cores"])
 
 
 def _row(figure: dict[str, Any]) -> str:
-    value, least, most = figure["value"], figure["least"], figure["most"]
-    aim = f"≥ {least:.4g}" if least is not None else f"≤ {most:.3g}" if most is not None else ""
-    missed = (least is not None and value < least) or (most is not None and value > most)
     digits = 4 if figure["unit"] == "accuracy" else 3
     times = "; ".join(f"{name} {plots.duration(t)}" for name, t in figure["seconds"].items())
-    cells = figure["work"], f"{value:.{digits}g} {figure['unit']}", aim + " missed" * missed, times
+    cells = figure["work"], f"{figure['value']:.{digits}g} {figure['unit']}", times
     return f"| {' | '.join(cells)} |"
 
 
@@ -95,18 +113,22 @@ def main() -> None:
     """Run the modules named, or all."""
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(JOBS))
-    names = parser.parse_args().names or list(JOBS)
+    parser.add_argument("--quick", action="store_true", help="the main figures, in five minutes")
+    args = parser.parse_args()
+    if args.quick:
+        os.environ["QUICK"] = "1"  # fewer rounds
+    names = args.names or list(QUICK if args.quick else JOBS)
     if unknown := set(names) - set(JOBS):
         parser.error(f"there is no benchmark {unknown.pop()!r}")
     RESULTS.mkdir(exist_ok=True)
+    print(processor := f"On {_processor()}.\n", flush=True)
     for name in names:
-        lines = [line for output in _outputs(name) for line in output.splitlines()]
+        outputs = _outputs(name, QUICK.get(name) if args.quick else None)
+        lines = [line for output in outputs for line in output.splitlines()]
         figures = [json.loads(line.removeprefix(MARK)) for line in lines if line.startswith(MARK)]
-        table = "\n".join(
-            ["| Work | Result | Aim | Times |\n|---|---|---|---|", *map(_row, figures)]
-        )
+        table = "\n".join(["| Work | Result | Times |\n|---|---|---|", *map(_row, figures)])
         print(f"## {name}\n\n{table}\n", flush=True)
-        (RESULTS / f"{name}.md").write_text(f"{table}\n", "utf-8")
+        (RESULTS / f"{name}.md").write_text(f"{processor}\n{table}\n", "utf-8")
         plots.draw(figures, RESULTS / f"{name}.png")
 
 

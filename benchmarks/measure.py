@@ -44,6 +44,7 @@ def race(
     They take turns, so that noise meets all alike, after a round that warms them up. `before` is
     given the name, and is not timed.
     """
+    rounds = max(rounds // 3, 2) if "QUICK" in os.environ else rounds
     times = np.empty((rounds + 1, len(contenders)))
     for row in times:
         for k, (name, action) in enumerate(contenders.items()):

@@ -38,6 +38,4 @@ def speed(world: hpcload.World) -> None:
 
 LINK = f", {os.environ['RATE']}" if "RATE" in os.environ else ""
 with hpcload.init() as world:
-    if not LINK:
-        huge(world)
-    speed(world)
+    (huge if "MEMORY" in os.environ else speed)(world)

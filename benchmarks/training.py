@@ -1,6 +1,7 @@
 """PyTorch on Fashion-MNIST, with fused AdamW and clipping, at 64 samples a rank."""
 
 import itertools
+import os
 from typing import Any
 
 import numpy as np
@@ -47,15 +48,21 @@ def contenders(widths: tuple[int, ...], steps: int | None) -> dict[str, Action]:
     }
 
 
-def one_host() -> None:
-    """The ranks share memory."""
+def mlp() -> None:
+    """The small model, on one host."""
     exact = "hpcload, reproducible"
     small = contenders(peers.SMALL, None) | {exact: ours(peers.SMALL, None, reproducible=True)}
-    times = race(small, 9)
+    small[sharded := "hpcload, shard=True"] = ours(peers.SMALL, None, shard=True)
+    times = race(small, 5)
     speed_up("PyTorch MLP epoch", times, "DDP")
+    speed_up("PyTorch MLP epoch, shard=True", times | {OURS: times[sharded]}, "DDP")
     both = {name: times[name] for name in (exact, OURS)}
     work = "PyTorch MLP epoch, reproducible"
     Figure(work, times[exact] / times[OURS], "times as long as ordinary", both).tell()
+
+
+def large() -> None:
+    """The large model, on one host."""
     speed_up("PyTorch, 25M parameters, 8 steps", race(contenders(peers.LARGE, 8), 5), "DDP")
 
 
@@ -77,5 +84,5 @@ with hpcload.init() as world:
     hpcload.torch.init_process_group(world)
     x, y = (np.split(each, world.size)[world.rank] for each in (peers.X, peers.Y))
     store = hpcload.Store.from_arrays(world, {"x": x, "y": y})
-    (one_host if world.num_nodes == 1 else two_hosts)()
+    {"mlp": mlp, "large": large, "link": two_hosts}[os.environ["WORK"]]()
     dist.destroy_process_group()
