@@ -15,6 +15,7 @@ from hpcload.gradients.shapes import Shapes
 from hpcload.gradients.window import Window
 from hpcload.trees import walk
 from hpcload.trees.arrays import by_name, describe, kind_of
+from hpcload.trees.trained import Trained
 
 
 def _converter(like: Any) -> Callable[[NDArray[Any]], Any] | None:
@@ -61,6 +62,7 @@ class Gradients:
         means = dict(zip(flat, self._sums.results, strict=True))
         self._means = {name: means[name].reshape(array.shape) for name, array in like.items()}
         self._converters = {k: each for k, a in like.items() if (each := _converter(a))}
+        self._trained = Trained(like.values())
 
     @property
     def norm(self) -> float | None:
@@ -101,5 +103,6 @@ class Gradients:
             raise shared_by_all(
                 ArgumentError("No rank has added a gradient with a weight above 0 to reduce.")
             )
+        self._trained.means += 1
         means = self._means | {k: each(self._means[k]) for k, each in self._converters.items()}
         return means if self._tree is None else walk.fill(self._tree, means)

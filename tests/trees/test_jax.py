@@ -8,7 +8,6 @@ import optax
 import pytest
 
 import hpcload
-from hpcload.trees.trained import Trained
 
 pytestmark = pytest.mark.mpi
 
@@ -91,11 +90,12 @@ def train(world, folder, put, steps=9, read=True):
     # Copies of the containers, which are then as good as immutable.
     state = {"params": jax.tree.map(lambda x: x, local), "opt": params(1), "key": jax.random.key(0)}
     state["reference"] = jax.tree.map(lambda x: x, local)
-    grads = Trained(jax.tree.leaves(local))
+    grads = hpcload.Gradients(world, local)
     with hpcload.Run(world, folder, state=state, save_every=2) as run:
         local = state["params"] if read else local
         for _ in range(steps):
-            grads.means += 1
+            grads.add(local)
+            grads.reduce()
             local = {**local, "b": (local["b"][0] + 1, None)}  # "a" is frozen
             put(state, local, run.global_step)
             run.step()
