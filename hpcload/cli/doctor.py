@@ -115,9 +115,8 @@ def doctor(as_json: bool) -> int:
     try:
         world = init(timeout=120)
     except (HpcloadError, RuntimeError) as error:  # mpi4py raises the latter without a library
-        fix = "" if isinstance(error, HpcloadError) else " Load an MPI, or add the mpich extra."
-        if fix or MPI.COMM_WORLD.rank == 0:
-            text = f"{error}{fix}"
+        if not isinstance(error, HpcloadError) or MPI.COMM_WORLD.rank == 0:
+            text = str(error)
             print(
                 json.dumps({"error": text}) if as_json else text,
                 file=None if as_json else sys.stderr,

@@ -13,8 +13,12 @@ else:
 
     class _Deferred:
         def __getattr__(self, name):
-            value = getattr(importlib.import_module("mpi4py.MPI"), name)
-            setattr(self, name, value)
+            try:
+                module = importlib.import_module("mpi4py.MPI")
+            except RuntimeError as error:  # mpi4py has found no library
+                fix = "Load an MPI, or install hpcload's 'mpich' extra."
+                raise RuntimeError(f"{error}\n{fix}") from None
+            setattr(self, name, value := getattr(module, name))
             return value
 
     MPI = _Deferred()

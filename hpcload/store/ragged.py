@@ -96,7 +96,7 @@ class Ragged:
             longest if length is None else integer("length", length, 0 if truncate else longest)
         )
         if length < longest:
-            values = values[spread(self.offsets[:-1], lengths.clip(max=length))]
+            values = _taken(values, spread(self.offsets[:-1], lengths.clip(max=length)))
         real = np.arange(length) < lengths[:, None]
         if kind_of(values).NAME == "tensor":
             return _padded_tensor(values, real, value, dtype)
@@ -106,6 +106,13 @@ class Ragged:
         result = np.full((*real.shape, *values.shape[1:]), value, dtype)
         result[real] = values
         return result
+
+
+def _taken(values: Any, places: NDArray[np.int64]) -> Any:
+    if str(values.dtype).startswith("torch.uint"):  # PyTorch 2.4 cannot index most of these
+        signed = getattr(sys.modules["torch"], f"int{8 * values.itemsize}")
+        return values.view(signed)[places].view(values.dtype)
+    return values[places]
 
 
 def _numpy_dtype(dtype: Any) -> Any:

@@ -33,6 +33,7 @@ FEATURES = {f"hpcload.Store.open(world, {k!r})": extra for k, (_, extra) in FORM
     "hpcload.Store.open(world, 'a.npy', compression='zstd')": "compression",
     "hpcload.decode_image()": "images",
     "hpcload.Loader(world, [1], batch_size=1, device='cpu')": "torch",
+    "import hpcload.torch": "torch",
     "with hpcload.Run(world, 'logged', state={}, tensorboard=True): pass": "tensorboard",
 }
 TRY = """
@@ -81,6 +82,11 @@ def test_with_no_extras_it_trains_and_a_missing_one_names_itself(bare, tmp_path)
     assert re.findall(r"'(\w+)' extra", done.stdout) == [*FEATURES.values()], done.stderr
     assert weights(bare(TRAIN, "run").stdout)
     assert "'report' extra" in bare("-m", "hpcload", "report", "run").stderr
+
+
+def test_with_no_mpi_it_names_the_extra(bare, tmp_path):
+    for line in ["-c", TRY], ["-m", "hpcload", "doctor"]:
+        assert "'mpich' extra" in bare(*line, mpi=tmp_path / "absent.so").stderr
 
 
 def test_each_extra_brings_what_asks_for_it_and_all_brings_them():

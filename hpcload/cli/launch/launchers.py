@@ -148,7 +148,7 @@ def find_launcher() -> Launcher:
     try:
         defaults = _open_mpi_defaults()
     except RuntimeError as error:
-        raise HpcloadError(f"{error} Load an MPI, or add the mpich extra.") from error
+        raise HpcloadError(str(error)) from error
     if "SLURM_JOB_NODELIST" in os.environ:
         launcher: Launcher = Srun("srun")
     elif defaults:
