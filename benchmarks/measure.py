@@ -41,7 +41,7 @@ def race(
 ) -> dict[str, float]:
     """Return each one's median seconds on the slowest rank.
 
-    They take turns, so that noise meets all alike, after a round that warms them up. `before` is
+    They take turns, so that noise affects all alike, after a round that warms them up. `before` is
     given the name, and is not timed.
     """
     rounds = max(rounds // 3, 2) if "QUICK" in os.environ else rounds

@@ -26,8 +26,8 @@ def step(x: torch.Tensor, y: torch.Tensor) -> None:
 
 
 with tempfile.TemporaryDirectory() as own:
-    meeting = f"file://{COMM.bcast(own)}/meeting"
-    dist.init_process_group("gloo", meeting, rank=COMM.rank, world_size=COMM.size)
+    rendezvous = f"file://{COMM.bcast(own)}/rendezvous"
+    dist.init_process_group("gloo", rendezvous, rank=COMM.rank, world_size=COMM.size)
     times = race({"Horovod": peers.loop(step, None)}, 5)
     hvd.shutdown()  # its thread polls, which would slow DDP down
     times |= race({"DDP": peers.ddp(*peers.build(peers.SMALL, fused=False), None)}, 5)

@@ -1,7 +1,7 @@
 """Train an MLP in JAX with optax: mpiexec -n 2 python examples/train_jax.py
 
 Stop it at any time and run it again, on any number of ranks: it goes on from its last checkpoint.
-With --reproducible it ends on the same bits.
+With --reproducible it ends on the same bits, under the conditions in docs/reproducibility.md.
 """
 
 import itertools
@@ -18,7 +18,7 @@ import hpcload
 parser = images.parser(__doc__)
 parser.add_argument("--epochs", type=int, default=10)
 parser.add_argument("--run", help="the folder for checkpoints and logs (default: under runs/)")
-parser.add_argument("--reproducible", action="store_true", help="the same bits on any rank count")
+parser.add_argument("--reproducible", action="store_true", help="see docs/reproducibility.md")
 parser.add_argument("--save-every", type=int, default=500, metavar="STEPS")
 args = parser.parse_args()
 adamw = optax.adamw(0.003)

@@ -4,7 +4,7 @@
     mpiexec -n 2 python examples/train_language_model.py --model distilbert/distilgpt2
 
 Stop it at any time and run it again, on any number of ranks: it goes on with the same batches, and
-with --reproducible it ends on the same bits.
+with --reproducible it ends on the same bits, under the conditions in docs/reproducibility.md.
 """
 
 import argparse

@@ -14,7 +14,7 @@ import hpcload
 parser = images.parser(__doc__)
 parser.add_argument("--epochs", type=int, default=12)
 parser.add_argument("--run", help="the folder for checkpoints and logs (default: under runs/)")
-parser.add_argument("--reproducible", action="store_true", help="the same bits on any rank count")
+parser.add_argument("--reproducible", action="store_true", help="see docs/reproducibility.md")
 args = parser.parse_args()
 
 with hpcload.init() as world:

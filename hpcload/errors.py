@@ -85,7 +85,7 @@ def choice(name: str, value: T, allowed: Collection[Any]) -> T:
         if isinstance(value, type(option)) and value == option:
             return value
     options = ", ".join(map(repr, allowed))
-    raise ArgumentError(f"{name} must be one of {options}, not {value!r}.")
+    raise ArgumentError(f"{name} must be one of {options}, not {value!r:.80}.")
 
 
 def size_text(nbytes: int) -> str:

@@ -50,7 +50,7 @@ class World:
         """Return the value of `root` on every rank. Collective.
 
         An array is filled in place; a rank that passes None instead gets a new one. Anything else
-        travels by value.
+        is pickled and copied.
         """
         result: T = broadcast(self._channel, value, root)
         return result
@@ -80,9 +80,9 @@ class World:
     ) -> Vote:
         """Count the ranks that say yes; more than half carry the vote. Collective.
 
-        Any rank may pass a `proposal` under a `key`; of several, the lowest rank's is put. `yes`
-        may then be a function of the proposed value. With no proposal, a function says no. Ranks
-        that name a key must name the same.
+        Any rank may pass a `proposal` under a `key`; of several, the lowest rank's is voted on.
+        `yes` may then be a function of the proposed value. With no proposal, a function says no.
+        Ranks that name a key must name the same.
         """
         return vote(self._channel, yes, key, proposal)
 

@@ -21,7 +21,7 @@ from hpcload.trees.arrays import mutable_kind
 
 @dataclass(frozen=True)
 class StreamProgress:
-    """How far a stream has come on this rank. `name` is the tensor in hand."""
+    """How far a stream has come on this rank. `name` is the tensor being sent."""
 
     name: Any
     chunks: int
@@ -31,7 +31,7 @@ class StreamProgress:
 
     @property
     def percent(self) -> float:
-        """The share of the bytes that are through, from 0 to 100."""
+        """The percentage of the bytes that have passed this rank."""
         return 100 * self.bytes / self.total_bytes if self.total_bytes else 100.0
 
 

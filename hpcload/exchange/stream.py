@@ -78,7 +78,8 @@ def _containers(channel: Channel, tree: Any, names: set[Any], receives: bool, ro
             pickle.dumps(result := walk.fill(tree, dict.fromkeys(names)))
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise ArgumentTypeError(
-                f"The arrays' containers cannot travel: {error}. Pass a like tree on every rank."
+                f"The arrays' containers cannot travel: {error}. "
+                "Pass a tree of the same structure on every rank."
             ) from error
         return result
 
@@ -102,7 +103,7 @@ def stream(
 
     Return them on the root and on the ranks `to`, by default all, and None on the rest. They may
     be nested, and then have names such as "encoder/weight". If their containers cannot be
-    pickled, the others pass a like tree instead of None.
+    pickled, the others pass a tree of the same structure instead of None.
 
     - `priority` maps names to numbers, and the highest go first. The root's counts.
     - `on_tensor(name, array)` runs on a receiver as each lands.

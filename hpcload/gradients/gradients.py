@@ -31,7 +31,8 @@ class Gradients:
 
     - `max_norm` clips the mean by its global L2 norm.
     - `algorithm` is as in `World.allreduce`.
-    - `reproducible` makes the bits of the mean independent of which rank added what.
+    - `reproducible` makes the bits of the mean independent of which rank added what. Identical
+      weights need more, which the manual's page on reproducibility lists.
     - `compression="bfloat16"` halves the float32 traffic between nodes.
     - `nonfinite` is "raise" or "skip": what all ranks do about NaN or infinity on one.
     """

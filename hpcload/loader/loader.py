@@ -63,12 +63,13 @@ class Loader:
     - `workers` threads keep `prefetch` batches ready; 0 loads inline. `pin` binds each to a core.
     - `processes` make the batches instead, for Python code, with its global generators seeded.
     - `timeout` bounds the seconds to wait for the threads' next batch.
-    - `pad` fills every share to one size with copies of a real row, and adds the field "valid".
+    - `pad` gives all ranks' batches one size, with copies of a real row, and adds the field
+      "valid".
     - `weights`, one number a sample, draws each epoch's samples with replacement.
     - `cost` names a ragged field, or gives one number a sample. Each global batch is then assigned
       so that the ranks' costs are even, and their numbers of rows may differ.
-    - `micro_batch_cost` first groups it into micro-batches of like `cost`, whose rows times their
-      greatest cost stay within this. A dearer sample goes alone.
+    - `micro_batch_cost` first groups it into micro-batches of similar `cost`, whose rows times
+      their greatest cost stay within this. A costlier sample goes alone.
     """
 
     def __init__(
@@ -108,7 +109,7 @@ class Loader:
                 cost = Cost(data, cost, micro_batch_cost)
             if pad and cost:
                 raise ArgumentError(
-                    "pad=True gives all shares one size, and cost= makes them differ."
+                    "pad=True gives all ranks' batches one size, and cost= makes them differ."
                 )
             planner = Planner(channel, data, shuffle, sampler, weights, cost)
             self._first_size = total = self._global_size(batch_size, global_batch_size)
@@ -208,7 +209,7 @@ class Loader:
     def epoch(self) -> int:
         """The epoch of the saved position, which moves on when a pass is finished.
 
-        The next pass belongs to it, unless that is a further pass within one of `epochs`.
+        The next pass belongs to it, unless that is a second pass in the same turn of `epochs`.
         """
         return self._cursor.epoch
 
@@ -228,15 +229,15 @@ class Loader:
     def epochs(self, n: int) -> Iterator[int]:
         """Yield the epoch numbers still to do, below `n`. It moves on even after a `break`.
 
-        Within one of them, a further pass repeats that epoch's order and moves no saved position.
+        Within one turn, a second pass repeats that epoch's order and moves no saved position.
         """
         return self._cursor.epochs(n)
 
     def peek(self) -> Any:
         """Return the batch at the saved position, moving nothing. Collective with a `sampler`.
 
-        After a finished pass that is the next epoch's first, even within one of `epochs`, where a
-        further pass would repeat the finished epoch instead.
+        After a finished pass that is the next epoch's first, even within a turn of `epochs`, where
+        a second pass would repeat the finished epoch instead.
         """
         pipeline = self._pipeline
         for walk in self._cursor.upcoming():
@@ -261,7 +262,8 @@ class Loader:
         """Yield views of the batch just delivered or peeked at, one a micro-batch; none if empty.
 
         What a micro-batch holds does not depend on the rank count. Without `micro_batch_size` or
-        `micro_batch_cost`, the batch is one piece. With `pad`, pieces of filler alone are left out.
+        `micro_batch_cost`, the batch is one piece. With `pad`, pieces that hold only padding are
+        left out.
         """
         whole, pipeline, record = length(batch), self._pipeline, self._reproducibility
         where = pipeline.latest

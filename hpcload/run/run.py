@@ -450,14 +450,14 @@ class Run:
     def advise_batch_size(self, current: int, *, memory: float | None = None) -> int | None:
         """Return the batch size to go on with, or None if no step has run at `current`. Collective.
 
-        `memory` is the share in use of some other limit than the host's, such as a GPU's.
+        `memory` is the fraction in use of some other limit than the host's, such as a GPU's.
         """
         self._require_open()
         with self._channel.together("run.advise_batch_size") as details:
             details["current"] = current = integer("current", current, 1)
             share = -1.0 if memory is None else amount("memory", memory, zero=True)
             if share > 1:
-                raise ArgumentError(f"memory is a share from 0 to 1, not {memory}.")
+                raise ArgumentError(f"memory is a fraction from 0 to 1, not {memory}.")
         fullest = self._channel.merge("run.advise_batch_size", share, max)
         self._monitor.flush(self._step, self.epoch)
         return self._monitor.advisor.advise(current, None if fullest < 0 else fullest)

@@ -26,7 +26,8 @@ def check_dataset(data: Any) -> int:
 
 def failure(index: int, error: BaseException) -> DataError:
     """Return the error for a sample that could not be made."""
-    return DataError(f"sample {index} failed: {type(error).__name__}: {error}")
+    kind = "" if type(error) is DataError else f"{type(error).__name__}: "
+    return DataError(f"sample {index} failed: {kind}{error}")
 
 
 @contextlib.contextmanager

@@ -88,7 +88,7 @@ class Store:
         compression: str | None = None,
         cache_bytes: int = 0,
     ) -> Self:
-        """Read files, each rank its block. Collective.
+        """Read files, with the rows divided among the ranks. Collective.
 
         `fields` maps a name to a path, a glob of parts, a folder, (any of these, key in the file),
         or a `Field`. One path, glob or folder in its place gives every field that it holds.
@@ -120,7 +120,7 @@ class Store:
         compression: str | None = None,
         cache_bytes: int = 0,
     ) -> Self:
-        """Decode a data set once, each rank its block. Collective.
+        """Decode a data set once, with the rows divided among the ranks. Collective.
 
         Samples are dicts, or tuples, whose fields are then named 0, 1 and so on. A field whose
         first axis varies is ragged.
@@ -197,7 +197,7 @@ class Store:
         within: Name | None = None,
         stride: int = 1,
     ) -> Store:
-        """Return a view whose samples are the rows round an anchor. Not collective.
+        """Return a view whose samples are rows at given offsets from an anchor. Not collective.
 
         `fields` maps a new name to (field, offsets from the anchor). A list of offsets gives a new
         first axis, and a single one none. Offsets, and `stride` between anchors, count rows. No
@@ -236,7 +236,7 @@ class Store:
         compression: str | None = None,
         cache_bytes: int = 0,
     ) -> Store:
-        """Return a new store of what `function` makes, each rank of its block. Collective.
+        """Return a new store of what `function` makes of the rows, on all ranks. Collective.
 
         It is given a dict of many rows, and returns a dict of as many, as `from_arrays` takes them.
         Text comes as UTF-8 bytes. Which rows come together does not depend on the rank count.
@@ -277,7 +277,7 @@ class Store:
 def mix(
     sources: Mapping[str, Store], weights: Mapping[str, float], *, samples: int | None = None
 ) -> Store:
-    """Return a store that a loader draws from in the shares of `weights`. Not collective.
+    """Return a store that a loader draws from in the proportions of `weights`. Not collective.
 
     Its rows are those of `sources` in turn, and the field "source" numbers those from 0. An epoch
     has `samples` rows, by default as many as the sources. Each source goes through its own order,

@@ -135,7 +135,7 @@ class DistributedOptimizer(compat.Scaled):
         return self._exchange.sums.skipped
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Clear the gradients. Those of earlier steps of an accumulation window stay.
+        """Clear the gradients. Those accumulated by earlier steps stay.
 
         With `set_to_none=False`, a parameter that goes unused steps on zeros, as in one process.
         """
@@ -238,7 +238,7 @@ class DistributedOptimizer(compat.Scaled):
         return result
 
     def flush(self) -> None:
-        """Update the model now from a short accumulation window, if one is open. Collective."""
+        """Update the model now from the gradients accumulated so far, if any. Collective."""
         if self._window.steps:
             self._window.steps, weight = 0, self._exchange.sums.weight
             if found := self._reduce():
@@ -304,7 +304,7 @@ class DistributedOptimizer(compat.Scaled):
         self._follow()
 
     def close(self) -> None:
-        """Free the gradients, with any open window, and the threads and hooks. Collective.
+        """Free the gradients, accumulated ones too, and the threads and hooks. Collective.
 
         The state can still be read. Dropping the optimizer on all ranks frees them too, at the
         latest when the next one is made.

@@ -64,7 +64,7 @@ class Pass:
 
     @property
     def moves(self) -> bool:
-        """Whether it moves a cursor, as no peek and no further pass does."""
+        """Whether it moves a cursor, as no peek and no second pass does."""
         return self._cursor is not None
 
     @property
@@ -102,7 +102,7 @@ class Pass:
             self._cursor.follow(self)  # an evaluation may have come between
         elif self.stepped and not self._at_end:
             warnings.warn(
-                "run.step() was called in a further pass within one of loader.epochs(), which "
+                "run.step() was called in a second pass in one turn of loader.epochs(), which "
                 "moves no saved position, so a resume would leave it out. Train in the first pass.",
                 RuntimeWarning,
                 stacklevel=4,

@@ -63,7 +63,7 @@ def choose(channel: Channel, what: str, held: Indices, unmappable: int | None) -
     node = int((shares - free).argmax())
     raise shared_by_all(
         CapacityError(
-            f"The data needs {size_text(total)}. Sharded, {size_text(shares[node])} fall to "
+            f"The data needs {size_text(total)}. Sharded, {size_text(shares[node])} would go to "
             f"{topology.host(topology.leaders[node])}, where {nodes[node].source} leaves "
             f"{size_text(free[node])} free, of which a store takes at most {_FILL:.0%}. Use more "
             "nodes or memory, or files that can stay on disk: any but .npz and gzip."

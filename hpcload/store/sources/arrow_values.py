@@ -131,7 +131,7 @@ class Converter(NamedTuple):
         values, inner = self(array.flatten())
         if inner is not None:
             if (inner != inner[:1]).any():
-                raise DataError(f"the inner lists of column {self.key!r} differ in length.")
+                raise uneven_lists(self.key)
             values = values.reshape(len(inner), inner.max(initial=0), *values.shape[1:])
         nulls = self._nulls(array)
         if not arrow().types.is_fixed_size_list(array.type):
@@ -148,3 +148,10 @@ class Converter(NamedTuple):
             values, present = np.full((len(array), *shape), filler[0]), values
             values[~nulls] = present
         return values, None
+
+
+def uneven_lists(key: str) -> DataError:
+    """Return the error for a column whose rows differ in more than their length."""
+    return DataError(
+        f"the inner lists of column {key!r} differ in length. Only the outer ones may."
+    )

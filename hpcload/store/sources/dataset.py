@@ -34,7 +34,10 @@ class _Decoded:
         row = as_row(value)
         form = FieldInfo.of(row.dtype, row.shape[1:], row.ndim > 0)
         if row.size and self.sure and form != self.form:
-            raise DataError(f"field {name!r} is {form}, but was {self.form} in earlier samples.")
+            raise DataError(
+                f"field {name!r} is {form}, but was {self.form} in earlier samples. "
+                "Only the length of the first axis may vary."
+            )
         if not self.sure:
             self.form, self.sure = form, row.size > 0
         # Text is ragged even where all of it happens to be equally long.

@@ -61,7 +61,7 @@ class Finder:
         if left_out:
             self.warnings.append(
                 f"{files[0].path}: some keys are left out ({reasons}). Give Store.open a dict to "
-                "choose the fields yourself."
+                "choose the fields yourself; Field(offsets=) cuts a flat array into rows."
             )
         return {key.replace("*/", ""): changed(whole, key=key) for key in keys}
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from hpcload.errors import DataError
 from hpcload.store.ragged import Ragged, join_rows, offsets_of
 from hpcload.store.schema import FieldInfo, Indices, Name, Values, unchecked_ragged
-from hpcload.store.sources.arrow_values import Converter, arrow
+from hpcload.store.sources.arrow_values import Converter, arrow, uneven_lists
 from hpcload.store.sources.decoder import Decoder
 from hpcload.store.sources.field import Field, as_text, conversion, refuse
 from hpcload.store.sources.source import Batches, Catalog, File, Into, Source, pick_key
@@ -251,7 +251,7 @@ class Columns(Source):
             arrays = [arrow().nulls(len(arrays[0]), arrow().list_(kind) if lists else kind)]
         values, lengths = self._convert(arrays)
         if len(values) and values.shape[1:] != self.form.shape:
-            raise DataError(f"the inner lists of column {self.keys[0]!r} differ in length.")
+            raise uneven_lists(self.keys[0])
         values = values.reshape(len(values), *self.form.shape).astype(self.form.dtype, copy=False)
         return values if lengths is None else unchecked_ragged(values, offsets_of(lengths))
 

@@ -46,7 +46,7 @@ def test_a_further_pass_of_a_restored_epoch_is_whole(batches):
 
 
 def test_steps_in_a_further_pass_are_warned_of(alone, batches, tmp_path):
-    with Run(alone, tmp_path, state={}) as run, pytest.warns(RuntimeWarning, match="further pass"):
+    with Run(alone, tmp_path, state={}) as run, pytest.warns(RuntimeWarning, match="second pass"):
         for _ in batches.epochs(1):
             list(batches)
             for _ in batches:
