@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
-KNOWN = (2, 4), (2, 13)  # the first and the last
+KNOWN = (2, 4), (2, 14)  # the first and the last
 _OPTIM: Any = sys.modules[torch.optim.Optimizer.__module__]
 
 
