@@ -22,7 +22,8 @@ AT_ONCE = 12  # seeds a test
 pytestmark = [
     pytest.mark.mpi,
     pytest.mark.filterwarnings(
-        "ignore:(A full shuffle|shuffle=.blocks|There is no window|drop_last ends):RuntimeWarning"
+        "ignore:(A full shuffle|shuffle=.blocks|There is no window|drop_last ends):RuntimeWarning",
+        "ignore:fields .* have parts that the other lacks:RuntimeWarning",
     ),
 ]
 
