@@ -39,7 +39,7 @@ _plain_call = functools.cache(Call)
 class Tag(enum.IntEnum):
     """Of the messages on a channel."""
 
-    SYNC_POINT, ALL_RANKS, STREAM, VERDICT, FIRST_LANE = range(5)
+    SYNC_POINT, ALL_RANKS, STREAM, VERDICT, NEVER_SENT, FIRST_LANE = range(6)
 
 
 class Channel(SyncPoint):
@@ -182,7 +182,7 @@ class Channel(SyncPoint):
 
 
 def _keep_moving(comm: MPI.Comm, channels: list[Channel]) -> None:
-    comm.Iprobe()
+    comm.Iprobe(tag=Tag.NEVER_SENT)  # a probe that finds a message moves no other
     for channel in channels:
         channel.advance()
 

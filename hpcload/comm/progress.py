@@ -9,10 +9,9 @@ import ctypes
 import math
 import threading
 
+from hpcload.comm.channel import Tag
 from hpcload.comm.mpi import MPI
 from hpcload.kernels.probe import Probe
-
-_NEVER_SENT = 32767  # the highest tag that every library has
 
 
 def probe(comm: MPI.Comm, tag: int) -> Probe:
@@ -26,7 +25,7 @@ class Progress:
     """A thread that serves other ranks' one-sided reads."""
 
     def __init__(self, comm: MPI.Intracomm) -> None:
-        self._probe = probe(comm, _NEVER_SENT)
+        self._probe = probe(comm, Tag.NEVER_SENT)
         self._thread = threading.Thread(
             target=self._probe.wait, args=(math.inf,), name="hpcload-progress", daemon=True
         )

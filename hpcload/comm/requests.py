@@ -38,5 +38,5 @@ def wait(channel: SyncPoint, done: Callable[[], object], *, moving: bool = False
         with channel:
             (until_moved if moving else until)(done)
     except BaseException:
-        channel.broken = f"{channel.call.what} was interrupted, so the ranks are out of step"
+        channel.interrupt()  # even a lone rank, whose server would answer late
         raise

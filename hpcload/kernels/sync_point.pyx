@@ -30,7 +30,7 @@ cdef class SyncPoint:
     """Posts five integers, and collects their maxima over the ranks.
 
     A subclass brings `_bootstrap`, which does that until there are mailboxes, and `_raise`. `with`
-    marks the transfers that follow a sync point.
+    marks the transfers that follow a sync point, which must not end in an error of one rank.
     """
 
     cdef public Mailboxes mailboxes
@@ -62,7 +62,15 @@ cdef class SyncPoint:
     def __enter__(self):
         self._begin()
 
+    def interrupt(self):
+        """Refuse all later calls, which would take this one's messages for their own."""
+        if not self.broken:
+            self.broken = f"{self.call.what} was interrupted, so the ranks are out of step"
+
     def __exit__(self, kind, error, trace):
+        if error is not None and not hasattr(error, "on_every_rank"):
+            if not self.one_node or self.mailboxes.size > 1:
+                self.interrupt()
         self._end("exchange")
 
     cpdef _post(self, call, int64_t trouble, int64_t value=0, cnp.ndarray note=None):
@@ -140,7 +148,7 @@ cdef class SyncPoint:
             else:
                 self.words = self._bootstrap(self.words)
         except BaseException:
-            self.broken = f"{self.call.what} was interrupted, so the ranks are out of step"
+            self.interrupt()
             self.phase = DONE
             raise
         finally:
@@ -205,5 +213,8 @@ cdef class SyncPoint:
                 self.mailboxes.fold_shared(flat, pitch, how)
             elif self.mailboxes.size > 1:
                 self.mailboxes.fold_staged(flat, how)
+        except BaseException:
+            self.interrupt()
+            raise
         finally:
             self._end("exchange")

@@ -1,10 +1,12 @@
 import os
+import time
 
 import numpy as np
 import pytest
 
 import hpcload
 from hpcload.comm import shared
+from hpcload.comm.mpi import MPI
 
 pytestmark = pytest.mark.mpi
 
@@ -80,3 +82,17 @@ def test_sharing_needs_no_proc_and_leaves_nothing(world, monkeypatch):
     buffer[:] = 1
     assert (world.allreduce(buffer) == world.size).all()
     assert not [name for name in os.listdir("/dev/shm") if name.startswith("hpcload")]
+
+
+def test_a_rank_that_waits_for_its_node_keeps_messages_moving(world, several, monkeypatch):
+    monkeypatch.setattr(world._context.watchdog, "_listen", lambda: None)  # it would, slowly
+    buffers, requests = np.zeros((20, 1 << 16)), []
+    if world.rank == 0:
+        requests = [world.comm.Irecv(buffer, 1) for buffer in buffers]
+    elif world.rank == 1:
+        time.sleep(0.05)  # until the other nodes' messages wait at rank 0
+        for buffer in buffers:
+            world.comm.Send(buffer + 1, 0)
+    world.barrier()
+    MPI.Request.Waitall(requests)
+    assert (buffers == (world.rank == 0)).all()

@@ -285,6 +285,23 @@ def test_an_interrupted_request_to_a_server_leaves_its_reply_to_no_other(start):
     assert "was interrupted, so the ranks are out of step" in start(program, 1).wait(30).err
 
 
+@pytest.mark.parametrize("layout", ["2", "1+1"])
+def test_an_interrupted_sum_leaves_its_data_to_no_other(start, layout):
+    program = """
+        world, array = hpcload.init(), np.ones(1 << 22)
+        call = hpcload.comm.allreduce._plan(array.shape, array.dtype, "sum", "auto").call
+        other = world.broadcast(os.getpid())
+        if world.rank:  # passes the sync point, and interrupts the transfer that follows
+            world._channel.synchronize(call)
+            time.sleep(0.5), os.kill(other, 2), time.sleep(60)
+        try:
+            world.allreduce(array)
+        except KeyboardInterrupt:
+            world.allreduce(array)
+    """
+    assert "cannot run: world.allreduce was interrupted" in start(program, layout).wait(30).err
+
+
 SHARDED = """
     world = hpcload.init()
     if len(sys.argv) > 1:

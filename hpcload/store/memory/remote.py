@@ -32,10 +32,13 @@ Transfers = list[tuple[int, float]]  # the bytes and seconds of each
 def check_windows(channel: Channel, what: str) -> None:
     """Refuse an MPI that cannot read other nodes' rows, before any are loaded. Collective."""
     with channel.together(what):
-        try:
-            with channel:
+        error = None
+        with channel:
+            try:
                 MPI.Win.Create(np.zeros(8, np.uint8), comm=channel.comm).Free()
-        except MPI.Exception as error:
+            except MPI.Exception as refusal:
+                error = refusal
+        if error is not None:
             fix = ""
             if MPI.get_vendor()[0] == "Open MPI":
                 fix = (
@@ -45,7 +48,7 @@ def check_windows(channel: Channel, what: str) -> None:
             raise HpcloadError(
                 f"A store that is sharded over nodes needs a window for one-sided reads, but "
                 f"{library()} refuses one ({error}).{fix} The other placements need none."
-            ) from None
+            )
 
 
 class Remote:
