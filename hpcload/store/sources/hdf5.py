@@ -102,6 +102,8 @@ class _Deflated:
         self.data, self._shuffled = data, _SHUFFLE in _filters(data)
         self._rows, self._chunks, self._dtype = len(data), data.chunks, data.dtype
         self._inflate = require("isal.isal_zlib", "hdf5").decompress
+        # Before 3.16, h5py reads a raw chunk without its lock, and threads get wrong bytes.
+        self._lock = require("h5py._objects", "hdf5").phil
 
     @staticmethod
     def fits(data: Any) -> bool:
@@ -110,8 +112,10 @@ class _Deflated:
         return whole and _filters(data) in ([_GZIP], [_SHUFFLE, _GZIP]) and _is_plain(data)
 
     def _chunk(self, first: int) -> NDArray[Any] | None:
+        corner = first, *[0] * len(self._chunks[1:])
         try:
-            skipped, packed = self.data.id.read_direct_chunk((first, *[0] * len(self._chunks[1:])))
+            with self._lock:
+                skipped, packed = self.data.id.read_direct_chunk(corner)
         except (OSError, RuntimeError):  # it was never written, or h5py will say what is wrong
             return None
         if skipped:
