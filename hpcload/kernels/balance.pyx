@@ -20,8 +20,8 @@ ctypedef union Cost:
 def rising_order(keys):
     """Return what a stable argsort would, for up to 2**32 keys of uint64.
 
-    NumPy's plain sort is vectorised and ten times as fast, so each half of the keys is sorted with
-    the positions in its low bits.
+    NumPy's plain sort is vectorised, so each half of the keys is sorted with the positions in its
+    low bits.
     """
     order, varying = None, int(np.bitwise_or.reduce(keys ^ keys[:1]))
     for shift in 0, 32:
