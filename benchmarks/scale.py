@@ -110,7 +110,7 @@ def by_others(size: int) -> None:
 
     blocks = BlockOrder(SAMPLES, Blocks(1024, LANES), 0, 0)
     topology: Any = SimpleNamespace(by_node=np.arange(size))
-    assign('"blocks"', size, lambda each, _: LaneEpoch(blocks, each, 0, topology), rounds)
+    assign('"blocks"', size, lambda each, _: LaneEpoch(blocks, each, 0, topology), 200)
 
     # A node holds a cost for each sample, so there are only as many as the steps need.
     rng, n = np.random.default_rng(0), size * BATCH * (FIRST_STEPS + (rounds + 1) * RANKS_A_NODE)

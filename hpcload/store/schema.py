@@ -134,7 +134,10 @@ def cuts(start: int, stop: int, step: int) -> Iterator[tuple[int, int]]:
 
 def runs_of(numbers: Indices) -> Iterator[tuple[int, Indices]]:
     """Yield each distinct number, with the positions that have it."""
-    order = numbers.argsort(kind="stable")
+    close = len(numbers) > 1024 and np.ptp(numbers) < 1 << 16  # NumPy sorts 16 bits by radix
+    order = ((numbers - numbers.min()).astype(np.uint16) if close else numbers).argsort(
+        kind="stable"
+    )
     ordered = numbers[order]
     edges = [0, *(1 + np.flatnonzero(ordered[1:] != ordered[:-1])).tolist(), len(numbers)]
     for start, stop in itertools.pairwise(edges if len(numbers) else ()):

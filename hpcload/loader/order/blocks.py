@@ -126,12 +126,22 @@ class BlockOrder:
         whole = (self._rest or self._rows) * self._count  # the positions of rounds with all turns
         late = np.divmod(positions - whole, max(self._count - 1, 1))
         early = np.divmod(positions, self._count)
-        rounds = np.where(positions < whole, early[0], self._rest + late[0])
+        rounds = np.where(positions < whole, early[0], whole // self._count + late[0])
         return rounds, np.where(positions < whole, early[1], late[1])
 
-    def lane(self, positions: Indices) -> Indices:
-        """Return the lane that each position draws on."""
-        return self._turns(positions)[1] % self.lanes
+    def taken(self, positions: Indices, lanes: Indices) -> Indices:
+        """Return how many rows the lanes have given before the positions."""
+        rounds, turns = self._turns(positions)
+        lost = (lanes == self._last) * np.maximum(rounds - self._rest, 0)
+        return rounds * self._sizes[lanes] - lost + (turns - lanes - 1) // self.lanes + 1
+
+    def position(self, lanes: Indices, taken: Indices) -> Indices:
+        """Return where each lane gives its next row, having given `taken`."""
+        sizes, early = self._sizes[lanes], self._rest or self._rows  # rounds with all turns
+        late = np.maximum(taken - early * sizes, 0)
+        rounds, turn = np.divmod(taken - late, sizes)
+        more, later = np.divmod(late, np.maximum(sizes - (lanes == self._last), 1))
+        return rounds * self._count + more * (self._count - 1) + (turn + later) * self.lanes + lanes
 
     def __getitem__(self, positions: Indices) -> Indices:
         rounds, turns = self._turns(positions.reshape(-1))
@@ -164,7 +174,7 @@ class LaneEpoch(Epoch):
         self._blocks = order
         self._before = topology.by_node[: topology.by_node.tolist().index(batching.rank)]
         # With their bits reversed, any stretch of lanes spreads evenly over the nodes.
-        self._places = np.array([int(f"{lane:032b}"[::-1], 2) for lane in range(order.lanes)])
+        self._lanes = np.argsort([int(f"{lane:032b}"[::-1], 2) for lane in range(order.lanes)])
         self._planned: tuple[int, list[Indices]] = 0, []
 
     def draws(self, position: int) -> Indices:
@@ -173,12 +183,17 @@ class LaneEpoch(Epoch):
             return shares[step]
         left, size = len(self._blocks) - position, self._batching.size
         count = min(self.stride, left)
-        steps = max(min(left, _AT_ONCE) // self.stride, 1)
-        positions = position + np.arange(steps * count).reshape(steps, count)
         low, high = self._batching.share(count)
+        steps = max(min(left // self.stride, _AT_ONCE // (high - low + len(self._lanes))), 1)
         skip = int((count // size + (self._before < count % size)).sum())
-        mine = self._places[self._blocks.lane(positions)].argsort(kind="stable")
-        mine = np.sort(mine[:, skip : skip + high - low])
-        shares = list(self._blocks[np.take_along_axis(positions, mine, 1)])
+        # Laid out lane after lane and step after step, the rows go to the ranks in stretches.
+        starts = count * np.arange(steps + 1)[:, None]
+        taken = self._blocks.taken(position + starts, self._lanes)
+        ends, mine = np.diff(taken, axis=0).cumsum(), starts[:-1] + skip + np.arange(high - low)
+        runs = ends.searchsorted(mine, "right")
+        lanes, taken = self._lanes[runs % len(self._lanes)], taken[1:].ravel()[runs]
+        shares = list(
+            self._blocks[np.sort(self._blocks.position(lanes, taken - ends[runs] + mine))]
+        )
         self._planned = position, shares
         return shares[0]

@@ -19,6 +19,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from hpcload.errors import ArgumentError, integer
+from hpcload.kernels.interleave import descend
 from hpcload.kernels.keyed_random import keys
 from hpcload.loader.order.epoch import as_draws
 from hpcload.loader.order.shuffle import Shuffle
@@ -50,16 +51,7 @@ class Interleaving:
 
     def locate(self, positions: Indices) -> tuple[Indices, Indices]:
         """Return the source of each position, and how many earlier ones that source has had."""
-        nodes, counts = np.full(len(positions), self._root), positions.copy()
-        going = np.flatnonzero(nodes >= self._leaves)
-        while len(going):
-            at, n = nodes[going], counts[going]
-            light = _nearest(n, self._fractions[at])
-            heavy = _nearest(n + 1, self._fractions[at]) == light
-            nodes[going] = at = self._children[at, heavy.astype(np.int64)]
-            counts[going] = np.where(heavy, n - light, light)
-            going = going[at >= self._leaves]
-        return nodes, counts
+        return descend(positions, self._children, self._fractions, self._root, self._leaves)
 
     def counts(self, n: int) -> Indices:
         """Return how many of the first `n` positions each source has."""
@@ -126,11 +118,11 @@ class Mixer:
         """Return the draws at some positions of the interleaving."""
         sources, counts = self._interleaving.locate(positions)
         passes, draws = np.divmod(counts + before[sources], self._sizes[sources])
-        seeds = keys(seed, 0, _SOURCE_ORDER, sources)
+        seeds = keys(seed, 0, _SOURCE_ORDER, np.arange(len(self._sizes)))
         for _, chosen in runs_of(passes * len(self._sizes) + sources):
             first = chosen[0]
             order = self._shuffles[sources[first]].order(
-                int(seeds[first]), int(passes[first]) % 2**64
+                int(seeds[sources[first]]), int(passes[first]) % 2**64
             )
             draws[chosen] = order[draws[chosen]]
         return as_draws(draws + self._bounds[sources], passes, int(self._bounds[-1]))

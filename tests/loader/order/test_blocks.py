@@ -22,7 +22,12 @@ def whole(n, rows, lanes, seed=0, epoch=0):
 def test_each_sample_once_and_one_block_a_lane_at_a_time(n, rows, lanes, seed):
     lanes = max(min(lanes, -(-n // rows)), 1)
     order = BlockOrder(n, Blocks(rows, lanes), seed, 3)
-    samples, of = order[np.arange(n)], order.lane(np.arange(n))
+    samples, of = order[np.arange(n)], np.full(n, -1)
+    for lane, count in enumerate(order.taken(np.array(n), np.arange(lanes))):
+        positions = order.position(np.array(lane), np.arange(count))
+        assert order.taken(positions, np.array(lane)).tolist() == list(range(count))
+        of[positions] = lane
+    assert (of >= 0).all()
     assert sorted(samples) == list(range(n))
     changes = [np.diff(samples[of == lane] // rows, prepend=-1) != 0 for lane in range(lanes)]
     assert sum(each.sum() for each in changes) == -(-n // rows)
