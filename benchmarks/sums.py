@@ -20,6 +20,8 @@ COUNTS, ARRAYS, ROUNDS = (2, 3, 4, 8), 4, 15
 SIZES = {"4 MiB": 1 << 22, "64 MiB": 1 << 26}
 WORKS = "world.empty", "a plain array", "Gradients", "Gradients, last=True"
 WORKS += "Gradients, clipped", "Gradients, clipped, last=True"
+POST = [("number", "i8"), ("words", "i8", 15), ("note", "V4096")]  # as in mailboxes.pxd
+MAILBOX = np.dtype([("barriers", "i8", 16), ("posts", POST, 2), ("stage", "V262144")])
 
 
 def prepare(world: hpcload.World, work: str, given: np.ndarray) -> Action:
@@ -44,8 +46,11 @@ def unhindered(world: hpcload.World) -> Iterator[None]:
     """Let this rank take collectives by itself."""
     channel = channel_of(world)
     kept = channel.mailboxes, channel.sync_points
-    channel.mailboxes = Mailboxes(np.zeros((world.size, MAILBOX_BYTES), np.uint8), 0, str, False)
-    channel.mailboxes.never_wait()
+    boxes, limits = np.zeros(world.size, MAILBOX), np.iinfo(np.int64)
+    assert MAILBOX.itemsize == MAILBOX_BYTES
+    boxes["barriers"] = boxes["posts"]["number"] = limits.max  # the others are always there
+    boxes["posts"]["words"] = limits.min
+    channel.mailboxes = Mailboxes(boxes.view(np.uint8).reshape(world.size, -1), 0, str, False)
     yield
     channel.mailboxes, channel.sync_points = kept
 

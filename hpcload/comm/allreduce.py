@@ -72,8 +72,8 @@ class Allreducer:
         """Return an array that the node's other ranks can reach. Collective."""
         nbytes = math.prod(shape) * dtype.itemsize
         rows = allocate_rows(self.channel, nbytes, "world.empty")
-        mine = rows[self.channel.topology.local_rank]
-        self._shortcut.add(mine, rows.base)
+        mine = rows[self.channel.topology.local_rank, :nbytes]
+        self._shortcut.add(mine, rows.strides[0], rows.base)
         return np.ndarray(shape, dtype, mine)
 
     def allreduce(self, array: NDArray[Any], op: str, algorithm: str) -> None:
@@ -160,7 +160,7 @@ class Allreducer:
 
     def _staged(self, flat: NDArray[Any], op: Op, divisor: int, algorithm: str) -> None:
         if self._stage is None:
-            self._stage = allocate_rows(self.channel, _STAGE_BYTES, _WHAT)
+            self._stage = allocate_rows(self.channel, _STAGE_BYTES, _WHAT)[:, :_STAGE_BYTES]
         stage, local = self._stage.view(flat.dtype), self.channel.topology.local_rank
         for start in range(0, len(flat), stage.shape[1]):
             part = flat[start : start + stage.shape[1]]

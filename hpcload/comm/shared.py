@@ -121,6 +121,12 @@ def allocate(channel: Ranks, nbytes: int, what: str) -> NDArray[np.uint8]:
 
 
 def allocate_rows(channel: Ranks, nbytes: int, what: str) -> NDArray[np.uint8]:
-    """Return a row of at least `nbytes` for each rank of this node. Collective."""
+    """Return a row of at least `nbytes` for each rank of this node. Collective.
+
+    How much longer it is depends on the node, so nothing that nodes share may follow from that.
+    """
     rows, width = channel.topology.local_size, aligned(nbytes)
+    if rows > 2 and width >= 1 << 22:
+        # Rows a power of two apart compete for the same cache sets, and 8 take half as long again.
+        width = aligned(width, 1 << 17) + (1 << 16) + (1 << 12) + (1 << 7)
     return allocate(channel, rows * width, what).reshape(rows, width)

@@ -2,7 +2,7 @@
 
 cimport numpy as cnp
 from cpython.exc cimport PyErr_CheckSignals
-from libc.stdint cimport INT64_MAX, INT64_MIN, int64_t
+from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
 from hpcload.kernels.combine cimport Fold, Rows, fold
@@ -53,16 +53,6 @@ cdef class Mailboxes:
         """Wait until every rank of the node has come as far."""
         with nogil:
             self._barrier()
-
-    def never_wait(self):
-        """Mark the others as present at every wait, to time this rank alone. Sums go wrong."""
-        cdef int i, k, turn
-        for k in range(self.size):
-            self.mailboxes[k].barriers = INT64_MAX
-            for turn in range(2):
-                self.mailboxes[k].posts[turn].number = INT64_MAX
-                for i in range(WORDS):
-                    self.mailboxes[k].posts[turn].words[i] = INT64_MIN
 
     cdef void post(self, const int64_t *words, cnp.ndarray note) noexcept:
         """Arrive at the next sync point, perhaps with a small contiguous array."""

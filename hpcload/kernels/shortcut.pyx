@@ -17,7 +17,7 @@ cdef enum:
 
 
 cdef class _Buffer:
-    cdef int64_t start, width, place
+    cdef int64_t start, width, place, pitch
     cdef object alive
 
 
@@ -37,11 +37,14 @@ cdef class Shortcut:
     def __init__(self, reduce):
         self.reduce, self.buffers, self.routes, self.handed = reduce, [], [], 1
 
-    def add(self, cnp.ndarray row, owner):
-        """Note this rank's `row` of a shared buffer, for as long as `owner` lives."""
+    def add(self, cnp.ndarray row, int64_t pitch, owner):
+        """Note this rank's `row` of a shared buffer, for as long as `owner` lives.
+
+        A row is as long on every node, though the `pitch` between rows may differ.
+        """
         cdef _Buffer each, buffer = _Buffer()
         buffer.start, buffer.width = <int64_t>cnp.PyArray_DATA(row), cnp.PyArray_NBYTES(row)
-        buffer.place, buffer.alive = self.handed, weakref.ref(owner)
+        buffer.place, buffer.pitch, buffer.alive = self.handed, pitch, weakref.ref(owner)
         self.buffers = [each for each in self.buffers if each.alive() is not None] + [buffer]
         self.handed += buffer.width
 
@@ -51,7 +54,7 @@ cdef class Shortcut:
         cdef _Buffer each
         for each in self.buffers:
             if 0 <= at - each.start < each.width and each.alive() is not None:
-                return each.place + at - each.start, each.width
+                return each.place + at - each.start, each.pitch
         return 0, 0
 
     def learn(self, cnp.ndarray array, op, algorithm, call, fold, divisor):

@@ -23,11 +23,11 @@ def test_a_plan_serves_only_arrays_that_need_no_converting():
 def test_an_array_has_a_place_while_its_buffer_lives():
     calls, memory, owners = [], np.zeros((3, 128), np.uint8), [np.ones(1), np.ones(1)]
     shortcut = Shortcut(lambda *arguments: calls.append(arguments[-2:]))
-    shortcut.add(memory[0], owners[0])
-    shortcut.add(memory[1], owners[1])
-    assert [shortcut.find(row[8:]) for row in memory] == [(9, 128), (137, 128), (0, 0)]
+    shortcut.add(memory[0], 128, owners[0])
+    shortcut.add(memory[1], 256, owners[1])
+    assert [shortcut.find(row[8:]) for row in memory] == [(9, 128), (137, 256), (0, 0)]
     shortcut.learn(memory[1], "sum", "auto", "call", Op.SUM, 1)
     shortcut.take(memory[1], "sum", "auto")
     owners.pop()
     shortcut.take(memory[1], "sum", "auto")
-    assert calls == [(129, 128), (0, 0)]
+    assert calls == [(129, 256), (0, 0)]

@@ -20,7 +20,7 @@ def test_compression_does_not_round_at_every_hop(start):
     start(program, 4, env=NODES).wait().ok()
 
 
-@pytest.mark.parametrize(("ranks", "nodes"), [(3, 3), (4, 4), (7, 5)])
+@pytest.mark.parametrize(("ranks", "nodes"), [(3, 3), (7, 5), (5, 2)])
 def test_every_algorithm_of_auto(start, ranks, nodes):
     program = f"""
         with hpcload.init() as world:
@@ -37,6 +37,10 @@ def test_every_algorithm_of_auto(start, ranks, nodes):
                 world.allreduce(mine, "mean")
                 np.testing.assert_allclose(mine, values.mean(0), atol=1e-6)
                 assert hpcload.check_replicas(world, {{"mine": mine}}) == []
+            world._allreducer._staged = None  # shared buffers are reduced where they lie
+            for shared in world.empty(1 << 20), world.empty(1 << 20):
+                shared[:] = 1
+                assert (world.allreduce(shared) == world.size).all()
     """
     env = {"MPIR_CVAR_NOLOCAL": "0", "MPIR_CVAR_NUM_CLIQUES": str(nodes)}
     # Few unexpected messages are kept, so a schedule that runs far ahead would stop.
