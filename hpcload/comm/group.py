@@ -10,7 +10,7 @@ from hpcload.comm.channel import Channel
 from hpcload.kernels.combine import Op
 from hpcload.kernels.schedule import Executor
 
-_WINDOW = 2  # messages in flight, each way
+_WINDOW = 8  # messages in flight, each way
 
 
 class Group:

@@ -14,7 +14,7 @@ from hpcload.kernels import doubling
 from hpcload.kernels.schedule import Flag
 from hpcload.kernels.shards import block
 
-CHUNK = 1 << 21  # the most bytes a message
+CHUNK = 1 << 20  # the most bytes a message
 LATENCY = 1 << 15  # bytes that a link could carry in the time that one message takes
 _LONG = 16 * LATENCY  # a message whose latency no longer matters
 _LEADER_BYTES = 1 << 20  # the most that one rank folds for its whole node
