@@ -66,6 +66,7 @@ JOBS: dict[str, list[tuple[str, str, dict[str, str]]]] = {
 }
 # The jobs of --quick: all of a module's, or so many of its first.
 QUICK: dict[str, int | None] = dict.fromkeys(["allreduce", "gradients", "epoch", "packing"])
+QUICK |= dict.fromkeys(["messages", "sums"])
 QUICK |= {"training": 1, "decoding": 1, "sharded_step": 1, "streaming": 2, "startup": 1}
 LIMIT = 900  # seconds a job
 

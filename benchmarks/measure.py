@@ -4,6 +4,7 @@ from __future__ import annotations  # Horovod is built for Python 3.9
 
 import json
 import os
+import random
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -41,13 +42,15 @@ def race(
 ) -> dict[str, float]:
     """Return each one's median seconds on the slowest rank.
 
-    They take turns, so that noise affects all alike, after a round that warms them up. `before` is
-    given the name, and is not timed.
+    They take turns in a changing order, so that noise affects all alike, after a round that warms
+    them up. `before` is given the name, and is not timed.
     """
     rounds = max(rounds // 3, 2) if "QUICK" in os.environ else rounds
     times = np.empty((rounds + 1, len(contenders)))
+    turns, order = list(enumerate(contenders.items())), random.Random(0)
     for row in times:
-        for k, (name, action) in enumerate(contenders.items()):
+        order.shuffle(turns)
+        for k, (name, action) in turns:
             before(name)
             COMM.Barrier()
             began = time.perf_counter()
