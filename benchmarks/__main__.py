@@ -122,15 +122,15 @@ def main() -> None:
     if unknown := set(names) - set(JOBS):
         parser.error(f"there is no benchmark {unknown.pop()!r}")
     RESULTS.mkdir(exist_ok=True)
-    print(processor := f"On {_processor()}.\n", flush=True)
+    print(processor := f"On {_processor()}.", end="\n\n", flush=True)
     for name in names:
         outputs = _outputs(name, QUICK.get(name) if args.quick else None)
         lines = [line for output in outputs for line in output.splitlines()]
         figures = [json.loads(line.removeprefix(MARK)) for line in lines if line.startswith(MARK)]
         table = "\n".join(["| Work | Result | Times |\n|---|---|---|", *map(_row, figures)])
         print(f"## {name}\n\n{table}\n", flush=True)
-        (RESULTS / f"{name}.md").write_text(f"{processor}\n{table}\n", "utf-8")
-        plots.draw(figures, RESULTS / f"{name}.png")
+        (RESULTS / f"{name}.md").write_text(f"{processor}\n\n{table}\n", "utf-8")
+        plots.draw(figures, processor, RESULTS / f"{name}.png")
 
 
 main()

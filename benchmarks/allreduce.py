@@ -36,9 +36,10 @@ def compare(world: hpcload.World, label: str, nbytes: int) -> None:
     }
     rounds = min(max((1 << 28) // nbytes, 11), 500)
     times = race(contenders, rounds, lambda name: inputs.get(name, theirs).fill(world.rank + 1))
-    where = f"{'two hosts' if world.num_nodes > 1 else 'one host'}, {MPI.get_vendor()[0]}"
+    where, library = "two hosts" if world.num_nodes > 1 else "one host", MPI.get_vendor()[0]
     for name, time in {name: times.pop(name) for name in inputs}.items():
-        speed_up(f"Mean of {label}, {name}, {where}", {OURS: time, **times}, PEER)
+        point = f"The mean on {world.size} ranks of {where}", f"{name}, {library}", label
+        speed_up(f"Mean of {label}, {name}, {where}, {library}", {OURS: time, **times}, PEER, point)
 
 
 with hpcload.init() as world:

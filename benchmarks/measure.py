@@ -30,6 +30,7 @@ class Figure(NamedTuple):
     value: float
     unit: str
     seconds: Mapping[str, float] = {}
+    point: tuple[str, str, str] | None = None  # on a plot: the panel, the curve and the size
 
     def tell(self) -> None:
         """Hand the figure to `python -m benchmarks`."""
@@ -60,10 +61,12 @@ def race(
     return {name: float(np.median(times[1:, k])) for k, name in enumerate(contenders)}
 
 
-def speed_up(work: str, seconds: Mapping[str, float], peer: str) -> None:
+def speed_up(
+    work: str, seconds: Mapping[str, float], peer: str, point: tuple[str, str, str] | None = None
+) -> None:
     """Tell how many times as fast we are as the best contender whose name begins with `peer`."""
     best = min(time for name, time in seconds.items() if name.startswith(peer))
-    Figure(work, best / seconds[OURS], f"times {peer}", seconds).tell()
+    Figure(work, best / seconds[OURS], f"times {peer}", seconds, point).tell()
 
 
 class Peak:
