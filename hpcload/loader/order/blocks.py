@@ -133,7 +133,8 @@ class BlockOrder:
         """Return how many rows the lanes have given before the positions."""
         rounds, turns = self._turns(positions)
         lost = (lanes == self._last) * np.maximum(rounds - self._rest, 0)
-        return rounds * self._sizes[lanes] - lost + (turns - lanes - 1) // self.lanes + 1
+        whole: Indices = rounds * self._sizes[lanes] - lost
+        return whole + (turns - lanes - 1) // self.lanes + 1
 
     def position(self, lanes: Indices, taken: Indices) -> Indices:
         """Return where each lane gives its next row, having given `taken`."""
@@ -141,7 +142,9 @@ class BlockOrder:
         late = np.maximum(taken - early * sizes, 0)
         rounds, turn = np.divmod(taken - late, sizes)
         more, later = np.divmod(late, np.maximum(sizes - (lanes == self._last), 1))
-        return rounds * self._count + more * (self._count - 1) + (turn + later) * self.lanes + lanes
+        start: Indices = rounds * self._count + more * (self._count - 1)
+        within: Indices = (turn + later) * self.lanes + lanes
+        return start + within
 
     def __getitem__(self, positions: Indices) -> Indices:
         rounds, turns = self._turns(positions.reshape(-1))
