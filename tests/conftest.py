@@ -1,5 +1,6 @@
 """Tests marked `mpi` run on real ranks: tests/cluster/ranks.py starts them in each layout."""
 
+import gc
 import itertools
 import shutil
 import tempfile
@@ -16,6 +17,13 @@ pytest_plugins = ["tests.cluster.ranks", "tests.launch.builds", "tests.stores"]
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60)
 hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _frozen_imports():
+    """Each new optimizer collects garbage, which would walk all of PyTorch and JAX every time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

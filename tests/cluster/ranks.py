@@ -5,6 +5,7 @@ through pytest-mpi and write each outcome to a file. A failure ends that job, an
 are left get a new one.
 """
 
+import collections
 import json
 import os
 import sys
@@ -91,16 +92,18 @@ class Ranks:
         self.size, self.left = sum(map(int, layout.split("+"))), [item.nodeid for item in items]
         self.folder = tempfile.TemporaryDirectory(prefix="hpcload-tests-")
         Path(self.folder.name, "tests").write_text(json.dumps(self.left))
-        self.outcomes = Path(self.folder.name, "outcomes")
-        self.outcomes.touch()
+        self.outcomes = Path(self.folder.name, "outcomes").open("w+")  # noqa: SIM115
+        self.reports, self.unfinished = collections.defaultdict(list), ""
         line = ["-m", "pytest", "--with-mpi", "-qs", "-p", "no:cacheprovider", f"--layout={name}"]
         line += [f"--rootdir={config.rootpath}", *(f"-p{p}" for p in config.getoption("plugins"))]
         line += dict.fromkeys(item.path for item in items)
         self.job = launch.Job(line, layout, mpi, {PLAN: self.folder.name})
 
     def _reports(self, nodeid):
-        lines = self.outcomes.read_text().split("\n")[:-1]
-        return [json.loads(line) for line in lines if line.startswith(f"[{json.dumps(nodeid)},")]
+        *lines, self.unfinished = (self.unfinished + self.outcomes.read()).split("\n")
+        for report in map(json.loads, lines):
+            self.reports[report[0]].append(report)
+        return self.reports[nodeid]
 
     def wait(self, nodeid):
         """Return once every rank has passed a test; else skip or fail as they did."""
@@ -124,6 +127,7 @@ class Ranks:
 
     def close(self):
         self.job.close()
+        self.outcomes.close()
         self.folder.cleanup()
 
 
