@@ -18,6 +18,13 @@ def total(terms: Sequence[float]) -> float:
         return float(exact) if abs(exact) < 2**1023 else math.inf if exact > 0 else -math.inf
 
 
+def quotient(terms: Sequence[float], divisor: float) -> float:
+    """Return the sum over `divisor`, rounded once. So the mean of equal values is that value."""
+    if not math.isfinite((rounded := total(terms)) * divisor) or not total([*terms, -rounded]):
+        return rounded / divisor
+    return float(sum(map(Fraction, terms)) / Fraction(divisor))
+
+
 def compact(terms: list[float]) -> list[float]:
     """Return a few floats with exactly the sum of `terms`."""
     if len(terms) <= _LONG:

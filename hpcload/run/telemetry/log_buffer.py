@@ -5,7 +5,7 @@ from itertools import zip_longest
 from typing import Any
 
 from hpcload.errors import ArgumentTypeError, amount, real
-from hpcload.run.telemetry.exact import compact, total
+from hpcload.run.telemetry.exact import compact, quotient, total
 from hpcload.run.telemetry.metrics import COUNTS, Summary, check_name
 
 # (step, name) -> terms of the weighted sum and of the weight, in turns. Flat tuples are quick to
@@ -69,7 +69,7 @@ class LogBuffer:
         steps: dict[int, dict[str, float]] = {}
         for (step, name), terms in sorted((self.restored | self.open).items()):
             if step < before:
-                mean = total(terms[::2]) / total(terms[1::2])
+                mean = quotient(terms[::2], total(terms[1::2]))
                 steps.setdefault(step, {})[name] = self.latest[name] = mean
         self.open = {key: each for key, each in self.open.items() if key[0] >= before}
         self.restored = {key: each for key, each in self.restored.items() if key[0] >= before}

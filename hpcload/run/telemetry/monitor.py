@@ -97,18 +97,20 @@ class Monitor:
                 timing.write_spans(spans)
                 if facts:
                     self.logs.event("timing", step, **facts)
-        if self._progress is not None:
-            self._progress.show(step, epoch, self.log_buffer.latest, last)
+        if self._progress is not None and not last:
+            self._progress.show(step, epoch, self.log_buffer.latest, False)
 
     def event(self, kind: str, step: int, **facts: Any) -> None:
         """Record something that happened, on rank 0."""
         if self.logs is not None:
             self.logs.event(kind, step, **facts)
 
-    def finish(self, step: int) -> None:
+    def finish(self, step: int, epoch: int | None) -> None:
         """Write the last step's metrics. A resume takes the line back, and may add to it."""
         if self.logs is not None:
             self.logs.write(self.log_buffer.finished({}, step + 1))
+        if self._progress is not None:
+            self._progress.show(step, epoch, self.log_buffer.latest, True)
 
     def close(self) -> None:
         """Close the files and the display."""

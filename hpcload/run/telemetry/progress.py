@@ -15,7 +15,7 @@ class Progress:
     """Rank 0's display, from step `start` on."""
 
     def __init__(self, start: int, total: int | None) -> None:
-        self._start, self._total, self._shown = start, total, start
+        self._start, self._total, self._shown = start, total, (start, "")
         self._began = self._due = time.monotonic()
         self._bar = None
         if on_terminal():
@@ -28,12 +28,12 @@ class Progress:
         if self._bar is not None:
             self._bar.set_postfix_str(text, refresh=False)
             self._bar.update(step - self._bar.n)
-        elif (now >= self._due or last) and step > self._shown:
+        elif (now >= self._due or last) and step > self._start and (step, text) != self._shown:
             rate = (step - self._start) / (now - self._began)
             of = f" of {self._total:,}" if self._total else ""
             line = f"step {step:,}{of}, {rate:,.1f} steps/s, {text}".rstrip(", ")
             print(line, file=sys.stderr, flush=True)
-            self._due, self._shown = now + _LINE_EVERY, step
+            self._due, self._shown = now + _LINE_EVERY, (step, text)
 
     def close(self) -> None:
         """End the bar's line."""

@@ -38,6 +38,19 @@ def test_no_step_is_repeated_or_lost(world, folder, after_the_step):
     assert found == [(k + after_the_step,) * 2 for k in range(11)]
 
 
+def test_a_value_that_all_ranks_log_is_written_and_shown_as_it_is(world, folder, capsys):
+    values = [0.39494878027534985, 0.1, 0.7]  # the sum of three of each is rounded
+    with Run(world, folder, state={}) as run:
+        for value in values:
+            run.step()
+            run.log({"score": value})
+        run.log({"last": 0.7}), run.log({"last": 0.7}), run.log({"last": 0.7})
+    world.barrier()
+    found = [line["metrics"] for line in lines(folder / "metrics.jsonl")]
+    assert [each["score"] for each in found] == values and found[-1]["last"] == 0.7
+    assert world.rank or capsys.readouterr().err.endswith("score 0.7, last 0.7\n")
+
+
 def test_a_line_holds_the_weighted_mean_as_strict_json(world, folder):
     with Run(world, folder, state={}, tensorboard=True, trace=True) as run:
         for value, weight in [(1.0, 10), (2.0, 100)][world.rank :: world.size]:
