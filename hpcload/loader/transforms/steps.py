@@ -18,6 +18,7 @@ from hpcload.loader.transforms.decoder import Decoder
 from hpcload.store.schema import FieldInfo
 
 _NEVER_DRAWN = np.random.default_rng(0)
+_MOST_CHANNELS = 4  # of an image file
 
 
 class Kind(enum.IntEnum):
@@ -134,6 +135,13 @@ class Plan:
             )
         elif self._blends and row.dtype != np.uint8:
             raise DataError(f"resizing takes uint8, not {row.dtype}. Convert after the resize.")
+        elif row.ndim == 3 and not all(step.compiles for step in self.steps):
+            channels, length = row.shape[::2] if self.channels_first else row.shape[::-2]
+            if length <= _MOST_CHANNELS < channels:
+                raise DataError(
+                    f"{self.steps[-1]!r} would take an image of shape {row.shape} to have "
+                    f"{channels} channels. Give it channels_first={not self.channels_first}."
+                )
         decoder = self._decoder if decodes else None
         return Renderer(self._table, decoder, self.channels_first, self._mask, rng.bit_generator)
 

@@ -162,6 +162,14 @@ def test_steps_that_disagree_on_the_layout_are_refused(alone):
     np.testing.assert_array_equal(flipped[0, 0], grey[:, ::-1])
 
 
+@pytest.mark.parametrize("first", [False, True])
+def test_a_crop_refuses_an_image_in_the_other_layout(first):
+    image = decode_image(channels_first=first)(FILES["png"])
+    for make in center_crop, random_resized_crop:
+        with pytest.raises(hpcload.DataError, match=f"Give it channels_first={first}"):
+            make(8, channels_first=not first)(image, RNG)
+
+
 def test_steps_outside_a_loader():
     data, crop = FILES["png"], center_crop(9, resize=12)
     assert (crop(decode_image()(data)) == crop(reference(data), RNG)).all()
