@@ -32,9 +32,14 @@ def step_is_replaced(optimizer: Any) -> bool:
     return not scheduled or getattr(step, "__wrapped__", plain) is not plain
 
 
-def begin_step(optimizer: Any) -> bool:
-    """Tell schedulers that the optimizer has stepped. Return whether it has step hooks."""
+def mark_stepped(optimizer: Any) -> None:
+    """Tell schedulers that the optimizer has stepped."""
     optimizer._opt_called = True
+
+
+def begin_step(optimizer: Any) -> bool:
+    """Mark the optimizer as stepped, and return whether it has step hooks."""
+    mark_stepped(optimizer)
     return bool(
         optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks

@@ -326,6 +326,7 @@ class DistributedOptimizer(compat.Scaled):
         added = self.param_groups[self._update.groups :]
         self._restored = [set(map(id, group["params"])) for group in added]
         align_state(self.optimizer)
+        compat.mark_stepped(self.optimizer)  # a resume may come to scheduler.step() first
         self._update.buffers.accept()  # the model has been restored with it
 
     def __getstate__(self) -> NoReturn:

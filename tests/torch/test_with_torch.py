@@ -12,6 +12,22 @@ import hpcload
 pytestmark = pytest.mark.mpi
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_resume_may_step_the_scheduler_first(world, folder, pair, data):
+    for resumed in False, True:
+        model, _ = pair()
+        inner = torch.optim.SGD(model.parameters(), 0.1)
+        opt = hpcload.torch.DistributedOptimizer(world, model, inner)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(opt, 0.5)
+        with hpcload.Run(world, folder, state={"opt": opt, "scheduler": scheduler}):
+            if resumed:
+                scheduler.step()
+            else:
+                opt.backward(model(data[0]).sum())
+                opt.step()
+    assert opt.param_groups[0]["lr"] == 0.05
+
+
 def test_stock_ddp_with_exact_weighting(world, pair, data):
     ours, reference = pair()
     hpcload.torch.init_process_group(world, "gloo")
