@@ -209,7 +209,7 @@ class Loader:
     def epoch(self) -> int:
         """The epoch of the saved position, which moves on when a pass is finished.
 
-        The next pass belongs to it, unless that is a second pass in the same turn of `epochs`.
+        The next pass belongs to it, unless that is a second pass in one iteration of `epochs`.
         """
         return self._cursor.epoch
 
@@ -229,15 +229,15 @@ class Loader:
     def epochs(self, n: int) -> Iterator[int]:
         """Yield the epoch numbers still to do, below `n`. It moves on even after a `break`.
 
-        Within one turn, a second pass repeats that epoch's order and moves no saved position.
+        Within one of them, a second pass repeats that epoch's order and moves no saved position.
         """
         return self._cursor.epochs(n)
 
     def peek(self) -> Any:
         """Return the batch at the saved position, moving nothing. Collective with a `sampler`.
 
-        After a finished pass that is the next epoch's first, even within a turn of `epochs`, where
-        a second pass would repeat the finished epoch instead.
+        After a finished pass that is the next epoch's first, even within `epochs`, where a second
+        pass would repeat the finished epoch instead.
         """
         pipeline = self._pipeline
         for walk in self._cursor.upcoming():

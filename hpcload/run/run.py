@@ -100,7 +100,7 @@ class Run:
     ) -> None:
         self._world, self._channel = world, (channel := channel_of(world))
         with channel.together("Run") as details:
-            self.directory, self._state = Path(directory).expanduser().absolute(), State(state)
+            self._directory, self._state = Path(directory).expanduser().absolute(), State(state)
             self._save_every = 0 if save_every is None else integer("save_every", save_every, 1)
             self._check_every = 0 if check_every is None else integer("check_every", check_every, 1)
             time_limit = None if time_limit is None else amount("time_limit", time_limit)
@@ -125,6 +125,11 @@ class Run:
         self._evaluates = False
         # The step of the newest checkpoint, and the loaders' progress then, if this job saved it.
         self._saved_at: tuple[int, list[object] | None] = 0, None
+
+    @property
+    def directory(self) -> Path:
+        """The folder of the checkpoints and logs, as an absolute path."""
+        return self._directory
 
     @property
     def global_step(self) -> int:
@@ -168,6 +173,8 @@ class Run:
             if saved is not None:
                 self._step, self._saved_at = saved["step"], (saved["step"], None)
                 self._mark_finished(saved.get("finished", False))
+                for name, cursor in self._named_cursors().items():
+                    cursor.trains |= name in saved.get("training", ())
                 self._interval.cost = saved.get("save_cost", self._interval.cost)
                 self._hyper.changes = [Change(*change) for change in saved["changes"]]
                 if self._world.rank == 0:
@@ -263,6 +270,12 @@ class Run:
     def _cursors(self) -> Iterator[Cursor]:
         return (each for each in self._participants() if isinstance(each, Cursor))
 
+    def _named_cursors(self) -> dict[str, Cursor]:
+        found = (
+            (path, participant_of(x)) for path, x in walk.leaves(self._state.declared(), parts)
+        )
+        return {str(walk.name_of(path)): each for path, each in found if isinstance(each, Cursor)}
+
     def _may_save(self, collect: bool = True) -> bool:
         return self._gate.is_open(self._channel, self._participants(), collect)
 
@@ -355,6 +368,7 @@ class Run:
                 "time": time.time(),
                 "save_cost": self._interval.cost,
                 "finished": self._finished,
+                "training": [name for name, each in self._named_cursors().items() if each.trains],
                 "changes": [list(change) for change in self._hyper.changes],
                 "pending": self._channel.merge("run.save", self._changes, operator.add),
                 "monitor": self._monitor.state(),
@@ -376,7 +390,7 @@ class Run:
         """Complete the logs, and exit if the job must stop."""
         self._monitor.flush(self._step, self.epoch, last=True)
         with self._monitor.writing():
-            self._monitor.finish(self._step)
+            self._monitor.finish(self._step, self.epoch)
             self._monitor.event("end", self._step, reason=self._stopping or "finished")
         if self._stopping:
             self._close()
@@ -392,7 +406,11 @@ class Run:
         reason = self._look()
         if self._channel.agree("run.preempted", bool(reason))[1]:
             self._stopping = self._channel.merge("run.preempted", reason, max)
-        return bool(self._stopping) and self._may_save()
+        if not (self._stopping and self._may_save()):
+            return False
+        for each in self._cursors():
+            each.note_preemption()
+        return True
 
     def _look(self) -> str:
         self._require_open()
@@ -402,8 +420,8 @@ class Run:
         """Return `batches` for an evaluation that preemption may stop. Passes are collective.
 
         Call it before training: from then on the last step of each epoch saves. The job exits with
-        status 75 between two batches, and a rerun does again all that followed that step. Where no
-        checkpoint would lead back to it, an evaluation goes on to its end.
+        status 75 between two batches, and a rerun does again all that followed that step. An
+        evaluation that a rerun would skip goes on to its end.
         """
         self._require_open()
         if not (hasattr(batches, "__iter__") or hasattr(batches, "__getitem__")):
@@ -414,13 +432,13 @@ class Run:
     def _stop_evaluating(self, reason: str) -> None:
         # Saving now would keep half an evaluation's sums, or weights that were swapped in for it.
         step, progress = self._saved_at
-        leads_back = step == self._step and progress != [each.progress for each in self._cursors()]
-        if self._channel.agree(evaluation.WHAT, leads_back)[0]:
+        repeated = step == self._step and progress != [each.progress for each in self._cursors()]
+        if self._channel.agree(evaluation.WHAT, repeated)[0]:
             self._stopping = reason
             self._checkpointer.finish()
             self._end()
         elif self._world.rank == 0:
-            say(f"finishing the evaluation despite {reason}, as no checkpoint leads back to it.")
+            say(f"finishing the evaluation despite {reason}, since a rerun would skip it.")
 
     def log(self, values: Mapping[str, Any], weight: float = 1.0) -> None:
         """Log numbers at this step. The line holds each name's weighted mean over the ranks."""

@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 
-from hpcload import Loader, Permutation, Run
+from hpcload import Loader, Permutation, Run, Sampler
 
 pytestmark = pytest.mark.mpi
 
@@ -30,6 +30,41 @@ def test_other_passes_move_no_saved_position(alone, tmp_path, other, stop):
                         run.save()
                         raise KeyError
     assert seen == list(Permutation(16))
+
+
+@pytest.mark.parametrize("kind", ["loader", "sampler"])
+def test_a_pass_abandoned_after_training_is_not_saved(alone, tmp_path, kind):
+    seen = []
+    for epochs in 1, 1, 2:  # the second job trains on nothing
+        batches = Loader(alone, range(16), batch_size=2, workers=0)
+        batches = batches if kind == "loader" else Sampler(16, batch_size=2)
+        with Run(alone, tmp_path, state={"data": {"train": batches}}) as run:
+            for _ in batches.epochs(epochs):
+                for batch in batches:
+                    seen += list(batch)
+                    run.step()
+            list(itertools.islice(batches, 3))
+    assert seen == [*Permutation(16), *Permutation(16, 0, 1)]
+
+
+@pytest.mark.parametrize("stop", [1, 3])
+@pytest.mark.parametrize("trained", [0, 1])
+def test_a_pass_without_steps_that_preemption_ends_goes_on(alone, tmp_path, trained, stop):
+    seen = []
+    for _ in range(2):
+        loader = Loader(alone, range(16), batch_size=2, workers=0)
+        with contextlib.suppress(SystemExit), Run(alone, tmp_path, state={"l": loader}) as run:
+            for _ in loader.epochs(trained):
+                for _ in loader:
+                    run.step()
+            for batch in loader:
+                seen += batch.tolist()
+                run._preemption.reason = "a test" * (len(seen) == 2 * stop)
+                if run.preempted():
+                    run._preemption.release = lambda _, own=run._preemption.release: own(False)
+                    break
+            run.save()
+    assert seen == list(Permutation(16, 0, trained))
 
 
 def test_a_break_leaves_the_epochs_though_they_are_kept(alone):

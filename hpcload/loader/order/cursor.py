@@ -56,6 +56,7 @@ class Pass:
         self.found = 0  # the cursor's position before this pass
         self.batches, self.stepped, self._at_end = 0, False, False
         self.ahead = False  # of training, as under a DataLoader that prefetches
+        self.interrupted = False  # by preemption, so that it is to go on after a resume
 
     @property
     def dropped(self) -> bool:
@@ -102,7 +103,7 @@ class Pass:
             self._cursor.follow(self)  # an evaluation may have come between
         elif self.stepped and not self._at_end:
             warnings.warn(
-                "run.step() was called in a second pass in one turn of loader.epochs(), which "
+                "run.step() was called in a second pass within one epoch of loader.epochs(), which "
                 "moves no saved position, so a resume would leave it out. Train in the first pass.",
                 RuntimeWarning,
                 stacklevel=4,
@@ -145,8 +146,8 @@ class Cursor(Participant):
         self._within: Any = None  # what else the position depends on, such as a user's order
         self._last: Pass | None = None  # that has moved the position in this epoch
         self._loops = 0  # over `epochs`, under way
-        self._turn = 0  # the serial number at which their latest turn began, or they ended
-        self._finished: int | None = None  # the epoch that has been left in this turn of them
+        self._turn = 0  # the serial number at which their latest epoch began, or they ended
+        self._finished: int | None = None  # the epoch that has been left in this iteration of them
 
     @property
     def epoch(self) -> int:
@@ -169,9 +170,20 @@ class Cursor(Participant):
         if self._last and self._last.spent:
             self.finish(self._epoch)
 
+    def note_preemption(self) -> None:
+        """Hear that the program has been told to stop, and may leave its pass for that."""
+        if self._last and not self._last.dropped:
+            self._last.interrupted = True
+
     def before_save(self) -> None:
-        """Go back before a batch that was only looked at."""
-        if (last := self._last) and last.dropped and last.batches == 1 and not last.stepped:
+        """Go back before batches that were only looked at.
+
+        Several batches without a step count as work, unless steps have come in other passes.
+        """
+        last = self._last
+        if not last or not last.dropped or last.stepped or last.spent or last.interrupted:
+            return
+        if last.batches == 1 or self.trains:
             self._position, self._last = last.found, None
 
     def begin(self, holder: object) -> Pass:

@@ -15,8 +15,8 @@ class Sampler:
     """The batches of indices into `n` samples that `rank` of `size` takes. Needs no MPI.
 
     It serves as PyTorch's `batch_sampler`. Every rank takes the same number of steps, so a list
-    may be empty. Epochs and peeks work as in `Loader`. But its state counts the batches that a
-    DataLoader has prefetched, so a resume within an epoch needs `num_workers=0`.
+    may be empty. Passes and epochs work as in `Loader`. But batches that a DataLoader has
+    prefetched count as done, so use `num_workers=0` to resume within an epoch or look at a batch.
     """
 
     def __init__(
