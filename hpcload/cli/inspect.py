@@ -70,7 +70,7 @@ def inspect(path: str, raw: str | None) -> list[str]:
         time = next(iter(first.periods))
         lines.append(_shown(f"For a sample at each time, give Field(..., along={time!r})."))
     if not all(parts.seekable for parts in found.values()):
-        lines.append("It is compressed as a whole, so it must fit in the job's memory.")
+        lines.append("It cannot be read in parts, so it must fit in the job's memory.")
     elif largest.chunk_rows > 1:
         lines.append('If it is larger than memory, give the Loader shuffle="blocks".')
     chosen = [name for name, parts in found.items() if parts.rows == largest.rows]

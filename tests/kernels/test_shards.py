@@ -39,7 +39,7 @@ def test_bad_arguments():
 
 
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=7), st.integers(0, 90), st.integers(1, 40))
-def test_dealing_keeps_the_batch_and_as_much_as_may_be_at_home(labels, total, piece):
+def test_assigning_keeps_the_batch_and_as_much_as_may_be_at_home(labels, total, piece):
     node_of = np.unique(labels, return_inverse=True)[1].astype(np.int32)
     size, batch = len(node_of), np.arange(total)
     owners = np.random.default_rng(total).integers(size, size=total)

@@ -148,7 +148,7 @@ def test_a_new_size_mid_epoch_loses_no_sample(world, numbers, joined, workers):
     assert joined(batches) == [order[:4], *cut(order[4:], 9)]
 
 
-def test_dealing_by_locality_keeps_global_batches(world, numbers, joined, nodes):
+def test_assigning_by_locality_keeps_global_batches(world, numbers, joined, nodes):
     store = numbers(256 * world.size * 8, placement="sharded")
     batches = joined(Loader(world, store, batch_size=256))
     assert list(map(sorted, batches)) == list(
