@@ -97,6 +97,7 @@ class DistributedOptimizer(compat.Scaled):
         self._restored: list[set[int]] = []  # groups that came from a checkpoint
         self._scaled = self._closed = False
         self._weighted = False  # since the last step
+        self._zeroed = False  # in place, since the last update
         if reproducible:
             context_of(world).attribute(reproducibility.Reproducibility).reseed = _reseed
 
@@ -139,7 +140,7 @@ class DistributedOptimizer(compat.Scaled):
 
         With `set_to_none=False`, a parameter that goes unused steps on zeros, as in one process.
         """
-        self._exchange.carried = None
+        self._exchange.carried, self._zeroed = None, not set_to_none
         if set_to_none:
             for group in self.optimizer.param_groups:
                 for param in group["params"]:
@@ -147,7 +148,6 @@ class DistributedOptimizer(compat.Scaled):
                 group.pop(zeroed.KEY, None)
         else:
             self.optimizer.zero_grad(False)
-            self._exchange.remember()
             zeroed.begin(self.param_groups, self._exchange, bool(self._window.steps))
         if not self._window.steps and self._exchange.sums.adds:
             self._exchange.sums.clear()
@@ -247,13 +247,15 @@ class DistributedOptimizer(compat.Scaled):
 
     def _reduce(self) -> bool:
         self._checks.before_exchange()
-        zeroed.add(self.param_groups, self._exchange)
+        if self._zeroed:
+            zeroed.add(self.param_groups, self._exchange)
         (sums := self._exchange.sums).stamp = hash(self._checks.rates)
         return self._update.reduce(self._scaled and not sums.finite)
 
     def _finish(self, updated: bool, weight: float) -> None:
         if updated:
-            if name := zeroed.note(self.param_groups, self._exchange):
+            by_optimizer, self._zeroed = self._zeroed, False
+            if name := zeroed.note(self.param_groups, self._exchange, by_optimizer):
                 self._checks.warn(
                     "zeroed",
                     f"The gradient of {name!r} was zeroed in place and no rank has used it since, "
@@ -325,6 +327,7 @@ class DistributedOptimizer(compat.Scaled):
         self.optimizer.load_state_dict(state_dict)
         added = self.param_groups[self._update.groups :]
         self._restored = [set(map(id, group["params"])) for group in added]
+        self._zeroed = any(zeroed.KEY in group for group in self.param_groups)
         align_state(self.optimizer)
         compat.mark_stepped(self.optimizer)  # a resume may come to scheduler.step() first
         self._update.buffers.accept()  # the model has been restored with it

@@ -22,6 +22,7 @@ class Staging:
         self._param_dtype, self._shape, self._strides = param.dtype, param.shape, param.stride()
         self._given: tuple[torch.Tensor, int] | None = None
         self.taken = self.zeroed = False  # whether `take` has had one; `drop_old` one of zeros
+        self.cleared = False  # whether other code has set a step's gradient to None
 
     def attach(self, flat: Any) -> None:
         """Take `flat` as the place where the reduced gradient appears."""
@@ -59,7 +60,7 @@ class Staging:
 
     def give(self) -> None:
         """Make the reduced gradient the parameter's."""
-        param = self.param
+        param, self.cleared = self.param, False
         if param.dtype is not self._param_dtype or param.shape != self._shape:
             raise self._changed("shape" if param.shape != self._shape else "dtype")
         if self._view.data_ptr() != self._address:  # as `model.to` and `share_memory` leave it
@@ -92,8 +93,13 @@ class Staging:
         changes = writes(grad) - given[1]
         return changes > 1 or (changes == 1 and bool(grad.to_dense().any()))
 
+    def note_cleared(self) -> None:
+        """Look whether the gradient that the step has left is gone."""
+        self.cleared |= self._given is not None and self.param.grad is None
+
     def drop_old(self) -> None:
         """Remove a gradient that is not new."""
+        self.note_cleared()
         if self._given and not self.is_new():
             self.zeroed = self.param.grad is not None and not self.is_untouched()
             self.param.grad = None

@@ -15,8 +15,7 @@ Groups = list[dict[str, Any]]
 def _list_used(groups: Groups, exchange: Exchange) -> None:
     used = {id(stage.param) for stage in exchange.used()}
     for group in groups:
-        places = (k for k, param in enumerate(group["params"]) if id(param) in used)
-        group[KEY] = sorted({*group[KEY], *places})
+        group[KEY] = [k for k, param in enumerate(group["params"]) if id(param) in used]
 
 
 def begin(groups: Groups, exchange: Exchange, within_window: bool) -> None:
@@ -26,24 +25,28 @@ def begin(groups: Groups, exchange: Exchange, within_window: bool) -> None:
         group[KEY] = []
     if new and exchange.sums.norm is not None:
         _list_used(new, exchange)
-    for stage in () if within_window else exchange.stages:
-        stage.taken = False
+    for stage in exchange.stages:
+        stage.taken &= within_window
+        stage.note_cleared()
+        stage.remember()
 
 
 def add(groups: Groups, exchange: Exchange) -> None:
     """Complete this rank's last add with zeros, so that all ranks count the listed as used."""
-    if listed := {id(group["params"][k]) for group in groups for k in group.get(KEY, ())}:
-        for k, stage in enumerate(exchange.stages):
-            if exchange.sums.adds and not stage.taken and id(stage.param) in listed:
-                exchange.sums.put(k, stage.zeros())
-            stage.taken = False
+    listed = {id(group["params"][k]) for group in groups for k in group.get(KEY, ())}
+    for k, stage in enumerate(exchange.stages):
+        stage.note_cleared()
+        stands = id(stage.param) in listed and stage.param.requires_grad and not stage.cleared
+        if stands and exchange.sums.adds and not stage.taken:
+            exchange.sums.put(k, stage.zeros())
+        stage.taken = stage.cleared = False
 
 
-def note(groups: Groups, exchange: Exchange) -> str | None:
+def note(groups: Groups, exchange: Exchange, by_optimizer: bool) -> str | None:
     """Hear of an update. Name a parameter that it left out, though other code had zeroed it."""
     if listing := [group for group in groups if KEY in group]:
         _list_used(listing, exchange)
-    if listing or all(used := exchange.sums.used):
+    if by_optimizer or all(used := exchange.sums.used):
         return None
     pairs = zip(exchange.stages, used, strict=True)
     return next((stage.name for stage, is_used in pairs if stage.zeroed and not is_used), None)

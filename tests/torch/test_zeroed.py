@@ -1,5 +1,6 @@
 """Gradients that are zeroed in place count as they do in one process."""
 
+import itertools
 import warnings
 
 import pytest
@@ -57,6 +58,27 @@ def test_an_unused_parameter_steps_on_zeros_also_after_a_resume(
                         opt.zero_grad(set_to_none=False)
                 run.step()
         opt.close()
+    assert_same(world, model, reference)
+
+
+@pytest.mark.parametrize(
+    ("way", "shard"),
+    [*itertools.product(["freeze", "once"], [False, True]), ("clear", False), ("cancel", False)],
+)
+def test_a_gradient_that_is_set_to_none_is_no_longer_stepped_on(world, way, shard):
+    (model, inner), (reference, plain) = build(AdamW), build(AdamW)
+    ours = DistributedOptimizer(world, model, inner, shard=shard)
+    for each, opt in (model, ours), (reference, plain):
+        for step in range(3):
+            if step == 1 and way in ("freeze", "clear"):
+                each["b"].requires_grad_(way == "clear").grad = None
+            each.zero_grad() if step and way == "once" else opt.zero_grad(set_to_none=False)
+            if opt is plain or world.rank == step % world.size:
+                loss(each, 0 if way == "cancel" else step).backward()
+                if step and way == "cancel":
+                    each["b"].grad = None
+            opt.step()
+    ours.close()
     assert_same(world, model, reference)
 
 
