@@ -124,7 +124,7 @@ class Run:
         self._unchecked, self._put_off, self._finished = False, 0, False
         self._evaluates = False
         # The step of the newest checkpoint, and the loaders' progress then, if this job saved it.
-        self._saved_at: tuple[int, list[object] | None] = 0, None
+        self._saved_at: tuple[int, dict[Cursor, object] | None] = 0, None
 
     @property
     def directory(self) -> Path:
@@ -381,7 +381,7 @@ class Run:
                 self._checkpointer.finish()
         self._interval.restart(now := time.monotonic(), now - began)
         self._preemption.longest_save = self._checkpointer.longest
-        self._saved_at = self._step, [each.progress for each in self._cursors()]
+        self._saved_at = self._step, {each: each.progress for each in self._cursors()}
         if self._stopping or last:
             self._end()
         return path
@@ -403,7 +403,8 @@ class Run:
 
         It is false while gradients are half accumulated, since the job cannot stop then.
         """
-        reason = self._look()
+        self._require_open()
+        reason = self._preemption.look(time.monotonic())
         if self._channel.agree("run.preempted", bool(reason))[1]:
             self._stopping = self._channel.merge("run.preempted", reason, max)
         if not (self._stopping and self._may_save()):
@@ -411,10 +412,6 @@ class Run:
         for each in self._cursors():
             each.note_preemption()
         return True
-
-    def _look(self) -> str:
-        self._require_open()
-        return self._preemption.look(time.monotonic())
 
     def preemptible(self, batches: Iterable[Any]) -> Iterable[Any]:
         """Return `batches` for an evaluation that preemption may stop. Passes are collective.
@@ -427,13 +424,26 @@ class Run:
         if not (hasattr(batches, "__iter__") or hasattr(batches, "__getitem__")):
             raise ArgumentTypeError(f"batches must be iterable, not {type(batches).__name__}.")
         self._evaluates = True
+        if isinstance(cursor := participant_of(batches), Cursor):
+            cursor.evaluates = True
         return evaluation.Preemptible(self._channel, batches, self._look, self._stop_evaluating)
+
+    def _rerun_comes_here(self) -> bool:
+        step, progress = self._saved_at
+        if step != self._step or progress is None:
+            return step == self._step
+        still = [each for each, saved in progress.items() if each.progress == saved]
+        return len(still) < len(progress) and not any(each.ahead_of_loop for each in still)
+
+    def _look(self) -> str:
+        self._require_open()
+        if self._rerun_comes_here():
+            return self._preemption.look(time.monotonic())
+        return self._preemption.reason  # the time limit must allow for the whole evaluation
 
     def _stop_evaluating(self, reason: str) -> None:
         # Saving now would keep half an evaluation's sums, or weights that were swapped in for it.
-        step, progress = self._saved_at
-        repeated = step == self._step and progress != [each.progress for each in self._cursors()]
-        if self._channel.agree(evaluation.WHAT, repeated)[0]:
+        if self._channel.agree(evaluation.WHAT, self._rerun_comes_here())[0]:
             self._stopping = reason
             self._checkpointer.finish()
             self._end()

@@ -148,6 +148,30 @@ def before_a_step(job):
                 run.step()
 
 
+def from_a_kept_pass(job):
+    endless = hpcload.Loader(world, range(400), global_batch_size=4)
+    with job.run(save_every=2, endless=endless) as run:
+        batches = iter(run.preemptible(endless))
+        for _ in job.loader.epochs(EPOCHS):
+            for batch in job.loader:
+                job.train(batch)
+                run.step()
+                if run.global_step % 2 == 0:
+                    job.score(run, itertools.islice(batches, 3))
+                    run.save()
+
+
+def two_loaders(job):
+    second = hpcload.Loader(world, range(6), global_batch_size=3, workers=0)
+    with job.run(second=second) as run:
+        batches = run.preemptible(job.validation)
+        for _ in job.loader.epochs(EPOCHS):
+            for batch in itertools.chain(job.loader, second):
+                job.train(batch)
+                run.step()
+            run.save(loss=job.score(run, batches))
+
+
 def half_accumulated(job):
     grads = hpcload.Gradients(world, {"w": job.own["w"]})
     with job.run() as run:

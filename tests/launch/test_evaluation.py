@@ -1,6 +1,7 @@
 """An evaluation that a signal falls into leaves what an unbroken run leaves."""
 
 import re
+import time
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,8 @@ from tests.launch.trained import losses
 SCRIPT = Path(__file__).with_name("evaluated.py")
 STOPPING = ["plain", "all_in_the_state", "gathered", "uneven_lists", "first_in_a_step"]
 STOPPING += ["after_the_epochs", "with_a_counter"]
-FINISHING = ["after_a_step", "before_a_step", "half_accumulated", "finished_within", "cut_short"]
+FINISHING = ["after_a_step", "before_a_step", "from_a_kept_pass", "two_loaders"]
+FINISHING += ["half_accumulated", "finished_within", "cut_short"]
 
 
 def outcomes(job):
@@ -71,6 +73,17 @@ def test_the_time_limit_stops_an_evaluation(start):
                 pass
     """).wait()
     assert result.status == 75 and "stopping for the time limit" in result.err, str(result)
+
+
+@pytest.mark.mpi
+def test_the_time_limit_allows_for_an_evaluation_that_cannot_stop(world, folder):
+    with hpcload.Run(world, folder, state={}, progress=False) as run:
+        batches = run.preemptible(range(10))
+        run.step()
+        for _ in batches:
+            time.sleep(0.02)
+        run.step()
+        assert run._preemption._longest_gap >= 0.2
 
 
 @pytest.mark.mpi

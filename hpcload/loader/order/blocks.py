@@ -134,7 +134,8 @@ class BlockOrder:
         rounds, turns = self._turns(positions)
         lost = (lanes == self._last) * np.maximum(rounds - self._rest, 0)
         whole: Indices = rounds * self._sizes[lanes] - lost
-        return whole + (turns - lanes - 1) // self.lanes + 1
+        within: Indices = (turns - lanes - 1) // self.lanes + 1
+        return whole + within
 
     def position(self, lanes: Indices, taken: Indices) -> Indices:
         """Return where each lane gives its next row, having given `taken`."""

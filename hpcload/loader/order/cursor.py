@@ -17,7 +17,7 @@ VERSION = 2
 _MOST = 2**64 - 1
 
 
-_serials = itertools.count()
+_serials = itertools.count(1)
 _unstepped: weakref.WeakSet[Pass] = weakref.WeakSet()
 
 
@@ -141,6 +141,7 @@ class Cursor(Participant):
         self.seed, self.identity = integer("seed", seed, 0, _MOST), identity
         self.restores, self._epoch = 0, 0
         self.trains = False  # whether a Run has taken a step in one of its passes
+        self.evaluates = False  # whether it has been given to `run.preemptible`
         self._start = 0  # where a pass begins: not 0 only in a restored epoch
         self._position = 0  # after the last batch delivered
         self._within: Any = None  # what else the position depends on, such as a user's order
@@ -164,7 +165,13 @@ class Cursor(Participant):
     @property
     def progress(self) -> object:
         """What changes when the training loop moves on, so that a resume would come this way."""
-        return self._turn, self.place if self.trains and not self.run_finished else None
+        leads = self.trains and (self._turn or not self.evaluates) and not self.run_finished
+        return self._turn, self.place if leads else None
+
+    @property
+    def ahead_of_loop(self) -> bool:
+        """Whether it has left the epoch that a loop over `epochs` is still in."""
+        return self._loops > 0 and self._finished is not None
 
     def _finish_spent(self) -> None:
         if self._last and self._last.spent:
