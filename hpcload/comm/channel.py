@@ -164,9 +164,14 @@ class Channel(SyncPoint):
 
     def gather(self, what: str, value: T) -> list[T]:
         """Return every rank's value, on every rank. Collective."""
+        try:
+            data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        except Exception as error:
+            self.fail(what, error)
         self.agree(what)
         with self:
-            return self.comm.allgather(value)
+            everyones = self.comm.allgather(data)
+        return [pickle.loads(each) for each in everyones]
 
     def merge(self, what: str, value: T, combine: Callable[[T, T], T]) -> T:
         """Combine the ranks' values up a tree, in rank order, and give all the result."""

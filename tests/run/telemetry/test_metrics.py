@@ -86,6 +86,12 @@ def test_the_total_is_exact_and_survives_a_resume(alone):
     assert resumed.history[0]["right"].total == 1
 
 
+def test_a_value_that_gather_cannot_send_leaves_the_world_whole(world):
+    with pytest.raises(Exception, match="pickle"):
+        Metrics(world).gather([(lambda: 0) if world.rank == 0 else None], [world.rank])
+    assert Metrics(world).gather([1], [world.rank]).tolist() == [1] * world.size
+
+
 def test_gather_gives_the_data_sets_order(world):
     rows = np.array_split(np.arange(21), world.size)[world.rank]
     with Store.from_arrays(world, {"y": rows}) as store:
