@@ -127,14 +127,15 @@ def _ordered_dict(pairs: list[Any], attributes: dict[str, Any]) -> Any:
     return result
 
 
-def _default_dict(pairs: list[Any], factory: str | None, path: str) -> Any:
-    def refuse() -> NoReturn:
-        raise KeyError(
-            f"{path!r} is a defaultdict whose factory no checkpoint can hold. Put it in the state "
-            f"before making the Run, or use one of {', '.join(_FACTORIES)}."
-        )
+def _lost_factory(path: str) -> NoReturn:
+    raise KeyError(
+        f"{path!r} is a defaultdict whose factory no checkpoint can hold. Put it in the state "
+        f"before making the Run, or use one of {', '.join(_FACTORIES)}."
+    )
 
-    return defaultdict(_FACTORIES.get(factory or "", refuse), pairs)
+
+def _default_dict(pairs: list[Any], factory: str | None, path: str) -> Any:
+    return defaultdict(_FACTORIES.get(factory or "", functools.partial(_lost_factory, path)), pairs)
 
 
 def _record(module: str, name: str, pairs: list[Any]) -> Any:

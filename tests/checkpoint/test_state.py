@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import pickle
 import warnings
 
 import numpy as np
@@ -136,4 +137,4 @@ def test_a_defaultdict_made_in_mid_run_keeps_its_factory_or_is_named(world, fold
     assert (own["first"]["a"], own["first"]["b"], own["other"]) == (8, 7, {"a": 1})
     assert own["lists"]["a"][0].tolist() == [1, 1] and own["lists"]["b"] == []
     with pytest.raises(KeyError, match="own/other' is a defaultdict whose factory"):
-        own["other"]["b"]
+        pickle.loads(pickle.dumps(own["other"]))["b"]
