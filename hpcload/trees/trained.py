@@ -56,7 +56,9 @@ class Staleness:
             if held and all(arrays.get(path, ()) is was() for path, was in held.items()):
                 stale += held if trained.means - means >= _LEAST_MEANS else ()
             else:
-                now = {k: x for k, x in arrays.items() if k in held or id(x) in trained.arrays}
+                # After an update, only a frozen copy would still hold the first arrays.
+                first = () if trained.means else trained.arrays
+                now = {k: x for k, x in arrays.items() if k in held or id(x) in first}
                 self._seen[trained] = trained.means, {k: weakref.ref(x) for k, x in now.items()}
         return stale
 

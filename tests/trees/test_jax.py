@@ -139,6 +139,17 @@ def test_frozen_arrays_and_runs_that_do_not_train_are_not(world, folder):
             run.step()
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_reference_model_is_not_taken_for_the_trained_one(world, folder):
+    state = dict.fromkeys(["params", "reference"], params(0))
+    with hpcload.Run(world, folder, state=state, save_every=1) as run:
+        grads = hpcload.Gradients(world, state["params"])
+        for _ in range(4):
+            grads.add(state["params"])
+            state["params"] = grads.reduce()
+            run.step()
+
+
 def test_a_donated_array_is_named_as_such(world, folder):
     state = {"w": jnp.ones(3)}
     refused = pytest.raises(hpcload.ArgumentTypeError, match="donating it to jit")
