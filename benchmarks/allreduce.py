@@ -31,7 +31,7 @@ def compare(world: hpcload.World, label: str, nbytes: int) -> None:
         **{name: lambda a=array: world.allreduce(a, "mean") for name, array in inputs.items()},
         f"{PEER}, in place": in_place,
         f"{PEER}, two buffers": apart,
-        "the bare sum, with no scaling": lambda: COMM.Allreduce(theirs, other),
+        "the bare sum, with no scaling": lambda: COMM.Allreduce(MPI.IN_PLACE, theirs),
         "limit: a plain copy": lambda: np.copyto(other, theirs),
     }
     rounds = min(max((1 << 28) // nbytes, 11), 500)
