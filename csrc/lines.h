@@ -1,6 +1,6 @@
-/* Sums over any number of buffers, one cache line of floats or doubles at a time.
+/* Sums over any number of buffers, a few cache lines of floats or doubles at a time.
  *
- * The line stays in registers from the first load to the last store, so a core has many lines under
+ * They stay in registers from the first load to the last store, so a core has many lines under
  * way at once. The vectors are written out, since GCC turns such short loops into scalar code.
  * Pass `wide`, which says that the numbers are doubles, as a constant. `at` is in bytes. */
 #ifndef HL_LINES_H
@@ -21,27 +21,35 @@ typedef float hl_half_line __attribute__((vector_size(32), aligned(1), may_alias
 #define HL_WIDEN(x) ((hl_doubles){(x)[0], (x)[1], (x)[2], (x)[3]})
 #define HL_NARROW(a, b) ((hl_floats){a[0], a[1], a[2], a[3], b[0], b[1], b[2], b[3]})
 
-/* Add the sources in turn, multiply or `divide` by a number, and write to each target. */
-static CYTHON_INLINE void hl_sum_line(bool wide, char **sources, int nsources, char **targets,
-                                      int ntargets, int64_t at, bool divide, double by,
-                                      size_t lead) {
+#define HL_RUN 4 /* the most lines that the registers hold */
+
+/* Add so many `lines` of the sources in turn, multiply or `divide` by a number, and write to each
+ * target. Pass `lines` as a constant. */
+static CYTHON_INLINE void hl_sum_lines(bool wide, int lines, char **sources, int nsources,
+                                       char **targets, int ntargets, int64_t at, bool divide,
+                                       double by, size_t lead) {
     float x = by;
     hl_floats number = wide ? (hl_floats)(hl_doubles){by, by, by, by}
                             : (hl_floats){x, x, x, x, x, x, x, x};
-    hl_half_line *line = (hl_half_line *)(sources[0] + at);
-    hl_floats low = line[0], high = line[1];
+    hl_floats sums[2 * HL_RUN];
+    hl_half_line *run = (hl_half_line *)(sources[0] + at);
+#pragma GCC unroll 8
+    for (int i = 0; i < 2 * lines; i++) sums[i] = run[i];
     for (int k = 1; k < nsources; k++) {
-        line = (hl_half_line *)(sources[k] + at);
-        low = HL_APPLY(wide, low, +, line[0]);
-        high = HL_APPLY(wide, high, +, line[1]);
+        run = (hl_half_line *)(sources[k] + at);
+#pragma GCC unroll 8
+        for (int i = 0; i < 2 * lines; i++) sums[i] = HL_APPLY(wide, sums[i], +, run[i]);
     }
-    low = divide ? HL_APPLY(wide, low, /, number) : HL_APPLY(wide, low, *, number);
-    high = divide ? HL_APPLY(wide, high, /, number) : HL_APPLY(wide, high, *, number);
+#pragma GCC unroll 8
+    for (int i = 0; i < 2 * lines; i++)
+        sums[i] = divide ? HL_APPLY(wide, sums[i], /, number) : HL_APPLY(wide, sums[i], *, number);
     for (int k = 0; k < ntargets; k++) {
-        line = (hl_half_line *)(targets[k] + at);
-        hl_prefetch_own((char *)line + lead);
-        line[0] = low;
-        line[1] = high;
+        run = (hl_half_line *)(targets[k] + at);
+#pragma GCC unroll 8
+        for (int i = 0; i < 2 * lines; i++) {
+            if (i % 2 == 0) hl_prefetch_own((char *)(run + i) + lead);
+            run[i] = sums[i];
+        }
     }
 }
 

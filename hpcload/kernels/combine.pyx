@@ -10,9 +10,11 @@ from libc.string cimport memcpy
 from hpcload.kernels.native cimport cloned, hl_lead, hl_prefetch_own
 
 cdef extern from "lines.h" nogil:
-    void hl_sum_line(
-        bint wide, char **sources, int nsources, char **targets, int ntargets, int64_t at,
-        bint divide, double by, size_t lead
+    enum:
+        HL_RUN
+    void hl_sum_lines(
+        bint wide, int lines, char **sources, int nsources, char **targets, int ntargets,
+        int64_t at, bint divide, double by, size_t lead
     )
 
 cnp.import_array()
@@ -92,14 +94,18 @@ cdef inline int64_t _sum_lines(
         apart = nbytes // (places * PAGE) * PAGE
         while at < apart:
             for k in range(places):
-                hl_sum_line(
-                    wide, sources, nsources, targets, ntargets, at + k * apart, divide, by,
+                hl_sum_lines(
+                    wide, 1, sources, nsources, targets, ntargets, at + k * apart, divide, by,
                     lead // 2,
                 )
             at += LINE
         at *= places
+    # Within its caches, an Intel core would spend more on one line's loops than on its sum.
+    while lead and at + HL_RUN * LINE <= nbytes:
+        hl_sum_lines(wide, HL_RUN, sources, nsources, targets, ntargets, at, divide, by, lead)
+        at += HL_RUN * LINE
     while at + LINE <= nbytes:
-        hl_sum_line(wide, sources, nsources, targets, ntargets, at, divide, by, lead)
+        hl_sum_lines(wide, 1, sources, nsources, targets, ntargets, at, divide, by, lead)
         at += LINE
     return at
 
