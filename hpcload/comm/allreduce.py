@@ -59,7 +59,7 @@ class Allreducer:
 
     def __init__(self, channel: Channel) -> None:
         self.channel, self.hierarchy = channel, Hierarchy(channel)
-        self._shortcut = Shortcut(channel.reduce)
+        self._shortcut = Shortcut()
         self._carried = carried_bytes(channel.topology.num_nodes, channel.topology.lanes)
         self._stage: NDArray[np.uint8] | None = None
 
@@ -101,16 +101,28 @@ class Allreducer:
         divisor = channel.size if mean else 1
         ours = algorithm == "auto" or algorithm == "hierarchical"
         place, pitch = self._shortcut.find(flat) if ours else (0, 0)
-        if ours if channel.one_node else algorithm == "auto" and flat.nbytes <= self._carried:
-            if direct and scalar is exact:
-                self._shortcut.learn(array, op, algorithm, call, fold, divisor)
-            channel.reduce(call, flat, fold, divisor, place, pitch)
-        else:
-            least, most = channel.synchronize(call, place)
-            with channel:
-                self._run(flat, pitch * (least == most), fold, divisor, algorithm)
+        carried = ours if channel.one_node else algorithm == "auto" and flat.nbytes <= self._carried
+        reduce = channel.reduce if carried else functools.partial(self._after_sync_point, algorithm)
+        if ours and direct and scalar is exact:
+            self._shortcut.learn(array, op, algorithm, reduce, call, fold, divisor)
+        reduce(call, flat, fold, divisor, place, pitch)
         if not direct:
             array[...] = plain
+
+    def _after_sync_point(
+        self,
+        algorithm: str,
+        call: Call,
+        array: NDArray[Any],
+        op: Op,
+        divisor: int,
+        place: int,
+        pitch: int,
+    ) -> None:
+        least, most = self.channel.synchronize(call, place)
+        flat = array if array.ndim == 1 else array.reshape(-1)
+        with self.channel:
+            self._run(flat, pitch * (least == most), op, divisor, algorithm)
 
     def _run(self, flat: NDArray[Any], pitch: int, op: Op, divisor: int, algorithm: str) -> None:
         channel = self.channel

@@ -7,10 +7,12 @@ from numpy.typing import NDArray
 
 from hpcload.comm import schedules
 from hpcload.comm.channel import Channel
+from hpcload.comm.mpi import MPI
 from hpcload.kernels.combine import Op
 from hpcload.kernels.schedule import Executor
 
-_WINDOW = 8  # messages in flight, each way
+# Messages in flight, each way. Two stay in the cache, but leave gaps at Open MPI's handshakes.
+_WINDOW = 8 if MPI.get_vendor()[0] == "Open MPI" else 2
 
 
 class Group:

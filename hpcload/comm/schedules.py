@@ -14,7 +14,7 @@ from hpcload.kernels import doubling
 from hpcload.kernels.schedule import Flag
 from hpcload.kernels.shards import block
 
-CHUNK = 1 << 20  # the most bytes a message
+CHUNK = 768 << 10  # the most bytes a message
 LATENCY = 1 << 15  # bytes that a link could carry in the time that one message takes
 _LONG = 16 * LATENCY  # a message whose latency no longer matters
 _LEADER_BYTES = 1 << 20  # the most that one rank folds for its whole node
@@ -95,17 +95,20 @@ def ring(size: int, position: int, count: int, chunk: int) -> Messages:
     def flags(k: int) -> int:
         return Flag.FOLD | Flag.LAST * (k >= half - chunks) if k < half else 0
 
+    # A fold halts this member's sends. With nothing else in flight, folds would come in turn.
+    least = int(half == 1)
     return (
         [Message(*span(k, 0), right, k - chunks + 1) for k in range(2 * half)],
-        [Message(*span(k, 1), left, k - half + 1, flags(k)) for k in range(2 * half)],
+        [Message(*span(k, 1), left, max(k - half + 1, least), flags(k)) for k in range(2 * half)],
     )
 
 
 def choose(size: int, nbytes: int) -> Algorithm:
     """Return the algorithm for an array that no sync point carries."""
-    if nbytes > size * _LONG:
-        return ring  # its many rounds cost little now, and neighbours share fewer links
-    return pairwise if size == 2 else halving
+    if size == 2:
+        return pairwise if nbytes <= CHUNK else ring
+    # With long messages a ring's many rounds cost little, and neighbours share fewer links.
+    return ring if nbytes > size * _LONG else halving
 
 
 def carried_bytes(nodes: int, lanes: int) -> int:

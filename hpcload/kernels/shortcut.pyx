@@ -24,18 +24,17 @@ cdef class _Buffer:
 cdef class _Route:
     cdef int ndim
     cdef cnp.npy_intp shape[MOST_DIMENSIONS]
-    cdef object dtype, op, algorithm, call, fold, divisor
+    cdef object dtype, op, algorithm, reduce, call, fold, divisor
 
 
 cdef class Shortcut:
-    """Knows a channel's shared buffers, and the plans of its latest calls to `reduce`."""
+    """Knows a channel's shared buffers, and the plans of its latest calls."""
 
-    cdef object reduce
     cdef list buffers, routes
     cdef int64_t handed  # bytes so far, so that a number tells both a buffer and a place in it
 
-    def __init__(self, reduce):
-        self.reduce, self.buffers, self.routes, self.handed = reduce, [], [], 1
+    def __init__(self):
+        self.buffers, self.routes, self.handed = [], [], 1
 
     def add(self, cnp.ndarray row, int64_t pitch, owner):
         """Note this rank's `row` of a shared buffer, for as long as `owner` lives.
@@ -57,12 +56,12 @@ cdef class Shortcut:
                 return each.place + at - each.start, each.pitch
         return 0, 0
 
-    def learn(self, cnp.ndarray array, op, algorithm, call, fold, divisor):
+    def learn(self, cnp.ndarray array, op, algorithm, reduce, call, fold, divisor):
         """Keep the plan for arrays of this shape and dtype, which need no converting."""
         cdef _Route route = _Route()
         route.dtype, route.ndim = array.dtype, cnp.PyArray_NDIM(array)
         memcpy(route.shape, cnp.PyArray_DIMS(array), route.ndim * sizeof(cnp.npy_intp))
-        route.op, route.algorithm = op, algorithm
+        route.op, route.algorithm, route.reduce = op, algorithm, reduce
         route.call, route.fold, route.divisor = call, fold, divisor
         self.routes.insert(0, route)
         del self.routes[RECENT:]
@@ -81,6 +80,6 @@ cdef class Shortcut:
                 and not memcmp(each.shape, cnp.PyArray_DIMS(array), ndim * sizeof(cnp.npy_intp))
             ):
                 place, pitch = self.find(array)
-                self.reduce(each.call, array, each.fold, each.divisor, place, pitch)
+                each.reduce(each.call, array, each.fold, each.divisor, place, pitch)
                 return True
         return False

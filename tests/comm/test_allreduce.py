@@ -35,7 +35,8 @@ def test_every_dtype_and_op(world, algorithm):
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 @pytest.mark.parametrize("shared", [False, True])
 def test_every_length_leaves_the_same_bits_on_all_ranks(world, algorithm, shared):
-    for length in 0, 1, 2, 1024, 1025, 16234, 16235, 32484, 32485, 65536, 70001, 2_300_003:
+    small = 0, 1, 2, 1024, 1025, 16234, 16235, 32484, 32485, 65536, 70001
+    for length in *small, 196_608, 196_609, 2_300_003:
         values = np.random.default_rng(length).standard_normal((world.size, length), np.float32)
         mine = world.empty(length) if shared else np.empty(length, np.float32)
         mine[:] = values[world.rank]
@@ -105,7 +106,7 @@ def test_different_calls_name_both_sides(world, several):
 
 
 def test_a_call_much_like_the_last_gets_its_own_result(world):
-    shapes = (3000,), (3001,), (30, 100), (100, 30), (), (0,)
+    shapes = (3000,), (3001,), (30, 100), (100, 30), (), (0,), (300, 250)
     for _ in range(2):
         for shape in shapes:
             for dtype in "fdeD":

@@ -78,7 +78,8 @@ def test_the_rounds_of_a_sync_point_reach_every_node_once():
 
 
 def test_auto_picks_by_size_and_node_count():
-    assert schedules.choose(2, 1 << 20) is schedules.pairwise
+    assert schedules.choose(2, schedules.CHUNK) is schedules.pairwise
+    assert schedules.choose(2, schedules.CHUNK + 1) is schedules.ring
     assert schedules.choose(1024, 1 << 26) is schedules.halving
     assert schedules.choose(16, 1 << 26) is schedules.ring
     carried = [schedules.carried_bytes(nodes, 1) >> 10 for nodes in (2, 16, 1024)]

@@ -6,9 +6,9 @@ from hpcload.kernels.shortcut import Shortcut
 
 def test_a_plan_serves_only_arrays_that_need_no_converting():
     calls, plain = [], np.ones((3, 4))
-    shortcut = Shortcut(lambda *arguments: calls.append(arguments))
+    shortcut = Shortcut()
     assert not shortcut.take(plain, "mean", "auto")
-    shortcut.learn(plain, "mean", "auto", "call", Op.SUM, 2)
+    shortcut.learn(plain, "mean", "auto", lambda *all: calls.append(all), "call", Op.SUM, 2)
     unaligned = np.zeros(97, np.uint8)[1:].view(float).reshape(3, 4)
     strided, frozen = np.ones((3, 8))[:, ::2], np.frombuffer(bytes(96)).reshape(3, 4)
     unlike = plain.ravel(), plain.reshape(4, 3), plain.astype("f"), plain.astype(">d")
@@ -22,11 +22,11 @@ def test_a_plan_serves_only_arrays_that_need_no_converting():
 
 def test_an_array_has_a_place_while_its_buffer_lives():
     calls, memory, owners = [], np.zeros((3, 128), np.uint8), [np.ones(1), np.ones(1)]
-    shortcut = Shortcut(lambda *arguments: calls.append(arguments[-2:]))
+    shortcut = Shortcut()
     shortcut.add(memory[0], 128, owners[0])
     shortcut.add(memory[1], 256, owners[1])
     assert [shortcut.find(row[8:]) for row in memory] == [(9, 128), (137, 256), (0, 0)]
-    shortcut.learn(memory[1], "sum", "auto", "call", Op.SUM, 1)
+    shortcut.learn(memory[1], "sum", "auto", lambda *all: calls.append(all[-2:]), "call", Op.SUM, 1)
     shortcut.take(memory[1], "sum", "auto")
     owners.pop()
     shortcut.take(memory[1], "sum", "auto")
