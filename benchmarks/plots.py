@@ -26,17 +26,17 @@ def _curves(points: list[dict[str, Any]]) -> Figure:
         panel, curve, size = each["point"]
         panels.setdefault(panel, {}).setdefault(curve, {})[size] = each["value"]
     page = Figure((4 * len(panels), 3.6), layout="constrained")
-    colours: dict[str, str] = {}
+    lines: dict[str, Any] = {}
     for k, (title, curves) in enumerate(panels.items(), 1):
         axes = page.add_subplot(1, len(panels), k)
         for name, values in curves.items():
-            colour = colours.setdefault(name, f"C{len(colours)}")
-            axes.plot(list(values), list(values.values()), ".-", color=colour, label=name)
+            colour = lines[name].get_color() if name in lines else f"C{len(lines)}"
+            (lines[name],) = axes.plot(list(values), list(values.values()), ".-", color=colour)
         axes.axhline(1, color="#999999", linestyle=":")
         axes.set(ylabel=points[0]["unit"], ylim=(0, 1.1 * axes.get_ylim()[1]))
         axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
         axes.tick_params("x", rotation=45, labelsize=8)
-        axes.legend(fontsize=8, frameon=False)
+    page.legend(lines.values(), lines, loc="outside upper center", ncols=len(lines), fontsize=8)
     return page
 
 
