@@ -43,12 +43,13 @@ def test_reproducible_on_a_folder_of_idx_files(start, tmp_path):
 def test_jax_killed_on_two_ranks_ends_on_three_with_the_same_bits(start, tmp_path):
     script = ROOT / "examples/train_jax.py"
     flags = [*DIGITS, "--reproducible", "--epochs", 12, "--save-every", 5, "--run"]
-    job = start(script, 2, arguments=[*flags, "cut"])
+    quick = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}  # compiling outweighs the training
+    job = start(script, 2, arguments=[*flags, "cut"], env=quick)
     job.until(lambda: any(tmp_path.glob("cut/checkpoints/*[0-9]")), 120)
     job.kill()
     assert hpcload.load_checkpoint(tmp_path / "cut")["loader"]["epoch"] < 12
     for ranks, name in (3, "cut"), (1, "whole"):
-        out = start(script, ranks, arguments=[*flags, name]).wait(180).ok().out
+        out = start(script, ranks, arguments=[*flags, name], env=quick).wait(180).ok().out
         assert float(re.findall(r"test accuracy ([\d.]+)", out)[-1]) >= 0.95
     cut, whole = (hpcload.load_checkpoint(tmp_path / name)["params"] for name in ("cut", "whole"))
     np.testing.assert_equal(*([np.array(layer["w"]) for layer in each] for each in (cut, whole)))
