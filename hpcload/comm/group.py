@@ -11,17 +11,16 @@ from hpcload.comm.mpi import MPI
 from hpcload.kernels.combine import Op
 from hpcload.kernels.schedule import Executor
 
-# Messages in flight, each way. Two stay in the cache, but leave gaps at Open MPI's handshakes.
-_WINDOW = 8 if MPI.get_vendor()[0] == "Open MPI" else 2
-
 
 class Group:
     """This rank stands at `position` among `members`. No other group of the channel has `tag`."""
 
     def __init__(self, channel: Channel, members: Sequence[int], position: int, tag: int) -> None:
         self._size, self._position = len(members), position
+        # Messages in flight each way: two stay in the cache, but stall at Open MPI's handshakes.
+        window = 8 if MPI.get_vendor()[0] == "Open MPI" else 2
         self._executor = Executor(
-            channel.comm, members, tag, channel.background, _WINDOW, schedules.CHUNK
+            channel.comm, members, tag, channel.background, window, schedules.CHUNK
         )
 
     def allreduce(self, flat: NDArray[Any], op: Op, divisor: int, algorithm: str) -> None:
