@@ -23,6 +23,7 @@ JOBS: dict[str, list[tuple[str, str, dict[str, str]]]] = {
     "messages": [("mpich", "16", APART)],
     "sums": [("mpich", "8", {})],
     "gradients": [(mpi, "2", {}) for mpi in BOTH],
+    "adam": [("mpich", "1", {})],
     "epoch": [("mpich", "1", {})],
     "transforms": [("mpich", "1", {})],
     "memory": [("mpich", ranks, {}) for ranks in "14"],
@@ -66,7 +67,7 @@ JOBS: dict[str, list[tuple[str, str, dict[str, str]]]] = {
 }
 # The jobs of --quick: all of a module's, or so many of its first.
 QUICK: dict[str, int | None] = dict.fromkeys(["allreduce", "gradients", "epoch", "packing"])
-QUICK |= dict.fromkeys(["messages", "sums"])
+QUICK |= dict.fromkeys(["messages", "sums", "adam"])
 QUICK |= {"training": 1, "decoding": 1, "sharded_step": 1, "streaming": 2, "startup": 1}
 LIMIT = 900  # seconds a job
 

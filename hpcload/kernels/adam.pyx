@@ -1,11 +1,20 @@
 """Clip a float32 gradient and take Adam's step on it, in one pass over memory."""
 
 cimport numpy as cnp
-from libc.float cimport FLT_MIN
-from libc.math cimport fabsf, pow, sqrt, sqrtf
+from libc.math cimport pow, sqrt
 from libc.stdint cimport int64_t
 
 from hpcload.kernels.native cimport cloned, hl_prefetch_own
+
+cdef extern from "adam.h" nogil:
+    ctypedef struct Rule "hl_adam_rule":
+        float clip, shrink, pull, gain1, keep2, gain2, rate, unbias, eps
+    ctypedef struct Arrays "hl_adam_arrays":
+        float *param
+        float *grad
+        float *mean
+        float *square
+    void hl_adam_line(Rule rule, Arrays on, int64_t at, int count, bint clips, bint pulls)
 
 cnp.import_array()
 
@@ -13,58 +22,26 @@ cdef enum:
     LANES = 16  # a cache line
     AHEAD = 256  # elements
 
-ctypedef struct Rule:
-    float clip
-    float shrink, pull  # weight decay: of the parameter itself, or through its gradient
-    float gain1, keep2, gain2
-    float rate, unbias, eps
 
-ctypedef struct Arrays:
-    float *param
-    float *grad
-    float *mean
-    float *square
-
-
-cdef inline void _lanes(Rule rule, Arrays on, int64_t at, int count) noexcept nogil:
-    cdef float p[LANES]
-    cdef float g[LANES]
-    cdef float m[LANES]
-    cdef float v[LANES]
-    cdef int i
-    for i in range(count):
-        p[i], g[i] = on.param[at + i], on.grad[at + i] * rule.clip
-        m[i], v[i] = on.mean[at + i], on.square[at + i]
-    if rule.clip != 1:
-        for i in range(count):
-            on.grad[at + i] = g[i]
-    if rule.pull != 0:
-        for i in range(count):
-            g[i] += rule.pull * p[i]
-    for i in range(count):
-        m[i] += rule.gain1 * (g[i] - m[i])
-        # A dead unit's mean would stay subnormal for good, where arithmetic is many times slower.
-        m[i] = 0 if fabsf(m[i]) < FLT_MIN else m[i]
-        v[i] = rule.keep2 * v[i] + rule.gain2 * g[i] * g[i]
-        p[i] = rule.shrink * p[i] - rule.rate * (m[i] / (sqrtf(v[i]) * rule.unbias + rule.eps))
-    for i in range(count):
-        on.param[at + i] = p[i]
-    for i in range(count):
-        on.mean[at + i] = m[i]
-    for i in range(count):
-        on.square[at + i] = v[i]
-
-
-cdef cloned _step(Rule rule, Arrays on, int64_t count) noexcept nogil:
+cdef inline void _lines(Rule rule, Arrays on, int64_t count, bint clips, bint pulls) noexcept nogil:
     cdef int64_t at = 0
     while at + LANES <= count:
         hl_prefetch_own(on.param + at + AHEAD)
         hl_prefetch_own(on.grad + at + AHEAD)
         hl_prefetch_own(on.mean + at + AHEAD)
         hl_prefetch_own(on.square + at + AHEAD)
-        _lanes(rule, on, at, LANES)
+        hl_adam_line(rule, on, at, LANES, clips, pulls)
         at += LANES
-    _lanes(rule, on, at, count % LANES)
+    hl_adam_line(rule, on, at, count % LANES, clips, pulls)
+
+
+cdef cloned _step(Rule rule, Arrays on, int64_t count) noexcept nogil:
+    if rule.pull != 0:
+        _lines(rule, on, count, True, True)
+    elif rule.clip != 1:
+        _lines(rule, on, count, True, False)
+    else:
+        _lines(rule, on, count, False, False)
 
 
 def adam(
