@@ -14,7 +14,7 @@ from hpcload.kernels import doubling
 from hpcload.kernels.schedule import Flag
 from hpcload.kernels.shards import block
 
-CHUNK = 768 << 10  # the most bytes a message
+CHUNK = 768 << 10  # bytes a message of a long array
 LATENCY = 1 << 15  # bytes that a link could carry in the time that one message takes
 _LONG = 16 * LATENCY  # a message whose latency no longer matters
 _LEADER_BYTES = 1 << 20  # the most that one rank folds for its whole node
@@ -124,9 +124,9 @@ def carried_bytes(nodes: int, lanes: int) -> int:
 
 @functools.lru_cache(256)
 def schedule(
-    algorithm: Algorithm, size: int, position: int, count: int, itemsize: int
+    algorithm: Algorithm, size: int, position: int, count: int, chunk: int
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Return a member's messages as two tables."""
-    out, into = algorithm(size, position, count, CHUNK // itemsize)
+    """Return a member's messages, of at most `chunk` elements, as two tables."""
+    out, into = algorithm(size, position, count, chunk)
     shape = -1, len(Message._fields)
     return np.array(out, np.int64).reshape(shape), np.array(into, np.int64).reshape(shape)

@@ -36,7 +36,7 @@ def test_every_dtype_and_op(world, algorithm):
 @pytest.mark.parametrize("shared", [False, True])
 def test_every_length_leaves_the_same_bits_on_all_ranks(world, algorithm, shared):
     small = 0, 1, 2, 1024, 1025, 16234, 16235, 32484, 32485, 65536, 70001
-    for length in *small, 196_608, 196_609, 2_300_003:
+    for length in *small, 196_608, 196_609, 1 << 20, (1 << 20) + 1, 2_300_003:
         values = np.random.default_rng(length).standard_normal((world.size, length), np.float32)
         mine = world.empty(length) if shared else np.empty(length, np.float32)
         mine[:] = values[world.rank]
