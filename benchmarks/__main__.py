@@ -115,7 +115,7 @@ def main() -> None:
     """Run the modules named, or all."""
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(JOBS))
-    parser.add_argument("--quick", action="store_true", help="the main figures, in five minutes")
+    parser.add_argument("--quick", action="store_true", help="the main figures, in a few minutes")
     args = parser.parse_args()
     if args.quick:
         os.environ["QUICK"] = "1"  # fewer rounds
