@@ -7,7 +7,6 @@
 #include <stdbool.h>
 
 #include "clones.h"
-#include "streaming.h"
 
 typedef struct {
     float clip;
@@ -23,7 +22,7 @@ typedef struct {
 /* Pass `clips` and `pulls` as constants. */
 static CYTHON_INLINE void hl_adam_line(hl_adam_rule rule, hl_adam_arrays on, int64_t at, int count,
                                        bool clips, bool pulls) {
-    /* Unrolled first, so short a loop would stay partly scalar, and take four times as long. */
+    /* Unrolled first, so short a loop would stay partly scalar: 4 to 7 times as slow. */
 #pragma GCC ivdep
 #pragma GCC unroll 1
     for (int64_t i = at; i < at + count; i++) {

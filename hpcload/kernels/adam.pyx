@@ -36,10 +36,13 @@ cdef inline void _lines(Rule rule, Arrays on, int64_t count, bint clips, bint pu
 
 
 cdef cloned _step(Rule rule, Arrays on, int64_t count) noexcept nogil:
-    if rule.pull != 0:
+    cdef bint clips = rule.clip != 1, pulls = rule.pull != 0
+    if clips and pulls:
         _lines(rule, on, count, True, True)
-    elif rule.clip != 1:
+    elif clips:
         _lines(rule, on, count, True, False)
+    elif pulls:
+        _lines(rule, on, count, False, True)
     else:
         _lines(rule, on, count, False, False)
 
