@@ -1,14 +1,17 @@
 """The one gate that every save passes: may the state be saved now?"""
 
+import contextlib
+import contextvars
 import gc
 import itertools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from hpcload.comm.channel import Channel
 
 _WHAT = "saving a checkpoint"
+_read: contextvars.ContextVar[list[object] | None] = contextvars.ContextVar("read", default=None)
 
 
 class Participant:
@@ -46,12 +49,38 @@ def participant_of(value: object) -> Participant | None:
     return found if isinstance(found, Participant) else None
 
 
+@contextlib.contextmanager
+def reading() -> Iterator[list[object]]:
+    """Mark a block that reads a Run's state, and list the objects that `note_read` in it.
+
+    That finds a loader or an optimizer even within an object of the user's own.
+    """
+    found: list[object] = []
+    outer = _read.get()
+    token = _read.set(found)
+    try:
+        yield found
+    finally:
+        _read.reset(token)
+        if outer is not None:
+            outer += found
+
+
+def note_read(value: object) -> bool:
+    """Call this in a `state_dict`. Return whether that is being read for a Run's checkpoint."""
+    found = _read.get()
+    if found is not None:
+        found.append(value)
+    return found is not None
+
+
 class Gate:
     """Asks those `found` in the state, and those that a world `watch`es wherever they are."""
 
     def __init__(self) -> None:
         self._watched: weakref.WeakValueDictionary[int, Participant] = weakref.WeakValueDictionary()
         self.final: Path | None = None  # the last save, if that was within a window
+        self.unchecked = False  # whether something new has trained since a Run checked its state
         self._numbers = itertools.count()
 
     def watch(self, participant: Participant) -> None:

@@ -98,6 +98,7 @@ class Gradients:
 
         NumPy's arrays are this rank's own, and valid until the next `add` or `reduce`.
         """
+        self._window.updates.on_update()
         if not self._sums.reduce():
             if any(self._sums.used):
                 return None

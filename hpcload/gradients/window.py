@@ -5,6 +5,7 @@ from collections.abc import Callable
 from hpcload.comm.world import World, context_of
 from hpcload.gate import Gate, Participant
 from hpcload.gradients.reducers.reducer import Reducer
+from hpcload.steps import Updates
 
 
 class Window(Participant):
@@ -17,6 +18,7 @@ class Window(Participant):
 
     def __init__(self, world: World, check: Callable[[], None] = lambda: None) -> None:
         self._world, self._check, self.steps = world, check, 0
+        self.updates = context_of(world).attribute(Updates)
 
     def take(self, make: Callable[[], Reducer]) -> Reducer:
         """Make a new reducer, in the memory of those that have been dropped. Collective."""

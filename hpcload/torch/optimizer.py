@@ -184,6 +184,7 @@ class DistributedOptimizer(compat.Scaled):
         it the mean of all ranks' gradients and losses.
         """
         loss = None
+        self._window.updates.on_update()
         self._checks.on_step(self._window.steps > 0)
         if closure is not None:
             if closures.calls_closure(self.optimizer):
