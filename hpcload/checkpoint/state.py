@@ -162,12 +162,13 @@ class State:
         left, self._left_eval = self._left_eval, []
         return [name for name in self._matching.left_eval() if name in left] if left else []
 
-    def outline(self) -> str:
-        """Note which arrays and objects the job begins with, and return a hash of that."""
+    def begin(self) -> None:
+        """Note which arrays and objects the job begins with. `outline` is a hash of that."""
         self._first_groups = modules.group_counts(self._leaves())
         self._objects_at = {path for path, x in self._leaves().items() if is_object(x)}
         found = [(repr(k), describe(x) if is_array(x) else "") for k, x in self._leaves().items()]
-        return xxhash.xxh3_64_hexdigest(repr([sorted(self._declared), sorted(found)]).encode())
+        text = repr([sorted(self._declared), sorted(found)])
+        self.outline = xxhash.xxh3_64_hexdigest(text.encode())
 
     def restore(
         self, channel: Channel, what: str, read: Callable[[], tuple[Any, Any, Any]]
@@ -178,7 +179,7 @@ class State:
         """
         with channel.together(what):
             (saved, outline, layout), ours = read(), self.declared()
-            compare(ours, saved, strict=outline != self.outline())
+            compare(ours, saved, strict=outline != self.outline)
             self._matching = modules.Matching(self._leaves(), layout)
             self._matching.check(saved)
             for text in self._matching.warnings if channel.rank == 0 else ():

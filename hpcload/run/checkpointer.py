@@ -5,22 +5,15 @@ import warnings
 from pathlib import Path
 from typing import Any, TextIO
 
-from hpcload.checkpoint import encoding, restore
+from hpcload.checkpoint import encoding, restore, resume
 from hpcload.checkpoint import format as checkpoint
-from hpcload.checkpoint.format import STATE
-from hpcload.checkpoint.stage import NodeStage
 from hpcload.checkpoint.state import State
-from hpcload.checkpoint.stored import Stored
 from hpcload.checkpoint.writer import Writer
 from hpcload.comm.abort import say
 from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import CheckpointError
-from hpcload.gate import Gate
-from hpcload.generators import capture_generators, restore_generators
 from hpcload.reproducibility import Reproducibility
 from hpcload.run.telemetry.logs import keep_old_log
-
-_WORTH_STAGING = 1 << 14  # elements: fewer are read sooner than the ranks synchronise
 
 
 class Checkpointer:
@@ -28,7 +21,7 @@ class Checkpointer:
 
     def __init__(self, world: World, directory: Path, state: State, keep: int) -> None:
         self._world, self._channel, self._directory = world, channel_of(world), directory
-        self._state, self._keep, self._outline = state, keep, ""
+        self._state, self._keep = state, keep
         self._reproducibility = context_of(world).attribute(Reproducibility)
         self._lock: TextIO | None = None
         self._writer: Writer | None = None
@@ -36,14 +29,9 @@ class Checkpointer:
         self._best: str | None = None
         self.best_loss: float | None = None
 
-    def _entries(self, run: dict[str, Any]) -> dict[str, Any]:
-        users = {STATE + name: each for name, each in self._state.capture().items()}
-        facts = {"outline": self._outline, "layout": self._state.layout()}
-        return {**users, "run": run, "generators": capture_generators(), **facts}
-
     def rehearse(self) -> None:
         """Raise if the state could not be saved."""
-        for key, value in self._entries({}).items():
+        for key, value in resume.entries(self._state, {}).items():
             encoding.encode(value, key, encoding.Arrays())
 
     def open(self, final: Path | None) -> tuple[dict[str, Any] | None, bool]:
@@ -53,7 +41,7 @@ class Checkpointer:
         """
         channel = self._channel
         with channel.together(restore.WHAT):
-            self._outline = self._state.outline()
+            self._state.begin()
             self.rehearse()  # fail now, not at the first save
             if channel.rank == 0:
                 self._lock = restore.claim(self._directory)
@@ -72,31 +60,7 @@ class Checkpointer:
 
     def _restore(self, found: checkpoint.Checkpoint) -> dict[str, Any]:
         channel, manifest = self._channel, found.manifest
-        same = manifest["ranks"] == channel.size
-        with channel.together(restore.WHAT):
-            first, load_first = found.reader()
-            own, load_own = found.reader(channel.rank)
-        trees, load = (own, load_own) if same else (first, load_first)
-        stage = NodeStage(channel, restore.WHAT) if channel.topology.lanes > 1 else None
-
-        def staged(name: str, kind: str) -> Stored:
-            stored = load(name, kind)
-            stored.stage = stage if math.prod(stored.shape) >= _WORTH_STAGING else None
-            return stored
-
-        def read() -> tuple[Any, Any, Any]:
-            apart = manifest["differing"] if same else ()  # each rank reads such an entry itself
-            saved = {
-                k.removeprefix(STATE): encoding.decode(tree, load if k in apart else staged, True)
-                for k, tree in trees.items()
-                if k.startswith(STATE)
-            }
-            return saved, trees.get("outline"), encoding.decode(trees.get("layout"), load)
-
-        self._state.restore(channel, restore.WHAT, read)
-        context_of(self._world).attribute(Gate).after_restore()
-        if channel.rank < manifest["ranks"]:
-            restore_generators(encoding.decode(own["generators"], load_own))
+        run = resume.restore(self._world, found, self._state)
         best = manifest["best"]
         lost = best and not channel.share(restore.WHAT, found.path.with_name(best).exists)
         self._best, self.best_loss = (None, None) if lost else (best, manifest["best_loss"])
@@ -105,15 +69,7 @@ class Checkpointer:
                 text = f"The best checkpoint, {best}, is gone. The next loss will count as best."
                 warnings.warn(text, RuntimeWarning, stacklevel=2)
             say(f"resuming {self._directory} at step {manifest['step']:,}")
-            if not same and (apart := manifest["differing"]):
-                warnings.warn(
-                    f"{', '.join(apart)} differed between the {manifest['ranks']} ranks that saved "
-                    f"it. All {channel.size} ranks now have rank 0's.",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
         self._reproducibility.resume(channel, manifest["conditions"])
-        run: dict[str, Any] = encoding.decode(first["run"], load_first)
         return run
 
     @property
@@ -160,7 +116,7 @@ class Checkpointer:
         }
         mine = run if self._channel.rank == 0 else {}
         try:
-            self._writer.save(name, lambda: self._entries(mine), facts, logs, wait)
+            self._writer.save(name, lambda: resume.entries(self._state, mine), facts, logs, wait)
         except Exception:
             self._best, self.best_loss = self._before
             raise
