@@ -19,12 +19,12 @@ import safetensors
 import xxhash
 
 from hpcload.checkpoint import encoding
+from hpcload.checkpoint.migrations import VERSION, migrate_manifest
 from hpcload.checkpoint.stored import DTYPES, Part, Source, Stored
 from hpcload.errors import CheckpointError
 from hpcload.trees.arrays import Bytes
 from hpcload.trees.pieces import Box, Shape
 
-VERSION = 2
 FOLDER, MANIFEST = "checkpoints", "manifest.json"
 FINAL = ".final"  # ends the name of a last state that a run cannot go on from
 STATE = "state/"  # begins the name of each of the user's entries
@@ -127,7 +127,7 @@ class Checkpoint:
                 f"{path} has format version {manifest['version']!r}, and this hpcload reads "
                 f"up to version {VERSION}. Upgrade hpcload."
             )
-        self.manifest: dict[str, Any] = {"sharded": {}} | manifest  # version 1 had none
+        self.manifest = migrate_manifest(manifest, path.name)
         self._open: dict[str, Path] = {}
 
     def _file(self, part: str) -> Path:
