@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -17,34 +17,36 @@ from hpcload.gate import JobWide
 from hpcload.run.telemetry.exact import compact, total
 from hpcload.trees.arrays import numbers
 
-_STATE_VERSION = 1
+_STATE_VERSION = 2
 _AT_ONCE = 1024
 COUNTS = 1 << 30  # weights below this skip the call that checks them: caches are cold after a step
 
 
-class _Summary(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Summary:
+    """One name's `mean`, `min` and `max` over all ranks, of `count` values with `weight` in all.
+
+    `total` is the exact sum of each value times its weight.
+    """
+
     mean: float
     min: float
     max: float
-    count: int  # type: ignore[assignment]
+    count: int
     weight: float
+    total: float
 
 
-class Summary(_Summary):
-    """One name's `mean`, `min` and `max` over all ranks, of `count` values with `weight` in all."""
-
-    # No sixth item, since programs unpack the five. `Metrics` sets it to the exact sum.
-    @functools.cached_property
-    def total(self) -> float:
-        """The sum of each value times its weight."""
-        return float(self.mean * self.weight)
-
-
-def _summary(items: Any, exact: float | None) -> Summary:
-    summary = Summary(*items)
-    if exact is not None:
-        summary.total = exact
-    return summary
+def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Give each stored summary its total, which version 1 kept apart or not at all."""
+    history = []
+    all_totals = state.get("totals", [{}] * len(state["history"]))
+    for summaries, totals in zip(state["history"], all_totals, strict=True):
+        whole = {}
+        for name, (mean, least, most, count, weight) in summaries.items():
+            whole[name] = [mean, least, most, count, weight, totals.get(name, mean * weight)]
+        history.append(whole)
+    return {"version": 2, "history": history, "common": state["common"], "mine": state["mine"]}
 
 
 class _Tally(NamedTuple):
@@ -73,7 +75,7 @@ class _Tally(NamedTuple):
 
     def summary(self) -> Summary:
         summed, weight = total(self.products), total(self.weights)
-        return _summary((summed / weight, self.least, self.most, self.values, weight), summed)
+        return Summary(summed / weight, self.least, self.most, self.values, weight, summed)
 
 
 def _union(one: dict[str, _Tally], other: dict[str, _Tally]) -> dict[str, _Tally]:
@@ -192,24 +194,23 @@ class Metrics:
         """Return the history and the open sums. `Run` first makes those common to all ranks."""
         self._fold()
         common, mine = ({k: list(t) for k, t in d.items()} for d in (self._common, self._mine))
-        history = [{k: list(summary) for k, summary in each.items()} for each in self.history]
-        totals = [{k: summary.total for k, summary in each.items()} for each in self.history]
-        sums = {"common": common, "mine": mine}
-        return {"version": _STATE_VERSION, "history": history, "totals": totals, **sums}
+        history = [{k: list(vars(x).values()) for k, x in each.items()} for each in self.history]
+        return {"version": _STATE_VERSION, "history": history, "common": common, "mine": mine}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume from `state_dict`."""
+        if state.get("version") == 1:
+            state = _from_version_1(state)
         if state.get("version") != _STATE_VERSION:
-            raise ArgumentError(f"This is no Metrics state of version {_STATE_VERSION}.")
+            raise ArgumentError(f"This is no Metrics state of version 1 to {_STATE_VERSION}.")
         self._common, self._mine = (
             {name: _Tally(*tally) for name, tally in state[key].items()}
             for key in ("common", "mine")
         )
         self._recent.clear()
         self.history.clear()
-        totals = state.get("totals", [{}] * len(state["history"]))  # the first release kept none
-        for each, exact in zip(state["history"], totals, strict=True):
-            self.history.append({k: _summary(items, exact.get(k)) for k, items in each.items()})
+        for each in state["history"]:
+            self.history.append({name: Summary(*items) for name, items in each.items()})
 
 
 def _joined(given: Any) -> NDArray[Any]:

@@ -4,7 +4,7 @@ import random
 import numpy as np
 import pytest
 
-from hpcload import ArgumentError, ArgumentTypeError, Loader, Metrics, Store
+from hpcload import ArgumentError, ArgumentTypeError, Loader, Metrics, Store, Summary
 
 pytestmark = pytest.mark.mpi
 
@@ -15,7 +15,10 @@ def test_mean_min_max_and_count(world):
         metrics.add("loss", value, weight)
     if world.rank == world.size - 1:
         metrics.add("rare", np.float32(0.5))
-    assert metrics.reduce() == {"loss": (210 / 110, 1, 2, 2, 110), "rare": (0.5, 0.5, 0.5, 1, 1)}
+    assert metrics.reduce() == {
+        "loss": Summary(210 / 110, 1, 2, 2, 110, 210),
+        "rare": Summary(0.5, 0.5, 0.5, 1, 1, 0.5),
+    }
     assert metrics.reduce() == {}
 
 
@@ -37,7 +40,8 @@ def test_nan_shows_and_history_is_bounded(world):
         metrics.reduce()
     assert [each["step"].mean for each in metrics.history] == [3, 4]
     metrics.add("x", math.nan if world.rank == 0 else 1)
-    assert all(map(math.isnan, metrics.reduce()["x"][:3]))
+    summary = metrics.reduce()["x"]
+    assert all(map(math.isnan, [summary.mean, summary.min, summary.max, summary.total]))
 
 
 def test_bad_adds(world):
@@ -71,7 +75,10 @@ def test_masked_values_are_left_out(alone):
     metrics.add("values", values)
     metrics.add("values", values[0])
     metrics.add("weights", np.array([9, 2, 2]), weight=values)
-    assert metrics.reduce() == {"values": (2, 1, 3, 2, 2), "weights": (2, 2, 2, 2, 4)}
+    assert metrics.reduce() == {
+        "values": Summary(2, 1, 3, 2, 2, 4),
+        "weights": Summary(2, 2, 2, 2, 4, 8),
+    }
     for given in values, [values]:
         with pytest.raises(ArgumentError, match="lose the mask"):
             metrics.gather(given, [0, 1, 2])
@@ -80,10 +87,20 @@ def test_masked_values_are_left_out(alone):
 def test_the_total_is_exact_and_survives_a_resume(alone):
     metrics, resumed = Metrics(alone), Metrics(alone)
     metrics.add("right", np.arange(49) == 0)
-    mean, _, _, _, weight = summary = metrics.reduce()["right"]
-    assert summary.total == 1 != mean * weight
+    summary = metrics.reduce()["right"]
+    assert summary.total == 1 != summary.mean * summary.weight
     resumed.load_state_dict(metrics.state_dict())
     assert resumed.history[0]["right"].total == 1
+
+
+@pytest.mark.parametrize(("totals", "total"), [({}, 1 / 49 * 49), ({"totals": [{"x": 1.0}]}, 1)])
+def test_states_of_version_1_open(alone, totals, total):
+    history = [{"x": [1 / 49, 0.0, 1.0, 49, 49.0]}]
+    sums = {"common": {"y": [[6.0], [2.0], 3.0, 3.0, 1]}, "mine": {}}
+    metrics = Metrics(alone)
+    metrics.load_state_dict({"version": 1, "history": history} | sums | totals)
+    assert list(metrics.history) == [{"x": Summary(1 / 49, 0, 1, 49, 49, total)}]
+    assert metrics.reduce() == {"y": Summary(3, 3, 3, 1, 2, 6)}
 
 
 def test_a_value_that_gather_cannot_send_leaves_the_world_whole(world):
