@@ -65,8 +65,18 @@ class Preemption:
             _listening.append(self)
         self._last = time.monotonic()
 
+    def arrived(self) -> str:
+        """Name a stop signal that has reached this rank, even if its handler has yet to run.
+
+        Ask before `release`. Without a signal it returns "".
+        """
+        number = noted_signal()
+        if number and not self.signalled:
+            return signal.Signals(number).name
+        return self.signalled
+
     def _wait(self) -> Wait | None:
-        name = self.signalled or (signal.Signals(n).name if (n := noted_signal()) else "")
+        name = self.arrived()
         waits = self._previous and name
         return Wait(f"since {name} for a step to stop at", (self._last,)) if waits else None
 
