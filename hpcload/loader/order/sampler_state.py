@@ -1,120 +1,142 @@
-"""What a user's sampler holds: find it, tell whether it has changed, and put it back."""
+"""Tell how a user's sampler has changed, and change it so again."""
 
 import contextlib
-import copy
-import random
-from collections import deque
-from collections.abc import Iterator
-from numbers import Number
+from collections.abc import Collection, Mapping
 from typing import Any
 
-import numpy as np
-import xxhash
+from hpcload.loader.order.sampler_parts import SCALARS, Parts, attributes, is_of_the_job, is_users
+from hpcload.loader.order.value_images import Image, Images, Live, fits, misfit
 
-from hpcload.generators import Snapshot, global_generators, is_generator
-from hpcload.trees.arrays import bits, is_array
-
-Attributes = list[tuple[dict[str, Any], dict[str, Any]]]  # each `__dict__`, and a copy of it
-_DATA = "data_source", "dataset"  # as PyTorch's samplers call the data set, which may be a list
-_DEPTH = 2  # of containers, as in a dict with a list of indices for each class
+# By place: "NAME/ATTRIBUTE", "NAME/" for a container's contents, or "NAME/state_dict()".
+Changes = dict[str, Image]
+_ABSENT = ("absent",)
+_STATE_DICT = "state_dict()"
 
 
-def own_generators(sampler: Any, depth: int = 3) -> dict[str, Any]:
-    """Return the generators among the attributes of a sampler, and of those that it wraps."""
-    found = {}
-    for name, value in getattr(sampler, "__dict__", {}).items() if depth else ():
-        if is_generator(value) or type(value) in (random.Random, np.random.RandomState):
-            found[name] = value
-        elif hasattr(value, "__iter__"):
-            found |= {f"{name}.{k}": each for k, each in own_generators(value, depth - 1).items()}
-    return found
+def shown(place: str) -> str:
+    """Spell a place as a program would."""
+    name, _, attribute = place.rpartition("/")
+    return f"{name}.{attribute}" if attribute else name
 
 
-def _attributes(sampler: Any, depth: int = 3) -> Iterator[dict[str, Any]]:
-    """Yield the `__dict__` of a sampler and of those that it wraps, but of no data set."""
-    if depth and hasattr(sampler, "__dict__"):
-        yield vars(sampler)
-        for value in vars(sampler).values():
-            if hasattr(value, "__iter__") and not hasattr(value, "__getitem__"):
-                yield from _attributes(value, depth - 1)
+def _assign(holder: Any, attribute: str, value: Any) -> None:
+    if isinstance(holder, type):
+        setattr(holder, attribute, value)
+    else:
+        object.__setattr__(holder, attribute, value)  # it may be frozen
 
 
-def _values(sampler: Any) -> list[Any]:
-    return [x for each in _attributes(sampler) for name, x in each.items() if name not in _DATA]
+def _remove(holder: Any, attribute: str) -> None:
+    if isinstance(holder, type):
+        delattr(holder, attribute)
+    else:
+        object.__delattr__(holder, attribute)
 
 
-def holds_iterator(sampler: Any) -> bool:
-    """Tell whether it has state that can be neither seen nor put back."""
-    return any(isinstance(value, Iterator) for value in _values(sampler))
+class SamplerState:
+    """Compares a sampler with what it was when this was made, of which it keeps a copy.
 
+    The objects that it held then are changed in place, since the program may hold them too.
+    """
 
-def counters(sampler: Any) -> str:
-    """Hash the attributes that are single numbers."""
-    numbers = [value for value in _values(sampler) if isinstance(value, Number)]
-    return xxhash.xxh3_64_hexdigest(repr(numbers).encode())
+    def __init__(self, sampler: Any, data: Any) -> None:
+        self._parts = Parts(sampler, data)
+        self._images = Images(self._parts.known)
+        self.iterators = self._parts.iterators
+        self.runs_users_code = any(is_users(type(each)) for each in self._parts.holders.values())
+        self._adopted: dict[str, Any] = {}
+        self._first = self._read()
 
+    def adopt(self) -> None:
+        """Change in place, too, the objects that attributes have been given so far."""
+        for name, holder in self._parts.holders.items():
+            for attribute, value in attributes(holder).items():
+                if not isinstance(value, (*SCALARS, tuple, frozenset)):
+                    image = self._images.of(value)
+                    if isinstance(image, tuple) and image[0] != "known":
+                        self._adopted[f"{name}/{attribute}"] = value
 
-def _all_are(kind: type, items: Any) -> bool:
-    return all(issubclass(each, kind) for each in set(map(type, items)))
-
-
-def contents(sampler: Any) -> str:
-    """Hash the lists and flat arrays that it holds or is."""
-    digest = xxhash.xxh3_64()
-
-    def add(value: Any, depth: int) -> None:
-        if is_array(value) and value.ndim <= 1 and value.dtype != object:
-            digest.update(bits(value).data)
-        elif depth and isinstance(value, list | tuple | deque | set | dict):
-            items = value.values() if isinstance(value, dict) else value
-            if _all_are(Number, items):
-                digest.update(b"%d," % hash(tuple(items)))  # which for numbers has no salt
-            elif _all_are(str, items):
-                digest.update(repr(items).encode())
+    def _read_attributes(self, name: str) -> Changes:
+        found = {}
+        for attribute, value in attributes(self._parts.holders[name]).items():
+            place = f"{name}/{attribute}"
+            if name in self._parts.savers:
+                # Its own state has the rest. Loading that may set a flag, such as where to go on.
+                if isinstance(value, SCALARS):
+                    found[place] = self._images.of(value)
+            elif place in self._adopted and self._adopted[place] is value:
+                found[place] = "adopted", self._images.of(value)
             else:
-                for item in items:
-                    add(item, depth - 1)
+                image = self._images.of(value)
+                left_alone = isinstance(image, Live) and is_of_the_job(value)
+                found[place] = self.first(place) if left_alone else image
+        return found
 
-    for value in sampler, *_values(sampler):
-        add(value, _DEPTH)
-    return digest.hexdigest()
+    def _read(self) -> Changes:
+        found = {}
+        for name, container in self._parts.containers.items():
+            found[f"{name}/"] = self._images.contents(container)
+        for name in self._parts.holders:
+            found |= self._read_attributes(name)
+        for name, saver in self._parts.savers.items():
+            # One that the loop has yet to fill may have no state to give.
+            with contextlib.suppress(AttributeError):
+                found[f"{name}/{_STATE_DICT}"] = Images({}).of(saver.state_dict())
+        return found
 
+    def changes(self, also: Collection[str] = ()) -> Changes:
+        """Return what the places that have changed hold now, and `also` those."""
+        now = dict.fromkeys([*self._first, *also], _ABSENT) | self._read()
+        return {
+            place: image
+            for place, image in now.items()
+            if place in also or image != self._first.get(place, _ABSENT)
+        }
 
-def _copied(value: Any, depth: int = _DEPTH) -> Any:
-    if is_array(value) and value.ndim <= 1:
-        return value.clone() if hasattr(value, "clone") else value.copy()
-    if not depth or not isinstance(value, list | deque | set | dict):
-        return value
-    new: Any = copy.copy(value)
-    if isinstance(value, dict) or (isinstance(value, list) and not _all_are(Number, value)):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            new[key] = _copied(item, depth - 1)
-    return new
+    def first(self, place: str) -> Image:
+        """Return what a place held at first."""
+        return self._first.get(place, _ABSENT)
 
+    def apply(self, changes: Mapping[str, Image]) -> None:
+        """Make the sampler as it was at first, but for `changes`.
 
-def copies(sampler: Any) -> Attributes:
-    """Return the attributes, with copies of what a pass may change in place."""
-    return [
-        (each, {name: x if name in _DATA else _copied(x) for name, x in each.items()})
-        for each in _attributes(sampler)
-    ]
+        Raises ArgumentError if they are of a sampler with other parts.
+        """
+        now = self._read()
+        wanted = dict.fromkeys(now, _ABSENT) | self._first | dict(changes)
+        for name, saver in self._parts.savers.items():
+            place = f"{name}/{_STATE_DICT}"
+            image = wanted.pop(place, _ABSENT)
+            if image not in (_ABSENT, now.get(place)):
+                saver.load_state_dict(Images({}).build(image))
+                loaded = self._read_attributes(name)
+                wanted = dict.fromkeys(loaded, _ABSENT) | wanted
+                now = {k: each for k, each in now.items() if not k.startswith(f"{name}/")} | loaded
+        for place, image in wanted.items():
+            if image != now.get(place, _ABSENT):
+                self._write(place, image)
 
+    def _write(self, place: str, image: Image) -> None:
+        name, _, attribute = place.rpartition("/")
+        owners = self._parts.holders if attribute else self._parts.containers
+        if name not in owners or attribute == _STATE_DICT:
+            raise misfit(shown(place))
+        if not attribute:
+            self._images.fill(name, owners[name], image)
+        elif image == _ABSENT:
+            _remove(owners[name], attribute)
+        elif isinstance(image, tuple) and image[0] == "adopted":
+            _assign(owners[name], attribute, self._refilled(place, image[1]))
+        else:
+            _assign(owners[name], attribute, self._images.build(image))
 
-def put_back(saved: Attributes) -> None:
-    """Give a sampler the attributes of `saved`."""
-    for attributes, values in saved:
-        attributes.clear()
-        attributes.update(values)
-
-
-@contextlib.contextmanager
-def undone(sampler: Any) -> Iterator[None]:
-    """Take back what a pass draws, counts, or shuffles in place."""
-    generators = Snapshot(global_generators() | own_generators(sampler))
-    originals = [(attributes, dict(attributes)) for attributes in _attributes(sampler)]
-    put_back(copies(sampler))
-    try:
-        yield
-    finally:
-        generators.restore()
-        put_back(originals)
+    def _refilled(self, place: str, image: Image) -> Any:
+        """Return the object that a place has adopted, with the contents of `image`."""
+        new = self._images.build(image)
+        old = self._adopted.get(place)
+        contents = self._images.contents(new)
+        if type(old) is type(new) and fits(old, contents):
+            self._images.fill(shown(place), old, contents)
+        else:
+            self._adopted[place] = new
+        return self._adopted[place]

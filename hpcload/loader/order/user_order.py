@@ -1,187 +1,307 @@
 """The order that a user's sampler gives, and what makes it give the same again after a resume.
 
-A sampler that changes nothing but generators gets their states back. One with more state, such as
-a count of its passes or a list that it shuffles in place, makes its earlier passes again.
+A state holds how the sampler has changed since the loader was made, both now and before the
+running epoch's pass. A resume makes that one pass again, and takes back what it does.
 """
 
-import copy
-import warnings
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import xxhash
 
-from hpcload.comm.channel import Channel
-from hpcload.errors import ArgumentError, ArgumentTypeError
-from hpcload.generators import Snapshot, global_generators, plain_state, set_plain_state
+from hpcload.comm.channel import Channel, shared_by_all
+from hpcload.errors import ArgumentError, ArgumentTypeError, CheckpointError
+from hpcload.generators import Snapshot, global_generators, set_plain_state
 from hpcload.kernels.permutation import as_indices
-from hpcload.loader.order import sampler_state
+from hpcload.loader.order import sampler_migration
 from hpcload.loader.order.epoch import as_draws
-from hpcload.loader.order.sampler_state import contents, counters, holds_iterator, own_generators
+from hpcload.loader.order.sampler_parts import Parts
+from hpcload.loader.order.sampler_state import Changes, SamplerState, shown
+from hpcload.loader.order.value_images import Images, find_live, packed, unpacked
 from hpcload.store.schema import Indices
+
+_WHAT = "iter(loader)"
+_IMAGES = Images({})
 
 
 def _draws(order: Indices, n: int) -> Indices:
     """Add `n` to a sample for each time that it has come before."""
-    by_sample, places = order.argsort(kind="stable"), np.arange(len(order))
+    by_sample = order.argsort(kind="stable")
+    places = np.arange(len(order))
     firsts = np.where(np.diff(order[by_sample], prepend=-1), places, 0)
-    order[by_sample] = as_draws(order[by_sample], places - np.maximum.accumulate(firsts), n)
-    return order
+    draws = np.empty_like(order)
+    draws[by_sample] = as_draws(order[by_sample], places - np.maximum.accumulate(firsts), n)
+    return draws
 
 
-def _set(generators: Mapping[str, Any], states: Mapping[str, Any]) -> None:
-    for name in states.keys() & generators.keys():
-        set_plain_state(generators[name], states[name])
+def _name(order: Indices) -> str:
+    return f"the sampler's order {xxhash.xxh3_64_hexdigest(order.data)}"
 
 
-class _Made(NamedTuple):
-    """One pass of the sampler."""
+def _storable(changes: Changes) -> Changes:
+    return {place: image for place, image in changes.items() if not find_live(image)}
 
-    epoch: int
+
+def _pack(changes: Changes) -> dict[str, Any]:
+    return {place: packed(image) for place, image in changes.items()}
+
+
+def _unpack(stored: Mapping[str, Any]) -> Changes:
+    return {place: unpacked(each) for place, each in stored.items()}
+
+
+def _refusal(cause: str) -> Exception:
+    text = (
+        f"The loader's sampler cannot be saved: {cause}. Keep its state in attributes that are "
+        "numbers, text, containers, arrays or random generators, or give it a state_dict and a "
+        "load_state_dict that use those."
+    )
+    return shared_by_all(CheckpointError(text))
+
+
+@dataclasses.dataclass
+class _Pass:
+    """One pass of the sampler, and what it was made from."""
+
+    before: Changes
+    generators: dict[str, Any]  # the states of the global ones that it drew from
     name: str
-    states: dict[str, Any]  # of the generators that it drew from, unless the last pass left them so
+    draws: Indices | None  # None in a restored pass, until it is made again
+    checked: bool = False  # whether it has been made again after the loop had moved on
 
 
 class UserOrder:
-    """Iterates `sampler` once an epoch. Its orders are of draws, as `Epoch` takes them."""
+    """Iterates `sampler` once an epoch. Its orders are of draws, as `Epoch` takes them.
 
-    def __init__(self, channel: Channel, sampler: Any, n: int) -> None:
+    `data` is the data set, which is no part of the sampler's state.
+    """
+
+    def __init__(self, channel: Channel, sampler: Any, n: int, data: Any = None) -> None:
         if not (hasattr(sampler, "__iter__") and hasattr(sampler, "__len__")):
             raise ArgumentTypeError("sampler needs __len__ and __iter__, which yields indices.")
-        self._channel, self._sampler, self._n = channel, sampler, n
-        # A peek works on a shallow copy, so a pass replaces these and changes none in place.
-        self._orders: dict[int, tuple[Indices, str]] = {}
-        self._before: dict[int, dict[str, Any]] = {}  # by epoch, the generators that it drew from
-        self._after: dict[str, Any] = {}  # the generators, as passes have left them
-        self._made: tuple[_Made, ...] = ()
-        self._first: sampler_state.Attributes = []  # before any pass, if that changed them
-        self._left = self._held()  # after the last pass
-        self._common_left = ""  # rank 0's, since a state is the same on all ranks
-        self._kind: str | None = None  # of state beside generators: "seen", "hidden" or "unknown"
+        self._channel = channel
+        self._sampler = sampler
+        self._n = n
+        self._data = data
+        self._state = SamplerState(sampler, data)
+        self._in_use = False
+        self._passes: dict[int, _Pass] = {}  # the last, and that of the epoch before
+        self._changed: set[str] = set()  # places stay in the state, even once they change back
+        self._scratch: set[str] = set()  # places that each pass fills without reading them
+        self._reads_outside = False  # such as a model, so that a state must hold the order itself
+        self._has_hidden_state = False
+        self._migrating: list[Any] | None = None  # what an old state holds for its first pass
 
     def __len__(self) -> int:
         return len(self._sampler)
 
     def order(self, epoch: int, expected: str | None) -> tuple[Indices, str]:
         """Return an epoch's order and its name, which a resume has `expected`. Collective."""
-        if epoch not in self._orders:
-            self._sample(epoch)
-            # A state of version 1 lists no passes, but a sampler that counts them gets there too.
-            for _ in range(0 if hasattr(self._sampler, "set_epoch") else epoch):
-                if expected not in (None, self._orders[epoch][1]):
-                    self._sample(epoch)
-        return self._orders[epoch]
+        self._begin_use()
+        if epoch not in self._passes or self._passes[epoch].draws is None:
+            with self._channel.together(_WHAT) as details:
+                self._make(epoch, expected)
+                details["one order for the whole job, here"] = self._passes[epoch].name
+            # They differ by rank if the sampler seeds them, but a state is the same on all ranks.
+            new = self._passes[epoch]
+            new.generators = self._channel.share(_WHAT, lambda: new.generators)
+        made = self._passes[epoch]
+        assert made.draws is not None
+        return made.draws, made.name
 
     def peek(self, epoch: int, expected: str | None) -> tuple[Indices, str]:
         """Return the order that an epoch would have if it began now, moving nothing. Collective."""
         # One that has begun is settled. An iterator cannot be put back, so its order must be kept.
-        if epoch in self._orders or expected or holds_iterator(self._sampler):
+        settled = epoch in self._passes or expected or epoch in dict(self._migrating or ())
+        if settled or Parts(self._sampler, self._data).iterators:
             return self.order(epoch, expected)
-        with sampler_state.undone(self._sampler):
-            return copy.copy(self).order(epoch, None)
+        with self._channel.together(_WHAT) as details, self._undone():
+            order = self._iterate(epoch)
+            details["one order for the whole job, here"] = _name(order)
+        return _draws(order, self._n), _name(order)
 
-    def _generators(self) -> dict[str, Any]:
-        return global_generators() | own_generators(self._sampler)
+    def _begin_use(self) -> None:
+        if not self._in_use:
+            self._state.adopt()
+            self._in_use = True
 
-    def _sample(self, epoch: int) -> None:
-        with self._channel.together("iter(loader)") as details:
-            now, again = Snapshot(self._generators()), self._before.get(epoch, {})
-            drawn = self._pass(epoch, again)
-            if again:
-                now.restore()
-            else:
-                self._before = {k: each for k, each in self._before.items() if k >= epoch - 1}
-                self._before[epoch] = drawn
-            details["one order for the whole job, here"] = self._orders[epoch][1]
-        self._common_left = self._channel.share("iter(loader)", lambda: self._left)
-
-    def _pass(self, epoch: int, states: Mapping[str, Any]) -> dict[str, Any]:
-        """Make an epoch's order from `states`, and return those that it did draw from."""
-        sampler, generators = self._sampler, self._generators()
-        self._orders = {k: each for k, each in self._orders.items() if k == epoch - 1}
-        _set(generators, states)
-        first = [] if self._made else sampler_state.copies(sampler)
-        start, held = Snapshot(generators), contents(sampler)
-        if told := hasattr(sampler, "set_epoch"):
-            sampler.set_epoch(epoch)
-        found = held + counters(sampler)  # noting the epoch's number is no change
-        given = list(sampler)
+    def _iterate(self, epoch: int) -> Indices:
+        if hasattr(self._sampler, "set_epoch"):
+            self._sampler.set_epoch(epoch)
+        given = list(self._sampler)
         if given and np.ndim(given[0]):
             raise ArgumentError(
                 "sampler must yield single indices, not batches of them. For batches of even "
                 "cost or of like lengths, give the loader cost= and micro_batch_cost=."
             )
-        order = as_indices(given, self._n)
-        name = f"the sampler's order {xxhash.xxh3_64_hexdigest(order.data)}"
-        drawn, left = {k: start.states[k] for k in start.drawn()}, self._held()
-        if holds_iterator(sampler) or self._kind == "hidden":
-            self._kind = "hidden"
-        elif left != found or self._kind == "seen":
-            self._kind, self._first = "seen", self._first or first
-        elif told or drawn or found != self._left:  # any of them may explain a new order
-            self._kind = None
-        elif not self._made:
-            self._kind = "unknown"  # it takes two passes to tell a closure from a fixed order
-        else:
-            self._kind = "hidden" if name != self._made[-1].name else None
-        moved = {k: state for k, state in drawn.items() if state != self._after.get(k)}
-        self._after = self._after | {k: plain_state(generators[k]) for k in drawn}
-        self._made, self._left = (*self._made, _Made(epoch, name, moved)), left
-        self._orders[epoch] = _draws(order, self._n), name
-        return drawn
+        return as_indices(given, self._n)
 
-    def _held(self) -> str:
-        """Hash the sampler's attributes."""
-        return contents(self._sampler) + counters(self._sampler)
+    def _make(self, epoch: int, expected: str | None) -> None:
+        if epoch in self._passes:
+            restored = self._passes[epoch]
+            order = self._repeat(epoch)
+            restored.name = _name(order)
+            restored.draws = _draws(order, self._n)
+        elif self._migrating is not None:
+            sampler_migration.first_pass(
+                self._sampler, self._migrating, epoch, expected, self._new_pass
+            )
+        else:
+            self._new_pass(epoch)
+        self._migrating = None
+
+    def _new_pass(self, epoch: int) -> str:
+        self._passes = {k: each for k, each in self._passes.items() if k == epoch - 1}
+        before = self._state.changes()
+        self._changed |= before.keys()
+        generators = Snapshot(global_generators())
+        sync_points = self._channel.sync_points
+        order = self._iterate(epoch)
+        drawn = {name: generators.states[name] for name in generators.drawn()}
+        self._passes[epoch] = _Pass(before, drawn, _name(order), _draws(order, self._n))
+        if self._channel.sync_points != sync_points:  # `state` must not wait for other ranks
+            self._passes[epoch].checked = True
+            self._reads_outside = True
+        return self._passes[epoch].name
+
+    @contextlib.contextmanager
+    def _undone(self) -> Iterator[None]:
+        """Take back all that the block does to the sampler and to the global generators."""
+        generators = Snapshot(global_generators())
+        changes = self._state.changes()
+        objects = SamplerState(self._sampler, self._data)  # the very ones, where `changes` copies
+        try:
+            yield
+        finally:
+            self._state.apply(changes)
+            objects.apply({})
+            generators.restore()
+
+    def _repeat(self, epoch: int) -> Indices:
+        """Make a pass again from what a state holds of it."""
+        made = self._passes[epoch]
+        with self._undone():
+            self._state.apply(_storable(made.before))
+            for name, generator in global_generators().items():
+                if name in made.generators:
+                    set_plain_state(generator, made.generators[name])
+            return self._iterate(epoch)
+
+    def _is_scratch(self, places: set[str], now: Changes) -> bool:
+        """Tell by trial whether each pass fills these places afresh, whatever they held."""
+        epoch = max(self._passes, default=0)
+        with self._undone():
+            try:
+                self._state.apply(_storable(now))
+                self._iterate(epoch)
+                first = self._state.changes(places)
+                generators = Snapshot(global_generators())
+                with_them = self._iterate(epoch)
+                second = self._state.changes(places)
+                self._state.apply(_storable(first))
+                generators.restore()
+                without = self._iterate(epoch)
+            except Exception:  # it needs them, as a resume would find
+                return False
+        renewed = all(first[place] != second[place] for place in places)
+        return renewed and np.array_equal(with_them, without)
+
+    def _refuse_unstorable(self, now: Changes) -> None:
+        if self._state.iterators:
+            raise _refusal(f"{self._state.iterators[0]} is an iterator")
+        lives = {place: find_live(image) for place, image in now.items()}
+        unstorable = {place: live.value for place, live in lives.items() if live}
+        new = unstorable.keys() - self._scratch
+        if new and not self._is_scratch(new, now):
+            kind = type(unstorable[min(new)]).__name__
+            raise _refusal(f"{shown(min(new))} has been given an object of type {kind}")
+        self._scratch |= new
+
+    def _check(self, epoch: int) -> None:
+        """Make a pass again, once, to see whether what is saved explains its order."""
+        made = self._passes[epoch]
+        if made.checked or made.draws is None or not self._state.runs_users_code:
+            return
+        name = _name(self._repeat(epoch))
+        made.checked = True
+        if name != made.name:
+            self._reads_outside = True
+            self._has_hidden_state |= name != _name(self._repeat(epoch))
+
+    def _refuse_hidden_state(self, epoch: int, position: int) -> None:
+        last = max(self._passes, default=-1)
+        if last in self._passes and (epoch, position) > (last, 0):
+            self._check(last)
+        if self._has_hidden_state:
+            raise _refusal(
+                "two passes from the same attributes give different orders, so it has state "
+                "elsewhere, such as a global variable or a generator without a seed"
+            )
 
     def state(self, epoch: int, position: int) -> dict[str, Any]:
-        """Return what a loader's state keeps of the generators from `epoch` on, and of passes."""
-        before = [[k, each] for k, each in self._before.items() if k >= epoch and each]
-        now = Snapshot(own_generators(self._sampler)).states
-        state: dict[str, Any] = (
-            {"generators": {"before": before, "now": now}} if before or now else {}
-        )
-        made = [list(each) for each in self._made if each.epoch < epoch + bool(position)]
-        if made and self._kind:
-            state["passes"] = {"made": made, "kind": self._kind, "left": self._common_left}
-        return state
+        """Return what a loader's state keeps of the sampler, and of its passes from `epoch` on.
+
+        It may iterate the sampler. Raises CheckpointError if a resume could not give its orders.
+        """
+        self._begin_use()
+        now = self._state.changes(self._changed)
+        self._refuse_unstorable(now)
+        self._refuse_hidden_state(epoch, position)
+        now = _storable(now)
+        passes = [self._stored_pass(k, now) for k in self._passes if k >= epoch]
+        stored: dict[str, Any] = {"now": _pack(now), "passes": passes}
+        if self._migrating is not None:
+            stored["migrating"] = self._migrating
+        return {"sampler": stored}
+
+    def _stored_pass(self, epoch: int, now: Changes) -> dict[str, Any]:
+        made = self._passes[epoch]
+        before = {place: self._state.first(place) for place in now} | made.before
+        different = {k: image for k, image in before.items() if (k, image) not in now.items()}
+        stored = {
+            "epoch": epoch,
+            "name": made.name,
+            "before": _pack(_storable(different)),
+            "generators": packed(_IMAGES.of(made.generators)),
+        }
+        if self._reads_outside and made.draws is not None:
+            stored["draws"] = packed(_IMAGES.of(made.draws))
+        return stored
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        """Undo `state`."""
-        if passes := state.get("passes"):
-            self._replay(passes, int(state["epoch"]))
-        elif self._first or state.get("generators"):
-            self._rewind()
-        if saved := state.get("generators"):
-            self._before = dict(saved["before"])
-            _set(own_generators(self._sampler), saved["now"])
+        """Undo `state`. Raises ArgumentError if it does not fit the sampler."""
+        if "sampler" not in state:
+            self._migrate(state)
+            return
+        self._begin_use()
+        stored = state["sampler"]
+        now = _unpack(stored["now"])
+        self._state.apply(now)
+        self._changed = set(now)
+        self._migrating = stored.get("migrating")
+        self._passes = {each["epoch"]: self._restored_pass(each, now) for each in stored["passes"]}
 
-    def _rewind(self) -> None:
-        sampler_state.put_back(self._first)
-        self._orders, self._before, self._after, self._first = {}, {}, {}, []
-        self._made, self._kind, self._left = (), None, self._held()
+    def _restored_pass(self, stored: Mapping[str, Any], now: Changes) -> _Pass:
+        generators = _IMAGES.build(unpacked(stored["generators"]))
+        made = _Pass(now | _unpack(stored["before"]), generators, stored["name"], None)
+        at_hand = self._passes.get(stored["epoch"])
+        if "draws" in stored:
+            self._reads_outside = True
+            made.draws = _IMAGES.build(unpacked(stored["draws"]))
+            made.checked = True
+        elif at_hand and at_hand.name == made.name:
+            made.draws = at_hand.draws
+        return made
 
-    def _replay(self, passes: Mapping[str, Any], epoch: int) -> None:
-        """Bring the sampler to where the saved passes left it."""
-        made, kind = tuple(_Made(*each) for each in passes["made"]), passes["kind"]
-        self._common_left = passes["left"]
-        if made[: len(self._made)] != self._made:
-            self._rewind()
-        if kind == "seen" and made[-1].epoch < epoch and self._held() == passes["left"]:
-            self._made, self._kind, self._left = made, kind, passes["left"]
-            return  # the user has restored it
-        now = Snapshot(self._generators())
-        for each in made[len(self._made) :]:
-            self._pass(each.epoch, self._after | each.states)
-        now.restore()
-        if self._made[-1].name != made[-1].name:
-            self._orders = {}
-            if kind != "unknown" and self._channel.rank == 0:
-                warnings.warn(
-                    "The sampler has state of its own, and making its earlier passes again gave "
-                    "another order, so this run departs from an unbroken one. Give it a "
-                    "set_epoch(epoch), and let its order depend on that number alone.",
-                    RuntimeWarning,
-                    stacklevel=5,
-                )
+    def _migrate(self, state: Mapping[str, Any]) -> None:
+        restored = sampler_migration.is_restored(self._sampler, state)
+        if self._passes and not restored:
+            self._state.apply({})
+        self._begin_use()
+        self._passes = {}
+        if not restored:
+            sampler_migration.replay(self._sampler, state, self._new_pass)
+        self._migrating = sampler_migration.restore_generators(self._sampler, state)

@@ -60,7 +60,8 @@ def test_a_job_with_peeks_is_the_job_without(world, kind):
         def step(batch):
             if peeks:
                 loader.peek()
-            seen.append((batch, float(torch.rand(())), np.random.random(), loader.state_dict()))
+            state = None if kind == "endless" else loader.state_dict()
+            seen.append((batch, float(torch.rand(())), np.random.random(), state))
 
         step(None)  # as a model is made from the shape of a peek, with random weights
         for _ in loader.epochs(3):
