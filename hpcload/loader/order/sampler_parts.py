@@ -4,6 +4,7 @@ import contextlib
 import enum
 import functools
 import io
+import itertools
 import sys
 import types
 from collections.abc import Iterator
@@ -112,7 +113,7 @@ class Parts:
             self._visit_object(name, value)
 
     def _visit_object(self, name: str, value: Any) -> None:
-        if is_random(value) or is_mutable_array(value):
+        if type(value) not in COLLECTIONS and (is_random(value) or is_mutable_array(value)):
             self.containers[name] = value
         elif isinstance(value, types.FunctionType):
             self._visit_closure(name, value)
@@ -135,7 +136,10 @@ class Parts:
 
     def _visit_items(self, name: str, container: Any) -> None:
         items = container.values() if isinstance(container, dict) else container
-        if all(issubclass(kind, SCALARS) for kind in set(map(type, items))):
+        kinds = set(map(type, items))
+        if kinds == {tuple}:  # as in a long list of (path, label)
+            kinds = set(map(type, itertools.chain.from_iterable(items)))
+        if all(issubclass(kind, SCALARS) for kind in kinds):
             return
         if isinstance(container, dict):
             for place, (key, item) in enumerate(container.items()):

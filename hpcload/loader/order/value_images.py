@@ -138,8 +138,6 @@ class Images:
             return "range", value.start, value.stop, value.step
         if isinstance(value, np.generic) and is_plain_array(np.asarray(value)):
             return "scalar", _array_image(np.asarray(value))
-        if is_plain_array(value) or is_random(value):
-            return self.contents(value, depth)
         if depth > _DEEPEST:
             return Live(value)
         if kind in _SEQUENCES.values() or kind in _MAPPINGS.values():
@@ -148,6 +146,8 @@ class Images:
             return "deque", self.contents(value, depth), value.maxlen
         if kind is collections.defaultdict and value.default_factory in _FACTORIES.values():
             return "defaultdict", self.contents(value, depth), value.default_factory.__name__
+        if is_plain_array(value) or is_random(value):
+            return self.contents(value, depth)
         return Live(value)
 
     def contents(self, value: Any, depth: int = 0) -> Image:
@@ -169,6 +169,9 @@ class Images:
             image = _numbers(items, *kinds)
             if image:
                 return image
+            if kinds == {tuple} and len(set(map(len, items))) == 1 and items[0]:
+                columns = [[row[k] for row in items] for k in range(len(items[0]))]
+                return "rows", *[self._items(column, depth + 1) for column in columns]
         if kinds <= _SIMPLE:
             return "items", *items
         return "items", *[self.of(item, depth + 1) for item in items]
@@ -201,6 +204,8 @@ class Images:
             case "numbers", builtin, dtype, data:
                 values = np.frombuffer(data, dtype)
                 return values.tolist() if builtin else list(values)
+            case "rows", *columns:
+                return list(zip(*map(self.build, columns), strict=True))
             case "pairs", keys, items:
                 return dict(zip(self.build(keys), self.build(items), strict=True))
             case "deque", items, most:

@@ -244,6 +244,7 @@ def test_an_order_that_was_made_before_the_save_is_not_drawn_twice(world):
         (1, 2.5, None, "a", b"b", float("inf"), range(3), 2**70, True),
         {(1, 2): {1, 2}, 3: deque([1], 4), 4: Counter("aab")},
         defaultdict(list, a=[*range(-20, 20)], b=[0.1] * 20, c=list(np.arange(20))),
+        [(str(k), k, 0.5) for k in range(20)],
         [np.float32(0.1), np.array(["ab"]), np.ones((2, 0)), torch.ones(2, dtype=torch.bfloat16)],
     ],
 )
