@@ -74,6 +74,10 @@ def note_read(value: object) -> bool:
     return found is not None
 
 
+def _ignore(trainer: object) -> None:
+    """Stand in for `Gate.on_training` while no Run is open."""
+
+
 class Gate:
     """Asks those `found` in the state, and those that a world `watch`es wherever they are."""
 
@@ -81,6 +85,8 @@ class Gate:
         self._watched: weakref.WeakValueDictionary[int, Participant] = weakref.WeakValueDictionary()
         self.final: Path | None = None  # the last save, if that was within a window
         self.unchecked = False  # whether something new has trained since a Run checked its state
+        self.trainers: weakref.WeakSet[object] = weakref.WeakSet()  # all that call `on_training`
+        self.on_training: Callable[[object], None] = _ignore  # an open Run's listener
         self._numbers = itertools.count()
 
     def watch(self, participant: Participant) -> None:

@@ -11,9 +11,59 @@ from hpcload.trees import walk
 
 
 def is_generator(value: Any) -> bool:
-    """Tell whether `value` is a random number generator of NumPy or PyTorch."""
+    """Tell whether `value` is a random number generator of Python, NumPy or PyTorch."""
+    if isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
+        return not isinstance(value, random.SystemRandom)
     torch = sys.modules.get("torch")
-    return isinstance(value, np.random.Generator) or bool(torch and type(value) is torch.Generator)
+    return torch is not None and type(value) is torch.Generator
+
+
+def generator_state(generator: Any) -> Any:
+    """Return a generator's state, as a checkpoint holds it."""
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    if isinstance(generator, random.Random):
+        version, words, gauss = generator.getstate()
+        return version, np.array(words, np.uint32), gauss
+    return generator.get_state()
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    """Undo `generator_state`."""
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        version, words, gauss = state
+        generator.setstate((version, tuple(words.tolist()), gauss))
+    else:
+        generator.set_state(state)
+
+
+def seeded_state(generator: Any, seed: int) -> Any:
+    """Return the state of a new generator of the same kind, given a seed of 64 bits."""
+    if isinstance(generator, np.random.Generator):
+        return type(generator.bit_generator)(seed).state
+    if isinstance(generator, np.random.RandomState):
+        kind = getattr(np.random, generator_state(generator)["bit_generator"])
+        return generator_state(np.random.RandomState(kind(seed)))
+    if isinstance(generator, random.Random):
+        return generator_state(random.Random(seed))
+    return type(generator)(generator.device).manual_seed(seed).get_state()
+
+
+def seed_global_generator(name: str, seed: int) -> None:
+    """Give a seed of 64 bits to the generator that `capture_generators` has under `name`."""
+    torch = sys.modules.get("torch")
+    if name == "python":
+        random.seed(seed)
+    elif name == "numpy":
+        np.random.seed(divmod(seed, 2**32))
+    elif name == "torch" and torch:
+        torch.default_generator.manual_seed(seed)
+    elif name == "cuda" and torch:
+        torch.cuda.manual_seed_all(seed)
 
 
 def capture_generators() -> dict[str, Any]:

@@ -5,18 +5,21 @@ object with one key, which names its kind.
 """
 
 import base64
-import dataclasses
+import enum
 import functools
+import json
 import math
-import sys
-from collections import Counter, OrderedDict, defaultdict
+import pathlib
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Mapping
+from types import MappingProxyType, SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
 
+from hpcload.checkpoint import classes
 from hpcload.checkpoint.stored import DTYPES, Stored
-from hpcload.errors import CheckpointError
+from hpcload.errors import ArgumentTypeError, CheckpointError
 from hpcload.trees import walk
 from hpcload.trees.arrays import (
     dtype_name,
@@ -27,9 +30,13 @@ from hpcload.trees.arrays import (
     mutable_kind,
     sharded,
 )
+from hpcload.trees.numpy_arrays import dtype_named
 from hpcload.trees.pieces import Sharded
 
-_FACTORIES = {k.__name__: k for k in (bool, int, float, str, list, dict, Counter, OrderedDict)}
+Load = Callable[[str, str], Stored]
+_FACTORIES = bool, int, float, str, list, tuple, set, dict, deque, Counter, OrderedDict
+FACTORIES = {each.__name__: each for each in _FACTORIES}  # that a defaultdict keeps
+_PATHS = {kind.__name__: kind for kind in (pathlib.PosixPath, pathlib.PurePosixPath)}
 
 
 class Arrays:
@@ -51,72 +58,183 @@ class Arrays:
         return name
 
 
+class LostFactory:
+    """Stands in for the factory of a defaultdict, where that was code of the program's."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def __call__(self) -> NoReturn:
+        raise KeyError(
+            f"{self._path!r} is a defaultdict whose factory no checkpoint can hold. Put it in the "
+            f"state before making the Run, or use one of {', '.join(FACTORIES)}."
+        )
+
+
+def _unsaveable(path: str, problem: str) -> CheckpointError:
+    return CheckpointError(
+        f"{path!r} {problem}, which a checkpoint cannot hold without pickle. Use arrays, numbers, "
+        "text, and dicts, lists, tuples, sets and dataclasses of them."
+    )
+
+
 def encode(value: Any, path: str, arrays: Arrays) -> Any:
-    """Return the JSON form of `value`, and add its arrays to `arrays`."""
-    if is_array(value) or isinstance(value, np.generic | Sharded):
+    """Return the JSON form of `value`, and add its arrays to `arrays`.
+
+    Raises `CheckpointError`, with the path, for what cannot be saved.
+    """
+    if isinstance(value, np.generic):
+        return _encode_scalar(value, path, arrays)
+    if is_array(value) or isinstance(value, Sharded):
         return _encode_array(value, path, arrays)
+    if isinstance(value, enum.Enum):
+        return {"enum": [*classes.name_of(type(value)), encode(value.value, path, arrays)]}
     if value is None or isinstance(value, bool | int | str):
         return value
     if isinstance(value, float):
         return value if math.isfinite(value) else {"float": repr(value)}
+    held = walk.state_children(value)
+    if held is None:
+        return _encode_leaf(value, path, arrays)
+    return _encode_container(value, held, path, arrays)
+
+
+def _encode_leaf(value: Any, path: str, arrays: Arrays) -> Any:
     if isinstance(value, bytes):
         return {"bytes": base64.b64encode(value).decode()}
-    if (held := walk.children(value)) is None:
-        raise CheckpointError(
-            f"{path!r} is a {type(value).__name__}, which a checkpoint cannot hold without pickle. "
-            "Use arrays, numbers, text, and dicts, lists, tuples and dataclasses of them."
-        )
+    if isinstance(value, bytearray):
+        return {"bytearray": base64.b64encode(value).decode()}
+    if isinstance(value, complex):
+        return {"complex": [repr(value.real), repr(value.imag)]}
+    if isinstance(value, range):
+        return {"range": [value.start, value.stop, value.step]}
+    if type(value) in _PATHS.values():
+        return {"path": [type(value).__name__, str(value)]}
+    if isinstance(value, set | frozenset):
+        # The order of a set depends on the process, and equal ones must be equal on all ranks.
+        members = sorted((encode(each, f"{path}/member", arrays) for each in value), key=json.dumps)
+        return {"set" if isinstance(value, set) else "frozenset": members}
+    raise _unsaveable(path, f"is a {type(value).__name__}")
+
+
+def _encode_container(value: Any, held: walk.Children, path: str, arrays: Arrays) -> Any:
     items = [encode(each, f"{path}/{key}", arrays) for key, each in held.items()]
-    if isinstance(value, list | tuple) and not walk.is_named_tuple(value):
-        return items if isinstance(value, list) else {"tuple": items}
+    if isinstance(value, list):
+        return items
+    if isinstance(value, tuple) and not walk.is_named_tuple(value):
+        return {"tuple": items}
+    if isinstance(value, deque):
+        return {"deque": [items, value.maxlen]}
     keys = (encode(key, f"{path}/key", arrays) for key in held)
     pairs = [list(pair) for pair in zip(keys, items, strict=True)]
-    if isinstance(value, OrderedDict):  # a PyTorch module's has one more beside, of versions
+    if isinstance(value, OrderedDict):  # a model's state dict may have one more beside, of versions
         beside = {k: each for k, each in vars(value).items() if type(each) is OrderedDict}
         return {"ordered_dict": [pairs, encode(beside, path, arrays)]}
-    if isinstance(value, defaultdict) and (factory := value.default_factory):
-        name = next((k for k, known in _FACTORIES.items() if known is factory), None)
-        return {"default_dict": [pairs, name, path]}
+    if isinstance(value, defaultdict) and value.default_factory:
+        names = (name for name, known in FACTORIES.items() if known is value.default_factory)
+        return {"default_dict": [pairs, next(names, None), path]}
     if isinstance(value, Mapping):
         return {"counter" if isinstance(value, Counter) else "dict": pairs}
-    return {"record": [type(value).__module__, type(value).__qualname__, pairs]}
+    if isinstance(value, SimpleNamespace):
+        return {"namespace": pairs}
+    return {"record": [*classes.name_of(type(value)), pairs]}
+
+
+def _encode_scalar(value: np.generic, path: str, arrays: Arrays) -> Any:
+    if isinstance(value, np.str_):
+        return str(value)
+    if dtype_name(value) in DTYPES.values():
+        return {"scalar": [dtype_name(value), encode(value.item(), path, arrays)]}
+    parts = mutable_kind(value).take_apart(np.asarray(value))
+    parts["bytes"] = parts["bytes"].tobytes()
+    return {"element": encode(parts, path, arrays)}
 
 
 def _encode_array(value: Any, path: str, arrays: Arrays) -> Any:
-    if isinstance(value, np.str_):
-        return str(value)
     pieces = sharded(value)
-    host, note = (pieces, pieces.note) if pieces else kind_of(value).to_host(value)
-    if dtype_name(host) not in DTYPES.values() or getattr(host, "is_sparse", False):
-        raise CheckpointError(f"{path!r} is sparse or {dtype_name(host)}, which safetensors lacks.")
-    if isinstance(value, np.generic):
-        return {"scalar": [dtype_name(value), encode(value.item(), path, arrays)]}
-    node: Any = {pieces.kind if pieces else kind_of(host).NAME: arrays.add(path, host)}
-    # A fused optimizer pairs its state with a parameter by place in memory, not by index.
-    if not pieces and (axes := memory_order(host)) is not None:
-        node = {"ordered": [node, axes]}
-    return node if note is None else {kind_of(value).NAME: [node, encode(note, path, arrays)]}
+    if pieces is None:
+        host, note = kind_of(value).to_host(value)
+        node = _encode_host_array(host, path, arrays)
+    elif pieces.dtype in DTYPES.values():
+        note = pieces.note
+        node = {pieces.kind: arrays.add(path, pieces)}
+    else:
+        raise CheckpointError(f"{path!r} is {pieces.dtype}, which cannot be saved in pieces.")
+    if note is None:
+        return node
+    return {kind_of(value).NAME: [node, encode(note, path, arrays)]}
 
 
-def decode(node: Any, load: Callable[[str, str], Stored], lazy: bool = False) -> Any:
-    """Undo `encode`. `load` is given an array's name and kind. If `lazy`, arrays are not read."""
+def _encode_host_array(host: Any, path: str, arrays: Arrays) -> Any:
+    kind = mutable_kind(host)
+    node: Any
+    if dtype_name(host) in DTYPES.values() and not kind.structure(host):
+        node = {kind.NAME: arrays.add(path, host)}
+        # A fused optimizer pairs its state with a parameter by place in memory, not by index.
+        axes = memory_order(host)
+        if axes is not None:
+            node = {"ordered": [node, axes]}
+    else:
+        try:
+            parts = kind.take_apart(host)
+        except ArgumentTypeError as error:
+            raise _unsaveable(path, str(error)) from None
+        node = {"composite": [kind.NAME, encode(parts, path, arrays)]}
+    role = kind.training_role(host)
+    if role is None:
+        return node
+    return {"variable": [node, role]}
+
+
+def decode(
+    node: Any, load: Load, lazy: bool = False, known: classes.Known = MappingProxyType({})
+) -> Any:
+    """Undo `encode`. `load` is given an array's name and kind.
+
+    `lazy` is for a restore: plain arrays are not read yet, and variables are trainable again.
+    """
     if isinstance(node, list):
-        return [decode(each, load, lazy) for each in node]
+        return [decode(each, load, lazy, known) for each in node]
     if not isinstance(node, dict):
         return node
     ((kind, content),) = node.items()
     if kind in _KINDS:
-        return _KINDS[kind](decode(content, load, lazy))
-    if kind in ("array", "tensor"):
+        return _KINDS[kind](decode(content, load, lazy, known))
+    if kind == "record":
+        module, name, pairs = decode(content, load, lazy, known)
+        return classes.make_record(classes.find(module, name, known), dict(pairs))
+    if kind == "enum":
+        module, name, value = decode(content, load, False, known)
+        return classes.make_member(classes.find(module, name, known), value)
+    return _decode_array(kind, content, load, lazy)
+
+
+def _decode_array(kind: str, content: Any, load: Load, lazy: bool) -> Any:
+    def alone(name: str, library: str) -> Stored:
+        return load(name, library).alone()
+
+    if kind == "composite":
+        library, parts = decode(content, alone)
+        return kind_named(library).put_together(parts)
+    if kind == "variable":
+        array, role = decode(content, load, lazy)
+        if isinstance(array, Stored):
+            array.then.append(lambda whole: mutable_kind(whole).with_role(whole, role))
+        elif lazy:
+            array = mutable_kind(array).with_role(array, role)
+        return array
+    if isinstance(content, str):
         stored = load(content, kind)
     else:
         stored, note = decode(content, load, True)
         if kind == "ordered":
             stored.then.append(lambda array: mutable_kind(array).in_order(array, note))
+        elif not isinstance(stored, Stored):
+            return kind_named(kind).from_host(stored, note)
         else:
             stored.then.append(functools.partial(kind_named(kind).from_host, note=note))
             if "dtype" not in note:  # random keys, whose shape is not that of their numbers
-                return stored.whole()
+                return stored.alone().whole()
             stored.dtype = note["dtype"]
     return stored if lazy else stored.whole()
 
@@ -127,46 +245,31 @@ def _ordered_dict(pairs: list[Any], attributes: dict[str, Any]) -> Any:
     return result
 
 
-def _lost_factory(path: str) -> NoReturn:
-    raise KeyError(
-        f"{path!r} is a defaultdict whose factory no checkpoint can hold. Put it in the state "
-        f"before making the Run, or use one of {', '.join(_FACTORIES)}."
-    )
-
-
 def _default_dict(pairs: list[Any], factory: str | None, path: str) -> Any:
-    return defaultdict(_FACTORIES.get(factory or "", functools.partial(_lost_factory, path)), pairs)
+    return defaultdict(FACTORIES[factory] if factory else LostFactory(path), pairs)
 
 
-def _record(module: str, name: str, pairs: list[Any]) -> Any:
-    """Return a named tuple or dataclass if the program has that class, or else a tuple or dict.
-
-    Nothing is imported for it, and none of its code runs.
-    """
-    items, scope = dict(pairs), sys.modules.get(module)
-    kind: Any = functools.reduce(
-        lambda x, k: getattr(x, "__dict__", {}).get(k), name.split("."), scope
-    )
-    if all(isinstance(key, int) for key in items) and not dataclasses.is_dataclass(kind):
-        known = isinstance(kind, type) and len(getattr(kind, "_fields", "?")) == len(items)
-        return tuple.__new__(kind if known and issubclass(kind, tuple) else tuple, items.values())
-    if isinstance(kind, type) and getattr(kind, "__dataclass_fields__", {}).keys() == items.keys():
-        result: Any = object.__new__(kind)
-        for key, value in items.items():
-            object.__setattr__(result, key, value)
-        return result
-    return items
+def _element(parts: dict[str, Any]) -> Any:
+    parts["bytes"] = bytearray(parts["bytes"])
+    return kind_named("array").put_together(parts)[()]
 
 
 _KINDS: dict[str, Callable[[Any], Any]] = {
     "float": float,
+    "complex": lambda pair: complex(*map(float, pair)),
     "bytes": base64.b64decode,
+    "bytearray": lambda text: bytearray(base64.b64decode(text)),
+    "range": lambda parts: range(*parts),
+    "path": lambda pair: _PATHS[pair[0]](pair[1]),
     "tuple": tuple,
+    "set": set,
+    "frozenset": frozenset,
+    "deque": lambda pair: deque(*pair),
     "dict": dict,
     "counter": lambda pairs: Counter(dict(pairs)),
     "default_dict": lambda parts: _default_dict(*parts),
     "ordered_dict": lambda pair: _ordered_dict(*pair),
-    "module": lambda pair: _ordered_dict(pair[0], {"_metadata": pair[1]}),  # version 1
-    "record": lambda parts: _record(*parts),
-    "scalar": lambda pair: np.dtype(pair[0]).type(pair[1]),
+    "namespace": lambda pairs: SimpleNamespace(**dict(pairs)),
+    "scalar": lambda pair: dtype_named(pair[0]).type(pair[1]),
+    "element": _element,
 }

@@ -1,16 +1,22 @@
 """Whether what was saved fits the program's state, told before anything is changed."""
 
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from hpcload.checkpoint.modules import misfit, renamed
+from hpcload.checkpoint.stored import Stored
+from hpcload.errors import CheckpointError
 from hpcload.generators import is_generator
 from hpcload.trees import walk
-from hpcload.trees.arrays import describe, is_array
+from hpcload.trees.arrays import describe, digest, is_array, kind_of
 from hpcload.trees.pieces import Lazy
+
+
+def misfit(path: walk.Path, problem: str) -> CheckpointError:
+    """Return the error for an entry that cannot be restored."""
+    name = walk.name_of(path)
+    return CheckpointError(f"The checkpoint does not fit the program: {name!r} {problem}.")
 
 
 def has_state(value: Any) -> bool:
@@ -25,7 +31,19 @@ def is_object(value: Any) -> bool:
 
 def parts(node: Any) -> walk.Children | None:
     """Return what a container of the state holds."""
-    return None if is_object(node) else walk.children(node)
+    return None if is_object(node) else walk.state_children(node)
+
+
+def saved_leaves(tree: Any) -> dict[walk.Path, Any]:
+    """Return the leaves of a captured or saved tree, by path."""
+    return dict(walk.leaves(tree, walk.state_children))
+
+
+def value_at(tree: Any, path: walk.Path) -> Any:
+    """Return what a captured or saved tree has at `path`, or None."""
+    for key in path:
+        tree = (walk.state_children(tree) or {}).get(key)
+    return tree
 
 
 def holds_references(value: Any) -> bool:
@@ -35,43 +53,60 @@ def holds_references(value: Any) -> bool:
 
 def fits(ours: Any, saved: Any) -> bool:
     """Tell whether an array can take `saved` as it is."""
-    shaped = is_array(saved) or isinstance(saved, np.generic | Lazy)
-    return shaped and describe(saved) == describe(ours)
+    if not (is_array(saved) or isinstance(saved, np.generic | Lazy)):
+        return False
+    structures = kind_of(ours).structure(ours), kind_of(saved).structure(saved)
+    alike = structures[0] == structures[1] or structures == ("masked", "")
+    return alike and describe(saved) == describe(ours)
 
 
-def _compare_keys(ours: Any, saved: Any, path: walk.Path) -> None:
+def summary(leaf: Any) -> Any:
+    """Return what is equal for equal leaves. A stored array is read by this rank alone."""
+    if isinstance(leaf, Stored):
+        leaf = leaf.alone().whole()
+    if isinstance(leaf, np.ma.MaskedArray):
+        return digest(leaf.data), digest(np.ma.getmaskarray(leaf))
+    if is_array(leaf):
+        return digest(leaf)
+    if isinstance(leaf, set | frozenset):
+        return sorted(map(repr, leaf))
+    return repr(leaf)
+
+
+def same_leaf(one: Any, other: Any) -> bool:
+    """Tell whether two leaves of one checkpoint are equal, bit for bit."""
+    if isinstance(one, Stored) and isinstance(other, Stored) and one.name == other.name:
+        return True
+    return bool(summary(one) == summary(other))
+
+
+def compare_keys(ours: Any, saved: Any, path: walk.Path) -> None:
+    """Raise, naming a key that only one of the two has."""
     for key in (*ours, *saved):
         if (key in ours) != (key in saved):
             where = "the program" if key in ours else "the checkpoint"
             raise misfit((*path, key), f"is only in {where}")
 
 
-def compare(ours: Any, saved: Any, path: walk.Path = (), strict: bool = True) -> None:
-    """Raise, naming the key, unless `saved` can be restored into `ours`.
-
-    Unless `strict`, arrays may have come, gone or changed their shape.
-    """
+def compare(ours: Any, saved: Any, path: walk.Path) -> None:
+    """Raise, naming the key, unless `saved` has the arrays of `ours`, in the same containers."""
     if is_array(ours):
         number = type(ours) is np.ndarray and not ours.ndim and np.isscalar(saved)
-        if strict and not number and not fits(ours, saved):  # 0-d arithmetic gives a number
+        if not number and not fits(ours, saved):  # 0-d arithmetic gives a number
             shaped = is_array(saved) or isinstance(saved, Lazy)
             theirs = describe(saved) if shaped else f"a {type(saved).__name__}"
             raise misfit(path, f"is {describe(ours)}, but was saved as {theirs}")
-    elif has_state(ours):
-        if hasattr(ours, "named_parameters") and isinstance(saved, Mapping):
-            # PyTorch would load the layers that fit before it complained.
-            _compare_keys(mine := ours.state_dict(), saved := renamed(mine, saved), path)
-            for name, _ in ours.named_parameters():
-                if name in mine and not sys.modules["torch"].nn.parameter.is_lazy(mine[name]):
-                    compare(mine[name], saved[name], (*path, name))
-    elif (mine := parts(ours)) is not None and (len(path) < 2 or holds_references(ours)):
-        items = walk.children(saved)
-        pairs = (ours, saved), (saved, ours)
-        crossed = any(isinstance(a, Mapping) and isinstance(b, list | tuple) for a, b in pairs)
-        if strict and (items is None or crossed):
-            was = "an array" if isinstance(saved, Lazy) else f"a {type(saved).__name__}"
-            raise misfit(path, f"is a {type(ours).__name__}, but was {was}")
-        if strict and (not path or holds_references(ours)):
-            _compare_keys(mine, items, path)
-        for key, each in (items or {}).items():
-            compare(mine.get(key), each, (*path, key), strict)
+        return
+    mine = parts(ours)
+    if mine is None or (len(path) > 1 and not holds_references(ours)):
+        return
+    items = walk.state_children(saved)
+    pairs = (ours, saved), (saved, ours)
+    crossed = any(isinstance(a, Mapping) and isinstance(b, list | tuple) for a, b in pairs)
+    if items is None or crossed:
+        was = "an array" if isinstance(saved, Lazy) else f"a {type(saved).__name__}"
+        raise misfit(path, f"is a {type(ours).__name__}, but was {was}")
+    if holds_references(ours):
+        compare_keys(mine, items, path)
+    for key, each in items.items():
+        compare(mine.get(key), each, (*path, key))

@@ -1,30 +1,37 @@
-"""Give saved values to the program's arrays and objects, with no second copy of them all."""
+"""Give saved values to the program's arrays, containers and objects, with no second copy of all."""
 
-import sys
-from collections.abc import Hashable, Iterator, Mapping
+from collections import defaultdict, deque
+from collections.abc import Container, Hashable, Iterator, Mapping, MutableMapping
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from hpcload.checkpoint import modules
-from hpcload.checkpoint.fit import fits, has_state
+from hpcload.checkpoint.encoding import LostFactory
+from hpcload.checkpoint.fit import fits, is_object, misfit, parts, same_leaf, saved_leaves, value_at
 from hpcload.checkpoint.stored import Stored
+from hpcload.generators import is_generator, set_generator_state
 from hpcload.trees import walk
-from hpcload.trees.arrays import is_array, is_sharded, kind_of, mutable_kind, restore, to_host
-from hpcload.trees.optimizer_state import BY_ELEMENT, align_state
+from hpcload.trees.arrays import (
+    is_array,
+    is_sharded,
+    kind_of,
+    mutable_kind,
+    restore,
+    state_of,
+    to_host,
+)
+
+_GROWING = MutableMapping, list, deque, SimpleNamespace
 
 
-def fill(ours: Any, saved: Any) -> Any:
+def _fill(ours: Any, saved: Any) -> Any:
     """Return an array with the values of `saved`: itself, unless it is immutable."""
     if not isinstance(saved, Stored):
         return restore(ours, saved)
     if is_sharded(ours):
         return kind_of(ours).restore_pieces(ours, saved)
-    return _fill_whole(ours, saved)
-
-
-def _fill_whole(ours: Any, saved: Stored) -> Any:
-    if to_host(ours) is not ours:
+    if to_host(ours) is not ours or kind_of(ours).structure(ours):
         return restore(ours, saved.whole())
     saved.fill(ours)
     return ours
@@ -37,82 +44,129 @@ def read(saved: Any, places: Mapping[walk.Path, Any] | None = None) -> Any:
     def convert(path: walk.Path, leaf: Any) -> Any:
         if not isinstance(leaf, Stored):
             return leaf
-        if not is_array(place := (places or {}).get(path)) or not fits(place, leaf):
+        place = (places or {}).get(path)
+        if not is_array(place) or not fits(place, leaf):
             return leaf.whole()
-        if is_sharded(place):
-            return kind_of(place).restore_pieces(place, leaf)
-        if to_host(place) is place:
-            if (tie := (leaf.name, mutable_kind(place).identity(place))) in done:
+        if not is_sharded(place) and to_host(place) is place:
+            tie = leaf.name, mutable_kind(place).identity(place)
+            if tie in done:
                 return place
             done.add(tie)
-        return _fill_whole(place, leaf)
+        return _fill(place, leaf)
 
-    return walk.map_leaves(convert, saved, make=walk.update)
-
-
-def _like_parameters(optimizer: Any, saved: Any) -> dict[walk.Path, Any]:
-    """Return room for each state of a parameter's shape, on its device and sharded as it is."""
-    places: dict[walk.Path, Any] = {}
-    for ours, theirs in zip(optimizer.param_groups, saved["param_groups"], strict=False):
-        for param, number in zip(ours["params"], theirs.get("params", ()), strict=False):
-            held = getattr(optimizer, "state", {}).get(param, {})
-            for name, value in (walk.children(saved["state"].get(number)) or {}).items():
-                if isinstance(value, Stored) and value.shape == param.shape != ():
-                    if name in BY_ELEMENT and name in held:
-                        places["state", number, name] = held[name]
-                    elif value.kind == "tensor":
-                        torch = sys.modules["torch"]
-                        like = torch.empty_like(param, dtype=getattr(torch, value.dtype))
-                        places["state", number, name] = like
-    return places
+    return walk.map_leaves(convert, saved, walk.state_children, walk.update)
 
 
-def _plainly_loaded(module: Any, prefix: str = "") -> Iterator[str]:
-    """Name the tensors that loading only copies into. Other code may look at the old values."""
-    own = (kind for kind in type(module).__mro__ if not kind.__module__.startswith("torch."))
-    if not any("load" in name and name.endswith("state_dict") for k in own for name in vars(k)):
-        for tensors in module.named_parameters, module.named_buffers:
-            yield from (prefix + name for name, _ in tensors(recurse=False))
-        for name, child in module.named_children():
-            yield from _plainly_loaded(child, f"{prefix}{name}.")
-
-
-def skip(saved: Any) -> None:
+def _skip(saved: Any) -> None:
     """Take part in reading what this rank has already, since others may not have."""
-    for _, each in walk.leaves(saved):
+    for each in saved_leaves(saved).values():
         if isinstance(each, Stored) and each.stage:
             each.whole()
 
 
-def _contents_for(ours: Any, saved: Any) -> Any:
-    if hasattr(ours, "__sharded__"):  # each rank reads what it owns, alone
-        return walk.map_leaves(lambda _, x: x.alone() if isinstance(x, Stored) else x, saved)
-    if hasattr(ours, "named_parameters") and isinstance(saved, Mapping):
-        mine, plain, torch = ours.state_dict(), set(_plainly_loaded(ours)), sys.modules["torch"]
-        places = {
-            (key,): each if key in plain else torch.empty_like(each)
-            for key, each in mine.items()
-            if (key in plain and not torch.nn.parameter.is_lazy(each)) or is_sharded(each)
-        }
-        return read(modules.renamed(mine, saved), places)
-    if hasattr(ours, "param_groups") and modules.is_optimizer_state(saved):
-        return read(saved, _like_parameters(ours, saved))
-    # Any other object may keep what it is given, so only its sharded arrays are filled in place.
-    if has_state(ours) and any(getattr(x, "in_pieces", False) for _, x in walk.leaves(saved)):
-        leaves = walk.leaves(ours.state_dict())
-        return read(saved, {path: x for path, x in leaves if is_array(x) and is_sharded(x)})
+def _equal(one: Any, other: Any) -> bool:
+    ours = saved_leaves(one)
+    theirs = saved_leaves(other)
+    if type(one) is not type(other) or list(ours) != list(theirs):
+        return False
+    return all(same_leaf(ours[path], theirs[path]) for path in ours)
+
+
+class Assignment:
+    """Copies saved values into the program's arrays and containers, and lists its `objects`.
+
+    The containers named in `retyped` take their saved type. All others keep the program's.
+    """
+
+    def __init__(self, retyped: Container[Any]) -> None:
+        self.objects: list[tuple[Any, Any, walk.Path]] = []
+        self._retyped = retyped
+        self._done: dict[int, tuple[Any, Any, Any]] = {}  # by id: it, what it got, and the result
+
+    def assign(self, ours: Any, saved: Any, path: walk.Path, taken: bool = False) -> Any:
+        """Return what belongs at `path`: `ours` itself, where that can take `saved`.
+
+        If `ours` is `taken` by another entry, it is left as it is.
+        """
+        if is_object(ours):
+            self.objects.append((ours, saved, path))
+            return ours
+        if id(ours) in self._done:  # two entries may begin as one object
+            _, given, result = self._done[id(ours)]
+            if _equal(given, saved):
+                _skip(saved)
+                return result
+            taken = True
+        if parts(ours) is None:
+            result = read(saved) if taken else _assign_leaf(ours, saved)
+        else:
+            result = self._assign_container(ours, saved, path, taken)
+        if is_array(ours) or isinstance(ours, set | bytearray) or parts(ours) is not None:
+            self._done.setdefault(id(ours), (ours, saved, result))
+        return result
+
+    def _assign_container(self, ours: Any, saved: Any, path: walk.Path, taken: bool) -> Any:
+        before = parts(ours) or {}
+        after = walk.state_children(saved)
+        if after is None:
+            return read(saved)
+        retyped = str(walk.name_of(path)) in self._retyped
+        growing = any(isinstance(ours, kind) and isinstance(saved, kind) for kind in _GROWING)
+        if not (retyped or growing or before.keys() == after.keys()):
+            return read(saved)
+        items = {k: self.assign(before.get(k), x, (*path, k), taken) for k, x in after.items()}
+        if retyped or (type(ours) is tuple and walk.is_named_tuple(saved)):
+            return walk.rebuild(saved, items)
+        if taken:
+            return walk.rebuild(ours, items)
+        return walk.update(ours, items)
+
+
+def _assign_leaf(ours: Any, saved: Any) -> Any:
+    read_only = isinstance(ours, np.ndarray) and not ours.flags.writeable
+    if is_array(ours) and fits(ours, saved) and not read_only:
+        return _fill(ours, saved)
+    if isinstance(ours, set) and isinstance(saved, set):
+        ours.clear()
+        ours.update(saved)
+        return ours
+    if isinstance(ours, bytearray) and isinstance(saved, bytearray):
+        ours[:] = saved
+        return ours
     return read(saved)
 
 
-def load(ours: Any, saved: Any, path: walk.Path) -> None:
-    """Have an object take its saved state."""
-    saved = _contents_for(ours, saved)
+def _without_factory(saved: Any, path: walk.Path = ()) -> Iterator[tuple[walk.Path, Any]]:
+    if isinstance(saved, defaultdict) and isinstance(saved.default_factory, LostFactory):
+        yield path, saved
+    for key, each in (walk.state_children(saved) or {}).items():
+        yield from _without_factory(each, (*path, key))
+
+
+def give(ours: Any, contents: Any, path: walk.Path) -> None:
+    """Hand an object its saved state, which has been read. Raises `CheckpointError`."""
     try:
-        if isinstance(ours, np.random.Generator):
-            ours.bit_generator.state = saved
+        if is_generator(ours):
+            set_generator_state(ours, contents)
         else:
-            (ours.load_state_dict if has_state(ours) else ours.set_state)(saved)
+            ours.load_state_dict(contents)
     except Exception as error:
-        raise modules.misfit(path, f"refuses it: {str(error).rstrip('.')}") from error
-    if hasattr(ours, "param_groups"):
-        align_state(ours)
+        raise misfit(path, f"refuses it: {str(error).rstrip('.')}") from error
+
+
+def load(ours: Any, saved: Any, path: walk.Path) -> None:
+    """Have a generator, or an object of the user's own, take its saved state."""
+    if hasattr(ours, "__sharded__"):  # each rank reads what it owns, alone
+        unstaged = walk.map_leaves(lambda _, x: x.alone() if isinstance(x, Stored) else x, saved)
+        give(ours, unstaged, path)
+        return
+    incomplete = dict(_without_factory(saved))
+    in_pieces = any(isinstance(x, Stored) and x.in_pieces for x in saved_leaves(saved).values())
+    present = state_of(ours) if incomplete or in_pieces else None
+    for place, each in incomplete.items():
+        twin = value_at(present, place)
+        if isinstance(twin, defaultdict):
+            each.default_factory = twin.default_factory
+    # An object may keep what it is given, so only its sharded arrays are filled in place.
+    places = {k: x for k, x in saved_leaves(present).items() if is_array(x) and is_sharded(x)}
+    give(ours, read(saved, places), path)

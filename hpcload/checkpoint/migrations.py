@@ -12,7 +12,7 @@ Fields = dict[str, Any]
 
 
 def _manifest_from_1(manifest: Fields, name: str) -> Fields:
-    return {"sharded": {}} | manifest
+    return {"sharded": {}} | manifest | {"trees": _trees_from_1(manifest["trees"])}
 
 
 def _manifest_from_2(manifest: Fields, name: str) -> Fields:
@@ -42,6 +42,58 @@ def _facts_from_2(facts: Fields) -> Fields:
     return added | facts
 
 
+def _node_from_1(node: Any) -> Any:
+    """A module's state dict was a kind of its own. It is an OrderedDict with one attribute."""
+    if isinstance(node, list):
+        return [_node_from_1(each) for each in node]
+    if not isinstance(node, dict):
+        return node
+    ((kind, content),) = node.items()
+    content = _node_from_1(content)
+    if kind != "module":
+        return {kind: content}
+    pairs, metadata = content
+    return {"ordered_dict": [pairs, {"dict": [["_metadata", metadata]]}]}
+
+
+def _trees_from_1(trees: Fields) -> Fields:
+    return {name: _node_from_1(tree) for name, tree in trees.items()}
+
+
+def _trees_from_2(trees: Fields) -> Fields:
+    return trees  # version 3 only adds kinds of node
+
+
+def _layout_from_1(entries: Fields) -> Fields:
+    return {"outline": None, "layout": {"trained": {}, "optimizers": {}}} | entries
+
+
+def _layout_from_2(entries: Fields) -> Fields:
+    old = entries["layout"]
+    # Which flags the run began with is not known, so all count as switched since.
+    flags = {
+        "requires_grad": old["trained"],
+        "training": dict.fromkeys(old.get("in_eval", ()), False),
+        "first_known": False,
+    }
+    torch = {
+        "parameters": list(old["trained"]),
+        "optimizers": old["optimizers"],
+        "flags": flags,
+        "distributed": False,
+    }
+    layout = {
+        "outline": entries["outline"],
+        "entry_outlines": {},
+        "retyped": [],
+        "updated_in_place": [],
+        "frameworks": {"torch": torch},
+    }
+    return {"layout": layout}
+
+
+_TREES: dict[int, Callable[[Fields], Fields]] = {1: _trees_from_1, 2: _trees_from_2}
+_LAYOUTS: dict[int, Callable[[Fields], Fields]] = {1: _layout_from_1, 2: _layout_from_2}
 _MANIFESTS: dict[int, Callable[[Fields, str], Fields]] = {1: _manifest_from_1, 2: _manifest_from_2}
 _FACTS: dict[int, Callable[[Fields], Fields]] = {1: _facts_from_1, 2: _facts_from_2}
 
@@ -58,3 +110,18 @@ def migrate_facts(facts: Fields, stored_version: int) -> Fields:
     for version in range(stored_version, VERSION):
         facts = _FACTS[version](facts)
     return facts
+
+
+def migrate_trees(trees: Fields, stored_version: int) -> Fields:
+    """Return a rank's entries in their present JSON form. Rank 0's migrate with the manifest."""
+    for version in range(stored_version, VERSION):
+        trees = _TREES[version](trees)
+    return trees
+
+
+def migrate_layout(entries: Fields, stored_version: int) -> Fields:
+    """Return the present layout, from the decoded entries "layout" and "outline" that there are."""
+    for version in range(stored_version, VERSION):
+        entries = _LAYOUTS[version](entries)
+    layout: Fields = entries["layout"]
+    return layout

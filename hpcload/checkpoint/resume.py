@@ -1,28 +1,34 @@
 """What a run's checkpoint holds, and how the program's state comes back from one."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
 
-from hpcload.checkpoint import encoding
+from hpcload.checkpoint import encoding, loading, migrations
+from hpcload.checkpoint.branching import describe_branch
+from hpcload.checkpoint.fit import compare, compare_keys
 from hpcload.checkpoint.format import STATE, Checkpoint
+from hpcload.checkpoint.framework import Restore
+from hpcload.checkpoint.ranks import GLOBAL, WHAT, Regrouping
 from hpcload.checkpoint.stage import NodeStage
 from hpcload.checkpoint.state import State
 from hpcload.checkpoint.stored import Stored
+from hpcload.comm.abort import say
+from hpcload.comm.channel import Channel
 from hpcload.comm.world import World, channel_of, context_of
+from hpcload.errors import CheckpointError
 from hpcload.gate import Gate
-from hpcload.generators import capture_generators, restore_generators
+from hpcload.generators import capture_generators, is_generator, restore_generators
 from hpcload.trees import walk
 
-_WHAT = "entering a Run"
 _WORTH_STAGING = 1 << 14  # elements: fewer are read sooner than the ranks synchronise
 
 
 def entries(state: State, run_facts: dict[str, Any]) -> dict[str, Any]:
-    """Return what the writer saves. Call `state.begin()` first."""
+    """Return what the writer saves. Call `state.begin()` first. Collective."""
     users = {STATE + name: each for name, each in state.capture().items()}
-    facts = {"outline": state.outline, "layout": state.layout()}
-    return {**users, "run": run_facts, "generators": capture_generators(), **facts}
+    return {**users, "run": run_facts, "generators": capture_generators(), "layout": state.layout()}
 
 
 def restore(
@@ -33,35 +39,187 @@ def restore(
     branching: bool = False,
     kept: Mapping[walk.Path, Any] | None = None,
 ) -> dict[str, Any]:
-    """Put the state and the global generators back, and return the run's facts. Collective."""
+    """Put the state and the global generators back, and return the run's facts. Collective.
+
+    With `branching`, entries that only the checkpoint or only the program has are passed over.
+    `kept` marks a second restore within one job, and gives values that take the place of saved
+    ones. Raises `CheckpointError`, before anything is changed, if the checkpoint does not fit.
+    """
     channel = channel_of(world)
-    manifest = found.manifest
-    same = manifest["ranks"] == channel.size
-    with channel.together(_WHAT):
-        first, load_first = found.reader()
-        own, load_own = found.reader(channel.rank)
-    trees, load = (own, load_own) if same else (first, load_first)
-    stage = NodeStage(channel, _WHAT) if channel.topology.lanes > 1 else None
-
-    def staged(name: str, kind: str) -> Stored:
-        stored = load(name, kind)
-        stored.stage = stage if math.prod(stored.shape) >= _WORTH_STAGING else None
-        return stored
-
-    def read() -> tuple[Any, Any, Any]:
-        apart = manifest["differing"] if same else ()  # each rank reads such an entry itself
-        saved = {
-            k.removeprefix(STATE): encoding.decode(tree, load if k in apart else staged, True)
-            for k, tree in trees.items()
-            if k.startswith(STATE)
+    gate = context_of(world).attribute(Gate)
+    again = kept is not None
+    regrouping = None
+    with channel.together(WHAT):
+        state.find_weights(gate)
+        source = _Source(channel, found, state)
+        layout = source.layout()
+        saved = source.state()
+    with channel.together(WHAT):
+        news = ""
+        if branching and layout["outline"] != state.outline.hash:
+            saved, news = _branch(state, saved, again)
+        if not again:
+            _compare(state, saved, layout, branching)
+        leaves = {path: each for path, each in state.leaves().items() if path[0] in saved}
+        restores = {
+            name: Restore(leaves, saved, layout["frameworks"].get(name), branching, again)
+            for name in state.frameworks
         }
-        if kept:
-            saved = walk.map_leaves(kept.get, saved, make=walk.update)
-        return saved, trees.get("outline"), encoding.decode(trees.get("layout"), load)
+        for name, framework in state.frameworks.items():
+            framework.prepare(restores[name])
+    if not source.same_ranks:
+        regrouping = Regrouping(channel, found.manifest, source.entry)
+        names = [key.removeprefix(STATE) for key in found.manifest["differing"]]
+        names = [name for name in names if name in saved or not branching]
+        from_first_rank: set[walk.Path] = set()
+        for name, framework in state.frameworks.items():
+            from_first_rank |= framework.from_first_rank(restores[name])
+        regrouping.find_own_streams(names, leaves, state.first_streams, from_first_rank)
+    with channel.together(WHAT):
+        if regrouping is not None:
+            saved = _with_values(saved, regrouping.own_values(leaves, saved))
+        saved = _with_values(saved, kept or {})
+        for name, framework in state.frameworks.items():
+            framework.before_load(restores[name])
+        objects = _assign(state, saved, layout, again)
+    _load_objects(channel, state, objects)
+    gate.after_restore()
+    state.updated_in_place.update(layout["updated_in_place"])
+    with channel.together(WHAT):
+        if regrouping is None:
+            restore_generators(loading.read(source.entry(channel.rank, GLOBAL)))
+        else:
+            regrouping.restore_global_generators(loading.read)
+        facts = source.facts()
+    if news and channel.rank == 0:
+        say(f"{news}.")
+    return facts
 
-    state.restore(channel, _WHAT, read)
-    context_of(world).attribute(Gate).after_restore()
-    if channel.rank < manifest["ranks"]:
-        restore_generators(encoding.decode(own["generators"], load_own))
-    run: dict[str, Any] = encoding.decode(first["run"], load_first)
-    return run
+
+class _Source:
+    """Decodes the entries of a checkpoint, for the program that has `state`."""
+
+    def __init__(self, channel: Channel, found: Checkpoint, state: State) -> None:
+        self._channel = channel
+        self._found = found
+        self._classes = state.outline.classes
+        self._reader = functools.lru_cache(4)(self._open)
+        self.same_ranks: bool = found.manifest["ranks"] == channel.size
+
+    def _open(self, rank: int) -> tuple[dict[str, Any], encoding.Load]:
+        trees, load = self._found.reader(rank)
+        return migrations.migrate_trees(trees, self._found.manifest["version"]), load
+
+    def entry(self, rank: int, name: str | None) -> Any:
+        """Return an entry or the `GLOBAL` generators as `rank` had them, for this rank to read."""
+        trees, load = self._reader(rank)
+        key = "generators" if name is None else STATE + name
+        return encoding.decode(trees.get(key), load, True, self._classes)
+
+    def facts(self) -> dict[str, Any]:
+        """Return the run's facts."""
+        trees, load = self._reader(0)
+        facts: dict[str, Any] = encoding.decode(trees["run"], load)
+        return facts
+
+    def layout(self) -> dict[str, Any]:
+        """Return what `State.layout` gave."""
+        trees, load = self._reader(self._channel.rank if self.same_ranks else 0)
+        found = {k: encoding.decode(trees[k], load) for k in ("layout", "outline") if k in trees}
+        return migrations.migrate_layout(found, self._found.manifest["version"])
+
+    def state(self) -> dict[str, Any]:
+        """Return this rank's entries, or rank 0's on another rank count. Reading is collective."""
+        channel = self._channel
+        trees, load = self._reader(channel.rank if self.same_ranks else 0)
+        stage = NodeStage(channel, WHAT) if channel.topology.lanes > 1 else None
+        apart = self._found.manifest["differing"] if self.same_ranks else ()
+
+        def staged(name: str, kind: str) -> Stored:
+            stored = load(name, kind)
+            if math.prod(stored.shape) >= _WORTH_STAGING:
+                stored.stage = stage
+            return stored
+
+        saved = {}
+        for key, tree in trees.items():
+            if key.startswith(STATE):
+                loader = load if key in apart else staged
+                saved[key.removeprefix(STATE)] = encoding.decode(tree, loader, True, self._classes)
+        return saved
+
+
+def _branch(state: State, saved: dict[str, Any], again: bool) -> tuple[dict[str, Any], str]:
+    """Return the entries that a branch takes, and what to tell the user."""
+    ours = state.declared()
+    common = {name: each for name, each in saved.items() if name in ours}
+    if again:
+        return common, ""
+    streams = {name for name, each in ours.items() if is_generator(each)}
+    return common, describe_branch(state.capture(), saved, streams)
+
+
+def _compare(
+    state: State, saved: Mapping[str, Any], layout: Mapping[str, Any], branching: bool
+) -> None:
+    """Raise unless the entries fit. One that both jobs began alike may have changed since."""
+    if layout["outline"] == state.outline.hash:
+        return
+    ours = state.declared()
+    first = layout["entry_outlines"]
+    if not branching:
+        added_later = saved.keys() - first.keys() - ours.keys() if first else set()
+        compare_keys(ours, [name for name in saved if name not in added_later], ())
+    for name in saved:
+        if name in ours and first.get(name) != state.outline.entry_hashes[name]:
+            compare(ours[name], saved[name], (name,))
+
+
+def _with_values(tree: Any, values: Mapping[walk.Path, Any]) -> Any:
+    """Return a saved tree with `values` at those of their paths that it has."""
+    if () in values:
+        return values[()]
+    items = walk.state_children(tree)
+    if not values or items is None:
+        return tree
+    below: dict[Any, dict[walk.Path, Any]] = {}
+    for path, value in values.items():
+        below.setdefault(path[0], {})[path[1:]] = value
+    return walk.update(tree, {k: _with_values(x, below.get(k, {})) for k, x in items.items()})
+
+
+def _assign(
+    state: State, saved: Mapping[str, Any], layout: Mapping[str, Any], again: bool
+) -> list[tuple[Any, Any, walk.Path]]:
+    """Restore all but the objects, and return those, each with its saved state and its path."""
+    retyped = set(layout["retyped"])
+    if again:  # the containers that have their saved types by now must stay the same objects
+        retyped ^= set(state.outline.retyped(state.live))
+    assignment = loading.Assignment(retyped)
+    values = {k: assignment.assign(state.live.get(k), each, (k,)) for k, each in saved.items()}
+    if walk.update(state.live, state.declared() | values) is not state.live:
+        raise CheckpointError("state must be a dict, to take what is immutable within it.")
+    return assignment.objects
+
+
+def _load_objects(
+    channel: Channel, state: State, objects: list[tuple[Any, Any, walk.Path]]
+) -> None:
+    frameworks = state.frameworks.values()
+
+    def is_model(value: Any) -> bool:
+        return any(each.is_model(value) for each in frameworks)
+
+    def load(value: Any, saved: Any, path: walk.Path) -> None:
+        if not any(each.load(value, saved, path) for each in frameworks):
+            loading.load(value, saved, path)
+
+    with channel.together(WHAT):  # first, since an optimizer may look at its model as it loads
+        for each in objects:
+            if is_model(each[0]):
+                load(*each)
+    for name in state.outline.entry_hashes:  # one at a time, since some are collective
+        with channel.together(WHAT):
+            for each in objects:
+                if each[2][0] == name and not is_model(each[0]):
+                    load(*each)

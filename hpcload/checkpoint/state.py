@@ -1,203 +1,204 @@
-"""Read the user's objects for a checkpoint, and restore them in place."""
+"""The user's dict of state: what a checkpoint reads from it, and whether that would resume."""
 
-import functools
-import warnings
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+import contextlib
+import weakref
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
-import xxhash
-
-from hpcload.checkpoint import encoding, loading, modules
-from hpcload.checkpoint.fit import compare, fits, has_state, holds_references, is_object, parts
-from hpcload.checkpoint.stored import Stored
+from hpcload.checkpoint import encoding
+from hpcload.checkpoint.fit import has_state, holds_references, is_object, parts
+from hpcload.checkpoint.format import STATE
+from hpcload.checkpoint.framework import Frameworks, Leaves
+from hpcload.checkpoint.outline import Outline
+from hpcload.checkpoint.ranks import stream_fingerprints
+from hpcload.checkpoint.weights import Weights
 from hpcload.comm.channel import Channel
-from hpcload.errors import ArgumentTypeError, CheckpointError
+from hpcload.comm.world import World, context_of
+from hpcload.errors import ArgumentTypeError
+from hpcload.gate import Gate, reading
+from hpcload.generators import generator_state, is_generator
 from hpcload.trees import walk
-from hpcload.trees.arrays import describe, digest, is_array, state_of
-from hpcload.trees.trained import Staleness
+from hpcload.trees.arrays import is_array, state_of
+from hpcload.trees.trained import Trained
+
+_WHAT = "checking the Run's state"
+_RECHECKS = 3  # that follow a doubt: a step's check and a save's may come before the next step
 
 
 def _contents(_: walk.Path, value: Any) -> Any:
     if has_state(value):
         return state_of(value)
-    if is_object(value):
-        return value.get_state() if hasattr(value, "get_state") else value.bit_generator.state
+    if is_generator(value):
+        return generator_state(value)
     return value
 
 
-def _equal(one: Any, other: Any) -> bool:
-    def summary(value: Any) -> Any:
-        if isinstance(value, Stored):
-            value = value.alone().whole()  # other ranks may have nothing to compare
-        return digest(value) if is_array(value) else repr(value)
-
-    def same(a: Any, b: Any) -> bool:
-        tied = isinstance(a, Stored) and isinstance(b, Stored) and a.name == b.name
-        return tied or summary(a) == summary(b)
-
-    ours, theirs = dict(walk.leaves(one)), dict(walk.leaves(other))
-    return list(ours) == list(theirs) and all(same(ours[path], theirs[path]) for path in ours)
+def _arrays(leaves: Leaves) -> dict[walk.Path, Any]:
+    return {path: each for path, each in leaves.items() if is_array(each)}
 
 
-class _Restoring:
-    """Copies saved values into the program's arrays and containers, and lists its `objects`."""
-
-    def __init__(self) -> None:
-        self.objects: list[tuple[Any, Any, walk.Path]] = []
-        self._done: dict[int, tuple[Any, Any, Any]] = {}  # by id: it, what it got, and the result
-
-    def __call__(self, ours: Any, saved: Any, path: walk.Path, taken: bool = False) -> Any:
-        """Return what belongs at `path`: `ours` itself, where that can take `saved`."""
-        if is_object(ours):
-            self.objects.append((ours, saved, path))
-            return ours
-        if done := self._done.get(id(ours)):  # two entries may begin as one object
-            if _equal(done[1], saved):
-                loading.skip(saved)
-                return done[2]
-            taken = True
-        before, after = parts(ours), walk.children(saved)
-        growing = any(isinstance(ours, k) and isinstance(saved, k) for k in (MutableMapping, list))
-        read_only = isinstance(ours, np.ndarray) and not ours.flags.writeable
-        if is_array(ours) and fits(ours, saved) and not (taken or read_only):
-            result = loading.fill(ours, saved)
-        elif before is None or after is None or not (growing or before.keys() == after.keys()):
-            return loading.read(saved)
-        else:
-            items = {k: self(before.get(k), each, (*path, k), taken) for k, each in after.items()}
-            # The saved class may be unknown here, and version 1 knew of none.
-            model = saved if type(ours) is tuple and walk.is_named_tuple(saved) else ours
-            result = (walk.rebuild if taken else walk.update)(model, items)
-        self._done.setdefault(id(ours), (ours, saved, result))
-        return result
+def _can_be_restored_in_place(value: Any) -> bool:
+    if parts(value) is not None or isinstance(value, set | bytearray):
+        return True
+    return holds_references(value) or hasattr(value, "dtype")
 
 
 class State:
-    """The user's dict, read afresh at each save."""
+    """The user's dict `live`, read afresh at each save. Call `begin` on entering the Run.
+
+    A model that is wholly in evaluation mode is saved with the modes of its last step, since a
+    rerun goes on to train. Set `keep_modes` for a save at the very point where a rerun comes in.
+    """
+
+    outline: Outline
+    first_streams: dict[walk.Path, int]
 
     def __init__(self, live: Any) -> None:
         if not isinstance(live, Mapping) or not all(isinstance(name, str) for name in live):
             raise ArgumentTypeError(f"state must be a dict by name, not {type(live).__name__}.")
         for name, value in live.items():
-            if parts(value) is None and not (holds_references(value) or hasattr(value, "dtype")):
+            if not _can_be_restored_in_place(value):
                 raise ArgumentTypeError(
                     f"state[{name!r}] is a {type(value).__name__}, which cannot be restored in "
                     "place. Put it in a dict."
                 )
-        self._live, self._declared = live, list(live)
-        self._switched: list[str] = []
-        self._left_eval: list[str] = []
-        self._staleness = Staleness()
-        self._warn = functools.cache(lambda text: warnings.warn(text, RuntimeWarning, stacklevel=2))
+        self.live = live
+        self.frameworks = Frameworks()
+        self.keep_modes = False
+        self.updated_in_place: set[str] = set()  # as in `Weights.check`, over all jobs of the run
+        self._declared = list(live)
+        self._weights: weakref.WeakKeyDictionary[Trained, Weights] = weakref.WeakKeyDictionary()
+        self._gate = Gate()  # the world's, while it is watched
+        self._watches = contextlib.ExitStack()
+        self._rechecks = 0
+
+    def begin(self) -> None:
+        """Note what the job begins with, before any restore. All ranks must call it."""
+        self._declared = [name for name in self.live if isinstance(name, str)]
+        leaves = self.leaves()
+        self.frameworks.add_imported(leaves)
+        self.outline = Outline(self.declared(), self.frameworks)
+        self.first_streams = stream_fingerprints(leaves)
 
     def declared(self) -> dict[str, Any]:
-        """Return the entries that the Run was made with, as they are now."""
-        return {name: self._live[name] for name in self._declared if name in self._live}
+        """Return the entries that the Run began with, as they are now."""
+        return {name: self.live[name] for name in self._declared if name in self.live}
 
-    def _leaves(self) -> dict[walk.Path, Any]:
-        found = walk.leaves(self.declared(), parts)
+    def leaves(self) -> dict[walk.Path, Any]:
+        """Return the arrays and objects, at any depth."""
+        found = walk.leaves(dict(self.live), parts)
         return {path: each for path, each in found if is_array(each) or is_object(each)}
-
-    def _entries(self) -> dict[str, Any]:
-        """Return what is saved. An entry that was added later is, if it can come back."""
-        live = self._live
-        return {k: live[k] for k in live if k in self._declared or self._can_add(k, live[k])}
-
-    def _can_add(self, name: Any, value: Any) -> bool:
-        try:
-            encoding.encode(value, name, encoding.Arrays())
-        except CheckpointError:
-            pass
-        else:
-            if isinstance(name, str):
-                return True
-        self._warn(f"state[{name!r}] is not saved. Put objects in the state before making the Run.")
-        return False
 
     def objects(self) -> Iterator[Any]:
         """Yield all that has a state of its own, at any depth. The top level comes first."""
         declared = sorted(self.declared().values(), key=is_object, reverse=True)
         return (each for _, each in walk.leaves(declared, parts) if is_object(each))
 
-    def _arrays(self) -> dict[walk.Path, Any]:
-        return {path: each for path, each in self._leaves().items() if is_array(each)}
-
-    def _check_replaced(self) -> None:
-        if paths := self._staleness.unreplaced(arrays := self._arrays()):
-            self._warn(
-                f"state[{paths[0][0]!r}] has kept its JAX arrays while their gradients were "
-                "reduced, so checkpoints hold old values. Put the new arrays into the dict before "
-                "each run.step()."
-            )
-        if paths := self._staleness.set_back(arrays):
-            self._warn(
-                f"state[{paths[0][0]!r}] has gone back to near its first values since the resume. "
-                "JAX's arrays are restored by replacing them, so read them from the dict after "
-                "entering the Run."
-            )
-
     def capture(self) -> dict[str, Any]:
-        """Return the plain contents of each entry. Arrays are not copied."""
-        self._check_replaced()
-        for path, each in self._leaves().items():
-            if is_object(each) and path not in self._objects_at:
-                self._warn(
-                    f"state has gained an object at {walk.name_of(path)!r}, of which a resume "
-                    "gives only the contents. Put objects in the state before making the Run."
-                )
-        return {k: walk.map_leaves(_contents, each, parts) for k, each in self._entries().items()}
+        """Return the plain contents of each entry. Arrays are not copied. Collective."""
+        return {k: walk.map_leaves(_contents, each, parts) for k, each in self.live.items()}
 
     def layout(self) -> dict[str, Any]:
-        """Return what the state dicts of PyTorch's objects leave out."""
-        return modules.layout(self._leaves(), self._first_groups)
+        """Return what a restore must know beside the contents."""
+        leaves = self.leaves()
+        frameworks = {k: x.layout(leaves, self.keep_modes) for k, x in self.frameworks.items()}
+        return {
+            "outline": self.outline.hash,
+            "entry_outlines": self.outline.entry_hashes,
+            "retyped": self.outline.retyped(self.live),
+            "updated_in_place": sorted(self.updated_in_place),
+            "frameworks": frameworks,
+        }
 
     def check_trained(self) -> list[str]:
-        """Name, once, the parameters that a resume has left frozen or unfrozen unlike before."""
-        switched, self._switched = self._switched, []
-        return [name for name in self._matching.switched() if name in switched] if switched else []
+        """Name the parameters whose `requires_grad` has not come back: there are none."""
+        return []
 
     def check_modes(self) -> list[str]:
-        """Name, once, the layers that a resume has left in training mode unlike before."""
-        left, self._left_eval = self._left_eval, []
-        return [name for name in self._matching.left_eval() if name in left] if left else []
+        """Name the layers whose mode has not come back: there are none."""
+        return []
 
-    def begin(self) -> None:
-        """Note which arrays and objects the job begins with. `outline` is a hash of that."""
-        self._first_groups = modules.group_counts(self._leaves())
-        self._objects_at = {path for path, x in self._leaves().items() if is_object(x)}
-        found = [(repr(k), describe(x) if is_array(x) else "") for k, x in self._leaves().items()]
-        text = repr([sorted(self._declared), sorted(found)])
-        self.outline = xxhash.xxh3_64_hexdigest(text.encode())
+    def flags_digest(self) -> Hashable:
+        """Summarise which parameters are frozen and which layers are in evaluation mode."""
+        leaves = self.leaves()
+        return tuple(each.flags(leaves) for each in self.frameworks.values())
 
-    def restore(
-        self, channel: Channel, what: str, read: Callable[[], tuple[Any, Any, Any]]
-    ) -> None:
-        """Take the entries that `read` gives, beside their job's `outline` and `layout`.
+    def adopt_flags(self) -> None:
+        """Have a second restore give the present flags, as when a branch has set its own."""
+        leaves = self.leaves()
+        for each in self.frameworks.values():
+            each.adopt_flags(leaves)
 
-        If this job begins alike, any other difference is the program's own doing. Collective.
+    def find_weights(self, gate: Gate) -> None:
+        """Note where the arrays of each `Gradients` lie. Call it before a restore replaces them."""
+        for trainer in gate.trainers:
+            if isinstance(trainer, Trained) and trainer not in self._weights:
+                self._weights[trainer] = Weights(trainer, _arrays(self.leaves()))
+
+    @contextlib.contextmanager
+    def watching(self, world: World) -> Iterator[None]:
+        """Hear of what trains within this block, for `check`. Enter it after the first restore."""
+        gate = context_of(world).attribute(Gate)
+        outer = gate.on_training
+
+        def on_training(trainer: object) -> None:
+            self._on_training(trainer)
+            outer(trainer)
+
+        self._gate = gate
+        self.find_weights(gate)
+        with self._watches:
+            for framework in self.frameworks.values():
+                self._watches.enter_context(framework.watching(gate.trainers))
+            gate.on_training = on_training
+            try:
+                yield
+            finally:
+                gate.on_training = outer
+                gate.unchecked = False
+
+    def _on_training(self, trainer: object) -> None:
+        if isinstance(trainer, Trained):
+            self._on_mean(trainer)
+            return
+        if not self.frameworks:  # the program has imported one within the Run
+            for framework in self.frameworks.add_imported(self.leaves()):
+                self._watches.enter_context(framework.watching([]))
+        for framework in self.frameworks.values():
+            if framework.note_step(trainer):
+                self._gate.unchecked = True
+
+    def _on_mean(self, trained: Trained) -> None:
+        weights = self._weights.get(trained)
+        if weights is None:
+            weights = Weights(trained, _arrays(self.leaves()))
+            self._weights[trained] = weights
+        if not weights.started:
+            weights.start(trained, _arrays(self.leaves()))
+            self._gate.unchecked = True
+
+    def check(self, channel: Channel) -> None:
+        """Raise `CheckpointError` on every rank if a resume would go wrong. Collective.
+
+        Call it before each save, now and then, and at a step at which `Gate.unchecked` is set.
+        It clears that, unless the next steps must settle a doubt.
         """
-        with channel.together(what):
-            (saved, outline, layout), ours = read(), self.declared()
-            compare(ours, saved, strict=outline != self.outline)
-            self._matching = modules.Matching(self._leaves(), layout)
-            self._matching.check(saved)
-            for text in self._matching.warnings if channel.rank == 0 else ():
-                self._warn(text)
-        with channel.together(what):
-            self._matching.add_groups()
-            self._switched, self._left_eval = self._matching.switched(), self._matching.left_eval()
-            restoring, first = _Restoring(), self._arrays()
-            values = {name: restoring(ours.get(name), saved[name], (name,)) for name in saved}
-            if walk.update(self._live, ours | values) is not self._live:
-                raise CheckpointError("state must be a dict, to take what is immutable within it.")
-            self._staleness.note_resume(first, self._arrays())
-            # Models first: a DistributedOptimizer notes their buffers as it is restored.
-            for each in restoring.objects:
-                if hasattr(each[0], "named_buffers"):
-                    loading.load(*each)
-        for name in self._declared:  # one at a time, since some are collective
-            with channel.together(what):
-                for each in restoring.objects:
-                    if each[2][0] == name and not hasattr(each[0], "named_buffers"):
-                        loading.load(*each)
+        self._gate.unchecked = False
+        with channel.together(_WHAT):
+            self.outline.check(self.live)
+        with channel.together(_WHAT):
+            with contextlib.ExitStack() as stack:
+                for framework in self.frameworks.values():
+                    stack.enter_context(framework.reading())
+                stack.enter_context(reading())
+                captured = self.capture()
+            for name, contents in captured.items():
+                encoding.encode(contents, STATE + name, encoding.Arrays())
+            leaves = self.leaves()
+            arrays = _arrays(leaves)
+            doubts = [each.check(leaves, captured) for each in self.frameworks.values()]
+            for trained, weights in list(self._weights.items()):
+                doubts.append(weights.check(trained, arrays, captured, self.updated_in_place))
+        _, in_doubt = channel.agree(_WHAT, any(doubts))
+        self._rechecks = _RECHECKS if in_doubt else max(self._rechecks - 1, 0)
+        self._gate.unchecked = self._rechecks > 0

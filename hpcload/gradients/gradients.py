@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcload.comm.channel import shared_by_all
-from hpcload.comm.world import World, channel_of
+from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import ArgumentError, amount
+from hpcload.gate import Gate
 from hpcload.gradients.reducers.choice import make_reducer
 from hpcload.gradients.reducers.reducer import Options
 from hpcload.gradients.shapes import Shapes
@@ -63,7 +64,9 @@ class Gradients:
         means = dict(zip(flat, self._sums.results, strict=True))
         self._means = {name: means[name].reshape(array.shape) for name, array in like.items()}
         self._converters = {k: each for k, a in like.items() if (each := _converter(a))}
-        self._trained = Trained(like.values())
+        self._trained = Trained(like)
+        self._gate = context_of(world).attribute(Gate)
+        self._gate.trainers.add(self._trained)
 
     @property
     def norm(self) -> float | None:
@@ -85,6 +88,8 @@ class Gradients:
         given = self._forms.check(arrays, whole=True)
         if sums.closed:
             raise ArgumentError("The add before this one had last=True, so reduce must come next.")
+        if not self._trained.means:
+            self._trained.note_gradients(given.values())
         sums.closed, put = bool(last), sums.lend if last else sums.put
         if weight:
             sums.begin(weight)
@@ -105,6 +110,8 @@ class Gradients:
             raise shared_by_all(
                 ArgumentError("No rank has added a gradient with a weight above 0 to reduce.")
             )
-        self._trained.means += 1
+        if self._sums.norm:
+            self._trained.means += 1
+            self._gate.on_training(self._trained)
         means = self._means | {k: each(self._means[k]) for k, each in self._converters.items()}
         return means if self._tree is None else walk.fill(self._tree, means)

@@ -2,12 +2,13 @@
 
 # ruff: noqa: SLF001 - that is this module's job
 
+import contextlib
 import datetime
 import functools
 import inspect
 import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -15,6 +16,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 KNOWN = (2, 4), (2, 14)  # the first and the last
 _OPTIM: Any = sys.modules[torch.optim.Optimizer.__module__]
+_listeners: list[Any] = []  # our global step hooks, which our own step need not call
 
 
 def step_is_known() -> bool:
@@ -43,9 +45,31 @@ def begin_step(optimizer: Any) -> bool:
     return bool(
         optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
-        or _OPTIM._global_optimizer_pre_hooks
+        or len(_OPTIM._global_optimizer_pre_hooks) > len(_listeners)
         or _OPTIM._global_optimizer_post_hooks
     )
+
+
+@contextlib.contextmanager
+def hearing_steps(listener: Callable[[Any], None]) -> Iterator[None]:
+    """Give `listener` each optimizer that PyTorch steps in this block. `begin_step` ignores it."""
+
+    def hook(optimizer: Any, *_: object) -> None:
+        if not torch.compiler.is_compiling():
+            listener(optimizer)
+
+    handle = _OPTIM.register_optimizer_step_pre_hook(hook)
+    _listeners.append(handle)
+    try:
+        yield
+    finally:
+        _listeners.remove(handle)
+        handle.remove()
+
+
+def uncompiled(module: torch.nn.Module) -> Any:
+    """Return the module that `torch.compile` was given, or else `module`."""
+    return module._modules.get("_orig_mod", module)
 
 
 def within_hooks(optimizer: Any, update: Callable[[], None]) -> None:

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from hpcload.kernels.accumulate import spread
 from hpcload.kernels.adam import adam
 from hpcload.torch import compat
+from hpcload.torch.optimizer_state import align_state
 from hpcload.trees.arrays import memory_order
-from hpcload.trees.optimizer_state import align_state
 
 _Arrays = tuple[NDArray[Any], ...]
 _address = torch.Tensor.data_ptr

@@ -13,14 +13,15 @@ from hpcload.comm.allreduce import ALGORITHMS
 from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import ArgumentError, ArgumentTypeError, HpcloadError, amount, integer
 from hpcload.exchange.replicas import copy_from
+from hpcload.gate import Gate
 from hpcload.gradients.reducers.reducer import Options
 from hpcload.torch import closures, compat, fsdp, zeroed
 from hpcload.torch.checks import Checks, check_arguments
 from hpcload.torch.exchange import Exchange
+from hpcload.torch.optimizer_state import align_state
 from hpcload.torch.shared_parameters import SharedParameters
 from hpcload.torch.update import Update, parameters_of
 from hpcload.trees import walk
-from hpcload.trees.optimizer_state import align_state
 
 _WHAT = "DistributedOptimizer"
 
@@ -94,10 +95,11 @@ class DistributedOptimizer(compat.Scaled):
         checks.clips_too_early |= accumulate > 1
         self._update = Update(world, model, optimizer, options, overlap, shard, checks.compare)
         self._window = self.__participant__ = self._update.window
-        self._restored: list[set[int]] = []  # groups that came from a checkpoint
         self._scaled = self._closed = False
         self._weighted = False  # since the last step
         self._zeroed = False  # in place, since the last update
+        self._gate = context_of(world).attribute(Gate)
+        self._gate.trainers.add(self)
         if reproducible:
             context_of(world).attribute(reproducibility.Reproducibility).reseed = _reseed
 
@@ -109,7 +111,8 @@ class DistributedOptimizer(compat.Scaled):
     def _copy_first(self, what: str, tensors: Any) -> None:
         """Give all ranks rank 0's values. Those that a node shares are left as they are by it."""
         copy_from(channel_of(self._world), what, tensors, 0)
-        self._shared.accept([*self._model.parameters(), *(x for _, x in walk.leaves(tensors))])
+        copied = [each for _, each in walk.leaves(tensors) if isinstance(each, torch.Tensor)]
+        self._shared.accept([*self._model.parameters(), *copied])
 
     @property
     def _exchange(self) -> Exchange:
@@ -185,6 +188,7 @@ class DistributedOptimizer(compat.Scaled):
         """
         loss = None
         self._window.updates.on_update()
+        self._gate.on_training(self)
         self._checks.on_step(self._window.steps > 0)
         if closure is not None:
             if closures.calls_closure(self.optimizer):
@@ -295,14 +299,7 @@ class DistributedOptimizer(compat.Scaled):
         A group that a checkpoint has brought back already is left as it is.
         """
         with channel_of(self._world).together("opt.add_param_group"):
-            given = param_group["params"] if isinstance(param_group, dict) else None
-            if isinstance(given, Iterator):
-                param_group["params"] = given = list(given)
-            listed = given if isinstance(given, list | tuple) else [given]
-            if (ids := {id(p[1] if type(p) is tuple else p) for p in listed}) in self._restored:
-                self._restored.remove(ids)
-            else:
-                self.optimizer.add_param_group(param_group)
+            self.optimizer.add_param_group(param_group)
         self._copy_first("opt.add_param_group", self.param_groups[-1]["params"])
         self._follow()
 
@@ -326,8 +323,6 @@ class DistributedOptimizer(compat.Scaled):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load the wrapped optimizer's state."""
         self.optimizer.load_state_dict(state_dict)
-        added = self.param_groups[self._update.groups :]
-        self._restored = [set(map(id, group["params"])) for group in added]
         self._zeroed = any(zeroed.KEY in group for group in self.param_groups)
         align_state(self.optimizer)
         compat.mark_stepped(self.optimizer)  # a resume may come to scheduler.step() first

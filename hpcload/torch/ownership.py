@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from hpcload.gradients.reducers.reducer import Slice
-from hpcload.trees.optimizer_state import axes_of
+from hpcload.torch.optimizer_state import axes_of
 from hpcload.trees.pieces import Piece, boxes_of
 
 # Elements. Each then meets the same vector instruction of a kernel wherever the cuts are.

@@ -17,8 +17,8 @@ from hpcload.gate import Participant
 from hpcload.kernels.mapping import Mapping
 from hpcload.kernels.shards import block
 from hpcload.torch.compat import writes
+from hpcload.torch.optimizer_state import axes_of
 from hpcload.trees.arrays import Bytes, describe
-from hpcload.trees.optimizer_state import axes_of
 from hpcload.trees.torch_tensors import SHARED_STORAGES, empty
 
 Named = dict[str, torch.Tensor]

@@ -44,6 +44,12 @@ class ArrayKind(Protocol):
     def from_host(self, host: Any, note: Any) -> Any:
         """Undo `to_host`, perhaps taking over the memory."""
 
+    def structure(self, x: Any) -> str:
+        """Return "masked" or "sparse" for an array that is more than its values, or else ""."""
+
+    def is_random_key(self, x: Any) -> bool:
+        """Tell whether `x` is the state of a random stream."""
+
     def strides(self, x: Any) -> tuple[int, ...] | None:
         """Return the strides, or None for C order."""
 
@@ -71,6 +77,21 @@ class MutableKind(ArrayKind, Protocol):
 
     def empty(self, shape: tuple[int, ...], dtype: Any, memory: Bytes | None = None) -> Any:
         """Return a contiguous array in host memory, of which `bits` is a view."""
+
+    def take_apart(self, x: Any) -> dict[str, Any]:
+        """Describe an array that safetensors cannot hold by plain values and arrays that it can.
+
+        Raises `ArgumentTypeError` with the rest of a sentence, if there is no way.
+        """
+
+    def put_together(self, parts: dict[str, Any]) -> Any:
+        """Undo `take_apart`."""
+
+    def training_role(self, x: Any) -> list[bool] | None:
+        """Return what makes `x` a trainable variable, in a form for `with_role`, if it is one."""
+
+    def with_role(self, x: Any, role: list[bool]) -> Any:
+        """Return a new array `x` as the variable that `training_role` described."""
 
     def identity(self, x: Any) -> Hashable:
         """Return what is equal for two views of the same elements, while they live."""
@@ -171,7 +192,7 @@ def state_of(value: Any) -> Any:
 
 
 def _state_children(node: Any) -> walk.Children | None:
-    return walk.children(state_of(node) if hasattr(node, "state_dict") else node)
+    return walk.state_children(state_of(node) if hasattr(node, "state_dict") else node)
 
 
 def arrays_in(held: Any) -> dict[walk.Path, Any]:

@@ -19,6 +19,14 @@ def _is_key(x: Any) -> bool:
     return bool(jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key))
 
 
+def is_random_key(x: Any) -> bool:
+    return _is_key(x) or (x.dtype == np.uint32 and x.shape == (2,))  # as PRNGKey makes them
+
+
+def structure(x: Any) -> str:
+    return ""
+
+
 def dtype_name(x: Any) -> str:
     return str(x.dtype)
 

@@ -1,12 +1,26 @@
 """The `ArrayKind` of NumPy."""
 
+import importlib
 from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from hpcload.errors import ArgumentTypeError
+
 NAME = "array"
+_X87_MANTISSA_BITS = 63
+_X87_BYTES = 10
+
+
+def dtype_named(name: str) -> np.dtype[Any]:
+    """Return a dtype of NumPy, or one such as bfloat16 that ml_dtypes adds to it."""
+    try:
+        return np.dtype(name)
+    except TypeError:
+        importlib.import_module("ml_dtypes")
+        return np.dtype(name)
 
 
 def dtype_name(x: Any) -> str:
@@ -52,12 +66,60 @@ def in_order(x: Any, axes: list[int]) -> Any:
 
 
 def empty(shape: tuple[int, ...], dtype: Any, memory: NDArray[np.uint8] | None = None) -> Any:
+    if isinstance(dtype, str):
+        dtype = dtype_named(dtype)
     return np.ndarray(shape, dtype if memory is None else dtype.newbyteorder("="), memory)
 
 
 def restore(x: Any, source: Any) -> Any:
     x[...] = source
+    if structure(x) and structure(source):  # assigning leaves out what is under the mask
+        x.data[...] = source.data
+        x.fill_value = source.fill_value
     return x
+
+
+def structure(x: Any) -> str:
+    return "masked" if isinstance(x, np.ma.MaskedArray) else ""
+
+
+def is_random_key(x: Any) -> bool:
+    return False
+
+
+def take_apart(x: Any) -> dict[str, Any]:
+    if x.dtype.hasobject:
+        raise ArgumentTypeError("is an array of objects")
+    if structure(x):
+        # Reading `fill_value` sets it, and the default may not fit the dtype.
+        fill_value = np.asarray(x.view().fill_value)
+        return {"data": x.data, "mask": np.ma.getmaskarray(x), "fill_value": fill_value}
+    dense = np.array(x, order="C")
+    data = dense.reshape(-1).view(np.uint8)
+    if x.dtype.char in "gG" and np.finfo(x.dtype).nmant == _X87_MANTISSA_BITS:
+        # The padding holds stray bytes, which would make equal replicas differ.
+        data.reshape(-1, np.dtype(np.longdouble).itemsize)[:, _X87_BYTES:] = 0
+    dtype: Any = x.dtype.name
+    if x.dtype.isbuiltin != 2:
+        dtype = np.lib.format.dtype_to_descr(x.dtype)
+    return {"bytes": data, "dtype": dtype, "shape": x.shape}
+
+
+def put_together(parts: dict[str, Any]) -> Any:
+    if "mask" in parts:
+        masked: Any = np.ma.MaskedArray(parts["data"], parts["mask"])
+        if parts["fill_value"].tobytes() != np.asarray(masked.fill_value).tobytes():
+            masked.fill_value = parts["fill_value"]
+        return masked
+    if isinstance(parts["dtype"], str):
+        dtype = dtype_named(parts["dtype"])
+    else:
+        dtype = np.lib.format.descr_to_dtype(parts["dtype"])
+    return np.ndarray(parts["shape"], dtype, parts["bytes"])
+
+
+def training_role(x: Any) -> None:
+    return None
 
 
 def is_sharded(x: Any) -> bool:

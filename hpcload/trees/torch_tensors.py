@@ -42,6 +42,8 @@ def numbers(x: Any) -> NDArray[Any]:
 
 
 def bits(x: Any) -> NDArray[np.uint8]:
+    if structure(x):
+        x = x.to_dense()
     dense = x.detach().cpu().resolve_conj().resolve_neg().contiguous()
     if dense.untyped_storage().nbytes() < dense.nbytes or (dense.nbytes and not dense.data_ptr()):
         raise ArgumentTypeError(f"A {type(x).__name__} with no memory of its own cannot be read.")
@@ -78,8 +80,68 @@ def empty(shape: tuple[int, ...], dtype: Any, memory: NDArray[np.uint8] | None =
 
 
 def restore(x: Any, source: Any) -> Any:
+    if structure(x):  # a detached one would take new indices for itself alone
+        with torch.no_grad():
+            return x.copy_(source)
     x.detach().copy_(torch.as_tensor(source))
     return x
+
+
+def structure(x: Any) -> str:
+    return "" if x.layout is torch.strided else "sparse"
+
+
+def is_random_key(x: Any) -> bool:
+    return False
+
+
+def take_apart(x: Any) -> dict[str, Any]:
+    x = x.detach()
+    shape = tuple(x.shape)
+    if x.layout is torch.sparse_coo:
+        # Coalescing would change the order of later sums, and so their rounding.
+        indices = x._indices()  # noqa: SLF001
+        values = x._values()  # noqa: SLF001
+        return {"indices": indices, "values": values, "shape": shape, "merged": x.is_coalesced()}
+    if x.layout is torch.sparse_csr:
+        rows = x.crow_indices()
+        return {"rows": rows, "columns": x.col_indices(), "values": x.values(), "shape": shape}
+    if x.is_quantized:
+        raise ArgumentTypeError("is a quantised tensor")
+    if structure(x):
+        raise ArgumentTypeError(f"has the layout {x.layout}")
+    return {"bytes": bits(x), "dtype": dtype_name(x), "shape": shape}
+
+
+def put_together(parts: dict[str, Any]) -> Any:
+    shape = parts["shape"]
+    if "indices" in parts:
+        return torch.sparse_coo_tensor(
+            parts["indices"],
+            parts["values"],
+            shape,
+            check_invariants=True,
+            is_coalesced=parts["merged"],
+        )
+    if "rows" in parts:
+        return torch.sparse_csr_tensor(
+            parts["rows"], parts["columns"], parts["values"], shape, check_invariants=True
+        )
+    return empty(shape, parts["dtype"], parts["bytes"])
+
+
+def training_role(x: Any) -> list[bool] | None:
+    is_parameter = isinstance(x, torch.nn.Parameter)
+    if is_parameter or (x.requires_grad and x.is_leaf):
+        return [is_parameter, x.requires_grad]
+    return None
+
+
+def with_role(x: Any, role: list[bool]) -> Any:
+    is_parameter, requires_grad = role
+    if is_parameter:
+        return torch.nn.Parameter(x, requires_grad)
+    return x.requires_grad_(requires_grad)
 
 
 def _piece(x: Any) -> Piece | None:

@@ -3,8 +3,9 @@
 import copy
 import dataclasses
 import sys
-from collections import Counter, OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from types import SimpleNamespace
 from typing import Any
 
 Path = tuple[Any, ...]
@@ -37,6 +38,15 @@ def children(node: Any) -> Children | None:
     return None
 
 
+def state_children(node: Any) -> Children | None:
+    """As `children`, but also open the containers that a state may have and a batch does not."""
+    if isinstance(node, deque):
+        return dict(enumerate(node))
+    if isinstance(node, SimpleNamespace):
+        return vars(node)
+    return children(node)
+
+
 def is_named_tuple(node: Any) -> bool:
     """Tell whether `node` is a tuple with fields."""
     return isinstance(node, tuple) and hasattr(node, "_fields")
@@ -50,6 +60,10 @@ def rebuild(node: Any, items: Children) -> Any:
         return tuple.__new__(type(node), items.values())
     if isinstance(node, list | tuple):
         return (list if isinstance(node, list) else tuple)(items.values())
+    if isinstance(node, deque):
+        return deque(items.values(), node.maxlen)
+    if isinstance(node, SimpleNamespace):
+        return update(copy.copy(node), items)
     if isinstance(node, Mapping):
         # A copy keeps the attributes. Those of other classes may mirror or share the contents.
         known = type(node) in (OrderedDict, defaultdict, Counter)
@@ -62,22 +76,27 @@ def rebuild(node: Any, items: Children) -> Any:
 
 def update(node: Any, items: Children) -> Any:
     """Make `node` hold `items`, and return it. One that is immutable is rebuilt if it must be."""
-    held = children(node) or {}
+    held = state_children(node) or {}
     changed = {k: each for k, each in items.items() if k not in held or held[k] is not each}
-    if not changed and len(held) == len(items) and type(node) is not OrderedDict:
+    if not changed and list(held) == list(items):
         return node
     if _jax_node(node):
         return rebuild(node, items)
     if isinstance(node, list):
         node[:] = items.values()
+    elif isinstance(node, deque):
+        node.clear()
+        node.extend(items.values())
+    elif isinstance(node, SimpleNamespace):
+        update(vars(node), items)
     elif isinstance(node, MutableMapping):
         for key in node.keys() - items.keys():
             del node[key]
         for key, value in changed.items():
             node[key] = value
-        if isinstance(node, OrderedDict):
+        if isinstance(node, dict) and list(node) != list(items):
             for key in items:
-                node.move_to_end(key)
+                node[key] = node.pop(key)
     elif (options := getattr(node, "__dataclass_params__", None)) and not options.frozen:
         for name, value in changed.items():
             setattr(node, name, value)

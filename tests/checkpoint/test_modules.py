@@ -1,7 +1,5 @@
 """Whatever a PyTorch program saves, it resumes, or is told by name why not."""
 
-import warnings
-
 import pytest
 import torch
 from torch import nn
@@ -19,8 +17,8 @@ def build():
     return nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3), nn.Linear(3, 2))
 
 
-def train(world, folder, model, inner, steps, before=lambda step, opt: None, x=X):
-    opt = DistributedOptimizer(world, model, inner)
+def train(world, folder, model, inner, steps, before=lambda step, opt: None, x=X, shard=False):
+    opt = DistributedOptimizer(world, model, inner, shard=shard)
     with Run(world, folder, state={"model": model, "opt": opt}, progress=False) as run:
         while run.global_step < steps:
             before(run.global_step, opt)
@@ -50,20 +48,33 @@ def test_a_group_that_was_added_comes_back(world, folder, again):
     torch.testing.assert_close(go("cut", 9), go("whole", 9), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("lasting", [False, True])
-def test_a_layer_that_comes_back_frozen_is_named(world, folder, lasting):
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        for steps in 6, 9:
-            model = build()
-            model[0].requires_grad_(False)
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("shard", [False, True])
+def test_freezing_thawing_and_modes_come_back(world, folder, shard):
+    def go(name, steps):
+        model = build().append(nn.BatchNorm1d(2))
+        model[0].requires_grad_(False)
 
-            def thaw(step, opt, model=model):
-                if step == 4 or (lasting and step > 4):
-                    model[0].requires_grad_(True)
+        def switch(step, opt):
+            if step == 2:
+                model[0].requires_grad_(True)
+                model[3].requires_grad_(False).eval()
 
-            train(world, folder, model, SGD(model.parameters()), steps, thaw)
-    named = ["requires_grad of model/0.weight" in str(each.message) for each in caught]
-    assert named == [True] * (world.rank == 0 and not lasting)
+        inner = SGD(model.parameters(), 0.1, momentum=0.5)
+        return train(world, folder / name, model, inner, steps, switch, shard=shard)
+
+    go("cut", 4)
+    torch.testing.assert_close(go("cut", 7), go("whole", 7), rtol=0, atol=0)
+
+
+def test_a_program_that_begins_with_other_flags_keeps_them(world, folder):
+    model = build()
+    train(world, folder, model, SGD(model.parameters()), 1, lambda *_: model[2].eval())
+    model = build()
+    model[0].requires_grad_(False).eval()
+    train(world, folder, model, SGD(model.parameters()), 2)
+    assert [layer.weight.requires_grad for layer in model] == [False, True, True]
+    assert [layer.training for layer in model] == [False, True, False]
 
 
 @pytest.mark.parametrize(
@@ -88,6 +99,7 @@ def test_wrappers_can_be_switched_on_and_off(world, folder, wrap):
         (lambda m: AdamW([m[0].bias, m[0].weight], fused=True), "was 'model/0.weight'"),
         (lambda m: SGD(m[0].parameters()), "'opt' is SGD, but was saved by AdamW"),
         (lambda m: torch.optim.Adamax(m[0].parameters()), "is Adamax, but was saved by AdamW"),
+        (lambda m: torch.optim.Adam(m[0].parameters()), "is Adam, but was saved by AdamW"),
     ],
 )
 def test_another_optimizer_is_refused_with_the_key(world, folder, make, cause):
@@ -101,14 +113,6 @@ def test_a_group_that_the_program_has_dropped_is_refused(world, folder):
     train(world, folder, model, SGD([{"params": layer.parameters()} for layer in model]), 1)
     with pytest.raises(CheckpointError, match="'opt/param_groups/1' is only in the checkpoint"):
         train(world, folder, model := build(), SGD(model[0].parameters()), 2)
-
-
-def test_a_related_optimizer_resumes_with_a_warning(world, folder):
-    train(world, folder, model := build(), AdamW(model.parameters()), 1)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        train(world, folder, model := build(), torch.optim.Adam(model.parameters()), 2)
-    told = ["options that AdamW saved" in str(each.message) for each in caught]
-    assert told == [True] * (world.rank == 0)
 
 
 def test_state_of_another_shape_is_refused_without_names(world, folder):
@@ -158,21 +162,6 @@ def test_a_module_that_loads_itself_still_sees_its_old_values(world, folder):
     assert [model[0].before, model[1].before, model[0].bias, model[1].order] == [2, 2, 1, 1]
 
 
-@pytest.mark.parametrize("lasting", [False, True])
-def test_a_layer_that_leaves_eval_mode_on_a_resume_is_named(world, folder, lasting):
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        for steps in 3, 5:
-            model = build()
-
-            def fix(step, opt, model=model):
-                if step == 1 or (lasting and step > 1):
-                    model[1].eval()
-
-            train(world, folder, model, SGD(model.parameters()), steps, fix)
-    named = ["model/1 was in eval mode" in str(each.message) for each in caught]
-    assert named == [True] * (world.rank == 0 and not lasting)
-
-
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_a_save_after_an_evaluation_does_not_resume_in_eval_mode(world, folder):
     for _ in range(2):
@@ -180,3 +169,56 @@ def test_a_save_after_an_evaluation_does_not_resume_in_eval_mode(world, folder):
             run.step()
             assert all(layer.training for layer in model.modules())
             model.eval()
+
+
+def test_a_module_with_text_in_its_extra_state_is_wrapped_and_resumes(world, folder):
+    class Named(nn.Linear):
+        name = "first"
+
+        def get_extra_state(self):
+            return {"name": self.name, "nothing": None}
+
+        def set_extra_state(self, state):
+            self.name = state["name"]
+
+    first = Named(3, 1)
+    first.name = "trained"
+    train(world, folder, first, SGD(first.parameters()), 1)
+    second = Named(3, 1)
+    train(world, folder, second, SGD(second.parameters()), 1)
+    assert second.name == "trained"
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_tensors_of_every_kind_come_back_when_added_late(world, folder):
+    kinds = torch.complex128, torch.complex32, torch.float8_e5m2fnuz, torch.uint16, torch.uint64
+    values = {
+        "parameter": nn.Parameter(X.clone()),
+        "frozen": nn.Parameter(X.clone(), requires_grad=False),
+        "leaf": X.to(torch.complex128).requires_grad_(),
+        "sparse": [X.to_sparse(), X.to_sparse_csr()],
+        "dtypes": [X.t().to(kind) for kind in kinds],
+    }
+    first = {}
+    with Run(world, folder, state=first):
+        first.update(values)
+    second = {}
+    with Run(world, folder, state=second):
+        assert repr(second) == repr(values)
+
+
+def test_sparse_momentum_resumes(world, folder):
+    def go(name, steps):
+        torch.manual_seed(0)
+        model = nn.Embedding(5, 2, sparse=True)
+        opt = SGD(model.parameters(), 0.1, momentum=0.5)
+        with Run(world, folder / name, state={"model": model, "opt": opt}) as run:
+            while run.global_step < steps:
+                opt.zero_grad()
+                model(torch.tensor([1, 1, run.global_step])).square().sum().backward()
+                opt.step()
+                run.step()
+        return model.weight
+
+    go("cut", 2)
+    assert go("cut", 4).equal(go("whole", 4))

@@ -2,15 +2,20 @@
 
 import collections
 import dataclasses
-import pickle
-import warnings
+import enum
+import pathlib
+import random
+import types
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 from hpcload import CheckpointError, Run, load_checkpoint
 
 pytestmark = pytest.mark.mpi
+DTYPES = "complex128", "longdouble", "uint16", "uint64", "m8[s]", "M8[D]", "U3", "S2"
+DTYPES += ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fnuz
 Pair = collections.namedtuple("Pair", "x n")
 
 
@@ -96,18 +101,6 @@ def test_arrays_that_begin_as_one_are_restored_apart(world, folder):
     assert resumed(world, folder, make, change) == {"params": {"w": 1}, "best": {"w": 2}}
 
 
-def test_an_object_that_is_added_too_late_is_warned_of(world, folder):
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        state = resumed(world, folder, dict, lambda s: s.update(rng=np.random.default_rng()))
-    assert state == {} and "'rng'] is not saved" in str(caught[0].message)
-
-
-def test_a_nested_object_that_is_added_too_late_is_warned_of(world, folder):
-    rng = np.random.default_rng(0)
-    with pytest.warns(RuntimeWarning, match="gained an object at 'a/rng'"):
-        resumed(world, folder, lambda: {"a": {}}, lambda s: s["a"].update(rng=rng))
-
-
 def test_a_read_only_array_is_replaced(world, folder):
     def make():
         return {"a": {"w": np.broadcast_to(0.0, 2)}}
@@ -115,26 +108,113 @@ def test_a_read_only_array_is_replaced(world, folder):
     assert resumed(world, folder, make, lambda s: s["a"].update(w=np.ones(2)))["a"]["w"].sum() == 2
 
 
-def test_state_that_can_no_longer_be_saved_is_told_of_at_the_first_step(world, folder):
-    with Run(world, folder, state=(state := {"a": {}})) as run:
-        state["a"]["odd"] = object()
-        with pytest.warns(RuntimeWarning, match="next save will fail: 'state/a/odd'"):
-            run.step()
-        state["a"].clear()
+def test_a_defaultdict_keeps_its_factory(world, folder):
+    class Counts:
+        def __init__(self):
+            self.counts = collections.defaultdict(lambda: 3)
 
+        def state_dict(self):
+            return {"counts": self.counts}
 
-def test_a_defaultdict_made_in_mid_run_keeps_its_factory_or_is_named(world, folder):
+        def load_state_dict(self, state):
+            self.counts = state["counts"]
+
     def make():
-        return {"own": {"first": collections.defaultdict(lambda: 7)}}
+        return {"own": {"first": collections.defaultdict(lambda: 7)}, "object": Counts()}
 
     def change(state):
         state["own"]["first"]["a"] += 1
-        state["own"]["lists"] = collections.defaultdict(list, a=[np.ones(2)])
-        state["own"]["other"] = collections.defaultdict(lambda: 7, a=1)
+        state["own"]["sets"] = collections.defaultdict(set, a={1})
 
-    resumed(world, folder, make, change)
-    own = resumed(world, folder, make, lambda _: None)["own"]
-    assert (own["first"]["a"], own["first"]["b"], own["other"]) == (8, 7, {"a": 1})
-    assert own["lists"]["a"][0].tolist() == [1, 1] and own["lists"]["b"] == []
-    with pytest.raises(KeyError, match="own/other' is a defaultdict whose factory"):
-        pickle.loads(pickle.dumps(own["other"]))["b"]
+    state = resumed(world, folder, make, change)
+    assert (state["own"]["first"]["a"], state["own"]["first"]["b"]) == (8, 7)
+    assert (state["own"]["sets"]["a"], state["own"]["sets"]["b"]) == ({1}, set())
+    assert state["object"].counts["new"] == 3
+
+
+class Phase(enum.IntEnum):
+    WARM = 1
+    COLD = 2
+
+
+def late_values():
+    return {
+        "deque": collections.deque([1, np.ones(2)], maxlen=3),
+        "sets": [{1, 2}, frozenset({(1, "a")})],
+        "namespace": types.SimpleNamespace(a=1, b=[Phase.COLD]),
+        "plain": [bytearray(b"ab"), 1 - 2j, range(1, 9, 2), pathlib.Path("a/b")],
+        "by_phase": {Phase.WARM: 1},
+        "scalars": [np.complex128(1j), np.longdouble(1) / 3, np.datetime64("2020-01-02", "ns")],
+        "arrays": [np.arange(6).reshape(2, 3).astype(kind) for kind in DTYPES],
+        "empty": np.empty((0, 2), "complex128"),
+        "records": np.array([(1, 2.5)], [("a", "i2"), ("b", "f8")]),
+        "masked": np.ma.array([1.0, 2.0], mask=[True, False], fill_value=-1),
+    }
+
+
+def test_every_kind_of_value_comes_back_when_added_late(world, folder):
+    state = resumed(world, folder, dict, lambda state: state.update(late_values()))
+    assert repr(state) == repr(late_values()) == repr(load_checkpoint(folder))
+    assert state["scalars"][1] == np.longdouble(1) / 3 and state["masked"].data[0] == 1
+
+
+def test_containers_and_arrays_of_every_kind_are_restored_in_place(world, folder):
+    def make():
+        return {
+            "deque": collections.deque(maxlen=2),
+            "set": {0},
+            "bytes": bytearray(1),
+            "namespace": types.SimpleNamespace(w=np.zeros(1, "complex128")),
+            "masked": np.ma.zeros(2),
+            "order": {"a": 1, "b": 2},
+        }
+
+    def change(state):
+        state["deque"].extend([1, 2, 3])
+        state["set"] ^= {0, 5}
+        state["bytes"] += b"x"
+        state["namespace"].w += 1j
+        state["namespace"].later = 4
+        state["masked"][1] = np.ma.masked
+        state["order"]["a"] = state["order"].pop("a")
+
+    expected = make()
+    with Run(world, folder, state=expected, progress=False):
+        change(expected)
+    held = make()
+    with Run(world, folder, state=dict(held), progress=False):
+        assert repr(held) == repr(expected)
+
+
+def test_a_container_that_was_replaced_by_another_kind_comes_back_as_that(world, folder):
+    def change(state):
+        state["recent"] = collections.deque([1, 2], maxlen=2)
+
+    state = resumed(world, folder, lambda: {"recent": []}, change)
+    assert repr(state["recent"]) == "deque([1, 2], maxlen=2)"
+
+
+def test_a_local_class_comes_back_wherever_it_is_put_later(world, folder):
+    def make():
+        local = collections.namedtuple("Local", "loss")
+        mode = enum.Enum("Mode", "A B")
+        return {"history": [local(mode.A)]}
+
+    def change(state):
+        (first,) = state["history"]
+        state["history"].append(first._replace(loss=type(first.loss).B))
+
+    first, second = resumed(world, folder, make, change)["history"]
+    assert second.loss is type(first.loss).B
+
+
+def test_generators_of_every_kind_go_on(world, folder):
+    def make():
+        return {"python": random.Random(1), "legacy": np.random.RandomState(1)}
+
+    def draw(state):
+        return state["python"].gauss(0, 1), state["legacy"].normal()
+
+    unbroken = make()
+    draw(unbroken)
+    assert draw(resumed(world, folder, make, draw)) == draw(unbroken)

@@ -40,18 +40,22 @@ def test_it_reads_without_mpi(tmp_path):
 
 
 @pytest.mark.mpi
-@pytest.mark.filterwarnings("ignore:.*differed between the 2 ranks")
 def test_it_resumes(world, folder):
     if world.rank == 0:
         shutil.copytree(STORED, folder, dirs_exist_ok=True)
     state = objects(world)
+    if world.size != 2:
+        with pytest.raises(hpcload.CheckpointError, match="'params/own' differed"):
+            hpcload.Run(world, folder, state=state).__enter__()
+        state["server"].close()
+        return
     with hpcload.Run(world, folder, state=state, progress=False) as run:
         run.register("lr", float, 1.0)
         assert (run.global_step, run.best_loss, run.hyperparameters["lr"]) == (3, 0.25, 0.5)
         rest = [np.concatenate(world.comm.allgather(batch["x"])) for batch in state["loader"]]
     assert np.array(rest).tolist() == [[1, 7, 10, 11], [13, 16, 0, 18]]
     assert state["params"]["w"].tolist() == [1, 2, 3]
-    assert state["params"]["own"] == (world.rank if world.size == 2 else 0)
+    assert state["params"]["own"] == world.rank
     assert state["metrics"].reduce()["loss"] == (1, 0, 2, 6, 6)
     assert state["opt"].param_groups[0]["lr"] == 0.2
     state["server"].close()

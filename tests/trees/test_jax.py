@@ -84,7 +84,7 @@ def test_a_lone_array_is_a_pytree_too(world):
     assert hpcload.stream(world, None if world.rank else mine + 7).tolist() == [7] * 3
 
 
-def train(world, folder, put, steps=9, read=True):
+def train(world, folder, put, steps=9):
     """Train a local variable, and after each step give the state to `put`."""
     local = params(0)
     # Copies of the containers, which are then as good as immutable.
@@ -92,7 +92,7 @@ def train(world, folder, put, steps=9, read=True):
     state["reference"] = jax.tree.map(lambda x: x, local)
     grads = hpcload.Gradients(world, local)
     with hpcload.Run(world, folder, state=state, save_every=2) as run:
-        local = state["params"] if read else local
+        local = state["params"]
         for _ in range(steps):
             grads.add(local)
             grads.reduce()
@@ -101,29 +101,8 @@ def train(world, folder, put, steps=9, read=True):
             run.step()
 
 
-@pytest.mark.parametrize(
-    "put",
-    [
-        lambda state, local, step: None,
-        lambda state, local, step: state.update(opt=params(step), key=jax.random.key(step)),
-        lambda state, local, step: step % 4 or state.update(params=local),
-    ],
-    ids=["never", "all but the parameters", "too seldom"],
-)
-def test_a_state_that_keeps_its_old_arrays_is_warned_of(world, folder, put):
-    for _ in "afresh", "resumed":
-        with pytest.warns(RuntimeWarning, match=r"state\['params'\] has kept its JAX arrays"):
-            train(world, folder, put)
-
-
 def keep(state, local, step):
     state["params"] = local
-
-
-def test_a_resume_that_ignores_the_restored_arrays_is_warned_of(world, folder):
-    train(world, folder, keep, read=False)
-    with pytest.warns(RuntimeWarning, match=r"state\['params'\] has gone back to near its first"):
-        train(world, folder, keep, read=False)
 
 
 @pytest.mark.filterwarnings("error")

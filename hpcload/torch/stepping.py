@@ -1,0 +1,154 @@
+"""Refuse an optimizer that steps within a Run, if a resume would lose its state or its weights."""
+
+import contextlib
+import dataclasses
+import weakref
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from hpcload.checkpoint.fit import saved_leaves
+from hpcload.checkpoint.framework import Leaves
+from hpcload.errors import CheckpointError
+from hpcload.torch import names
+from hpcload.trees import torch_tensors
+from hpcload.trees.arrays import describe, digest, is_array, is_sharded, kind_of
+
+_MOST_DOUBTS = 2  # that are settled at once: a program may make a new optimizer at every step
+
+
+@dataclasses.dataclass
+class _Record:
+    wrapped: bool  # by a DistributedOptimizer
+    older: bool  # known to have been made before the Run
+    options: list[Any]  # at its first step
+    read: bool = False  # whether the state's contents have its `state_dict`
+    problem: str = ""  # that stands if it steps again
+
+
+def _options(optimizer: Any) -> list[Any]:
+    return [
+        {key: value for key, value in group.items() if isinstance(value, float | tuple)}
+        for group in optimizer.param_groups
+    ]
+
+
+def _place(tensor: Any) -> Hashable:
+    """Return what a tensor has in common with its views in a state dict."""
+    if is_sharded(tensor):
+        tensor = tensor.detach().to_local()
+    if torch_tensors.structure(tensor):
+        return id(tensor)
+    return tensor.untyped_storage()
+
+
+class _Contents:
+    """The tensors that a checkpoint of the state would hold."""
+
+    def __init__(self, leaves: Leaves, captured: Mapping[str, Any]) -> None:
+        self._ids = set(map(id, names.parameters(leaves).values()))
+        self._captured = captured
+        self._arrays: list[Any] | None = None
+        self._places: set[Hashable] = set()
+
+    def has(self, tensor: Any, *, copies: bool = False) -> bool:
+        """Tell whether they have `tensor`, a view of it, or with `copies` one equal to it."""
+        if id(tensor) in self._ids:
+            return True
+        if self._arrays is None:
+            self._arrays = [x for x in saved_leaves(self._captured).values() if is_array(x)]
+            self._places = {_place(x) for x in self._arrays if isinstance(x, torch.Tensor)}
+        if _place(tensor) in self._places:
+            return True
+        if not copies or is_sharded(tensor):
+            return False
+        alike = [x for x in self._arrays if describe(x) == describe(tensor)]
+        return digest(tensor) in (digest(x) for x in alike if not kind_of(x).flaw(x, False))
+
+
+class Stepping:
+    """The optimizers that have stepped within one Run.
+
+    One that may have been made for a single step, as for a probe or a local round, is refused
+    only once it has stepped both before and after a check.
+    """
+
+    def __init__(self) -> None:
+        self._records: weakref.WeakKeyDictionary[Any, _Record] = weakref.WeakKeyDictionary()
+        self._problem = ""
+        self._doubts = 0
+        self.older: weakref.WeakSet[object] = weakref.WeakSet()
+
+    def note_step(self, optimizer: Any, wrapper: object = None) -> bool:
+        """Hear of a step, and return whether that calls for a check."""
+        record = self._records.get(optimizer)
+        if record is None:
+            older = wrapper is not None and wrapper in self.older
+            self._records[optimizer] = _Record(wrapper is not None, older, _options(optimizer))
+            return True
+        if record.problem:
+            self._problem = record.problem
+        return False
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Find those whose `state_dict` is called in this block, also by the user's own objects."""
+
+        def note_read(optimizer: Any) -> None:
+            self._records[optimizer].read = True
+
+        with contextlib.ExitStack() as stack:
+            for optimizer, record in self._records.items():
+                record.read = False
+                stack.enter_context(optimizer.register_state_dict_pre_hook(note_read))
+            yield
+
+    def check(self, leaves: Leaves, captured: Mapping[str, Any]) -> bool:
+        """As `Framework.check`. Call it after `reading` the state."""
+        if self._problem:
+            raise CheckpointError(self._problem)
+        contents = _Contents(leaves, captured)
+        listed = set(map(id, names.optimizers(leaves).values()))
+        new_doubt = False
+        for optimizer, record in list(self._records.items()):
+            record.read |= id(optimizer) in listed
+            problem = _problem(optimizer, record, contents)
+            if problem and record.older:
+                raise CheckpointError(problem)
+            if problem and not record.problem and self._doubts < _MOST_DOUBTS:
+                self._doubts += 1
+                new_doubt = True
+            record.problem = problem
+        return new_doubt
+
+
+def _problem(optimizer: Any, record: _Record, contents: _Contents) -> str:
+    """Say what a resume would lose of an optimizer, if anything."""
+    name = type(optimizer).__name__
+    params = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+    if not (record.wrapped or record.read or any(map(contents.has, params))):
+        return ""  # it has nothing to do with the run
+    if not record.read and _has_unsaved_state(optimizer, record, contents):
+        return (
+            f"An optimizer ({name}) steps within the Run, but is not in its state, so a resume "
+            "would lose its momentum or its learning rate. Put it in the state before making the "
+            'Run, as in state={"model": model, "opt": opt}.'
+        )
+    for param in params:
+        if not contents.has(param, copies=True):
+            return (
+                f"An optimizer ({name}) trains a parameter, {describe(param)}, that is not in the "
+                "Run's state, so a resume would lose it. Put its model in the state before making "
+                'the Run, as in state={"model": model, "opt": opt}.'
+            )
+    return ""
+
+
+def _has_unsaved_state(optimizer: Any, record: _Record, contents: _Contents) -> bool:
+    held = [x for x in saved_leaves(list(optimizer.state.values())).values() if x is not None]
+    tensors = [each for each in held if isinstance(each, torch.Tensor) and each.ndim]
+    if tensors and all(map(contents.has, tensors)):
+        return False  # another optimizer wraps it, and saves its state as its own
+    scheduled = any("initial_lr" in group for group in optimizer.param_groups)
+    return bool(held) or scheduled or _options(optimizer) != record.options
