@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -29,13 +29,17 @@ def _nodes(node: Any, path: walk.Path = ()) -> Iterator[tuple[walk.Path, Any]]:
         yield from _nodes(each, (*path, key))
 
 
-def _enums(node: Any) -> list[enum.Enum]:
-    """Return the members of Enums that `node` is, or has as keys or members."""
-    found = node if isinstance(node, dict | set | frozenset) else [node]
-    return [each for each in found if isinstance(each, enum.Enum)]
+def _classes_in(captured: Mapping[str, Any]) -> Iterator[tuple[walk.Path, type]]:
+    """Yield the classes that a restore must find: of records, and of members of Enums."""
+    for path, node in _nodes(captured):
+        if walk.is_named_tuple(node) or dataclasses.is_dataclass(type(node)):
+            yield path, type(node)
+        for each in node if isinstance(node, dict | set | frozenset) else [node]:
+            if isinstance(each, enum.Enum):
+                yield path, type(each)
 
 
-def _form(container: Any) -> Hashable:
+def _form(container: Any) -> object:
     """Return what the program decides of a container that is restored in place."""
     if isinstance(container, deque):
         return type(container), container.maxlen
@@ -56,11 +60,13 @@ def _refusal(path: walk.Path, problem: str) -> CheckpointError:
 class Outline:
     """Made on entering a Run. Two jobs with equal `hash` begin with the same arrays and objects."""
 
-    def __init__(self, live: Mapping[str, Any], frameworks: Frameworks) -> None:
+    def __init__(
+        self, live: Mapping[str, Any], captured: Mapping[str, Any], frameworks: Frameworks
+    ) -> None:
         self._frameworks = frameworks
         self._signatures: dict[walk.Path, Mapping[str, str]] = {}
-        self._forms: dict[walk.Path, Hashable] = {}
-        self.classes: dict[tuple[str, str], type] = {}
+        self._forms: dict[walk.Path, object] = {}
+        self.classes = {classes.name_of(kind): kind for _, kind in _classes_in(captured)}
         described: dict[str, list[tuple[str, str]]] = {name: [] for name in live}
         for path, node in _nodes(live):
             if is_array(node):
@@ -70,9 +76,6 @@ class Outline:
                 self._signatures[path] = self._signature(node)
             elif parts(node) is not None:
                 self._forms[path] = _form(node)
-                self.classes[classes.name_of(type(node))] = type(node)
-            for member in _enums(node):
-                self.classes[classes.name_of(type(member))] = type(member)
         self.entry_hashes = {name: _hash(sorted(found)) for name, found in described.items()}
         everything = sorted(pair for found in described.values() for pair in found)
         self.hash = _hash([sorted(live), everything])
@@ -104,8 +107,6 @@ class Outline:
                 self._check_object(path, node)
             elif parts(node) is not None and self._forms.get(path) != _form(node):
                 self._check_new_container(path, node)
-            for member in _enums(node):
-                self._check_class(path, type(member))
 
     def _check_object(self, path: walk.Path, value: Any) -> None:
         if path not in self._signatures:
@@ -143,12 +144,13 @@ class Outline:
         if not is_record or type(classes.make_record(kind, dict(parts(node) or {}))) is not kind:
             problem = f"is a new {kind.__name__}, which a rerun could not make again. {_FIX}"
             raise _refusal(path, problem)
-        self._check_class(path, kind)
 
-    def _check_class(self, path: walk.Path, kind: type) -> None:
-        if classes.find(*classes.name_of(kind), self.classes) is None:
-            problem = (
-                f"has a new {kind.__name__}, whose class a rerun could not find. {_FIX}, or "
-                "define the class at the top of a module, under that name"
-            )
-            raise _refusal(path, problem)
+    def check_classes(self, captured: Mapping[str, Any]) -> None:
+        """Raise `CheckpointError` for a class in the state's contents that a rerun cannot find."""
+        for path, kind in _classes_in(captured):
+            if classes.find(*classes.name_of(kind), self.classes) is None:
+                problem = (
+                    f"has a new {kind.__name__}, whose class a rerun could not find. {_FIX}, or "
+                    "define the class at the top of a module, under that name"
+                )
+                raise _refusal(path, problem)

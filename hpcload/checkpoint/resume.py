@@ -125,7 +125,8 @@ class _Source:
     def layout(self) -> dict[str, Any]:
         """Return what `State.layout` gave."""
         trees, load = self._reader(self._channel.rank if self.same_ranks else 0)
-        found = {k: encoding.decode(trees[k], load) for k in ("layout", "outline") if k in trees}
+        names = trees.keys() & {"layout", "outline"}
+        found = {k: encoding.decode(trees[k], load) for k in names}
         return migrations.migrate_layout(found, self._found.manifest["version"])
 
     def state(self) -> dict[str, Any]:

@@ -73,11 +73,12 @@ class State:
         self._rechecks = 0
 
     def begin(self) -> None:
-        """Note what the job begins with, before any restore. All ranks must call it."""
+        """Note what the job begins with, before any restore. Collective."""
         self._declared = [name for name in self.live if isinstance(name, str)]
+        captured = self.capture()  # first, since reading a sharded model puts its shards in place
         leaves = self.leaves()
         self.frameworks.add_imported(leaves)
-        self.outline = Outline(self.declared(), self.frameworks)
+        self.outline = Outline(self.declared(), captured, self.frameworks)
         self.first_streams = stream_fingerprints(leaves)
 
     def declared(self) -> dict[str, Any]:
@@ -194,6 +195,7 @@ class State:
                 captured = self.capture()
             for name, contents in captured.items():
                 encoding.encode(contents, STATE + name, encoding.Arrays())
+            self.outline.check_classes(captured)
             leaves = self.leaves()
             arrays = _arrays(leaves)
             doubts = [each.check(leaves, captured) for each in self.frameworks.values()]

@@ -129,7 +129,7 @@ class Flags:
         params = names.parameters(leaves)
         switched = {our_names[k]: x for k, x in saved["requires_grad"].items() if k in our_names}
         for name, flag in (self._first_of(params) | switched).items():
-            if params[name].is_floating_point() or params[name].is_complex():
+            if params[name].requires_grad != flag:
                 params[name].requires_grad_(flag)
         modes = self._first_modes | saved["training"]
         for path, model in names.modules(leaves).items():

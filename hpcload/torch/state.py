@@ -16,8 +16,13 @@ from hpcload.torch.stepping import Stepping
 from hpcload.trees import walk
 from hpcload.trees.arrays import describe
 
-_NO_FLAGS = {"requires_grad": {}, "training": {}, "first_known": True}
-_NO_LAYOUT = {"parameters": [], "optimizers": {}, "flags": _NO_FLAGS, "distributed": False}
+_NO_FLAGS: dict[str, Any] = {"requires_grad": {}, "training": {}, "first_known": True}
+_NO_LAYOUT: dict[str, Any] = {
+    "parameters": [],
+    "optimizers": {},
+    "flags": _NO_FLAGS,
+    "distributed": False,
+}
 
 
 def _unwrapped(module: Any) -> Any:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -34,7 +34,7 @@ def _options(optimizer: Any) -> list[Any]:
     ]
 
 
-def _place(tensor: Any) -> Hashable:
+def _place(tensor: Any) -> object:
     """Return what a tensor has in common with its views in a state dict."""
     if is_sharded(tensor):
         tensor = tensor.detach().to_local()
@@ -50,7 +50,7 @@ class _Contents:
         self._ids = set(map(id, names.parameters(leaves).values()))
         self._captured = captured
         self._arrays: list[Any] | None = None
-        self._places: set[Hashable] = set()
+        self._places: set[object] = set()
 
     def has(self, tensor: Any, *, copies: bool = False) -> bool:
         """Tell whether they have `tensor`, a view of it, or with `copies` one equal to it."""

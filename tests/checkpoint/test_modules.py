@@ -222,3 +222,20 @@ def test_sparse_momentum_resumes(world, folder):
 
     go("cut", 2)
     assert go("cut", 4).equal(go("whole", 4))
+
+
+def test_a_model_of_complex_numbers_resumes(world, folder):
+    def go(name, steps):
+        torch.manual_seed(0)
+        model = nn.Linear(3, 1, dtype=torch.complex128)
+        opt = DistributedOptimizer(world, model, AdamW(model.parameters()))
+        with Run(world, folder / name, state={"model": model, "opt": opt}) as run:
+            while run.global_step < steps:
+                opt.zero_grad()
+                opt.backward(model(X.to(torch.complex128)).abs().sum())
+                opt.step()
+                run.step()
+        return model.weight
+
+    go("cut", 2)
+    assert go("cut", 4).equal(go("whole", 4))
