@@ -15,6 +15,7 @@ from hpcload.torch import names
 from hpcload.trees import torch_tensors
 from hpcload.trees.arrays import describe, digest, is_array, is_sharded, kind_of
 
+_HOW = 'before making the Run, as in state={"model": model, "opt": opt}'
 _MOST_DOUBTS = 2  # that are settled at once: a program may make a new optimizer at every step
 
 
@@ -113,8 +114,10 @@ class Stepping:
         new_doubt = False
         for optimizer, record in list(self._records.items()):
             record.read |= id(optimizer) in listed
-            problem = _problem(optimizer, record, contents)
-            if problem and record.older:
+            lost_state, lost_weights = _losses(optimizer, record, contents)
+            problem = lost_state or lost_weights
+            # The only check of a Run that counts no step is at its end, and a rerun repeats it all.
+            if record.older and (lost_state or (lost_weights and record.problem)):
                 raise CheckpointError(problem)
             if problem and not record.problem and self._doubts < _MOST_DOUBTS:
                 self._doubts += 1
@@ -123,26 +126,25 @@ class Stepping:
         return new_doubt
 
 
-def _problem(optimizer: Any, record: _Record, contents: _Contents) -> str:
-    """Say what a resume would lose of an optimizer, if anything."""
+def _losses(optimizer: Any, record: _Record, contents: _Contents) -> tuple[str, str]:
+    """Say how a resume would lose an optimizer's state, and how its weights, or else ""."""
     name = type(optimizer).__name__
     params = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
     if not (record.wrapped or record.read or any(map(contents.has, params))):
-        return ""  # it has nothing to do with the run
+        return "", ""  # it has nothing to do with the run
     if not record.read and _has_unsaved_state(optimizer, record, contents):
-        return (
+        lost_state = (
             f"An optimizer ({name}) steps within the Run, but is not in its state, so a resume "
-            "would lose its momentum or its learning rate. Put it in the state before making the "
-            'Run, as in state={"model": model, "opt": opt}.'
+            f"would lose its momentum or its learning rate. Put it in the state {_HOW}."
         )
+        return lost_state, ""
     for param in params:
         if not contents.has(param, copies=True):
-            return (
+            return "", (
                 f"An optimizer ({name}) trains a parameter, {describe(param)}, that is not in the "
-                "Run's state, so a resume would lose it. Put its model in the state before making "
-                'the Run, as in state={"model": model, "opt": opt}.'
+                f"Run's state, so a resume would lose it. Put its model in the state {_HOW}."
             )
-    return ""
+    return "", ""
 
 
 def _has_unsaved_state(optimizer: Any, record: _Record, contents: _Contents) -> bool:
