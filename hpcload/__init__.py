@@ -6,7 +6,7 @@ The names here and in `hpcload.torch` are public. All other modules are private.
 import importlib as _importlib
 from types import ModuleType as _ModuleType
 
-from hpcload.checkpoint.format import load_checkpoint
+from hpcload.checkpoint.reading import load_checkpoint
 from hpcload.comm.vote import Vote
 from hpcload.comm.world import World, init
 from hpcload.errors import (

@@ -1,117 +1,146 @@
 """Take a snapshot on all ranks, and write and publish it while training goes on."""
 
+import contextlib
 import functools
-import itertools
+import operator
 import shutil
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
+from hpcload.checkpoint import folders, links
 from hpcload.checkpoint import format as checkpoint
-from hpcload.checkpoint.retention import PARTIAL, prune
+from hpcload.checkpoint.claim import Claim
+from hpcload.checkpoint.retention import Reason, Retention
 from hpcload.checkpoint.shares import WHAT, Share, divide
+from hpcload.checkpoint.snapshot import Snapshots
 from hpcload.comm.background import Background
-from hpcload.comm.shared import aligned
 from hpcload.comm.world import World, channel_of
 from hpcload.errors import CheckpointError
-from hpcload.trees.arrays import bits, dtype_name, empty_like, restore
+from hpcload.trees.arrays import bits, dtype_name
 
 _PARCEL_BYTES = 1 << 20
 
 
+class _File(NamedTuple):
+    """A file of a checkpoint, as its manifest lists it."""
+
+    name: str
+    checksum: str
+    nbytes: int  # of its arrays, also of stale ones
+    keys: list[str]  # of the arrays that are read from it
+
+
 class Writer:
-    """Rank 0's state is written once, shared among the ranks; others add what differs in theirs."""
+    """Rank 0's state is written once, shared among the ranks; others add what differs in theirs.
 
-    def __init__(self, world: World, directory: Path, keep: int) -> None:
-        self._channel, self._directory, self._keep = channel_of(world), directory, keep
+    Collective to make. Only rank 0 has the `claim`, and only its `earlier` is used.
+    """
+
+    def __init__(
+        self,
+        world: World,
+        directory: Path,
+        keep: int | None,
+        claim: Claim | None,
+        earlier: links.Earlier,
+    ) -> None:
+        self._channel = channel_of(world)
+        self._directory = directory
+        self._retention = Retention(directory, keep)
+        self._claim = claim
+        self._earlier = earlier
+        self.snapshots = Snapshots(self._channel)
         self.background = Background(world, "checkpoints")
-        self._group = self.background.channel.comm.Split(world.rank // checkpoint.GROUP)
+        self._side = self.background.channel
+        self._group = self._side.comm.Split(world.rank // checkpoint.GROUP)
         self.longest = 0.0  # seconds that writing has taken
-        self.release()
-
-    def release(self) -> None:
-        """Let go of the memory that snapshots are taken into."""
-        self._block = np.empty(0, np.uint8)
-
-    def _snapshot(self, arrays: dict[str, Any]) -> dict[str, Any]:
-        """Copy into one block, the last save's if it will do: page faults outlast the copy."""
-        starts = [0, *itertools.accumulate(aligned(array.nbytes) for array in arrays.values())]
-        if len(self._block) < starts[-1]:
-            self.release()
-            self._block = np.empty(starts[-1], np.uint8)
-        copies = {}
-        for start, (key, array) in zip(starts, arrays.items(), strict=False):
-            copies[key] = empty_like(array, self._block[start : start + array.nbytes])
-            restore(copies[key], array)
-        return copies
 
     def save(
-        self, name: str, entries: Any, facts: dict[str, Any], logs: list[Path], waited_for: bool
-    ) -> None:
-        """Start to write what `entries()` gives: a copy, unless `waited_for`. Collective."""
-        share, contents = divide(self._channel, entries)
+        self,
+        path: Path,
+        entries: Callable[[], dict[str, Any]],
+        facts: dict[str, Any],
+        logs: list[Path],
+        waited_for: bool,
+    ) -> bool:
+        """Start to write what `entries()` gives, as a checkpoint or a completion. Collective.
+
+        Return whether it writes a copy. If not, the state must stay as it is until that is done.
+        """
+        share, frozen, contents = divide(self._channel, entries)
+        copies = None if waited_for else self.snapshots.take(share.arrays)
+        if facts["reason"] == Reason.TIMED.value:
+            self.snapshots.release_if_large()
         with self._channel.together(WHAT):
-            arrays = share.arrays if waited_for else self._snapshot(share.arrays)
+            arrays = share.arrays if copies is None else copies
             raw = {k: checkpoint.Raw(dtype_name(x), x.shape, bits(x)) for k, x in arrays.items()}
         manifest = {**facts, "ranks": self._channel.size, **contents}
-        write = functools.partial(self._write, name, share._replace(arrays=raw), manifest, logs)
-        self.background.submit(write)
+        share = share._replace(arrays=raw)
+        self.background.submit(functools.partial(self._write, path, share, frozen, manifest, logs))
+        return copies is not None
 
-    def _write(self, name: str, share: Share, manifest: dict[str, Any], logs: list[Path]) -> None:
-        side, final = self.background.channel, self._directory / checkpoint.FOLDER / name
-        partial, file = final.with_name(name + PARTIAL), checkpoint.part_name(side.rank)
+    def confirm(self, folder: Path) -> None:
+        """Make a checkpoint resumable, once it is written. Collective, and it does not wait."""
+        self.background.submit(functools.partial(self._confirm, folder))
 
-        def attempt(action: Any) -> Any:
-            with side.together(WHAT):
-                try:
-                    result = action()
-                except Exception as error:
-                    raise CheckpointError(
-                        f"{final} cannot be written: {error}. The earlier checkpoints are intact."
-                    ) from error
-            return result
+    def _confirm(self, folder: Path) -> None:
+        with self._writing(folder):
+            if self._claim is not None:
+                self._claim.check()
+                with contextlib.suppress(FileNotFoundError):  # the user has moved it away
+                    checkpoint.confirm(folder)
+                self._retention.prune(folder)
 
-        def write() -> str | None:
-            if not any(share):
-                return None
-            partial.mkdir(parents=True, exist_ok=True)
-            return checkpoint.write_part(partial / file, share.arrays, share.changes)
+    @contextlib.contextmanager
+    def _writing(self, path: Path) -> Iterator[None]:
+        """Make any failure in the block a `CheckpointError` of all ranks. Collective."""
+        with self._side.together(WHAT):
+            try:
+                yield
+            except Exception as error:
+                raise CheckpointError(
+                    f"{path} cannot be written: {str(error).rstrip('.')}. The earlier checkpoints "
+                    "are intact."
+                ) from error
 
-        def publish() -> None:
-            if written is not None:
-                manifest["parts"] = {}
-                for rank, (checksum, pieces) in enumerate(written):
-                    manifest["parts"] |= {checkpoint.part_name(rank): checksum} if checksum else {}
-                    for array, box in pieces:
-                        manifest["sharded"][array]["pieces"].append([rank, *box])
-                for log in logs:
-                    checkpoint.sync(log)
-                checkpoint.write_manifest(partial, manifest)
-                partial.rename(final)
-                checkpoint.sync(final.parent)
-                checkpoint.sync(self._directory)
-                prune(self._directory, self._keep, manifest["best"])
-
+    def _write(
+        self, path: Path, share: Share, frozen: set[str], manifest: dict[str, Any], logs: list[Path]
+    ) -> None:
+        side = self._side
+        partial = folders.partial_of(path)
         began = time.monotonic()
         try:
             self._pool(share, side.rank in manifest["homes"].values())
-            mine = attempt(write), list(share.pieces.values())
+            with self._writing(path):
+                if self._claim is not None:
+                    self._claim.check()
+                    partial.mkdir(parents=True, exist_ok=True)
+                digests = {key: links.digest(raw) for key, raw in share.arrays.items()}
             with side:
-                written = side.comm.gather(mine)
-            attempt(publish)
+                all_digests = side.comm.gather(digests)
+            advice, files = self._link(path, all_digests)
+            with self._writing(path):
+                files += _write_files(partial, side.rank, share, frozen, advice)
+            with side:
+                written = side.comm.gather((files, list(share.pieces.values())))
+            with self._writing(path):
+                if written is not None and all_digests is not None:
+                    _list_files(manifest, written, all_digests)
+                    self._publish(path, manifest, logs)
             self.longest = max(self.longest, time.monotonic() - began)
         finally:
-            if side.rank == 0:
+            # The job that has taken over may be writing under the same name.
+            if self._claim is not None and not self._claim.lost:
                 shutil.rmtree(partial, ignore_errors=True)
 
     def _pool(self, share: Share, writer: bool) -> None:
         """Hand small shares to the first rank of the group: every rank has its generators'."""
-        side, nbytes = self.background.channel, sum(x.data.nbytes for x in share.arrays.values())
+        nbytes = sum(x.data.nbytes for x in share.arrays.values())
         hands_over = self._group.rank > 0 and not writer and nbytes <= _PARCEL_BYTES
-        side.agree(WHAT)
-        with side:
+        self._side.agree(WHAT)
+        with self._side:
             parcels = self._group.gather(share if hands_over else Share({}, {}, {}))
         for k, ours in enumerate[Any](share):
             if hands_over:
@@ -119,8 +148,98 @@ class Writer:
             for theirs in parcels or ():
                 ours.update(theirs[k])
 
+    def _link(
+        self, path: Path, all_digests: list[dict[str, links.Digest]] | None
+    ) -> tuple[links.Advice, list[_File]]:
+        """Link what is unchanged. Return this rank's advice and the files that it has linked."""
+        side = self._side
+        everyones = None
+        with self._writing(path):
+            if all_digests is not None:
+                everyones = self._earlier.advise(all_digests, folders.folder_of(path) != path)
+        with side:
+            advice: links.Advice = side.comm.scatter(everyones)
+        files: list[_File] = []
+        if not advice.linking:
+            return advice, files
+        failed = set()
+        with self._writing(path):
+            for link in advice.links:
+                name = links.shared_name(link.checksum)
+                if links.make(link, folders.partial_of(path)):
+                    files.append(_File(name, link.checksum, link.nbytes, link.keys))
+                else:
+                    failed.add(name)
+        failed = side.merge(WHAT, failed, operator.or_)
+        linked = {key: name for key, name in advice.linked.items() if name not in failed}
+        return advice._replace(linked=linked), files
+
+    def _publish(self, path: Path, manifest: dict[str, Any], logs: list[Path]) -> None:
+        assert self._claim is not None
+        partial = folders.partial_of(path)
+        for log in logs:
+            checkpoint.sync(log)
+        self._claim.check()
+        checkpoint.write_manifest(partial, manifest)
+        partial.rename(path)
+        checkpoint.sync(path.parent)
+        checkpoint.sync(self._directory)
+        self._earlier = links.Earlier(path, manifest)
+        self._claim.check()
+        self._retention.prune(folders.folder_of(path))
+
     def close(self) -> None:
         """Finish writing. Collective."""
         self.background.close()
         self._group.free()
-        self.release()
+        self.snapshots.release()
+
+
+def _write_files(
+    folder: Path, rank: int, share: Share, frozen: set[str], advice: links.Advice
+) -> list[_File]:
+    """Write a rank's part, and apart from it the arrays that later checkpoints may link to."""
+    arrays = {key: raw for key, raw in share.arrays.items() if key not in advice.linked}
+    known_frozen = []
+    seen_unchanged = []
+    for key in arrays:
+        name = share.pieces[key][0] if key in share.pieces else key
+        if name in frozen and advice.unchanged.get(key, True):
+            known_frozen.append(key)
+        elif advice.unchanged.get(key, False):
+            seen_unchanged.append(key)
+    if arrays or share.changes:
+        folder.mkdir(exist_ok=True)  # this node may have it cached as missing
+    files = []
+    for keys in known_frozen, seen_unchanged:
+        nbytes = sum(arrays[key].data.nbytes for key in keys)
+        if nbytes >= links.WORTH_A_FILE:
+            unnamed = folder / f"shared-by-{rank}"
+            checksum = checkpoint.write_part(unnamed, {key: arrays.pop(key) for key in keys}, {})
+            path = unnamed.rename(folder / links.shared_name(checksum))
+            files.append(_File(path.name, checksum, nbytes, keys))
+    if arrays or share.changes or rank == 0:
+        path = folder / checkpoint.part_name(rank)
+        checksum = checkpoint.write_part(path, arrays, share.changes)
+        nbytes = sum(raw.data.nbytes for raw in arrays.values())
+        files.append(_File(path.name, checksum, nbytes, list(arrays)))
+    return files
+
+
+def _list_files(
+    manifest: dict[str, Any],
+    written: list[tuple[list[_File], list[Any]]],
+    all_digests: list[dict[str, links.Digest]],
+) -> None:
+    """Add to the manifest each rank's files and pieces."""
+    digests = {key: each.value for ranks in all_digests for key, each in ranks.items()}
+    manifest.update(parts={}, places={}, contents={})
+    for rank, (files, pieces) in enumerate(written):
+        for file in files:
+            manifest["parts"][file.name] = file.checksum
+            if file.name != checkpoint.part_name(rank):
+                manifest["places"].update(dict.fromkeys(file.keys, file.name))
+            held = {key: digests[key] for key in file.keys}
+            manifest["contents"][file.name] = {"nbytes": file.nbytes, "digests": held}
+        for array, box in pieces:
+            manifest["sharded"][array]["pieces"].append([rank, *box])

@@ -1,81 +1,201 @@
-"""What a run's checkpoints hold, and how a run comes back from one."""
+"""A run's checkpoints: the one that a job starts from, and those that it adds."""
 
+import contextlib
 import math
 import warnings
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TypeVar
 
-from hpcload.checkpoint import encoding, restore, resume
-from hpcload.checkpoint import format as checkpoint
+from hpcload.checkpoint import encoding, folders, links, restore, resume
+from hpcload.checkpoint.claim import Claim
+from hpcload.checkpoint.format import Checkpoint
+from hpcload.checkpoint.migrations import migrate_facts
+from hpcload.checkpoint.retention import Reason, stronger
+from hpcload.checkpoint.shares import WHAT
 from hpcload.checkpoint.state import State
 from hpcload.checkpoint.writer import Writer
 from hpcload.comm.abort import say
 from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import CheckpointError
 from hpcload.reproducibility import Reproducibility
-from hpcload.run.telemetry.logs import keep_old_log
+from hpcload.run.telemetry.logs import inherit_log, keep_old_log
+from hpcload.trees import walk
+
+__all__ = ["Checkpointer", "Reason", "Resumed"]
+
+T = TypeVar("T")
+
+
+class Resumed(NamedTuple):
+    """What a job has started from."""
+
+    facts: dict[str, Any]  # the run's, as they were given to `save`
+    same_ranks: bool
+    branched: bool  # from `start_from`
+    path: Path  # the checkpoint's folder
+
+
+class _Best(NamedTuple):
+    name: str | None = None
+    loss: float | None = None
+
+
+class _Last(NamedTuple):
+    """The run's newest checkpoint, which may still be completed or confirmed."""
+
+    folder: Path
+    step: int
+    reason: Reason
+    resumable: bool
 
 
 class Checkpointer:
-    """Saves and restores the user's `objects`, the generators, and the run's own facts."""
+    """Saves and restores the user's `state`, the generators, and the run's own facts.
 
-    def __init__(self, world: World, directory: Path, state: State, keep: int) -> None:
-        self._world, self._channel, self._directory = world, channel_of(world), directory
-        self._state, self._keep = state, keep
+    `keep` is how many asked-for steps stay, or None for all. For the main thread alone.
+    """
+
+    def __init__(
+        self,
+        world: World,
+        directory: Path,
+        state: State,
+        keep: int | None,
+        start_from: Path | None,
+    ) -> None:
+        self._world = world
+        self._channel = channel_of(world)
+        self._directory = directory
+        self._state = state
+        self._keep = keep
+        self._start_from = start_from
         self._reproducibility = context_of(world).attribute(Reproducibility)
-        self._lock: TextIO | None = None
+        self._claim: Claim | None = None
+        self._claim_can_be_lost = False
         self._writer: Writer | None = None
+        self._restored: Checkpoint | None = None
+        self._branched = False
+        self._parents_files = contextlib.ExitStack()
         self._serial = 0
-        self._best: str | None = None
-        self.best_loss: float | None = None
+        self._abandoned: list[str] = []
+        self._last: _Last | None = None
+        self._best = _Best()
+        self._best_written = _Best()
 
     def rehearse(self) -> None:
         """Raise if the state could not be saved."""
         for key, value in resume.entries(self._state, {}).items():
             encoding.encode(value, key, encoding.Arrays())
 
-    def open(self, final: Path | None) -> tuple[dict[str, Any] | None, bool]:
-        """Restore the newest checkpoint. Return its run's facts, and if the ranks are as many.
+    def open(self, final: Path | None) -> Resumed | None:
+        """Claim the directory, and restore its newest checkpoint or else `start_from`. Collective.
 
-        Of those that were left within a window, only `final` will do.
+        `final` is one that is not resumable, but that this process may go on from. Raises
+        `CheckpointError` on every rank. Call `close` in any case.
         """
         channel = self._channel
         with channel.together(restore.WHAT):
             self._state.begin()
             self.rehearse()  # fail now, not at the first save
             if channel.rank == 0:
-                self._lock = restore.claim(self._directory)
-        found, damaged = restore.newest_whole(channel, self._directory, final)
-        run = None if found is None else self._restore(found)
-        with channel.together(restore.WHAT):
-            for path in damaged if channel.rank == 0 else ():
-                path.rename(path.with_name(f"{path.name}.damaged"))
-            if channel.rank == 0 and found is None:
-                keep_old_log(self._directory)
-        folder = self._directory / checkpoint.FOLDER
-        serials = (checkpoint.numbers_of(path)[0] for path in folder.glob("[0-9]*-step-[0-9]*"))
-        self._serial = channel.share(restore.WHAT, lambda: max(serials, default=0))
-        self._writer = Writer(self._world, self._directory, self._keep)
-        return run, found is not None and found.manifest["ranks"] == channel.size
+                restore.check_places(self._directory, self._start_from)
+                self._claim = Claim(self._directory)
+        can_be_lost = self._claim is not None and self._claim.can_be_lost
+        self._claim_can_be_lost = bool(channel.agree(restore.WHAT, int(can_be_lost))[1])
+        own, damaged = restore.newest_whole(channel, self._directory, final)
+        resumed = None
+        earlier = links.NOTHING
+        if own is not None:
+            resumed = self._resume(own, damaged)
+            earlier = links.Earlier(own.path, own.manifest)
+        elif self._start_from is not None:
+            resumed = self._branch(restore.origin(channel, self._start_from, self._parents_files))
+        else:
+            news = self._on_first_rank(lambda: keep_old_log(self._directory))
+            if news and channel.rank == 0:
+                say(news)
+        self._take_stock(own)
+        self._writer = Writer(self._world, self._directory, self._keep, self._claim, earlier)
+        return resumed
 
-    def _restore(self, found: checkpoint.Checkpoint) -> dict[str, Any]:
-        channel, manifest = self._channel, found.manifest
-        run = resume.restore(self._world, found, self._state)
-        best = manifest["best"]
-        lost = best and not channel.share(restore.WHAT, found.path.with_name(best).exists)
-        self._best, self.best_loss = (None, None) if lost else (best, manifest["best_loss"])
-        if channel.rank == 0:
-            if lost:
-                text = f"The best checkpoint, {best}, is gone. The next loss will count as best."
-                warnings.warn(text, RuntimeWarning, stacklevel=2)
-            say(f"resuming {self._directory} at step {manifest['step']:,}")
-        self._reproducibility.resume(channel, manifest["conditions"])
-        return run
+    def _on_first_rank(self, action: Callable[[], T]) -> T:
+        """Return on every rank what `action` gives on rank 0, which uses the directory for it."""
+
+        def attempt() -> T:
+            try:
+                return action()
+            except OSError as error:
+                raise CheckpointError(f"{self._directory} cannot hold a run: {error}.") from error
+
+        return self._channel.share(restore.WHAT, attempt)
+
+    def _restore(self, found: Checkpoint) -> Resumed:
+        manifest = found.manifest
+        facts = resume.restore(self._world, found, self._state, branching=self._branched)
+        self._reproducibility.resume(self._channel, manifest["conditions"])
+        self._restored = found
+        facts = migrate_facts(facts, manifest["version"])
+        return Resumed(facts, manifest["ranks"] == self._channel.size, self._branched, found.folder)
+
+    def _resume(self, found: Checkpoint, damaged: list[Path]) -> Resumed:
+        resumed = self._restore(found)
+        self._on_first_rank(lambda: [x.rename(x.with_name(f"{x.name}.damaged")) for x in damaged])
+        best = _Best(found.manifest["best"], found.manifest["best_loss"])
+        if best.name is None or self._on_first_rank(found.folder.with_name(best.name).exists):
+            self._best = best
+            self._best_written = best
+        elif self._channel.rank == 0:
+            text = f"The best checkpoint, {best.name}, is gone. The next loss will count as best."
+            warnings.warn(text, RuntimeWarning, stacklevel=2)
+        if self._channel.rank == 0:
+            say(f"resuming {self._directory} at step {found.manifest['step']:,}")
+        return resumed
+
+    def _branch(self, found: Checkpoint) -> Resumed:
+        self._branched = True
+        resumed = self._restore(found)
+        monitor = resumed.facts["monitor"]
+        monitor["length"] = self._on_first_rank(
+            lambda: inherit_log(self._directory, restore.run_of(found.folder), monitor["length"])
+        )
+        if self._channel.rank == 0:
+            step = found.manifest["step"]
+            say(f"starting {self._directory} from {found.folder} at step {step:,}")
+        return resumed
+
+    def _take_stock(self, own: Checkpoint | None) -> None:
+        """Note what the folder holds beside the checkpoint that this job resumes."""
+        self._serial = self._on_first_rank(lambda: folders.last_serial(self._directory))
+        listed = self._on_first_rank(lambda: folders.newest_first(self._directory))
+        names = [folder.name for folder in listed]
+        if own is None:
+            self._abandoned = names
+            return
+        newer = names[: names.index(own.folder.name)]
+        self._abandoned = newer + [name for name in own.manifest["abandoned"] if name in names]
+        if not newer:
+            reason = Reason(own.manifest["reason"])
+            self._last = _Last(own.folder, own.manifest["step"], reason, own.resumable)
+
+    def restore_again(self, kept: Mapping[walk.Path, Any] | None) -> None:
+        """Restore what `open` did once more, but for `kept`. Collective, and before any `save`."""
+        assert self._restored is not None
+        resume.restore(
+            self._world, self._restored, self._state, branching=self._branched, kept=kept
+        )
+
+    @property
+    def best_loss(self) -> float | None:
+        """The lowest loss that this run has saved with."""
+        return self._best.loss
 
     @property
     def failed(self) -> bool:
-        """Whether a save in the background has failed."""
-        return self._writer is not None and self._writer.background.error is not None
+        """Whether `wait` will raise, as far as this rank knows."""
+        if self._writer is not None and self._writer.background.error is not None:
+            return True
+        return self._claim_can_be_lost and self._claim is not None and self._claim.lost
 
     @property
     def longest(self) -> float:
@@ -90,60 +210,108 @@ class Checkpointer:
     def save(
         self,
         step: int,
-        loss: float | None,
-        run: dict[str, Any],
+        facts: dict[str, Any],
         logs: list[Path],
-        whole: bool,
+        *,
+        reason: Reason = Reason.ASKED,
+        loss: float | None = None,
+        resumable: bool = True,
+        completes: bool = False,
         wait: bool = False,
     ) -> Path:
-        """Start a checkpoint, once the one before is written. Collective.
+        """Start a checkpoint, once the one before is written, and return its folder. Collective.
 
-        One that is not of a `whole` window is for `load_checkpoint` alone. With `wait`, the state
-        must stay as it is until `finish`.
+        One that is not `resumable` is for `load_checkpoint` alone, until it is completed or
+        confirmed. A state that `completes` goes into the folder of the run's newest checkpoint, if
+        that is of this step. It gets its own if it has a `loss` or is not resumable. With `wait`,
+        the state must stay as it is until `finish`.
         """
         assert self._writer is not None
         self.wait()
-        self._serial += 1
-        name = checkpoint.name_of(self._serial, step, whole)
-        self._before = self._best, self.best_loss
-        if loss is not None and math.isfinite(loss) and loss < _or_inf(self.best_loss):
-            self._best, self.best_loss = name, loss
-        facts = {
+        self._restored = None
+        self._parents_files.close()
+        path = None
+        if completes and resumable and loss is None:
+            path = self._completion_at(step)
+        if path is None:
+            self._serial += 1
+            path = self._directory / folders.FOLDER / folders.name_of(self._serial, step)
+        else:
+            assert self._last is not None
+            reason = stronger(reason, self._last.reason)
+        folder = folders.folder_of(path)
+        best = self._best
+        if loss is not None and math.isfinite(loss) and (best.loss is None or loss < best.loss):
+            best = _Best(folder.name, loss)
+        manifest = {
             "step": step,
-            "best": self._best,
-            "best_loss": self.best_loss,
+            "reason": reason.value,
+            "resumable": resumable,
+            "abandoned": self._abandoned,
+            "best": best.name,
+            "best_loss": best.loss,
             "conditions": self._reproducibility.conditions,
         }
-        mine = run if self._channel.rank == 0 else {}
-        try:
-            self._writer.save(name, lambda: resume.entries(self._state, mine), facts, logs, wait)
-        except Exception:
-            self._best, self.best_loss = self._before
-            raise
-        return self._directory / checkpoint.FOLDER / name
+        mine = facts if self._channel.rank == 0 else {}
+        self._last = None  # if this fails, nothing older may be confirmed in its place
+        copied = self._writer.save(
+            path, lambda: resume.entries(self._state, mine), manifest, logs, wait
+        )
+        self._best = best
+        self._last = _Last(folder, step, reason, resumable)
+        if not copied and not wait:
+            self.finish()
+        return folder
+
+    def _completion_at(self, step: int) -> Path | None:
+        """Return where a later state of `step` goes, if that step has the newest checkpoint."""
+        last = self._last
+        if last is None or last.step != step:
+            return None
+
+        def place() -> Path | None:
+            if not folders.is_checkpoint(last.folder):  # the user has moved it away
+                return None
+            return folders.next_completion(last.folder)
+
+        return self._channel.share(WHAT, place)
+
+    def confirm(self) -> None:
+        """Make the last checkpoint resumable as it is, once it is written. Collective."""
+        assert self._writer is not None
+        if self._last is not None and not self._last.resumable:
+            self._writer.confirm(self._last.folder)
+            self._last = self._last._replace(resumable=True)
 
     def wait(self) -> None:
-        """Wait for the checkpoint being written. If that failed, every rank raises."""
+        """Wait for the checkpoint being written. Collective.
+
+        Every rank raises `CheckpointError` if that failed, or if another job has the directory now.
+        """
+        if self._writer is None:
+            return
         try:
-            if self._writer is not None:
-                self._writer.background.join()
+            self._writer.background.join()
         except CheckpointError:
-            self._best, self.best_loss = self._before
+            self._best = self._best_written
+            self._last = None
             raise
+        self._best_written = self._best
+        if self._claim_can_be_lost:
+            with self._channel.together(WHAT):
+                if self._claim is not None:
+                    self._claim.check()
 
     def finish(self) -> None:
-        """Wait for the checkpoint and free its copy, so that training may have that memory."""
+        """`wait`, and free the checkpoint's copy, so that training may have that memory."""
         self.wait()
         if self._writer is not None:
-            self._writer.release()
+            self._writer.snapshots.release()
 
     def close(self) -> None:
         """Finish writing, and let go of the directory."""
+        self._parents_files.close()
         if self._writer is not None:
             self._writer.close()
-        if self._lock is not None:
-            self._lock.close()
-
-
-def _or_inf(loss: float | None) -> float:
-    return math.inf if loss is None else loss
+        if self._claim is not None:
+            self._claim.close()

@@ -121,7 +121,7 @@ def test_a_new_batch_size_and_a_change_not_yet_made_survive(world, folder):
                     run.set("lr", 0.5)
 
 
-def test_lost_checkpoints_are_told_of(world, folder, recwarn):
+def test_lost_checkpoints_are_told_of(world, folder, recwarn, capfd):
     with Run(world, folder, state={}) as run:
         best = run.save(1.0)
         run.log({"x": 7})
@@ -132,7 +132,8 @@ def test_lost_checkpoints_are_told_of(world, folder, recwarn):
     on_first(world, lambda: shutil.rmtree(folder / "checkpoints"))
     count_to(world, folder, 1)
     said = " ".join(str(each.message) for each in recwarn)
-    assert world.rank or ("is gone" in said and "starts afresh" in said)
+    assert world.rank or ("is gone" in said and "starts afresh" in capfd.readouterr().err)
+    assert "afresh" not in said
     assert '"x": 7' in next(folder.glob("metrics-*.jsonl")).read_text()
 
 

@@ -15,6 +15,7 @@ from hpcload.run.telemetry.tensorboard import TensorBoard
 VERSION = 1
 METRICS, EVENTS = "metrics.jsonl", "events.jsonl"
 _HEAD = b'{"version": '
+_BLOCK = 1 << 20  # bytes
 
 
 def read(path: Path) -> Iterator[dict[str, Any]]:
@@ -99,11 +100,47 @@ class Logs:
             self._board = None
 
 
-def keep_old_log(directory: Path) -> None:
-    """Warn that a job has run here and left no checkpoint, and move its metrics aside."""
-    if (directory / EVENTS).exists():
-        text = f"{directory} holds an earlier job's logs but no checkpoint, so this starts afresh."
-        if (log := directory / METRICS).exists() and log.stat().st_size:
-            kept = log.rename(log.with_stem(f"metrics-{log.stat().st_mtime_ns}"))
-            text += f" Its metrics are now {kept.name}."
-        warnings.warn(text, RuntimeWarning, stacklevel=2)
+def _set_aside(log: Path) -> str:
+    """Rename a log that holds anything. Return a sentence that says so, or nothing."""
+    if not log.exists() or not log.stat().st_size:
+        return ""
+    kept = log.rename(log.with_stem(f"metrics-{log.stat().st_mtime_ns}"))
+    return f" Its metrics are now {kept.name}."
+
+
+def keep_old_log(directory: Path) -> str:
+    """Move aside the metrics of a job that left no checkpoint. Return what to say, if anything."""
+    if not (directory / EVENTS).exists():
+        return ""
+    text = f"an earlier job left no checkpoint in {directory}, so this one starts afresh."
+    return text + _set_aside(directory / METRICS)
+
+
+def _blocks(path: Path, length: int) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        for start in range(0, length, _BLOCK):
+            yield file.read(min(_BLOCK, length - start))
+
+
+def inherit_log(directory: Path, parent: Path | None, length: int) -> int:
+    """Begin a branch's metrics with the first `length` bytes of those in the run `parent`.
+
+    Return how many bytes that has given: fewer if the parent's log is shorter or gone.
+    """
+    log = directory / METRICS
+    if parent is None or not (parent / METRICS).exists():
+        _set_aside(log)
+        return 0
+    source = parent / METRICS
+    length = _whole_lines(source, length)
+    # An earlier start of this branch has copied them, and `Logs` takes back what it added.
+    if length and log.exists():
+        pairs = zip(_blocks(source, length), _blocks(log, length), strict=True)
+        if all(theirs == ours for theirs, ours in pairs):
+            return length
+    _set_aside(log)
+    partial = log.with_suffix(".partial")
+    with partial.open("wb") as file:
+        file.writelines(_blocks(source, length))
+    partial.rename(log)
+    return length
