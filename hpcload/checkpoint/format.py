@@ -8,6 +8,7 @@ import functools
 import hashlib
 import itertools
 import json
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -18,9 +19,9 @@ import xxhash
 
 from hpcload.checkpoint.folders import CONFIRMED, MANIFEST, folder_of, reading
 from hpcload.checkpoint.migrations import VERSION, migrate_manifest
-from hpcload.checkpoint.stored import DTYPES, Part, Source, Stored
+from hpcload.checkpoint.stored import BLOCK_BYTES, DTYPES, Part, Source, Stored
 from hpcload.errors import CheckpointError
-from hpcload.trees.arrays import Bytes
+from hpcload.trees.arrays import Bytes, bits, mutable_kind
 from hpcload.trees.pieces import Box, Shape
 
 STATE = "state/"  # begins the name of each of the user's entries
@@ -57,18 +58,65 @@ class Raw(NamedTuple):
 
     dtype: str
     shape: Shape
+    nbytes: int
     data: Bytes
 
+    def blocks(self) -> Iterator[Bytes]:
+        """Yield the bytes."""
+        yield self.data
 
-def write_part(path: Path, arrays: Mapping[str, Raw], own: dict[int, Any]) -> str:
+
+class InPlace(NamedTuple):
+    """An array that there is no room to copy, though it may be strided or on a device."""
+
+    dtype: str
+    shape: Shape
+    nbytes: int
+    array: Any
+
+    def blocks(self) -> Iterator[Bytes]:
+        """Yield the bytes in C order, copying one block at a time."""
+        count = BLOCK_BYTES // self.array.itemsize
+        for start in range(0, math.prod(self.shape), count):
+            block = mutable_kind(self.array).elements(self.array, start, start + count)
+            if not getattr(self.array.dtype, "isnative", True):
+                block = bits(block.view(self.array.dtype))
+            yield block
+
+
+def _write_in_blocks(path: Path, arrays: Mapping[str, Raw | InPlace], own: str) -> None:
+    """Write what `safetensors` would, which needs all arrays whole in host memory at once."""
+    codes = {dtype: code for code, dtype in DTYPES.items()}
+    # The widest elements come first, so that all are aligned.
+    names = sorted(arrays, key=lambda k: -arrays[k].nbytes // max(math.prod(arrays[k].shape), 1))
+    header: dict[str, Any] = {"__metadata__": {"own": own}}
+    start = 0
+    for name in names:
+        dtype, shape, nbytes, _ = arrays[name]
+        offsets = [start, start + nbytes]
+        header[name] = {"dtype": codes[dtype], "shape": list(shape), "data_offsets": offsets}
+        start += nbytes
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            file.writelines(block.data for block in arrays[name].blocks())
+
+
+def write_part(path: Path, arrays: Mapping[str, Raw | InPlace], own: dict[int, Any]) -> str:
     """Write arrays, and what differs on some ranks. Return the checksum."""
     specs = {
         name: safetensors.TensorSpec(
-            dtype=dtype, shape=list(shape), data_ptr=data.ctypes.data, data_len=data.nbytes
+            dtype=x.dtype, shape=list(x.shape), data_ptr=x.data.ctypes.data, data_len=x.nbytes
         )
-        for name, (dtype, shape, data) in arrays.items()
+        for name, x in arrays.items()
+        if isinstance(x, Raw)
     }
-    safetensors.serialize_file(specs, path, metadata={"own": json.dumps(own)})
+    if len(specs) == len(arrays):
+        safetensors.serialize_file(specs, path, metadata={"own": json.dumps(own)})
+    else:
+        _write_in_blocks(path, arrays, json.dumps(own))
     path.chmod(path.parent.stat().st_mode & 0o666)  # it makes files private, whatever the umask
     with concurrent.futures.ThreadPoolExecutor(1) as beside:  # the disk needs no processor
         checksum = beside.submit(checksum_of, path)

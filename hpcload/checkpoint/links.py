@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from hpcload.checkpoint.format import Raw, checksum_of
+from hpcload.checkpoint.format import InPlace, Raw, checksum_of
 
 _SHARED = "shared-"
 WORTH_A_FILE = 1 << 16  # bytes
@@ -44,11 +44,12 @@ class Advice(NamedTuple):
     unchanged: dict[str, bool]  # for its arrays that the checkpoint before had
 
 
-def digest(raw: Raw) -> Digest:
+def digest(raw: Raw | InPlace) -> Digest:
     """Hash an array's dtype, shape and bytes."""
     hasher = xxhash.xxh3_128(f"{raw.dtype}{tuple(raw.shape)}".encode())
-    hasher.update(raw.data.data)  # unlike the one-shot functions, it lets other threads run
-    return Digest(hasher.hexdigest(), raw.data.nbytes)
+    for block in raw.blocks():
+        hasher.update(block.data)  # unlike the one-shot functions, it lets other threads run
+    return Digest(hasher.hexdigest(), raw.nbytes)
 
 
 def shared_name(checksum: str) -> str:

@@ -1,6 +1,7 @@
 """Find the checkpoint that a job starts from: its run's newest whole one, or another run's."""
 
 import contextlib
+import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,7 +23,7 @@ def _within_checkpoints(directory: Path) -> bool:
     if _holds_checkpoints(directory):
         return True
     # Users call folders "checkpoints" too, and may keep copies there beside their runs.
-    if any((x.parent / LOCK).exists() and _holds_checkpoints(x) for x in directory.parents):
+    if any(os.path.exists(x.parent / LOCK) and _holds_checkpoints(x) for x in directory.parents):
         return True
     return any(map(folders.is_checkpoint, [directory, *directory.parents]))
 

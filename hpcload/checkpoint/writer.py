@@ -64,22 +64,28 @@ class Writer:
         facts: dict[str, Any],
         logs: list[Path],
         waited_for: bool,
-    ) -> bool:
+    ) -> None:
         """Start to write what `entries()` gives, as a checkpoint or a completion. Collective.
 
-        Return whether it writes a copy. If not, the state must stay as it is until that is done.
+        Unless it is `waited_for`, it writes a copy. Without room for one, it writes at once.
         """
         share, frozen, contents = divide(self._channel, entries)
-        copies = None if waited_for else self.snapshots.take(share.arrays)
-        if facts["reason"] == Reason.TIMED.value:
+        manifest = {**facts, "ranks": self._channel.size, **contents}
+        arrays = share.arrays if waited_for else self.snapshots.take(share.arrays)
+        in_place = arrays is None
+        if in_place or facts["reason"] == Reason.TIMED.value:
             self.snapshots.release_if_large()
         with self._channel.together(WHAT):
-            arrays = share.arrays if copies is None else copies
-            raw = {k: checkpoint.Raw(dtype_name(x), x.shape, bits(x)) for k, x in arrays.items()}
-        manifest = {**facts, "ranks": self._channel.size, **contents}
-        share = share._replace(arrays=raw)
-        self.background.submit(functools.partial(self._write, path, share, frozen, manifest, logs))
-        return copies is not None
+            if arrays is None:
+                share = share._replace(arrays={k: _in_place(x) for k, x in share.arrays.items()})
+            else:
+                share = share._replace(arrays={k: _raw(x) for k, x in arrays.items()})
+        if in_place:  # in this thread, whose stream the arrays of a device are on
+            self._write(path, share, frozen, manifest, logs)
+        else:
+            self.background.submit(
+                functools.partial(self._write, path, share, frozen, manifest, logs)
+            )
 
     def confirm(self, folder: Path) -> None:
         """Make a checkpoint resumable, once it is written. Collective, and it does not wait."""
@@ -137,7 +143,7 @@ class Writer:
 
     def _pool(self, share: Share, writer: bool) -> None:
         """Hand small shares to the first rank of the group: every rank has its generators'."""
-        nbytes = sum(x.data.nbytes for x in share.arrays.values())
+        nbytes = sum(x.nbytes for x in share.arrays.values())
         hands_over = self._group.rank > 0 and not writer and nbytes <= _PARCEL_BYTES
         self._side.agree(WHAT)
         with self._side:
@@ -195,6 +201,16 @@ class Writer:
         self.snapshots.release()
 
 
+def _raw(array: Any) -> checkpoint.Raw:
+    return checkpoint.Raw(dtype_name(array), tuple(array.shape), array.nbytes, bits(array))
+
+
+def _in_place(array: Any) -> checkpoint.Raw | checkpoint.InPlace:
+    if array.nbytes <= _PARCEL_BYTES:  # it may be sent to another rank
+        return _raw(array)
+    return checkpoint.InPlace(dtype_name(array), tuple(array.shape), array.nbytes, array)
+
+
 def _write_files(
     folder: Path, rank: int, share: Share, frozen: set[str], advice: links.Advice
 ) -> list[_File]:
@@ -212,7 +228,7 @@ def _write_files(
         folder.mkdir(exist_ok=True)  # this node may have it cached as missing
     files = []
     for keys in known_frozen, seen_unchanged:
-        nbytes = sum(arrays[key].data.nbytes for key in keys)
+        nbytes = sum(arrays[key].nbytes for key in keys)
         if nbytes >= links.WORTH_A_FILE:
             unnamed = folder / f"shared-by-{rank}"
             checksum = checkpoint.write_part(unnamed, {key: arrays.pop(key) for key in keys}, {})
@@ -221,7 +237,7 @@ def _write_files(
     if arrays or share.changes or rank == 0:
         path = folder / checkpoint.part_name(rank)
         checksum = checkpoint.write_part(path, arrays, share.changes)
-        nbytes = sum(raw.data.nbytes for raw in arrays.values())
+        nbytes = sum(raw.nbytes for raw in arrays.values())
         files.append(_File(path.name, checksum, nbytes, list(arrays)))
     return files
 

@@ -47,7 +47,7 @@ class _Last(NamedTuple):
     folder: Path
     step: int
     reason: Reason
-    resumable: bool
+    confirmable: bool  # written by this job, and not yet resumable
 
 
 class Checkpointer:
@@ -176,7 +176,7 @@ class Checkpointer:
         self._abandoned = newer + [name for name in own.manifest["abandoned"] if name in names]
         if not newer:
             reason = Reason(own.manifest["reason"])
-            self._last = _Last(own.folder, own.manifest["step"], reason, own.resumable)
+            self._last = _Last(own.folder, own.manifest["step"], reason, confirmable=False)
 
     def restore_again(self, kept: Mapping[walk.Path, Any] | None) -> None:
         """Restore what `open` did once more, but for `kept`. Collective, and before any `save`."""
@@ -224,7 +224,7 @@ class Checkpointer:
         One that is not `resumable` is for `load_checkpoint` alone, until it is completed or
         confirmed. A state that `completes` goes into the folder of the run's newest checkpoint, if
         that is of this step. It gets its own if it has a `loss` or is not resumable. With `wait`,
-        the state must stay as it is until `finish`.
+        the state must stay as it is until `finish`. Without the memory for a copy, it waits anyway.
         """
         assert self._writer is not None
         self.wait()
@@ -254,13 +254,9 @@ class Checkpointer:
         }
         mine = facts if self._channel.rank == 0 else {}
         self._last = None  # if this fails, nothing older may be confirmed in its place
-        copied = self._writer.save(
-            path, lambda: resume.entries(self._state, mine), manifest, logs, wait
-        )
+        self._writer.save(path, lambda: resume.entries(self._state, mine), manifest, logs, wait)
         self._best = best
-        self._last = _Last(folder, step, reason, resumable)
-        if not copied and not wait:
-            self.finish()
+        self._last = _Last(folder, step, reason, confirmable=not resumable)
         return folder
 
     def _completion_at(self, step: int) -> Path | None:
@@ -279,9 +275,9 @@ class Checkpointer:
     def confirm(self) -> None:
         """Make the last checkpoint resumable as it is, once it is written. Collective."""
         assert self._writer is not None
-        if self._last is not None and not self._last.resumable:
+        if self._last is not None and self._last.confirmable:
             self._writer.confirm(self._last.folder)
-            self._last = self._last._replace(resumable=True)
+            self._last = self._last._replace(confirmable=False)
 
     def wait(self) -> None:
         """Wait for the checkpoint being written. Collective.

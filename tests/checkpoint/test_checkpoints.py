@@ -1,3 +1,4 @@
+import errno
 import json
 import math
 import random
@@ -20,15 +21,9 @@ from hpcload import (
     Run,
     load_checkpoint,
 )
+from tests.checkpoint.jobs import flip, on_first
 
 pytestmark = pytest.mark.mpi
-
-
-def on_first(world, action):
-    world.barrier()
-    if world.rank == 0:
-        action()
-    world.barrier()
 
 
 def steps_kept(folder):
@@ -189,14 +184,6 @@ def test_saves_by_steps_and_by_time(world, folder, options):
     assert steps_kept(folder) == [3, 4, 5]
 
 
-def flip(path):
-    data = bytearray(path.read_bytes())
-    # A manifest's middle may be the last digit of a timing, which can change and parse the same.
-    at = data.index(b', "best_loss"') - 1 if path.suffix == ".json" else len(data) // 2
-    data[at] ^= 1
-    path.write_bytes(data)
-
-
 @pytest.mark.parametrize("name", ["manifest.json", "part-0.safetensors"])
 @pytest.mark.parametrize("harm", [flip, Path.unlink, lambda p: p.write_bytes(p.read_bytes()[:-9])])
 def test_damage_falls_back_with_a_warning(world, folder, name, harm):
@@ -208,6 +195,30 @@ def test_damage_falls_back_with_a_warning(world, folder, name, harm):
         assert count_to(world, folder, 5) == 3
     assert world.rank or name in str(caught[0].message)
     assert count_to(world, folder, 5) == 5
+
+
+@pytest.mark.parametrize("name", ["manifest.json", "part-0.safetensors"])
+def test_a_read_error_names_the_file_and_is_not_taken_for_damage(world, folder, name):
+    count_to(world, folder, 5, save_every=3)
+    path = next(folder.glob(f"checkpoints/*-step-5/{name}"))
+    on_first(world, lambda: path.rename(folder / "aside"))
+    on_first(world, lambda: path.symlink_to("/proc/self/mem"))  # gives EIO, as a bad block does
+    for read in lambda: load_checkpoint(folder), lambda: count_to(world, folder, 5):
+        with pytest.raises(CheckpointError, match=f"{path} cannot be read: Input/output error"):
+            read()
+    on_first(world, lambda: (folder / "aside").rename(path))
+    assert count_to(world, folder, 5) == 5
+
+
+def test_a_read_error_after_the_checksums_names_the_file(world, folder, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    count_to(world, folder, 1)
+    monkeypatch.setattr("hpcload.checkpoint.stored.Part.read", fail)
+    for read in lambda: load_checkpoint(folder), lambda: count_to(world, folder, 1):
+        with pytest.raises(CheckpointError, match=r"step-1/part-0\.safetensors cannot be read"):
+            read()
 
 
 def test_it_never_starts_afresh_in_silence(world, folder):
