@@ -113,9 +113,10 @@ def test_a_damaged_completion_leaves_its_checkpoint(world, folder, recwarn, resu
     on_first(world, lambda: flip(path / "completion-1/part-0.safetensors"))
     with job(world, folder) as ours:
         assert ours.mark == mark
+        assert mark_in(path) == "first"
         ours.save(2, "third", completes=True)
     assert world.rank or "completion-1/part-0" in str(recwarn[0].message)
-    assert (mark_in(path), mark_in(folder)) == ("first", "third")
+    assert mark_in(folder) == "third"
 
 
 def test_only_a_confirmed_or_named_checkpoint_is_resumed(world, folder):

@@ -46,7 +46,7 @@ def test_without_room_it_writes_at_once_and_copies_no_array(world, folder, monke
         assert tracemalloc.get_traced_memory()[1] - before < LARGE / 2
     saved = load_checkpoint(path)
     by_the_library = {}
-    for part in path.glob("part-*"):
+    for part in path.glob("*.safetensors"):
         by_the_library |= safetensors.numpy.load_file(part)
     for name, array in make().items():
         assert np.array_equal(saved[name], array)
