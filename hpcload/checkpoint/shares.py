@@ -57,22 +57,11 @@ def _check_pieces(channel: Channel, arrays: dict[str, Sharded]) -> dict[str, Any
     return found
 
 
-def _frozen(layout: dict[str, Any]) -> set[str]:
-    """Name the arrays that are not trained. It is a hint: their digests show what has changed."""
-    return {STATE + name for name, trained in layout.get("trained", {}).items() if not trained}
-
-
-def divide(
-    channel: Channel, entries: Callable[[], dict[str, Any]]
-) -> tuple[Share, set[str], dict[str, Any]]:
-    """Return this rank's share of what `entries` gives, the frozen arrays and the manifest's part.
-
-    Collective.
-    """
+def divide(channel: Channel, entries: Callable[[], dict[str, Any]]) -> tuple[Share, dict[str, Any]]:
+    """Return this rank's share of what `entries` gives, and the manifest's part. Collective."""
     rank, found, trees, names = channel.rank, encoding.Arrays(), {}, {}
     with channel.together(WHAT):
-        values = entries()
-        for key, value in values.items():
+        for key, value in entries().items():
             found.used = []
             trees[key], names[key] = encoding.encode(value, key, found), found.used
         sharded = {k: each for k, each in found.by_name.items() if isinstance(each, Sharded)}
@@ -94,10 +83,9 @@ def divide(
     share = Share({key: arrays[key] for key, home in homes.items() if home == rank}, {}, changes)
     share.arrays.update({own_name(rank, key): arrays[key] for key in sorted(own)})
     for name, each in sharded.items():
-        for offset, piece in each.pieces:
-            share.arrays[key := piece_name(name, offset)] = piece
-            share.pieces[key] = name, Box(offset, tuple(piece.shape))
+        for offset, values in each.pieces:
+            share.arrays[key := piece_name(name, offset)] = values
+            share.pieces[key] = name, Box(offset, tuple(values.shape))
     differing = sorted(key for key in apart if key.startswith(STATE))
     facts = {"trees": trees, "homes": homes, "differing": differing}
-    facts["sharded"] = _check_pieces(channel, sharded)
-    return share, _frozen(values["layout"]), facts
+    return share, facts | {"sharded": _check_pieces(channel, sharded)}

@@ -61,6 +61,7 @@ class Writer:
         self,
         path: Path,
         entries: Callable[[], dict[str, Any]],
+        frozen: set[str],
         facts: dict[str, Any],
         logs: list[Path],
         waited_for: bool,
@@ -68,8 +69,9 @@ class Writer:
         """Start to write what `entries()` gives, as a checkpoint or a completion. Collective.
 
         Unless it is `waited_for`, it writes a copy. Without room for one, it writes at once.
+        `frozen` names arrays that will hardly change. It is a hint: digests show what has.
         """
-        share, frozen, contents = divide(self._channel, entries)
+        share, contents = divide(self._channel, entries)
         manifest = {**facts, "ranks": self._channel.size, **contents}
         arrays = share.arrays if waited_for else self.snapshots.take(share.arrays)
         in_place = arrays is None

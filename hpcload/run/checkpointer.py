@@ -1,6 +1,7 @@
 """A run's checkpoints: the one that a job starts from, and those that it adds."""
 
 import contextlib
+import functools
 import math
 import warnings
 from collections.abc import Callable, Mapping
@@ -9,7 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from hpcload.checkpoint import encoding, folders, links, restore, resume
 from hpcload.checkpoint.claim import Claim
-from hpcload.checkpoint.format import Checkpoint
+from hpcload.checkpoint.fit import parts
+from hpcload.checkpoint.format import STATE, Checkpoint
 from hpcload.checkpoint.migrations import migrate_facts
 from hpcload.checkpoint.retention import Reason, stronger
 from hpcload.checkpoint.shares import WHAT
@@ -48,6 +50,17 @@ class _Last(NamedTuple):
     step: int
     reason: Reason
     confirmable: bool  # written by this job, and not yet resumable
+
+
+def _frozen(state: State) -> set[str]:
+    """Return the stored names of the models' parameters that are not trained."""
+    names = set()
+    for path, each in walk.leaves(state.declared(), parts):
+        if hasattr(each, "named_parameters"):
+            for name, parameter in each.named_parameters():
+                if not getattr(parameter, "requires_grad", True):
+                    names.add(f"{STATE}{walk.name_of(path)}/{name}")
+    return names
 
 
 class Checkpointer:
@@ -254,7 +267,8 @@ class Checkpointer:
         }
         mine = facts if self._channel.rank == 0 else {}
         self._last = None  # if this fails, nothing older may be confirmed in its place
-        self._writer.save(path, lambda: resume.entries(self._state, mine), manifest, logs, wait)
+        entries = functools.partial(resume.entries, self._state, mine)
+        self._writer.save(path, entries, _frozen(self._state), manifest, logs, wait)
         self._best = best
         self._last = _Last(folder, step, reason, confirmable=not resumable)
         return folder
