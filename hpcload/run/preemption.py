@@ -1,6 +1,5 @@
 """Notice that the job must stop soon: a signal, or the end of its wall time."""
 
-import functools
 import math
 import os
 import signal
@@ -10,29 +9,20 @@ from typing import Any
 
 from hpcload.comm.watchdog import Wait, Watchdog
 from hpcload.kernels.alarm import forget_signal, note_signal, noted_signal
+from hpcload.run import children
+from hpcload.run.children import SIGNALS
 
-_SIGNALS = signal.SIGUSR1, signal.SIGTERM
 _MARGIN = 30.0  # seconds, or a tenth of the time if that is less
 _listening: list["Preemption"] = []
 
 
-@functools.cache
-def _watch_forks() -> None:
-    """Give forked children the program's own handlers back, or a Pool could not end them."""
-    masks: dict[int, Any] = {}
+def _drop_handlers() -> None:
+    """Give a forked child the program's own handlers back, or a Pool could not end it."""
+    while _listening:
+        _listening[-1].release(False)
 
-    def before() -> None:  # Python would drop a signal that came before the child had run
-        masks[threading.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
 
-    def after() -> None:
-        signal.pthread_sigmask(signal.SIG_SETMASK, masks.pop(threading.get_ident()))
-
-    def in_child() -> None:
-        while _listening:
-            _listening[-1].release(False)
-        after()
-
-    os.register_at_fork(before=before, after_in_parent=after, after_in_child=in_child)
+children.watch_forks(_drop_handlers)
 
 
 class Unhandled:
@@ -57,11 +47,11 @@ class Preemption:
     def listen(self, watchdog: Watchdog) -> None:
         """Catch the signals. Only the main thread can."""
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._catch) for number in _SIGNALS}
-            for number in _SIGNALS:
+            self._previous = {number: signal.signal(number, self._catch) for number in SIGNALS}
+            for number in SIGNALS:
                 note_signal(number)
             watchdog.stopping = self._wait
-            _watch_forks()
+            children.guard()
             _listening.append(self)
         self._last = time.monotonic()
 
@@ -101,3 +91,5 @@ class Preemption:
         if self in _listening:
             _listening.remove(self)
             forget_signal()
+            if not _listening:
+                children.release(leaving)
