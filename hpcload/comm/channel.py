@@ -10,6 +10,7 @@ import contextlib
 import enum
 import functools
 import pickle
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
 
@@ -57,6 +58,7 @@ class Channel(SyncPoint):
         self.comm, self.topology, self.background = comm.Dup(), topology, background
         self.rank, self.size = topology.rank, topology.size
         self.beats = 0  # signs of life in work that has no sync points
+        self.deserted = False  # whether it is broken only because another rank has left
         self._failures = 0  # that all ranks have raised
         self._beside: list[Channel] = []  # at exit: the other worlds that this rank is leaving
         memory = allocate_rows(self, MAILBOX_BYTES, "init")
@@ -99,6 +101,7 @@ class Channel(SyncPoint):
         name = self.topology.name
         self._failures += 1
         if trouble > _FAILED:
+            self.deserted = True
             self.broken = f"{name(_LEAVING - trouble)} has ended, or closed the world"
             error = MismatchError(
                 f"{self.broken}, while {name(self.rank)} waits for it in {self.call.what}. "
@@ -140,6 +143,17 @@ class Channel(SyncPoint):
             return self._outcome()[0]
         finally:
             self._beside.clear()
+
+    def all_follow(self, seconds: float) -> bool:
+        """Once a rank has left too early, tell whether all others handle that and leave in time."""
+        request = held(self.comm.Ibarrier())
+        deadline = time.monotonic() + seconds
+        while not request.Test():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.01)
+        self.broken = ""
+        return True
 
     def spread_bytes(self, data: NDArray[np.uint8], root: int) -> None:
         """Broadcast contiguous bytes in place, after a sync point."""

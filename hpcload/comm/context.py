@@ -23,6 +23,7 @@ from hpcload.comm.watchdog import Watchdog
 T = TypeVar("T")
 
 _FAILED_EXIT_WAIT = 5.0
+_FOLLOW_WAIT = 3.0  # seconds in which ranks that are left waiting can say where, or end too
 _open: list[Context] = []
 
 
@@ -84,18 +85,35 @@ class Context:
         self.channel.free()
 
 
+def first_context() -> Context | None:
+    """Return the context of the oldest world that is open, for what is given no world."""
+    return _open[0] if _open else None
+
+
+def _abort_broken(channel: Channel) -> None:
+    abort(f"rank {channel.rank} ends the job, because {channel.broken}.")
+
+
 def _leave(contexts: list[Context]) -> None:
     # Announce on all before waiting on any: the others may be in a collective of any of them.
     for context in contexts:
         _open.remove(context)
-        if (channel := context.channel).broken and channel.size > 1:
-            abort(f"rank {channel.rank} ends the job, because {channel.broken}.")
+        channel = context.channel
+        if channel.deserted:
+            continue
+        if channel.broken and channel.size > 1:
+            _abort_broken(channel)
         channel.broken = ""
         channel.announce_leaving()
-    channels = [context.channel for context in contexts]
+    channels = [context.channel for context in contexts if not context.channel.deserted]
     for context in contexts:
-        if not (channel := context.channel).all_left(channels):
-            time.sleep(3)  # the waiting ranks can say where they are
+        if context.channel.deserted and not context.channel.all_follow(_FOLLOW_WAIT):
+            _abort_broken(context.channel)
+    for context in contexts:
+        channel = context.channel
+        if channel in channels and not (
+            channel.all_left(channels) or channel.all_follow(_FOLLOW_WAIT)
+        ):
             name = channel.topology.name(channel.rank)
             abort(f"{name} has ended while other ranks wait for it.", context.exit_code)
     for context in contexts:

@@ -46,6 +46,19 @@ def test_a_rank_that_leaves_early_is_named(start, leave, layout, mpi):
     assert re.search(r"rank 1 on \S+ has ended.* in grads.reduce", result.err), str(result)
 
 
+@pytest.mark.parametrize(("layout", "mpi"), [(3, "mpich"), ("1+1", "openmpi")])
+def test_ranks_that_handle_an_early_end_of_another_end_cleanly(start, layout, mpi):
+    program = """
+        world = hpcload.init()
+        if world.rank:
+            try:
+                world.barrier()
+            except hpcload.MismatchError:
+                print("handled")
+    """
+    assert "handled" in start(program, layout, mpi).wait(30).ok().out
+
+
 @EVERYWHERE
 def test_a_long_wait_is_warned_of_and_then_ends_the_job(start, layout, mpi):
     program = """
