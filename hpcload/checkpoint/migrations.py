@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 VERSION = 3
+_SUMMARY = ["hpcload.run.telemetry.metrics", "Summary"]
 
 Fields = dict[str, Any]
 
@@ -23,7 +24,7 @@ def _manifest_from_2(manifest: Fields, name: str) -> Fields:
         "places": {},
         "contents": {},
     }
-    return added | manifest
+    return added | manifest | {"trees": _trees_from_2(manifest["trees"])}
 
 
 def _facts_from_1(facts: Fields) -> Fields:
@@ -31,11 +32,10 @@ def _facts_from_1(facts: Fields) -> Fields:
 
 
 def _facts_from_2(facts: Fields) -> Fields:
-    # Only the later releases of version 2 wrote the first three.
+    # Only the later releases of version 2 wrote the first two.
     added: Fields = {
         "time": 0.0,
         "save_cost": None,
-        "training": [],
         "reentry": None,
         "set_up": None,
     }
@@ -60,8 +60,24 @@ def _trees_from_1(trees: Fields) -> Fields:
     return {name: _node_from_1(tree) for name, tree in trees.items()}
 
 
+def _node_from_2(node: Any) -> Any:
+    """A `Summary` was a named tuple of five. It is a dataclass, with their total as a sixth."""
+    if isinstance(node, list):
+        return [_node_from_2(each) for each in node]
+    if not isinstance(node, dict):
+        return node
+    ((kind, content),) = node.items()
+    if kind != "record" or content[:2] != _SUMMARY:
+        return {kind: _node_from_2(content)}
+    names = ("mean", "min", "max", "count", "weight")
+    values = dict(zip(names, (value for _, value in content[2]), strict=True))
+    mean = values["mean"]
+    values["total"] = mean if isinstance(mean, dict) else mean * values["weight"]  # NaN is a dict
+    return {kind: [*_SUMMARY, [list(pair) for pair in values.items()]]}
+
+
 def _trees_from_2(trees: Fields) -> Fields:
-    return trees  # version 3 only adds kinds of node
+    return {name: _node_from_2(tree) for name, tree in trees.items()}
 
 
 def _layout_from_1(entries: Fields) -> Fields:

@@ -97,7 +97,8 @@ class State:
 
     def capture(self) -> dict[str, Any]:
         """Return the plain contents of each entry. Arrays are not copied. Collective."""
-        return {k: walk.map_leaves(_contents, each, parts) for k, each in self.live.items()}
+        with reading():
+            return {k: walk.map_leaves(_contents, each, parts) for k, each in self.live.items()}
 
     def layout(self) -> dict[str, Any]:
         """Return what a restore must know beside the contents."""
@@ -110,14 +111,6 @@ class State:
             "updated_in_place": sorted(self.updated_in_place),
             "frameworks": frameworks,
         }
-
-    def check_trained(self) -> list[str]:
-        """Name the parameters whose `requires_grad` has not come back: there are none."""
-        return []
-
-    def check_modes(self) -> list[str]:
-        """Name the layers whose mode has not come back: there are none."""
-        return []
 
     def flags_digest(self) -> Hashable:
         """Summarise which parameters are frozen and which layers are in evaluation mode."""

@@ -99,7 +99,7 @@ class Writer:
                 self._claim.check()
                 with contextlib.suppress(FileNotFoundError):  # the user has moved it away
                     checkpoint.confirm(folder)
-                self._retention.prune(folder)
+                self._retention.prune(folders.folder_of(folder))
 
     @contextlib.contextmanager
     def _writing(self, path: Path) -> Iterator[None]:

@@ -46,7 +46,7 @@ class _Best(NamedTuple):
 class _Last(NamedTuple):
     """The run's newest checkpoint, which may still be completed or confirmed."""
 
-    folder: Path
+    path: Path  # of its latest state
     step: int
     reason: Reason
     confirmable: bool  # written by this job, and not yet resumable
@@ -189,7 +189,7 @@ class Checkpointer:
         self._abandoned = newer + [name for name in own.manifest["abandoned"] if name in names]
         if not newer:
             reason = Reason(own.manifest["reason"])
-            self._last = _Last(own.folder, own.manifest["step"], reason, confirmable=False)
+            self._last = _Last(own.path, own.manifest["step"], reason, confirmable=False)
 
     def restore_again(self, kept: Mapping[walk.Path, Any] | None) -> None:
         """Restore what `open` did once more, but for `kept`. Collective, and before any `save`."""
@@ -236,16 +236,17 @@ class Checkpointer:
 
         One that is not `resumable` is for `load_checkpoint` alone, until it is completed or
         confirmed. A state that `completes` goes into the folder of the run's newest checkpoint, if
-        that is of this step. It gets its own if it has a `loss` or is not resumable. With `wait`,
-        the state must stay as it is until `finish`. Without the memory for a copy, it waits anyway.
+        that is of this step. It gets its own if it has a `loss`, or if only that one is resumable.
+        With `wait`, the state must stay as it is until `finish`. Without the memory for a copy, it
+        waits anyway.
         """
         assert self._writer is not None
         self.wait()
         self._restored = None
         self._parents_files.close()
         path = None
-        if completes and resumable and loss is None:
-            path = self._completion_at(step)
+        if completes and loss is None:
+            path = self._completion_at(step, resumable)
         if path is None:
             self._serial += 1
             path = self._directory / folders.FOLDER / folders.name_of(self._serial, step)
@@ -270,19 +271,20 @@ class Checkpointer:
         entries = functools.partial(resume.entries, self._state, mine)
         self._writer.save(path, entries, _frozen(self._state), manifest, logs, wait)
         self._best = best
-        self._last = _Last(folder, step, reason, confirmable=not resumable)
+        self._last = _Last(path, step, reason, confirmable=not resumable)
         return folder
 
-    def _completion_at(self, step: int) -> Path | None:
+    def _completion_at(self, step: int, resumable: bool) -> Path | None:
         """Return where a later state of `step` goes, if that step has the newest checkpoint."""
         last = self._last
-        if last is None or last.step != step:
+        if last is None or last.step != step or not (resumable or last.confirmable):
             return None
+        folder = folders.folder_of(last.path)
 
         def place() -> Path | None:
-            if not folders.is_checkpoint(last.folder):  # the user has moved it away
+            if not folders.is_checkpoint(folder):  # the user has moved it away
                 return None
-            return folders.next_completion(last.folder)
+            return folders.next_completion(folder)
 
         return self._channel.share(WHAT, place)
 
@@ -290,7 +292,7 @@ class Checkpointer:
         """Make the last checkpoint resumable as it is, once it is written. Collective."""
         assert self._writer is not None
         if self._last is not None and self._last.confirmable:
-            self._writer.confirm(self._last.folder)
+            self._writer.confirm(self._last.path)
             self._last = self._last._replace(confirmable=False)
 
     def wait(self) -> None:

@@ -19,6 +19,7 @@ from hpcload import (
     MismatchError,
     ParameterServer,
     Run,
+    Summary,
     load_checkpoint,
 )
 from tests.checkpoint.jobs import flip, on_first
@@ -309,7 +310,7 @@ def test_loader_metrics_and_server_resume_on_another_rank_count(world, alone, fo
 
     assert go(world, 8) == 1
     world.barrier()
-    assert world.rank or go(alone, None) == ((10, 0, 20, 42, 42), [-420], 12)
+    assert world.rank or go(alone, None) == (Summary(10, 0, 20, 42, 42, 420), [-420], 12)
 
 
 def test_a_newer_format_is_refused(world, folder):

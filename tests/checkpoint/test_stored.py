@@ -56,7 +56,7 @@ def test_it_resumes(world, folder):
     assert np.array(rest).tolist() == [[1, 7, 10, 11], [13, 16, 0, 18]]
     assert state["params"]["w"].tolist() == [1, 2, 3]
     assert state["params"]["own"] == world.rank
-    assert state["metrics"].reduce()["loss"] == (1, 0, 2, 6, 6)
+    assert state["metrics"].reduce()["loss"] == hpcload.Summary(1, 0, 2, 6, 6, 6)
     assert state["opt"].param_groups[0]["lr"] == 0.2
     state["server"].close()
     assert state["server"].pull()[0]["w"].tolist() == [-1, -1]
