@@ -28,7 +28,7 @@ from hpcload.gradients.gradients import Gradients
 from hpcload.kernels.permutation import Permutation
 from hpcload.kernels.shards import Shards
 from hpcload.loader.loader import Loader
-from hpcload.loader.order.sampler import Sampler
+from hpcload.loader.sampler import Sampler
 from hpcload.loader.transforms.augment import (
     center_crop,
     decode_image,

@@ -7,6 +7,7 @@ from hpcload.errors import HpcloadError
 from hpcload.generators import Snapshot, global_generators
 from hpcload.loader.batches.collate import nbytes
 from hpcload.loader.pipeline import Pipeline
+from hpcload.loader.position.passes import Pass
 from hpcload.loader.prefetch.gather_threads import GatherThreads
 from hpcload.loader.prefetch.workers import Workers
 
@@ -18,18 +19,19 @@ class LoaderIterator:
 
     workers: Workers | GatherThreads | None = None
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline, self._restores = pipeline, pipeline.cursor.restores
-        self._pass = pipeline.cursor.begin(self)
-        self._closed = self._finished = False
+    def __init__(self, pipeline: Pipeline, in_steps: bool = False) -> None:
+        self._pipeline = pipeline
+        self._closes = pipeline.closes
+        self._finished = False
+        self._pass = pipeline.position.begin(Pass, in_steps)
         self._plan()
 
     def _plan(self) -> None:
         pipeline = self._pipeline
         self._stop_workers()
-        self._batching, self._measured = pipeline.batching, False
-        self._epoch = pipeline.planner.epoch(self._pass, self._batching)
-        self._pass.plan(self._epoch.end)
+        self._batching = pipeline.batching
+        self._measured = False
+        self._epoch = pipeline.plan(self._pass)
         self._watching = (
             pipeline.unjudged and pipeline.builder.runs_python and pipeline.stats.workers
         )
@@ -44,6 +46,7 @@ class LoaderIterator:
             batch = self.workers.next(pipeline.timeout)
             if not pipeline.judge(before.drawn()):
                 return batch
+            pipeline.running.remove(self.workers)
             self.workers.close(math.inf)
             before.restore()
             self.workers, pipeline.stats.workers = None, []
@@ -66,18 +69,24 @@ class LoaderIterator:
         return self
 
     def __next__(self) -> Any:
-        pipeline, walk = self._pipeline, self._pass
+        pipeline = self._pipeline
+        position = pipeline.position
+        walk = self._pass
         if self._finished:
             raise StopIteration
-        if self._closed or self._restores != pipeline.cursor.restores:
+        if self._closes != pipeline.closes:
             raise HpcloadError("The loader was closed or restored during this pass. Begin another.")
         if self._batching is not pipeline.batching:
             self._plan()
-        epoch, stats, position = self._epoch, pipeline.stats, walk.position
-        if position >= epoch.end:
+        position.request(walk)
+        if not walk.cut and (not walk.planned or self._batching is not pipeline.batching):
+            self._plan()
+        epoch = self._epoch
+        offset = walk.position
+        if offset >= epoch.end or walk.cut:
             self._finished = True
             self._stop_workers()
-            walk.finish()
+            position.end(walk)
             raise StopIteration
         began = pipeline.timer.begin_wait(AWAITED)
         try:
@@ -86,22 +95,23 @@ class LoaderIterator:
             pipeline.timer.end_wait(AWAITED)
         if pipeline.device:
             pipeline.device.receive(batch)
-        reached = position + epoch.stride
-        walk.advance(reached := reached if reached < epoch.end else epoch.end, epoch.end)
-        pipeline.latest = epoch, position, walk.epoch
+        reached = offset + epoch.stride
+        if reached > epoch.end:
+            reached = epoch.end
+        position.deliver(walk, reached)
+        pipeline.latest = epoch, offset, walk.epoch
+        stats = pipeline.stats
         stats.batches += 1
-        samples = epoch.samples(position, reached)
-        stats.wait_seconds += pipeline.timer.deliver(pipeline.cursor, samples, began)
+        samples = epoch.samples(offset, reached)
+        stats.wait_seconds += pipeline.timer.deliver(position, samples, began)
         return batch
 
     def _stop_workers(self) -> None:
         if self.workers is not None:
-            self.workers.close()
+            self._pipeline.stop(self.workers)
             self.workers = None
 
-    def close(self) -> None:
-        """Stop the threads, and refuse to go on."""
-        self._closed = True
+    def __del__(self) -> None:
         self._stop_workers()
-
-    __del__ = _stop_workers
+        if hasattr(self, "_pass"):
+            self._pass.abandoned = True

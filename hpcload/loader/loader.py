@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 import os
 import warnings
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
@@ -16,6 +16,7 @@ from hpcload.comm.abort import say
 from hpcload.comm.supervision import launch, launched_ranks
 from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import ArgumentError, HpcloadError, amount, choice, integer
+from hpcload.gate import note_read
 from hpcload.generators import Snapshot, global_generators
 from hpcload.kernels.keyed_random import keys
 from hpcload.loader.batches.choice import choose_builder
@@ -26,10 +27,13 @@ from hpcload.loader.batches.padding import VALID, check_fields
 from hpcload.loader.batches.processes.in_processes import threads_for
 from hpcload.loader.iterator import AWAITED, LoaderIterator
 from hpcload.loader.order.balanced import Cost
-from hpcload.loader.order.cursor import Cursor
 from hpcload.loader.order.epoch import Batching, Epoch, InOrder, global_size
 from hpcload.loader.order.planner import Planner
 from hpcload.loader.pipeline import Pipeline
+from hpcload.loader.position import loops, resuming, skipping, stored
+from hpcload.loader.position.feed import feed_of
+from hpcload.loader.position.passes import Pass
+from hpcload.loader.position.position import Position
 from hpcload.loader.prefetch import affinity
 from hpcload.loader.stats import LoaderStats, WorkerStats
 from hpcload.loader.transforms.normalize import normalizers
@@ -46,9 +50,9 @@ _MICRO_BATCH = 2**32 + 1  # a purpose that no transform's random numbers have
 class Loader:
     """Batches from a `Store`, or anything with `__len__` and `__getitem__`. Collective to make.
 
-    Iterating gives one epoch, or the rest of a restored one. A finished pass moves on an epoch;
-    after an abandoned one, the next starts where that one began. Every rank takes the same number
-    of steps, so in a short last step a batch may have no rows.
+    Iterating gives the rest of the epoch, from after the last batch that a step has followed. A
+    finished pass moves on an epoch. Every rank takes the same number of steps, so in a short last
+    step a batch may have no rows.
 
     - `batch_size` is a rank's; give it or `global_batch_size`.
     - `micro_batch_size` cuts each global batch into pieces of that size: see `micro_batches`.
@@ -117,12 +121,14 @@ class Loader:
             if micro_batch_size is not None:
                 micro_batch_size = integer("micro_batch_size", micro_batch_size, 1)
             batching = Batching(world.rank, world.size, total, micro_batch_size, bool(drop_last))
-            cursor = Cursor(seed, length=n, fingerprint=None, shuffle=planner.kind)
+            seed = integer("seed", seed, 0, stored.MOST_SEED)
+            self._position = Position(seed, feed_of(context_of(world)))
+            self._identity = {"length": n, "fingerprint": None, "shuffle": planner.kind}
             prefetch = integer("prefetch", prefetch, 1, _MAX_PREFETCH)
             if processes := integer("processes", processes, 0, _MAX_WORKERS // 2):
                 workers, prefetch = threads_for(processes, workers, pin, prefetch)
             self._pipeline = Pipeline(
-                cursor,
+                self._position,
                 planner,
                 planner.check(batching),
                 choose_builder(
@@ -145,7 +151,7 @@ class Loader:
                 workers = integer("workers", workers, 0, _MAX_WORKERS)
             if workers == 0 and (pin or timeout is not None):
                 raise ArgumentError("pin and timeout apply to threads, and workers=0 has none.")
-            details.update(cursor.identity, seed=cursor.seed, drop_last=bool(drop_last))
+            details.update(self._identity, seed=seed, drop_last=bool(drop_last))
             details.update(global_batch_size=total, micro_batch_size=micro_batch_size)
             details.update(normalize=sorted(map(repr, normalizers(normalize).items())))
             details.update(data=data if isinstance(data, Rows) else "a data set")
@@ -155,12 +161,10 @@ class Loader:
             warnings.warn(text, RuntimeWarning, stacklevel=2)
         planner.share()
         if isinstance(data, Rows):
-            cursor.identity["fingerprint"] = channel.share("Loader", data.fingerprint)
-        self._cursor = self.__participant__ = cursor
+            self._identity["fingerprint"] = channel.share("Loader", data.fingerprint)
         # Under a cost the cuts differ from step to step, so a peeked batch is kept with its place.
         self._costed = cost is not None
         self._peeked: tuple[Any, tuple[Epoch, int, int]] | None = None
-        self._iterators: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
         self._place_workers(workers, pin, pin or timeout is not None)
 
     def _global_size(self, batch_size: int | None, global_batch_size: int | None) -> int:
@@ -202,8 +206,7 @@ class Loader:
         return self._pipeline.planner.steps(self._pipeline.batching)
 
     def __iter__(self) -> Iterator[Any]:
-        self._iterators.add(iterator := LoaderIterator(self._pipeline))
-        return iterator
+        return LoaderIterator(self._pipeline)
 
     @property
     def epoch(self) -> int:
@@ -211,7 +214,7 @@ class Loader:
 
         The next pass belongs to it, unless that is a second pass in one iteration of `epochs`.
         """
-        return self._cursor.epoch
+        return self._position.delivered().epoch
 
     @property
     def global_batch_size(self) -> int:
@@ -231,7 +234,24 @@ class Loader:
 
         Within one of them, a second pass repeats that epoch's order and moves no saved position.
         """
-        return self._cursor.epochs(n)
+        return loops.epochs(self._position, n)
+
+    def steps(self, n: int) -> Iterator[Any]:
+        """Yield batches, across epochs, until `n` have been trained on, all jobs counted.
+
+        A batch counts once a step has followed it, or the next is asked for. Within the loop, a
+        pass over the loader reads the epoch's whole order and moves no saved position.
+        """
+        return loops.steps(self._position, n, lambda: LoaderIterator(self._pipeline, True))
+
+    def skip(self, n: int) -> None:
+        """Pass over the next `n` global batches unread, even into later epochs. Collective.
+
+        They do not count in `steps`. A pass that is under way goes on after them.
+        """
+        with self._channel.together("loader.skip") as details:
+            details["n"] = n = integer("n", n)
+        skipping.skip(self._position, n, self._pipeline.plan)
 
     def peek(self) -> Any:
         """Return the batch at the saved position, moving nothing. Collective with a `sampler`.
@@ -240,8 +260,10 @@ class Loader:
         pass would repeat the finished epoch instead.
         """
         pipeline = self._pipeline
-        for walk in self._cursor.upcoming():
-            epoch = pipeline.planner.epoch(walk, pipeline.batching)
+        place = self._position.upcoming()
+        for start in place, place.next_epoch():  # a restored epoch may have no batch left
+            walk = Pass(self._position.seed, start, False)
+            epoch = pipeline.plan(walk)
             if walk.position < epoch.end:
                 pipeline.builder.prepare()
                 before, where = (
@@ -274,7 +296,7 @@ class Loader:
         record.last_pieces = len(pieces)
         for start, stop, place in pieces:
             if record.reseed is not None and where is not None:
-                key = keys(self._cursor.seed, number, _MICRO_BATCH, np.array([place]))[0]
+                key = keys(self._position.seed, number, _MICRO_BATCH, np.array([place]))[0]
                 record.reseed(int(key))
             record.micro_batches += epoch.grouped
             yield batch if stop - start >= whole else rows(batch, start, stop)
@@ -296,7 +318,9 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch delivered: JSON-safe, and equal on all ranks."""
         sizes = [self._first_size, self.global_batch_size]
-        state = self._cursor.state() | self._pipeline.planner.state(*self._cursor.place)
+        saved = resuming.save(self._position, note_read(self._position))
+        state = stored.encode(saved, self._identity)
+        state |= self._pipeline.planner.state(saved.place.epoch, saved.place.offset)
         state |= {"first_size": self._first_size} if launch() else {}
         return state | ({"resized": sizes} if sizes[0] != sizes[1] else {})
 
@@ -305,34 +329,36 @@ class Loader:
 
         A `resize` comes back too, if this loader was made with the same global size as that one.
         """
-        self._cursor.check(state)
-        self._pipeline.planner.restore(state)
-        saved = integer("first_size", state.get("first_size", self._first_size), 1)
-        if self._lost_ranks and saved != self._first_size:  # as with batch_size=n // world.size
-            self._first_size, self._pipeline.batching = saved, self._resized(saved)
+        pipeline = self._pipeline
+        count = functools.partial(pipeline.planner.steps_before, pipeline.batching)
+        saved = stored.decode(state, self._identity, count)
+        pipeline.planner.restore(state, saved.place)
+        size = integer("first_size", state.get("first_size", self._first_size), 1)
+        if self._lost_ranks and size != self._first_size:  # as with batch_size=n // world.size
+            self._first_size, self._pipeline.batching = size, self._resized(size)
             if self._channel.rank == 0:
-                say(f"going back to the global batch size of {saved:,}, which was saved.")
+                say(f"going back to the global batch size of {size:,}, which was saved.")
         first, total = state.get("resized", (None, None))
         if first == self._first_size:
             self._pipeline.batching = self._resized(integer("resized", total, 1))
-        self.close()
-        self._cursor.restore(state)
+        if not self._position.is_saved:  # a Run restores within the loop, whose passes go on
+            self.close()
+        resuming.restore(self._position, saved)
 
     def stats(self) -> LoaderStats:
         """Return what this rank's loader has done so far."""
-        live = [each.workers.settle() for each in self._iterators if each.workers]
+        live = [threads.settle() for threads in list(self._pipeline.running)]
         stats = copy.deepcopy(self._pipeline.stats)
         stats.queue_lengths = np.sum([[0] * (len(stats.workers) + 1), *live], 0).tolist()
-        stats.passes = self._pipeline.planner.passes(*self._cursor.place)
+        place = self._position.delivered()
+        stats.passes = self._pipeline.planner.passes(place.epoch, place.offset)
         if not stats.workers:
             stats.batch_seconds = stats.wait_seconds
         return stats
 
     def close(self) -> None:
         """Stop the threads of unfinished passes, as dropping a pass does, and any processes."""
-        self._pipeline.builder.close()
-        for each in list(self._iterators):
-            each.close()
+        self._pipeline.close()
 
     def __enter__(self) -> Self:
         return self

@@ -11,9 +11,10 @@ from hpcload.loader.batches.builder import Builder, Work
 from hpcload.loader.batches.device import Device
 from hpcload.loader.batches.from_rows import WORTH_SHARING, FromRows
 from hpcload.loader.batches.padding import padded
-from hpcload.loader.order.cursor import Cursor, Pass
 from hpcload.loader.order.epoch import Batching, Epoch
 from hpcload.loader.order.planner import Planner
+from hpcload.loader.position.passes import Pass
+from hpcload.loader.position.position import Position
 from hpcload.loader.prefetch.gather_threads import GatherThreads
 from hpcload.loader.prefetch.workers import Workers
 from hpcload.loader.stats import LoaderStats
@@ -25,7 +26,7 @@ _ALONE = Batching(0, 1, 1, None, False)
 class Pipeline:
     """`latest` is the epoch, position and epoch number of the batch just delivered."""
 
-    cursor: Cursor
+    position: Position
     planner: Planner
     batching: Batching
     builder: Builder
@@ -38,6 +39,8 @@ class Pipeline:
     unjudged: bool = True  # whether threads may be drawing from global generators
     stats: LoaderStats = field(default_factory=LoaderStats)
     latest: tuple[Epoch, int, int] | None = None
+    running: list[Workers | GatherThreads] = field(default_factory=list)  # for unfinished passes
+    closes: int = 0  # how often those passes have been told to stop
 
     def copier(self, most: int = WORTH_SHARING) -> FromRows | None:
         """Return the builder if a rank's batches are mere copies of under `most` bytes."""
@@ -46,6 +49,27 @@ class Pipeline:
             return None
         small = builder.row_bytes * batching.total < most * batching.size
         return builder if small and builder.only_copies else None
+
+    def plan(self, walk: Pass) -> Epoch:
+        """Return the steps that a pass has left, and tell it where they end."""
+        epoch = self.planner.epoch(walk, self.batching)
+        walk.end = epoch.end
+        walk.stride = epoch.stride
+        walk.planned = True
+        return epoch
+
+    def stop(self, threads: Workers | GatherThreads) -> None:
+        """End the threads of one pass."""
+        if threads in self.running:
+            self.running.remove(threads)
+            threads.close()
+
+    def close(self) -> None:
+        """End all threads and processes. Unfinished passes cannot go on."""
+        self.closes += 1
+        self.builder.close()
+        for threads in list(self.running):
+            self.stop(threads)
 
     def start(self, walk: Pass, epoch: Epoch) -> Workers | GatherThreads | None:
         """Start the threads that make the rest of a pass, if there are any."""
@@ -64,9 +88,13 @@ class Pipeline:
         self.builder.prepare()
         if not self.stats.workers:
             return None
+        threads: Workers | GatherThreads
         if copier := self.copier():
-            return GatherThreads(copier, epoch, positions, self.prefetch, self.stats)
-        return Workers(begin, iter(positions), self.prefetch, self.stats)
+            threads = GatherThreads(copier, epoch, positions, self.prefetch, self.stats)
+        else:
+            threads = Workers(begin, iter(positions), self.prefetch, self.stats)
+        self.running.append(threads)
+        return threads
 
     def complete(self, batch: Any, epoch: Epoch, position: int, seed: int, number: int) -> Any:
         """Pad a batch, and send it to the device."""

@@ -24,7 +24,7 @@ LAYOUTS = {  # the paths that each runs, or None for all
     "mpich-1": (*SUMS, "store", "loader"),  # runs and PyTorch have a one-rank reference
     "mpich-2": None,
     "mpich-2+1": None,
-    "openmpi-2+2": (*SUMS, "store/memory", "store/test_", "loader/order", *SHARDED),
+    "openmpi-2+2": (*SUMS, "store/memory", "store/test_", "loader/order", "loader/pos", *SHARDED),
     "openmpi-3": SUMS,
     "openmpi-4": SUMS,
     "openmpi-1+1": SUMS,

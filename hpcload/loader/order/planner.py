@@ -17,7 +17,6 @@ from hpcload.kernels.permutation import Permutation
 from hpcload.kernels.shards import Shards, bounds_of
 from hpcload.loader.order.balanced import BalancedEpoch, Cost
 from hpcload.loader.order.blocks import BlockOrder, LaneEpoch, warn_of_cost
-from hpcload.loader.order.cursor import Pass
 from hpcload.loader.order.epoch import Batching, Epoch, InOrder, LocalEpoch, LocalityEpoch, Order
 from hpcload.loader.order.mixture import Mixer
 from hpcload.loader.order.node_plans import RING_BYTES, Node
@@ -25,6 +24,7 @@ from hpcload.loader.order.per_sample import digest, per_sample
 from hpcload.loader.order.shuffle import Shuffle
 from hpcload.loader.order.user_order import UserOrder
 from hpcload.loader.order.weighted import WeightedOrder, running_sums
+from hpcload.loader.position.passes import Pass, Place
 from hpcload.store.per_node import once_a_node
 from hpcload.store.rows import Rows
 from hpcload.store.schema import Indices, cuts
@@ -79,7 +79,7 @@ class Planner:
         given = {"A mixture": blend, "weights=": weights, "sampler=": sampler}
         _refuse_clashes(shuffle, [name for name, x in given.items() if x is not None], cost)
         self._channel, self._n, self._cost = channel, len(data), cost
-        self._sampler = None if sampler is None else UserOrder(channel, sampler, self._n)
+        self._sampler = None if sampler is None else UserOrder(channel, sampler, self._n, data)
         self._weights = None if weights is None else per_sample("weights", weights, self._n)
         if self._weights is not None and not self._weights.any():
             raise ArgumentError("The weights are all 0. Some sample needs one above 0.")
@@ -134,6 +134,11 @@ class Planner:
             n = self._n if self._sampler is None else len(self._sampler)
             epoch = Epoch(InOrder(self._mixer.samples if self._mixer else n), batching, 0)
         return -(-epoch.end // epoch.stride)
+
+    def steps_before(self, batching: Batching, epoch: int, position: int) -> int:
+        """Return the steps up to a position, had all epochs been whole and of this batch size."""
+        stride = batching.total // batching.size if self.kind == "local" else batching.total
+        return epoch * self.steps(batching) - (-position // stride)
 
     def epoch(self, walk: Pass, batching: Batching) -> Epoch:
         """Return the steps that a pass has left. Collective once an epoch with a user's sampler."""
@@ -212,7 +217,7 @@ class Planner:
         return self._mixer.passes(epoch, position) if self._mixer else {}
 
     def state(self, epoch: int, position: int) -> dict[str, Any]:
-        """Return what the order needs in a loader's state, beside the cursor's."""
+        """Return what the order needs in a loader's state, beside the position."""
         state = {} if self._sampler is None else self._sampler.state(epoch, position)
         if self._mixer:
             state["mixture"] = self._mixer.state(epoch, position)
@@ -220,8 +225,8 @@ class Planner:
             state["blocks"] = [count for each in self._shuffles for count in each.blocks or ()]
         return state
 
-    def restore(self, state: Mapping[str, Any]) -> None:
-        """Undo `state`, given a whole one that the cursor has checked."""
+    def restore(self, state: Mapping[str, Any], place: Place) -> None:
+        """Undo `state`, given a whole one, whose `place` has been checked."""
         if self.weights_name and state["position"]:
             _check_within(state["within"], self.weights_name)
         if self._sampler is not None:
@@ -231,4 +236,6 @@ class Planner:
             for k, each in enumerate(self._shuffles):
                 each.restore(counts[2 * k : 2 * k + 2] if isinstance(counts, list) else counts)
         if self._mixer:
-            self._mixer.restore(state.get("mixture"), int(state["epoch"]), int(state["position"]))
+            self._mixer.restore(state.get("mixture"), place.epoch, place.offset)
+            if place.at_end:
+                self._mixer.note_end(place.epoch, place.offset, True)

@@ -82,6 +82,8 @@ def test_zipped_loaders_with_a_peek_resume_at_any_step(world, numbers, folder, s
         with contextlib.suppress(KeyError), hpcload.Run(world, folder, state=state) as run:
             for _ in one.epochs(3):
                 for a, b in zip(one, other):  # noqa: B905 - `strict` would ask both to the end
+                    if run.global_step == end:
+                        raise KeyError
                     assert (a["y"] == b["y"]).all()
                     seen += itertools.chain(*world.comm.allgather(a["y"].tolist()))
                     if run.global_step == 1:
@@ -89,7 +91,6 @@ def test_zipped_loaders_with_a_peek_resume_at_any_step(world, numbers, folder, s
                     run.step()
                     if run.global_step == end:
                         run.save()
-                        raise KeyError
     assert seen == [k for epoch in range(3) for k in Permutation(12, 0, epoch)]
 
 

@@ -45,18 +45,19 @@ def test_a_further_pass_of_a_restored_epoch_is_whole(batches):
         assert (len(seen(batches)), len(seen(batches))) == (4, 12)
 
 
-def test_steps_in_a_further_pass_are_warned_of(alone, batches, tmp_path):
-    with Run(alone, tmp_path, state={}) as run, pytest.warns(RuntimeWarning, match="second pass"):
+def test_a_pass_after_an_evaluation_of_the_epoch_is_the_one_that_trains(alone, batches, tmp_path):
+    with Run(alone, tmp_path, state={"batches": batches}) as run:
         for _ in batches.epochs(1):
             list(batches)
-            for _ in batches:
+            for _ in itertools.islice(batches, 2):
                 run.step()
+            assert load_checkpoint(run.save())["batches"]["position"] == 8
 
 
 def test_a_run_saves_no_look_at_one_batch(alone, batches, tmp_path):
     with Run(alone, tmp_path, state={"batches": batches}) as run:
-        next(iter(batches))
         run.step()
+        next(iter(batches))
     assert load_checkpoint(tmp_path)["batches"]["position"] == 0
 
 

@@ -1,0 +1,196 @@
+"""Which loaders' batches a step consumes, and the Run that watches their requests."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any, Generic, Literal, Protocol, TypeVar
+
+from hpcload.comm.context import Context
+from hpcload.loader.position.passes import Pass
+from hpcload.loader.position.role import Role
+from hpcload.steps import Updates
+
+LoopKind = Literal["epochs", "steps"]
+_MOST_WAITING = 64  # a program that makes loaders and never steps must not pile them up
+
+
+class Source(Protocol):
+    """What a feed needs of a loader's position."""
+
+    feed: Feed[Any]
+    loops: int
+    role: Role
+
+    @property
+    def in_pass(self) -> bool:
+        """Whether its latest pass has batches and has not ended."""
+
+    def consume(self, alone: bool) -> None:
+        """Hear that a step has followed its batches, and whether they `alone` have fed it."""
+
+    def pass_over(self) -> None:
+        """Hear that its batches were only looked at."""
+
+
+S = TypeVar("S", bound=Source)
+Heard = TypeVar("Heard", bound=Source, contravariant=True)
+
+
+class Observer(Protocol[Heard]):
+    """A Run. It is called on the loop's thread, and may save, restore or exit within a call."""
+
+    @property
+    def finished(self) -> bool:
+        """Whether loops must end."""
+
+    def before_batch(self, source: Heard, walk: Pass) -> None:
+        """Hear that a pass is asked for a batch. Called only while the feed's `alert` is set."""
+
+    def before_turn(self, source: Heard, kind: LoopKind, limit: int, first: bool) -> bool:
+        """Hear that `epochs` or `steps` is asked for more, and return whether it may go on.
+
+        After its `first` turn, `steps` calls this only while the feed's `alert` is set.
+        """
+
+    def after_loop(self, source: Heard) -> None:
+        """Hear that `epochs` or `steps` has run out."""
+
+
+class Feed(Generic[S]):
+    """The loaders of one world that have delivered batches since its last step.
+
+    A step consumes the batches of the loaders that train. Another loader's batches are a look, as
+    for evaluation, unless nothing else can have fed the step or a Run saves that loader.
+    A round is the time between two steps that each follow some batch.
+    """
+
+    def __init__(self) -> None:
+        self.observer: Observer[S] | None = None
+        self.alert = False
+        self.saved: tuple[S, ...] = ()  # in the observer's state
+        self.busy = False  # whether `finish_step` has anything to do
+        self.updated = False  # since the last `finish_step`
+        self.leaving = False  # whether the observer is taking its last checkpoint
+        self.round = 0
+        self.run_steps = 0
+        self.epochs_begun = 0
+        self.waiting: dict[S, None] = {}
+        self.leader: S | None = None  # the first to have fed the last step
+        self._before_step: list[S] = []
+        self._fed: list[S] = []
+
+    @contextlib.contextmanager
+    def watched(self, observer: Observer[S], saved: Iterable[S]) -> Iterator[None]:
+        """Report to `observer` in this block, and serve its loaders whatever their world."""
+        outer = (self.observer, self.saved, self.alert)
+        homes = {each: each.feed for each in saved}
+        for each, home in homes.items():
+            home.waiting.pop(each, None)
+            each.feed = self
+        for each in list(self.waiting):
+            self.pass_over(each)
+        self.observer = observer
+        self.saved = tuple(homes)
+        self.alert = self.updated = False
+        self.leader = None
+        self.epochs_begun += 1
+        try:
+            yield
+        finally:
+            self.observer, self.saved, self.alert = outer
+            self.leaving = False
+            self._fed = []
+            for each, home in homes.items():
+                each.feed = home
+
+    def note_delivery(self, source: S) -> None:
+        """List a loader that is not yet `waiting`."""
+        self.busy = True
+        self.waiting[source] = None
+        if len(self.waiting) > _MOST_WAITING:
+            self.pass_over(next(iter(self.waiting)))
+
+    def pass_over(self, source: S) -> None:
+        """Have no step consume what a loader has delivered so far."""
+        self.waiting.pop(source, None)
+        source.pass_over()
+
+    def pass_over_looks(self, only_saved: bool = False) -> None:
+        """Call this as training goes on: what other loaders delivered before was for no step.
+
+        With `only_saved`, the others may yet show that they feed every step.
+        """
+        for each in [each for each in self.waiting if not (each.role.trains or each.loops)]:
+            if each in self.saved or not only_saved:
+                self.pass_over(each)
+
+    def forget_looks(self) -> None:
+        """Call this as a rerun takes back what it has done: its looks are evidence of nothing."""
+        for each in (*self.waiting, *self._before_step):
+            if each not in self.saved:
+                self.pass_over(each)
+
+    def was_last(self, source: S) -> bool:
+        """Tell whether no other loader came between this one and the last step."""
+        return self._before_step[-1:] == [source]
+
+    def on_update(self) -> None:
+        """Hear of `opt.step` or `grads.reduce`."""
+        if self.waiting:
+            self._consume(counted=False)
+        self.busy = self.updated = True
+
+    def finish_step(self) -> list[S]:
+        """Hear of `run.step`, and return the loaders that have fed it, in order."""
+        if self.waiting:
+            self._consume(counted=self.updated)
+        fed = self._fed
+        self._fed = []
+        self.busy = self.updated = False
+        return fed
+
+    def _consume(self, counted: bool) -> None:
+        """`counted` says that an update has come first, so this step only counts it."""
+        waiting = list(self.waiting)
+        self.waiting.clear()
+        self.round += 1
+        chosen = waiting
+        if len(waiting) > 1 or not waiting[0].role.trains:
+            chosen = self._choose(waiting, counted)
+        self._before_step = waiting
+        if chosen and not counted:
+            first = chosen[0]
+            first.role.leads |= len(chosen) == 1 or first is self.leader
+            self.leader = first
+        alone = len(chosen) == 1 and not self.updated
+        for each in chosen:
+            each.consume(alone)
+            if self.observer is not None and each not in self._fed:
+                self._fed.append(each)
+
+    def _choose(self, waiting: list[S], counted: bool) -> list[S]:
+        chosen = [
+            each for each in waiting if self._feeds(each, counted, waiting == self._before_step)
+        ]
+        leader = self.leader
+        if chosen or counted or (leader is not None and (leader.in_pass or leader.loops)):
+            return chosen
+        # A Run may train on other data and only evaluate on this. If not, it will be asked again.
+        last = waiting[-1]
+        if self.observer is None:
+            return [last] if last.in_pass else []
+        return [last] if last in self.saved else []
+
+    def _feeds(self, source: S, counted: bool, as_before: bool) -> bool:
+        if source.role.trains or source.loops:
+            return True
+        recurs = source.role.recurs and as_before
+        return source.in_pass and not counted and (recurs or source in self.saved)
+
+
+def feed_of(context: Context) -> Feed[Any]:
+    """Return a world's feed, which hears of its updates."""
+    feed: Feed[Any] = context.attribute(Feed)
+    context.attribute(Updates).on_update = feed.on_update
+    return feed

@@ -1,0 +1,77 @@
+"""A pass of a `Sampler`, which a DataLoader with workers asks ahead of the loop.
+
+Such a DataLoader first asks for some batches to keep in flight, and then for one more whenever
+the loop takes one, even past the end. So the loop has taken as many batches as were asked for,
+less that lead. The lead is what the first round asked for beyond the second.
+"""
+
+from __future__ import annotations
+
+from typing import Any, SupportsIndex
+
+from hpcload.loader.position.passes import TRANSITIONS, Event, Pass, Place
+
+
+class Indices(list[int]):
+    """A batch of indices that notes being sent to another process, as to a worker."""
+
+    sent = False
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        self.sent = True
+        return list, (list(self),)
+
+
+class PrefetchedPass(Pass):
+    """It is an ordinary pass unless its first batch has gone to a worker."""
+
+    _first: Indices | None = None
+    _requests = 0
+    _at_steps: tuple[int, ...] = ()  # the requests so far, at its first two steps
+    lost_prefetched = False  # whether it has been moved while workers held its batches
+
+    def jump(self, place: Place) -> None:
+        self.lost_prefetched = self.runs_ahead
+        super().jump(place)
+        self._first = None
+        self._start = place
+        self._requests = 0
+        self._at_steps = ()
+
+    def note_request(self, batch: Indices | None) -> None:
+        """Count a request, which has got `batch`, or None past the end."""
+        if not self._requests:
+            self._first = batch
+        self._requests += 1
+
+    def reopen(self, round_: int) -> bool:
+        """Hear of a request after it has ended, and return whether the loop is still in it."""
+        if self.runs_ahead and round_ != self.round and not self.cut:
+            self.state = TRANSITIONS[self.state][Event.DELIVER]
+            return True
+        self._requests += 1
+        return False
+
+    def note(self, event: Event) -> None:
+        super().note(event)
+        counts = self._at_steps
+        if event is Event.STEP and len(counts) < 2 and self._requests not in (0, *counts):
+            self._at_steps = (*counts, self._requests)
+
+    @property
+    def runs_ahead(self) -> bool:
+        at_first_step = self._at_steps[0] if self._at_steps else self._requests
+        return self._first is not None and self._first.sent and at_first_step > 1
+
+    @property
+    def is_exact(self) -> bool:
+        return not self.runs_ahead or len(self._at_steps) == 2
+
+    def place(self) -> Place:
+        counts = self._at_steps
+        if not (self.runs_ahead and counts):
+            return super().place()
+        each_step = counts[1] - counts[0] if len(counts) == 2 else 1
+        taken = self._requests - max(counts[0] - each_step, 0)
+        offset = min(self._start.offset + taken * self.stride, self.end)
+        return Place(self.epoch, offset, None, self._start.batches + taken, offset >= self.end)

@@ -1,0 +1,160 @@
+"""The loader's order of samples, for those who load them some other way."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+from hpcload.comm.context import first_context
+from hpcload.comm.supervision import launched_ranks
+from hpcload.errors import HpcloadError, choice, integer
+from hpcload.gate import note_read
+from hpcload.kernels.permutation import Permutation
+from hpcload.loader.order.epoch import Batching, Epoch, InOrder, global_size
+from hpcload.loader.position import loops, resuming, stored
+from hpcload.loader.position.feed import Feed, feed_of
+from hpcload.loader.position.passes import STEPPED, Pass
+from hpcload.loader.position.position import Position
+from hpcload.loader.position.prefetched import Indices, PrefetchedPass
+
+
+class Sampler:
+    """The batches of indices into `n` samples that `rank` of `size` takes. Needs no MPI.
+
+    It serves as PyTorch's `batch_sampler`. Every rank takes the same number of steps, so a list
+    may be empty. Passes and epochs work as in `Loader`, and what a DataLoader's workers have
+    only prefetched does not count as trained on.
+    """
+
+    def __init__(
+        self,
+        n: int,
+        rank: int = 0,
+        size: int = 1,
+        *,
+        batch_size: int | None = None,
+        global_batch_size: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+    ) -> None:
+        self._n, size = integer("n", n), integer("size", size, 1)
+        total = global_size(size, batch_size, global_batch_size)
+        rank = integer("rank", rank, 0, size - 1)
+        if batch_size is not None and rank == 0 and (before := launched_ranks(size)) != size:
+            warnings.warn(
+                f"The job has gone from {before:,} ranks to {size:,}, so this Sampler's global "
+                "batch has shrunk. Give it global_batch_size.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        self._batching = Batching(rank, size, total, None, bool(drop_last))
+        self._shuffle = choice("shuffle", shuffle, (True, False))
+        self._position = Position(integer("seed", seed, 0, stored.MOST_SEED), Feed())
+        self._identity = {"length": self._n, "fingerprint": None, "shuffle": shuffle}
+        self._order = _Order(self._n, self._shuffle, self._batching)
+
+    def __len__(self) -> int:
+        return -(-Epoch(InOrder(self._n), self._batching, 0).end // self._batching.total)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return _SamplerIterator(self._order, self._connected())
+
+    def _connected(self) -> Position:
+        """Return the position, which hears of the job's steps if there is a job."""
+        position = self._position
+        context = first_context()
+        if context is not None and not position.is_saved:
+            position.feed = feed_of(context)
+        return position
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next pass belongs to."""
+        return self._position.delivered().epoch
+
+    def epochs(self, n: int) -> Iterator[int]:
+        """Yield the epoch numbers still to do, below `n`."""
+        return loops.epochs(self._connected(), n)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the place after the last batch that the loop has taken.
+
+        Under a DataLoader with workers, only the steps of hpcload tell which that is. Without
+        them, it is the last batch that was prefetched.
+        """
+        saved = resuming.save(self._position, note_read(self._position))
+        return stored.encode(saved, self._identity)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Resume from `state_dict`, with any rank count and batch size."""
+        saved = stored.decode(state, self._identity, self._steps_before)
+        resuming.restore(self._position, saved)
+
+    def _steps_before(self, epoch: int, offset: int) -> int:
+        return epoch * len(self) - (-offset // self._batching.total)
+
+
+class _Order:
+    def __init__(self, n: int, shuffle: bool, batching: Batching) -> None:
+        self._n = n
+        self._shuffle = shuffle
+        self._batching = batching
+
+    def plan(self, walk: Pass) -> Epoch:
+        """Return the steps that a pass has left, and tell it where they end."""
+        order = Permutation(self._n, walk.seed, walk.epoch) if self._shuffle else InOrder(self._n)
+        epoch = Epoch(order, self._batching, walk.position)
+        walk.end = epoch.end
+        walk.stride = epoch.stride
+        walk.planned = True
+        return epoch
+
+
+class _SamplerIterator:
+    """No generator, since a DataLoader's requests after the end tell how far its loop has come."""
+
+    def __init__(self, order: _Order, position: Position) -> None:
+        self._order = order
+        self._position = position
+        self._pass = position.begin(PrefetchedPass)
+        self._epoch = order.plan(self._pass)
+        self._finished = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> list[int]:
+        position = self._position
+        walk = self._pass
+        if self._finished and not walk.reopen(position.feed.round):
+            raise StopIteration
+        self._finished = False
+        position.request(walk)
+        if not walk.planned:
+            self._plan_again()
+        offset = walk.position
+        if offset < walk.end and not walk.cut:
+            batch = Indices(self._epoch.share(offset).tolist())
+            walk.note_request(batch)
+            position.deliver(walk, min(offset + walk.stride, walk.end))
+            return batch
+        walk.note_request(None)
+        if walk.runs_ahead and walk.state in STEPPED and not walk.cut:
+            position.deliver(walk, offset)  # the loop takes a batch that was prefetched
+        else:
+            self._finished = True
+            position.end(walk)
+        raise StopIteration
+
+    def _plan_again(self) -> None:
+        if self._pass.lost_prefetched:
+            raise HpcloadError(
+                "The Sampler was restored while a DataLoader held batches from before. Begin to "
+                "iterate the DataLoader within the Run's block, or after load_state_dict."
+            )
+        self._epoch = self._order.plan(self._pass)
+
+    def __del__(self) -> None:
+        self._pass.abandoned = True
