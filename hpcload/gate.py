@@ -17,13 +17,14 @@ _read: contextvars.ContextVar[list[object] | None] = contextvars.ContextVar("rea
 class Participant:
     """What has a say in saving. An object in a Run's state shows its own as `__participant__`."""
 
-    run_finished = False  # set while it is in the state of a Run that has been told to finish
-
     def before_run(self) -> None:
         """Hear that a Run begins."""
 
     def after_restore(self) -> None:
         """Hear that a Run has restored its state."""
+
+    def discard(self) -> None:
+        """Drop what is half done, since a Run is about to take its steps back."""
 
     def at_boundary(self) -> bool:
         """Tell whether a checkpoint could hold all that this rank has done."""
@@ -102,6 +103,11 @@ class Gate:
         """Tell them that a Run has restored its state."""
         for each in list(self._watched.values()):
             each.after_restore()
+
+    def discard(self) -> None:
+        """Have them drop what is half done."""
+        for each in list(self._watched.values()):
+            each.discard()
 
     def is_open(self, channel: Channel, found: Iterable[Participant], collect: bool) -> bool:
         """Tell whether all are at a boundary on all ranks. Collective.

@@ -35,5 +35,10 @@ class Window(Participant):
     def before_run(self) -> None:
         self.reducer.old_adds = self.reducer.adds
 
+    def discard(self) -> None:
+        if not self.at_boundary():
+            self.steps = 0
+            self.reducer.clear()
+
     def at_boundary(self) -> bool:
         return not self.steps and self.reducer.adds <= self.reducer.old_adds

@@ -1,36 +1,87 @@
-"""Batches between which the ranks may agree to stop."""
+"""Evaluations between whose batches the ranks may agree to stop.
 
-from collections.abc import Callable, Iterator
+A stop there saves nothing, since the state may hold half an evaluation's sums, or weights that
+were swapped in for it. The rerun goes on from the newest checkpoint.
+"""
+
+import time
+from collections.abc import Iterator
 from typing import Any
 
-from hpcload.comm.channel import Channel
+from hpcload.run.loop import Loop
+from hpcload.run.saver import Saver
 
 WHAT = "a pass over run.preemptible()"
 _END = object()
 
 
-class Preemptible:
-    """`look` gives this rank's reason to stop, if any, and all ranks then call `stop` with it."""
+class Evaluations:
+    """Those of one job, which has just begun."""
 
-    def __init__(
-        self, channel: Channel, batches: Any, look: Callable[[], str], stop: Callable[[str], None]
-    ) -> None:
-        self._channel, self._batches, self._look, self._stop = channel, batches, look, stop
+    def __init__(self, saver: Saver, loop: Loop) -> None:
+        self.channel = saver.channel
+        self._saver = saver
+        self._loop = loop
+        self._began_at = saver.step
+        self._last_at = 0
+
+    def on_begin(self) -> None:
+        """Hear of a pass. Within an epoch, plan a save just before the next is to be expected."""
+        step = self._saver.step
+        period = step - self._last_at
+        if period and self._loop.replay is None:
+            self._last_at = step
+            if self._loop.in_pass:
+                self._saver.policy.plan(step + max(period - 1, 1))
+
+    @property
+    def may_stop(self) -> bool:
+        """Whether the job would keep any of its steps. If not, no rerun might get further."""
+        saver = self._saver
+        return saver.has_saved or saver.step == self._began_at or self._loop.replay is not None
+
+    def reason_to_stop(self) -> str:
+        """Return this rank's, if it has one."""
+        preemption = self._saver.preemption
+        if self.may_stop:
+            return preemption.look(time.monotonic())
+        return preemption.reason  # the time limit must allow for the whole evaluation
+
+    def stop(self, reason: str) -> None:
+        """Exit with status 75: now, or else at the next checkpoint. Collective."""
+        self._saver.policy.stop(reason)
+        if self.may_stop:
+            self._saver.stop()
+        self._loop.save_later()
+
+
+class Preemptible:
+    """`batches`, with a look for a reason to stop before each. Passes are collective."""
+
+    def __init__(self, evaluations: Evaluations, batches: Any) -> None:
+        self._evaluations = evaluations
+        self._batches = batches
 
     def __len__(self) -> int:
         return len(self._batches)
 
     def __iter__(self) -> Iterator[Any]:
-        channel, batches, told = self._channel, iter(self._batches), False
+        evaluations = self._evaluations
+        channel = evaluations.channel
+        evaluations.on_begin()
+        batches = iter(self._batches)
+        told = False
         while True:
-            more = (batch := next(batches, _END)) is not _END
-            reason = self._look()
+            batch = next(batches, _END)
+            more = batch is not _END
+            reason = "" if told else evaluations.reason_to_stop()
             # A rank that has run out keeps answering, since the others may have more batches.
-            if not channel.agree(WHAT, more and (told or not reason))[0]:
+            if not channel.agree(WHAT, more and not reason)[0]:
                 if not channel.agree(WHAT, more)[1]:
                     return
-                if not told and (reason := channel.merge(WHAT, reason, max)):
+                reason = channel.merge(WHAT, reason, max)
+                if reason:
                     told = True
-                    self._stop(reason)
+                    evaluations.stop(reason)
             if more:
                 yield batch

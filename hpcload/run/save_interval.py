@@ -22,6 +22,7 @@ class SaveInterval:
         if isinstance(seconds, str) and seconds != "auto":
             raise ArgumentError(f'save_seconds must be a number or "auto", not {seconds!r}.')
         # Rank 0 judges for all, since it does most of a save.
+        self.automatic = seconds == "auto"
         self._auto, self._written = seconds == "auto" and rank == 0, written
         self._seconds = math.inf if seconds in (None, "auto") else amount("save_seconds", seconds)
         self._ended, self._pause, self._before = 0.0, 0.0, 0.0

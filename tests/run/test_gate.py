@@ -24,8 +24,8 @@ def test_nested_metrics_and_loaders_resume_on_one_rank(world, alone, folder):
     with Run(world, folder, state=(state := make(world)), check_every=1) as run:
         state["a"][0]["metrics"].add("x", 1 + 2 * world.rank)
         list(state["a"][0]["loader"])
-        next(iter(state["a"][0]["loader"]))
         run.step()
+        next(iter(state["a"][0]["loader"]))
     assert load_checkpoint(folder)["a"][0]["loader"]["position"] == 0
     world.barrier()
     if world.rank == 0:

@@ -22,13 +22,14 @@ def test_other_passes_move_no_saved_position(alone, tmp_path, other, stop):
         with contextlib.suppress(KeyError), Run(alone, tmp_path, state={"l": loader}) as run:
             for _ in loader.epochs(1):
                 for batch in loader:
+                    if run.global_step == end:
+                        raise KeyError
                     seen += batch.tolist()
                     if "within" in other:
                         list(itertools.islice(loader, 3 if "short" in other else None))
                     run.step()
                     if run.global_step == end:
                         run.save()
-                        raise KeyError
     assert seen == list(Permutation(16))
 
 

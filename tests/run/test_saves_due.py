@@ -23,11 +23,14 @@ def test_auto_keeps_the_pause_and_the_writing_under_a_hundredth():
 
 
 @pytest.mark.mpi
-def test_a_run_saves_by_itself(world, folder, monkeypatch):
+def test_a_run_saves_by_itself_and_pushes_out_no_other_checkpoint(world, folder, monkeypatch):
     monkeypatch.setattr("hpcload.run.save_interval._SHARE", 0.5)
-    with hpcload.Run(world, folder, state={}, save_seconds="auto", keep=9) as run:
-        while world.broadcast(len(list(folder.glob("checkpoints/*[0-9]")))) < 3:
+    with hpcload.Run(world, folder, state={}, keep=1) as run:
+        asked = run.save()
+        while not world.broadcast(any(folder.glob("checkpoints/000005-*[0-9]"))):
             run.step()
+        run._checkpointer.wait()
+        assert asked.exists() and len(list(folder.glob("checkpoints/*"))) == 2
     with pytest.raises(hpcload.ArgumentError, match="a number or \"auto\", not 'often'"):
         hpcload.Run(world, folder, state={}, save_seconds="often")
 

@@ -1,0 +1,243 @@
+"""Bring a rerun back to the request at which its checkpoint was taken.
+
+On its way there a rerun runs code that the earlier job has run, such as the top of an epoch. When
+it arrives, whatever that code has changed is restored once more.
+"""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, Literal, NamedTuple
+
+from hpcload.comm.abort import say
+from hpcload.comm.channel import shared_by_all
+from hpcload.errors import CheckpointError
+from hpcload.generators import capture_generators, restore_generators
+from hpcload.loader.position import loops, resuming
+from hpcload.loader.position.feed import LoopKind
+from hpcload.loader.position.passes import Pass, State
+from hpcload.loader.position.position import Position
+from hpcload.run import digests
+from hpcload.run.checkpointer import Resumed
+from hpcload.run.saver import Saver
+from hpcload.run.set_up import SetUp, Stretch
+from hpcload.trees import walk
+from hpcload.trees.arrays import empty_like, is_array, is_sharded, restore
+from hpcload.trees.pieces import Sharded
+
+At = Literal["pass", "epochs", "steps", "end"]  # "end" is after the last loop has run out
+_WHAT = "resuming a loop"
+_MOST_STEPS = 64  # that a rerun repeats on other loaders, looking for the way
+
+
+class Reentry(NamedTuple):
+    """The request at which a checkpoint was taken."""
+
+    loader: str
+    at: At
+    limit: int = 0  # of `epochs` or `steps`
+    ordinal: int = 1  # of the pass, among those that were asked for a batch
+    in_epoch: bool = False  # whether that pass is within an epoch of `epochs`
+    turns: Mapping[str, int] = MappingProxyType({})  # the last step on each loader that leads
+
+
+def _copy(_: walk.Path, value: Any) -> Any:
+    if is_array(value) and not is_sharded(value):
+        return restore(empty_like(value), value)
+    return value
+
+
+def _at(tree: Any, path: walk.Path) -> Any:
+    for key in path:
+        tree = (walk.state_children(tree) or {})[key]
+    return tree
+
+
+class Replay:
+    """Hears a rerun's requests and steps until it is `over`. Every method is collective."""
+
+    def __init__(
+        self,
+        saver: Saver,
+        set_up: SetUp,
+        resumed: Resumed,
+        reentry: Reentry,
+        target: Position,
+        restored: digests.Digests,
+    ) -> None:
+        self.reentry = reentry
+        self.path = resumed.path
+        self.over = False
+        self._saver = saver
+        self._set_up = set_up
+        self._branched = resumed.branched
+        self._target = target
+        self._step = saver.step
+        self._repeated = 0  # steps
+        self._expected = dict(restored)
+        self._kept: dict[walk.Path, Any] = {}
+        self._repeats: list[walk.Path] = []  # outside the loops, of which the user is told
+        self._generators = capture_generators()
+        self._trained = [each for each in saver.loaders if each.role.trains]
+        self._arrived: Pass | None = None  # which may yet turn out to be only a look
+
+    @property
+    def repeating(self) -> bool:
+        """Whether the code that now runs is certain to have run in the earlier job."""
+        return self._repeated > 0 or any(each.loops for each in self._trained)
+
+    @property
+    def is_final(self) -> bool:
+        """Whether the earlier job had run all its loops, so that there is nothing to come to."""
+        return self.reentry.at == "end"
+
+    def after_set_up(self, stretch: Stretch) -> None:
+        """Keep what code outside the loops has changed, unless the earlier job did that too."""
+        is_new = self._branched and stretch.is_first
+        if is_new:
+            self._set_up.record(stretch)
+            self._generators = capture_generators()
+        contents = self._saver.state.capture()
+        for path in stretch.changed:
+            value = None if path == digests.FLAGS else _at(contents, path)
+            if not is_new and self._is_repeat(path, value, stretch):
+                self._repeats.append(path)
+                continue
+            if path == digests.FLAGS:
+                self._saver.state.adopt_flags()
+            else:
+                self._kept[path] = walk.map_leaves(_copy, value, walk.state_children)
+            self._expected = {k: x for k, x in self._expected.items() if k[: len(path)] != path}
+            self._expected |= {k: x for k, x in stretch.after.items() if k[: len(path)] == path}
+
+    def _is_repeat(self, path: walk.Path, value: Any, stretch: Stretch) -> bool:
+        # Scaling or clamping an array may have left its first values as they were.
+        is_data = is_array(value) or isinstance(value, Sharded)
+        return (is_data and not self.is_final) or self._set_up.is_repeat(path, stretch)
+
+    def before_turn(self, position: Position, kind: LoopKind, limit: int, first: bool) -> bool:
+        """Hear a request to `epochs` or `steps`, and return whether that loop may go on."""
+        reentry = self.reentry
+        has_more = loops.has_more(position, kind, limit) and not self._saver.finished
+        if self.is_final:
+            arrived = has_more
+        elif position is self._target and reentry.at == "pass":
+            arrived = not first or (kind == "steps" and has_more)
+        elif position is self._target:
+            arrived = has_more or (kind == reentry.at and limit >= reentry.limit)
+        elif position not in self._trained:
+            return True
+        elif first:
+            if kind == "steps" and resuming.was_looping(position):
+                self._repeat_turn(position, None)
+            return resuming.was_looping(position)
+        else:
+            arrived = kind == "epochs" or self._has_strayed()
+        if arrived:
+            self._come_back()
+            self._end()
+        return True
+
+    def before_batch(self, position: Position, walk_: Pass) -> None:
+        """Hear a request for a batch."""
+        if self.is_final or not (position is self._target or position in self._trained):
+            return
+        if self._branched and not self._repeated:
+            stretch = self._set_up.end()  # of a program without `epochs` or `steps`
+            if stretch is not None:
+                self.after_set_up(stretch)
+        if position is self._target and self.reentry.at == "pass":
+            self._before_target(walk_)
+        elif position is self._target or self._has_strayed():
+            self._before_stray(walk_)
+        elif not walk_.delivered:
+            self._repeat_turn(position, walk_)
+
+    def _repeat_turn(self, position: Position, walk_: Pass | None) -> None:
+        """Repeat another loader's last step under its own number, so that it leads on alike."""
+        last_step = self.reentry.turns.get(self._saver.loaders.name(position))
+        if resuming.repeat_turn(position, walk_) and last_step is not None:
+            self._saver.step = last_step - 1
+
+    def _before_target(self, walk_: Pass) -> None:
+        reentry = self.reentry
+        in_epoch = any(resuming.in_epoch(each) for each in self._saver.loaders)
+        if walk_.followed:  # the program has stepped on it before it was known for the one
+            certain = True
+        elif walk_.delivered or walk_ is self._arrived or (reentry.in_epoch and not in_epoch):
+            return
+        else:
+            certain = walk_.ordinal >= reentry.ordinal
+        if certain or walk_.moves:
+            self._come_back(tell=not in_epoch)
+            self._arrived = walk_
+        if certain:
+            self._end()
+
+    def _before_stray(self, walk_: Pass) -> None:
+        """Serve a program that trains otherwise than the earlier job did."""
+        if not self._repeated:
+            return
+        if walk_.state is State.NEW or self._target.latest is walk_:
+            self._come_back()
+            self._end()
+        else:
+            walk_.cut = True
+
+    def _has_strayed(self) -> bool:
+        return self._repeated >= _MOST_STEPS
+
+    def on_step(self, fed: list[Position]) -> None:
+        """Hear of a `run.step`. If the replay is then `over`, that step is a real one."""
+        self._repeated += 1
+        is_first = self._repeated == 1
+        if self._arrived is not None and self._arrived.followed:
+            self._end()
+        elif is_first and (self.is_final or not any(each in self._trained for each in fed)):
+            self._end()  # it trains on other data now
+
+    def at_exit(self) -> None:
+        """Take back the code after a finished run's loops, or raise if the way has been lost."""
+        if self._repeated:
+            text = (
+                f"The checkpoint of step {self._step:,} was taken as the loop asked "
+                f"{self.reentry.loader!r} for more, but this job has ended without doing so. Its "
+                "steps have not been saved. Run the same loop, or go on from the checkpoint's "
+                "weights with load_checkpoint."
+            )
+            raise shared_by_all(CheckpointError(text))
+        self._saver.step = self._step
+        if self.is_final and self._repeats:
+            self._come_back()
+
+    def _come_back(self, tell: bool = False) -> None:
+        saver = self._saver
+        changed = digests.changed(self._expected, digests.digests_of(saver.state))
+        stepped = self._repeated > 0
+        if saver.channel.agree(_WHAT, bool(changed) or stepped)[1]:
+            saver.gate.discard()
+            saver.checkpointer.restore_again(self._kept)
+            self._tell(changed if tell and not stepped else self._repeats)
+        self._target.feed.forget_looks()
+        for each in saver.loaders:
+            resuming.come_back(each)
+        restore_generators(self._generators)
+        if stepped or not (self._branched or self.is_final):
+            saver.monitor.log_buffer.take()
+        saver.step = self._step
+        self._repeated = 0
+
+    def _tell(self, paths: list[walk.Path]) -> None:
+        loaders = self._saver.loaders
+        untold = {*map(loaders.name, loaders), *digests.FLAGS}
+        names = [repr(walk.name_of(path)) for path in paths if path[0] not in untold]
+        self._repeats = []
+        if names and self._saver.channel.rank == 0:
+            say(
+                f"the code outside the loop has changed {', '.join(names[:3])} again, which is "
+                "taken back, as an unbroken run does that once. To change a run, use start_from=."
+            )
+
+    def _end(self) -> None:
+        self.over = True
+        for each in self._saver.loaders:
+            resuming.settle(each)
