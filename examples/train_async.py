@@ -5,7 +5,6 @@ take 64 samples a rank, each with the step size that suits it, and stop at the s
 """
 
 import time
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import images
@@ -24,11 +23,6 @@ class Outcome(NamedTuple):
     seconds: float
 
 
-def _endless(loader: hpcload.Loader) -> Iterator[mlp.Arrays]:
-    while True:
-        yield from loader
-
-
 def _backprop(world: hpcload.World, params: mlp.Arrays, batch: mlp.Arrays) -> mlp.Arrays:
     began = time.perf_counter()
     _, gradient = mlp.backprop(params, batch)
@@ -42,9 +36,8 @@ def train(
 ) -> Outcome:
     """Train until the test accuracy reaches `target`. Collective."""
     options = {"normalize": data.normalize}
-    batches = _endless(
-        hpcload.Loader(world, data.train, batch_size=BATCH, drop_last=True, **options)
-    )
+    loader = hpcload.Loader(world, data.train, batch_size=BATCH, drop_last=True, **options)
+    batches = loader.steps(MOST_SAMPLES)  # more than any rank will take
     test = hpcload.Loader(world, data.test, batch_size=512, shuffle=False, **options)
     params, seconds = mlp.create(data.pixels), 0.0
     if asynchronous:

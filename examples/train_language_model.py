@@ -5,6 +5,7 @@
 
 Stop it at any time and run it again, on any number of ranks: it goes on with the same batches, and
 with --reproducible it ends on the same bits, under the conditions in docs/reproducibility.md.
+Raise --steps to train it further.
 """
 
 import argparse
@@ -88,7 +89,7 @@ with hpcload.init() as world:
     sources, held_out = {}, {}
     for name, pattern in ("code", args.code), ("prose", args.prose):
         sources[name], held_out[name] = corpus(pattern)
-    mixture = hpcload.mix(sources, {"code": 0.7, "prose": 0.3}, samples=args.steps * args.batch)
+    mixture = hpcload.mix(sources, {"code": 0.7, "prose": 0.3})
     options = {"global_batch_size": args.batch, "micro_batch_size": 2, "device": "cpu"}
     loader = hpcload.Loader(world, mixture, **options)
 
@@ -103,15 +104,14 @@ with hpcload.init() as world:
         first_step, before = run.global_step, perplexities()
         if world.rank == 0:
             print(f"perplexity at step {first_step}: {before}", flush=True)
-        for _ in loader.epochs(1):
-            for batch in loader:
-                opt.zero_grad()
-                for part in loader.micro_batches(batch):
-                    if tokens := len(losses := token_losses(part)):
-                        opt.backward(loss := losses.mean(), weight=tokens)
-                        run.log({"loss": loss}, weight=tokens)
-                opt.step()
-                run.step()
+        for batch in loader.steps(args.steps):
+            opt.zero_grad()
+            for part in loader.micro_batches(batch):
+                if tokens := len(losses := token_losses(part)):
+                    opt.backward(loss := losses.mean(), weight=tokens)
+                    run.log({"loss": loss}, weight=tokens)
+            opt.step()
+            run.step()
 
     after, passes = perplexities(), loader.stats().passes
     if world.rank == 0:
