@@ -4,9 +4,7 @@ On its way there a rerun runs code that the earlier job has run, such as the top
 it arrives, whatever that code has changed is restored once more.
 """
 
-from collections.abc import Mapping
-from types import MappingProxyType
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 from hpcload.comm.abort import say
 from hpcload.comm.channel import shared_by_all
@@ -18,26 +16,15 @@ from hpcload.loader.position.passes import Pass, State
 from hpcload.loader.position.position import Position
 from hpcload.run import digests
 from hpcload.run.checkpointer import Resumed
+from hpcload.run.reentry import Reentry
 from hpcload.run.saver import Saver
 from hpcload.run.set_up import SetUp, Stretch
 from hpcload.trees import walk
 from hpcload.trees.arrays import empty_like, is_array, is_sharded, restore
 from hpcload.trees.pieces import Sharded
 
-At = Literal["pass", "epochs", "steps", "end"]  # "end" is after the last loop has run out
 _WHAT = "resuming a loop"
 _MOST_STEPS = 64  # that a rerun repeats on other loaders, looking for the way
-
-
-class Reentry(NamedTuple):
-    """The request at which a checkpoint was taken."""
-
-    loader: str
-    at: At
-    limit: int = 0  # of `epochs` or `steps`
-    ordinal: int = 1  # of the pass, among those that were asked for a batch
-    in_epoch: bool = False  # whether that pass is within an epoch of `epochs`
-    turns: Mapping[str, int] = MappingProxyType({})  # the last step on each loader that leads
 
 
 def _copy(_: walk.Path, value: Any) -> Any:

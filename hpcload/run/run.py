@@ -40,6 +40,7 @@ from hpcload.run.hyperparameters import Change
 from hpcload.run.live_changes import LiveChanges
 from hpcload.run.loaders import Loaders
 from hpcload.run.loop import Loop
+from hpcload.run.own_saves import OwnSaves
 from hpcload.run.preemption import Preemption, Unhandled
 from hpcload.run.restarts import take_restarts, tell_step
 from hpcload.run.save_interval import SaveInterval
@@ -146,7 +147,6 @@ class Run:
         self._loop = Loop(self._saver, self._feed)
         self._closers = contextlib.ExitStack()
         self._phase = "new"
-        self._told_to_stop = False  # by `preempted`
         self._unchecked = False  # replicas, though that was due
 
     @property
@@ -197,6 +197,7 @@ class Run:
         self._policy.start(step)
         self._messenger = news.Messenger(self._saver)
         self._evaluations = Evaluations(self._saver, self._loop)
+        self._own_saves = OwnSaves(self._saver, self._loop, self._feed)
         self._entries = len(self._live)
         self._began_at = step
         self._rehearse_at = self._review_at = step + 1
@@ -306,7 +307,7 @@ class Run:
             return
         self._saver.finished = True
         if self._saver.may_save():
-            self._loop.save_now(None, wait=True, is_stop=False)
+            self._own_saves.save(None, wait=True)
         else:
             self._policy.owe(Reason.ASKED)
 
@@ -315,7 +316,7 @@ class Run:
 
         In a loop over a loader, a rerun can resume from it once the loop has asked for its next
         batch or epoch. The checkpoint with the lowest `loss` is kept as the best, so all ranks that
-        give one must give the same. After `preempted` was true, it exits with status 75.
+        give one must give the same. After `preempted` was true, the job exits with status 75.
         """
         self._require_open()
         with self._channel.together("run.save") as details:
@@ -326,7 +327,7 @@ class Run:
             text = "Gradients are half accumulated. Call opt.flush() or grads.reduce() first."
             raise shared_by_all(ArgumentError(text))
         self._heed_preemption()
-        return self._loop.save_now(loss, bool(wait), self._told_to_stop)
+        return self._own_saves.save(loss, bool(wait))
 
     def _common_loss(self, loss: float | None) -> float | None:
         given = {
@@ -358,8 +359,7 @@ class Run:
         self._heed_preemption()
         if not self._policy.stopping or self._loop.replay is not None or not self._saver.may_save():
             return False
-        self._told_to_stop = True
-        self._loop.keep_work()
+        self._own_saves.note_told_to_stop()
         return True
 
     def preemptible(self, batches: Iterable[Any]) -> Iterable[Any]:
@@ -452,7 +452,7 @@ class Run:
         whole = self._saver.may_save()
         if not whole and self._world.rank == 0:
             warnings.warn(_HALF_ACCUMULATED, RuntimeWarning, stacklevel=3)
-        path = self._loop.save_last(whole)
+        path = self._own_saves.save_last(whole)
         self._gate.final = None if whole else path
         self._saver.stop_if_told()
         self._saver.end_logs()

@@ -18,6 +18,7 @@ from hpcload.run.hyperparameters import Change
 from hpcload.run.live_changes import LiveChanges
 from hpcload.run.loaders import Loaders
 from hpcload.run.preemption import Preemption
+from hpcload.run.reentry import Reentry
 from hpcload.run.save_policy import SavePolicy
 from hpcload.run.telemetry.monitor import Monitor
 
@@ -72,7 +73,7 @@ class Saver:
     def save(
         self,
         reason: Reason,
-        reentry: dict[str, Any] | None,
+        reentry: Reentry | None,
         *,
         loss: float | None = None,
         resumable: bool = True,
@@ -123,7 +124,7 @@ class Saver:
         self.saved_step = step
         self.has_saved = True
 
-    def _facts(self, reentry: dict[str, Any] | None) -> dict[str, Any]:
+    def _facts(self, reentry: Reentry | None) -> dict[str, Any]:
         return {
             "step": self.step,
             "time": time.time(),
@@ -132,7 +133,7 @@ class Saver:
             "changes": [list(change) for change in self.changes.hyperparameters.changes],
             "pending": self.channel.merge(WHAT, self.changes.pending, operator.add),
             "monitor": self.monitor.state(),
-            "reentry": reentry,
+            "reentry": None if reentry is None else reentry._asdict(),
             "set_up": self.set_up,
         }
 

@@ -334,6 +334,32 @@ def test_a_signal_stops_the_job_after_the_whole_body(world, folder, own_handlers
     assert job(None) == list(range(12))
 
 
+@pytest.mark.parametrize("where", ["top", "bottom"])
+def test_asking_for_preemption_outside_the_pass_repeats_no_code(world, folder, own_handlers, where):
+    def job(stop):
+        loader, trace = counting(world, 4), []
+
+        def place(name, epoch):
+            trace.append(name)
+            if (name, epoch) == stop:
+                os.kill(os.getpid(), signal.SIGUSR1)
+            if run.preempted():
+                run.save()
+            trace.append(f"after {name}")
+
+        with Run(world, folder, state={"loader": loader, "trace": trace}) as run:
+            for epoch in loader.epochs(3):
+                place("top", epoch)
+                for _ in loader:
+                    run.step()
+                place("bottom", epoch)
+        return trace, run.global_step
+
+    with pytest.raises(SystemExit, match="75"):
+        job((where, 1))
+    assert job(None) == (["top", "after top", "bottom", "after bottom"] * 3, 6)
+
+
 def test_an_error_after_a_signal_ends_the_job_as_preempted(alone, tmp_path, own_handlers):
     with pytest.raises(SystemExit, match="75"), Run(alone, tmp_path, state={}):
         os.kill(os.getpid(), signal.SIGTERM)

@@ -42,7 +42,7 @@ def killed_everywhere(world, shape, folder, run):
     """Run a job that saves at every step. Return its result, and what each kill would leave."""
     kills = Kills(world, folder)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("hpcload.run.loop._MOST_WAITED", 0 if shape.urgent else 100)
+        patch.setattr("hpcload.run.leaders._MOST_WAITED", 0 if shape.urgent else 100)
         result = Program(world, shape, kills).job(run, save_every=1, save_seconds=None, keep=1)
     return result, world.broadcast(kills.copies)
 

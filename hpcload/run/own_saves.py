@@ -1,0 +1,96 @@
+"""The saves that a program makes itself: by `run.save`, and by leaving the Run's block."""
+
+from pathlib import Path
+
+from hpcload.checkpoint.retention import Reason
+from hpcload.errors import CheckpointError
+from hpcload.loader.position.feed import Feed
+from hpcload.loader.position.passes import Pass, State
+from hpcload.loader.position.position import Position
+from hpcload.run.loop import Loop
+from hpcload.run.saver import WHAT, Saver
+
+
+class OwnSaves:
+    """Those of one job, which has just begun. Every method is collective."""
+
+    def __init__(self, saver: Saver, loop: Loop, feed: Feed[Position]) -> None:
+        self._saver = saver
+        self._loaders = saver.loaders
+        self._loop = loop
+        self._feed = feed
+        self._began_at = saver.step
+        self._told_to_stop = False
+        self._has_put_off_stop = False
+
+    def note_told_to_stop(self) -> None:
+        """Hear that `run.preempted` is true. What passes without steps have delivered is done."""
+        self._told_to_stop = True
+        for walk in self._stepless_passes():
+            if walk.runs_ahead:
+                raise CheckpointError(
+                    "A Sampler cannot tell how far a pass without steps has come while a "
+                    "DataLoader's workers prefetch from it. Call run.step() after each batch, or "
+                    "give the DataLoader num_workers=0."
+                )
+            walk.is_work = True
+
+    def _stepless_passes(self) -> list[Pass]:
+        waiting = (each for each in self._loaders if each in self._feed.waiting)
+        latest = (each.latest for each in waiting if not (each.role.trains and each.loops))
+        return [walk for walk in latest if walk is not None and walk.state is State.LOOKING]
+
+    def _keep_inference(self) -> bool:
+        """Count passes of several batches as done, if no loader trains. Tell if there are any."""
+        if any(each.role.trains for each in self._loaders):
+            return False
+        passes = [x for x in self._stepless_passes() if x.delivered > 1 and not x.runs_ahead]
+        for walk in passes:
+            walk.is_work = True
+        return bool(passes)
+
+    def _stops_here(self) -> bool:
+        """Tell whether a program that has been told to stop does so in this save.
+
+        A rerun would enter an epoch at its top, so outside its pass the epoch gets one chance to
+        come to a request. A program that saves again is in long work, and keeps its own place.
+        """
+        loop = self._loop
+        if not self._told_to_stop:
+            return False
+        if self._has_put_off_stop or loop.in_pass or self._stepless_passes() or not loop.in_epoch:
+            return True
+        self._has_put_off_stop = True
+        return False
+
+    def _reason(self) -> Reason:
+        return Reason.MILESTONE if self._saver.policy.owed is Reason.MILESTONE else Reason.ASKED
+
+    def save(self, loss: float | None, wait: bool) -> Path:
+        """Write a checkpoint at once, and have it completed if more of a loop's body may follow."""
+        saver = self._saver
+        loop = self._loop
+        if loop.replay is not None and (loop.replay.repeating or not loop.replay.is_final):
+            return loop.replay.path  # the earlier job has made this save
+        has_stepped = saver.step > self._began_at
+        has_no_loader = not self._loaders or (has_stepped and not loop.expects_request)
+        is_inference = len(self._loaders) == 1 and self._keep_inference()
+        is_whole = has_no_loader or is_inference or self._stops_here()
+        is_whole = bool(saver.channel.agree(WHAT, is_whole)[0])
+        reentry = loop.reentry_in_pass() if is_whole else None
+        path = saver.save(
+            self._reason(), reentry, loss=loss, resumable=is_whole, completes=False, wait=wait
+        )
+        if is_whole:
+            saver.stop_if_told()
+        if not (is_whole and has_no_loader):
+            saver.policy.owe(Reason.TIMED)
+        loop.after_own_save(self._stepless_passes())
+        return path
+
+    def save_last(self, is_whole: bool) -> Path:
+        """Write the checkpoint of leaving the Run, which is resumable if it `is_whole`."""
+        self._feed.leaving = True
+        self._keep_inference()
+        reentry = self._loop.reentry_at_exit()
+        return self._saver.save(self._reason(), reentry, resumable=is_whole, wait=True)
