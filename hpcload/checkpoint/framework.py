@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 import sys
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from hpcload.trees import walk
@@ -59,8 +59,16 @@ class Framework(Protocol):
     def load(self, value: Any, saved: Any, path: walk.Path) -> bool:
         """Have an object take its saved state. Return false if it is not this framework's."""
 
-    def watching(self, older: Iterable[object]) -> contextlib.AbstractContextManager[None]:
-        """Hear of steps within this block. The trainers `older` were made before it."""
+    def watching(
+        self, older: Iterable[object], clock: Callable[[], int]
+    ) -> contextlib.AbstractContextManager[None]:
+        """Hear of steps within this block. The trainers `older` were made before it.
+
+        `clock` gives the Run's step.
+        """
+
+    def is_accumulating(self, leaves: Leaves) -> bool:
+        """Tell whether the last step has left gradients in the framework's hands, for an update."""
 
     def note_step(self, trainer: object) -> bool:
         """Hear that one of our optimizers steps. Return whether for the first time."""

@@ -20,6 +20,7 @@ from hpcload.generators import (
     seed_global_generator,
     seeded_state,
 )
+from hpcload.loader.position.stored import MARKS
 from hpcload.trees import walk
 from hpcload.trees.arrays import is_array, is_sharded, kind_of, restore, to_host
 
@@ -108,7 +109,7 @@ class Regrouping:
                         self._own_streams.add(_within(path, generators) or path)
                     elif all(_is_key(value_at(x, path)) for x in (first_entries, entries)):
                         self._own_streams.add(path)
-                    elif not _within(path, settled):
+                    elif not _within(path, settled) and MARKS not in path:  # one rank may look
                         others.add(path)
         self._own_streams = self._channel.merge(WHAT, self._own_streams, set.union)
         others = self._channel.merge(WHAT, others, set.union)

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 from hpcload.checkpoint import encoding
@@ -70,6 +70,7 @@ class State:
         self._weights: weakref.WeakKeyDictionary[Trained, Weights] = weakref.WeakKeyDictionary()
         self._gate = Gate()  # the world's, while it is watched
         self._watches = contextlib.ExitStack()
+        self._clock: Callable[[], int] = int
         self._rechecks = 0
 
     def begin(self) -> None:
@@ -117,6 +118,11 @@ class State:
         leaves = self.leaves()
         return tuple(each.flags(leaves) for each in self.frameworks.values())
 
+    def is_accumulating(self) -> bool:
+        """Tell whether the program is accumulating gradients by hand on this rank."""
+        leaves = self.leaves()
+        return any(each.is_accumulating(leaves) for each in self.frameworks.values())
+
     def adopt_flags(self) -> None:
         """Have a second restore give the present flags, as when a branch has set its own."""
         leaves = self.leaves()
@@ -130,7 +136,7 @@ class State:
                 self._weights[trainer] = Weights(trainer, _arrays(self.leaves()))
 
     @contextlib.contextmanager
-    def watching(self, world: World) -> Iterator[None]:
+    def watching(self, world: World, clock: Callable[[], int]) -> Iterator[None]:
         """Hear of what trains within this block, for `check`. Enter it after the first restore."""
         gate = context_of(world).attribute(Gate)
         outer = gate.on_training
@@ -140,10 +146,11 @@ class State:
             outer(trainer)
 
         self._gate = gate
+        self._clock = clock
         self.find_weights(gate)
         with self._watches:
             for framework in self.frameworks.values():
-                self._watches.enter_context(framework.watching(gate.trainers))
+                self._watches.enter_context(framework.watching(gate.trainers, clock))
             gate.on_training = on_training
             try:
                 yield
@@ -157,7 +164,7 @@ class State:
             return
         if not self.frameworks:  # the program has imported one within the Run
             for framework in self.frameworks.add_imported(self.leaves()):
-                self._watches.enter_context(framework.watching([]))
+                self._watches.enter_context(framework.watching([], self._clock))
         for framework in self.frameworks.values():
             if framework.note_step(trainer):
                 self._gate.unchecked = True

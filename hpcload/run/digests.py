@@ -33,11 +33,13 @@ def _nodes(node: Any, path: walk.Path) -> Iterator[tuple[walk.Path, int]]:
     if items is None:
         yield path, _of_leaf(node)
         return
-    if path and MARKS not in items:  # a loader restores its marks and optional keys by itself
+    if MARKS in items:  # a loader's state holds only as a whole, and it restores its marks itself
+        yield path, _hash([pair for pair in items.items() if pair[0] != MARKS])
+        return
+    if path:
         yield path, _hash(list(items))
     for key, each in items.items():
-        if key != MARKS:
-            yield from _nodes(each, (*path, key))
+        yield from _nodes(each, (*path, key))
 
 
 def digests_of(state: State) -> Digests:

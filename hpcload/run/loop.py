@@ -3,10 +3,11 @@
 That is a request to a loader for a batch or an epoch, when all of the loop's body has run.
 """
 
+from pathlib import Path
 from typing import NamedTuple
 
 from hpcload.checkpoint.retention import Reason
-from hpcload.loader.position import resuming
+from hpcload.loader.position import loops, resuming
 from hpcload.loader.position.feed import Feed, LoopKind
 from hpcload.loader.position.passes import Pass, State
 from hpcload.loader.position.position import Position
@@ -92,8 +93,15 @@ class Loop:
             return False
         walk = leader.latest
         if walk.in_steps:
-            return leader.consumed.batches >= self._limit
-        return walk.batches_left == (0 if self.in_epoch and not walk.runs_ahead else 1)
+            return leader.consumed.batches == self._limit - 1
+        if walk.batches_left > 1:
+            return False
+        return walk.batches_left == (0 if self._may_come_in_at_end(leader, walk) else 1)
+
+    def _may_come_in_at_end(self, source: Position, walk: Pass) -> bool:
+        """Tell whether a rerun could begin with the end of a pass. A look would find no batch."""
+        is_plain = self.in_epoch and not walk.runs_ahead and source.ordinals.entry == 1
+        return bool(self._saver.channel.agree(WHAT, is_plain)[0])
 
     def _confirm(self, unconfirmed: _Unconfirmed) -> None:
         self._unconfirmed = None
@@ -155,10 +163,20 @@ class Loop:
             going = self.replay.before_turn(source, kind, limit, first)
             self._is_replaying()
             return going
-        may_lead = source.role.trains or self._leaders.current is None
-        if self._feed.alert and may_lead and self._may_save():
-            self._save(self._reentry(source, kind, limit))
+        if self._feed.alert and self._is_turn_reentry(source, kind, limit) and self._may_save():
+            self._save(self._reentry(source, kind))
         return True
+
+    def _is_turn_reentry(self, source: Position, kind: LoopKind, limit: int) -> bool:
+        # Where a loop runs out, a rerun may ask for more at once, and so miss the code below it.
+        if self.finished or not loops.has_more(source, kind, limit):
+            return False
+        return source.role.trains or self._leaders.current is None or self.has_run_out
+
+    @property
+    def has_run_out(self) -> bool:
+        """Whether a loop over `epochs` or `steps` has run out since the last step."""
+        return self._ran_out is not None and self._ran_out[1] == self._saver.step
 
     def after_loop(self, source: Position) -> None:
         """Hear that `epochs` or `steps` has run out."""
@@ -204,7 +222,7 @@ class Loop:
         # From the end of a pass a rerun runs the code below it with no batch before, and not at
         # all if the condition of its outer loop fails. So that serves only if it must.
         must = self._policy.stopping or self.evaluates
-        return walk.batches_left > 0 or bool(must and self.in_epoch)
+        return walk.batches_left > 0 or bool(must and self._may_come_in_at_end(source, walk))
 
     def _can_wait(self, source: Position) -> bool:
         """Tell whether a rerun would repeat a step to come here, and a better place may follow."""
@@ -219,11 +237,14 @@ class Loop:
         ordinal = self._saver.channel.agree(WHAT, source.ordinals.in_rerun(walk, self._feed))[0]
         return self._reentry(source, "pass")._replace(ordinal=ordinal, in_epoch=self.in_epoch)
 
-    def _reentry(self, source: Position, at: At, limit: int = 0) -> Reentry:
-        return Reentry(self._loaders.name(source), at, limit, turns=self._leaders.turns())
+    def _reentry(self, source: Position, at: At) -> Reentry:
+        return Reentry(self._loaders.name(source), at, turns=self._leaders.turns())
 
     def _may_save(self) -> bool:
-        return self._saver.may_save(self._policy.is_worth_collecting())
+        saver = self._saver
+        if saver.channel.agree(WHAT, saver.state.is_accumulating())[1]:
+            return False
+        return saver.may_save(self._policy.is_worth_collecting())
 
     def _save(self, reentry: Reentry | None, unless_only_looked_at: Pass | None = None) -> None:
         saver = self._saver
@@ -240,11 +261,28 @@ class Loop:
 
     # The program's own saves
 
+    def earlier_save(self, loss: float | None) -> Path | None:
+        """Return the resumed checkpoint, if a `run.save` now only repeats the earlier job's."""
+        replay = self.replay
+        if replay is None:
+            return None
+        if replay.repeating or not replay.is_final:
+            return replay.path
+        self._end_set_up()
+        best = self._saver.checkpointer.best_loss
+        is_best = loss is not None and (best is None or loss < best)
+        is_new = self._saver.channel.agree(WHAT, replay.has_kept or is_best)[1]
+        if is_new:
+            replay.leave()
+            self._is_replaying()
+        self._set_up.begin()
+        return None if is_new else replay.path
+
     def after_own_save(self, stepless: list[Pass]) -> None:
         """Hear of a `run.save` within `stepless` passes, whose next request may complete it."""
         self._unconfirmed = None
         self._saved_within = stepless
-        self._feed.alert = self.replay is not None
+        self._feed.alert = False
         if self._policy.owed is not None:
             self.save_later()
 
@@ -254,14 +292,14 @@ class Loop:
         if leader is None or leader.latest is None or not self.in_pass:
             return None
         if leader.latest.in_steps:
-            return self._reentry(leader, "steps", self._limit)
+            return self._reentry(leader, "steps")
         return self._reentry_at(leader, leader.latest)
 
     def reentry_at_exit(self) -> Reentry | None:
         """Return where a rerun comes back in after the program has left the Run."""
         if self.replay is not None:
             return self.replay.reentry
-        if self._ran_out is not None and self._ran_out[1] == self._saver.step:
+        if self._ran_out is not None and self.has_run_out:
             return self._reentry(self._ran_out[0], "end")
         reentry = self.reentry_in_pass()
         # Without `epochs` or `steps`, nothing tells whether the loop had ended or was broken off.

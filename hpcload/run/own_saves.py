@@ -20,12 +20,12 @@ class OwnSaves:
         self._loop = loop
         self._feed = feed
         self._began_at = saver.step
-        self._told_to_stop = False
+        self.told_to_stop = False
         self._has_put_off_stop = False
 
     def note_told_to_stop(self) -> None:
         """Hear that `run.preempted` is true. What passes without steps have delivered is done."""
-        self._told_to_stop = True
+        self.told_to_stop = True
         for walk in self._stepless_passes():
             if walk.runs_ahead:
                 raise CheckpointError(
@@ -56,7 +56,7 @@ class OwnSaves:
         come to a request. A program that saves again is in long work, and keeps its own place.
         """
         loop = self._loop
-        if not self._told_to_stop:
+        if not self.told_to_stop:
             return False
         if self._has_put_off_stop or loop.in_pass or self._stepless_passes() or not loop.in_epoch:
             return True
@@ -70,8 +70,9 @@ class OwnSaves:
         """Write a checkpoint at once, and have it completed if more of a loop's body may follow."""
         saver = self._saver
         loop = self._loop
-        if loop.replay is not None and (loop.replay.repeating or not loop.replay.is_final):
-            return loop.replay.path  # the earlier job has made this save
+        earlier = loop.earlier_save(loss)
+        if earlier is not None:
+            return earlier
         has_stepped = saver.step > self._began_at
         has_no_loader = not self._loaders or (has_stepped and not loop.expects_request)
         is_inference = len(self._loaders) == 1 and self._keep_inference()

@@ -12,7 +12,6 @@ class Reentry(NamedTuple):
 
     loader: str
     at: At
-    limit: int = 0  # of `epochs` or `steps`
     ordinal: int = 1  # of the pass, among those that were asked for a batch
     in_epoch: bool = False  # whether that pass is within an epoch of `epochs`
     turns: Mapping[str, int] = MappingProxyType({})  # the last step on each loader that leads

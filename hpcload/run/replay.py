@@ -77,6 +77,11 @@ class Replay:
         """Whether the earlier job had run all its loops, so that there is nothing to come to."""
         return self.reentry.at == "end"
 
+    @property
+    def has_kept(self) -> bool:
+        """Whether this job has changed anything that the earlier one did not."""
+        return bool(self._kept)
+
     def after_set_up(self, stretch: Stretch) -> None:
         """Keep what code outside the loops has changed, unless the earlier job did that too."""
         is_new = self._branched and stretch.is_first
@@ -110,7 +115,7 @@ class Replay:
         elif position is self._target and reentry.at == "pass":
             arrived = not first or (kind == "steps" and has_more)
         elif position is self._target:
-            arrived = has_more or (kind == reentry.at and limit >= reentry.limit)
+            arrived = has_more
         elif position not in self._trained:
             return True
         elif first:
@@ -126,7 +131,8 @@ class Replay:
 
     def before_batch(self, position: Position, walk_: Pass) -> None:
         """Hear a request for a batch."""
-        if self.is_final or not (position is self._target or position in self._trained):
+        is_known = position is self._target or position in self._trained
+        if self.is_final or not (is_known or self._has_strayed()):
             return
         if self._branched and not self._repeated:
             stretch = self._set_up.end()  # of a program without `epochs` or `steps`
@@ -179,8 +185,14 @@ class Replay:
         is_first = self._repeated == 1
         if self._arrived is not None and self._arrived.followed:
             self._end()
-        elif is_first and (self.is_final or not any(each in self._trained for each in fed)):
+        elif is_first and (self.is_final or not any(map(self._may_come_first, fed))):
             self._end()  # it trains on other data now
+        else:  # the request that it looks for was made at that step, and no later
+            self._saver.step = min(self._saver.step, self._step)
+
+    def _may_come_first(self, position: Position) -> bool:
+        """Tell whether the earlier job may have trained on a loader before its next request."""
+        return position in self._trained or (position in self._saver.loaders and not self._branched)
 
     def at_exit(self) -> None:
         """Take back the code after a finished run's loops, or raise if the way has been lost."""
@@ -195,6 +207,11 @@ class Replay:
         self._saver.step = self._step
         if self.is_final and self._repeats:
             self._come_back()
+
+    def leave(self) -> None:
+        """End the replay of a finished run, since the program has something new to save."""
+        self.at_exit()
+        self._end()
 
     def _come_back(self, tell: bool = False) -> None:
         saver = self._saver
@@ -215,7 +232,7 @@ class Replay:
 
     def _tell(self, paths: list[walk.Path]) -> None:
         loaders = self._saver.loaders
-        untold = {*map(loaders.name, loaders), *digests.FLAGS}
+        untold = {*digests.FLAGS, *(loaders.name(x) for x in loaders if x not in self._trained)}
         names = [repr(walk.name_of(path)) for path in paths if path[0] not in untold]
         self._repeats = []
         if names and self._saver.channel.rank == 0:

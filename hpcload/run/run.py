@@ -187,7 +187,7 @@ class Run:
             self._preemption.listen(context_of(self._world).watchdog)
             resumed = self._restore()
             self._start_logs(resumed)
-            self._closers.enter_context(self._state.watching(self._world))
+            self._closers.enter_context(self._state.watching(self._world, lambda: self._saver.step))
             self._loop.start(resumed)
         except BaseException:
             self._close()
@@ -454,7 +454,10 @@ class Run:
             warnings.warn(_HALF_ACCUMULATED, RuntimeWarning, stacklevel=3)
         path = self._own_saves.save_last(whole)
         self._gate.final = None if whole else path
-        self._saver.stop_if_told()
+        # A program that has broken out of its loop unbidden is done, and a rerun would go on.
+        if self._own_saves.told_to_stop or self._loop.has_run_out or not self._loop.expects_request:
+            self._saver.stop_if_told()
+        self._policy.stopping = ""
         self._saver.end_logs()
 
     def _exit_after(self, signal: str, error: BaseException) -> None:

@@ -1,7 +1,7 @@
 """PyTorch's `Framework` adapter: what a checkpoint must know of modules and optimizers."""
 
 import contextlib
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from hpcload.checkpoint.fit import value_at
 from hpcload.checkpoint.framework import Leaves, Restore
 from hpcload.errors import CheckpointError
 from hpcload.torch import compat, loading, names
+from hpcload.torch.accumulating import Accumulating
 from hpcload.torch.flags import Flags
 from hpcload.torch.matching import Matching, group_names
 from hpcload.torch.stepping import Stepping
@@ -57,6 +58,7 @@ class Adapter:
         self._flags = Flags(leaves)
         self._adopted_flags: dict[str, Any] | None = None
         self._stepping = Stepping()
+        self._accumulating = Accumulating(int)
         self._first_groups = _bare_groups(leaves)
         self._first_tensors = {path for path, x in leaves.items() if isinstance(x, torch.Tensor)}
 
@@ -134,17 +136,25 @@ class Adapter:
             return False
         return True
 
-    def watching(self, older: Iterable[object]) -> contextlib.AbstractContextManager[None]:
+    def watching(
+        self, older: Iterable[object], clock: Callable[[], int]
+    ) -> contextlib.AbstractContextManager[None]:
+        self._accumulating = Accumulating(clock)
         self._stepping.older.update(older)
         return compat.hearing_steps(self._note_plain_step)
 
     def _note_plain_step(self, optimizer: Any) -> None:
         self._flags.note_step()
+        self._accumulating.note_step()
         self._stepping.note_step(optimizer)
 
     def note_step(self, trainer: Any) -> bool:
         self._flags.note_step()
+        self._accumulating.note_step()
         return self._stepping.note_step(trainer.optimizer, trainer)
+
+    def is_accumulating(self, leaves: Leaves) -> bool:
+        return self._accumulating.is_under_way(names.optimizers(leaves).values())
 
     def reading(self) -> contextlib.AbstractContextManager[None]:
         return self._stepping.reading()

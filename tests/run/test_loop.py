@@ -164,6 +164,104 @@ def test_a_finished_run_does_not_repeat_the_code_after_its_loop(world, folder):
         assert w == 2 and steps_kept(folder) == [2]
 
 
+def test_a_finished_run_may_save_after_its_loop_again(world, folder):
+    for tag in "first", "first", "new":
+        loader, own = counting(world, 4), {"scores": [], "tag": "first"}
+        with Run(world, folder, state={"loader": loader, "own": own}) as run:
+            for _ in loader.steps(2):
+                run.step()
+            own["scores"].append(1)
+            own["tag"] = tag
+            assert load_checkpoint(run.save())["own"] == {"scores": [1], "tag": tag}
+        assert own == {"scores": [1], "tag": tag}
+
+
+def skipping(run, loader, other, trace):
+    yield from loader.steps(2)
+    loader.skip(3)
+    yield from loader.steps(9)
+
+
+def in_chunks(run, loader, other, trace):
+    while run.global_step < 9:
+        yield from loader.steps(run.global_step // 3 * 3 + 3)
+        trace.append("below")
+
+
+def by_random_tasks(run, loader, other, trace):
+    endless = [itertools.chain.from_iterable(itertools.repeat(each)) for each in (loader, other)]
+    while run.global_step < 9:
+        yield next(endless[np.random.randint(2)])
+
+
+def with_a_look_by_one_rank(run, loader, other, trace):
+    for _ in loader.epochs(2):
+        if run._world.rank == 0:
+            next(iter(loader))
+        yield from loader
+
+
+def to_a_last_step(run, loader, other, trace):
+    for _ in loader.epochs(9):
+        for batch in loader:
+            yield batch
+            if run.global_step >= 8:
+                return
+
+
+LOOPS = [skipping, in_chunks, by_random_tasks, with_a_look_by_one_rank, to_a_last_step]
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_signal_at_any_step_changes_nothing(world, alone, folder, own_handlers, loop):
+    def job(world, name, stop=None):
+        np.random.seed(0)
+        loader = Loader(world, range(12), global_batch_size=2, workers=0)
+        state = {"loader": loader, "other": counting(world, 4), "trace": []}
+        with Run(world, folder / name, state=state, save_seconds=None) as run:
+            for batch in loop(run, *state.values()):
+                state["trace"].append(whole(world, batch))
+                if run.global_step + 1 == stop:
+                    run._preemption.reason = "a test"
+                run.step()
+        return state["trace"]
+
+    expected = job(world, "whole")
+    for stop in range(1, 9):
+        try:
+            found = job(world, f"{stop}", stop)
+        except SystemExit:
+            world.barrier()
+            ranks = world if stop % 2 else alone
+            found = job(ranks, f"{stop}") if ranks is world or world.rank == 0 else expected
+        assert found == expected, stop
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_saves_wait_for_gradients_that_are_accumulated_by_hand(world, folder, wrapped):
+    def job(crash):
+        model = torch.nn.Linear(1, 1, bias=False)
+        model.weight.data.zero_()
+        opt = torch.optim.SGD(model.parameters(), 1)
+        opt = hpcload.torch.DistributedOptimizer(world, model, opt) if wrapped else opt
+        state = {"model": model, "opt": opt, "loader": counting(world)}
+        with Run(world, folder, state=state, save_every=1) as run:
+            for _ in state["loader"].steps(6):
+                if run.global_step == crash:
+                    raise Crash
+                model.weight.sum().backward()
+                if run.global_step % 3 == 2:
+                    opt.step()
+                    opt.zero_grad()
+                run.step()
+        return model.weight.item()
+
+    for crash in 2, 5:
+        with pytest.raises(Crash):
+            job(crash)
+    assert steps_kept(folder) == [3] and job(None) == -6
+
+
 def test_a_layer_that_the_top_of_an_epoch_thaws_stays_frozen_for_the_rest_of_it(world, folder):
     def job(crash):
         model, loader, modes = torch.nn.Sequential(torch.nn.Dropout()), counting(world, 6), []

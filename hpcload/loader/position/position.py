@@ -74,6 +74,8 @@ class Position:
     def delivered(self) -> Place:
         """Return the place after the last batch delivered, for the user's own `state_dict`."""
         walk = self.latest
+        if self.consumed.epoch == self.marks.iteration:  # a rerun is to enter that epoch again
+            return self.consumed
         if walk is None or walk.state in ENDED or walk.state is State.NEW:
             return self.consumed.onward() if self.turn.used else self.start()
         is_over = walk.state is State.CONSUMED and self.open_epoch is None
@@ -104,8 +106,13 @@ class Position:
         walk.cut = self.open_epoch not in (None, walk.epoch)  # a skip has left that epoch
 
     def _is_second_pass(self) -> bool:
-        if self.turn.used or self.turn.epoch is None:
+        if self.turn.epoch is None:
             return True
+        if self.turn.used:
+            # A rerun may have come back in at a look that only this rank makes before it trains.
+            walk = self.latest
+            is_look = walk is not None and not walk.followed and 0 < walk.ordinal < self.marks.entry
+            return not (is_look and self.in_pass)
         walk = self.latest
         if walk is not None and walk.state is State.LOOKING and walk.delivered > 1:
             return self.consumed.offset == 0
