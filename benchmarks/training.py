@@ -26,8 +26,10 @@ def ours(widths: tuple[int, ...], steps: int | None, **options: Any) -> Action:
         device="cpu",
     )
 
+    totals = itertools.count(steps or 0, steps or 0)
+
     def run() -> None:
-        for batch in itertools.islice(loader, steps):
+        for batch in loader if steps is None else loader.steps(next(totals)):
             opt.zero_grad()
             for part in loader.micro_batches(batch) if options.get("reproducible") else (batch,):
                 loss = nn.functional.cross_entropy(model(part["x"]), part["y"])

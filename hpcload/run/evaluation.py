@@ -66,10 +66,12 @@ class Preemptible:
         return len(self._batches)
 
     def __iter__(self) -> Iterator[Any]:
+        self._evaluations.on_begin()
+        return self._watch(iter(self._batches))  # at once, so that a rerun finds a kept pass
+
+    def _watch(self, batches: Iterator[Any]) -> Iterator[Any]:
         evaluations = self._evaluations
         channel = evaluations.channel
-        evaluations.on_begin()
-        batches = iter(self._batches)
         told = False
         while True:
             batch = next(batches, _END)

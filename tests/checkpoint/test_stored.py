@@ -100,3 +100,50 @@ def test_version_2_resumes(world, folder):
     torch.testing.assert_close(state["model"][1].weight.detach(), -10 * RAMP)
     assert (state["best"].weights.tolist(), state["best"].step) == ([1.5, 1.5], 3)
     assert state["key"] == jax.random.key(5)
+
+
+THIRD = STORED.with_name("version-3")
+
+
+class Rotating:
+    """A sampler that the loop changes."""
+
+    shift = 0
+
+    def __len__(self):
+        return 8
+
+    def __iter__(self):
+        return iter(np.roll(np.arange(8), self.shift).tolist())
+
+
+def third_job(world, folder, crash=None):
+    """Version 3 adds the reentry, completions, flags, and a loader's marks and sampler."""
+    sampler, model = Rotating(), torch.nn.Sequential(torch.nn.Linear(1, 1))
+    loader = hpcload.Loader(world, range(8), global_batch_size=4, sampler=sampler)
+    trace = collections.deque(maxlen=7)
+    with hpcload.Run(
+        world, folder, state={"loader": loader, "model": model, "trace": trace}
+    ) as run:
+        for epoch in loader.epochs(3):
+            trace.append(f"top {epoch}")
+            for batch in loader:
+                if run.global_step == crash:
+                    raise InterruptedError
+                trace.append(np.concatenate(world.comm.allgather(batch)).tolist())
+                run.step()
+                if run.global_step == 3:
+                    run.save(loss=0.5)
+                    model.requires_grad_(False)
+            sampler.shift += 1
+    return list(trace), model[0].weight.requires_grad, run.best_loss
+
+
+@pytest.mark.mpi
+def test_version_3_resumes(world, folder):
+    if world.rank == 0:
+        shutil.copytree(THIRD, folder, dirs_exist_ok=True)
+    second = [[3, 4, 5, 6], "top 2", [6, 7, 0, 1], [2, 3, 4, 5]]
+    trace = [[4, 5, 6, 7], "top 1", [7, 0, 1, 2], *second]
+    assert third_job(world, folder) == (trace, False, 0.5)
+    assert hpcload.load_checkpoint(THIRD, best=True)["loader"]["batches"] == 3

@@ -11,7 +11,7 @@ PROGRAM = """
         return sample
     world = hpcload.init()
     loader = hpcload.Loader(world, range(120), global_batch_size=6, transform=slow, workers=1)
-    with hpcload.Run(world, "run", state={{}}, trace=True) as run:
+    with hpcload.Run(world, "run", state={{"loader": loader}}, trace=True) as run:
         for batch in loader:
             time.sleep({compute})
             run.log({{"loss": 1 / (1 + run.global_step)}})

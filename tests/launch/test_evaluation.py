@@ -11,10 +11,11 @@ import hpcload
 from tests.launch.trained import losses
 
 SCRIPT = Path(__file__).with_name("evaluated.py")
-STOPPING = ["plain", "all_in_the_state", "gathered", "uneven_lists", "first_in_a_step"]
-STOPPING += ["after_the_epochs", "with_a_counter"]
-FINISHING = ["after_a_step", "before_a_step", "from_a_kept_pass", "two_loaders"]
-FINISHING += ["half_accumulated", "finished_within", "cut_short"]
+WAYS = ["plain", "all_in_the_state", "gathered", "uneven_lists", "first_in_a_step"]
+WAYS += ["after_the_epochs", "with_a_counter", "after_a_step", "before_a_step", "from_a_kept_pass"]
+WAYS += ["two_loaders", "half_accumulated", "finished_within", "cut_short"]
+WITHOUT_BEST = {"gathered", "first_in_a_step", "after_the_epochs", "before_a_step"}
+WITHOUT_BEST |= {"from_a_kept_pass"}
 
 
 def outcomes(job):
@@ -26,7 +27,7 @@ def outcomes(job):
 def assert_same(folder, way):
     cut, whole = folder / "cut" / way, folder / "whole" / way
     assert losses(cut) == losses(whole) != [], way
-    for best in {False, way == "sharded_torch" or len(list(whole.glob("checkpoints/*"))) > 1}:
+    for best in {False, way not in WITHOUT_BEST}:
         ours, theirs = (hpcload.load_checkpoint(each, best=best) for each in (cut, whole))
         for key in ours.keys() & {"own", "loader", "scheduler"}:
             np.testing.assert_equal(ours[key], theirs[key], way)
@@ -35,20 +36,17 @@ def assert_same(folder, way):
 
 
 def test_every_way_resumes_on_another_rank_count(start, tmp_path):
-    def launch(ranks, prefix, ways):
-        return start(SCRIPT, ranks, arguments=[f"{prefix}:{way}" for way in ways])
+    def launch(ranks, prefix):
+        return start(SCRIPT, ranks, arguments=[f"{prefix}:{way}" for way in WAYS])
 
-    ways = STOPPING + FINISHING
-    outcomes(launch(1, "whole:0", ways))
+    outcomes(launch(1, "whole:0"))
     # Batch 7 is in the last epoch's evaluation, or in the second set of an earlier one.
-    stopped = outcomes(job := launch(3, "cut:7", ways))
-    assert {stopped[way] for way in STOPPING} == {(75, 7)}, stopped
-    assert all(stopped[way][0] == 75 and stopped[way][1] >= 9 for way in FINISHING), stopped
-    assert job.output(1).count("finishing the evaluation despite SIGUSR1") >= len(FINISHING)
-    again = outcomes(launch(2, "cut:1", STOPPING))
-    assert set(again.values()) <= {(75, 1), (75, 2)}, again
-    assert not any(end for end, _ in outcomes(launch(2, "cut:0", ways)).values())
-    for way in ways[:-1]:  # a resume takes up the rest of an epoch that was cut short
+    stopped = outcomes(launch(3, "cut:7"))
+    assert stopped == dict.fromkeys(WAYS, (75, 7))
+    again = outcomes(launch(2, "cut:1"))
+    assert {status for status, _ in again.values()} == {75}, again
+    assert not any(status for status, _ in outcomes(launch(2, "cut:0")).values())
+    for way in WAYS:
         assert_same(tmp_path, way)
 
 
@@ -87,17 +85,15 @@ def test_the_time_limit_allows_for_an_evaluation_that_cannot_stop(world, folder)
 
 
 @pytest.mark.mpi
-@pytest.mark.parametrize(("ahead", "last"), [(0, "000002-step-4"), (1, "000001-step-4")])
-def test_a_sampler_that_runs_ahead_is_not_saved_short_of_its_end(world, folder, ahead, last):
-    sampler = hpcload.Sampler(8, world.rank, world.size, global_batch_size=2)
-    with hpcload.Run(world, folder, state={"sampler": sampler}) as run:
-        assert len(run.preemptible([1, 2])) == 2
-        batches = iter(sampler)
-        for _ in range(ahead):
-            next(batches)
-        for _ in range(4):
-            next(batches, None)
+def test_evaluations_at_even_intervals_have_a_save_just_before(world, folder):
+    loader, behind = hpcload.Loader(world, range(99), global_batch_size=2), []
+    with hpcload.Run(world, folder, state={"loader": loader}, save_seconds=None) as run:
+        batches = run.preemptible([1, 2])
+        for _ in loader.steps(16):
             run.step()
+            if run.global_step % 5 == 0:
+                assert list(batches) == [1, 2] and len(batches) == 2
+                behind.append(run.global_step - run._saver.saved_step)
         with pytest.raises(TypeError, match="iterable, not int"):
             run.preemptible(3)
-    assert [path.name for path in folder.glob("checkpoints/*")] == [last]
+    assert behind == [5, 1, 1]

@@ -60,10 +60,11 @@ def test_the_saved_size_wins_over_one_worked_out_from_the_ranks(start):
         assert "HPCLOAD_LAUNCH" not in os.environ
         loader = hpcload.Loader(world, range(99), batch_size=8 // world.size)
         hpcload.Sampler(99, world.rank, world.size, batch_size=4)
-        with hpcload.Run(world, "run", state={"loader": loader}) as run:
-            run.save()
-            if world.rank == 1:
-                os.kill(os.getpid(), 9)
+        with hpcload.Run(world, "run", state={"loader": loader}):
+            pass
+        if world.rank == 1:
+            os.kill(os.getpid(), 9)
+        world.barrier()
         print("size", loader.global_batch_size, "on", world.size)
     """
     result = start(program, ("hosts", "-n", 2)).wait().ok()

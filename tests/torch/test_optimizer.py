@@ -344,7 +344,7 @@ def test_checks_and_preemption_wait_for_the_update(world, data, folder):
         assert not run.preempted()
         opt.flush()
         assert run.preempted()
-        run._preemption.reason = run._stopping = ""
+        run._preemption.reason = run._policy.stopping = ""
 
 
 def test_what_breaks_reproducibility_is_warned_of(world, several, data, recwarn):
