@@ -270,7 +270,7 @@ class Loop:
             return replay.path
         self._end_set_up()
         best = self._saver.checkpointer.best_loss
-        is_best = loss is not None and (best is None or loss < best)
+        is_best = loss is not None and (best is None or loss < best) and not replay.has_repeats
         is_new = self._saver.channel.agree(WHAT, replay.has_kept or is_best)[1]
         if is_new:
             replay.leave()

@@ -78,6 +78,11 @@ class Replay:
         return self.reentry.at == "end"
 
     @property
+    def has_repeats(self) -> bool:
+        """Whether this job has made changes outside its loops that are still to be taken back."""
+        return bool(self._repeats)
+
+    @property
     def has_kept(self) -> bool:
         """Whether this job has changed anything that the earlier one did not."""
         return bool(self._kept)
@@ -205,8 +210,16 @@ class Replay:
             )
             raise shared_by_all(CheckpointError(text))
         self._saver.step = self._step
-        if self.is_final and self._repeats:
+        if self.is_final and self._saver.channel.agree(_WHAT, self.has_repeats)[1]:
             self._come_back()
+        elif (
+            self.reentry.at == "pass" and not self.reentry.in_epoch and not self._saver.channel.rank
+        ):
+            say(
+                f"the checkpoint of step {self._step:,} is from the middle of a pass over "
+                f"{self.reentry.loader!r}, and this job has not gone on with it. If it should "
+                "have, the condition of its loop fails too early: use loader.epochs or steps."
+            )
 
     def leave(self) -> None:
         """End the replay of a finished run, since the program has something new to save."""
@@ -217,6 +230,7 @@ class Replay:
         saver = self._saver
         changed = digests.changed(self._expected, digests.digests_of(saver.state))
         stepped = self._repeated > 0
+        has_new_logs = (self._branched or self.is_final) and not (stepped or self._repeats)
         if saver.channel.agree(_WHAT, bool(changed) or stepped)[1]:
             saver.gate.discard()
             saver.checkpointer.restore_again(self._kept)
@@ -225,7 +239,7 @@ class Replay:
         for each in saver.loaders:
             resuming.come_back(each)
         restore_generators(self._generators)
-        if stepped or not (self._branched or self.is_final):
+        if not has_new_logs:
             saver.monitor.log_buffer.take()
         saver.step = self._step
         self._repeated = 0

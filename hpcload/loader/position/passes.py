@@ -58,6 +58,7 @@ PENDING = frozenset({State.LOOKING, State.DELIVERED})
 OPEN = PENDING | {State.CONSUMED}
 STEPPED = frozenset({State.CONSUMED, State.DELIVERED, State.TRAINED})
 _DELIVER = int(Event.DELIVER)
+_make = tuple.__new__  # for every batch: it takes half as long as calling the class
 
 
 class Pass:
@@ -99,7 +100,7 @@ class Pass:
     def place(self) -> Place:
         """Return the place after the last batch that the loop has taken."""
         at_end = 0 <= self.end <= self.position
-        return Place(self.epoch, self.position, self.within, self.batches, at_end)
+        return _make(Place, (self.epoch, self.position, self.within, self.batches, at_end))
 
     @property
     def runs_ahead(self) -> bool:
@@ -137,7 +138,8 @@ class Pass:
         """Note that the batch up to offset `reached` has been handed over."""
         if round_ != self.round:
             self.round = round_
-            self.round_start = Place(self.epoch, self.position, self.within, self.batches)
+            start = (self.epoch, self.position, self.within, self.batches, False)
+            self.round_start = _make(Place, start)
         self.position = reached
         self.batches += 1
         self.delivered += 1

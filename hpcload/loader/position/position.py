@@ -13,6 +13,9 @@ from hpcload.loader.position.role import Role
 from hpcload.loader.position.stored import Marks
 
 P = TypeVar("P", bound=Pass)
+# For what runs at every batch, since an enum's members are slow to look up.
+_CONSUMED = State.CONSUMED
+_STEP = Event.STEP
 
 
 @dataclass
@@ -138,7 +141,7 @@ class Position:
             self._relocate(walk)
         if not walk.ordinal:
             self.ordinals.number(walk, feed)
-        elif walk.round != feed.round and walk.state is not State.NEW:
+        elif walk.round != feed.round and (walk is not self.latest or walk.state is not _CONSUMED):
             self._go_on(walk)
         if feed.waiting and self.role.leads and walk.moves:
             feed.pass_over_looks(only_saved=walk.state is State.NEW)
@@ -156,17 +159,24 @@ class Position:
             if not (saved.state is State.NEW and walk.state is State.LOOKING and began_there):
                 walk.take_over(saved)
             self._adopt(walk)
-        elif walk.in_steps or (walk.state is State.NEW and (walk.moves or not self.turn.used)):
+        elif self._may_start_anew(walk):
             walk.take_over(Pass(self.seed, self.start(), True))
             self._adopt(walk)
         else:
             walk.moves = False
 
+    def _may_start_anew(self, walk: Pass) -> bool:
+        if walk.state is State.NEW:
+            return walk.moves or not self.turn.used
+        return walk.in_steps or (walk.moves and not self.loops)
+
     def _go_on(self, walk: Pass) -> None:
         """A pass that goes on after a step has fed that step, whatever came between."""
+        if walk.state is State.NEW:
+            return
         if not walk.moves and self.turn.used:
             self.turn.stepped_again = True
-        elif walk is not self.latest or walk.state is not State.CONSUMED:
+        else:
             self._follow(walk)
 
     def deliver(self, walk: Pass, reached: int) -> None:
@@ -199,7 +209,9 @@ class Position:
         walk = self.latest
         second = self._second
         self._second = None
-        if walk is None:
+        if second is None and walk is not None and walk.state in PENDING:
+            self._follow(walk)
+        elif walk is None:
             if second is not None:
                 self._follow(second)
         elif second is not None and not (walk.state is State.DELIVERED or walk.in_steps):
@@ -219,7 +231,7 @@ class Position:
             self.role.trains = True
             self.ordinals.note_trained(walk, self.feed)
             self.marks = self.marks._replace(iteration=None)
-        walk.note(Event.STEP)
+        walk.note(_STEP)
         self.latest = walk
         self.consumed = walk.place()
         self.turn.used = True
