@@ -85,9 +85,10 @@ class Context:
         self.channel.free()
 
 
-def first_context() -> Context | None:
-    """Return the context of the oldest world that is open, for what is given no world."""
-    return _open[0] if _open else None
+def context_of_size(size: int) -> Context | None:
+    """For what is given no world: return the oldest open one of `size` ranks, or else of any."""
+    fitting = [each for each in _open if each.channel.size == size]
+    return next(iter(fitting or _open), None)
 
 
 def _abort_broken(channel: Channel) -> None:

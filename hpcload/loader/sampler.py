@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-from hpcload.comm.context import first_context
+from hpcload.comm.context import context_of_size
 from hpcload.comm.supervision import launched_ranks
 from hpcload.errors import HpcloadError, choice, integer
 from hpcload.gate import note_read
@@ -64,7 +64,7 @@ class Sampler:
     def _connected(self) -> Position:
         """Return the position, which hears of the job's steps if there is a job."""
         position = self._position
-        context = first_context()
+        context = context_of_size(self._batching.size)
         if context is not None and not position.is_saved:
             position.feed = feed_of(context)
         return position

@@ -121,6 +121,8 @@ def third_job(world, folder, crash=None):
     """Version 3 adds the reentry, completions, flags, and a loader's marks and sampler."""
     sampler, model = Rotating(), torch.nn.Sequential(torch.nn.Linear(1, 1))
     loader = hpcload.Loader(world, range(8), global_batch_size=4, sampler=sampler)
+    torch.nn.init.ones_(model[0].weight)
+    torch.nn.init.ones_(model[0].bias)
     trace = collections.deque(maxlen=7)
     with hpcload.Run(
         world, folder, state={"loader": loader, "model": model, "trace": trace}

@@ -122,7 +122,7 @@ class Program:
             self.train.skip(2)
 
     def update(self):
-        self.w += self.grads.reduce()["w"].round()
+        self.w += (2 * self.grads.reduce()["w"]).round()
         self.own["added"] = 0
 
     def body(self, batch):
