@@ -85,10 +85,9 @@ class Context:
         self.channel.free()
 
 
-def context_of_size(size: int) -> Context | None:
-    """For what is given no world: return the oldest open one of `size` ranks, or else of any."""
-    fitting = [each for each in _open if each.channel.size == size]
-    return next(iter(fitting or _open), None)
+def open_contexts() -> list[Context]:
+    """Return those of the worlds that are open, the oldest first, for what is given no world."""
+    return list(_open)
 
 
 def _abort_broken(channel: Channel) -> None:

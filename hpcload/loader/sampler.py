@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-from hpcload.comm.context import context_of_size
+from hpcload.comm.context import open_contexts
 from hpcload.comm.supervision import launched_ranks
 from hpcload.errors import HpcloadError, choice, integer
 from hpcload.gate import note_read
@@ -64,9 +64,11 @@ class Sampler:
     def _connected(self) -> Position:
         """Return the position, which hears of the job's steps if there is a job."""
         position = self._position
-        context = context_of_size(self._batching.size)
-        if context is not None and not position.is_saved:
-            position.feed = feed_of(context)
+        contexts = open_contexts()
+        if contexts and not position.is_saved:
+            in_a_run = [each for each in contexts if feed_of(each).observer is not None]
+            fitting = [each for each in contexts if each.channel.size == self._batching.size]
+            position.feed = feed_of((in_a_run or fitting or contexts)[0])
         return position
 
     @property
