@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
+from hpcload.comm.abort import say
 from hpcload.comm.context import open_contexts
-from hpcload.comm.supervision import launched_ranks
+from hpcload.comm.supervision import launch, launched_ranks
 from hpcload.errors import HpcloadError, choice, integer
 from hpcload.gate import note_read
 from hpcload.kernels.permutation import Permutation
@@ -39,16 +39,14 @@ class Sampler:
         seed: int = 0,
         drop_last: bool = False,
     ) -> None:
-        self._n, size = integer("n", n), integer("size", size, 1)
-        total = global_size(size, batch_size, global_batch_size)
+        self._n = integer("n", n)
+        size = integer("size", size, 1)
         rank = integer("rank", rank, 0, size - 1)
-        if batch_size is not None and rank == 0 and (before := launched_ranks(size)) != size:
-            warnings.warn(
-                f"The job has gone from {before:,} ranks to {size:,}, so this Sampler's global "
-                "batch has shrunk. Give it global_batch_size.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+        ranks = launched_ranks(size)
+        total = global_size(ranks, batch_size, global_batch_size)
+        self._lost_ranks = batch_size is not None and ranks != size
+        if self._lost_ranks and rank == 0:
+            say(f"a Sampler keeps the global batch of the {ranks:,} ranks that were launched.")
         self._batching = Batching(rank, size, total, None, bool(drop_last))
         self._shuffle = choice("shuffle", shuffle, (True, False))
         self._position = Position(integer("seed", seed, 0, stored.MOST_SEED), Feed())
@@ -87,11 +85,16 @@ class Sampler:
         them, it is the last batch that was prefetched.
         """
         saved = resuming.save(self._position, note_read(self._position))
-        return stored.encode(saved, self._identity)
+        state = stored.encode(saved, self._identity)
+        return state | ({"first_size": self._batching.total} if launch() else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume from `state_dict`, with any rank count and batch size."""
         saved = stored.decode(state, self._identity, self._steps_before)
+        if self._lost_ranks and "first_size" in state:  # as with batch_size=n // size
+            total = integer("first_size", state["first_size"], 1)
+            self._batching = self._batching._replace(total=total)
+            self._order.batching = self._batching
         resuming.restore(self._position, saved)
 
     def _steps_before(self, epoch: int, offset: int) -> int:
@@ -102,12 +105,12 @@ class _Order:
     def __init__(self, n: int, shuffle: bool, batching: Batching) -> None:
         self._n = n
         self._shuffle = shuffle
-        self._batching = batching
+        self.batching = batching
 
     def plan(self, walk: Pass) -> Epoch:
         """Return the steps that a pass has left, and tell it where they end."""
         order = Permutation(self._n, walk.seed, walk.epoch) if self._shuffle else InOrder(self._n)
-        epoch = Epoch(order, self._batching, walk.position)
+        epoch = Epoch(order, self.batching, walk.position)
         walk.end = epoch.end
         walk.stride = epoch.stride
         walk.planned = True

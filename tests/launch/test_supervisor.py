@@ -59,16 +59,18 @@ def test_the_saved_size_wins_over_one_worked_out_from_the_ranks(start):
         world = hpcload.init()
         assert "HPCLOAD_LAUNCH" not in os.environ
         loader = hpcload.Loader(world, range(99), batch_size=8 // world.size)
-        hpcload.Sampler(99, world.rank, world.size, batch_size=4)
-        with hpcload.Run(world, "run", state={"loader": loader}):
+        fixed = hpcload.Sampler(96, world.rank, world.size, batch_size=4)
+        shared = hpcload.Sampler(96, world.rank, world.size, batch_size=8 // world.size)
+        with hpcload.Run(world, "run", state={"loader": loader, "shared": shared}):
             pass
         if world.rank == 1:
             os.kill(os.getpid(), 9)
         world.barrier()
         print("size", loader.global_batch_size, "on", world.size)
+        print("samplers", len(fixed), len(next(iter(shared))))
     """
     result = start(program, ("hosts", "-n", 2)).wait().ok()
-    assert "size 8 on 1" in result.out and result.err.count("global batch has shrunk") == 1
+    assert "size 8 on 1" in result.out and "samplers 12 8" in result.out
 
 
 @pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGTERM])
