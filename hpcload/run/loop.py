@@ -11,6 +11,7 @@ from hpcload.loader.position import loops, resuming
 from hpcload.loader.position.feed import Feed, LoopKind
 from hpcload.loader.position.passes import Pass, State
 from hpcload.loader.position.position import Position
+from hpcload.run.cached import CachedBatches
 from hpcload.run.checkpointer import Resumed
 from hpcload.run.leaders import Leaders
 from hpcload.run.reentry import At, Reentry
@@ -38,6 +39,7 @@ class Loop:
         self._feed = feed
         self._set_up = SetUp(saver)
         self._leaders = Leaders(saver.loaders)
+        self._cached = CachedBatches(saver.loaders)
         self._saved_within: list[Pass] = []  # passes without steps, in which the program has saved
         self._lead_in = 1
         self._limit = 0  # of the latest loop
@@ -80,6 +82,7 @@ class Loop:
                 return False
         if self._unconfirmed is not None:
             self._confirm(self._unconfirmed)
+        self._feed.busy = self._cached.on_step(fed, saver.step)
         if not fed:
             return True
         leader = self._leaders.on_step(fed, saver.step)

@@ -462,3 +462,27 @@ def test_an_error_after_a_signal_ends_the_job_as_preempted(alone, tmp_path, own_
     with pytest.raises(SystemExit, match="75"), Run(alone, tmp_path, state={}):
         os.kill(os.getpid(), signal.SIGTERM)
         raise RuntimeError("a worker has died")
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+def test_a_cycle_is_refused_once_it_repeats_what_it_has_kept(world, folder, zipped):
+    state = {"small": counting(world, 6), "large": counting(world, 20)}
+    batches = itertools.cycle(state["small"])
+    with (
+        pytest.raises(CheckpointError, match="pass over 'small' has run out"),
+        Run(world, folder, state=state, progress=False) as run,
+    ):
+        for _ in zip(state["large"] if zipped else range(10), batches, strict=False):
+            run.step()
+    assert run.global_step == (4 if zipped else 5)
+
+
+def test_a_loader_may_begin_again_beside_another_and_one_step_may_follow_a_pass(world, folder):
+    state = {"small": counting(world, 6), "large": counting(world, 20)}
+    endless = itertools.chain.from_iterable(itertools.repeat(state["small"]))
+    with Run(world, folder, state=state, progress=False) as run:
+        for _ in range(2):
+            for _ in zip(state["large"], endless, strict=False):
+                run.step()
+            run.step()
+    assert run.global_step == 22

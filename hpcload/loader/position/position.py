@@ -200,6 +200,7 @@ class Position:
         elif walk.moves and walk.state in PENDING and walk is self.latest:  # a skip has cut it
             self.consumed = self.place_after(walk)
         self.turn.used |= walk.moves
+        self.feed.busy = True
         walk.note(Event.END)
         if walk is self._second:
             self._second = None
