@@ -53,6 +53,12 @@ class Framework(Protocol):
     def before_load(self, restore: Restore) -> None:
         """Give the objects the structure and the flags that they had, as `prepare` has found."""
 
+    def owns(self, value: Any) -> bool:
+        """Tell whether an object is one of this framework's models or optimizers."""
+
+    def frozen(self, leaves: Leaves) -> list[str]:
+        """Return the names of the models' parameters that are not trained."""
+
     def is_model(self, value: Any) -> bool:
         """Tell whether an object is to be loaded before the others, and locally."""
 

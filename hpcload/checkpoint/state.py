@@ -33,6 +33,12 @@ def _contents(_: walk.Path, value: Any) -> Any:
     return value
 
 
+def contents_of(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the plain contents of each entry. Arrays are not copied. Collective."""
+    with reading():
+        return {k: walk.map_leaves(_contents, each, parts) for k, each in entries.items()}
+
+
 def _arrays(leaves: Leaves) -> dict[walk.Path, Any]:
     return {path: each for path, each in leaves.items() if is_array(each)}
 
@@ -98,8 +104,7 @@ class State:
 
     def capture(self) -> dict[str, Any]:
         """Return the plain contents of each entry. Arrays are not copied. Collective."""
-        with reading():
-            return {k: walk.map_leaves(_contents, each, parts) for k, each in self.live.items()}
+        return contents_of(self.live)
 
     def layout(self) -> dict[str, Any]:
         """Return what a restore must know beside the contents."""
@@ -117,6 +122,11 @@ class State:
         """Summarise which parameters are frozen and which layers are in evaluation mode."""
         leaves = self.leaves()
         return tuple(each.flags(leaves) for each in self.frameworks.values())
+
+    def frozen(self) -> set[str]:
+        """Return the stored names of the models' parameters that are not trained."""
+        leaves = self.leaves()
+        return {STATE + name for each in self.frameworks.values() for name in each.frozen(leaves)}
 
     def is_accumulating(self) -> bool:
         """Tell whether the program is accumulating gradients by hand on this rank."""

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from hpcload.checkpoint import encoding, folders, links, restore, resume
 from hpcload.checkpoint.claim import Claim
-from hpcload.checkpoint.fit import parts
-from hpcload.checkpoint.format import STATE, Checkpoint
+from hpcload.checkpoint.format import Checkpoint
 from hpcload.checkpoint.migrations import migrate_facts
 from hpcload.checkpoint.retention import Reason, stronger
 from hpcload.checkpoint.shares import WHAT
@@ -21,6 +20,7 @@ from hpcload.comm.abort import say
 from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import CheckpointError
 from hpcload.reproducibility import Reproducibility
+from hpcload.run.copies import Copies
 from hpcload.run.telemetry.logs import inherit_log, keep_old_log
 from hpcload.trees import walk
 
@@ -52,17 +52,6 @@ class _Last(NamedTuple):
     confirmable: bool  # written by this job, and not yet resumable
 
 
-def _frozen(state: State) -> set[str]:
-    """Return the stored names of the models' parameters that are not trained."""
-    names = set()
-    for path, each in walk.leaves(state.declared(), parts):
-        if hasattr(each, "named_parameters"):
-            for name, parameter in each.named_parameters():
-                if not getattr(parameter, "requires_grad", True):
-                    names.add(f"{STATE}{walk.name_of(path)}/{name}")
-    return names
-
-
 class Checkpointer:
     """Saves and restores the user's `state`, the generators, and the run's own facts.
 
@@ -89,6 +78,7 @@ class Checkpointer:
         self._writer: Writer | None = None
         self._restored: Checkpoint | None = None
         self._branched = False
+        self._copies: Copies | None = None
         self._parents_files = contextlib.ExitStack()
         self._serial = 0
         self._abandoned: list[str] = []
@@ -145,11 +135,16 @@ class Checkpointer:
 
     def _restore(self, found: Checkpoint) -> Resumed:
         manifest = found.manifest
+        same_ranks = manifest["ranks"] == self._channel.size
+        if not same_ranks and self._channel.size > 1:
+            self._copies = Copies(self._channel, self._state, manifest["ranks"])
         facts = resume.restore(self._world, found, self._state, branching=self._branched)
+        if self._copies is not None:
+            self._copies.note_restore()
         self._reproducibility.resume(self._channel, manifest["conditions"])
         self._restored = found
         facts = migrate_facts(facts, manifest["version"])
-        return Resumed(facts, manifest["ranks"] == self._channel.size, self._branched, found.folder)
+        return Resumed(facts, same_ranks, self._branched, found.folder)
 
     def _resume(self, found: Checkpoint, damaged: list[Path]) -> Resumed:
         resumed = self._restore(found)
@@ -197,6 +192,11 @@ class Checkpointer:
         resume.restore(
             self._world, self._restored, self._state, branching=self._branched, kept=kept
         )
+
+    def check_copies(self) -> None:
+        """Raise if a value that a resume has copied to all ranks is each rank's own. Collective."""
+        if self._copies is not None:
+            self._copies.check()
 
     @property
     def best_loss(self) -> float | None:
@@ -269,7 +269,7 @@ class Checkpointer:
         mine = facts if self._channel.rank == 0 else {}
         self._last = None  # if this fails, nothing older may be confirmed in its place
         entries = functools.partial(resume.entries, self._state, mine)
-        self._writer.save(path, entries, _frozen(self._state), manifest, logs, wait)
+        self._writer.save(path, entries, self._state.frozen(), manifest, logs, wait)
         self._best = best
         self._last = _Last(path, step, reason, confirmable=not resumable)
         return folder

@@ -42,9 +42,14 @@ def _nodes(node: Any, path: walk.Path) -> Iterator[tuple[walk.Path, int]]:
         yield from _nodes(each, (*path, key))
 
 
+def of_contents(contents: dict[str, Any]) -> Digests:
+    """Hash each leaf, and each container's keys."""
+    return dict(_nodes(contents, ()))
+
+
 def digests_of(state: State) -> Digests:
-    """Hash each leaf of the state's contents, and each container's keys. Collective."""
-    return dict(_nodes(state.capture(), ())) | {FLAGS: _hash(state.flags_digest())}
+    """Hash the state's contents and flags. Collective."""
+    return of_contents(state.capture()) | {FLAGS: _hash(state.flags_digest())}
 
 
 def changed(before: Digests, after: Digests) -> list[walk.Path]:

@@ -69,6 +69,7 @@ class Saver:
         with self.channel.together(WHAT):
             self.loaders.check_unreplaced()
         self.state.check(self.channel)
+        self.checkpointer.check_copies()
 
     def save(
         self,

@@ -34,6 +34,11 @@ def step_is_replaced(optimizer: Any) -> bool:
     return not scheduled or getattr(step, "__wrapped__", plain) is not plain
 
 
+def has_scheduler(optimizer: Any) -> bool:
+    """Tell whether one of PyTorch's schedulers has been made for this very optimizer."""
+    return hasattr(vars(optimizer).get("step"), "_wrapped_by_lr_sched")
+
+
 def mark_stepped(optimizer: Any) -> None:
     """Tell schedulers that the optimizer has stepped."""
     optimizer._opt_called = True

@@ -124,6 +124,18 @@ class Adapter:
         self._flags.restore(restore.leaves, flags, our_names)
         self._matching.restore_groups()
 
+    def owns(self, value: Any) -> bool:
+        return names.is_module(value) or names.is_optimizer(value)
+
+    def frozen(self, leaves: Leaves) -> list[str]:
+        return [
+            f"{walk.name_of(path)}/{name}"
+            for path, module in leaves.items()
+            if names.is_module(module)
+            for name, parameter in module.named_parameters()
+            if not parameter.requires_grad
+        ]
+
     def is_model(self, value: Any) -> bool:
         return names.is_module(value)
 

@@ -11,7 +11,7 @@ import torch
 from hpcload.checkpoint.fit import saved_leaves
 from hpcload.checkpoint.framework import Leaves
 from hpcload.errors import CheckpointError
-from hpcload.torch import names
+from hpcload.torch import compat, names
 from hpcload.trees import torch_tensors
 from hpcload.trees.arrays import describe, digest, is_array, is_sharded, kind_of
 
@@ -24,6 +24,7 @@ class _Record:
     wrapped: bool  # by a DistributedOptimizer
     older: bool  # known to have been made before the Run
     options: list[Any]  # at its first step
+    scheduled: bool = False  # by one of PyTorch's schedulers
     read: bool = False  # whether the state's contents have its `state_dict`
     problem: str = ""  # that stands if it steps again
 
@@ -86,7 +87,9 @@ class Stepping:
         record = self._records.get(optimizer)
         if record is None:
             older = wrapper is not None and wrapper in self.older
-            self._records[optimizer] = _Record(wrapper is not None, older, _options(optimizer))
+            record = _Record(wrapper is not None, older, _options(optimizer))
+            record.scheduled = any(map(compat.has_scheduler, {optimizer, wrapper or optimizer}))
+            self._records[optimizer] = record
             return True
         if record.problem:
             self._problem = record.problem
@@ -123,7 +126,22 @@ class Stepping:
                 self._doubts += 1
                 new_doubt = True
             record.problem = problem
+        self._check_schedulers(captured)
         return new_doubt
+
+    def _check_schedulers(self, captured: Mapping[str, Any]) -> None:
+        scheduled = [k for k, record in self._records.items() if record.scheduled and record.read]
+        # By their contents, since an object of the user's may hold one.
+        if scheduled and len(scheduled) > _count_schedulers(captured):
+            raise CheckpointError(
+                f"An optimizer ({type(scheduled[-1]).__name__}) has a scheduler that is not in the "
+                "Run's state, so a resume would begin its schedule again. Put it in the state "
+                'before making the Run, as in state={"opt": opt, "scheduler": scheduler}.'
+            )
+
+
+def _count_schedulers(captured: Mapping[str, Any]) -> int:
+    return sum(path[-1] == "last_epoch" for path in saved_leaves(captured))
 
 
 def _losses(optimizer: Any, record: _Record, contents: _Contents) -> tuple[str, str]:

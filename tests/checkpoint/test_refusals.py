@@ -226,3 +226,45 @@ def test_many_means_within_one_step_are_not_taken_for_updates(world, folder):
 
     loop(world, folder, state, body, save_every=1)
     assert load_checkpoint(folder)["params"]["w"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("kind", ["plain", "wrapped", "inner"])
+def test_a_scheduler_must_be_in_the_state(world, folder, kind):
+    model = linear()
+    opt = inner = SGD(model.parameters(), 0.1)
+    if kind != "plain":
+        opt = DistributedOptimizer(world, model, inner)
+    schedule = torch.optim.lr_scheduler.StepLR(inner if kind == "inner" else opt, 2)
+
+    def body(_):
+        descend(model, opt)
+        schedule.step()
+
+    state = {"model": model, "opt": opt}
+    with pytest.raises(CheckpointError, match="scheduler that is not in the Run's state"):
+        loop(world, folder / "without", state, body)
+    loop(world, folder / "with", {**state, "held": Holder(schedule=schedule)}, body)
+    assert schedule.last_epoch == 11
+
+
+@pytest.mark.parametrize("kind", ["own", "common", "still zero"])
+def test_a_sum_that_one_rank_has_saved_is_not_counted_on_each(world, alone, several, folder, kind):
+    def job(world, steps):
+        state = {"sums": {"seen": 0}}
+
+        def body(step):
+            if step >= 2 or kind != "still zero":
+                state["sums"]["seen"] += 1 if kind == "common" else 1 + world.rank
+
+        loop(world, folder, state, body, steps)
+        return state["sums"]["seen"]
+
+    if world.rank == 0:
+        job(alone, 2)
+    world.barrier()
+    if kind != "own":
+        assert job(world, 4) == (4 if kind == "common" else 2 + 2 * world.rank)
+        return
+    with pytest.raises(CheckpointError, match=r"'sums/seen' differs .* Resume on 1"):
+        job(world, 4)
+    assert world.rank or job(alone, 4) == 4
