@@ -10,10 +10,9 @@ from hpcload.comm.channel import shared_by_all
 from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import ArgumentError, amount
 from hpcload.gate import Gate
-from hpcload.gradients.reducers.choice import make_reducer
-from hpcload.gradients.reducers.reducer import Options
+from hpcload.gradients.choice import host_window
+from hpcload.gradients.options import Options
 from hpcload.gradients.shapes import Shapes
-from hpcload.gradients.window import Window
 from hpcload.trees import walk
 from hpcload.trees.arrays import by_name, describe, kind_of
 from hpcload.trees.trained import Trained
@@ -59,9 +58,8 @@ class Gradients:
             details.update(options._asdict())
             details.update({repr(name): describe(array) for name, array in like.items()})
         flat = {name: (like[name].size, dtype) for name, dtype in forms.dtypes.items()}
-        self._window = Window(world)
-        self._sums = self._window.take(lambda: make_reducer(world, "grads.reduce", flat, options))
-        means = dict(zip(flat, self._sums.results, strict=True))
+        self._window = host_window(world, "grads.reduce", flat, options)
+        means = dict(zip(flat, self._window.results, strict=True))
         self._means = {name: means[name].reshape(array.shape) for name, array in like.items()}
         self._converters = {k: each for k, a in like.items() if (each := _converter(a))}
         self._trained = Trained(like)
@@ -71,12 +69,12 @@ class Gradients:
     @property
     def norm(self) -> float | None:
         """The L2 norm of the last mean, before clipping."""
-        return self._sums.norm
+        return self._window.norm
 
     @property
     def skipped(self) -> int:
         """How many steps `nonfinite="skip"` has dropped."""
-        return self._sums.skipped
+        return self._window.skipped
 
     def add(self, arrays: Any, weight: float = 1.0, *, last: bool = False) -> None:
         """Add a gradient that is the mean over `weight` samples. Weight 0 adds nothing.
@@ -84,19 +82,21 @@ class Gradients:
         `last` promises that `reduce` comes next, and that the arrays stay unchanged until then.
         On one node, that spares a step's only add part of its copy.
         """
-        weight, sums = amount("weight", weight, zero=True), self._sums
+        weight = amount("weight", weight, zero=True)
+        window = self._window
         given = self._forms.check(arrays, whole=True)
-        if sums.closed:
+        if window.closed:
             raise ArgumentError("The add before this one had last=True, so reduce must come next.")
         if not self._trained.means:
             self._trained.note_gradients(given.values())
-        sums.closed, put = bool(last), sums.lend if last else sums.put
+        window.closed = bool(last)
+        put = window.lend if last else window.put
         if weight:
-            sums.begin(weight)
+            window.begin(weight)
             for k, values in enumerate(given.values()):
-                put(k, np.ascontiguousarray(values, sums.slots[k].dtype))
+                put(k, np.ascontiguousarray(values, window.slots[k].dtype))
         else:
-            sums.weightless += 1
+            window.weightless += 1
 
     def reduce(self) -> Any:
         """Return the weighted mean of all adds of all ranks, clipped; None if skipped. Collective.
@@ -104,13 +104,13 @@ class Gradients:
         NumPy's arrays are this rank's own, and valid until the next `add` or `reduce`.
         """
         self._window.updates.on_update()
-        if not self._sums.reduce():
-            if any(self._sums.used):
+        if not self._window.reduce():
+            if any(self._window.used):
                 return None
             raise shared_by_all(
                 ArgumentError("No rank has added a gradient with a weight above 0 to reduce.")
             )
-        if self._sums.norm:
+        if self._window.norm:
             self._trained.means += 1
             self._gate.on_training(self._trained)
         means = self._means | {k: each(self._means[k]) for k, each in self._converters.items()}

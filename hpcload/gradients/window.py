@@ -1,6 +1,7 @@
 """The accumulation window: what has been added since the last update."""
 
 from collections.abc import Callable
+from typing import Any
 
 from hpcload.comm.world import World, context_of
 from hpcload.gate import Gate, Participant
@@ -28,6 +29,15 @@ class Window(Participant):
             context.on_close(self.reducer.close, self)
         context.attribute(Gate).watch(self)
         return self.reducer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("reducer"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("weightless", "closed", "stamp"):
+            setattr(self.reducer, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def before_save(self) -> None:
         self._check()

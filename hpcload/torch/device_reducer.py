@@ -10,8 +10,9 @@ import torch
 from hpcload.comm.channel import shared_by_all
 from hpcload.comm.world import World, context_of
 from hpcload.errors import ArgumentError
+from hpcload.gradients.options import Options
 from hpcload.gradients.reducers.early import EarlyReducer
-from hpcload.gradients.reducers.reducer import Options, Shard, Slice, Slot
+from hpcload.gradients.reducers.reducer import Shard, Slice, Slot
 from hpcload.gradients.reducers.sharded import Stretch, stretches
 from hpcload.torch.process_group import Group
 

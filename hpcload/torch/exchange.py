@@ -23,11 +23,10 @@ class Exchange:
     `make` gives the reducer for their lengths and dtypes. Collective to make.
     """
 
-    adds_without_weight = False
-
     def __init__(
         self, world: World, window: Window, stages: list[Staging], make: Callable[[Forms], Reducer]
     ) -> None:
+        self.window = window
         self.stages = stages
         with channel_of(world).together("DistributedOptimizer") as details:
             details.update({f"the memory order of {s.name}": s.order for s in stages})

@@ -12,7 +12,8 @@ from hpcload.comm.call import Call
 from hpcload.comm.channel import Channel
 from hpcload.comm.world import World
 from hpcload.errors import ArgumentError
-from hpcload.gradients.reducers.reducer import Options, Slice
+from hpcload.gradients.options import Options
+from hpcload.gradients.reducers.reducer import Slice
 from hpcload.gradients.window import Window
 from hpcload.torch.device_reducer import DeviceReducer
 from hpcload.torch.exchange import Exchange, Forms
@@ -121,8 +122,6 @@ class _ShardReducer(DeviceReducer):
 
 class FsdpExchange(Exchange):
     """Every rank's shards take every rank's gradient, so one with no weight adds as well."""
-
-    adds_without_weight = True
 
     def __init__(
         self,

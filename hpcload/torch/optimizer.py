@@ -14,8 +14,9 @@ from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import ArgumentError, ArgumentTypeError, HpcloadError, amount, integer
 from hpcload.exchange.replicas import copy_from
 from hpcload.gate import Gate
-from hpcload.gradients.reducers.reducer import Options
-from hpcload.torch import closures, compat, fsdp, zeroed
+from hpcload.gradients.options import Options
+from hpcload.torch import closures, compat, zeroed
+from hpcload.torch.backends.choice import choose_backend
 from hpcload.torch.checks import Checks, check_arguments
 from hpcload.torch.exchange import Exchange
 from hpcload.torch.optimizer_state import align_state
@@ -83,8 +84,10 @@ class DistributedOptimizer(compat.Scaled):
             details.update(options._asdict(), accumulate=self._accumulate)
             details.update(overlap=(overlap := bool(overlap)), shard=shard)
         self._shared = context_of(world).attribute(SharedParameters)
+        params = parameters_of(model, optimizer)
+        self._backend = choose_backend(world, model, params, options, overlap)
         self._copy_weights(_WHAT)
-        if world.size > 1 and not fsdp.is_sharded(model):
+        if world.size > 1 and not self._backend.shards_model:
             state = channel.share(_WHAT, lambda: walk.map_leaves(_on_host, optimizer.state_dict()))
             with channel.together(_WHAT):
                 if world.rank:
@@ -93,7 +96,9 @@ class DistributedOptimizer(compat.Scaled):
         align_state(optimizer)
         self._checks = checks = Checks(channel, model, optimizer, options.reproducible)
         checks.clips_too_early |= accumulate > 1
-        self._update = Update(world, model, optimizer, options, overlap, shard, checks.compare)
+        self._update = Update(
+            world, model, optimizer, options, self._backend, shard, checks.compare
+        )
         self._window = self.__participant__ = self._update.window
         self._scaled = self._closed = False
         self._weighted = False  # since the last step
@@ -106,7 +111,7 @@ class DistributedOptimizer(compat.Scaled):
     def _copy_weights(self, what: str) -> None:
         state, params = self._model.state_dict(), parameters_of(self._model, self.optimizer)
         self._copy_first(what, {"model": state, "params": params})
-        fsdp.copy_first_replica(channel_of(self._world), self._model)
+        self._backend.copy_first_replica()
 
     def _copy_first(self, what: str, tensors: Any) -> None:
         """Give all ranks rank 0's values. Those that a node shares are left as they are by it."""
@@ -131,12 +136,12 @@ class DistributedOptimizer(compat.Scaled):
     @property
     def norm(self) -> float | None:
         """The L2 norm of the last mean gradient, before clipping."""
-        return self._exchange.sums.norm
+        return self._window.norm
 
     @property
     def skipped(self) -> int:
         """How many updates were dropped because a gradient was not finite."""
-        return self._exchange.sums.skipped
+        return self._window.skipped
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the gradients. Those accumulated by earlier steps stay.
@@ -152,8 +157,8 @@ class DistributedOptimizer(compat.Scaled):
         else:
             self.optimizer.zero_grad(False)
             zeroed.begin(self.param_groups, self._exchange, bool(self._window.steps))
-        if not self._window.steps and self._exchange.sums.adds:
-            self._exchange.sums.clear()
+        if not self._window.steps and self._window.adds:
+            self._window.clear()
 
     def backward(
         self,
@@ -170,8 +175,8 @@ class DistributedOptimizer(compat.Scaled):
         """
         weight, exchange = amount("weight", weight, zero=True), self._follow()
         self._weighted = self._checks.clips_too_early = True
-        if not weight and not exchange.adds_without_weight:
-            exchange.sums.weightless += 1
+        if not weight and not self._backend.shards_model:
+            self._window.weightless += 1
         elif isinstance(loss, torch.Tensor):
             last = last and self._window.steps == self._accumulate - 1
             exchange.backward(loss, weight, last, retain_graph=retain_graph)
@@ -192,7 +197,7 @@ class DistributedOptimizer(compat.Scaled):
         self._checks.on_step(self._window.steps > 0)
         if closure is not None:
             if closures.calls_closure(self.optimizer):
-                if self._update.sharding or self._exchange.adds_without_weight:
+                if self._update.sharding or self._backend.shards_model:
                     raise ArgumentError(
                         f"{type(self.optimizer).__name__} may call its closure between changes of "
                         "the parameters, which shard=True and FSDP forbid. Call it before the step."
@@ -226,7 +231,7 @@ class DistributedOptimizer(compat.Scaled):
     def _step_with(self, closure: Callable[[], Any]) -> Any:
         def reduce(carry: bool) -> tuple[float, bool | None]:
             (exchange := self._follow()).add_left(None)
-            weight, skipped, self._weighted = exchange.sums.weight, self.skipped, False
+            weight, skipped, self._weighted = self._window.weight, self.skipped, False
             found = self._reduce()
             exchange.remember()
             if carry and found:
@@ -245,7 +250,7 @@ class DistributedOptimizer(compat.Scaled):
     def flush(self) -> None:
         """Update the model now from the gradients accumulated so far, if any. Collective."""
         if self._window.steps:
-            self._window.steps, weight = 0, self._exchange.sums.weight
+            self._window.steps, weight = 0, self._window.weight
             if found := self._reduce():
                 self._update.apply()
             self._finish(found, weight)
@@ -254,8 +259,8 @@ class DistributedOptimizer(compat.Scaled):
         self._checks.before_exchange()
         if self._zeroed:
             zeroed.add(self.param_groups, self._exchange)
-        (sums := self._exchange.sums).stamp = hash(self._checks.rates)
-        return self._update.reduce(self._scaled and not sums.finite)
+        self._window.stamp = hash(self._checks.rates)
+        return self._update.reduce(tolerant=self._scaled)
 
     def _finish(self, updated: bool, weight: float) -> None:
         if updated:
@@ -269,7 +274,7 @@ class DistributedOptimizer(compat.Scaled):
                 )
             self._exchange.remember()
             changed = self._update.buffers.average(weight)
-            self._checks.after_update(self._exchange.sums.stamps_agree, changed)
+            self._checks.after_update(self._window.stamps_agree, changed)
         else:
             self._update.buffers.recover()
 
@@ -285,7 +290,7 @@ class DistributedOptimizer(compat.Scaled):
             raise ArgumentError("One block of opt.edit_parameters() cannot be within another.")
         if self._update.sharding:
             self._update.sharding.check(what)
-        fsdp.reshard(self._model)
+        self._backend.reshard()
         params = dict(self._model.named_parameters()) | parameters_of(self._model, self.optimizer)
         with self._shared.private(channel, what, params):
             with channel.together(what), torch.no_grad():

@@ -10,7 +10,8 @@ from hpcload.comm.channel import shared_by_all
 from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import ArgumentError
 from hpcload.gate import Gate
-from hpcload.gradients.reducers.reducer import Options, Slice
+from hpcload.gradients.options import Options
+from hpcload.gradients.reducers.reducer import Slice
 from hpcload.torch.exchange import Exchange
 from hpcload.torch.ownership import flat
 from hpcload.torch.process_group import Group

@@ -10,14 +10,14 @@ import torch
 
 from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import ArgumentError
+from hpcload.gradients.options import Options
 from hpcload.gradients.reducers.choice import make_reducer
-from hpcload.gradients.reducers.reducer import Options
 from hpcload.gradients.window import Window
 from hpcload.torch import compat, fsdp, fused
+from hpcload.torch.backends.backend import Backend
 from hpcload.torch.buffers import Buffers, DeviceBuffers
 from hpcload.torch.device_reducer import DeviceReducer
 from hpcload.torch.exchange import Exchange
-from hpcload.torch.process_group import Group
 from hpcload.torch.sharding import Sharding
 from hpcload.torch.shared_parameters import Named, SharedParameters
 from hpcload.torch.staging import DeviceStaging, Staging
@@ -44,17 +44,14 @@ class Update:
         model: torch.nn.Module,
         optimizer: Any,
         options: Options,
-        overlap: bool,
+        backend: Backend,
         shard: bool,
         before_save: Callable[[], None],
     ) -> None:
         self._world, self._model, self._optimizer = world, model, optimizer
-        self._options, self._overlap = options, overlap
+        self._options, self._overlap = options, backend.overlap
         self._shared = context_of(world).attribute(SharedParameters)
-        self._group: Group | None = None
-        if options.algorithm == "torch":
-            params = *model.parameters(), *parameters_of(model, optimizer).values()
-            self._group = Group(world, _WHAT, params)
+        self._group = backend.group
         group, self._fsdp = self._group, fsdp.is_sharded(model)
         self.buffers = DeviceBuffers(world, model, group) if group else Buffers(world, model)
         self.sharding = sharding = Sharding(world, optimizer, options, group) if shard else None
@@ -112,10 +109,11 @@ class Update:
             self.exchange.sums.skipped, self._additions = old.sums.skipped, -1
         return self.exchange
 
-    def reduce(self, skip: bool) -> bool:
+    def reduce(self, tolerant: bool) -> bool:
         """Form the mean gradient, if there is one. Collective."""
         if self._shared.editing:
             raise ArgumentError("opt.step() cannot be called within opt.edit_parameters().")
+        skip = tolerant and not self.exchange.sums.finite
         replaced = self._fused is not None and compat.step_is_replaced(self._optimizer)
         if self.sharding:
             return self.sharding.reduce(self.exchange, skip, replaced)

@@ -23,7 +23,7 @@ def begin(groups: Groups, exchange: Exchange, within_window: bool) -> None:
     new = [group for group in groups if KEY not in group]
     for group in new:
         group[KEY] = []
-    if new and exchange.sums.norm is not None:
+    if new and exchange.window.norm is not None:
         _list_used(new, exchange)
     for stage in exchange.stages:
         stage.taken &= within_window
@@ -37,8 +37,8 @@ def add(groups: Groups, exchange: Exchange) -> None:
     for k, stage in enumerate(exchange.stages):
         stage.note_cleared()
         stands = id(stage.param) in listed and stage.param.requires_grad and not stage.cleared
-        if stands and exchange.sums.adds and not stage.taken:
-            exchange.sums.put(k, stage.zeros())
+        if stands and exchange.window.adds and not stage.taken:
+            exchange.window.put(k, stage.zeros())
         stage.taken = stage.cleared = False
 
 
@@ -46,7 +46,7 @@ def note(groups: Groups, exchange: Exchange, by_optimizer: bool) -> str | None:
     """Hear of an update. Name a parameter that it left out, though other code had zeroed it."""
     if listing := [group for group in groups if KEY in group]:
         _list_used(listing, exchange)
-    if by_optimizer or all(used := exchange.sums.used):
+    if by_optimizer or all(used := exchange.window.used):
         return None
     pairs = zip(exchange.stages, used, strict=True)
     return next((stage.name for stage, is_used in pairs if stage.zeroed and not is_used), None)

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from hpcload.gradients.options import Options
 from hpcload.gradients.reducers.choice import make_reducer
-from hpcload.gradients.reducers.reducer import Options
 
 pytestmark = pytest.mark.mpi
 

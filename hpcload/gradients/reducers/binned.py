@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from hpcload.comm.shared import allocate_rows
 from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import ArgumentError
-from hpcload.gradients.reducers.reducer import Options, Part, Reducer
+from hpcload.gradients.options import Options
+from hpcload.gradients.reducers.reducer import Part, Reducer
 from hpcload.gradients.reducers.weighted import norm_of
 from hpcload.kernels.accumulate import accumulate
 from hpcload.kernels.bins import MAX_TERMS, align, deposit, withdraw

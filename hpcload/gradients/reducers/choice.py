@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from hpcload.comm.world import World
+from hpcload.gradients.options import Options
 from hpcload.gradients.reducers.binned import BinnedReducer
 from hpcload.gradients.reducers.local import LocalReducer
 from hpcload.gradients.reducers.overlap import OverlappedReducer, worth_overlapping
-from hpcload.gradients.reducers.reducer import Options, Reducer, Slice
+from hpcload.gradients.reducers.reducer import Reducer, Slice
 from hpcload.gradients.reducers.sharded import ShardedReducer
 from hpcload.gradients.reducers.weighted import WeightedReducer
 

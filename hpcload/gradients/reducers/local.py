@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcload.comm.world import World, context_of
-from hpcload.gradients.reducers.reducer import Options
+from hpcload.gradients.options import Options
 from hpcload.gradients.reducers.weighted import WeightedReducer
 from hpcload.kernels.accumulate import accumulate, blend, spread
 

@@ -14,8 +14,9 @@ from hpcload.comm.background import Background
 from hpcload.comm.call import Call
 from hpcload.comm.hierarchy import Hierarchy
 from hpcload.comm.world import World
+from hpcload.gradients.options import Options
 from hpcload.gradients.reducers.early import EarlyReducer
-from hpcload.gradients.reducers.reducer import Options, Slot
+from hpcload.gradients.reducers.reducer import Slot
 from hpcload.gradients.reducers.weighted import Piece, Scales, WeightedReducer
 from hpcload.kernels.accumulate import spread
 

@@ -7,42 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hpcload.comm.allreduce import ALGORITHMS
 from hpcload.comm.call import Call
 from hpcload.comm.channel import shared_by_all
 from hpcload.comm.world import World, channel_of, context_of
-from hpcload.errors import ArgumentError, NonFiniteError, amount, choice
+from hpcload.errors import NonFiniteError
+from hpcload.gradients.options import Options
 from hpcload.kernels.accumulate import spread
 
 _EARLY, _UNUSUAL = 1, 2
 _STAMP_BITS = 60
-
-
-class Options(NamedTuple):
-    """How gradients are reduced; the same on every rank."""
-
-    max_norm: float | None
-    algorithm: str
-    reproducible: bool
-    compression: str | None
-    nonfinite: str
-
-    def checked(self, algorithms: tuple[str, ...] = ALGORITHMS) -> "Options":
-        """Return the options in plain form, or refuse them."""
-        choice("algorithm", self.algorithm, algorithms)
-        choice("nonfinite", self.nonfinite, ("raise", "skip"))
-        choice("compression", self.compression, (None, "bfloat16"))
-        if self.reproducible and self.algorithm == "torch":
-            raise ArgumentError('reproducible=True needs our own sums, so not algorithm="torch".')
-        if self.compression and (self.reproducible or self.algorithm in ("mpi", "torch")):
-            other = "reproducible=True" if self.reproducible else f'algorithm="{self.algorithm}"'
-            raise ArgumentError(f"compression rounds what our own exchange sends, so not {other}.")
-        max_norm = None if self.max_norm is None else amount("max_norm", self.max_norm)
-        return self._replace(max_norm=max_norm, reproducible=bool(self.reproducible))
-
-    def clip(self, norm: float) -> float:
-        """Return the factor that brings `norm` within `max_norm`."""
-        return 1.0 if self.max_norm is None or norm <= self.max_norm else self.max_norm / norm
 
 
 class Slot(NamedTuple):

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcload.comm.world import World, context_of
-from hpcload.gradients.reducers.reducer import Options, Part, Slice, Slot
+from hpcload.gradients.options import Options
+from hpcload.gradients.reducers.reducer import Part, Slice, Slot
 from hpcload.gradients.reducers.weighted import WeightedReducer, norm_of
 from hpcload.kernels.accumulate import blend
 

@@ -12,7 +12,8 @@ from hpcload.comm.hierarchy import Hierarchy
 from hpcload.comm.lane import Lane
 from hpcload.comm.shared import allocate_rows
 from hpcload.comm.world import World, context_of
-from hpcload.gradients.reducers.reducer import Options, Part, Reducer, Slot
+from hpcload.gradients.options import Options
+from hpcload.gradients.reducers.reducer import Part, Reducer, Slot
 from hpcload.kernels.accumulate import accumulate, blend
 from hpcload.kernels.combine import Op
 

@@ -1,0 +1,33 @@
+"""The options that `Gradients` and `DistributedOptimizer` have in common."""
+
+from typing import NamedTuple
+
+from hpcload.comm.allreduce import ALGORITHMS
+from hpcload.errors import ArgumentError, amount, choice
+
+
+class Options(NamedTuple):
+    """How gradients are reduced; the same on every rank."""
+
+    max_norm: float | None
+    algorithm: str
+    reproducible: bool
+    compression: str | None
+    nonfinite: str
+
+    def checked(self, algorithms: tuple[str, ...] = ALGORITHMS) -> "Options":
+        """Return the options in plain form, or refuse them."""
+        choice("algorithm", self.algorithm, algorithms)
+        choice("nonfinite", self.nonfinite, ("raise", "skip"))
+        choice("compression", self.compression, (None, "bfloat16"))
+        if self.reproducible and self.algorithm == "torch":
+            raise ArgumentError('reproducible=True needs our own sums, so not algorithm="torch".')
+        if self.compression and (self.reproducible or self.algorithm in ("mpi", "torch")):
+            other = "reproducible=True" if self.reproducible else f'algorithm="{self.algorithm}"'
+            raise ArgumentError(f"compression rounds what our own exchange sends, so not {other}.")
+        max_norm = None if self.max_norm is None else amount("max_norm", self.max_norm)
+        return self._replace(max_norm=max_norm, reproducible=bool(self.reproducible))
+
+    def clip(self, norm: float) -> float:
+        """Return the factor that brings `norm` within `max_norm`."""
+        return 1.0 if self.max_norm is None or norm <= self.max_norm else self.max_norm / norm

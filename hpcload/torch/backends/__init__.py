@@ -1,0 +1,1 @@
+"""Where a model's gradients are summed: in host memory, on its device, or by FSDP."""
