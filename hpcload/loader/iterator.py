@@ -7,6 +7,7 @@ from hpcload.errors import HpcloadError
 from hpcload.generators import Snapshot, global_generators
 from hpcload.loader.batches.collate import nbytes
 from hpcload.loader.pipeline import Pipeline
+from hpcload.loader.position.delivery import Delivery
 from hpcload.loader.position.passes import Pass
 from hpcload.loader.prefetch.gather_threads import GatherThreads
 from hpcload.loader.prefetch.workers import Workers
@@ -76,6 +77,10 @@ class LoaderIterator:
             raise StopIteration
         if self._closes != pipeline.closes:
             raise HpcloadError("The loader was closed or restored during this pass. Begin another.")
+        feed = position.feed
+        updates = feed.updates
+        if updates.listeners:
+            updates.before_delivery()
         if self._batching is not pipeline.batching:
             self._plan()
         position.request(walk)
@@ -99,7 +104,10 @@ class LoaderIterator:
         if reached > epoch.end:
             reached = epoch.end
         position.deliver(walk, reached)
+        walk.delivery = position.delivery = Delivery(epoch, offset, feed.clock)
         pipeline.latest = epoch, offset, walk.epoch
+        for listener in updates.on_indices:
+            listener(epoch.share(offset))
         stats = pipeline.stats
         stats.batches += 1
         samples = epoch.samples(offset, reached)

@@ -292,14 +292,24 @@ class Loader:
         if self._peeked and (self._peeked[0] is batch or where is None):
             where = self._peeked[1]
         epoch, position, number = where or (Epoch(InOrder(0), pipeline.batching, 0), 0, 0)
-        pieces = epoch.micro_batches(position, int(batch[VALID].sum()) if pipeline.pad else whole)
+        real = int(batch[VALID].sum()) if pipeline.pad else whole
+        pieces = epoch.micro_batches(position, real)
         record.last_pieces = len(pieces)
-        for start, stop, place in pieces:
+        is_delivered = epoch.grouped and where is pipeline.latest
+        delivery = self._position.delivery if is_delivered else None
+        feed = self._position.feed
+        for start, stop, place, micro in pieces:
+            feed.updates.before_delivery()
+            if delivery is not None:
+                delivery.enter_micro_batch(micro, min(stop, real) - start, feed.clock)
             if record.reseed is not None and where is not None:
                 key = keys(self._position.seed, number, _MICRO_BATCH, np.array([place]))[0]
                 record.reseed(int(key))
             record.micro_batches += epoch.grouped
             yield batch if stop - start >= whole else rows(batch, start, stop)
+        feed.updates.before_delivery()
+        if delivery is not None:
+            delivery.leave_micro_batches()
 
     def _resized(self, total: int) -> Batching:
         batching = self._pipeline.batching

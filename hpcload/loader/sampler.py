@@ -13,6 +13,7 @@ from hpcload.gate import note_read
 from hpcload.kernels.permutation import Permutation
 from hpcload.loader.order.epoch import Batching, Epoch, InOrder, global_size
 from hpcload.loader.position import loops, resuming, stored
+from hpcload.loader.position.delivery import Delivery
 from hpcload.loader.position.feed import Feed, feed_of
 from hpcload.loader.position.passes import STEPPED, Pass
 from hpcload.loader.position.position import Position
@@ -133,7 +134,9 @@ class _SamplerIterator:
     def __next__(self) -> list[int]:
         position = self._position
         walk = self._pass
-        if self._finished and not walk.reopen(position.feed.round):
+        feed = position.feed
+        feed.updates.before_delivery()
+        if self._finished and not walk.reopen(feed.round):
             raise StopIteration
         self._finished = False
         position.request(walk)
@@ -141,11 +144,15 @@ class _SamplerIterator:
             self._plan_again()
         offset = walk.position
         if offset < walk.end and not walk.cut:
-            batch = Indices(self._epoch.share(offset).tolist())
-            walk.note_request(batch)
+            samples = self._epoch.share(offset)
+            batch = Indices(samples.tolist())
+            walk.note_request(batch, feed.clock)
             position.deliver(walk, min(offset + walk.stride, walk.end))
+            walk.delivery = position.delivery = Delivery(self._epoch, offset, feed.clock)
+            for listener in feed.updates.on_indices:
+                listener(samples)
             return batch
-        walk.note_request(None)
+        walk.note_request(None, feed.clock)
         if walk.runs_ahead and walk.state in STEPPED and not walk.cut:
             position.deliver(walk, offset)  # the loop takes a batch that was prefetched
         else:

@@ -50,7 +50,7 @@ class BalancedEpoch(AssignedEpoch):
     With a `budget`, a micro-batch has samples of like cost, and costs as if all were its dearest.
     """
 
-    _WORDS = 4
+    _WORDS = 5
 
     def __init__(
         self,
@@ -67,7 +67,10 @@ class BalancedEpoch(AssignedEpoch):
         self.grouped = self.grouped or budget is not None
 
     def _assign(self, position: int, ranks: Sequence[int]) -> list[Indices]:
-        """A plan has a count of groups, where each starts in the batch, their sizes, and draws."""
+        """A plan counts the batch's groups and the rank's, and then lists the rank's.
+
+        It has where each starts in the batch, their sizes, their numbers, and the draws.
+        """
         draws, micro = np.concatenate([*self._pieces(position)]), self._batching.micro
         costs = self._costs[self.samples_of(draws)].astype(np.float64)
         if self._budget is None:
@@ -90,22 +93,27 @@ class BalancedEpoch(AssignedEpoch):
             starts, sizes = bounds[mine], bounds[mine + 1] - bounds[mine]
             kept = len(mine) if self.grouped else min(len(mine), 1)  # only the first is asked for
             share = draws[spread(starts, sizes)]
-            plans.append(np.concatenate([[kept], starts[:kept], sizes[:kept], share]))
+            groups_kept = starts[:kept], sizes[:kept], mine[:kept]
+            plans.append(np.concatenate([[len(loads), kept], *groups_kept, share]))
         return plans
 
     def draws(self, position: int) -> Indices:
         plan = self._plan(position)
-        return plan[1 + 2 * plan[0] :]
+        return plan[2 + 3 * plan[1] :]
+
+    def count_micro_batches(self, position: int) -> int:
+        return int(self._plan(position)[0]) if self.grouped else 0
 
     def micro_batches(self, position: int, count: int) -> list[MicroBatch]:
         plan = self._plan(position)
-        starts, sizes = plan[1 : 1 + 2 * plan[0]].reshape(2, plan[0])
+        starts, sizes, numbers = plan[2 : 2 + 3 * plan[1]].reshape(3, plan[1])
         if not self.grouped:
-            return [MicroBatch(0, count, position + int(starts[0]))] if len(starts) else []
+            return [MicroBatch(0, count, position + int(starts[0]), 0)] if len(starts) else []
         if count != sizes.sum():
             raise ArgumentError(
                 f"micro_batches takes the batch just delivered, of {sizes.sum():,} rows, not one "
                 f"of {count:,}."
             )
         bounds = itertools.pairwise(offsets_of(sizes).tolist())
-        return [MicroBatch(*b, position + k) for b, k in zip(bounds, starts.tolist(), strict=True)]
+        groups = zip(bounds, starts.tolist(), numbers.tolist(), strict=True)
+        return [MicroBatch(*rows, position + start, number) for rows, start, number in groups]

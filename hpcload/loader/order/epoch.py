@@ -52,6 +52,7 @@ class MicroBatch(NamedTuple):
     start: int
     stop: int
     place: int
+    number: int  # among those of the global batch
 
 
 class Order(Protocol):
@@ -121,14 +122,33 @@ class Epoch:
         """Return how many samples all ranks take between two positions."""
         return stop - start
 
+    def rows(self, position: int) -> int:
+        """Return how many samples this rank takes in the step."""
+        first, last = self._batching.share(min(self.stride, self._length - position))
+        return last - first
+
+    def total(self, position: int) -> int:
+        """Return how many samples all ranks take in the step."""
+        return self.samples(position, min(position + self.stride, self._length))
+
+    def count_micro_batches(self, position: int) -> int:
+        """Return how many micro-batches all ranks take in the step, or 0 if it is not `grouped`."""
+        micro = self._batching.micro
+        return -(-self.total(position) // micro) if micro else 0
+
     def first_sample(self, position: int) -> int:
         """Return a sample of the step, from which a rank with no rows learns their shape."""
         return int(self.samples_of(self._order[np.array([position])])[0])
 
     def micro_batches(self, position: int, count: int) -> list[MicroBatch]:
         """Cut this rank's share of the step, which has `count` rows."""
-        size, first = self._batching.micro or sys.maxsize, self._first_place(position)
-        return [MicroBatch(start, start + size, first + start) for start in range(0, count, size)]
+        size = self._batching.micro or sys.maxsize
+        place = self._first_place(position)
+        starts = enumerate(range(0, count, size), self._first_number(position, size))
+        return [MicroBatch(k, k + size, place + k, number) for number, k in starts]
+
+    def _first_number(self, position: int, size: int) -> int:
+        return (self._first_place(position) - position) // size
 
     def _first_place(self, position: int) -> int:
         return position + self._batching.share(min(self.stride, self._length - position))[0]
@@ -151,6 +171,9 @@ class AssignedEpoch(Epoch, abc.ABC):
     @abc.abstractmethod
     def _assign(self, position: int, ranks: Sequence[int]) -> list[Indices]:
         """Return the plan of each of some ranks of this node, for a step."""
+
+    def rows(self, position: int) -> int:
+        return len(self.draws(position))
 
     def _plan(self, position: int) -> Indices:
         plan = self._plans.get(position, self._assign)
@@ -198,6 +221,7 @@ class LocalEpoch(Epoch):
         length = counts.min() if batching.drop_last else counts.max()
         super().__init__(InOrder(int(length)), alone, start)
         self._shard, self._counts = order, counts
+        self._rank = batching.rank
         self._before = int(counts[: batching.rank].sum())
 
     def samples(self, start: int, stop: int) -> int:
@@ -208,3 +232,16 @@ class LocalEpoch(Epoch):
 
     def _first_place(self, position: int) -> int:
         return self._before + position
+
+    def rows(self, position: int) -> int:
+        return min(max(len(self._shard) - position, 0), self.stride)
+
+    def count_micro_batches(self, position: int) -> int:
+        micro = self._batching.micro
+        return int(self._micro_batches_by_rank(position, micro).sum()) if micro else 0
+
+    def _first_number(self, position: int, size: int) -> int:
+        return int(self._micro_batches_by_rank(position, size)[: self._rank].sum())
+
+    def _micro_batches_by_rank(self, position: int, size: int) -> Indices:
+        return -(-(self._counts - position).clip(0, self.stride) // size)

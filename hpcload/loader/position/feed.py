@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, Literal, Protocol, TypeVar
 
 from hpcload.comm.context import Context
 from hpcload.loader.position.passes import Pass
-from hpcload.loader.position.role import Role
-from hpcload.steps import Updates
+from hpcload.loader.position.shares import Shares, Supplier
+from hpcload.steps import Share, Updates
 
 LoopKind = Literal["epochs", "steps"]
 _MOST_WAITING = 64  # a program that makes loaders and never steps must not pile them up
 
 
-class Source(Protocol):
+class Source(Supplier, Protocol):
     """What a feed needs of a loader's position."""
 
     feed: Feed[Any]
-    loops: int
-    role: Role
 
     @property
     def in_pass(self) -> bool:
@@ -79,6 +78,15 @@ class Feed(Generic[S]):
         self.leader: S | None = None  # the first to have fed the last step
         self._before_step: list[S] = []
         self._fed: list[S] = []
+        self.clock = 0  # counts updates, and a Run's steps on batches
+        self.updates = Updates()
+        self._shares = Shares(self.waiting)
+
+    def connect(self, updates: Updates) -> None:
+        """Serve a world's hooks."""
+        self.updates = updates
+        updates.on_update = self.on_update
+        updates.share = self.share
 
     @contextlib.contextmanager
     def watched(self, observer: Observer[S], saved: Iterable[S]) -> Iterator[None]:
@@ -94,6 +102,7 @@ class Feed(Generic[S]):
         self.saved = tuple(homes)
         self.alert = self.updated = False
         self.leader = None
+        self._shares.forget()
         self.epochs_begun += 1
         try:
             yield
@@ -135,8 +144,14 @@ class Feed(Generic[S]):
         """Tell whether no other loader came between this one and the last step."""
         return self._before_step[-1:] == [source]
 
+    def share(self) -> Share | None:
+        """Return the share that the coming step will consume, or else that the last one has."""
+        return self._shares.current(self.clock, self.updates.thread)
+
     def on_update(self) -> None:
         """Hear of `opt.step` or `grads.reduce`."""
+        self.clock += 1
+        self.updates.thread = threading.get_ident()
         if self.waiting:
             self._consume(counted=False)
         self.busy = self.updated = True
@@ -146,6 +161,8 @@ class Feed(Generic[S]):
         if self.waiting:
             self._consume(counted=self.updated)
         fed = self._fed
+        if fed:
+            self.clock += 1
         self._fed = []
         self.busy = self.updated = False
         return fed
@@ -153,6 +170,7 @@ class Feed(Generic[S]):
     def _consume(self, counted: bool) -> None:
         """`counted` says that an update has come first, so this step only counts it."""
         waiting = list(self.waiting)
+        self._shares.note_step(waiting, self.updates.thread)
         self.waiting.clear()
         self.round += 1
         chosen = waiting
@@ -192,5 +210,5 @@ class Feed(Generic[S]):
 def feed_of(context: Context) -> Feed[Any]:
     """Return a world's feed, which hears of its updates."""
     feed: Feed[Any] = context.attribute(Feed)
-    context.attribute(Updates).on_update = feed.on_update
+    feed.connect(context.attribute(Updates))
     return feed

@@ -6,6 +6,8 @@ import enum
 import threading
 from typing import Any, NamedTuple
 
+from hpcload.loader.position.delivery import Delivery
+
 
 class Place(NamedTuple):
     """A point between two global batches."""
@@ -96,11 +98,16 @@ class Pass:
         self.end = place.offset if place.at_end else -1
         self.stride = 1
         self.planned = False
+        self.delivery: Delivery | None = None  # the latest
 
     def place(self) -> Place:
         """Return the place after the last batch that the loop has taken."""
         at_end = 0 <= self.end <= self.position
         return _make(Place, (self.epoch, self.position, self.within, self.batches, at_end))
+
+    def in_hand(self, asked: bool) -> Delivery | None:
+        """Return the batch that the loop has. `asked` says that the program has worked on it."""
+        return self.delivery if self.state in OPEN else None
 
     @property
     def runs_ahead(self) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
+from hpcload.loader.position.delivery import Delivery
 from hpcload.loader.position.feed import Feed
 from hpcload.loader.position.ordinals import Ordinals
 from hpcload.loader.position.passes import ENDED, OPEN, PENDING, STEPPED, Event, Pass, Place, State
@@ -40,6 +41,7 @@ class Position:
         self.feed = feed
         self.consumed = Place(0)
         self.latest: Pass | None = None  # the pass that it follows
+        self.delivery: Delivery | None = None  # the latest, of whichever pass
         self.generation = 0  # passes of an earlier one must find their place again
         self.loops = 0  # over `epochs` or `steps`, under way
         self.turn = Turn()
@@ -91,6 +93,16 @@ class Position:
         if walk is not None and self.in_pass and (not walk.abandoned or walk.is_spent):
             return walk.place().onward()
         return self.consumed.onward()
+
+    def pass_at_work(self) -> Pass | None:
+        """Return the pass that a step would follow now."""
+        walk = self.latest
+        second = self._second
+        if second is None or walk is None:
+            return second or walk
+        if walk.state in PENDING or walk.in_steps:
+            return walk
+        return second
 
     def begin(self, make: Callable[[int, Place, bool, int], P], in_steps: bool = False) -> P:
         """Return a new pass. Within an epoch of a loop, a further one repeats that epoch."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from typing import Any, SupportsIndex
 
+from hpcload.loader.position.delivery import Delivery
 from hpcload.loader.position.passes import TRANSITIONS, Event, Pass, Place
 
 
@@ -27,7 +28,10 @@ class PrefetchedPass(Pass):
 
     _first: Indices | None = None
     _requests = 0
+    _clock = 0  # the feed's, at the latest request
     _at_steps: tuple[int, ...] = ()  # the requests so far, at its first two steps
+    _at_work = 0  # the requests so far, when its share was first asked for before any step
+    _in_hand: Delivery | None = None
     lost_prefetched = False  # whether it has been moved while workers held its batches
 
     def jump(self, place: Place) -> None:
@@ -37,11 +41,14 @@ class PrefetchedPass(Pass):
         self._start = place
         self._requests = 0
         self._at_steps = ()
+        self._at_work = 0
+        self._in_hand = None
 
-    def note_request(self, batch: Indices | None) -> None:
+    def note_request(self, batch: Indices | None, clock: int) -> None:
         """Count a request, which has got `batch`, or None past the end."""
         if not self._requests:
             self._first = batch
+        self._clock = clock
         self._requests += 1
 
     def reopen(self, round_: int) -> bool:
@@ -66,6 +73,24 @@ class PrefetchedPass(Pass):
     @property
     def is_exact(self) -> bool:
         return not self.runs_ahead or len(self._at_steps) == 2
+
+    def in_hand(self, asked: bool) -> Delivery | None:
+        latest = self.delivery
+        if latest is None or not self.runs_ahead:
+            return super().in_hand(asked)
+        if asked and not (self._at_work or self._at_steps):
+            self._at_work = self._requests
+        if self._at_work:
+            taken = self._requests - self._at_work + 1
+        else:
+            taken = self.place().batches - self._start.batches if self._at_steps else 1
+        offset = self._start.offset + (taken - 1) * self.stride
+        if offset >= self.end:
+            return None
+        if self._in_hand is None or self._in_hand.offset != offset:
+            self._in_hand = Delivery(latest.cuts, offset, self._clock)
+            self._in_hand.thread = latest.thread
+        return self._in_hand
 
     def place(self) -> Place:
         counts = self._at_steps

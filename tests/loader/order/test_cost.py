@@ -39,7 +39,9 @@ def test_micro_batches_do_not_depend_on_the_ranks(costs, size, limits):
 
     def pieces(size):
         shares = [(e, e.share(0)) for e in simulated(costs, size, len(costs), *limits)]
-        return {k: s[a:b].tolist() for e, s in shares for a, b, k in e.micro_batches(0, len(s))}
+        return {
+            m[2:]: s[m[0] : m[1]].tolist() for e, s in shares for m in e.micro_batches(0, len(s))
+        }
 
     found = pieces(1)
     assert pieces(size) == found

@@ -1,0 +1,106 @@
+"""Which of the batches that loaders have delivered is the one that the program trains on."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, Protocol
+
+from hpcload.loader.position.delivery import Delivery
+from hpcload.loader.position.passes import Pass, State
+from hpcload.loader.position.role import Role
+from hpcload.steps import Share
+
+
+class Supplier(Protocol):
+    """What is needed here of a loader's position."""
+
+    loops: int
+    role: Role
+
+    @property
+    def is_saved(self) -> bool:
+        """Whether it is in the state of an open Run."""
+
+    def pass_at_work(self) -> Pass | None:
+        """Return the pass that a step would follow now."""
+
+
+class _Candidate(NamedTuple):
+    source: Supplier
+    delivery: Delivery
+    goes_on: bool  # its pass has fed an earlier step
+
+
+class Shares:
+    """Chooses among the loaders that are `waiting` for a step. It moves no position."""
+
+    def __init__(self, waiting: Collection[Supplier]) -> None:
+        self._waiting = waiting
+        self._fed: Collection[Supplier] = ()  # those that were waiting at the last step
+        self._main: Supplier | None = None  # the last to lead a step within a pass
+
+    def forget(self) -> None:
+        """Have no step consume what has been delivered so far."""
+        self._fed = ()
+        self._main = None
+
+    def note_step(self, waiting: Sequence[Supplier], thread: int) -> None:
+        """Hear of a step, before it consumes the batches of those `waiting`."""
+        if len(waiting) == 1 and waiting[0] is self._main:
+            self._fed = waiting
+            return
+        candidates = self._candidates(waiting, thread, asked=False)
+        if not candidates:
+            return
+        leader = self._leader(candidates)
+        self._fed = [each.source for each in candidates if each is leader or each.goes_on]
+        if leader.goes_on:
+            self._main = leader.source
+
+    def current(self, clock: int, thread: int) -> Share | None:
+        """Return the share of the coming step, or else of the last one."""
+        candidates = self._candidates(self._waiting, thread) or self._candidates(self._fed, thread)
+        if not candidates:
+            return None
+        leader = self._leader(candidates)
+        share = leader.delivery.share()
+        stepped = leader.delivery.clock != clock
+        mixed = len(candidates) > 1 and _is_mixed(leader, candidates)
+        if stepped or mixed:
+            return Share(*share[:5], stepped, mixed)
+        return share
+
+    def _candidates(
+        self, sources: Collection[Supplier], thread: int, asked: bool = True
+    ) -> list[_Candidate]:
+        found = []
+        for source in tuple(sources):  # another thread may deliver meanwhile
+            walk = source.pass_at_work()
+            if walk is None:
+                continue
+            delivery = walk.in_hand(asked)
+            # Another thread reads ahead, by nobody knows how much.
+            if delivery is not None and delivery.thread == thread:
+                goes_on = walk.state is State.DELIVERED or (walk.followed and walk.delivered > 1)
+                found.append(_Candidate(source, delivery, goes_on))
+        return found
+
+    def _leader(self, candidates: list[_Candidate]) -> _Candidate:
+        if len(candidates) == 1:
+            return candidates[0]
+        best = max(candidates, key=self._evidence)
+        if any(self._evidence(best)):
+            return best
+        # At a first step, a look at another loader may have come before the batch or after it.
+        return max(reversed(candidates), key=lambda each: each.delivery.cuts.end)
+
+    def _evidence(self, candidate: _Candidate) -> tuple[bool, ...]:
+        source = candidate.source
+        is_main = source is self._main
+        return is_main, source.loops > 0, candidate.goes_on, source.role.trains, source.is_saved
+
+
+def _is_mixed(leader: _Candidate, candidates: list[_Candidate]) -> bool:
+    ours = leader.delivery.whole()
+    zipped = [each.delivery.whole() for each in candidates if each.goes_on]
+    return any(each.rows * ours.total != ours.rows * each.total for each in zipped)
