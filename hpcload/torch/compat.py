@@ -8,7 +8,7 @@ import functools
 import inspect
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -92,9 +92,46 @@ def writes(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """Copy many tensors in one operation."""
+    if targets:
+        torch._foreach_copy_(list(targets), list(sources))
+
+
+def add_each(targets: list[torch.Tensor], sources: list[torch.Tensor], factor: float) -> None:
+    """Add `factor` times its source to each of many tensors, in one operation."""
+    if targets:
+        torch._foreach_add_(targets, sources, alpha=factor)
+
+
+def scale_each(targets: list[torch.Tensor], factor: float) -> None:
+    """Multiply many tensors in place, in one operation."""
+    if targets and factor != 1:
+        torch._foreach_mul_(targets, factor)
+
+
+def zero_each(targets: list[torch.Tensor]) -> None:
+    """Zero many tensors in one operation."""
+    if targets:
+        torch._foreach_zero_(targets)
+
+
+def sharded_like(param: Any, local: torch.Tensor) -> Any:
+    """Wrap a shard as `param` is wrapped. `from_local` would move it to the mesh's device."""
+    return type(param)(local, param._spec, requires_grad=False)
+
+
 def set_timeout(options: Any, timeout: datetime.timedelta) -> None:
     """Set how long the collectives of a process group with these options may take."""
     options._timeout = timeout
+
+
+def shut_down(backend: Any) -> None:
+    """End a process group's backend. Older versions have a private method, and only for NCCL."""
+    for name in "shutdown", "_shutdown":
+        if hasattr(backend, name):
+            getattr(backend, name)()
+            return
 
 
 def is_saved(module: torch.nn.Module, buffer: str) -> bool:

@@ -7,74 +7,82 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from numpy.typing import NDArray
 
 from hpcload.comm.world import World, channel_of
-from hpcload.gradients.reducers.reducer import Reducer
-from hpcload.gradients.window import Window
-from hpcload.torch.staging import Staging, WideSum
+from hpcload.gradients.window import Sums, Window
+from hpcload.torch.staging import Staging, WideSum, give_all
 
-Forms = dict[str, tuple[int, Any]]
+
+class _Listener:
+    """Puts gradients as backward computes them. The model's hooks hold it, and so no window."""
+
+    def __init__(self) -> None:
+        self.put: Callable[[int, Any], None] | None = None  # while a backward pass of ours runs
+
+    def on_gradient(self, k: int, stage: Staging, _: torch.Tensor) -> None:
+        if self.put is not None:
+            values = stage.take()
+            if values is not None:
+                self.put(k, values)
 
 
 class Exchange:
     """The gradients of a fixed set of parameters, in the order that backward reaches them.
 
-    `make` gives the reducer for their lengths and dtypes. Collective to make.
+    `make` gives the sums for them, which `window` takes. Collective to make.
     """
 
     def __init__(
-        self, world: World, window: Window, stages: list[Staging], make: Callable[[Forms], Reducer]
+        self, world: World, window: Window, stages: list[Staging], make: Callable[[], Sums]
     ) -> None:
         self.window = window
         self.stages = stages
         with channel_of(world).together("DistributedOptimizer") as details:
             details.update({f"the memory order of {s.name}": s.order for s in stages})
             details["trainable parameters"] = [stage.name for stage in reversed(stages)]
-        self.sums = window.take(lambda: make({s.name: (s.length, s.dtype) for s in stages}))
+        window.take(make)
         self._hooks: list[Any] = []
-        self._listening = False
+        self._listener = _Listener()
         self.carried: tuple[float, float] | None = None  # see `_carry_over`
         # The model must not keep a dropped optimizer's buffers alive through its hooks.
         self._unhook = weakref.finalize(window, _remove, self._hooks)
-        for k, (stage, flat) in enumerate(zip(self.stages, self.sums.results, strict=True)):
+        for k, (stage, flat) in enumerate(zip(self.stages, self.window.results, strict=True)):
             stage.attach(flat)
             param, trainable = stage.param, stage.param.requires_grad
             param.requires_grad_(True)  # hooks need it, and it may be frozen just for now
             if param.itemsize < 4:
                 self._hooks += WideSum(param).hooks
-            if self.sums.takes_at_once(True):
-                hook = functools.partial(self._on_gradient, k)
+            if window.takes_at_once or window.overlaps:
+                hook = functools.partial(self._listener.on_gradient, k, stage)
                 self._hooks.append(param.register_post_accumulate_grad_hook(hook))  # type: ignore[no-untyped-call]
             param.requires_grad_(trainable)
 
-    def _on_gradient(self, k: int, _: torch.Tensor) -> None:
-        if self._listening and (values := self.stages[k].take()) is not None:
-            self.sums.put(k, values)
-
-    def _collect(self, put: Callable[[int, NDArray[Any]], None]) -> None:
+    def _collect(self, put: Callable[[int, Any], None]) -> None:
         for k, stage in enumerate(self.stages):
             if (values := stage.take()) is not None:
                 put(k, values)
+        if self.window.takes_at_once:
+            self.window.flush()
 
     def backward(self, loss: torch.Tensor, weight: float, last: bool, **kwargs: Any) -> None:
         """Add the gradient of `loss`, and start the exchange if it is the `last`."""
         self._carry_over()
         for stage in self.stages:
             stage.drop_old()
-        if self.sums.takes_at_once(last):
-            self.sums.begin(weight)
-            if last:
-                self.sums.start()
-            self._listening = True
+        is_early = last and self.window.overlaps and self.window.expects_no_more()
+        if is_early or self.window.takes_at_once:
+            self.window.begin(weight)
+            if is_early:
+                self.window.start()
+            self._listener.put = self.window.put
             try:
                 loss.backward(**kwargs)  # type: ignore[no-untyped-call]
             finally:
-                self._listening = False
+                self._listener.put = None
         else:
             loss.backward(**kwargs)  # type: ignore[no-untyped-call]
-            self.sums.begin(weight)
-        self._collect(self.sums.lend if last else self.sums.put)
+            self.window.begin(weight)
+        self._collect(self.window.lend if last else self.window.put)
 
     def add_left(self, weight: float | None, scale: float = 1.0) -> None:
         """Add what other backward passes have left. With no `weight` it counts 1, if any is."""
@@ -83,8 +91,8 @@ class Exchange:
         for stage in left:
             stage.drop_old()
         if weight is not None or (left and any(stage.param.grad is not None for stage in left)):
-            self.sums.begin(1.0 if weight is None else weight)
-            self._collect(lambda k, values: self.sums.put(k, values, scale))
+            self.window.begin(1.0 if weight is None else weight)
+            self._collect(lambda k, values: self.window.put(k, values, scale))
 
     def _carry_over(self) -> None:
         """Count the last mean again, with the weight and scale `carried`, unless it was cleared."""
@@ -98,18 +106,18 @@ class Exchange:
 
     def pending(self) -> bool:
         """Tell whether there are gradients that have not been reduced."""
-        return self.sums.adds > 0 or any(stage.is_new() for stage in self.stages)
+        return self.window.adds > 0 or any(stage.is_new() for stage in self.stages)
 
-    def reduce(self, skip: bool, mark: bool) -> bool:
+    def reduce(self, tolerant: bool, mark: bool) -> bool:
         """Give the parameters the mean, if there is one. Collective."""
-        if reduced := self.sums.reduce(skip=skip, mark=mark):
-            for stage in self.used():
-                stage.give()
+        reduced = self.window.reduce(tolerant=tolerant, mark=mark)
+        if reduced:
+            give_all(self.used())
         return reduced
 
     def used(self) -> Iterator[Staging]:
         """Yield those of which some rank had a gradient in the last step."""
-        return itertools.compress(self.stages, self.sums.used)
+        return itertools.compress(self.stages, self.window.used)
 
     def remember(self) -> None:
         """Note the gradients that a step has used, so that no later add counts them."""
@@ -119,7 +127,7 @@ class Exchange:
     def close(self) -> None:
         """Let go of the parameters. Collective."""
         self._unhook()
-        self.sums.close()
+        self.window.close()
 
 
 def _remove(hooks: list[Any]) -> None:

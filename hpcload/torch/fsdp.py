@@ -1,24 +1,14 @@
-"""The exact weighted mean around FSDP2, which exchanges the gradients itself during backward."""
+"""What can be read off a model that FSDP2 has sharded."""
 
-import math
 import sys
-from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from hpcload.comm.call import Call
-from hpcload.comm.channel import Channel
 from hpcload.comm.world import World
 from hpcload.errors import ArgumentError
-from hpcload.gradients.options import Options
-from hpcload.gradients.reducers.reducer import Slice
-from hpcload.gradients.window import Window
-from hpcload.torch.device_reducer import DeviceReducer
-from hpcload.torch.exchange import Exchange, Forms
-from hpcload.torch.process_group import Group
-from hpcload.torch.staging import Staging
+
+Place = tuple[torch.nn.Module, str, torch.Tensor]
 
 
 def is_sharded(model: torch.nn.Module) -> bool:
@@ -26,30 +16,36 @@ def is_sharded(model: torch.nn.Module) -> bool:
     return any(hasattr(param, "device_mesh") for param in model.parameters())
 
 
-def _sharded_modules(model: torch.nn.Module) -> list[Any]:
-    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
-    return [each for each in model.modules() if isinstance(each, kind)]
+def _unit_class() -> Any:
+    return getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
 
 
-def reshard(model: torch.nn.Module) -> None:
-    """Drop the gathered copies that a forward pass with no backward leaves in the model."""
-    for each in _sharded_modules(model):
-        each.reshard()
+def units(model: torch.nn.Module) -> dict[str, Any]:
+    """Return the modules that `fully_shard` was applied to, by name."""
+    return {name: each for name, each in model.named_modules() if isinstance(each, _unit_class())}
 
 
-def copy_first_replica(channel: Channel, model: torch.nn.Module) -> None:
-    """Where a mesh repeats the shards (HSDP), give all the first one's. Collective."""
-    with channel:
-        for param in cast(Any, model).parameters():
-            for axis, placement in enumerate(getattr(param, "placements", ())):
-                if placement.is_replicate() and (local := param.detach().to_local()).numel():
-                    group = param.device_mesh.get_group(axis)
-                    dist.broadcast(local, dist.get_global_rank(group, 0), group)
+def places(unit: torch.nn.Module) -> list[Place]:
+    """Return a unit's sharded parameters, each after its module and name. Inner units' are not."""
+    own = unit.named_parameters(recurse=False)
+    found: list[Place] = [(unit, k, p) for k, p in own if hasattr(p, "device_mesh")]
+    for child in unit.children():
+        if not isinstance(child, _unit_class()):
+            found += places(child)
+    return found
+
+
+def mesh_device(model: Any) -> torch.device:
+    """Return the device that a sharded model computes on."""
+    kind = next(p.device_mesh.device_type for p in model.parameters() if hasattr(p, "device_mesh"))
+    if kind == "cuda":
+        return torch.device(kind, torch.cuda.current_device())
+    return torch.device(kind)
 
 
 def copies(world: World, model: torch.nn.Module, params: dict[str, Any]) -> int:
     """Return on how many ranks each shard lies, or refuse what `fully_shard` alone has not made."""
-    counts, managed = set[int](), bool(_sharded_modules(model))
+    counts, managed = set[int](), bool(units(model))
     for name, param in params.items():
         mesh = getattr(param, "device_mesh", None)
         spans = managed and mesh is not None and mesh.size() == world.size
@@ -62,80 +58,3 @@ def copies(world: World, model: torch.nn.Module, params: dict[str, Any]) -> int:
             f"{world.size} ranks. Apply fully_shard to the whole model, with one mesh."
         )
     return max(counts, default=1)
-
-
-class _LocalStaging(Staging):
-    """The buffer holds this rank's shard, in C order."""
-
-    def __init__(self, name: str, param: Any) -> None:
-        super().__init__(name, param)
-        self._local_shape = param.to_local().shape
-        self.length, self.order = math.prod(self._local_shape), None
-
-    def attach(self, flat: Any) -> None:
-        self.mean = flat
-
-    def _contiguous(self, grad: Any) -> Any:
-        return grad.to_local().detach().to(self._wide).reshape(-1)
-
-    def give(self) -> None:
-        param: Any = self.param
-        local = self.mean.view(self._local_shape).to(param.dtype)
-        param.grad = type(param).from_local(
-            local, param.device_mesh, param.placements, shape=param.shape, stride=param.stride()
-        )
-
-    def remember(self) -> None:
-        self.param.grad = None  # FSDP would add to it unseen
-
-
-class _ShardReducer(DeviceReducer):
-    """It is given the ranks' equal mean of weight * gradient, and so has nothing to send."""
-
-    def __init__(self, world: World, forms: Forms, options: Options, group: Group, copies: int):
-        super().__init__(world, "opt.step", forms, options, group, False)
-        self.call = Call("opt.step", {"arrays": list(forms), **options._asdict()})
-        self._counted, self._copies = list(self._sums.flat.values()), copies
-
-    def _cut(self, slices: Sequence[Sequence[Slice]]) -> list[Any]:
-        return []
-
-    def takes_at_once(self, last: bool) -> bool:
-        return False
-
-    def begin(self, weight: float) -> None:
-        super().begin(weight)
-        self._factor = 1.0
-
-    def reduce(self, *, skip: bool = False, mark: bool = False) -> bool:
-        if not self._channel.agree(self.call.what, self.weight > 0)[1]:
-            self.clear()
-        self._sums.settle(range(len(self.slots)))
-        return super().reduce(skip=skip, mark=mark)
-
-    def _scale_for(self, weight: float) -> float:
-        return self._channel.size / weight
-
-    def _norm(self) -> float:
-        return super()._norm() / math.sqrt(self._copies)
-
-
-class FsdpExchange(Exchange):
-    """Every rank's shards take every rank's gradient, so one with no weight adds as well."""
-
-    def __init__(
-        self,
-        world: World,
-        window: Window,
-        params: dict[str, Any],
-        options: Options,
-        group: Group,
-        copies: int,
-    ) -> None:
-        stages: list[Staging] = [_LocalStaging(name, param) for name, param in params.items()]
-        super().__init__(
-            world, window, stages, lambda forms: _ShardReducer(world, forms, options, group, copies)
-        )
-
-    def backward(self, loss: torch.Tensor, weight: float, last: bool, **kwargs: Any) -> None:
-        super().backward(loss * weight, weight, last, **kwargs)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from hpcload.gradients.reducers.reducer import Slice
+from hpcload.gradients.layout import Slice
 from hpcload.torch.optimizer_state import axes_of
 from hpcload.trees.pieces import Piece, boxes_of
 

@@ -1,8 +1,10 @@
 """Start `torch.distributed` from an MPI world."""
 
 import datetime
+import functools
 import socket
-from collections.abc import Iterable
+import weakref
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -36,6 +38,7 @@ def init_process_group(world: World, backend: str = "gloo") -> None:
     """Start PyTorch's default process group, with no MASTER_ADDR or port to set. Collective.
 
     `backend` is "gloo" or "nccl". With NCCL each rank first selects a GPU by its local rank.
+    The group ends with the world, unless the program destroys it earlier.
     """
     channel = channel_of(world)
     with channel.together(_WHAT) as details:
@@ -51,31 +54,62 @@ def init_process_group(world: World, backend: str = "gloo") -> None:
         dist.init_process_group(
             backend, store=store, rank=world.rank, world_size=world.size, timeout=_timeout(world)
         )
+    default = weakref.ref(dist.group.WORLD)
+
+    def destroy() -> None:
+        if dist.is_initialized() and dist.group.WORLD is default():
+            dist.destroy_process_group()
+
+    context_of(world).on_close(destroy)
+
+
+def _can_use_nccl(world: World, what: str, device: torch.device) -> bool:
+    """Tell whether each rank has a GPU to itself, as NCCL demands. Collective."""
+    if device.type != "cuda":
+        return False
+    properties = torch.cuda.get_device_properties(device)
+    gpu = channel_of(world).topology.node, str(getattr(properties, "uuid", device.index))
+    gpus = channel_of(world).gather(what, gpu)
+    return len(set(gpus)) == len(gpus) and dist.is_nccl_available()
 
 
 class Group:
-    """A process group of our own on one device: NCCL's on a GPU, else Gloo's. Collective to make.
+    """A process group of our own: NCCL's if each rank has its GPU, else Gloo's. Collective to make.
 
-    Buckets leave at other times on each rank, so they cannot share the program's group.
+    Buckets leave at other times on each rank, so they cannot share the program's group. It ends
+    with `close`, with the world, or once all ranks have dropped it.
     """
 
-    def __init__(self, world: World, what: str, tensors: Iterable[torch.Tensor]) -> None:
-        with (channel := channel_of(world)).together(what) as details:
-            devices = {tensor.device for tensor in tensors} or {torch.device("cpu")}
-            self.device = next(iter(devices))
-            if len(devices) > 1 or self.device.type not in ("cpu", "cuda"):
-                raise ArgumentError(
-                    'algorithm="torch" takes a model on the CPU or on one GPU a rank, not on '
-                    f"{', '.join(sorted(map(str, devices)))}."
-                )
-            details["device"] = self.device.type
-        place, library = (_store(world, what), world.rank, world.size), vars(dist)
+    def __init__(self, world: World, what: str, device: torch.device) -> None:
+        self._context = context_of(world)
+        self._context.close_dropped()
+        self.device = device
+        channel = channel_of(world)
+        with channel.together(what) as details:
+            details["device"] = device.type
+        uses_nccl = _can_use_nccl(world, what, device)
+        place = _store(world, what), world.rank, world.size
+        library = vars(dist)
         with channel.together(what), channel:
-            if self.device.type == "cuda":
+            if uses_nccl:
                 options = library["ProcessGroupNCCL"].Options()
                 compat.set_timeout(options, _timeout(world))
                 self.backend = library["ProcessGroupNCCL"](*place, options)
             else:
                 self.backend = library["ProcessGroupGloo"](*place, _timeout(world))
             # NCCL connects in its first call, which would hold up a backward pass.
-            self.backend.allreduce(torch.zeros(1, device=self.device)).wait()
+            self.backend.allreduce(torch.zeros(1, device=device)).wait()
+        self._shut_down = functools.partial(_shut_down, self.backend, device)
+        self._context.on_close(self._shut_down, self)
+
+    def close(self) -> None:
+        """End the group. All that was sent must have been waited for. Collective."""
+        self._context.forget(self._shut_down)
+        self._shut_down()
+        del self.backend, self._shut_down
+
+
+def _shut_down(backend: Any, device: torch.device) -> None:
+    if device.type == "cuda":  # where waiting for a sum has only made the stream wait
+        torch.cuda.synchronize(device)
+    compat.shut_down(backend)

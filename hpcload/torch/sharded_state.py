@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hpcload.comm.channel import Channel
-from hpcload.gradients.reducers.reducer import Slice
+from hpcload.gradients.layout import Slice
 from hpcload.torch.ownership import Ownership, flat, pieces
 from hpcload.trees import walk
 from hpcload.trees.arrays import dtype_name
@@ -34,6 +34,7 @@ class ShardedState:
         self._channel, self._optimizer = channel, optimizer
         self.ownership = Ownership(channel.size)
         self.held: dict[torch.Tensor, Held] = {}
+        self._cut: list[torch.Tensor] = []  # of which this rank holds only a part
         optimizer.__sharded__ = self
         optimizer.state_dict, optimizer.load_state_dict = self._whole_state, self._load
 
@@ -46,13 +47,16 @@ class ShardedState:
             for each in (each for each in slices if each.rank == self._channel.rank):
                 tensor = param if len(slices) == 1 else flat(param)[each.start : each.stop]
                 self.held[param] = Held(each, tensor)
+                if tensor is not param:
+                    self._cut.append(param)
             if (found := state.pop(param, None)) is not None and param in self.held:
                 state[self.held[param].tensor] = self._own_part(param, found)
 
     def follow(self) -> None:
         """Point the views at where the parameters now lie."""
-        for param, (each, tensor) in self.held.items():
-            if tensor is not param:
+        for param in self._cut:
+            each, tensor = self.held[param]
+            if tensor.data_ptr() != param.data_ptr() + each.start * param.itemsize:
                 tensor.data = flat(param)[each.start : each.stop]
 
     @contextlib.contextmanager

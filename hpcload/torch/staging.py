@@ -1,12 +1,14 @@
 """Carry one parameter's gradient to and from a flat buffer."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
 from hpcload.errors import ArgumentError
-from hpcload.torch.compat import writes
+from hpcload.gradients.layout import Forms
+from hpcload.torch.compat import copy_each, writes
 from hpcload.trees.arrays import memory_order
 
 
@@ -26,11 +28,19 @@ class Staging:
 
     def attach(self, flat: Any) -> None:
         """Take `flat` as the place where the reduced gradient appears."""
-        self.mean = view = torch.as_tensor(flat).view(self._wide)
-        axes = self.order or range(self.param.ndim)
-        view = view.view([self.param.shape[axis] for axis in axes])
-        self._view = view.permute(np.argsort(self.order).tolist()) if self.order else view
-        self._flat, self._address = flat, view.data_ptr()
+        self._flat = flat
+        # Not `as_tensor`, which would copy the array to a default device.
+        tensor = torch.from_numpy(flat) if isinstance(flat, np.ndarray) else flat
+        self.mean: torch.Tensor = tensor.view(self._wide)
+        self._view = self.shaped(self.mean)
+        self._address = self._view.data_ptr()
+
+    def shaped(self, flat: torch.Tensor) -> torch.Tensor:
+        """Return a view of a flat tensor with the parameter's shape and memory order."""
+        if not self.order:
+            return flat.view(self._shape)
+        view = flat.view([self._shape[axis] for axis in self.order])
+        return view.permute(np.argsort(self.order).tolist())
 
     def _changed(self, what: str) -> ArgumentError:
         return ArgumentError(
@@ -39,27 +49,27 @@ class Staging:
         )
 
     def take(self) -> Any:
-        """Remove the parameter's gradient, if it has one, and return it as the reducer wants it."""
+        """Remove the parameter's gradient, if it has one, and return it as the sums take it."""
         if (grad := self.param.grad) is None:
             return None
         if grad.shape != self._shape:
             raise self._changed("shape")
         self.param.grad, self.taken = None, True
-        return self._contiguous(grad)
+        return self._for_sums(grad)
 
     def zeros(self) -> Any:
         """Return what `take` would of a gradient of zeros."""
-        return self._contiguous(torch.zeros_like(self.param))
+        return self._for_sums(torch.zeros_like(self.param))
 
-    def _contiguous(self, grad: torch.Tensor) -> Any:
+    def _for_sums(self, grad: torch.Tensor) -> Any:
         plain = grad.dtype is self._wide and grad.is_cpu and not grad.is_sparse
         if not plain or grad.requires_grad or grad.is_conj():
             grad = grad.detach().to_dense().to("cpu", self._wide).resolve_conj()
         values = np.ascontiguousarray((grad.permute(self.order) if self.order else grad).numpy())
         return values if values.dtype is self.dtype else values.view(self.dtype)
 
-    def give(self) -> None:
-        """Make the reduced gradient the parameter's."""
+    def give(self) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """Make the reduced gradient the parameter's. Return any copy that is left to do."""
         param, self.cleared = self.param, False
         if param.dtype is not self._param_dtype or param.shape != self._shape:
             raise self._changed("shape" if param.shape != self._shape else "dtype")
@@ -68,8 +78,9 @@ class Staging:
         beside = param.is_cpu if self._view.is_cpu else param.device == self._view.device
         if beside and param.dtype is self._wide and param.stride() == self._strides:
             param.grad = self._view
-        else:  # fused optimizers take the layouts to be the same
-            param.grad = torch.empty_like(param).copy_(self._view)
+            return None
+        param.grad = torch.empty_like(param)  # fused optimizers take the layouts to be the same
+        return param.grad, self._view
 
     def remember(self) -> None:
         """Note the gradient as the step has left it."""
@@ -109,9 +120,20 @@ class Staging:
 class DeviceStaging(Staging):
     """For a buffer on the parameter's own device."""
 
-    def _contiguous(self, grad: torch.Tensor) -> Any:
-        grad = grad.detach().to_dense().to(self._wide)
-        return (grad.permute(self.order) if self.order else grad).reshape(-1)
+    def _for_sums(self, grad: torch.Tensor) -> Any:
+        return grad if grad.layout is torch.strided else grad.to_dense()
+
+
+def forms_of(stages: Iterable[Staging]) -> Forms:
+    """Return what a layout must know of the stages."""
+    return {stage.name: (stage.length, stage.dtype) for stage in stages}
+
+
+def give_all(stages: Iterable[Staging]) -> None:
+    """Make the reduced gradients the parameters', with one operation for all that need a copy."""
+    copies = [copy for copy in [stage.give() for stage in stages] if copy is not None]
+    if copies:
+        copy_each(*zip(*copies, strict=True))
 
 
 class WideSum:

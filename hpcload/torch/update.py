@@ -1,7 +1,6 @@
 """The way from gradients to new parameters, as the options and the optimizer choose it."""
 
 import contextlib
-import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -11,16 +10,13 @@ import torch
 from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import ArgumentError
 from hpcload.gradients.options import Options
-from hpcload.gradients.reducers.choice import make_reducer
 from hpcload.gradients.window import Window
-from hpcload.torch import compat, fsdp, fused
-from hpcload.torch.backends.backend import Backend
-from hpcload.torch.buffers import Buffers, DeviceBuffers
-from hpcload.torch.device_reducer import DeviceReducer
+from hpcload.torch import compat, fused
+from hpcload.torch.backends.backend import STEP, Backend
+from hpcload.torch.backends.host import HostBackend
 from hpcload.torch.exchange import Exchange
 from hpcload.torch.sharding import Sharding
 from hpcload.torch.shared_parameters import Named, SharedParameters
-from hpcload.torch.staging import DeviceStaging, Staging
 
 _WHAT = "DistributedOptimizer"
 
@@ -48,13 +44,15 @@ class Update:
         shard: bool,
         before_save: Callable[[], None],
     ) -> None:
-        self._world, self._model, self._optimizer = world, model, optimizer
-        self._options, self._overlap = options, backend.overlap
+        self._world = world
+        self._model = model
+        self._optimizer = optimizer
+        self._options = options
+        self._backend = backend
         self._shared = context_of(world).attribute(SharedParameters)
-        self._group = backend.group
-        group, self._fsdp = self._group, fsdp.is_sharded(model)
-        self.buffers = DeviceBuffers(world, model, group) if group else Buffers(world, model)
-        self.sharding = sharding = Sharding(world, optimizer, options, group) if shard else None
+        self.buffers = backend.buffers()
+        sharding = Sharding(world, optimizer, options, backend.replica()) if shard else None
+        self.sharding = sharding
         if sharding:  # nothing would guard the parameters of an optimizer that has been dropped
             weakref.finalize(self, sharding.close).atexit = False
 
@@ -63,7 +61,8 @@ class Update:
                 sharding.check()
             before_save()
 
-        self.window, self._covered, self._additions = Window(world, check), set[int](), -1
+        self.window = Window(world, STEP, options, check)
+        self._covered: set[int] = set()
         self._cover()
 
     def _cover(self) -> None:
@@ -74,60 +73,53 @@ class Update:
         # Backward reaches the last layers first.
         self._trained = {k: params[k] for k in reversed(params) if id(params[k]) in self._covered}
         # With slices, whether a step is ours or PyTorch's would depend on the rank count.
-        suits = not self._group and not (self.sharding and self._options.reproducible)
+        suits = self._backend.group is None and not (self.sharding and self._options.reproducible)
         suits = suits and fused.suits(self._optimizer)
         everywhere, _ = channel_of(self._world).agree(_WHAT, suits)
         self._fused = fused.FusedAdam(self._optimizer) if everywhere else None
-        options = self._options._replace(max_norm=None) if everywhere else self._options
-        self.exchange = self._make_exchange(options)
-
-    def _make_exchange(self, options: Options) -> Exchange:
-        world, trained, group, slices = self._world, self._trained, self._group, None
-        with channel_of(world).together(_WHAT):
-            copies = fsdp.copies(world, self._model, trained) if self._fsdp else 0
-            for name in (name for name in trained if group and trained[name].is_complex()):
-                raise ArgumentError(f'{name!r} is complex, so not algorithm="torch".')
-        if group and copies:
-            return fsdp.FsdpExchange(world, self.window, trained, options, group, copies)
+        options = self._options
+        if self._fused or self.sharding:  # they clip as they go
+            options = options._replace(max_norm=None)
+        slices = None
         if self.sharding:
-            params = self._model.named_parameters()
-            slices = self.sharding.cover(trained, {k: p for k, p in params if not p.requires_grad})
-        make: Any = functools.partial(DeviceReducer, group=group) if group else make_reducer
-        stages = [(DeviceStaging if group else Staging)(*each) for each in trained.items()]
-        make = functools.partial(make, options=options, overlap=self._overlap, slices=slices)
-        return Exchange(world, self.window, stages, functools.partial(make, world, "opt.step"))
+            named = self._model.named_parameters()
+            frozen: Named = {name: param for name, param in named if not param.requires_grad}
+            slices = self.sharding.cover(self._trained, frozen)
+        self.exchange = self._backend.exchange(self.window, self._trained, options, slices)
+        self._additions = -1
 
     def follow(self) -> Exchange:
         """Take in parameters that have been added or unfrozen."""
         thawed = self._frozen and any(p.requires_grad for p in self._frozen)
         if thawed or len(self._optimizer.param_groups) != self.groups:
-            old = self.exchange
-            if old.sums.adds or self.window.steps:
+            if self.window.adds or self.window.steps:
                 raise ArgumentError("Add or unfreeze parameters between updates, not within one.")
-            old.close()
+            self.exchange.close()
             self._cover()
-            self.exchange.sums.skipped, self._additions = old.sums.skipped, -1
         return self.exchange
 
     def reduce(self, tolerant: bool) -> bool:
         """Form the mean gradient, if there is one. Collective."""
         if self._shared.editing:
             raise ArgumentError("opt.step() cannot be called within opt.edit_parameters().")
-        skip = tolerant and not self.exchange.sums.finite
         replaced = self._fused is not None and compat.step_is_replaced(self._optimizer)
         if self.sharding:
-            return self.sharding.reduce(self.exchange, skip, replaced)
+            self.sharding.check(STEP)
+            if not self.window.reduce(tolerant=tolerant, mark=replaced):
+                return False
+            clip = 1.0 if self._fused else self._options.clip(self.window.norm or 0)
+            self.sharding.give(self.exchange, clip)
+            return True
         if self._additions != self._shared.additions:  # every rank is about to write to these
             self._additions = self._shared.additions
             self._shared.release(self._trained.values())
-        return self.exchange.reduce(skip, replaced)
+        return self.exchange.reduce(tolerant, replaced)
 
     def apply(self) -> None:
         """Have the optimizer step. Collective."""
         with self.sharding.stepping() if self.sharding else contextlib.nullcontext():
             if self._fused:
-                sums = self.exchange.sums
-                self._fused.step(self._options.clip(sums.norm or 0), sums.marked)
+                self._fused.step(self._options.clip(self.window.norm or 0), self.window.marked)
                 return
             if isinstance(self._optimizer, torch.optim.SparseAdam):
                 for param in self._trained.values():
@@ -136,13 +128,19 @@ class Update:
 
     def close(self) -> None:
         """Free the gradients, with any open window, and the threads and hooks. Collective."""
-        old, self.window.steps, self._fused, self._group = self.exchange, 0, None, None
-        old.close()
         sharding = self.sharding
-        self.sharding, self._fsdp, self._trained, self._overlap = None, False, {}, False
-        self.buffers = Buffers(self._world, torch.nn.Module())
-        self.exchange = self._make_exchange(self._options._replace(algorithm="auto"))
-        self.exchange.sums.skipped, self.exchange.sums.norm = old.sums.skipped, old.sums.norm
+        norm = self.window.norm
+        self.window.steps = 0
+        self.exchange.close()
+        self._backend.close()
+        self.sharding = None
+        self._fused = None
+        self._trained = {}
+        self._backend = HostBackend(self._world, torch.nn.Module(), overlap=False)
+        self.buffers = self._backend.buffers()
+        options = self._options._replace(algorithm="auto")
+        self.exchange = self._backend.exchange(self.window, {}, options, None)
+        self.window.norm = norm
         if sharding:
             with contextlib.closing(sharding):
                 sharding.check("opt.close")

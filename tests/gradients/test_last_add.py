@@ -11,9 +11,9 @@ SHAPES = {"a": (7,), "b": (33, 61), "c": (0,), "d": (3,), "e": (301,), "f": (120
 @pytest.fixture(autouse=True, params=[0, 1 << 25], ids=["uncached", "cached"])
 def small_limits(monkeypatch, request):
     """So that small arrays take the paths of large ones."""
-    monkeypatch.setattr("hpcload.gradients.reducers.weighted._CACHED", request.param)
-    monkeypatch.setattr("hpcload.gradients.reducers.local._LEAST", 50)
-    monkeypatch.setattr("hpcload.gradients.reducers.local._BLOCK", 333)
+    monkeypatch.setattr("hpcload.gradients.accumulators.weighted._CACHED", request.param)
+    monkeypatch.setattr("hpcload.gradients.transports.node._LEAST", 50)
+    monkeypatch.setattr("hpcload.gradients.transports.node._BLOCK", 333)
 
 
 def draw(k, scale=1.0):

@@ -25,6 +25,7 @@ def pair(world):
 
 @pytest.fixture(autouse=True)
 def small_buckets(monkeypatch):
-    """So that these small models, too, go between nodes in several buckets, and are lent."""
-    monkeypatch.setattr("hpcload.gradients.reducers.local._LEAST", 8)
-    monkeypatch.setattr("hpcload.gradients.reducers.overlap._BUCKET_BYTES", 64)
+    """So that small models, too, are lent, and go between nodes early and in several buckets."""
+    monkeypatch.setattr("hpcload.gradients.window._WATCHED", 0)
+    monkeypatch.setattr("hpcload.gradients.transports.node._LEAST", 8)
+    monkeypatch.setattr("hpcload.gradients.transports.overlap._BUCKET_BYTES", 64)

@@ -384,7 +384,7 @@ def test_close_lets_go_of_everything(world, pair, data):
     for _ in range(3):
         opt.backward(model(data[0]).sum())
         opt.step()
-    memory, norm = weakref.ref(opt._exchange.sums.results[0].base), opt.norm
+    memory, norm = weakref.ref(opt._window.results[0].base), opt.norm
     opt.close()
     opt.close()
     assert threading.active_count() <= threads and memory() is None

@@ -20,7 +20,7 @@ MODES = pytest.mark.parametrize("mode", [SHARD, TORCH, SHARD | TORCH], ids=lambd
 @pytest.fixture(autouse=True)
 def fine_cuts(monkeypatch):
     monkeypatch.setattr("hpcload.torch.ownership._GRAIN", 7)
-    monkeypatch.setattr("hpcload.torch.device_reducer._BUCKET_BYTES", 64)
+    monkeypatch.setattr("hpcload.torch.backends.device_accumulator.BUCKET_BYTES", 64)
     monkeypatch.setattr("hpcload.checkpoint.stored.BLOCK_BYTES", 40)
 
 

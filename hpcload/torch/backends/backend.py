@@ -1,28 +1,70 @@
 """What an optimizer needs of the place where its gradients are summed."""
 
+from typing import Protocol
+
 import torch
 
-from hpcload.comm.world import World, channel_of
-from hpcload.torch import fsdp
+from hpcload.gradients.layout import Slice, Slices
+from hpcload.gradients.options import Options
+from hpcload.gradients.window import Window
+from hpcload.torch.buffers import Buffers
+from hpcload.torch.exchange import Exchange
 from hpcload.torch.process_group import Group
+from hpcload.torch.shared_parameters import Named
+
+WHAT = "DistributedOptimizer"
+STEP = "opt.step"
+
+Owners = dict[torch.Tensor, list[Slice]]
 
 
-class Backend:
-    """Chosen once for an optimizer, and of the same kind on all ranks."""
+class Replica(Protocol):
+    """The whole parameters that a rank computes with, when each rank steps only its slices.
 
-    def __init__(
-        self, world: World, model: torch.nn.Module, group: Group | None, overlap: bool
-    ) -> None:
-        self._world = world
-        self._model = model
-        self.group = group
-        self.overlap = overlap
-        self.shards_model = fsdp.is_sharded(model)
+    Only `Sharding` calls it, on the program's thread. All but `close` is collective.
+    """
+
+    def hold(self, trained: Named, frozen: Named) -> None:
+        """Make parameters ready to be cut into slices. It may have been given some before."""
+
+    def route(self, owners: Owners) -> None:
+        """Hear who steps which slices."""
+
+    def check(self, what: str) -> None:
+        """Raise if the program has changed the parameters in a way that ranks could race on."""
+
+    def gather(self) -> None:
+        """Give all ranks the slices that all have just stepped."""
+
+    def close(self) -> None:
+        """Leave this rank with parameters of its own."""
+
+
+class Backend(Protocol):
+    """Chosen once for an optimizer, and of the same kind on all ranks.
+
+    The optimizer and its `Update` call it, on the program's thread. Every method is collective.
+    """
+
+    group: Group | None  # our own process group, unless the sums are in host memory
+    shards_model: bool  # so that every rank takes part in every pass, even with no weight
+
+    def exchange(
+        self, window: Window, trained: Named, options: Options, slices: Slices | None
+    ) -> Exchange:
+        """Give `window` new sums for `trained`. With `slices` a rank needs only its own."""
+
+    def buffers(self) -> Buffers:
+        """Return what keeps the model's buffers equal."""
+
+    def replica(self) -> Replica:
+        """Return what keeps the parameters whole under `shard=True`."""
 
     def copy_first_replica(self) -> None:
-        """Where a mesh repeats the shards, give all the first one's. Collective."""
-        fsdp.copy_first_replica(channel_of(self._world), self._model)
+        """Where several ranks hold the same shard of the model, give all the first one's."""
 
     def reshard(self) -> None:
-        """Drop gathered copies of the parameters."""
-        fsdp.reshard(self._model)
+        """Drop gathered copies of a sharded model's parameters."""
+
+    def close(self) -> None:
+        """Remove any hooks and end the group, once the exchange has been closed."""

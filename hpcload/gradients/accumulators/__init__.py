@@ -1,0 +1,1 @@
+"""The ways in which one rank sums its own adds."""

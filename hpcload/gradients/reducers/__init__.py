@@ -1,1 +1,0 @@
-"""The ways of summing gradients over ranks."""

@@ -1,0 +1,1 @@
+"""The ways in which the ranks' sums become their mean."""
