@@ -81,7 +81,7 @@ transformers.logging.disable_progress_bar()
 with hpcload.init() as world:
     share = min(len(os.sched_getaffinity(0)), (os.cpu_count() or 1) // world.local_size)
     torch.set_num_threads(1 if args.reproducible else max(share, 1))
-    torch.manual_seed(world.rank)
+    torch.manual_seed(0)
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     model.train()

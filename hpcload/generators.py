@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from hpcload.streams.rank_streams import STREAMS
 from hpcload.trees import walk
 
 
@@ -67,7 +68,12 @@ def seed_global_generator(name: str, seed: int) -> None:
 
 
 def capture_generators() -> dict[str, Any]:
-    """Return the state of the global random number generators."""
+    """Return the state of the global random number generators, as it is outside a step."""
+    with STREAMS.common():
+        return _global_states() | {"steps": STREAMS.state()}
+
+
+def _global_states() -> dict[str, Any]:
     version, words, gauss = random.getstate()
     found: dict[str, Any] = {
         "python": (version, np.array(words, np.uint32), gauss),
@@ -84,16 +90,17 @@ def capture_generators() -> dict[str, Any]:
 
 def restore_generators(saved: Mapping[str, Any]) -> None:
     """Undo `capture_generators`."""
+    STREAMS.restore(saved.get("steps"))
     version, words, gauss = saved["python"]
     random.setstate((version, tuple(words.tolist()), gauss))
     np.random.set_state(saved["numpy"])
     if "torch" in saved and (torch := sys.modules.get("torch")):
-        torch.set_rng_state(torch.tensor(saved["torch"]))
+        torch.set_rng_state(torch.tensor(saved["torch"], device="cpu"))
         if "cuda" in saved and torch.cuda.is_available():
             for gpu, state in enumerate(saved.get("gpus", ())[: torch.cuda.device_count()]):
-                torch.cuda.set_rng_state(torch.tensor(state), gpu)
+                torch.cuda.set_rng_state(torch.tensor(state, device="cpu"), gpu)
             # Last, since a rank's current GPU may have another number now.
-            torch.cuda.set_rng_state(torch.tensor(saved["cuda"]))
+            torch.cuda.set_rng_state(torch.tensor(saved["cuda"], device="cpu"))
 
 
 def global_generators() -> dict[str, Any]:

@@ -13,6 +13,7 @@ from hpcload.gate import Gate
 from hpcload.gradients.choice import host_window
 from hpcload.gradients.options import Options
 from hpcload.gradients.shapes import Shapes
+from hpcload.streams.rank_streams import STREAMS
 from hpcload.trees import walk
 from hpcload.trees.arrays import by_name, describe, kind_of
 from hpcload.trees.trained import Trained
@@ -65,6 +66,7 @@ class Gradients:
         self._trained = Trained(like)
         self._gate = context_of(world).attribute(Gate)
         self._gate.trainers.add(self._trained)
+        STREAMS.add_trainer(self)
 
     @property
     def norm(self) -> float | None:
@@ -104,6 +106,8 @@ class Gradients:
         NumPy's arrays are this rank's own, and valid until the next `add` or `reduce`.
         """
         self._window.updates.on_update()
+        STREAMS.before_update()
+        STREAMS.after_update()
         if not self._window.reduce():
             if any(self._window.used):
                 return None

@@ -7,10 +7,12 @@ from hpcload.errors import HpcloadError
 from hpcload.generators import Snapshot, global_generators
 from hpcload.loader.batches.collate import nbytes
 from hpcload.loader.pipeline import Pipeline
+from hpcload.loader.position import randomness
 from hpcload.loader.position.delivery import Delivery
 from hpcload.loader.position.passes import Pass
 from hpcload.loader.prefetch.gather_threads import GatherThreads
 from hpcload.loader.prefetch.workers import Workers
+from hpcload.streams.rank_streams import STREAMS
 
 AWAITED = "the loader"
 
@@ -25,7 +27,12 @@ class LoaderIterator:
         self._closes = pipeline.closes
         self._finished = False
         self._pass = pipeline.position.begin(Pass, in_steps)
-        self._plan()
+        if randomness.applies(pipeline.position):
+            randomness.begin_pass(pipeline.position, self._pass)
+            self._plan()
+            STREAMS.go_on()
+        else:
+            self._plan()
 
     def _plan(self) -> None:
         pipeline = self._pipeline
@@ -81,6 +88,9 @@ class LoaderIterator:
         updates = feed.updates
         if updates.listeners:
             updates.before_delivery()
+        has_peers = randomness.applies(position)
+        if has_peers:
+            STREAMS.before_request(walk.token)
         if self._batching is not pipeline.batching:
             self._plan()
         position.request(walk)
@@ -92,6 +102,8 @@ class LoaderIterator:
             self._finished = True
             self._stop_workers()
             position.end(walk)
+            if has_peers:
+                randomness.after_end(position, walk)
             raise StopIteration
         began = pipeline.timer.begin_wait(AWAITED)
         try:
@@ -112,6 +124,9 @@ class LoaderIterator:
         stats.batches += 1
         samples = epoch.samples(offset, reached)
         stats.wait_seconds += pipeline.timer.deliver(position, samples, began)
+        if has_peers:
+            sparse = samples < feed.size * (pipeline.batching.micro or 1)
+            randomness.after_delivery(position, walk, reached, sparse)
         return batch
 
     def _stop_workers(self) -> None:

@@ -12,12 +12,13 @@ from hpcload.errors import HpcloadError, choice, integer
 from hpcload.gate import note_read
 from hpcload.kernels.permutation import Permutation
 from hpcload.loader.order.epoch import Batching, Epoch, InOrder, global_size
-from hpcload.loader.position import loops, resuming, stored
+from hpcload.loader.position import loops, randomness, resuming, stored
 from hpcload.loader.position.delivery import Delivery
 from hpcload.loader.position.feed import Feed, feed_of
 from hpcload.loader.position.passes import STEPPED, Pass
 from hpcload.loader.position.position import Position
 from hpcload.loader.position.prefetched import Indices, PrefetchedPass
+from hpcload.streams.rank_streams import STREAMS
 
 
 class Sampler:
@@ -67,7 +68,10 @@ class Sampler:
         if contexts and not position.is_saved:
             in_a_run = [each for each in contexts if feed_of(each).observer is not None]
             fitting = [each for each in contexts if each.channel.size == self._batching.size]
-            position.feed = feed_of((in_a_run or fitting or contexts)[0])
+            feed = feed_of((in_a_run or fitting or contexts)[0])
+            if feed is not position.feed:
+                position.feed = feed
+                position.made_at = feed.clock
         return position
 
     @property
@@ -127,6 +131,12 @@ class _SamplerIterator:
         self._pass = position.begin(PrefetchedPass)
         self._epoch = order.plan(self._pass)
         self._finished = False
+        if not randomness.applies(position):
+            return
+        if randomness.begin_pass(position, self._pass):
+            # A DataLoader draws its workers' seeds next, which must differ between the ranks.
+            randomness.own_numbers(position, self._pass, self._pass.requested, False)
+        STREAMS.go_on()
 
     def __iter__(self) -> Self:
         return self
@@ -134,8 +144,31 @@ class _SamplerIterator:
     def __next__(self) -> list[int]:
         position = self._position
         walk = self._pass
+        position.feed.updates.before_delivery()
+        if not randomness.applies(position):
+            return self._next()
+        STREAMS.before_request(walk.token)
+        try:
+            batch = self._next()
+        except StopIteration:
+            if walk.runs_ahead:  # the loop takes a batch that was prefetched
+                self._after_delivery()
+            else:
+                randomness.after_end(position, walk)
+            raise
+        self._after_delivery()
+        return batch
+
+    def _after_delivery(self) -> None:
+        walk = self._pass
+        latest = walk.delivery
+        sparse = latest is not None and latest.cuts.total(latest.offset) < self._position.feed.size
+        randomness.after_delivery(self._position, walk, walk.requested, sparse)
+
+    def _next(self) -> list[int]:
+        position = self._position
+        walk = self._pass
         feed = position.feed
-        feed.updates.before_delivery()
         if self._finished and not walk.reopen(feed.round):
             raise StopIteration
         self._finished = False

@@ -15,6 +15,7 @@ from hpcload.errors import ArgumentError, ArgumentTypeError, HpcloadError, amoun
 from hpcload.exchange.replicas import copy_from
 from hpcload.gate import Gate
 from hpcload.gradients.options import Options
+from hpcload.streams.rank_streams import STREAMS
 from hpcload.torch import closures, compat, zeroed
 from hpcload.torch.backends.choice import choose_backend
 from hpcload.torch.checks import Checks, check_arguments
@@ -105,6 +106,7 @@ class DistributedOptimizer(compat.Scaled):
         self._zeroed = False  # in place, since the last update
         self._gate = context_of(world).attribute(Gate)
         self._gate.trainers.add(self)
+        STREAMS.add_trainer(self)
         if reproducible:
             context_of(world).attribute(reproducibility.Reproducibility).reseed = _reseed
 
@@ -148,6 +150,7 @@ class DistributedOptimizer(compat.Scaled):
 
         With `set_to_none=False`, a parameter that goes unused steps on zeros, as in one process.
         """
+        STREAMS.on_zero_grad()
         self._exchange.carried, self._zeroed = None, not set_to_none
         if set_to_none:
             for group in self.optimizer.param_groups:
@@ -191,6 +194,12 @@ class DistributedOptimizer(compat.Scaled):
         LBFGS and optimizers that are not PyTorch's own get the `closure`, and after each call of
         it the mean of all ranks' gradients and losses.
         """
+        STREAMS.before_update()
+        loss = self._step(None if closure is None else STREAMS.owning(closure))
+        STREAMS.after_update()
+        return loss
+
+    def _step(self, closure: Callable[[], Any] | None) -> Any:
         loss = None
         self._window.updates.on_update()
         self._gate.on_training(self)
@@ -317,6 +326,7 @@ class DistributedOptimizer(compat.Scaled):
         channel_of(self._world).agree("opt.close")
         if not self._closed:
             self._closed = True
+            STREAMS.remove_trainer(self)
             self._checks.stop_watching()
             self.zero_grad()
             self._update.close()

@@ -22,6 +22,7 @@ from hpcload.loader.order.sampler_parts import Parts
 from hpcload.loader.order.sampler_state import Changes, SamplerState, shown
 from hpcload.loader.order.value_images import Images, find_live, packed, unpacked
 from hpcload.store.schema import Indices
+from hpcload.streams.rank_streams import STREAMS
 
 _WHAT = "iter(loader)"
 _IMAGES = Images({})
@@ -98,6 +99,7 @@ class UserOrder:
     def __len__(self) -> int:
         return len(self._sampler)
 
+    @STREAMS.common()
     def order(self, epoch: int, expected: str | None) -> tuple[Indices, str]:
         """Return an epoch's order and its name, which a resume has `expected`. Collective."""
         self._begin_use()
@@ -112,6 +114,7 @@ class UserOrder:
         assert made.draws is not None
         return made.draws, made.name
 
+    @STREAMS.common()
     def peek(self, epoch: int, expected: str | None) -> tuple[Indices, str]:
         """Return the order that an epoch would have if it began now, moving nothing. Collective."""
         # One that has begun is settled. An iterator cannot be put back, so its order must be kept.
@@ -241,6 +244,7 @@ class UserOrder:
                 "elsewhere, such as a global variable or a generator without a seed"
             )
 
+    @STREAMS.common()
     def state(self, epoch: int, position: int) -> dict[str, Any]:
         """Return what a loader's state keeps of the sampler, and of its passes from `epoch` on.
 

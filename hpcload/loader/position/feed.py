@@ -11,6 +11,7 @@ from hpcload.comm.context import Context
 from hpcload.loader.position.passes import Pass
 from hpcload.loader.position.shares import Shares, Supplier
 from hpcload.steps import Share, Updates
+from hpcload.streams.rank_streams import STREAMS
 
 LoopKind = Literal["epochs", "steps"]
 _MOST_WAITING = 64  # a program that makes loaders and never steps must not pile them up
@@ -80,11 +81,15 @@ class Feed(Generic[S]):
         self._fed: list[S] = []
         self.clock = 0  # counts updates, and a Run's steps on batches
         self.updates = Updates()
+        self.rank = 0
+        self.size = 1
         self._shares = Shares(self.waiting)
 
-    def connect(self, updates: Updates) -> None:
-        """Serve a world's hooks."""
-        self.updates = updates
+    def connect(self, context: Context) -> None:
+        """Serve a world."""
+        self.rank = context.channel.rank
+        self.size = context.channel.size
+        self.updates = updates = context.attribute(Updates)
         updates.on_update = self.on_update
         updates.share = self.share
 
@@ -103,11 +108,13 @@ class Feed(Generic[S]):
         self.alert = self.updated = False
         self.leader = None
         self._shares.forget()
+        STREAMS.abandon()
         self.epochs_begun += 1
         try:
             yield
         finally:
             self.observer, self.saved, self.alert = outer
+            STREAMS.abandon()
             self.leaving = False
             self._fed = []
             for each, home in homes.items():
@@ -158,6 +165,7 @@ class Feed(Generic[S]):
 
     def finish_step(self) -> list[S]:
         """Hear of `run.step`, and return the loaders that have fed it, in order."""
+        STREAMS.on_run_step()
         if self.waiting:
             self._consume(counted=self.updated)
         fed = self._fed
@@ -210,5 +218,5 @@ class Feed(Generic[S]):
 def feed_of(context: Context) -> Feed[Any]:
     """Return a world's feed, which hears of its updates."""
     feed: Feed[Any] = context.attribute(Feed)
-    feed.connect(context.attribute(Updates))
+    feed.connect(context)
     return feed

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 from hpcload.errors import HpcloadError, integer
+from hpcload.loader.position import randomness
 from hpcload.loader.position.feed import LoopKind
 from hpcload.loader.position.passes import PENDING, Event
 from hpcload.loader.position.position import Position, Turn
@@ -86,6 +87,7 @@ def end_epoch(position: Position, epoch: int) -> None:
     position.marks = Marks()
     position.feed.pass_over(position)
     position.feed.pass_over_looks()
+    randomness.leave_loop(position)
 
 
 def _take(position: Position) -> None:
@@ -137,6 +139,7 @@ def _steps(position: Position, n: int, begin: Callable[[], Iterator[T]]) -> Iter
             going = _may_go_on(position, "steps", n, False)
     if position.latest is not None and position.latest.in_steps:
         position.latest = None
+    randomness.leave_loop(position)
     _run_out(position)
 
 

@@ -84,6 +84,7 @@ class Pass:
         self.generation = generation
         self.state = State.NEW
         self.thread = threading.get_ident()
+        self.token = object()  # stands for it where its epoch must not be kept alive
         self.round = -1  # the feed's, at its latest delivery
         self.delivered = 0
         self.jump(start)

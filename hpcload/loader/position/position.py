@@ -39,6 +39,7 @@ class Position:
     def __init__(self, seed: int, feed: Feed[Position]) -> None:
         self.seed = seed
         self.feed = feed
+        self.made_at = feed.clock
         self.consumed = Place(0)
         self.latest: Pass | None = None  # the pass that it follows
         self.delivery: Delivery | None = None  # the latest, of whichever pass

@@ -66,6 +66,11 @@ class PrefetchedPass(Pass):
             self._at_steps = (*counts, self._requests)
 
     @property
+    def requested(self) -> int:
+        """The offset that its requests have reached, counting those past the end."""
+        return self._start.offset + self._requests * self.stride
+
+    @property
     def runs_ahead(self) -> bool:
         at_first_step = self._at_steps[0] if self._at_steps else self._requests
         return self._first is not None and self._first.sent and at_first_step > 1
