@@ -2,18 +2,19 @@
 
 import platform
 import sys
-import warnings
 from collections.abc import Callable, Mapping
 
 import numpy as np
 import threadpoolctl
 
-from hpcload.comm.channel import Channel
+from hpcload.comm.channel import Channel, shared_by_all
+from hpcload.errors import ArgumentError
+
+_WHAT = "reproducible=True"
 
 
-def warn(cause: str) -> None:
-    """Warn that reproducible=True cannot keep its promise."""
-    warnings.warn(f"Results may depend on the ranks: {cause}", RuntimeWarning, stacklevel=2)
+def _refusal(cause: str) -> Exception:
+    return shared_by_all(ArgumentError(f"{_WHAT} cannot hold: {cause}"))
 
 
 def _contrast(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
@@ -51,36 +52,49 @@ class Reproducibility:
         self.micro_batches = self.last_pieces = 0  # yielded in all, and of the latest batch
 
     def compare(self, channel: Channel) -> None:
-        """Warn if this rank's conditions are not those of rank 0 or the last job. Collective."""
+        """Raise if a rank's conditions are not those of rank 0 or the last job. Collective."""
         mine = _observe()
-        first = channel.share("reproducible=True", lambda: mine)
-        if difference := _contrast(mine, first):
-            warn(f"{channel.topology.name(channel.rank)} differs from rank 0: {difference}.")
-        before, self.conditions = self.conditions, first
-        self.resume(channel, before)
+        first = channel.share(_WHAT, lambda: mine)
+        difference = _contrast(mine, first)
+        text = difference and f"{channel.topology.name(channel.rank)} has {difference} on rank 0."
+        text = channel.merge(_WHAT, text, lambda one, other: one or other)
+        if text:
+            raise _refusal(f"{text} Make the ranks alike, or drop {_WHAT}.")
+        before = self.conditions
+        self.conditions = first
+        self.resume(before)
 
-    def resume(self, channel: Channel, before: dict[str, str]) -> None:
-        """Warn if the conditions are not those of the job `before`."""
-        if channel.rank == 0 and (difference := _contrast(self.conditions, before)):
-            warn(f"this job differs from the one before: {difference}.")
+    def resume(self, before: dict[str, str]) -> None:
+        """Raise if the conditions are not those of the job `before`. All ranks find the same."""
+        difference = _contrast(self.conditions, before)
+        if difference:
+            raise _refusal(
+                f"this job has {difference} in the job before. Restore those, as threads with "
+                f"OMP_NUM_THREADS, or drop {_WHAT}."
+            )
         self.conditions = self.conditions or before
 
 
 class AddCheck:
-    """Warns, once, if a loader is in use but a step's adds were not of its micro-batches."""
+    """Raises if a loader is in use, but a step's adds were not of its micro-batches. Collective."""
 
     def __init__(self, record: Reproducibility, channel: Channel) -> None:
-        self._record, self._timer, self._warned = record, channel.timer, False
-        self._samples, self._pieces = channel.timer.samples, record.micro_batches
+        self._record = record
+        self._channel = channel
+        self._samples = channel.timer.samples
+        self._pieces = record.micro_batches
 
     def __call__(self, adds: int, weightless: int) -> None:
         record = self._record
-        pieces, self._pieces = record.micro_batches - self._pieces, record.micro_batches
+        pieces = record.micro_batches - self._pieces
+        self._pieces = record.micro_batches
         # Earlier pieces may have been an evaluation's, so only the last batch's must all be added.
-        astray = adds > pieces or 0 < adds < min(pieces, record.last_pieces) - weightless
-        if astray and self._timer.samples > self._samples and not self._warned:
-            self._warned = True
-            warn(
+        too_few = adds + weightless < min(pieces, record.last_pieces)
+        has_loader = self._channel.timer.samples > self._samples
+        astray = has_loader and adds > 0 and (too_few or not pieces)
+        if self._channel.agree(_WHAT, astray)[1]:
+            raise _refusal(
                 "a rank's batch changes with the rank count. Give the loader a micro_batch_size, "
-                "and add one gradient for each of loader.micro_batches(batch)."
+                "and add a gradient for each of loader.micro_batches(batch), with weight 0 for one "
+                "that is to be left out."
             )

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
+from hpcload import replicas
 from hpcload.checkpoint import encoding
 from hpcload.checkpoint.fit import has_state, holds_references, is_object, parts
 from hpcload.checkpoint.format import STATE
@@ -184,6 +185,7 @@ class State:
         if weights is None:
             weights = Weights(trained, _arrays(self.leaves()))
             self._weights[trained] = weights
+        weights.mean_at = self._clock()
         if not weights.started:
             weights.start(trained, _arrays(self.leaves()))
             self._gate.unchecked = True
@@ -211,6 +213,25 @@ class State:
             doubts = [each.check(leaves, captured) for each in self.frameworks.values()]
             for trained, weights in list(self._weights.items()):
                 doubts.append(weights.check(trained, arrays, captured, self.updated_in_place))
+        self._compare_weights(channel, arrays)
         _, in_doubt = channel.agree(_WHAT, any(doubts))
         self._rechecks = _RECHECKS if in_doubt else max(self._rechecks - 1, 0)
         self._gate.unchecked = self._rechecks > 0
+
+    def _compare_weights(self, channel: Channel, arrays: dict[walk.Path, Any]) -> None:
+        """Raise if weights that have just been updated by a mean differ. Collective."""
+        if channel.size == 1:
+            return
+        groups: list[dict[Any, int]] = []
+        for trained, weights in list(self._weights.items()):
+            # Between two means, ranks may take steps of their own.
+            if weights.mean_at >= self._clock() - 1 and not trained.are_buffers:
+                groups += weights.candidates(arrays)
+        digests = {name: each for group in groups for name, each in group.items()}
+        odd = replicas.differing(channel, _WHAT, digests)
+        names = {next(iter(group)) for group in groups if group.keys() <= odd.keys()}
+        if odd:
+            names = channel.merge(_WHAT, names, set.union)
+        if names:
+            name = min(names, key=str)
+            raise replicas.weights_differ(channel, f"At step {self._clock():,}", name, odd[name])

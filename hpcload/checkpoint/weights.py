@@ -4,7 +4,7 @@ All evidence is exact: which array lies at a path, and whether any of its bits h
 """
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,16 @@ import numpy as np
 from hpcload.checkpoint.fit import saved_leaves
 from hpcload.errors import CheckpointError
 from hpcload.trees import walk
-from hpcload.trees.arrays import digest, dtype_name, is_array, is_sharded, kind_of, numbers, to_host
+from hpcload.trees.arrays import (
+    digest,
+    dtype_name,
+    is_array,
+    is_sharded,
+    kind_of,
+    numbers,
+    replica_digest,
+    to_host,
+)
 from hpcload.trees.trained import Trained
 
 Arrays = Mapping[walk.Path, Any]
@@ -27,6 +36,10 @@ def _shares_memory(one: Any, other: Any) -> bool:
         return True
     plain = isinstance(one, np.ndarray) and isinstance(other, np.ndarray)
     return plain and bool(np.may_share_memory(one, other))
+
+
+def _is_among(array: Any, others: Iterable[Any]) -> bool:
+    return any(_shares_memory(array, each) for each in others)
 
 
 def _is_readable(array: Any) -> bool:
@@ -79,12 +92,14 @@ class Weights:
         like = dict(trained.arrays)
         self._shapes = set(trained.shapes.values())
         self._places = self._find(like, arrays)
+        self._own = [k for k in self._places if _is_among(arrays[k], like.values())]
         self._outside: dict[Any, _Mark] | None = None  # the arrays `like`, if the state has none
         if not self._places:
             self._outside = {}
             self._places = self._namesakes(trained, arrays)
         self._marks: dict[walk.Path, _Mark] | None = None
         self._means = 0
+        self.mean_at = -2  # the Run's step when the last mean was given
         self._idle_steps = 0
         self._accumulating = False
 
@@ -99,8 +114,7 @@ class Weights:
         for path, array in arrays.items():
             if id(array) in ids:
                 continue
-            shared = any(_shares_memory(array, each) for each in views)
-            if shared or any(_is_copy(array, each) for each in originals):
+            if _is_among(array, views) or any(_is_copy(array, each) for each in originals):
                 places.append(path)
         return places
 
@@ -122,6 +136,7 @@ class Weights:
     def start(self, trained: Trained, arrays: Arrays) -> None:
         """Note the arrays as they are, at the first mean within the Run."""
         self._means = trained.means - 1
+        trained.in_run = True
         self._mark(arrays)
         if self._outside is not None:
             self._outside = {name: _Mark(each) for name, each in trained.arrays.items()}
@@ -132,6 +147,18 @@ class Weights:
             for path, array in arrays.items()
             if path in self._places or tuple(array.shape) in self._shapes
         }
+
+    def candidates(self, arrays: Arrays) -> list[dict[Any, int]]:
+        """Return groups of digests by name. In each group, some array should be a replica.
+
+        A copy or a namesake of the weights may be something else, such as a rank's own residual.
+        """
+        groups: dict[Any, dict[Any, int]] = {}
+        for path in self._own or self._places:
+            if path in arrays and _is_readable(arrays[path]):
+                group = groups.setdefault(path if self._own else arrays[path].shape, {})
+                group[walk.name_of(path)] = replica_digest(arrays[path])
+        return list(groups.values())
 
     def check(
         self, trained: Trained, arrays: Arrays, captured: Mapping[str, Any], in_place: set[str]

@@ -11,7 +11,9 @@ from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import ArgumentError, amount
 from hpcload.gate import Gate
 from hpcload.gradients.choice import host_window
+from hpcload.gradients.drift import Drift
 from hpcload.gradients.options import Options
+from hpcload.gradients.review import Review
 from hpcload.gradients.shapes import Shapes
 from hpcload.streams.rank_streams import STREAMS
 from hpcload.trees import walk
@@ -64,6 +66,8 @@ class Gradients:
         self._means = {name: means[name].reshape(array.shape) for name, array in like.items()}
         self._converters = {k: each for k, a in like.items() if (each := _converter(a))}
         self._trained = Trained(like)
+        self._drift = Drift(channel_of(world), self._trained)
+        self._review = Review(channel_of(world), self._window.updates, "grads.reduce")
         self._gate = context_of(world).attribute(Gate)
         self._gate.trainers.add(self._trained)
         STREAMS.add_trainer(self)
@@ -78,13 +82,17 @@ class Gradients:
         """How many steps `nonfinite="skip"` has dropped."""
         return self._window.skipped
 
-    def add(self, arrays: Any, weight: float = 1.0, *, last: bool = False) -> None:
+    def add(self, arrays: Any, weight: float | None = None, *, last: bool = False) -> None:
         """Add a gradient that is the mean over `weight` samples. Weight 0 adds nothing.
 
+        By default those are the rows of the batch or micro-batch that a loader has just delivered.
         `last` promises that `reduce` comes next, and that the arrays stay unchanged until then.
         On one node, that spares a step's only add part of its copy.
         """
-        weight = amount("weight", weight, zero=True)
+        if weight is None:
+            weight = self._review.default_weight()
+        else:
+            weight = amount("weight", weight, zero=True)
         window = self._window
         given = self._forms.check(arrays, whole=True)
         if window.closed:
@@ -108,7 +116,10 @@ class Gradients:
         self._window.updates.on_update()
         STREAMS.before_update()
         STREAMS.after_update()
-        if not self._window.reduce():
+        self._window.stamp = self._review.stamp()
+        found = self._window.reduce()
+        self._review.settle(self._window.stamps_agree)
+        if not found:
             if any(self._window.used):
                 return None
             raise shared_by_all(
@@ -117,5 +128,6 @@ class Gradients:
         if self._window.norm:
             self._trained.means += 1
             self._gate.on_training(self._trained)
+            self._drift.check()
         means = self._means | {k: each(self._means[k]) for k, each in self._converters.items()}
         return means if self._tree is None else walk.fill(self._tree, means)

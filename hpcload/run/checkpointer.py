@@ -141,7 +141,7 @@ class Checkpointer:
         facts = resume.restore(self._world, found, self._state, branching=self._branched)
         if self._copies is not None:
             self._copies.note_restore()
-        self._reproducibility.resume(self._channel, manifest["conditions"])
+        self._reproducibility.resume(manifest["conditions"])
         self._restored = found
         facts = migrate_facts(facts, manifest["version"])
         return Resumed(facts, same_ranks, self._branched, found.folder)

@@ -39,7 +39,8 @@ class Accumulating:
             seen = [(id(grad), compat.writes(grad)) for grad in grads]
             # Those that stay as they are over a step are left over from the last update.
             is_stale = seen == self._seen and self._seen_at > self._stepped_at
-            self._is_growing = not is_stale and not all(map(_is_zero, grads))
+            with compat.unguarded():
+                self._is_growing = not is_stale and not all(map(_is_zero, grads))
             self._seen = seen
             self._seen_at = now
         return self._is_growing

@@ -5,17 +5,17 @@
 import contextlib
 import datetime
 import functools
-import inspect
 import sys
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
 KNOWN = (2, 4), (2, 14)  # the first and the last
 _OPTIM: Any = sys.modules[torch.optim.Optimizer.__module__]
+_SCALER_WARNING = "GradScaler is going to stop passing itself"
 _listeners: list[Any] = []  # our global step hooks, which our own step need not call
 
 
@@ -44,11 +44,15 @@ def mark_stepped(optimizer: Any) -> None:
     optimizer._opt_called = True
 
 
+class Listener:
+    """A step hook that our own step need not call."""
+
+
 def begin_step(optimizer: Any) -> bool:
     """Mark the optimizer as stepped, and return whether it has step hooks."""
     mark_stepped(optimizer)
     return bool(
-        optimizer._optimizer_step_pre_hooks
+        any(not isinstance(each, Listener) for each in optimizer._optimizer_step_pre_hooks.values())
         or optimizer._optimizer_step_post_hooks
         or len(_OPTIM._global_optimizer_pre_hooks) > len(_listeners)
         or _OPTIM._global_optimizer_post_hooks
@@ -121,6 +125,27 @@ def sharded_like(param: Any, local: torch.Tensor) -> Any:
     return type(param)(local, param._spec, requires_grad=False)
 
 
+def unguarded() -> Any:
+    """Return a block in which subclasses of tensors do not hear of operations."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def backward_pass() -> int:
+    """Return the number of the backward pass that is under way, or -1."""
+    return torch._C._current_graph_task_id()
+
+
+def hook_gradient(param: torch.Tensor, hook: Callable[[Any], Any]) -> Any:
+    """Register a hook on a parameter, frozen or not, which `torch.save` leaves out in silence."""
+    trainable = param.requires_grad
+    param.requires_grad_(True)
+    unsaved = functools.partial(hook)
+    vars(unsaved)["__torch_unserializable__"] = True
+    handle = param.register_hook(unsaved)  # type: ignore[no-untyped-call]
+    param.requires_grad_(trainable)
+    return handle
+
+
 def set_timeout(options: Any, timeout: datetime.timedelta) -> None:
     """Set how long the collectives of a process group with these options may take."""
     options._timeout = timeout
@@ -147,57 +172,34 @@ def tracks_statistics(module: torch.nn.Module) -> bool:
 class Scaled(torch.optim.Optimizer):
     """An optimizer that a GradScaler always steps, so that no rank skips a step alone."""
 
-    _step_supports_amp_scaling = True
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        # Next the scaler warns that `step` takes it as `grad_scaler`, which is no user's fault.
+        # There is no other way to reach it. Any change of the filters repeats other warnings.
+        first = warnings.filters[0][1] if warnings.filters else None
+        if getattr(first, "pattern", None) != _SCALER_WARNING:
+            warnings.filterwarnings("ignore", _SCALER_WARNING, FutureWarning)
+        return True
 
 
-def loss_scale(optimizer: Scaled) -> float | None:
-    """Within a GradScaler's step, return what the gradients are still to be divided by."""
-    if "found_inf" not in vars(optimizer):
-        return None
-    return 1.0 if (scale := vars(optimizer).get("grad_scale")) is None else float(scale)
+def is_scaled_unseen(optimizer: Scaled) -> bool:
+    """Tell whether a GradScaler is stepping the optimizer, and has not passed itself."""
+    return "found_inf" in vars(optimizer)
 
 
-def share_overflow(optimizer: Scaled, agree: Callable[[bool], bool]) -> None:
-    """Within a GradScaler's step, have it adjust its scale by all ranks' gradients."""
-    found = agree(bool(vars(optimizer)["found_inf"]))
-    frame = inspect.currentframe()  # a scaler gives an optimizer no other way to reach it
-    while frame and not isinstance(frame.f_locals.get("self"), torch.amp.GradScaler):
-        frame = frame.f_back
-    if frame:
-        scaler = frame.f_locals["self"]
-        flag = torch.full_like(scaler._scale, found)
-        scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"] = {flag.device: flag}
+def is_unscaled(scaler: Any, optimizer: Any) -> bool:
+    """Tell whether the program has called `scaler.unscale_` for this step."""
+    return bool(scaler._per_optimizer_states[id(optimizer)]["stage"].name == "UNSCALED")
 
 
-class ClipWatch:
-    """Notes whether PyTorch's functions that clip gradients are called on `params`.
+def finds_overflow(scaler: Any, optimizer: Any) -> bool:
+    """Tell whether a GradScaler finds a gradient of this rank that is not finite."""
+    if not is_unscaled(scaler, optimizer):
+        scaler._check_inf_per_device(optimizer)
+    return any(map(bool, scaler._found_inf_per_device(optimizer).values()))
 
-    Programs import those by name, so it swaps the function that their decorator wraps.
-    """
 
-    _live: ClassVar[weakref.WeakSet["ClipWatch"]] = weakref.WeakSet()
-    _swapped: ClassVar[list[tuple[Any, Any]]] = []
-
-    def __init__(self, params: Iterable[torch.Tensor]) -> None:
-        self._params, self.seen = set(map(id, params)), False
-        self._live.add(self)
-        names = "clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_"
-        for function in () if self._swapped else filter(None, map(vars(torch.nn.utils).get, names)):
-            for cell in function.__closure__ or ():
-                if cell.cell_contents is getattr(function, "__wrapped__", None):
-                    self._swapped.append((cell, cell.cell_contents))
-                    cell.cell_contents = functools.partial(ClipWatch._clip, cell.cell_contents)
-
-    @staticmethod
-    def _clip(function: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
-        given = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-        for each in ClipWatch._live:  # a filter for those with a gradient leaves none
-            each.seen |= not given or not each._params.isdisjoint(map(id, given))
-        return function(given, *args, **kwargs)
-
-    def stop(self) -> None:
-        """Stop watching. The last to do so puts the functions back."""
-        self._live.discard(self)
-        while self._swapped and not self._live:
-            cell, function = self._swapped.pop()
-            cell.cell_contents = function
+def set_overflow(scaler: Any, optimizer: Any, found: bool) -> None:
+    """Have `scaler.update` go by `found`."""
+    flag = torch.full_like(scaler._scale, found)
+    scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"] = {flag.device: flag}

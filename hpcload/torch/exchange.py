@@ -104,10 +104,6 @@ class Exchange:
             if not added_to:
                 self.add_left(weight, scale)
 
-    def pending(self) -> bool:
-        """Tell whether there are gradients that have not been reduced."""
-        return self.window.adds > 0 or any(stage.is_new() for stage in self.stages)
-
     def reduce(self, tolerant: bool, mark: bool) -> bool:
         """Give the parameters the mean, if there is one. Collective."""
         reduced = self.window.reduce(tolerant=tolerant, mark=mark)

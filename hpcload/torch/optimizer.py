@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -11,15 +12,18 @@ import torch
 from hpcload import reproducibility
 from hpcload.comm.allreduce import ALGORITHMS
 from hpcload.comm.world import World, channel_of, context_of
-from hpcload.errors import ArgumentError, ArgumentTypeError, HpcloadError, amount, integer
+from hpcload.errors import amount, integer
 from hpcload.exchange.replicas import copy_from
 from hpcload.gate import Gate
 from hpcload.gradients.options import Options
+from hpcload.gradients.review import Review
+from hpcload.steps import Updates
 from hpcload.streams.rank_streams import STREAMS
-from hpcload.torch import closures, compat, zeroed
+from hpcload.torch import closures, compat, refusals, scaler, zeroed
 from hpcload.torch.backends.choice import choose_backend
-from hpcload.torch.checks import Checks, check_arguments
+from hpcload.torch.checks import BareSteps, ChangingBuffers, OurStep, Replicas
 from hpcload.torch.exchange import Exchange
+from hpcload.torch.left import Left
 from hpcload.torch.optimizer_state import align_state
 from hpcload.torch.shared_parameters import SharedParameters
 from hpcload.torch.update import Update, parameters_of
@@ -78,10 +82,9 @@ class DistributedOptimizer(compat.Scaled):
         with (channel := channel_of(world)).together(_WHAT) as details:
             options = Options(max_norm, algorithm, reproducible, compression, nonfinite)
             self._options = options = options.checked((*ALGORITHMS, "torch"))
-            check_arguments(model, optimizer, algorithm, shard := bool(shard))
+            shard = bool(shard)
             self._accumulate = integer("accumulate", accumulate, 1)
-            if accumulate > 1 and isinstance(optimizer, torch.optim.LBFGS):
-                raise ArgumentError("LBFGS calls its closure again, so accumulate within that.")
+            refusals.check_arguments(model, optimizer, options, self._accumulate, shard)
             details.update(options._asdict(), accumulate=self._accumulate)
             details.update(overlap=(overlap := bool(overlap)), shard=shard)
         self._shared = context_of(world).attribute(SharedParameters)
@@ -95,15 +98,23 @@ class DistributedOptimizer(compat.Scaled):
                     optimizer.load_state_dict(state)
             del state
         align_state(optimizer)
-        self._checks = checks = Checks(channel, model, optimizer, options.reproducible)
-        checks.clips_too_early |= accumulate > 1
+        updates = context_of(world).attribute(Updates)
+        self._review = Review(channel, updates, "opt.step")
+        self._left = Left(world, model, self._review, self._accumulate > 1)
+        weakref.finalize(self, self._left.close).atexit = False
+        self._left.cover(params.values())
+        self._groups = len(optimizer.param_groups)
+        self._replicas = Replicas(channel, model, optimizer)
         self._update = Update(
-            world, model, optimizer, options, self._backend, shard, checks.compare
+            world, model, optimizer, options, self._backend, shard, self._replicas.compare
         )
         self._window = self.__participant__ = self._update.window
-        self._scaled = self._closed = False
+        self._bare_steps = BareSteps(channel, optimizer, self._window, self._left)
+        self._buffers = ChangingBuffers(model, updates) if options.reproducible else None
+        self._scaled = self._closed = self._has_stepped = False
         self._weighted = False  # since the last step
-        self._zeroed = False  # in place, since the last update
+        self._zeroed = False  # in place by `zero_grad`, since the last update
+        self._any_zeroed = False  # also by other code, at the last reduction
         self._gate = context_of(world).attribute(Gate)
         self._gate.trainers.add(self)
         STREAMS.add_trainer(self)
@@ -127,7 +138,10 @@ class DistributedOptimizer(compat.Scaled):
 
     def _follow(self) -> Exchange:
         if self._closed:
-            raise HpcloadError("The optimizer has been closed.")
+            raise refusals.CLOSED()
+        if len(self.param_groups) != self._groups:
+            self._groups = len(self.param_groups)
+            self._left.cover(parameters_of(self._model, self.optimizer).values())
         return self._update.follow()
 
     @property
@@ -151,7 +165,9 @@ class DistributedOptimizer(compat.Scaled):
         With `set_to_none=False`, a parameter that goes unused steps on zeros, as in one process.
         """
         STREAMS.on_zero_grad()
-        self._exchange.carried, self._zeroed = None, not set_to_none
+        self._exchange.carried = None
+        self._zeroed = not set_to_none
+        self._left.discard()
         if set_to_none:
             for group in self.optimizer.param_groups:
                 for param in group["params"]:
@@ -162,95 +178,118 @@ class DistributedOptimizer(compat.Scaled):
             zeroed.begin(self.param_groups, self._exchange, bool(self._window.steps))
         if not self._window.steps and self._window.adds:
             self._window.clear()
+            self._review.forget_adds()
 
     def backward(
         self,
         loss: torch.Tensor | None,
-        weight: float = 1.0,
+        weight: float | None = None,
         last: bool = True,
         *,
         retain_graph: bool = False,
     ) -> None:
         """Add the gradient of `loss`, a mean over `weight` samples. Weight 0 adds nothing.
 
+        By default those are the rows of the batch or micro-batch that a loader has just delivered.
         With `last=False` another backward may follow before `step`, so no exchange starts.
         With `loss=None` it adds the gradients that another optimizer's backward has left.
         """
-        weight, exchange = amount("weight", weight, zero=True), self._follow()
-        self._weighted = self._checks.clips_too_early = True
+        if weight is None:
+            weight = self._review.default_weight()
+        else:
+            weight = amount("weight", weight, zero=True)
+        exchange = self._follow()
+        self._weighted = True
         if not weight and not self._backend.shards_model:
             self._window.weightless += 1
-        elif isinstance(loss, torch.Tensor):
+        elif loss is None or isinstance(loss, torch.Tensor):
+            self._check_buffers()
             last = last and self._window.steps == self._accumulate - 1
-            exchange.backward(loss, weight, last, retain_graph=retain_graph)
-        elif loss is None:
-            exchange.add_left(weight)
+            self._left.add(exchange, loss, weight, last, retain_graph=retain_graph)
         else:
-            raise ArgumentTypeError(f"loss must be a tensor, not {type(loss).__name__}.")
+            raise refusals.NO_LOSS(kind=type(loss).__name__)
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def _check_buffers(self) -> None:
+        name = self._buffers and self._buffers.changed()
+        if name:
+            self._review.object(refusals.REPRODUCIBLE_BUFFER(name=name))
+
+    def step(self, closure: Callable[[], Any] | None = None, *, grad_scaler: Any = None) -> Any:
         """Reduce the gradients and update the model, unless it is accumulating. Collective.
 
+        What plain `loss.backward()` has left is weighted by the rows that the loader delivered.
         LBFGS and optimizers that are not PyTorch's own get the `closure`, and after each call of
-        it the mean of all ranks' gradients and losses.
+        it the mean of all ranks' gradients and losses. `grad_scaler` is for `scaler.step` to pass.
         """
         STREAMS.before_update()
-        loss = self._step(None if closure is None else STREAMS.owning(closure))
+        loss = self._step(None if closure is None else STREAMS.owning(closure), grad_scaler)
         STREAMS.after_update()
         return loss
 
-    def _step(self, closure: Callable[[], Any] | None) -> Any:
-        loss = None
+    def _step(self, closure: Callable[[], Any] | None, grad_scaler: Any) -> Any:
         self._window.updates.on_update()
         self._gate.on_training(self)
-        self._checks.on_step(self._window.steps > 0)
+        if not self._has_stepped:
+            # Until now a wrapper that was dropped may have been taken for a change to `optimizer`.
+            self._has_stepped = True
+            weakref.finalize(self, self._bare_steps.close).atexit = False
+        if compat.is_scaled_unseen(self):
+            raise refusals.UNKNOWN_SCALER()
+        loss = None
         if closure is not None:
             if closures.calls_closure(self.optimizer):
-                if self._update.sharding or self._backend.shards_model:
-                    raise ArgumentError(
-                        f"{type(self.optimizer).__name__} may call its closure between changes of "
-                        "the parameters, which shard=True and FSDP forbid. Call it before the step."
-                    )
-                if self._accumulate == 1:
-                    return self._step_with(closure)
-                self._checks.warn(
-                    "closure",
-                    "With accumulate, a closure is called once a step, and not handed on. For "
-                    "a second pass, accumulate within the closure.",
-                )
+                return self._step_with(closure)
             with torch.enable_grad():
                 loss = closure()
-        exchange, scale = self._follow(), compat.loss_scale(self)
-        self._scaled = scale is not None
-        weighted, self._weighted = self._weighted, False
-        if weighted and self._scaled:
-            raise ArgumentError(
-                "A GradScaler cannot see the gradients of opt.backward. Call "
-                "scaler.scale(loss).backward(), or use bfloat16, which needs no scaler."
-            )
-        if self._scaled:
-            agree = channel_of(self._world).agree
-            compat.share_overflow(self, lambda found: bool(agree("scaler.step", found)[1]))
-        exchange.add_left(None, 1.0 if scale is None else 1 / scale)
+        self._add_left(grad_scaler)
         self._window.steps += 1
         if self._window.steps == self._accumulate:
             self.flush()
         return loss
 
+    def _add_left(self, grad_scaler: Any = None) -> None:
+        """Add the gradients that lie in the parameters."""
+        exchange = self._follow()
+        weighted = self._weighted
+        self._weighted = False
+        self._scaled = grad_scaler is not None
+        weight, scale = self._left.weigh(exchange)
+        if self._scaled:
+            if weighted:
+                raise refusals.SCALED_BACKWARD()
+            scale /= scaler.share_overflow(channel_of(self._world), grad_scaler, self, exchange)
+        exchange.add_left(weight, scale)
+        if self._buffers is not None:
+            if weight:
+                self._check_buffers()
+            self._buffers.after_step()
+
     def _step_with(self, closure: Callable[[], Any]) -> Any:
+        kind = type(self.optimizer).__name__
+        if self._update.sharding or self._backend.shards_model:
+            raise refusals.SHARDED_CLOSURE(kind=kind)
+        if self._accumulate > 1:
+            raise refusals.ACCUMULATED_CLOSURE(kind=kind)
+
+        def watched() -> Any:
+            loss = closure()
+            if self._options.reproducible and loss is not None:
+                self._review.object(refusals.REPRODUCIBLE_CLOSURE(kind=kind))
+            return loss
+
         def reduce(carry: bool) -> tuple[float, bool | None]:
-            (exchange := self._follow()).add_left(None)
-            weight, skipped, self._weighted = self._window.weight, self.skipped, False
+            self._add_left()
+            weight = self._window.weight
+            skipped = self.skipped
             found = self._reduce()
-            exchange.remember()
+            self._exchange.remember()
             if carry and found:
-                exchange.carried = weight, 1 / self._options.clip(self.norm or 0)
+                self._exchange.carried = weight, 1 / self._options.clip(self.norm or 0)
             return weight, None if self.skipped > skipped else found
 
-        if self._options.reproducible and self._world.rank == 0:
-            reproducibility.warn("the loss that a closure returns is rounded on each rank.")
         try:
-            result, weight, taken = closures.step(self._world, self.optimizer, closure, reduce)
+            with OurStep():
+                result, weight, taken = closures.step(self._world, self.optimizer, watched, reduce)
         finally:
             self._exchange.carried = None
         self._finish(taken, weight)
@@ -259,33 +298,35 @@ class DistributedOptimizer(compat.Scaled):
     def flush(self) -> None:
         """Update the model now from the gradients accumulated so far, if any. Collective."""
         if self._window.steps:
-            self._window.steps, weight = 0, self._window.weight
-            if found := self._reduce():
-                self._update.apply()
+            self._window.steps = 0
+            weight = self._window.weight
+            self._left.lift_stand_ins()
+            found = self._reduce()
+            if found:
+                with OurStep():
+                    self._update.apply()
             self._finish(found, weight)
 
     def _reduce(self) -> bool:
-        self._checks.before_exchange()
-        if self._zeroed:
-            zeroed.add(self.param_groups, self._exchange)
-        self._window.stamp = hash(self._checks.rates)
-        return self._update.reduce(tolerant=self._scaled)
+        spent = self._left.zeroed()
+        self._any_zeroed = zeroed.add(self.param_groups, self._exchange, self._zeroed, spent)
+        self._window.stamp = self._review.stamp(self._replicas.rates())
+        found = self._update.reduce(tolerant=self._scaled)
+        if not self._review.settle(self._window.stamps_agree):
+            self._replicas.compare_rates()
+        return found
 
     def _finish(self, updated: bool, weight: float) -> None:
-        if updated:
-            by_optimizer, self._zeroed = self._zeroed, False
-            if name := zeroed.note(self.param_groups, self._exchange, by_optimizer):
-                self._checks.warn(
-                    "zeroed",
-                    f"The gradient of {name!r} was zeroed in place and no rank has used it since, "
-                    "so it takes no step, unlike in one process. Call "
-                    "opt.zero_grad(set_to_none=False) for that.",
-                )
-            self._exchange.remember()
-            changed = self._update.buffers.average(weight)
-            self._checks.after_update(self._window.stamps_agree, changed)
-        else:
+        if not updated:
             self._update.buffers.recover()
+            return
+        self._zeroed = False
+        zeroed.note(self.param_groups, self._exchange, self._any_zeroed)
+        self._exchange.remember()
+        if self._update.sharding or self._backend.shards_model:
+            self._left.leave_spent(self._exchange)
+        self._update.buffers.average(weight)
+        self._replicas.after_update()
 
     @contextlib.contextmanager
     def edit_parameters(self) -> Iterator[None]:
@@ -296,7 +337,7 @@ class DistributedOptimizer(compat.Scaled):
         """
         channel, what = channel_of(self._world), "opt.edit_parameters"
         if self._shared.editing:
-            raise ArgumentError("One block of opt.edit_parameters() cannot be within another.")
+            raise refusals.NESTED_EDIT()
         if self._update.sharding:
             self._update.sharding.check(what)
         self._backend.reshard()
@@ -327,8 +368,10 @@ class DistributedOptimizer(compat.Scaled):
         if not self._closed:
             self._closed = True
             STREAMS.remove_trainer(self)
-            self._checks.stop_watching()
+            self._replicas.is_closed = True
+            self._bare_steps.close()
             self.zero_grad()
+            self._left.close()
             self._update.close()
 
     def state_dict(self) -> dict[str, Any]:
@@ -344,7 +387,7 @@ class DistributedOptimizer(compat.Scaled):
         self._update.buffers.accept()  # the model has been restored with it
 
     def __getstate__(self) -> NoReturn:
-        raise ArgumentTypeError("A DistributedOptimizer cannot be copied. Use its state_dict().")
+        raise refusals.COPIED()
 
     def __getattr__(self, name: str) -> Any:
         # The hooks, too, are the wrapped optimizer's.
@@ -357,12 +400,9 @@ class DistributedOptimizer(compat.Scaled):
         @functools.wraps(found)
         def watched(*args: Any, **kwargs: Any) -> Any:
             if self._shared.editing and self._update.sharding:
-                raise ArgumentError(
-                    f"With shard=True, {name} would see the state of only this rank's slices."
-                )
-            if self._exchange.pending():
-                self._checks.bypassed(name)
-            return found(*args, **kwargs)
+                raise refusals.SHARDED_METHOD(method=name)
+            with self._left.unused(f"{type(self.optimizer).__name__}.{name}"):
+                return found(*args, **kwargs)
 
         return watched
 

@@ -11,7 +11,7 @@ from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import ArgumentError
 from hpcload.gradients.layout import Slice
 from hpcload.gradients.options import Options
-from hpcload.torch import compat
+from hpcload.torch import compat, refusals
 from hpcload.torch.backends.backend import Replica
 from hpcload.torch.exchange import Exchange
 from hpcload.torch.sharded_state import ShardedState
@@ -23,27 +23,8 @@ _BY_ELEMENT = "SGD Adam AdamW RMSprop Adagrad Adamax Adadelta NAdam RAdam ASGD R
 _CUT_ANYWHERE = [getattr(torch.optim, name) for name in _BY_ELEMENT.split()]
 
 
-def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
-    """Refuse one whose update of a tensor is known to depend on the other tensors."""
-    if isinstance(optimizer, torch.optim.LBFGS):
-        raise ArgumentError("LBFGS needs all parameters at once, so not shard=True.")
-    if hasattr(optimizer, "eval"):
-        raise ArgumentError(
-            f"{type(optimizer).__name__}.eval forms parameters from the state, of which shard=True "
-            "gives a rank only some."
-        )
-    if any(group.get("max_grad_norm") for group in optimizer.param_groups):
-        raise ArgumentError(
-            f"With shard=True, {type(optimizer).__name__}'s max_grad_norm would see only one "
-            "rank's gradients. Switch it off, and pass max_norm to DistributedOptimizer."
-        )
-
-
 def _refuse_step(*_: object) -> None:
-    raise ArgumentError(
-        "This optimizer's state has been sharded, so it cannot step alone. Make another, and give "
-        "it this one's state_dict()."
-    )
+    raise refusals.ALREADY_SHARDED()
 
 
 class Sharding:

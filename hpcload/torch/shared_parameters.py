@@ -12,11 +12,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from hpcload.comm.channel import Channel, shared_by_all
 from hpcload.comm.shared import aligned, allocate
-from hpcload.errors import ArgumentError, HpcloadError
+from hpcload.errors import HpcloadError
 from hpcload.gate import Participant
 from hpcload.kernels.mapping import Mapping
 from hpcload.kernels.shards import block
+from hpcload.replicas import is_time_to_compare
+from hpcload.torch import refusals
 from hpcload.torch.compat import writes
+from hpcload.torch.fingerprints import Fingerprint
 from hpcload.torch.optimizer_state import axes_of
 from hpcload.trees.arrays import Bytes, describe
 from hpcload.trees.torch_tensors import SHARED_STORAGES, empty
@@ -28,9 +31,26 @@ Named = dict[str, torch.Tensor]
 class _Record:
     memory: Bytes  # of all that were shared at once
     data: torch.Tensor
-    writes: int
+    fingerprint: Fingerprint
+    writes: int = 0
+    accepted: int = 0  # how often it has been written to rightly
+    checks: int = 0  # since then
     holder: object = None  # the last optimizer to train it, or else to share it
     trained: bool = False
+
+    def accept(self, param: torch.Tensor) -> None:
+        """Take the present values for right."""
+        self.writes = writes(param)
+        self.accepted += 1
+        self.checks = 0
+        self.fingerprint.take(whole=not self.trained or is_time_to_compare(self.accepted))
+
+    def has_changed(self, param: torch.Tensor, thorough: bool) -> bool:
+        """Tell whether `param` has been written to since `accept`."""
+        if self.writes != writes(param) or self.data.data_ptr() != param.data_ptr():
+            return True
+        self.checks += 1
+        return self.fingerprint.has_changed(whole=thorough or is_time_to_compare(self.checks))
 
 
 def trim_heap() -> None:
@@ -44,10 +64,7 @@ def _refuse_overlaps(params: Named) -> None:
     end, last = 0, ""
     for name, p in sorted(params.items(), key=lambda item: item[1].data_ptr()):
         if p.numel() and p.data_ptr() < end:
-            raise ArgumentError(
-                f"{last!r} and {name!r} are two parameters in the same memory, which shard=True "
-                "cannot keep so. Tie them as one: `b.weight = a.weight`."
-            )
+            raise refusals.SHARED_MEMORY(one=last, other=name)
         reach = 1 + sum((n - 1) * step for n, step in zip(p.shape, p.stride(), strict=True))
         end, last = (p.data_ptr() + reach * p.itemsize, name) if p.numel() else (end, last)
 
@@ -78,19 +95,21 @@ class SharedParameters(Participant):
         for k, (start, param) in enumerate(zip(starts, new.values(), strict=False)):
             axes = axes_of(param)
             shape = tuple(param.shape[axis] for axis in axes)
-            data = empty(shape, param.dtype, memory[start : start + param.nbytes])
+            place = memory[start : start + param.nbytes]
+            data = empty(shape, param.dtype, place)
             data = data.permute([axes.index(axis) for axis in range(param.ndim)])
             if k % channel.topology.local_size == channel.topology.local_rank:
                 data.copy_(param.detach())
             param.data = data
             SHARED_STORAGES.add(data.untyped_storage())
-            self._records[param] = _Record(memory, data, writes(param))
+            self._records[param] = _Record(memory, data, Fingerprint(place, param.itemsize))
         trim_heap()  # of the ranks' old copies
         for name, param in params.items():
             if name in trained or not self._records[param].trained:
                 self._records[param].holder, self._records[param].trained = holder, name in trained
         self.additions += 1
         channel.agree(what)
+        self.accept(new.values())
 
     def release(self, params: Iterable[torch.Tensor], holder: object = None) -> None:
         """Give this rank its own copies again; with `holder`, only of those that are its."""
@@ -101,30 +120,28 @@ class SharedParameters(Participant):
                 param.data = param.data.clone()
 
     def accept(self, params: Iterable[torch.Tensor]) -> None:
-        """Take the writes so far for our own."""
+        """Take the writes so far for our own. The node's other ranks must have made theirs."""
         for param in params:
             if record := self._records.get(param):
-                record.writes = writes(param)
+                record.accept(param)
 
     def after_restore(self) -> None:
         self.accept(list(self._records))
 
-    def _problem(self, params: Named, trained: Any) -> str:
+    def _problem(self, params: Named, trained: Any, thorough: bool) -> str:
         for name, param in params.items():
             if (record := self._records.get(param)) is None:
                 if param in trained:
-                    return f"{name!r} is also stepped by an optimizer without shard=True."
-            elif record.writes != writes(param) or record.data.data_ptr() != param.data_ptr():
-                return (
-                    f"{name!r} has been changed outside opt.step(). With shard=True a node's ranks "
-                    "share the parameters, so others may have read it half written. Change them "
-                    "within `with opt.edit_parameters():`."
-                )
+                    return str(refusals.ALSO_UNSHARDED(name=name))
+            elif record.has_changed(param, thorough):
+                return str(refusals.WRITTEN(name=name))
         return ""
 
     def check(self, channel: Channel, what: str, params: Named, trained: Any) -> None:
         """Raise if any rank has written to the parameters. Collective."""
-        problem = "" if self.editing else self._problem(params, trained)
+        problem = (
+            "" if self.editing else self._problem(params, trained, thorough=what != "opt.step")
+        )
         if channel.agree(what, bool(problem))[1]:
             self.accept(params.values())
             raise shared_by_all(HpcloadError(channel.merge(what, problem, max)))
@@ -166,6 +183,6 @@ def _mapping_of(memory: Any) -> Mapping:
 def _move_back(name: str, param: torch.Tensor, data: torch.Tensor) -> None:
     """Take in the values of `param.data = new`."""
     if describe(param) != describe(data):
-        raise ArgumentError(f"{name!r} has become {describe(param)}, from {describe(data)}.")
+        raise refusals.RETYPED_IN_EDIT(name=name, now=describe(param), before=describe(data))
     if param.data_ptr() != data.data_ptr():
         data.copy_(param.detach())

@@ -1,4 +1,4 @@
-"""After `zero_grad(set_to_none=False)`, step on zeros for parameters that go unused.
+"""After any `zero_grad(set_to_none=False)`, step on zeros for parameters that go unused.
 
 Sharded steps leave no gradient to zero, and no checkpoint holds one. So each group lists the
 places of those that would have one, and the optimizer's state dict carries that list.
@@ -31,22 +31,32 @@ def begin(groups: Groups, exchange: Exchange, within_window: bool) -> None:
         stage.remember()
 
 
-def add(groups: Groups, exchange: Exchange) -> None:
-    """Complete this rank's last add with zeros, so that all ranks count the listed as used."""
-    listed = {id(group["params"][k]) for group in groups for k in group.get(KEY, ())}
+def add(groups: Groups, exchange: Exchange, by_optimizer: bool, spent: set[int]) -> bool:
+    """Complete this rank's last add with zeros, so that all ranks count the zeroed as used.
+
+    Those are the listed, if the optimizer has zeroed them, and any that other code has: the
+    gradient itself, or its stand-in if its id is in `spent`. Return whether there are any.
+    """
+    if not (by_optimizer or spent or any(stage.zeroed for stage in exchange.stages)):
+        return False
+    listing = groups if by_optimizer else []
+    listed = {id(group["params"][k]) for group in listing for k in group.get(KEY, ())}
     for k, stage in enumerate(exchange.stages):
         stage.note_cleared()
-        stands = id(stage.param) in listed and stage.param.requires_grad and not stage.cleared
-        if stands and exchange.window.adds and not stage.taken:
+        stage.zeroed |= id(stage.param) in spent
+        stands = stage.zeroed or (id(stage.param) in listed and not stage.cleared)
+        if stands and stage.param.requires_grad and exchange.window.adds and not stage.taken:
             exchange.window.put(k, stage.zeros())
         stage.taken = stage.cleared = False
+    return True
 
 
-def note(groups: Groups, exchange: Exchange, by_optimizer: bool) -> str | None:
-    """Hear of an update. Name a parameter that it left out, though other code had zeroed it."""
-    if listing := [group for group in groups if KEY in group]:
-        _list_used(listing, exchange)
-    if by_optimizer or all(used := exchange.window.used):
-        return None
-    pairs = zip(exchange.stages, used, strict=True)
-    return next((stage.name for stage, is_used in pairs if stage.zeroed and not is_used), None)
+def note(groups: Groups, exchange: Exchange, were_zeroed: bool) -> None:
+    """Hear of an update, and list those that it has used if the program zeroes in place."""
+    for stage in exchange.stages:
+        stage.taken = stage.zeroed = False
+    if were_zeroed:
+        _list_used(groups, exchange)
+    else:
+        for group in groups:
+            group.pop(KEY, None)

@@ -4,8 +4,6 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
-
 
 class Trained:
     """Describes the arrays `like`, and keeps none of them alive."""
@@ -15,8 +13,9 @@ class Trained:
         self.shapes = {name: tuple(array.shape) for name, array in like.items()}
         self.means = 0  # how many that were not zero have been given
         self.are_buffers = False  # whether the program computes its gradients into the arrays
+        self.in_run = False  # whether a Run follows the weights in its state
 
     def note_gradients(self, gradients: Iterable[Any]) -> None:
         """Hear of the arrays of an add."""
-        ours = {id(each) for each in self.arrays.values() if isinstance(each, np.ndarray)}
+        ours = set(map(id, self.arrays.values()))
         self.are_buffers |= not ours.isdisjoint(map(id, gradients))

@@ -157,11 +157,11 @@ def test_reproducible_bits_are_those_of_one_process(world, alone, algorithm):
         assert many.norm == one.norm
 
 
-def test_reproducible_warns_of_whole_batches(world):
+def test_reproducible_refuses_whole_batches(world):
     grads = Gradients(world, LIKE, reproducible=True)
     next(iter(hpcload.Loader(world, range(8), batch_size=2)))
     grads.add(full(1))
-    with pytest.warns(RuntimeWarning, match="micro_batch_size"):
+    with pytest.raises(hpcload.ArgumentError, match="micro_batch_size"):
         grads.reduce()
 
 

@@ -1,64 +1,54 @@
-"""Ordinary programs that would not give the result of one process are told so, once."""
-
-import contextlib
-import warnings
+"""Programs whose ranks would part ways are refused on every rank, and no others."""
 
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.optim import SGD
 
 import hpcload
+from hpcload import ArgumentError, MismatchError
 from hpcload.torch import DistributedOptimizer
 from tests.torch.helpers import assert_same, uneven
 
-pytestmark = pytest.mark.mpi
-
-
-@contextlib.contextmanager
-def told(world, *phrases):
-    """Rank 0 gets just one warning with each phrase, and the others none."""
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        yield
-    texts = [str(each.message) for each in caught if each.category is RuntimeWarning]
-    assert len(texts) == (0 if world.rank else len(phrases)), texts
-    assert all(phrase in text for phrase, text in zip(phrases, texts, strict=False)), texts
+pytestmark = [pytest.mark.mpi, pytest.mark.filterwarnings("error::RuntimeWarning")]
 
 
 def wrap(world, model, **options):
     return DistributedOptimizer(world, model, SGD(model.parameters(), 0.1), **options)
 
 
-def train(opt, model, x, steps=1, between=lambda: None):
+def train(opt, model, x, steps=1):
     for _ in range(steps):
         opt.zero_grad()
         opt.backward(model(x).sum())
-        between()
         opt.step()
 
 
 def test_rates_that_differ(world, several, pair, data):
     opt = wrap(world, model := pair()[0])
     plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(opt, patience=0)
-    with told(world, "At update 3 the learning rate is (0.1,) on rank 0", "'0.weight' differs"):
+    with pytest.raises(MismatchError, match=r"At update 3 the learning rate is \(0.1,\) on rank 0"):
         for step in range(1, 9):
             train(opt, model, data[0])
             plateau.step(step if world.rank else 1 / step)
+    assert hpcload.check_replicas(world, model) == []
 
 
 def test_a_layer_that_changes_its_own_weights(world, several):
     model = nn.Sequential(nn.Embedding(9, 4, max_norm=0.1), nn.Linear(4, 1))
     model[0].requires_grad_(False)
-    with told(world, "After update 1 the parameter '0.weight' differs on rank 1"):
+    with pytest.raises(MismatchError, match=r"After update 1 the parameter '0.weight' on rank"):
         train(wrap(world, model), model, torch.tensor([world.rank]), 5)
 
 
 def test_drift_is_looked_for_at_a_save_though_the_optimizer_is_not_saved(world, several, folder):
     opt = wrap(world, model := nn.Linear(2, 1))
-    with told(world, "At a save the parameter 'bias'"), hpcload.Run(world, folder, state={}):
+    refused = pytest.raises(MismatchError, match="At a save the parameter 'bias'")
+    with refused, hpcload.Run(world, folder, state={}):
         train(opt, model, torch.ones(2), 3)
         model.bias.data += world.rank
+    assert not list(folder.glob("*step*"))
+    opt.close()
 
 
 @pytest.mark.parametrize("unscale", [False, True])
@@ -124,11 +114,10 @@ def test_a_closure_is_handed_on(world, pair, data, make):
         (loss := nn.functional.mse_loss(reference(x), y)).backward()
         return loss
 
-    with told(world):
-        for _ in range(3):
-            if isinstance(plain, TwoPass):
-                mine(), whole()
-            assert opt.step(mine).item() == pytest.approx(plain.step(whole).item())
+    for _ in range(3):
+        if isinstance(plain, TwoPass):
+            mine(), whole()
+        assert opt.step(mine).item() == pytest.approx(plain.step(whole).item())
     assert_same(world, ours, reference, 1e-9)
 
 
@@ -142,69 +131,84 @@ def test_a_step_with_a_closure_is_skipped_whole(world, pair, data):
     assert_same(world, model, before, 0)
 
 
-@pytest.mark.parametrize("bare", [False, True])
-def test_a_step_that_goes_round_the_exchange(world, pair, data, bare):
+@pytest.mark.parametrize("way", ["plain", "taken", "closure", "method"])
+def test_a_step_that_goes_round_the_exchange(world, several, pair, data, way):
     model = pair()[0]
-    inner = (SGD if bare else TwoPass)(model.parameters(), 0.1)
+    inner = (TwoPass if way == "method" else SGD)(model.parameters(), 0.1)
     opt = DistributedOptimizer(world, model, inner)
-    with told(world, "SGD.step was called before" if bare else "TwoPass.climb was called before"):
-        for _ in range(2):
-            model(data[0]).sum().backward()
-            inner.step() if bare else opt.climb()
-
-
-@pytest.mark.parametrize("clip", [clip_grad_norm_, clip_grad_value_])
-def test_clipping_before_the_mean(world, several, pair, data, clip):
-    opt, other = wrap(world, model := pair()[0]), nn.Linear(1, 1)
-    with told(world, "Pass max_norm"):
-        for _ in range(3):
-            loss = model(data[0]).sum()
-            opt.backward(loss) if clip is clip_grad_norm_ else loss.backward()
-            clip(model.parameters(), 1.0)
-            opt.step()
-    other(torch.ones(1)).backward()
-    with told(world):
-        train(wrap(world, model), model, data[0], 1, lambda: clip(other.parameters(), 0.5))
-    assert other.bias.grad <= 0.5
-
-
-@pytest.mark.parametrize("right", [False, True])
-def test_a_schedule_within_a_window(world, pair, data, right):
-    opt = wrap(world, model := pair()[0], accumulate=4)
-    scheduler = torch.optim.lr_scheduler.ExponentialLR(opt, 0.9)
-    with told(world, *["runs too fast"] * (not right)):
-        for _ in range(9):
-            train(opt, model, data[0])
-            if not right or not opt.accumulated:
-                scheduler.step()
+    opt.backward(model(data[0]).sum())
+    opt.step(lambda: None)
+    opt.zero_grad()
+    loss = model(data[0][world.rank]).sum()
+    with pytest.raises(ArgumentError, match=r"(SGD.step|TwoPass.climb) was called on gradients"):
+        if way == "closure":
+            inner.step(loss.backward)
+        elif way == "method":
+            loss.backward()
+            opt.climb()
+        else:
+            if world.rank == 0:
+                loss.backward() if way == "plain" else opt.backward(loss)
+            inner.step()
     opt.close()
 
 
-def test_sync_batch_norm(world, several):
-    with told(world, "does not synchronise SyncBatchNorm"):
-        wrap(world, nn.SyncBatchNorm(3))
+def test_the_wrapped_optimizer_may_step_on_equal_gradients_or_after_the_end(world, pair, data):
+    model, reference = pair()
+    opt = wrap(world, model)
+    plain = SGD(reference.parameters(), 0.1)
+    for each, first, second in (model, opt, opt.optimizer), (reference, plain, plain):
+        each(data[0]).mean().backward()
+        first.step()
+        second.step()
+    assert_same(world, model, reference)
+    opt.close()
+    model(data[0][world.rank]).sum().backward()
+    opt.optimizer.step()
 
 
-class Functional(nn.Linear):
-    def forward(self, x):
-        return nn.functional.dropout(super().forward(x))
+def test_a_closure_that_cannot_be_handed_on(world, pair):
+    model = pair()[0]
+    opt = DistributedOptimizer(world, model, TwoPass(model.parameters(), 0.1), accumulate=2)
+    with pytest.raises(ArgumentError, match="Accumulate within the closure"):
+        opt.step(lambda: None)
 
 
-@pytest.mark.parametrize(
-    ("layer", "seed", "reproducible", "warned"),
-    [
-        (nn.Dropout(), 0, False, True),
-        (Functional(2, 2), 0, False, True),
-        (nn.Dropout(), 1, False, False),
-        (nn.Dropout(), 0, True, False),
-        (nn.Dropout(0.0), 0, False, False),
-    ],
-)
-def test_the_same_masks_on_all_ranks(world, several, layer, seed, reproducible, warned):
-    torch.manual_seed(seed * world.rank)
-    model = nn.Sequential(nn.Linear(2, 2), layer)
-    with told(world, *["dropout masks are the same"] * warned):
-        train(wrap(world, model, reproducible=reproducible), model, torch.ones(2), 2)
+def test_reproducible_mode_refuses_the_loss_of_a_closure(world, pair, data):
+    model = pair()[0]
+    inner = torch.optim.LBFGS(model.parameters())
+    opt = DistributedOptimizer(world, model, inner, reproducible=True)
+
+    def closure():
+        opt.backward(loss := model(data[0]).sum())
+        return loss
+
+    with pytest.raises(ArgumentError, match="LBFGS may decide by the loss"):
+        opt.step(closure)
+
+
+@pytest.mark.parametrize("in_forward", [False, True])
+def test_reproducible_mode_refuses_buffers_that_the_forward_pass_changes(world, data, in_forward):
+    model = nn.Linear(6, 6)
+    model.register_buffer("average", torch.zeros(6))
+    if in_forward:
+        nn.utils.parametrizations.spectral_norm(model)
+    opt = wrap(world, model, reproducible=True)
+    loader = hpcload.Loader(world, data[0], global_batch_size=11, micro_batch_size=11, device="cpu")
+
+    def run():
+        for batch in loader:
+            for part in loader.micro_batches(batch):
+                opt.backward(model(part).mean())
+            opt.step()
+            model.average += model.bias.detach()
+
+    if in_forward:
+        with pytest.raises(ArgumentError, match="the forward pass changes the buffer"):
+            run()
+    else:
+        run()
+        assert hpcload.check_replicas(world, model) == []
 
 
 @pytest.mark.parametrize("reproducible", [False, True])
@@ -255,17 +259,3 @@ def test_gradients_from_before_a_closure_count_unless_it_clears_them(world, pair
     torch.optim.SGD(reference.parameters(), 0.1).step()
     assert_same(world, ours, reference)
     assert opt.step(lambda: float(world.rank)) == (world.size - 1) / 2
-
-
-@pytest.mark.parametrize("filtered", [False, True])
-def test_other_ways_to_clip_too_early(world, pair, data, filtered):
-    model, _ = pair()
-    opt = DistributedOptimizer(world, model, torch.optim.SGD(model.parameters(), 0.1))
-    opt.backward(model(data[0]).sum())
-    if filtered:
-        nn.utils.clip_grad_norm_([p for p in model.parameters() if p.grad is not None], 1)
-    else:
-        nn.utils.clip_grads_with_norm_(model.parameters(), 1, torch.ones(()))
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        opt.step()
-    assert ["max_norm" in str(each.message) for each in caught] == [True] * (world.rank == 0)

@@ -98,7 +98,7 @@ def test_an_object_of_the_programs_own_gets_its_shards_back(world, sharded, pair
 
 def test_what_would_be_wrong_is_refused(world, sharded, pair):
     model = sharded(world.size)
-    for options in {}, {"algorithm": "torch", "shard": True}:
+    for options in {"reproducible": True}, {"algorithm": "torch", "shard": True}:
         with pytest.raises(ValueError, match="exchanged twice"):
             DistributedOptimizer(world, model, optim.SGD(model.parameters()), **options)
     model = nn.Sequential(model, nn.Linear(2, 2))

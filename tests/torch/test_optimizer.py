@@ -347,18 +347,6 @@ def test_checks_and_preemption_wait_for_the_update(world, data, folder):
         run._preemption.reason = run._policy.stopping = ""
 
 
-def test_what_breaks_reproducibility_is_warned_of(world, several, data, recwarn):
-    model = nn.utils.spectral_norm(nn.Linear(6, 2))
-    opt = DistributedOptimizer(world, model, SGD(model.parameters(), 0.1), reproducible=True)
-    loader = hpcload.Loader(world, data[0], global_batch_size=23, micro_batch_size=2, device="cpu")
-    for part in loader.micro_batches(next(iter(loader))):
-        model(part).sum().backward()
-    opt.step()
-    said = " ".join(str(each.message) for each in recwarn)
-    assert "one gradient for each" in said
-    assert ("'weight_u' changes" in said) == (world.rank == 0)
-
-
 def test_models_that_differ_are_refused(world, several):
     model = nn.Linear(2, 1 + world.rank)
     with pytest.raises(hpcload.MismatchError, match="bias"):

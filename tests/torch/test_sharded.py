@@ -140,7 +140,6 @@ def test_each_rank_holds_its_share_of_the_state_and_a_node_one_model(world):
     model = nn.Linear(1000, 1, bias=False)
     opt = DistributedOptimizer(world, model, optim.Adam(model.parameters()), shard=True)
     opt.backward(model(torch.ones(1000)).sum())
-    assert model.weight.grad is None
     opt.step()
     [state] = opt.state.values()
     assert abs(len(state["exp_avg"].flatten()) - 1000 / world.size) < 7 * world.size
@@ -149,7 +148,8 @@ def test_each_rank_holds_its_share_of_the_state_and_a_node_one_model(world):
         model.weight.data[0, 0] = 5
     world.barrier()
     assert model.weight[0, 0] == 5
-    opt.close()
+    with pytest.raises(hpcload.HpcloadError, match="changed outside"):
+        opt.close()
     model.weight.data.fill_(world.rank)
     world.barrier()
     assert model.weight.unique().tolist() == [world.rank]
@@ -383,3 +383,21 @@ def test_a_resume_switches_shard_and_the_rank_count(world, alone, pair, data, fo
         torch.testing.assert_close(saved["model"], reference.state_dict(), atol=1e-4, rtol=0)
         wanted = plain.state_dict()["state"]
         torch.testing.assert_close(saved["opt"]["state"], wanted, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["trained", "frozen"])
+@pytest.mark.parametrize("way", ["data", "numpy", "one element"])
+def test_a_write_that_moves_no_version_counter_is_refused(world, name, way):
+    model = nn.ParameterDict({"trained": torch.ones(5000), "frozen": torch.ones(5000)})
+    model["frozen"].requires_grad_(False)
+    opt = DistributedOptimizer(world, model, optim.SGD([model["trained"]], 0.1), shard=True)
+    with pytest.raises(hpcload.HpcloadError, match=f"'{name}' has been changed outside"):
+        for step in range(9):
+            opt.backward(model["trained"].sum())
+            opt.step()
+            if step >= 2 and way == "data":
+                model[name].data.mul_(0.5)
+            elif step >= 2:
+                model[name].detach().numpy()[slice(None) if way == "numpy" else 1] *= 0.5
+    assert step == 3 or way == "one element"
+    opt.close()

@@ -1,7 +1,6 @@
 """Gradients that are zeroed in place count as they do in one process."""
 
 import itertools
-import warnings
 
 import pytest
 import torch
@@ -83,13 +82,27 @@ def test_a_gradient_that_is_set_to_none_is_no_longer_stepped_on(world, way, shar
 
 
 @pytest.mark.parametrize("to_none", [False, True])
-def test_zeroing_through_the_model_names_what_it_leaves_out(world, to_none):
-    model, inner = build(SGD)
-    opt = DistributedOptimizer(world, model, inner)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        for step in range(3):
-            model.zero_grad(to_none)
-            opt.backward(loss(model, step))
-            opt.step()
-    named = ["'b' was zeroed in place" in str(each.message) for each in caught]
-    assert named == [True] * (not to_none) or (world.rank and not named)
+@pytest.mark.parametrize("plain_backward", [False, True])
+@pytest.mark.parametrize("options", [{}, {"shard": True}, {"accumulate": 2}])
+def test_zeroing_through_the_model_also_after_a_resume(
+    world, folder, to_none, plain_backward, options
+):
+    reference, plain = build(AdamW)
+    for step in range(len(USED)):
+        reference.zero_grad(to_none)
+        loss(reference, step).backward()
+        plain.step()
+    for end in 2, len(USED):
+        model, inner = build(AdamW)
+        opt = DistributedOptimizer(world, model, inner, **options)
+        backward = torch.Tensor.backward if plain_backward else opt.backward
+        with Run(world, folder, state={"model": model, "opt": opt}, progress=False) as run:
+            for step in range(run.global_step, end):
+                for _ in range(options.get("accumulate", 1)):
+                    model.zero_grad(to_none)
+                    if world.rank == step % world.size:
+                        backward(loss(model, step))
+                    opt.step()
+                run.step()
+        opt.close()
+    assert_same(world, model, reference)

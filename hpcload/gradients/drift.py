@@ -1,0 +1,54 @@
+"""Refuse weights that differ between the ranks, where no Run's state shows them."""
+
+from typing import Any
+
+from hpcload import replicas
+from hpcload.comm.channel import Channel
+from hpcload.trees.arrays import kind_of, replica_digest
+from hpcload.trees.trained import Trained
+
+_WHAT = "grads.reduce"
+
+
+class Drift:
+    """Compares the arrays that a `Gradients` was made from.
+
+    Those may be a mere pattern, from `np.empty`. So arrays that can be written to count as
+    weights only once the program has changed or replaced them.
+    """
+
+    def __init__(self, channel: Channel, trained: Trained) -> None:
+        self._channel = channel
+        self._trained = trained
+        self._digests: dict[Any, int] = {}
+        self._odd: dict[Any, list[int]] = {}  # at the last comparison
+
+    def check(self) -> None:
+        """Compare them, if that is due at this mean. Collective."""
+        channel = self._channel
+        trained = self._trained
+        if not replicas.is_time_to_compare(trained.means) or channel.size == 1:
+            return
+        if channel.agree(_WHAT, trained.in_run or trained.are_buffers)[1]:
+            return
+        arrays = {k: x for k, x in trained.arrays.items() if not kind_of(x).flaw(x, False)}
+        digests = {name: replica_digest(array) for name, array in arrays.items()}
+        odd = replicas.differing(channel, _WHAT, digests)
+        replaced = {name: ranks for name, ranks in self._odd.items() if name not in arrays}
+        trains = {
+            name: ranks
+            for name, ranks in odd.items()
+            if name in arrays and self._is_trained(name, arrays[name], digests[name])
+        }
+        found = replaced | trains
+        if odd or self._odd:
+            found = channel.merge(_WHAT, found, dict.__or__)
+        self._digests = digests
+        self._odd = odd
+        if found:
+            name = min(found, key=str)
+            raise replicas.weights_differ(channel, f"At mean {trained.means:,}", name, found[name])
+
+    def _is_trained(self, name: Any, array: Any, digest: int) -> bool:
+        is_immutable = kind_of(array).to_host(array)[1] is not None
+        return is_immutable or self._digests.get(name, digest) != digest

@@ -1,0 +1,180 @@
+"""All that a `DistributedOptimizer` refuses. Each gives the cause and the fix."""
+
+import sys
+from typing import Any, NamedTuple
+
+import torch
+
+from hpcload.errors import ArgumentError, ArgumentTypeError, HpcloadError, MismatchError
+from hpcload.gradients import review
+from hpcload.gradients.options import Options
+from hpcload.torch import compat
+from hpcload.trees.arrays import is_sharded
+
+
+class Refusal(NamedTuple):
+    """Call it with the values that its text names, and raise what it returns."""
+
+    text: str
+    kind: type[HpcloadError] = ArgumentError
+
+    def __call__(self, **values: Any) -> HpcloadError:
+        return self.kind(self.text.format(**values))
+
+
+# What cannot be wrapped
+
+NO_MODULE = Refusal("model must be a torch.nn.Module, not {kind}.", ArgumentTypeError)
+NO_OPTIMIZER = Refusal("optimizer must be PyTorch's, not {kind}.", ArgumentTypeError)
+WRAPPED_TWICE = Refusal("The gradients would be exchanged twice. Pass the bare objects.")
+FSDP_OPTIONS = Refusal(
+    "FSDP exchanges the gradients and shards the state itself, so they would be exchanged twice. "
+    'Pass no shard, reproducible or compression, and no algorithm but "auto" or "torch".'
+)
+LAZY_LAYERS = Refusal("Run the model once first, so that its lazy layers have a shape.")
+LBFGS_ACCUMULATES = Refusal("LBFGS calls its closure again, so accumulate within that.")
+ALREADY_SHARDED = Refusal(
+    "This optimizer's state has been sharded, so it cannot step alone, or be wrapped again. "
+    "Make another, and give it this one's state_dict()."
+)
+
+# What shard=True cannot do
+
+SHARDED_LBFGS = Refusal("LBFGS needs all parameters at once, so not shard=True.")
+SHARDED_EVAL = Refusal(
+    "{kind}.eval forms parameters from the state, of which shard=True gives a rank only some."
+)
+SHARDED_NORM = Refusal(
+    "With shard=True, {kind}'s max_grad_norm would see only one rank's gradients. Switch it off, "
+    "and pass max_norm to DistributedOptimizer."
+)
+SHARDED_CLOSURE = Refusal(
+    "{kind} may call its closure between changes of the parameters, which shard=True and FSDP "
+    "forbid. Call it before the step."
+)
+SHARDED_METHOD = Refusal(
+    "With shard=True, {method} would see the state of only this rank's slices."
+)
+SHARED_MEMORY = Refusal(
+    "{one!r} and {other!r} are two parameters in the same memory, which shard=True cannot keep so. "
+    "Tie them as one: `b.weight = a.weight`."
+)
+ALSO_UNSHARDED = Refusal(
+    "{name!r} is also stepped by an optimizer without shard=True.", HpcloadError
+)
+WRITTEN = Refusal(
+    "{name!r} has been changed outside opt.step(). With shard=True a node's ranks share the "
+    "parameters, so each rank's write is applied to all. Change them within "
+    "`with opt.edit_parameters():`.",
+    HpcloadError,
+)
+RETYPED_IN_EDIT = Refusal("{name!r} has become {now}, from {before}.")
+
+# Calls out of place
+
+CLOSED = Refusal("The optimizer has been closed.", HpcloadError)
+COPIED = Refusal(
+    "A DistributedOptimizer cannot be copied. Use its state_dict().", ArgumentTypeError
+)
+NO_LOSS = Refusal("loss must be a tensor, not {kind}.", ArgumentTypeError)
+NESTED_EDIT = Refusal("One block of opt.edit_parameters() cannot be within another.")
+SCALED_BACKWARD = Refusal(
+    "A GradScaler cannot see the gradients of opt.backward. Call scaler.scale(loss).backward(), or "
+    "use bfloat16, which needs no scaler."
+)
+UNKNOWN_SCALER = Refusal(
+    "This GradScaler does not pass itself to the optimizer, so the ranks' scales would part ways. "
+    "Use torch.amp.GradScaler of PyTorch 2.4 to 2.13, or bfloat16, which needs no scaler."
+)
+ACCUMULATED_CLOSURE = Refusal(
+    "{kind} may call its closure for a second pass, which accumulate= cannot give it. Accumulate "
+    "within the closure, or, if one pass is enough, call the closure before opt.step()."
+)
+
+# What would not give the result of one process
+
+EDITED = Refusal(
+    "The program clips or otherwise changes gradients before opt.step() has formed their mean, "
+    "which does not do the same to the mean. Pass max_norm= to DistributedOptimizer instead, and "
+    "read opt.norm. Make other changes, such as clipping by value, in a hook of "
+    "opt.register_step_pre_hook, where the gradients are the means."
+)
+TAKEN = Refusal(
+    "The program clips or reads gradients between opt.backward and opt.step(), where `grad` does "
+    "not hold them. Pass max_norm= to DistributedOptimizer instead, and read opt.norm. The means "
+    "are in `grad` after the step, and in a hook of opt.register_step_pre_hook."
+)
+MIXED_LOADERS = Refusal(review.MIXED)
+PLAIN_MICRO_BATCHES = Refusal(
+    "Plain loss.backward() was called for a micro-batch. Its weight depends on whether the loss "
+    "was divided by this rank's rows, which cannot be seen. Call opt.backward(loss) with the "
+    "micro-batch's own mean loss. With a GradScaler, use smaller batches and accumulate=."
+)
+OF_NO_WEIGHT = (MIXED_LOADERS, PLAIN_MICRO_BATCHES)
+BYPASSED = Refusal(
+    "{method} was called on gradients that have not been averaged. Only the DistributedOptimizer's "
+    "step does that, so call that, with a closure for a second pass. To go on with the wrapped "
+    "optimizer alone, call opt.close() first."
+)
+RATES_DIFFER = Refusal(
+    "At update {count:,} the learning rate is {first} on rank 0, but {other} on {ranks}. Step the "
+    "scheduler on every rank, with a value from metrics.reduce().",
+    MismatchError,
+)
+REPLICAS_DIFFER = Refusal(
+    "{when} the parameter {name!r} on {ranks} differs from rank 0's. The usual causes are a layer "
+    "that changes its weights in the forward pass, as Embedding(max_norm=) does, and a change made "
+    "on only some ranks or with random numbers. Make such changes alike on all ranks, after "
+    "opt.step(), or within `with opt.edit_parameters():`. Keep what is meant to differ out of "
+    "the model that is wrapped.",
+    MismatchError,
+)
+
+# What reproducible=True cannot hold with
+
+REPRODUCIBLE_CLOSURE = Refusal(
+    "reproducible=True cannot hold: {kind} may decide by the loss of its closure, which is rounded "
+    "on each rank. If it does not, have the closure return None. Otherwise drop reproducible=True."
+)
+REPRODUCIBLE_BUFFER = Refusal(
+    "reproducible=True cannot hold: the forward pass changes the buffer {name!r}, which thus "
+    "depends on how many micro-batches a rank takes. Change it after opt.step() instead, or drop "
+    "reproducible=True."
+)
+
+
+def check_arguments(
+    model: Any, optimizer: Any, options: Options, accumulate: int, shard: bool
+) -> None:
+    """Refuse what cannot be wrapped."""
+    if not isinstance(model, torch.nn.Module):
+        raise NO_MODULE(kind=type(model).__name__)
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise NO_OPTIMIZER(kind=type(optimizer).__name__)
+    fsdp1 = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
+    wrapped = isinstance(model, (torch.nn.parallel.DistributedDataParallel, fsdp1))
+    if wrapped or isinstance(optimizer, compat.Scaled):
+        raise WRAPPED_TWICE()
+    needs_our_sums = options.reproducible or options.compression or shard
+    needs_our_sums = needs_our_sums or options.algorithm not in ("auto", "torch")
+    if needs_our_sums and any(map(is_sharded, model.parameters())):
+        raise FSDP_OPTIONS()
+    if hasattr(optimizer, "__sharded__"):
+        raise ALREADY_SHARDED()
+    if shard:
+        _check_shardable(optimizer)
+    if any(map(torch.nn.parameter.is_lazy, model.parameters())):
+        raise LAZY_LAYERS()
+    if accumulate > 1 and isinstance(optimizer, torch.optim.LBFGS):
+        raise LBFGS_ACCUMULATES()
+
+
+def _check_shardable(optimizer: torch.optim.Optimizer) -> None:
+    """Refuse one whose update of a tensor is known to depend on the other tensors."""
+    kind = type(optimizer).__name__
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise SHARDED_LBFGS()
+    if hasattr(optimizer, "eval"):
+        raise SHARDED_EVAL(kind=kind)
+    if any(group.get("max_grad_norm") for group in optimizer.param_groups):
+        raise SHARDED_NORM(kind=kind)
