@@ -55,8 +55,10 @@ def tokenise(rows: dict[str, hpcload.Ragged]) -> dict[str, list[np.ndarray]]:
 def token_losses(batch: dict[str, torch.Tensor]) -> torch.Tensor:
     """Return the loss of each token that follows another of its document."""
     tokens, segments = batch["tokens"].long(), batch["segments"]
-    visible = (segments[:, :, None] == segments[:, None, :]).tril()
-    mask = torch.where(visible[:, None], 0.0, torch.finfo(torch.float32).min)
+    visible = (segments[:, :, None] == segments[:, None, :]).tril()[:, None]
+    # Eager attention adds the mask to its scores, so booleans would hide nothing.
+    hidden = torch.finfo(model.dtype).min
+    mask = torch.zeros_like(visible, dtype=model.dtype).masked_fill(~visible, hidden)
     logits = model(tokens, attention_mask=mask, position_ids=batch["positions"]).logits
     follows = (segments[:, 1:] == segments[:, :-1]) & (segments[:, 1:] > 0)
     targets = tokens[:, 1:][follows]

@@ -47,3 +47,26 @@ def test_killed_on_2_ranks_and_resumed_on_3_it_ends_on_the_same_bits(start, tmp_
     assert saved[0] == saved[1]
     before, after = re.findall(r"code ([\d.]+), prose ([\d.]+)", whole.out)[:2]
     assert all(float(new) < float(old) / 5 for old, new in zip(before, after, strict=True))
+
+
+def mask_lines(path):
+    """Return the code with which a page or a program makes `mask` from `segments`."""
+    lines = [line.strip() for line in path.read_text().splitlines()]
+    return "\n".join(k for k in lines if re.match(r"(dtype|visible|hidden|mask) = ", k))
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize("path", [SCRIPT, ROOT / "docs/language-models.md"], ids=lambda x: x.name)
+def test_the_mask_gives_the_logits_of_unpacked_documents(tiny, attention, path):
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny, attn_implementation=attention)
+    documents = torch.tensor([5, 6, 7]), torch.tensor([8, 9, 10, 11])
+    tokens = torch.cat([*documents, torch.tensor([0])])[None]
+    positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 0]])
+    names = {"torch": torch, "model": model, "segments": torch.tensor([[1, 1, 1, 2, 2, 2, 2, 0]])}
+    exec(mask_lines(path), names)
+    packed = model(tokens, attention_mask=names["mask"], position_ids=positions).logits
+    unpacked = torch.cat([model(each[None]).logits for each in documents], 1)
+    torch.testing.assert_close(packed[:, :-1], unpacked)
