@@ -12,6 +12,7 @@ from torch import nn
 import hpcload
 from benchmarks import fashion, peers
 from benchmarks.measure import OURS, Figure, race
+from hpcload.streams.rank_streams import STREAMS
 
 
 def bare_step(world: hpcload.World, folder: Path) -> None:
@@ -19,6 +20,21 @@ def bare_step(world: hpcload.World, folder: Path) -> None:
     with hpcload.Run(world, folder, state={}, progress=False) as run:
         seconds = race({"": lambda: [run.step() for _ in range(200_000)]}, 5)[""]
     Figure("run.step() with nothing due", seconds / 200_000 * 1e6, "µs").tell()
+
+
+def own_numbers(world: hpcload.World, folder: Path) -> None:
+    """Give the generators of Python, NumPy and PyTorch a rank's own streams, and take them back."""
+
+    def steps() -> None:
+        for offset in range(20_000):
+            STREAMS.before_request(folder)
+            STREAMS.begin_batch(folder, (0, offset), 0, world.rank, False)
+            STREAMS.before_update()
+            STREAMS.after_update()
+
+    seconds = race({"": steps}, 5)[""]
+    STREAMS.abandon()
+    Figure("A rank's own random numbers, a step", seconds / 20_000 * 1e6, "µs").tell()
 
 
 def share_of_training(world: hpcload.World, folder: Path) -> None:
@@ -86,6 +102,6 @@ def save_pause(world: hpcload.World, folder: Path) -> None:
 
 
 with hpcload.init() as world, tempfile.TemporaryDirectory(dir="benchmarks/results") as own:
-    for measure in bare_step, share_of_training, save_pause:
+    for measure in bare_step, own_numbers, share_of_training, save_pause:
         measure(world, Path(world.broadcast(own)) / measure.__name__)
     world.barrier()

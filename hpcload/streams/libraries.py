@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+_NUMPY: Any = np.random  # whose type stubs lack some of its public functions
 _WORDS = 624
 _BYTES = 4 * _WORDS  # the index of the next word takes four more
 _SPENT = struct.pack("i", _WORDS)
@@ -125,7 +126,7 @@ class NumpyStream:
         return np.random.get_state(legacy=False)
 
     def set(self, state: Any) -> None:
-        if np.random.get_bit_generator() is self.bits:
+        if _NUMPY.get_bit_generator() is self.bits:
             np.random.set_state(state)
 
     def digest(self, state: Any, salt: int) -> int:
@@ -166,14 +167,14 @@ class _NumpyInPlace(NumpyStream):
 
     def set(self, state: Any) -> None:
         memory, normal = state
-        if np.random.get_bit_generator() is not self.bits:
+        if _NUMPY.get_bit_generator() is not self.bits:
             return
         if normal is None:
             with self.bits.lock:
                 self._memory[:] = memory
-            np.random.set_bit_generator(self.bits)  # which empties the store
+            _NUMPY.set_bit_generator(self.bits)  # which empties the store
         else:
-            np.random.set_state(("MT19937", *_words_and_index(memory), 1, normal))
+            _NUMPY.set_state(("MT19937", *_words_and_index(memory), 1, normal))
 
     def digest(self, state: Any, salt: int) -> int:
         return xxh3_64_intdigest(state[0], salt)
@@ -226,7 +227,7 @@ class Libraries:
 
     def streams(self) -> list[Stream]:
         """Return those that there are now, always in the same order."""
-        bits = np.random.get_bit_generator()
+        bits = _NUMPY.get_bit_generator()
         torch: Any = sys.modules.get("torch")
         has_cuda = torch is not None and torch.cuda.is_initialized()
         if (bits, torch, has_cuda) != self._found_for:

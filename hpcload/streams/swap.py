@@ -27,13 +27,13 @@ class Swap:
 
     def enter(self, salt: int, rank: int) -> None:
         """Mark, and then seed each generator from its own common state, `salt` and `rank`."""
-        self._common = common = self._states()
-        self._keys = keys = []
+        self._common = self._states()
+        self._keys = []
         offset = rank * _ODD
-        for stream, state in common:
-            key = (stream.digest(state, salt + len(keys)) + offset) & _KEY
+        for stream, state in self._common:
+            key = (stream.digest(state, salt + len(self._keys)) + offset) & _KEY
             stream.seed(key)
-            keys.append(key)
+            self._keys.append(key)
 
     def leave(self) -> None:
         """Go back to the common states."""

@@ -244,4 +244,5 @@ class LocalEpoch(Epoch):
         return int(self._micro_batches_by_rank(position, size)[: self._rank].sum())
 
     def _micro_batches_by_rank(self, position: int, size: int) -> Indices:
-        return -(-(self._counts - position).clip(0, self.stride) // size)
+        rows: Indices = (self._counts - position).clip(0, self.stride)
+        return -(-rows // size)
