@@ -38,12 +38,15 @@ class Updates:
     - `share` returns what the program is training on, or else what the last step has consumed,
       until that pass ends. It is None if no loader feeds the step. Call it only once the program
       has worked on a batch: the first call in a pass shows how far a DataLoader reads ahead.
+    - `newest_share` is that of the batch last delivered, be it for training or not, while its pass
+      goes on. It is the same object throughout a batch or micro-batch.
     - Each of `on_indices` gets this rank's samples of every batch that a loader hands out.
     """
 
     def __init__(self) -> None:
         self.on_update: Callable[[], None] = _ignore
         self.share: Callable[[], Share | None] = lambda: None
+        self.newest_share: Callable[[], Share | None] = lambda: None
         self.on_indices: list[Callable[[NDArray[Any]], None]] = []
         self.listeners: list[weakref.ref[Listener]] = []
         self.thread = threading.get_ident()  # that takes the steps

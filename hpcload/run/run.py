@@ -374,11 +374,15 @@ class Run:
         self._loop.evaluates = True
         return Preemptible(self._evaluations, batches)
 
-    def log(self, values: Mapping[str, Any], weight: float = 1.0) -> None:
-        """Log numbers at this step. The line holds each name's weighted mean over the ranks."""
+    def log(self, values: Mapping[str, Any], weight: float | None = None) -> None:
+        """Log numbers at this step. The line holds each name's weighted mean over the ranks.
+
+        The default weight is this rank's rows of the batch, or 1 outside a pass. A tensor is read
+        later, so the call does not wait for its device.
+        """
         if self._phase != "open":
             self._require_open()
-        self._monitor.log_buffer.add(self._saver.step, values, weight)
+        self._monitor.log_buffer.add(self._saver.step, values, weight, self._feed.updates)
 
     def register(self, name: str, kind: type, default: Any) -> None:
         """Declare a hyperparameter of type float, int, bool or str. Collective.

@@ -83,7 +83,7 @@ class Feed(Generic[S]):
         self.updates = Updates()
         self.rank = 0
         self.size = 1
-        self._shares = Shares(self.waiting)
+        self.shares = Shares(self.waiting)
 
     def connect(self, context: Context) -> None:
         """Serve a world."""
@@ -92,6 +92,7 @@ class Feed(Generic[S]):
         self.updates = updates = context.attribute(Updates)
         updates.on_update = self.on_update
         updates.share = self.share
+        updates.newest_share = self.newest_share
 
     @contextlib.contextmanager
     def watched(self, observer: Observer[S], saved: Iterable[S]) -> Iterator[None]:
@@ -107,13 +108,14 @@ class Feed(Generic[S]):
         self.saved = tuple(homes)
         self.alert = self.updated = False
         self.leader = None
-        self._shares.forget()
+        self.shares.forget()
         STREAMS.abandon()
         self.epochs_begun += 1
         try:
             yield
         finally:
             self.observer, self.saved, self.alert = outer
+            self.shares.forget()
             STREAMS.abandon()
             self.leaving = False
             self._fed = []
@@ -153,7 +155,11 @@ class Feed(Generic[S]):
 
     def share(self) -> Share | None:
         """Return the share that the coming step will consume, or else that the last one has."""
-        return self._shares.current(self.clock, self.updates.thread)
+        return self.shares.current(self.clock, self.updates.thread)
+
+    def newest_share(self) -> Share | None:
+        """Return the share of the batch last delivered, or else that of the steps."""
+        return self.shares.newest(self.updates.thread)
 
     def on_update(self) -> None:
         """Hear of `opt.step` or `grads.reduce`."""
@@ -178,7 +184,7 @@ class Feed(Generic[S]):
     def _consume(self, counted: bool) -> None:
         """`counted` says that an update has come first, so this step only counts it."""
         waiting = list(self.waiting)
-        self._shares.note_step(waiting, self.updates.thread)
+        self.shares.note_step(waiting, self.updates.thread)
         self.waiting.clear()
         self.round += 1
         chosen = waiting

@@ -196,6 +196,7 @@ class Position:
         """Call this as a pass hands over the batch up to offset `reached`."""
         feed = self.feed
         walk.deliver(reached, feed.round)
+        feed.shares.newest_pass = walk
         if walk.moves:
             self.latest = walk
             self._second = None

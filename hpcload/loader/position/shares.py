@@ -35,17 +35,20 @@ class Shares:
     """Chooses among the loaders that are `waiting` for a step. It moves no position."""
 
     def __init__(self, waiting: Collection[Supplier]) -> None:
+        self.newest_pass: Pass | None = None  # the last to deliver since a step
         self._waiting = waiting
         self._fed: Collection[Supplier] = ()  # those that were waiting at the last step
         self._main: Supplier | None = None  # the last to lead a step within a pass
 
     def forget(self) -> None:
         """Have no step consume what has been delivered so far."""
+        self.newest_pass = None
         self._fed = ()
         self._main = None
 
     def note_step(self, waiting: Sequence[Supplier], thread: int) -> None:
         """Hear of a step, before it consumes the batches of those `waiting`."""
+        self.newest_pass = None
         if len(waiting) == 1 and waiting[0] is self._main:
             self._fed = waiting
             return
@@ -59,7 +62,7 @@ class Shares:
 
     def current(self, clock: int, thread: int) -> Share | None:
         """Return the share of the coming step, or else of the last one."""
-        candidates = self._candidates(self._waiting, thread) or self._candidates(self._fed, thread)
+        candidates = self._at_work(thread)
         if not candidates:
             return None
         leader = self._leader(candidates)
@@ -69,6 +72,17 @@ class Shares:
         if stepped or mixed:
             return Share(*share[:5], stepped, mixed)
         return share
+
+    def newest(self, thread: int) -> Share | None:
+        """Return the share of the batch last delivered. Once its pass has ended, `current`'s."""
+        delivery = None if self.newest_pass is None else self.newest_pass.in_hand(True)
+        if delivery is not None and delivery.thread == thread:
+            return delivery.share()
+        candidates = self._at_work(thread)
+        return self._leader(candidates).delivery.share() if candidates else None
+
+    def _at_work(self, thread: int) -> list[_Candidate]:
+        return self._candidates(self._waiting, thread) or self._candidates(self._fed, thread)
 
     def _candidates(
         self, sources: Collection[Supplier], thread: int, asked: bool = True

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 _LONG = 16
+_HALF = 2**26  # numbers of up to half a float's bits have an exact product
 
 
 def total(terms: Sequence[float]) -> float:
@@ -23,6 +24,15 @@ def quotient(terms: Sequence[float], divisor: float) -> float:
     if not math.isfinite((rounded := total(terms)) * divisor) or not total([*terms, -rounded]):
         return rounded / divisor
     return float(sum(map(Fraction, terms)) / Fraction(divisor))
+
+
+def product(value: float, count: float) -> tuple[float, float]:
+    """Return two floats whose sum is `value * count`: exactly, if that is a count of rows."""
+    if count % 1 or count >= _HALF or not abs(value) < 2.0**970:
+        return value * count, 0.0
+    scaled = value * (2 * _HALF + 1)  # Veltkamp's split
+    high = scaled - (scaled - value)
+    return high * count, (value - high) * count
 
 
 def compact(terms: list[float]) -> list[float]:

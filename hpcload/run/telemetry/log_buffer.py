@@ -1,12 +1,15 @@
 """Logged values on their way to the log: each rank's, then their mean for each step."""
 
+import math
+import sys
 from collections.abc import Mapping
 from itertools import zip_longest
 from typing import Any
 
 from hpcload.errors import ArgumentTypeError, amount, real
-from hpcload.run.telemetry.exact import compact, quotient, total
-from hpcload.run.telemetry.metrics import COUNTS, Summary, check_name
+from hpcload.run.telemetry.exact import compact, product, quotient, total
+from hpcload.run.telemetry.metrics import COUNTS, NO_ROWS, Summary, check_name
+from hpcload.steps import Updates
 
 # (step, name) -> terms of the weighted sum and of the weight, in turns. Flat tuples are quick to
 # send, and the garbage collector leaves them alone.
@@ -28,6 +31,18 @@ def _shortened(terms: tuple[float, ...]) -> tuple[float, ...]:
     return tuple(term for pair in pairs for term in pair)
 
 
+def _is_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def _kept(name: str, value: Any) -> Any:
+    """Return a float, or else a copy of a tensor, since reading that would wait for its device."""
+    if _is_tensor(value) and value.numel() == 1 and not value.is_complex():
+        return value.detach().clone()
+    return real(name, value)
+
+
 class LogBuffer:
     """A step's line is written once the step is over. Until then rank 0 holds its `open` entries.
 
@@ -35,31 +50,54 @@ class LogBuffer:
     """
 
     def __init__(self) -> None:
-        self._added: list[tuple[int, str, float, float]] = []
+        self._added: list[tuple[int, str, Any, Any]] = []  # with floats or tensors
         self.open: Entries = {}
         self.restored: Entries = {}
         self.latest: dict[str, float] = {}
 
-    def add(self, step: int, values: Mapping[str, Any], weight: float) -> None:
+    def add(self, step: int, values: Mapping[str, Any], weight: Any, updates: Updates) -> None:
         """Take this rank's values. The caches are cold after a step, so all else waits."""
         if type(values) is not dict and not isinstance(values, Mapping):
             raise ArgumentTypeError(f"Log a dict by name, not a {type(values).__name__}.")
-        counted = type(weight) is int and 0 < weight < COUNTS
-        if not counted and not (weight := amount("weight", weight, zero=True)):
-            return
+        if weight is None:
+            share = updates.share()
+            if share is None:
+                weight = 1
+            elif share.rows:  # for an empty share it stays None
+                weight = share.rows
+        elif _is_tensor(weight) and not weight.is_cpu:
+            weight = _kept("weight", weight)
+        elif type(weight) is not int or not 0 < weight < COUNTS:
+            weight = amount("weight", weight, zero=True)
+            if not weight:
+                return
         checked = []
         for name, value in values.items():
             if type(name) is not str or type(value) is not float:
                 check_name(name)
-                value = value.mean if isinstance(value, Summary) else real(repr(name), value)
+                value = value.mean if isinstance(value, Summary) else _kept(repr(name), value)
             checked.append((step, name, value, weight))
         self._added += checked
 
     def take(self) -> Entries:
-        """Return this rank's entries since the last call."""
-        added, self._added, entries = self._added, [], Entries()
+        """Return this rank's entries since the last call. This waits for the tensors' device."""
+        added = self._added
+        self._added = []
+        entries = Entries()
         for step, name, value, weight in added:
-            terms = (*entries.get(key := (step, name), ()), value * weight, float(weight))
+            number = float(value)
+            if weight is not None:
+                key = step, name
+                count = amount("weight", weight, zero=True)
+            else:  # an empty share, whose mean is NaN
+                key = step, name + NO_ROWS
+                count = float(not math.isnan(number))
+            if not count:
+                continue
+            high, low = product(number, count)
+            terms = (*entries.get(key, ()), high, count)
+            if low:
+                terms = (*terms, low, 0.0)
             entries[key] = terms if len(terms) <= 8 * _LONG else _shortened(terms)
         return entries
 
@@ -67,8 +105,11 @@ class LogBuffer:
         """Take all ranks' entries, and return the means of the steps `before` that one."""
         self.open = union(self.open, everyones)
         steps: dict[int, dict[str, float]] = {}
-        for (step, name), terms in sorted((self.restored | self.open).items()):
-            if step < before:
+        entries = self.restored | self.open
+        for (step, key), terms in sorted(entries.items()):
+            name = key.removesuffix(NO_ROWS)
+            # A value from an empty share counts only if no rank with rows has logged that name.
+            if step < before and (name == key or (step, name) not in entries):
                 mean = quotient(terms[::2], total(terms[1::2]))
                 steps.setdefault(step, {})[name] = self.latest[name] = mean
         self.open = {key: each for key, each in self.open.items() if key[0] >= before}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,15 +11,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hpcload.comm.channel import shared_by_all
-from hpcload.comm.world import World, channel_of
+from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import ArgumentError, ArgumentTypeError, amount, integer, real
 from hpcload.gate import JobWide
+from hpcload.run.telemetry import gathering
 from hpcload.run.telemetry.exact import compact, total
+from hpcload.steps import Share, Updates
 from hpcload.trees.arrays import numbers
 
+Floats = NDArray[np.float64]
 _STATE_VERSION = 2
 _AT_ONCE = 1024
+NO_ROWS = "\0"  # follows the name of a value from a rank with an empty share
 COUNTS = 1 << 30  # weights below this skip the call that checks them: caches are cold after a step
 
 
@@ -26,7 +30,7 @@ COUNTS = 1 << 30  # weights below this skip the call that checks them: caches ar
 class Summary:
     """One name's `mean`, `min` and `max` over all ranks, of `count` values with `weight` in all.
 
-    `total` is the exact sum of each value times its weight.
+    `total` is the exact sum of each value times the weight that it was given, or else 1.
     """
 
     mean: float
@@ -55,14 +59,16 @@ class _Tally(NamedTuple):
     least: float
     most: float
     values: int
+    totals: list[float]  # the products, but with 1 for a weight that was not given
 
     @classmethod
-    def of(cls, values: NDArray[np.float64], weights: NDArray[np.float64]) -> _Tally:
+    def of(cls, values: Floats, weights: Floats, given: Floats | None = None) -> _Tally:
         with np.errstate(over="ignore"):
-            products = values * weights
+            products = compact((values * weights).tolist())
+            totals = products if given is None else compact((values * given).tolist())
         # NumPy's keep NaN whatever the order, and adding 0 drops the sign of a zero.
         least, most = float(values.min()) + 0.0, float(values.max()) + 0.0
-        return cls(compact(products.tolist()), compact(weights.tolist()), least, most, len(values))
+        return cls(products, compact(weights.tolist()), least, most, len(values), totals)
 
     def __or__(self, other: _Tally) -> _Tally:
         return _Tally(
@@ -71,11 +77,30 @@ class _Tally(NamedTuple):
             float(np.minimum(self.least, other.least)),
             float(np.maximum(self.most, other.most)),
             self.values + other.values,
+            compact(self.totals + other.totals),
         )
 
     def summary(self) -> Summary:
-        summed, weight = total(self.products), total(self.weights)
-        return Summary(summed / weight, self.least, self.most, self.values, weight, summed)
+        weight = total(self.weights)
+        mean = total(self.products) / weight
+        return Summary(mean, self.least, self.most, self.values, weight, total(self.totals))
+
+
+def _stored_tally(items: list[Any]) -> _Tally:
+    """Earlier releases kept no totals, which were the products."""
+    return _Tally(*items) if len(items) == len(_Tally._fields) else _Tally(*[*items, items[0]])
+
+
+def _summaries(tallies: dict[str, _Tally]) -> dict[str, Summary]:
+    """Values from empty shares count in the total, and in the rest only if there are no others."""
+    found = {name: each for name, each in tallies.items() if not name.endswith(NO_ROWS)}
+    for key in tallies.keys() - found.keys():
+        name = key.removesuffix(NO_ROWS)
+        if name in found:
+            found[name] = found[name]._replace(totals=found[name].totals + tallies[key].totals)
+        else:
+            found[name] = tallies[key]
+    return {name: found[name].summary() for name in sorted(found)}
 
 
 def _union(one: dict[str, _Tally], other: dict[str, _Tally]) -> dict[str, _Tally]:
@@ -97,31 +122,74 @@ class Metrics:
     def __init__(self, world: World, *, history: int = 1000) -> None:
         self._channel = channel_of(world)
         self.history: deque[dict[str, Summary]] = deque(maxlen=integer("history", history))
-        self._recent = defaultdict[str, list[tuple[float, float]]](list)
+        self._updates = context_of(world).attribute(Updates)
+        self._left_over = self._updates.newest_share()  # of a look, or a loop that was broken off
+        self._share: Share | None = None
+        self._on_share = defaultdict[str, list[float]](list)  # which are to divide its rows
+        self._recent = defaultdict[str, list[tuple[float, float, float]]](list)
         self._mine: dict[str, _Tally] = {}
         self._common: dict[str, _Tally] = {}  # merged for a checkpoint, but not yet reduced
 
-    def add(self, name: str, value: Any, weight: Any = 1.0) -> None:
+    def add(self, name: str, value: Any, weight: Any = None) -> None:
         """Add a value that is the mean over `weight` samples. Weight 0 adds nothing.
 
-        An array adds each of its values, and `weight` may then be an array that broadcasts to it.
-        Masked values and weights are left out.
+        With no weight, a number is the mean over this rank's rows of the batch in hand, if there is
+        one. An array adds each of its values, and `weight` may then be an array that broadcasts to
+        it. Masked values and weights are left out.
         """
         if type(name) is not str:
             check_name(name)
         if type(value) is not float and (
             getattr(value, "ndim", False) or isinstance(value, list | np.ma.MaskedArray)
         ):
-            weight = weight.filled(0) if isinstance(weight, np.ma.MaskedArray) else weight
+            if weight is None:
+                weight = 1.0
+            elif isinstance(weight, np.ma.MaskedArray):
+                weight = weight.filled(0)
             self._add_array(name, numbers(value), numbers(weight), np.ma.getmask(value))
             return
-        if type(weight) is not int or not 0 < weight < COUNTS:
+        if weight is not None and (type(weight) is not int or not 0 < weight < COUNTS):
             weight = amount("weight", weight, zero=True)
-        if weight:
-            number = value if type(value) is float else real(f"metric {name!r}", value)
-            (recent := self._recent[name]).append((number, weight))
-            if len(recent) >= _AT_ONCE:
-                self._fold()
+        if weight == 0:
+            return
+        number = value if type(value) is float else real(f"metric {name!r}", value)
+        if weight is None:
+            self._add_on_share(name, number)
+        else:
+            self._add_number(name, number, weight, weight)
+
+    def _add_number(self, name: str, number: float, weight: float, given: float) -> None:
+        recent = self._recent[name]
+        recent.append((number, weight, given))
+        if len(recent) >= _AT_ONCE:
+            self._fold_recent()
+
+    def _add_on_share(self, name: str, number: float) -> None:
+        share = self._updates.newest_share()
+        if share is self._left_over:
+            share = None
+        if share is not self._share:
+            self._weigh_by_share()
+            self._share = share
+        if share is None:
+            self._add_number(name, number, 1, 1)
+            return
+        held = self._on_share[name]
+        held.append(number)
+        if len(held) == max(share.rows, _AT_ONCE):  # any more would weigh 1 each too
+            self._weigh_by_share()
+
+    def _weigh_by_share(self) -> None:
+        """Divide a share's rows among a name's numbers, of which there may be one a sample."""
+        rows = self._share.rows if self._share else 0
+        for name, held in self._on_share.items():
+            weight = max(rows / len(held), 1)
+            for number in held:
+                if rows:
+                    self._add_number(name, number, weight, 1)
+                elif not math.isnan(number):
+                    self._add_number(name + NO_ROWS, number, 1, 1)
+        self._on_share.clear()
 
     def _add_array(
         self, name: str, values: NDArray[Any], weights: NDArray[Any], masked: Any
@@ -145,9 +213,11 @@ class Metrics:
             self._mine[name] = self._mine[name] | tally if name in self._mine else tally
 
     def _fold(self) -> None:
-        tallies = {
-            k: _Tally.of(*np.array(pairs, np.float64).T) for k, pairs in self._recent.items()
-        }
+        self._weigh_by_share()
+        self._fold_recent()
+
+    def _fold_recent(self) -> None:
+        tallies = {k: _Tally.of(*np.array(adds, np.float64).T) for k, adds in self._recent.items()}
         self._mine = _union(self._mine, tallies)
         self._recent.clear()
 
@@ -164,31 +234,18 @@ class Metrics:
     def reduce(self) -> dict[str, Summary]:
         """Summarise all ranks' adds since the last call. Any rank may lack a name. Collective."""
         self._settle("metrics.reduce")
-        summaries = {name: self._common[name].summary() for name in sorted(self._common)}
+        summaries = _summaries(self._common)
         self._common = {}
         self.history.append(summaries)
         return dict(summaries)
 
-    def gather(self, values: Any, indices: Any) -> NDArray[Any]:
+    def gather(self, values: Any, indices: Any) -> Any:
         """Return all ranks' per-sample values, in the order of their indices. Collective.
 
-        Both are arrays, or lists with an array for each batch: see `Loader.indices`.
+        Both are arrays, or lists with an array for each batch: see `Loader.indices`. Rows
+        of unlike lengths give a `Ragged`, and text or other shapes an array of objects.
         """
-        what = "metrics.gather"
-        with self._channel.together(what):
-            rows, places = _joined(values), _joined(indices)
-            if len(rows) != len(places) or places.ndim != 1:
-                raise ArgumentError(f"There are {len(rows):,} values for {places.size:,} indices.")
-        parts = [part for part in self._channel.gather(what, (rows, places)) if len(part[1])]
-        if len(shapes := {part[0].shape[1:] for part in parts}) > 1:
-            raise shared_by_all(ArgumentError(f"The ranks' values differ in shape: {shapes}."))
-        if not parts:
-            return rows
-        rows, places = (np.concatenate(each) for each in zip(*parts, strict=True))
-        unique, order, counts = np.unique(places, return_index=True, return_counts=True)
-        if len(unique) < len(places):
-            raise shared_by_all(ArgumentError(f"Sample {unique[counts.argmax()]} came twice."))
-        return rows[order]
+        return gathering.gather(self._channel, values, indices)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the history and the open sums. `Run` first makes those common to all ranks."""
@@ -204,18 +261,11 @@ class Metrics:
         if state.get("version") != _STATE_VERSION:
             raise ArgumentError(f"This is no Metrics state of version 1 to {_STATE_VERSION}.")
         self._common, self._mine = (
-            {name: _Tally(*tally) for name, tally in state[key].items()}
+            {name: _stored_tally(tally) for name, tally in state[key].items()}
             for key in ("common", "mine")
         )
         self._recent.clear()
+        self._on_share.clear()
         self.history.clear()
         for each in state["history"]:
             self.history.append({name: Summary(*items) for name, items in each.items()})
-
-
-def _joined(given: Any) -> NDArray[Any]:
-    if any(map(np.ma.is_masked, given if isinstance(given, list | tuple) else [given])):
-        raise ArgumentError("gather would lose the mask. Fill the values in, with `filled`.")
-    if isinstance(given, list | tuple) and given and numbers(given[0]).ndim:
-        return np.concatenate([numbers(part) for part in given if len(part)] or [np.empty(0)])
-    return np.atleast_1d(numbers(given))

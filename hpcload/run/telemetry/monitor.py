@@ -87,8 +87,10 @@ class Monitor:
         throughput, memory, timed = channel.merge(_WHAT, mine, lambda a, b: tuple(map(max, a, b)))
         if throughput:
             self.advisor.read(throughput, memory)
+        with channel.together(_WHAT):  # a weight on a device is checked only now
+            taken = self.log_buffer.take()
         with channel:
-            entries = channel.comm.reduce(self.log_buffer.take(), union)
+            entries = channel.comm.reduce(taken, union)
         facts, spans = timing.record(step) if timed else None, timing.gather_spans()
         with self.writing():
             if self.logs is not None:

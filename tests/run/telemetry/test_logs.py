@@ -1,7 +1,10 @@
 import json
 import math
+import weakref
 
+import numpy as np
 import pytest
+import torch
 
 import hpcload
 from hpcload import ArgumentError, ArgumentTypeError, Run
@@ -102,3 +105,44 @@ def test_throughput_counts_only_the_loader_in_the_state(world, folder):
     world.barrier()
     events = map(json.loads, (folder / "events.jsonl").read_text().splitlines())
     assert sum(event.get("samples", 0) for event in events) == 10
+
+
+def test_a_value_with_no_weight_is_the_mean_over_the_ranks_rows(world, folder):
+    data = np.arange(11.0) ** 2
+    loader = hpcload.Loader(world, data, global_batch_size=5, micro_batch_size=3, shuffle=False)
+    with Run(world, folder, state={"loader": loader}, progress=False) as run:
+        for batch in loader:
+            run.log({"batch": batch.mean() if len(batch) else math.nan, "rate": 0.1})
+            for part in loader.micro_batches(batch):
+                run.log({"parts": part.mean()})
+            if world.rank == world.size - 1:
+                run.log({"alone": 7.0})
+            run.step()
+        run.log({"outside": world.rank})
+    world.barrier()
+    *steps, last = (line["metrics"] for line in lines(folder / "metrics.jsonl"))
+    for found, batch in zip(steps, np.split(data, [5, 10]), strict=True):
+        mean = pytest.approx(batch.mean())
+        assert found == {"batch": mean, "parts": mean, "rate": 0.1, "alone": 7}
+    assert last == {"outside": (world.size - 1) / 2}
+
+
+def test_a_tensor_is_logged_unread_and_without_its_graph(world, folder):
+    class OnlyCopies(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            assert function.__name__ in ("numel", "is_complex", "detach", "clone")
+            return function(*args, **(kwargs or {}))
+
+    with Run(world, folder, state={}, progress=False) as run:
+        leaf = torch.ones(2, requires_grad=True)
+        loss = leaf.sum()
+        with OnlyCopies():
+            run.log({"loss": loss})
+        loss.detach().zero_()
+        graph = weakref.ref(leaf)
+        del leaf, loss
+        assert graph() is None
+        with pytest.raises(ArgumentTypeError, match="one real number"):
+            run.log({"loss": torch.ones(2)})
+    world.barrier()
+    assert lines(folder / "metrics.jsonl")[0]["metrics"] == {"loss": 2}

@@ -1,10 +1,13 @@
+import itertools
+import json
 import math
 import random
 
 import numpy as np
 import pytest
+import torch
 
-from hpcload import ArgumentError, ArgumentTypeError, Loader, Metrics, Store, Summary
+from hpcload import ArgumentError, ArgumentTypeError, Loader, Metrics, Ragged, Store, Summary
 
 pytestmark = pytest.mark.mpi
 
@@ -119,3 +122,62 @@ def test_gather_gives_the_data_sets_order(world):
     assert Metrics(world).gather(values, indices).tolist() == [[k, 2 * k] for k in range(21)]
     with pytest.raises(ArgumentError, match="Sample 3 came twice"):
         Metrics(world).gather([1, 1], [3, 3])
+
+
+FORMS = {
+    "Ragged": lambda batch: batch,
+    "tensors": lambda batch: [torch.tensor(row) for row in batch],
+    "lists": lambda batch: [row.tolist() for row in batch],
+}
+
+
+@pytest.mark.parametrize(
+    ("form", "collect"), [*itertools.product(FORMS, ["append"]), ("tensors", "extend")]
+)
+def test_gather_gives_ragged_rows_in_order(world, form, collect):
+    rows = [np.full((k % 3, 2), k) for k in range(9)]
+    values, indices = [], []
+    with Store.from_dataset(world, [{"boxes": row} for row in rows]) as store:
+        loader = Loader(world, store, global_batch_size=4)
+        for batch in loader:
+            getattr(values, collect)(FORMS[form](batch["boxes"]))
+            getattr(indices, collect)(loader.indices)
+    found = Metrics(world).gather(values, indices)
+    assert isinstance(found, Ragged) and found.values.dtype == np.int64
+    assert [row.tolist() for row in found] == [row.tolist() for row in rows]
+
+
+def test_gather_takes_text_and_rows_of_any_shape(world):
+    mine = list(range(5))[::-1][world.rank :: world.size]
+    metrics = Metrics(world)
+    for make in (lambda k: "é" * k + "\0", lambda k: b"\0" * k, lambda k: {"k": k}):
+        expected = [make(k) for k in range(5)]
+        assert metrics.gather([make(k) for k in mine], mine).tolist() == expected
+        assert metrics.gather([[make(k)] for k in mine], [[k] for k in mine]).tolist() == expected
+    images = metrics.gather([np.ones((2, k + 1)) for k in mine], mine)
+    assert [each.shape for each in images] == [(2, k + 1) for k in range(5)]
+    # The first rank's one row of length 1 could also be a batch of one number.
+    found = metrics.gather([np.ones(world.rank + 1)], [world.rank])
+    assert [np.size(row) for row in found] == [*range(1, world.size + 1)]
+    with pytest.raises(ArgumentError, match="3 values for 2 indices"):
+        metrics.gather([np.ones(3)], [np.arange(2)])
+
+
+def test_a_number_with_no_weight_is_of_the_batch_in_hand(world):
+    metrics = Metrics(world)
+    data = np.arange(9.0) ** 2
+    training = Loader(world, data, global_batch_size=1)
+    for _ in training.steps(1):
+        for batch in Loader(world, data, global_batch_size=4):
+            metrics.add("mean", batch.mean() if len(batch) else math.nan)
+            metrics.add("sum", batch.sum())
+            for each in batch:
+                metrics.add("each", each)
+        if world.rank == world.size - 1:
+            metrics.add("alone", 5)
+    metrics.load_state_dict(json.loads(json.dumps(metrics.state_dict())))
+    found = metrics.reduce()
+    assert (found["mean"].mean, found["mean"].weight) == (pytest.approx(data.mean()), 9)
+    assert found["each"] == Summary(data.mean(), 0, 64, 9, 9, data.sum())
+    assert found["sum"].total == data.sum()
+    assert found["alone"] == Summary(5, 5, 5, 1, 1, 5)
