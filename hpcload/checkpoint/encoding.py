@@ -174,6 +174,9 @@ def _encode_host_array(host: Any, path: str, arrays: Arrays) -> Any:
         axes = memory_order(host)
         if axes is not None:
             node = {"ordered": [node, axes]}
+        device = kind.device_of(host).partition(":")[0]  # the number differs between ranks
+        if device != "cpu":
+            node = {"device": [node, device]}
     else:
         try:
             parts = kind.take_apart(host)
@@ -229,6 +232,8 @@ def _decode_array(kind: str, content: Any, load: Load, lazy: bool) -> Any:
         stored, note = decode(content, load, True)
         if kind == "ordered":
             stored.then.append(lambda array: mutable_kind(array).in_order(array, note))
+        elif kind == "device":
+            stored.device = note
         elif not isinstance(stored, Stored):
             return kind_named(kind).from_host(stored, note)
         else:

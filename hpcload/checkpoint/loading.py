@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Container, Hashable, Iterator, Mapping, MutableMapping
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,8 @@ from hpcload.trees.arrays import (
     to_host,
 )
 
+_ByPath = Mapping[walk.Path, Any]
+_NONE: _ByPath = MappingProxyType({})
 _GROWING = MutableMapping, list, deque, SimpleNamespace
 
 
@@ -37,16 +39,28 @@ def _fill(ours: Any, saved: Any) -> Any:
     return ours
 
 
-def read(saved: Any, places: Mapping[walk.Path, Any] | None = None) -> Any:
-    """Return `saved` with its arrays read: into those of `places` that fit, or else new ones."""
+def _read_anew(leaf: Any, twin: Any) -> Any:
+    """Return a saved array on the device of its `twin`, or else on the kind that it came from."""
+    array = leaf.whole() if isinstance(leaf, Stored) else leaf
+    if not is_array(array) or to_host(array) is not array:
+        return array
+    kind = mutable_kind(array)
+    if is_array(twin) and kind_of(twin) is kind:
+        return kind.on_device(array, kind.device_of(twin))
+    return kind.on_device(array, leaf.device) if isinstance(leaf, Stored) else array
+
+
+def read(saved: Any, places: _ByPath = _NONE, twins: _ByPath = _NONE) -> Any:
+    """Return `saved` with its arrays read: into those of `places` that fit, or else new ones.
+
+    A new one lies on the device of the array that has its path in `twins`.
+    """
     done: set[tuple[str, Hashable]] = set()
 
     def convert(path: walk.Path, leaf: Any) -> Any:
-        if not isinstance(leaf, Stored):
-            return leaf
-        place = (places or {}).get(path)
-        if not is_array(place) or not fits(place, leaf):
-            return leaf.whole()
+        place = places.get(path)
+        if not isinstance(leaf, Stored) or not is_array(place) or not fits(place, leaf):
+            return _read_anew(leaf, twins.get(path, place))
         if not is_sharded(place) and to_host(place) is place:
             tie = leaf.name, mutable_kind(place).identity(place)
             if tie in done:
@@ -133,7 +147,7 @@ def _assign_leaf(ours: Any, saved: Any) -> Any:
     if isinstance(ours, bytearray) and isinstance(saved, bytearray):
         ours[:] = saved
         return ours
-    return read(saved)
+    return read(saved, twins={(): ours})
 
 
 def _without_factory(saved: Any, path: walk.Path = ()) -> Iterator[tuple[walk.Path, Any]]:
@@ -161,12 +175,15 @@ def load(ours: Any, saved: Any, path: walk.Path) -> None:
         give(ours, unstaged, path)
         return
     incomplete = dict(_without_factory(saved))
-    in_pieces = any(isinstance(x, Stored) and x.in_pieces for x in saved_leaves(saved).values())
-    present = state_of(ours) if incomplete or in_pieces else None
+    has_arrays = any(isinstance(x, Stored) or is_array(x) for x in saved_leaves(saved).values())
+    present = None
+    if (incomplete or has_arrays) and not is_generator(ours):
+        present = state_of(ours)
     for place, each in incomplete.items():
         twin = value_at(present, place)
         if isinstance(twin, defaultdict):
             each.default_factory = twin.default_factory
     # An object may keep what it is given, so only its sharded arrays are filled in place.
-    places = {k: x for k, x in saved_leaves(present).items() if is_array(x) and is_sharded(x)}
-    give(ours, read(saved, places), path)
+    twins = saved_leaves(present)
+    places = {k: x for k, x in twins.items() if is_array(x) and is_sharded(x)}
+    give(ours, read(saved, places, twins), path)

@@ -65,6 +65,7 @@ class Stored(Lazy):
 
     stage: Stage | None = None
     in_pieces = False  # as it was saved
+    device = "cpu"  # the type of that on which it was saved
 
     def __init__(self, name: str, kind: str, dtype: str, shape: Shape, sources: list[Source]):
         super().__init__(kind, dtype, shape)

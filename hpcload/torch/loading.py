@@ -34,7 +34,10 @@ def load_module(module: Any, saved: Mapping[str, Any], path: walk.Path) -> None:
             places[key,] = each
         elif is_sharded(each):
             places[key,] = torch.empty_like(each)
-    give(module, read(names.renamed(mine, saved), places), path)
+    # Loading copies these, so on their device they would be a second model there.
+    on_host = torch.empty(0, device="cpu")
+    twins = {(key,): on_host for key in mine if not key.endswith("_extra_state")}
+    give(module, read(names.renamed(mine, saved), places, twins), path)
 
 
 def _like_parameters(optimizer: Any, saved: Any) -> dict[walk.Path, Any]:

@@ -93,6 +93,12 @@ class MutableKind(ArrayKind, Protocol):
     def with_role(self, x: Any, role: list[bool]) -> Any:
         """Return a new array `x` as the variable that `training_role` described."""
 
+    def device_of(self, x: Any) -> str:
+        """Name the device that `x` lies on, such as "cpu" or "cuda:1"."""
+
+    def on_device(self, x: Any, device: str) -> Any:
+        """Return `x` on that device, in its training role; or as it is, if there is no such."""
+
     def identity(self, x: Any) -> Hashable:
         """Return what is equal for two views of the same elements, while they live."""
 

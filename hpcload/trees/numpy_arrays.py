@@ -122,6 +122,14 @@ def training_role(x: Any) -> None:
     return None
 
 
+def device_of(x: Any) -> str:
+    return "cpu"
+
+
+def on_device(x: Any, device: str) -> Any:
+    return x
+
+
 def is_sharded(x: Any) -> bool:
     return False
 

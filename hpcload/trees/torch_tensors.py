@@ -83,7 +83,7 @@ def restore(x: Any, source: Any) -> Any:
     if structure(x):  # a detached one would take new indices for itself alone
         with torch.no_grad():
             return x.copy_(source)
-    x.detach().copy_(torch.as_tensor(source))
+    x.detach().copy_(torch.as_tensor(source, device=getattr(source, "device", "cpu")))
     return x
 
 
@@ -142,6 +142,20 @@ def with_role(x: Any, role: list[bool]) -> Any:
     if is_parameter:
         return torch.nn.Parameter(x, requires_grad)
     return x.requires_grad_(requires_grad)
+
+
+def device_of(x: Any) -> str:
+    return str(x.device)
+
+
+def on_device(x: Any, device: str) -> Any:
+    kind = torch.device(device).type
+    is_missing = kind != "meta" and not getattr(torch, kind).is_available()
+    if device == device_of(x) or is_missing:
+        return x
+    moved = x.detach().to(device)
+    role = training_role(x)
+    return moved if role is None else with_role(moved, role)
 
 
 def _piece(x: Any) -> Piece | None:
