@@ -115,3 +115,50 @@ def test_replicas_of_the_shards_start_alike_and_edits_stay(world, sharded, pair,
     with opt.edit_parameters():
         model[2].bias.fill_(world.rank + 5)
     assert model.state_dict()["2.bias"].full_tensor().tolist() == [5, 5]
+
+
+class Heads(nn.Module):
+    """Has a head for each rank, and one that none uses."""
+
+    def __init__(self, count):
+        super().__init__()
+        self.heads = nn.ModuleList(nn.Linear(6, 2) for _ in range(count + 1))
+
+    def forward(self, x, task, run_all=False):
+        if run_all:
+            return [head(x) for head in self.heads][task].square().mean()
+        return self.heads[task](x).square().mean()
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_each_rank_may_use_its_own_head(world, sharded, pair, data, set_to_none):
+    model, reference = (pair(lambda: Heads(world.size))[1] for _ in range(2))
+    fully_shard(model, mesh=init_device_mesh("cpu", (world.size,)))
+    plain, inner = (
+        optim.SGD(each.parameters(), 0.1, 0.9, weight_decay=0.1) for each in (reference, model)
+    )
+    opt = DistributedOptimizer(world, model, inner, algorithm="torch")
+    x = data[0]
+    for tasks in range(world.size), [0] * world.size, range(world.size):
+        opt.zero_grad(set_to_none)
+        opt.backward(model(x[world.rank :], -1), 0, last=False)  # which makes no head used
+        opt.backward(model(x[world.rank :], tasks[world.rank]), 1 + world.rank)
+        opt.step()
+        plain.zero_grad(set_to_none)
+        losses = (reference(x[k:], task) * (1 + k) for k, task in enumerate(tasks))
+        (sum(losses) / sum(range(world.size + 1))).backward()
+        plain.step()
+    whole = {name: each.full_tensor() for name, each in model.state_dict().items()}
+    torch.testing.assert_close(whole, dict(reference.state_dict()))
+
+
+@pytest.mark.parametrize(("run_all", "cause"), [(False, "forward"), (True, "backward")])
+def test_heads_that_are_sharded_apart_are_refused(world, several, sharded, data, run_all, cause):
+    model = Heads(world.size)
+    mesh = init_device_mesh("cpu", (world.size,))
+    for each in *model.heads, model:
+        fully_shard(each, mesh=mesh)
+    opt = DistributedOptimizer(world, model, optim.SGD(model.parameters()), algorithm="torch")
+    with pytest.raises(ValueError, match=f"{cause} pass .*'heads.0' while .*holds all heads"):
+        opt.backward(model(data[0], world.rank, run_all), 1)
+        opt.step()

@@ -37,7 +37,7 @@ class FsdpBackend:
         self._mesh_device = fsdp.mesh_device(model)
         self._group = Group(world, WHAT, self._mesh_device)
         self.group: Group | None = self._group
-        self._usage = Usage(self._channel, model)
+        self._usage = Usage(world, model)
 
     def exchange(
         self, window: Window, trained: Named, options: Options, slices: Slices | None
@@ -172,7 +172,7 @@ class _FsdpExchange(Exchange):
         super()._collect(put)
 
     def reduce(self, tolerant: bool, mark: bool) -> bool:
-        self._usage.check_order()
+        self._usage.check()
         _, has_weight = self._channel.agree(STEP, self.window.weight > 0)
         if not has_weight:
             self.window.clear()
