@@ -48,6 +48,7 @@ JOBS: dict[str, list[tuple[str, str, dict[str, str]]]] = {
     "windows": [("mpich", ranks, {}) for ranks in ("1", "1+1")],
     "language_model": [("mpich", "2", {})],
     "sharded_step": [("mpich", "2", {"WORK": work}) for work in ("mlp", "gpt2")],
+    "device_step": [("mpich", "2", {"WORK": work}) for work in ("mlp", "deep")],
     "sharded_memory": [
         *(("mpich", ranks, {"WORK": "mlp", "CONTENDER": "hpcload"}) for ranks in "48"),
         *(

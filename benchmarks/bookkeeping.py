@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import hpcload
-from benchmarks import fashion, peers
+from benchmarks import fashion, models, peers
 from benchmarks.measure import OURS, Figure, race
 from hpcload.streams.rank_streams import STREAMS
 
@@ -46,7 +46,7 @@ def share_of_training(world: hpcload.World, folder: Path) -> None:
     store = hpcload.Store.from_arrays(world, {"x": x, "y": y})
     scales = {"x": (fashion.MEAN, fashion.STD)}
     loader = hpcload.Loader(world, store, batch_size=peers.BATCH, normalize=scales, device="cpu")
-    model, adamw = peers.build(peers.SMALL)
+    model, adamw = models.build(models.SMALL)
     opt = hpcload.torch.DistributedOptimizer(world, model, adamw, max_norm=1.0)
     metrics, spent = hpcload.Metrics(world), np.zeros(2)
     schedule = hpcload.CosineSchedule(1.0, total_steps=10_000)

@@ -1,4 +1,4 @@
-"""The models, and the training loops of PyTorch's own tools. It needs nothing of hpcload."""
+"""The training loops of PyTorch's own tools. It needs nothing of hpcload."""
 
 from __future__ import annotations  # Horovod is built for Python 3.9
 
@@ -12,21 +12,8 @@ from torch import nn
 from benchmarks import fashion
 from benchmarks.measure import COMM, Action
 
-SMALL = 784, 256, 128, 100, 10
-LARGE = 784, *[2048] * 6, 1024, 10  # 24.7M parameters
 BATCH = 64
 X, Y = fashion.arrays()
-
-torch.set_num_threads(1)
-
-
-def build(widths: tuple[int, ...], fused: bool = True) -> tuple[nn.Module, torch.optim.Optimizer]:
-    """Return an MLP and its optimizer."""
-    torch.manual_seed(0)
-    linear = [nn.Linear(*widths[k : k + 2]) for k in range(len(widths) - 1)]
-    layers = [part for each in linear for part in (each, nn.ReLU())]
-    model = nn.Sequential(*layers[:-1])
-    return model, torch.optim.AdamW(model.parameters(), fused=fused)
 
 
 def loop(step: Callable[[torch.Tensor, torch.Tensor], None], steps: int | None) -> Action:

@@ -9,13 +9,13 @@ import torch.distributed as dist
 from torch import nn
 
 import hpcload
-from benchmarks import fashion, peers
+from benchmarks import fashion, models, peers
 from benchmarks.measure import OURS, Action, Figure, race, speed_up
 
 
 def ours(widths: tuple[int, ...], steps: int | None, **options: Any) -> Action:
     """Return an epoch, or so many steps of one."""
-    model, adamw = peers.build(widths)
+    model, adamw = models.build(widths)
     opt = hpcload.torch.DistributedOptimizer(world, model, adamw, max_norm=1.0, **options)
     loader = hpcload.Loader(
         world,
@@ -42,19 +42,19 @@ def ours(widths: tuple[int, ...], steps: int | None, **options: Any) -> Action:
 def contenders(widths: tuple[int, ...], steps: int | None) -> dict[str, Action]:
     """Return what every comparison has."""
     found = {OURS: ours(widths, steps)}
-    for size in 25, 4 if widths is peers.LARGE else 1:
-        found[f"DDP, {size} MB buckets"] = peers.ddp(*peers.build(widths), steps, size)
+    for size in 25, 4 if widths is models.LARGE else 1:
+        found[f"DDP, {size} MB buckets"] = peers.ddp(*models.build(widths), steps, size)
     whole = -(-len(peers.X) // (peers.BATCH * world.size))
     return found | {
-        "limit: forward and backward": peers.limit(peers.build(widths)[0], steps or whole)
+        "limit: forward and backward": peers.limit(models.build(widths)[0], steps or whole)
     }
 
 
 def mlp() -> None:
     """The small model, on one host."""
     exact = "hpcload, reproducible"
-    small = contenders(peers.SMALL, None) | {exact: ours(peers.SMALL, None, reproducible=True)}
-    small[sharded := "hpcload, shard=True"] = ours(peers.SMALL, None, shard=True)
+    small = contenders(models.SMALL, None) | {exact: ours(models.SMALL, None, reproducible=True)}
+    small[sharded := "hpcload, shard=True"] = ours(models.SMALL, None, shard=True)
     times = race(small, 5)
     speed_up("PyTorch MLP epoch", times, "DDP")
     speed_up("PyTorch MLP epoch, shard=True", times | {OURS: times[sharded]}, "DDP")
@@ -65,12 +65,12 @@ def mlp() -> None:
 
 def large() -> None:
     """The large model, on one host."""
-    speed_up("PyTorch, 25M parameters, 8 steps", race(contenders(peers.LARGE, 8), 5), "DDP")
+    speed_up("PyTorch, 25M parameters, 8 steps", race(contenders(models.LARGE, 8), 5), "DDP")
 
 
 def two_hosts() -> None:
     """The ranks share a 1 Gbit link."""
-    for name, widths, steps in ("MLP", peers.SMALL, 100), ("25M parameters", peers.LARGE, 2):
+    for name, widths, steps in ("MLP", models.SMALL, 100), ("25M parameters", models.LARGE, 2):
         variants = {
             "hpcload, no overlap": ours(widths, steps, overlap=False),
             "hpcload, bfloat16": ours(widths, steps, compression="bfloat16"),

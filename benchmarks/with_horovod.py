@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from benchmarks import peers
+from benchmarks import models, peers
 from benchmarks.measure import COMM, Figure, race
 
 hvd.init(COMM)
-model, adamw = peers.build(peers.SMALL, fused=False)
+model, adamw = models.build(models.SMALL, fused=False)
 opt = hvd.DistributedOptimizer(adamw, model.named_parameters(), groups=1)
 
 
@@ -30,6 +30,6 @@ with tempfile.TemporaryDirectory() as own:
     dist.init_process_group("gloo", rendezvous, rank=COMM.rank, world_size=COMM.size)
     times = race({"Horovod": peers.loop(step, None)}, 5)
     hvd.shutdown()  # its thread polls, which would slow DDP down
-    times |= race({"DDP": peers.ddp(*peers.build(peers.SMALL, fused=False), None)}, 5)
+    times |= race({"DDP": peers.ddp(*models.build(models.SMALL, fused=False), None)}, 5)
 work = f"Horovod's MLP epoch, PyTorch {torch.__version__}"
 Figure(work, times["DDP"] / times["Horovod"], "times DDP", seconds=times).tell()

@@ -87,11 +87,11 @@ class Group:
         channel = channel_of(world)
         with channel.together(what) as details:
             details["device"] = device.type
-        uses_nccl = _can_use_nccl(world, what, device)
+        self.is_nccl = _can_use_nccl(world, what, device)
         place = _store(world, what), world.rank, world.size
         library = vars(dist)
         with channel.together(what), channel:
-            if uses_nccl:
+            if self.is_nccl:
                 options = library["ProcessGroupNCCL"].Options()
                 compat.set_timeout(options, _timeout(world))
                 self.backend = library["ProcessGroupNCCL"](*place, options)

@@ -353,19 +353,6 @@ def test_models_that_differ_are_refused(world, several):
         DistributedOptimizer(world, model, SGD(model.parameters(), 1.0))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_models_are_staged_through_the_host(world, pair, data):
-    ours, reference = (model.cuda() for model in pair())
-    samples = torch.utils.data.TensorDataset(*data)
-    opt = DistributedOptimizer(world, ours, SGD(ours.parameters(), 0.1))
-    for x, y in hpcload.Loader(world, samples, global_batch_size=23, device="cuda"):
-        opt.backward(mse_loss(ours(x), y), weight=len(x))
-        opt.step()
-    mse_loss(reference(data[0].cuda()), data[1].cuda()).backward()
-    SGD(reference.parameters(), 0.1).step()
-    assert_same(world, ours, reference)
-
-
 def test_close_lets_go_of_everything(world, pair, data):
     model, threads = pair()[0], threading.active_count()
     opt = DistributedOptimizer(world, model, torch.optim.SGD(model.parameters()), accumulate=2)

@@ -21,9 +21,10 @@ def choose_backend(
     tensors = [*model.parameters(), *params.values()]
     devices = {tensor.device for tensor in tensors} or {torch.device("cpu")}
     device = next(iter(devices))
+    is_sharded = fsdp.is_sharded(model)
+    is_asked_for = options.algorithm == "torch"
     with channel.together(WHAT) as details:
-        details["FSDP"] = is_sharded = fsdp.is_sharded(model)
-        is_asked_for = options.algorithm == "torch"
+        details["FSDP"] = is_sharded
         if is_asked_for and (len(devices) > 1 or device.type not in ("cpu", "cuda")):
             raise ArgumentError(
                 'algorithm="torch" takes a model on the CPU or on one GPU a rank, not on '

@@ -9,6 +9,12 @@ from hpcload.torch import compat
 from hpcload.torch.staging import Staging
 
 BUCKET_BYTES = 1 << 23
+_LARGE = 8  # so many to a bucket
+
+
+def is_large(tensor: torch.Tensor) -> bool:
+    """Tell whether a pass over `tensor` costs far more than an operation of its own."""
+    return tensor.nbytes * _LARGE >= BUCKET_BYTES
 
 
 class Flats:
@@ -29,12 +35,19 @@ class Flats:
 
     def add(self, tensors: dict[int, torch.Tensor], factor: float) -> None:
         """Add `factor` times tensors of the parameters' shapes."""
-        again = [k for k in tensors if k in self.filled]
-        first = [k for k in tensors if k not in self.filled]
+        again = []
+        first = []
+        for k, tensor in tensors.items():
+            if k in self.filled:
+                again.append(k)
+            elif is_large(tensor) and tensor.dtype is self._shaped[k].dtype:
+                torch.mul(tensor, factor, out=self._shaped[k])  # in one pass, which no list takes
+            else:
+                first.append(k)
         compat.add_each([self._shaped[k] for k in again], [tensors[k] for k in again], factor)
         compat.copy_each([self._shaped[k] for k in first], [tensors[k] for k in first])
         compat.scale_each([self.arrays[k] for k in first], factor)
-        self.filled.update(first)
+        self.filled.update(tensors)
 
     def fill_with_zeros(self) -> None:
         """Give the arrays that hold no sum that of nothing."""

@@ -14,7 +14,6 @@ from hpcload.torch.process_group import Group
 from hpcload.torch.shared_parameters import Named
 
 _IN_FLIGHT = 4  # buckets, which bounds the memory of their copies
-_ALONE = 4  # a slice of this fraction of a bucket is worth a message of its own, with no copy
 
 
 class _Bucket(NamedTuple):
@@ -46,7 +45,7 @@ class DeviceReplica:
         for param, slices in owners.items():
             for owner, start, stop in slices:
                 values = flat(param)[start:stop]
-                if values.nbytes * _ALONE >= most:
+                if device_accumulator.is_large(values):  # it is sent where it lies
                     self._buckets.append(_Bucket(owner, [values], [len(values)]))
                     continue
                 key = owner, param.dtype

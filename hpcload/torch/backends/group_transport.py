@@ -36,7 +36,7 @@ class _Round:
         view = self.views[number]
         torch.sum(view, 0, out=self._totals[number])
         owner = self._buckets[number].owner
-        if owner == EVERY_RANK:
+        if owner == EVERY_RANK or not self._group.is_nccl:  # Gloo's reduce is the slower
             self.works.append(self._group.backend.allreduce(view))
         else:
             self.works.append(self._group.backend.reduce(view, owner))

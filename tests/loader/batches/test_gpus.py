@@ -26,6 +26,7 @@ def test_one_rank_is_told_if_some_share_a_gpu_while_others_are_idle(gpus, idle):
     assert [idle_gpus(gpus, rank) for rank in range(len(gpus))] == idle
 
 
+@pytest.mark.gpu
 def test_threads_take_the_gpu_that_the_loader_was_made_on(torch, alone):
     def where(sample, rng):
         return torch.cuda.current_device()
@@ -36,6 +37,7 @@ def test_threads_take_the_gpu_that_the_loader_was_made_on(torch, alone):
     assert next(iter(loader)).device.index == 1
 
 
+@pytest.mark.gpu
 def test_the_generator_of_a_gpu_that_is_not_current_is_restored(torch):
     torch.rand(1, device="cuda:1")
     saved, drawn = capture_generators(), torch.rand(4, device="cuda:1")
