@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from hpcload.comm.world import World
-from hpcload.errors import ArgumentError
+from hpcload.torch import refusals
 
 Place = tuple[torch.nn.Module, str, torch.Tensor]
 
@@ -53,8 +53,5 @@ def copies(world: World, model: torch.nn.Module, params: dict[str, Any]) -> int:
             counts.add(world.size // param.device_mesh.size(-1))
             if len(counts) == 1:
                 continue
-        raise ArgumentError(
-            f"{name!r} is not sharded as the others, or not by fully_shard alone over all "
-            f"{world.size} ranks. Apply fully_shard to the whole model, with one mesh."
-        )
+        raise refusals.FSDP_MESH(name=name, size=world.size)
     return max(counts, default=1)

@@ -38,8 +38,41 @@ ALREADY_SHARDED = Refusal(
     "Make another, and give it this one's state_dict()."
 )
 
+# What the sums on a device, and FSDP, cannot do
+
+DEVICES = Refusal(
+    'algorithm="torch" takes a model on the CPU or on one GPU a rank, not on {devices}.'
+)
+COMPLEX = Refusal('{name!r} is complex, so not algorithm="torch".')
+CLEARED_IN_FLIGHT = Refusal(
+    "Some ranks cleared gradients that were on their way, and others kept theirs. Pass last=False "
+    "to a backward pass that zero_grad may drop, or overlap=False."
+)
+FSDP_MESH = Refusal(
+    "{name!r} is not sharded as the others, or not by fully_shard alone over all {size} ranks. "
+    "Apply fully_shard to the whole model, with one mesh."
+)
+FSDP_UNITS = Refusal(
+    "In the {which} pass some ranks come to {one!r} while others leave it unused and come to "
+    "{other!r}, so FSDP would mix their weights and gradients. Apply fully_shard only to modules "
+    "that every rank's loss depends on, such as the one that holds all heads or experts."
+)
+FSDP_UNUSED = Refusal(
+    "The ranks left different parameters unused, so FSDP has mixed their gradients. Use PyTorch "
+    "2.13 or later, not {version}."
+)
+
 # What shard=True cannot do
 
+SHARDED_KIND = Refusal("{name!r} is no plain tensor, so not shard=True.")
+SHARDED_OFF_HOST = Refusal(
+    '{name!r} is on {device}, where shard=True needs the gradients too. Pass algorithm="torch", '
+    "and neither reproducible nor compression."
+)
+SHARDED_SUM = Refusal(
+    "{kind}'s {key!r} differs between the ranks. It seems to be formed from all parameters, of "
+    "which shard=True shows each rank some."
+)
 SHARDED_LBFGS = Refusal("LBFGS needs all parameters at once, so not shard=True.")
 SHARDED_EVAL = Refusal(
     "{kind}.eval forms parameters from the state, of which shard=True gives a rank only some."
@@ -77,6 +110,12 @@ COPIED = Refusal(
     "A DistributedOptimizer cannot be copied. Use its state_dict().", ArgumentTypeError
 )
 NO_LOSS = Refusal("loss must be a tensor, not {kind}.", ArgumentTypeError)
+ADDED_IN_WINDOW = Refusal("Add or unfreeze parameters between updates, not within one.")
+RETYPED = Refusal(
+    "The {what} of {name!r} has changed, from {dtype} of shape {shape}. Change the model before "
+    "making the DistributedOptimizer."
+)
+STEP_IN_EDIT = Refusal("opt.step() cannot be called within opt.edit_parameters().")
 NESTED_EDIT = Refusal("One block of opt.edit_parameters() cannot be within another.")
 SCALED_BACKWARD = Refusal(
     "A GradScaler cannot see the gradients of opt.backward. Call scaler.scale(loss).backward(), or "

@@ -8,7 +8,6 @@ import torch
 
 from hpcload.comm.channel import shared_by_all
 from hpcload.comm.world import World, channel_of, context_of
-from hpcload.errors import ArgumentError
 from hpcload.gradients.layout import Slice
 from hpcload.gradients.options import Options
 from hpcload.torch import compat, refusals
@@ -48,7 +47,7 @@ class Sharding:
         with self._channel.together(_WHAT):
             for name, param in trained.items():
                 if param.is_sparse or type(param) not in (torch.Tensor, torch.nn.Parameter):
-                    raise ArgumentError(f"{name!r} is no plain tensor, so not shard=True.")
+                    raise refusals.SHARDED_KIND(name=name)
         self._replica.hold(trained, frozen)
         self._state.assign([p for p in trained.values() if p not in self._slices], self._cut)
         self._replica.route(self._slices)
@@ -101,11 +100,8 @@ class Sharding:
         first = self._channel.share("opt.step", lambda: mine)
         odd = {key for n, key in mine if key != "lr" and first.get((n, key)) != mine[n, key]}
         if odd := self._channel.merge("opt.step", odd, set.union):
-            text = (
-                f"{type(self._optimizer).__name__}'s {min(odd)!r} differs between the ranks. It "
-                "seems to be formed from all parameters, of which shard=True shows each rank some."
-            )
-            raise shared_by_all(ArgumentError(text))
+            kind = type(self._optimizer).__name__
+            raise shared_by_all(refusals.SHARDED_SUM(kind=kind, key=min(odd)))
 
     def close(self) -> None:
         """Give each rank parameters of its own again. The state stays sharded."""

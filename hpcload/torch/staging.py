@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from hpcload.errors import ArgumentError
+from hpcload.errors import HpcloadError
 from hpcload.gradients.layout import Forms
+from hpcload.torch import refusals
 from hpcload.torch.compat import copy_each, writes
 from hpcload.trees.arrays import memory_order
 
@@ -42,11 +43,9 @@ class Staging:
         view = flat.view([self._shape[axis] for axis in self.order])
         return view.permute(np.argsort(self.order).tolist())
 
-    def _changed(self, what: str) -> ArgumentError:
-        return ArgumentError(
-            f"The {what} of {self.name!r} has changed, from {self._param_dtype} of shape "
-            f"{tuple(self._shape)}. Change the model before making the DistributedOptimizer."
-        )
+    def _changed(self, what: str) -> HpcloadError:
+        shape = tuple(self._shape)
+        return refusals.RETYPED(what=what, name=self.name, dtype=self._param_dtype, shape=shape)
 
     def take(self) -> Any:
         """Remove the parameter's gradient, if it has one, and return it as the sums take it."""

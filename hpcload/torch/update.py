@@ -8,10 +8,9 @@ from typing import Any
 import torch
 
 from hpcload.comm.world import World, channel_of, context_of
-from hpcload.errors import ArgumentError
 from hpcload.gradients.options import Options
 from hpcload.gradients.window import Window
-from hpcload.torch import compat, fused
+from hpcload.torch import compat, fused, refusals
 from hpcload.torch.backends.backend import STEP, Backend
 from hpcload.torch.backends.host import HostBackend
 from hpcload.torch.exchange import Exchange
@@ -93,7 +92,7 @@ class Update:
         thawed = self._frozen and any(p.requires_grad for p in self._frozen)
         if thawed or len(self._optimizer.param_groups) != self.groups:
             if self.window.adds or self.window.steps:
-                raise ArgumentError("Add or unfreeze parameters between updates, not within one.")
+                raise refusals.ADDED_IN_WINDOW()
             self.exchange.close()
             self._cover()
         return self.exchange
@@ -101,7 +100,7 @@ class Update:
     def reduce(self, tolerant: bool) -> bool:
         """Form the mean gradient, if there is one. Collective."""
         if self._shared.editing:
-            raise ArgumentError("opt.step() cannot be called within opt.edit_parameters().")
+            raise refusals.STEP_IN_EDIT()
         replaced = self._fused is not None and compat.step_is_replaced(self._optimizer)
         if self.sharding:
             self.sharding.check(STEP)

@@ -56,7 +56,7 @@ def wrap(world, device):
 
 
 def shares_a_gpu(world, device):
-    return device.type == "cuda" and world.size > 1 and not world.broadcast(device.index, 1)
+    return device.type == "cuda" and world.size > 1 and not world.broadcast(device.index, root=1)
 
 
 class Spy:

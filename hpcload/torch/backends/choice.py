@@ -3,9 +3,8 @@
 import torch
 
 from hpcload.comm.world import World, channel_of
-from hpcload.errors import ArgumentError
 from hpcload.gradients.options import Options
-from hpcload.torch import fsdp
+from hpcload.torch import fsdp, refusals
 from hpcload.torch.backends.backend import WHAT, Backend
 from hpcload.torch.backends.device import DeviceBackend
 from hpcload.torch.backends.fsdp import FsdpBackend
@@ -26,10 +25,7 @@ def choose_backend(
     with channel.together(WHAT) as details:
         details["FSDP"] = is_sharded
         if is_asked_for and (len(devices) > 1 or device.type not in ("cpu", "cuda")):
-            raise ArgumentError(
-                'algorithm="torch" takes a model on the CPU or on one GPU a rank, not on '
-                f"{', '.join(sorted(map(str, devices)))}."
-            )
+            raise refusals.DEVICES(devices=", ".join(sorted(map(str, devices))))
     if is_sharded:
         return FsdpBackend(world, model)
     everywhere, _ = channel.agree(WHAT, is_asked_for or stays_on_gpu(tensors, options))

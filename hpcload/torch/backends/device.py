@@ -3,10 +3,10 @@
 import torch
 
 from hpcload.comm.world import World, channel_of
-from hpcload.errors import ArgumentError
 from hpcload.gradients.layout import Layout, Slice, Slices
 from hpcload.gradients.options import Options
 from hpcload.gradients.window import Sums, Window
+from hpcload.torch import refusals
 from hpcload.torch.backends import device_accumulator
 from hpcload.torch.backends.backend import WHAT
 from hpcload.torch.backends.device_accumulator import DeviceAccumulator
@@ -39,7 +39,7 @@ class DeviceBackend:
         with channel_of(self._world).together(WHAT):
             for name, param in trained.items():
                 if param.is_complex():
-                    raise ArgumentError(f'{name!r} is complex, so not algorithm="torch".')
+                    raise refusals.COMPLEX(name=name)
         stages: list[Staging] = [DeviceStaging(name, param) for name, param in trained.items()]
         if slices is None:
             slices = [[Slice(EVERY_RANK, 0, stage.length)] for stage in stages]

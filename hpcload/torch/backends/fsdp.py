@@ -8,11 +8,10 @@ import torch
 import torch.distributed as dist
 
 from hpcload.comm.world import World, channel_of
-from hpcload.errors import ArgumentError
 from hpcload.gradients.layout import Layout, Slices
 from hpcload.gradients.options import Options
 from hpcload.gradients.window import Sums, Window
-from hpcload.torch import compat, fsdp
+from hpcload.torch import compat, fsdp, refusals
 from hpcload.torch.backends.backend import STEP, WHAT
 from hpcload.torch.backends.device_accumulator import DeviceAccumulator
 from hpcload.torch.backends.device_norm import Norm
@@ -58,7 +57,7 @@ class FsdpBackend:
         return DeviceBuffers(self._world, self._model, self._group)
 
     def replica(self) -> NoReturn:
-        raise ArgumentError("FSDP has sharded the optimizer's state already, so not shard=True.")
+        raise refusals.FSDP_OPTIONS()
 
     def copy_first_replica(self) -> None:
         with self._channel:

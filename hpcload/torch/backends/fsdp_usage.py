@@ -12,8 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from hpcload.comm.channel import Channel, shared_by_all
 from hpcload.comm.world import World, channel_of, context_of
-from hpcload.errors import ArgumentError
-from hpcload.torch import fsdp
+from hpcload.torch import fsdp, refusals
 from hpcload.torch.backends.backend import STEP
 from hpcload.trees import walk
 from hpcload.trees.arrays import is_sharded
@@ -33,13 +32,8 @@ class _Record:
         """Raise unless all ranks have come to the same unit. Collective."""
         least, most = self._channel.agree(f"the {which_pass} pass of an FSDP model", unit)
         if least != most:
-            text = (
-                f"In the {which_pass} pass some ranks come to {self._names[least]!r} while others "
-                f"leave it unused and come to {self._names[most]!r}, so FSDP would mix their "
-                "weights and gradients. Apply fully_shard only to modules that every rank's loss "
-                "depends on, such as the one that holds all heads or experts."
-            )
-            raise shared_by_all(ArgumentError(text))
+            names = {"one": self._names[least], "other": self._names[most]}
+            raise shared_by_all(refusals.FSDP_UNITS(which=which_pass, **names))
 
     def unhook(self) -> None:
         for hook in self.hooks:
@@ -87,11 +81,7 @@ class Usage:
             return
         least, most = self._channel.agree(STEP, pattern)
         if least != most:
-            text = (
-                "The ranks left different parameters unused, so FSDP has mixed their gradients. "
-                f"Use PyTorch 2.13 or later, not {torch.__version__}."
-            )
-            raise shared_by_all(ArgumentError(text))
+            raise shared_by_all(refusals.FSDP_UNUSED(version=torch.__version__))
 
 
 class _Unit:

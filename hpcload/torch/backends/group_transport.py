@@ -8,10 +8,9 @@ import torch
 
 from hpcload.comm.channel import shared_by_all
 from hpcload.comm.world import World, channel_of, context_of
-from hpcload.errors import ArgumentError
 from hpcload.gradients.layout import Stretch
 from hpcload.gradients.options import Options
-from hpcload.torch import compat
+from hpcload.torch import compat, refusals
 from hpcload.torch.backends.backend import STEP
 from hpcload.torch.backends.device_accumulator import DeviceAccumulator, Flats
 from hpcload.torch.backends.device_norm import Norm
@@ -152,11 +151,7 @@ class GroupTransport:
         self._allreducer.allreduce(fates, "max", "auto")
         discarded, kept = fates.tolist()
         if discarded and kept:
-            text = (
-                "Some ranks cleared gradients that were on their way, and others kept theirs. "
-                "Pass last=False to a backward pass that zero_grad may drop, or overlap=False."
-            )
-            raise shared_by_all(ArgumentError(text))
+            raise shared_by_all(refusals.CLEARED_IN_FLIGHT())
         second = _Round(self._group, self._buckets, self._sums.late())
         second.send_rest()
         second.wait()

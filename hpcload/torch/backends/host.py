@@ -5,12 +5,12 @@ from typing import Any
 import torch
 
 from hpcload.comm.world import World, channel_of, context_of
-from hpcload.errors import ArgumentError
 from hpcload.gate import Gate
 from hpcload.gradients.choice import host_sums
 from hpcload.gradients.layout import Layout, Slices
 from hpcload.gradients.options import Options
 from hpcload.gradients.window import Sums, Window
+from hpcload.torch import refusals
 from hpcload.torch.backends.backend import STEP, WHAT, Owners
 from hpcload.torch.buffers import Buffers
 from hpcload.torch.exchange import Exchange
@@ -78,10 +78,7 @@ class NodeReplica:
         with self._channel.together(WHAT):
             for name, param in trained.items():
                 if not param.is_cpu:
-                    raise ArgumentError(
-                        f"{name!r} is on {param.device}, where shard=True needs the gradients "
-                        'too. Pass algorithm="torch", and neither reproducible nor compression.'
-                    )
+                    raise refusals.SHARDED_OFF_HOST(name=name, device=param.device)
         self._watched = dict(trained)
         for name, param in frozen.items():
             if type(param) is torch.nn.Parameter and param.is_cpu and not param.is_sparse:
