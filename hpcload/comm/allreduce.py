@@ -109,6 +109,13 @@ class Allreducer:
         if not direct:
             array[...] = plain
 
+    def add_up(self, call: Call, flat: NDArray[Any]) -> None:
+        """Sum a private, contiguous array of floats in place, as the collective `call`."""
+        if self.channel.one_node or flat.nbytes <= self._carried:
+            self.channel.reduce(call, flat, Op.SUM, 1, 0, 0)
+        else:
+            self._after_sync_point("auto", call, flat, Op.SUM, 1, 0, 0)
+
     def _after_sync_point(
         self,
         algorithm: str,

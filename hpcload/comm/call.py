@@ -1,9 +1,12 @@
 """The description of a collective call, by which ranks check that they make the same one."""
 
-from collections.abc import Mapping
+import abc
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import xxhash
+
+_OPEN = 1 << 62  # above any other signature, so the maximum shows that some rank has an open call
 
 
 class Call:
@@ -15,7 +18,7 @@ class Call:
         self.what = what
         self.details = {key: repr(value) for key, value in (details or {}).items()}
         text = repr((what, sorted(self.details.items())))
-        self.signature = xxhash.xxh3_64_intdigest(text.encode()) >> 1
+        self.signature = xxhash.xxh3_64_intdigest(text.encode()) >> 2
 
     def contrast(self, other: "Call") -> tuple[str, str]:
         """Describe this call and a different one, each by what sets it apart."""
@@ -32,3 +35,23 @@ class Call:
         """Name the call, and the arguments `keys`."""
         parts = (f"{k} {self.details[k]}" if k in self.details else f"no {k}" for k in keys)
         return f"{self.what} with {', '.join(parts)}"
+
+
+class OpenCall(Call, abc.ABC):
+    """A collective that only some ranks need make. The rest answer it from any other collective.
+
+    If all make it, it costs what any call does. If not, the open calls are pickled and shown to
+    every rank, `arbitrate` runs, and then each rank tries its own call again.
+    """
+
+    def __init__(self, what: str, details: Mapping[str, Any] | None = None) -> None:
+        super().__init__(what, details)
+        self.signature |= _OPEN
+
+    @abc.abstractmethod
+    def arbitrate(self, world: Any, calls: Sequence[Any]) -> None:
+        """Choose among the ranks' open `calls`, which has None for a rank in another collective.
+
+        It is called on the first of them, on every rank. All must choose the same or raise the same
+        error. A rank whose own call is not the chosen one must make that one now.
+        """

@@ -1,7 +1,8 @@
 """A private communicator on which every collective begins with a sync point.
 
 A sync point takes the maximum of five integers over the ranks. That shows whether all make the same
-call, and whether one has failed or ended, before any of their data changes.
+call, and whether one has failed or ended, before any of their data changes. Calls that differ are
+an error, unless one is an `OpenCall`.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcload import errors
-from hpcload.comm.call import Call
+from hpcload.comm.call import Call, OpenCall
 from hpcload.comm.mpi import MAX_COUNT, MPI
 from hpcload.comm.requests import held
 from hpcload.comm.shared import allocate_rows
@@ -50,6 +51,7 @@ class Channel(SyncPoint):
     """
 
     call: Call
+    world: Any  # of the main thread's channel, for open calls
 
     def __init__(
         self, comm: MPI.Intracomm, topology: Topology, *, background: bool = False
@@ -59,6 +61,7 @@ class Channel(SyncPoint):
         self.rank, self.size = topology.rank, topology.size
         self.beats = 0  # signs of life in work that has no sync points
         self.deserted = False  # whether it is broken only because another rank has left
+        self.expects_open_calls = False
         self._failures = 0  # that all ranks have raised
         self._beside: list[Channel] = []  # at exit: the other worlds that this rank is leaving
         memory = allocate_rows(self, MAILBOX_BYTES, "init")
@@ -81,8 +84,11 @@ class Channel(SyncPoint):
         """Go to the sync point that the others expect, and make them raise `error` too."""
         if self.broken:
             raise error
-        self._post(_plain_call(what), _FAILED - self.rank)
-        self._raise(self._outcome()[1], error)
+        while True:
+            self._post(_plain_call(what), _FAILED - self.rank)
+            _, trouble = self._outcome()
+            if trouble <= _FAILED or not self._answered():
+                self._raise(trouble, error)
 
     @contextlib.contextmanager
     def together(self, what: str) -> Iterator[dict[str, Any]]:
@@ -96,6 +102,22 @@ class Channel(SyncPoint):
                 raise
             self.fail(what, error)
         self.synchronize(Call(what, details))
+
+    def _answer(self, trouble: int) -> bool:
+        """Let one of the ranks' open calls take place, unless a rank has failed."""
+        if 0 < trouble <= _FAILED:
+            return False
+        with self:
+            calls = self.comm.allgather(self.call if isinstance(self.call, OpenCall) else None)
+        try:
+            next(filter(None, calls)).arbitrate(self.world, calls)
+        except Exception as error:
+            if hasattr(error, "on_every_rank"):
+                self._failures += 1
+            else:
+                self.interrupt()
+            raise
+        return True
 
     def _raise(self, trouble: int, error: Exception | None) -> NoReturn:
         name = self.topology.name
@@ -140,7 +162,12 @@ class Channel(SyncPoint):
         """
         self._beside[:] = [each for each in leaving if each is not self]
         try:
-            return self._outcome()[0]
+            while not self._outcome()[0]:
+                with contextlib.suppress(HpcloadError):  # the rank that asked raises it too
+                    if not self._answered():
+                        return False
+                self.announce_leaving()
+            return True
         finally:
             self._beside.clear()
 

@@ -109,7 +109,8 @@ def _leave(contexts: list[Context]) -> None:
     for context in contexts:
         if context.channel.deserted and not context.channel.all_follow(_FOLLOW_WAIT):
             _abort_broken(context.channel)
-    for context in contexts:
+    # An open call is answered only on the channel that is waited on.
+    for context in sorted(contexts, key=lambda each: not each.channel.expects_open_calls):
         channel = context.channel
         if channel in channels and not (
             channel.all_left(channels) or channel.all_follow(_FOLLOW_WAIT)

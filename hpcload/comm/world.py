@@ -32,6 +32,7 @@ class World:
     def __init__(self, comm: MPI.Intracomm, timeout: float) -> None:
         self._context = context = Context(comm, timeout)
         self._channel, self._allreducer = context.channel, context.allreducer
+        context.channel.world = self
         topology = context.channel.topology
         self.rank, self.size = topology.rank, topology.size
         self.local_rank, self.local_size = topology.local_rank, topology.local_size

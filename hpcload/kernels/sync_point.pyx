@@ -22,6 +22,8 @@ cnp.import_array()
 cdef enum:
     PATIENCE_NS = 200000  # between calls of the mailboxes' `idle`
 
+cdef int64_t OPEN = 1LL << 62  # only the signature of an `OpenCall` is as large
+
 cdef enum Phase:  # of a leader
     DONE, WITHIN_NODE, BETWEEN_NODES
 
@@ -29,8 +31,9 @@ cdef enum Phase:  # of a leader
 cdef class SyncPoint:
     """Posts five integers, and collects their maxima over the ranks.
 
-    A subclass brings `_bootstrap`, which does that until there are mailboxes, and `_raise`. `with`
-    marks the transfers that follow a sync point, which must not end in an error of one rank.
+    A subclass brings `_bootstrap`, which does that until there are mailboxes, `_answer` and
+    `_raise`. `with` marks the transfers that follow a sync point, which must not end in an error of
+    one rank.
     """
 
     cdef public Mailboxes mailboxes
@@ -160,29 +163,49 @@ cdef class SyncPoint:
         self._collect()
         return self.words[0] == -self.words[1], self.words[2]
 
-    cdef int _finish(self) except -1:
+    cpdef bint _answered(self) except -1:
+        """After ranks have disagreed, answer an open call among theirs. Tell whether one was."""
+        return self.words[0] >= OPEN and self._answer(self.words[2])
+
+    cdef bint _finish(self) except -1:
+        """Wait for the others. Return false if an open call came first, so all must post again."""
         self._collect()
-        if not agreed(self.words):
+        if agreed(self.words):
+            return True
+        if not SyncPoint._answered(self):
             self._raise(self.words[2], None)
-        return 0
+        return False
+
+    cdef int _meet(self, call, int64_t value) except -1:
+        while True:
+            SyncPoint._post(self, call, 0, value)
+            if self._finish():
+                return 0
 
     cdef int _carry(self, call, int64_t value, cnp.ndarray flat, Fold how) except -1:
         """Synchronise, and reduce a small array on the way. It changes only if all ranks agree."""
+        while not self._try_to_carry(call, value, flat, how):
+            pass
+        return 0
+
+    cdef bint _try_to_carry(self, call, int64_t value, cnp.ndarray flat, Fold how) except -1:
         cdef Mailboxes node = self.mailboxes
         cdef char *data = cnp.PyArray_BYTES(flat)
         if self.one_node:
             SyncPoint._post(self, call, 0, value, flat)
-            self._finish()
+            if not self._finish():
+                return False
             node.fold_notes(flat, how)
-            return 0
+            return True
         if node.rank and not self.broken:
             memcpy(node.mailboxes[node.rank].stage, data, cnp.PyArray_NBYTES(flat))
         SyncPoint._post(self, call, 0, value)
         self.carried, self.count, self.how = data, cnp.PyArray_SIZE(flat), how
-        self._finish()
+        if not self._finish():
+            return False
         if node.rank:
             memcpy(data, node.mailboxes[0].stage, cnp.PyArray_NBYTES(flat))
-        return 0
+        return True
 
     def synchronize(self, call, int64_t value=0, cnp.ndarray summed=None):
         """Wait until all ranks make `call`. Return the least and the greatest `value`.
@@ -190,8 +213,7 @@ cdef class SyncPoint:
         `summed` is a few numbers, to be summed in place in the same messages.
         """
         if summed is None:
-            SyncPoint._post(self, call, 0, value)
-            self._finish()
+            self._meet(call, value)
         else:
             self._carry(call, value, summed, describe(summed.dtype, Op.SUM, 1))
         return -self.words[4], self.words[3]
@@ -205,8 +227,7 @@ cdef class SyncPoint:
         if not self.one_node or cnp.PyArray_NBYTES(flat) <= NOTE:
             self._carry(call, 0, flat, how)
             return
-        SyncPoint._post(self, call, 0, place)
-        self._finish()
+        self._meet(call, place)
         self._begin()
         try:
             if place and self.words[3] == -self.words[4]:
