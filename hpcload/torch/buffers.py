@@ -1,16 +1,91 @@
-"""Keep a model's buffers, such as BatchNorm's running statistics, equal on all ranks."""
+"""Keep a model's buffers, such as an observer's ranges, equal on all ranks.
+
+They are read as a few flat tensors, so a step's operations do not grow with their number.
+"""
+
+import itertools
 
 import numpy as np
 import torch
 import torch.distributed as dist
+import xxhash
 
 from hpcload.comm.world import World, channel_of
+from hpcload.errors import NonFiniteError
 from hpcload.exchange.federated import federated_average
 from hpcload.torch import compat
 from hpcload.torch.process_group import Group
 from hpcload.trees.arrays import bits
 
-_RESIZED = 2
+_WHAT = "opt.step"
+_LARGE_BYTES = 1 << 20  # on the host, such a buffer is read where it lies
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+Named = dict[str, torch.Tensor]
+
+
+class _Pack:
+    """Buffers of one dtype and device, end to end. `agreed` is what all ranks last had."""
+
+    def __init__(self, buffers: Named) -> None:
+        self.names = list(buffers)
+        self.bounds = np.cumsum([0, *(each.numel() for each in buffers.values())])
+        self._places: list[tuple[int, tuple[int, ...]]] = []
+        self.follow(buffers)
+        self.agreed = self.read().clone()
+
+    def follow(self, buffers: Named) -> None:
+        """Take up any that the model has replaced by another tensor of the same form."""
+        ours = [buffers[name] for name in self.names]
+        places = [(each.data_ptr(), each.stride()) for each in ours]
+        if places != self._places:
+            self._places = places
+            self._buffers = [each.detach() for each in ours]
+            self._views = [
+                each.view(-1) if each.is_contiguous() else None for each in self._buffers
+            ]
+            self._stage: torch.Tensor | None = None
+
+    def read(self) -> torch.Tensor:
+        """Return the values, perhaps in the buffer's own memory."""
+        pairs = zip(self._buffers, self._views, strict=True)
+        parts = [each.reshape(-1) if view is None else view for each, view in pairs]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def write(self, values: torch.Tensor) -> None:
+        """Give the buffers these values, which all ranks have."""
+        if self._stage is None:
+            self._stage = torch.empty_like(self.agreed)
+            spans = zip(self._buffers, itertools.pairwise(self.bounds.tolist()), strict=True)
+            self._slots = [self._stage[a:b].view(each.shape) for each, (a, b) in spans]
+        self._stage.copy_(values)
+        compat.copy_each(self._buffers, self._slots)
+        self.agreed.copy_(self._stage)
+
+    def differences(self, values: torch.Tensor) -> torch.Tensor:
+        """Return which of `values` have other bits than was agreed."""
+        # Kernels update statistics without raising a tensor's version, so only a copy can tell.
+        kind = _INTEGERS[min(values.itemsize, 8)]
+        differ = values.view(kind) != self.agreed.view(kind)
+        return differ.view(-1, 2).any(1) if values.itemsize > 8 else differ
+
+    def names_of(self, mask: torch.Tensor) -> list[str]:
+        """Return the buffers that have an element in a mask on the host."""
+        found = np.logical_or.reduceat(mask.numpy(), self.bounds[:-1])
+        return list(itertools.compress(self.names, found))
+
+
+def _pack(buffers: Named) -> list[_Pack]:
+    groups: dict[object, Named] = {}
+    for name, each in buffers.items():
+        is_alone = each.is_cpu and each.nbytes > _LARGE_BYTES
+        if each.numel():
+            groups.setdefault(name if is_alone else (each.device, each.dtype), {})[name] = each
+    return [_Pack(group) for group in groups.values()]
+
+
+def _forms(buffers: Named) -> dict[str, tuple[torch.Size, torch.dtype, torch.device]]:
+    return {name: (each.shape, each.dtype, each.device) for name, each in buffers.items()}
 
 
 class Buffers:
@@ -18,60 +93,120 @@ class Buffers:
 
     def __init__(self, world: World, model: torch.nn.Module) -> None:
         self._world = world
+        self._channel = channel_of(world)
         self._places = {
             f"{prefix}.{name}".lstrip("."): (module, name)
             for prefix, module in model.named_modules()
-            for name, _ in module.named_buffers(recurse=False)
-            if compat.is_saved(module, name) and world.size > 1
+            for name, buffer in module.named_buffers(recurse=False)
+            if compat.is_saved(module, name) and buffer.layout == torch.strided and world.size > 1
         }
         self.accept()
 
     def accept(self) -> None:
         """Take the present values for those of all ranks."""
-        # Kernels update statistics without raising a tensor's version, so only a copy can tell.
-        self._agreed = {key: tensor.clone() for key, tensor in self._now().items()}
+        now = self._now()
+        self._forms = _forms(now)
+        self._packs = _pack(now)
 
-    def _now(self) -> dict[str, torch.Tensor]:
-        return {key: getattr(*place).detach() for key, place in self._places.items()}
+    def _now(self) -> Named:
+        return {key: getattr(*place) for key, place in self._places.items()}
+
+    def _follow(self) -> bool:
+        """Return whether the buffers still have their forms, and so fit the packs."""
+        now = self._now()
+        if _forms(now) != self._forms:
+            return False
+        for pack in self._packs:
+            pack.follow(now)
+        return True
 
     def average(self, weight: float) -> list[str]:
-        """Replace those that changed on any rank by their weighted mean; name them. Collective."""
+        """Replace what changed on any rank by its weighted mean; name the buffers. Collective."""
         if not self._places:
             return []
-        now = self._now()
-        changed = np.array([_change(now[key], self._agreed[key]) for key in now], np.uint8)
-        if self._world.allreduce(changed, "max").max() == _RESIZED:
-            now = self._resize(now)
-        if chosen := {key: now[key] for key, differs in zip(now, changed, strict=True) if differs}:
-            federated_average(self._world, chosen, weight=weight)
-            self._agreed.update({key: tensor.clone() for key, tensor in chosen.items()})
-        return list(chosen)
+        fits, _ = self._channel.agree(_WHAT, self._follow())
+        return self._average(weight) if fits else self._average_resized(weight)
 
-    def _resize(self, now: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    def _average(self, weight: float) -> list[str]:
+        changes: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        digest = xxhash.xxh3_64()
+        for k, pack in enumerate(self._packs):
+            values = pack.read()
+            mask = pack.differences(values).cpu()
+            if mask.numpy().any():
+                changes[k] = values.cpu(), mask
+                digest.update(repr(k).encode())
+                digest.update(bits(changes[k][0]).data)
+        least, most = self._channel.agree(_WHAT, digest.intdigest() >> 1)
+        if least == most:  # as BatchNorm's are, over the global batch
+            for k, (values, _) in changes.items():
+                self._packs[k].agreed.copy_(values)
+            return [name for k in changes for name in self._packs[k].names_of(changes[k][1])]
+        changed = self._world.allreduce(np.isin(range(len(self._packs)), list(changes)), "max")
+        names = []
+        for k in np.flatnonzero(changed).tolist():
+            names += self._average_pack(self._packs[k], changes.get(k), weight)
+        return names
+
+    def _average_pack(
+        self, pack: _Pack, change: tuple[torch.Tensor, torch.Tensor] | None, weight: float
+    ) -> list[str]:
+        if change is None:
+            change = (
+                pack.agreed.cpu(),
+                torch.zeros(len(pack.agreed), dtype=torch.bool, device="cpu"),
+            )
+        values = change[0].clone()
+        mask = change[1]
+        self._world.allreduce(mask.numpy(), "max")
+        with self._channel.together(_WHAT):
+            invalid = pack.names_of(values.isnan() & mask)
+            if weight and invalid:
+                raise NonFiniteError(
+                    f"The buffer {invalid[0]!r} holds NaN. Check that rank's data."
+                )
+        names = pack.names_of(mask)
+        label = names[0] if len(names) == 1 else f"{names[0]}, or a later buffer"
+        values[mask] = federated_average(self._world, {label: values[mask]}, weight=weight)[label]
+        pack.write(values)
+        return names
+
+    def _average_resized(self, weight: float) -> list[str]:
         """Give a buffer that a forward pass has resized, as in QAT, to ranks that ran none."""
-        mine = {k: x.cpu() for k, x in now.items() if x.shape != self._agreed[k].shape}
-        resized = channel_of(self._world).merge("opt.step", mine, dict.__or__)
+        now = self._now()
+        mine = {k: x.detach().cpu() for k, x in now.items() if x.shape != self._forms[k][0]}
+        resized = self._channel.merge(_WHAT, mine, dict.__or__)
         for key in resized.keys() - mine.keys():
             self._set(key, resized[key])
-        return self._now()
+        now = {key: each.detach() for key, each in self._now().items()}
+        federated_average(self._world, now, weight=weight)
+        self.accept()
+        return list(resized)
 
     def _set(self, key: str, values: torch.Tensor) -> None:
         with torch.no_grad():
             buffer = getattr(*self._places[key])
-            (buffer if buffer.shape == values.shape else buffer.resize_(values.shape)).copy_(values)
+            if buffer.shape != values.shape:
+                buffer.resize_(values.shape)
+            buffer.copy_(values)
 
     def recover(self) -> None:
         """After a step with no gradient, undo what is not finite and average the rest."""
-        for key, tensor in self._now().items():
-            if _change(tensor, self._agreed[key]) and not tensor.isfinite().all():
-                self._set(key, self._agreed[key])
+        fits = self._follow()
+        for pack in self._packs:
+            names = pack.names
+            if fits:
+                values = pack.read()
+                names = pack.names_of((pack.differences(values) & ~values.isfinite()).cpu())
+            for name in names:
+                self._undo(pack, name)
         self.average(1.0)
 
-
-def _change(new: torch.Tensor, old: torch.Tensor) -> int:
-    if new.shape != old.shape:
-        return _RESIZED
-    return not (torch.equal(new, old.to(new.device)) or np.array_equal(bits(new), bits(old)))
+    def _undo(self, pack: _Pack, name: str) -> None:
+        if not getattr(*self._places[name]).isfinite().all():
+            k = pack.names.index(name)
+            before = pack.agreed[pack.bounds[k] : pack.bounds[k + 1]]
+            self._set(name, before.view(self._forms[name][0]))
 
 
 class DeviceBuffers(Buffers):
@@ -81,32 +216,26 @@ class DeviceBuffers(Buffers):
         super().__init__(world, model)
         self._group = group
 
-    def average(self, weight: float) -> list[str]:
-        if not (now := self._now()):
-            return []
-        device, backend = self._group.device, self._group.backend
-        plain = all(
-            (x.shape, x.device) == (self._agreed[key].shape, device) and not x.is_complex()
-            for key, x in now.items()
-        )
-        if not (channel := channel_of(self._world)).agree("opt.step", plain)[0]:
-            return super().average(weight)
-        floats = {key: x for key, x in now.items() if x.is_floating_point()}
-        counts = {key: x for key, x in now.items() if key not in floats}
-        changed = [(now[key] != self._agreed[key]).any().view(1) for key in floats]
-        greatest = torch.cat([x.flatten().long() for x in (*changed, *counts.values())])
-        total = torch.ones(1, dtype=torch.float64, device=device)
-        sums = torch.cat([total, *(x.flatten().double() for x in floats.values())])
-        sums.mul_(weight) if weight else sums.zero_()
-        with channel:
-            works = backend.allreduce(greatest, dist.ReduceOp.MAX), backend.allreduce(sums)
-            for work in works:
-                work.wait()
-        means = torch.split(sums[1:] / sums[0], [x.numel() for x in floats.values()])
-        flags, *maxima = torch.split(greatest, [len(floats), *map(torch.numel, counts.values())])
-        for x, mean, flag in zip(floats.values(), means, flags, strict=True):
-            x.copy_(mean.view(x.shape).where(flag.bool(), x))
-        for x, most in zip(counts.values(), maxima, strict=True):
-            x.copy_(most.view(x.shape))
-        self.accept()
+    def _average(self, weight: float) -> list[str]:
+        device = self._group.device
+        if any(x.agreed.device != device or x.agreed.is_complex() for x in self._packs):
+            return super()._average(weight)
+        for pack in self._packs:
+            values = pack.read()
+            if values.is_floating_point():
+                pack.write(self._mean(values, pack.differences(values), weight))
+            else:
+                pack.write(self._reduce(values.to(torch.int64, copy=True), dist.ReduceOp.MAX))
         return []
+
+    def _mean(self, values: torch.Tensor, changed: torch.Tensor, weight: float) -> torch.Tensor:
+        weighted = torch.cat([values.new_ones(1), values]).double()
+        weighted = weighted * weight if weight else torch.zeros_like(weighted)
+        sums = self._reduce(torch.cat([weighted, changed]), dist.ReduceOp.SUM)
+        total, weighted, changes = torch.split(sums, [1, len(values), len(values)])
+        return torch.where(changes > 0, weighted / total, values)
+
+    def _reduce(self, values: torch.Tensor, op: "dist.ReduceOp.RedOpType") -> torch.Tensor:
+        with self._channel:
+            self._group.backend.allreduce(values, op).wait()
+        return values
