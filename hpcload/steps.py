@@ -40,6 +40,7 @@ class Updates:
       has worked on a batch: the first call in a pass shows how far a DataLoader reads ahead.
     - `newest_share` is that of the batch last delivered, be it for training or not, while its pass
       goes on. It is the same object throughout a batch or micro-batch.
+    - A loader calls `after_micro_batches` at the end of a loop over a batch's micro-batches.
     - Each of `on_indices` gets this rank's samples of every batch that a loader hands out.
     """
 
@@ -47,6 +48,7 @@ class Updates:
         self.on_update: Callable[[], None] = _ignore
         self.share: Callable[[], Share | None] = lambda: None
         self.newest_share: Callable[[], Share | None] = lambda: None
+        self.after_micro_batches: Callable[[], None] = _ignore
         self.on_indices: list[Callable[[NDArray[Any]], None]] = []
         self.listeners: list[weakref.ref[Listener]] = []
         self.thread = threading.get_ident()  # that takes the steps

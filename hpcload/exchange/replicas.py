@@ -14,6 +14,7 @@ from hpcload.trees.arrays import arrays_in, bits, describe, digest, empty_like, 
 
 def _hashes(channel: Channel, what: str, held: Any) -> list[int] | None:
     """Return every rank's hash, or None if all are equal."""
+    channel.agree(what)  # where this rank may yet answer a forward pass that changes its buffers
     with channel.together(what):
         digests = [(path, digest(value)) for path, value in arrays_in(held).items()]
         if not digests:

@@ -133,8 +133,8 @@ class Window(Participant):
         self._have = [False] * len(self.slots)
 
     def begin(self, weight: float) -> None:
-        """Start an add of `weight`."""
-        self._accumulator.begin(weight, self.weight + weight)
+        """Start an add of `weight`. With 0, its arrays have been weighted already."""
+        self._accumulator.begin(weight or 1.0, self.weight + weight)
         self.weight += weight
         self.adds += 1
         if self._early is not None and self._early.started:

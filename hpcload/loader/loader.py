@@ -310,6 +310,7 @@ class Loader:
         feed.updates.before_delivery()
         if delivery is not None:
             delivery.leave_micro_batches()
+            feed.updates.after_micro_batches()
 
     def _resized(self, total: int) -> Batching:
         batching = self._pipeline.batching

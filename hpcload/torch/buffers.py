@@ -120,14 +120,17 @@ class Buffers:
             pack.follow(now)
         return True
 
-    def average(self, weight: float) -> list[str]:
-        """Replace what changed on any rank by its weighted mean; name the buffers. Collective."""
+    def average(self, weight: float) -> None:
+        """Replace what changed on any rank by its weighted mean. Collective."""
         if not self._places:
-            return []
+            return
         fits, _ = self._channel.agree(_WHAT, self._follow())
-        return self._average(weight) if fits else self._average_resized(weight)
+        if fits:
+            self._average(weight)
+        else:
+            self._average_resized(weight)
 
-    def _average(self, weight: float) -> list[str]:
+    def _average(self, weight: float) -> None:
         changes: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         digest = xxhash.xxh3_64()
         for k, pack in enumerate(self._packs):
@@ -141,16 +144,14 @@ class Buffers:
         if least == most:  # as BatchNorm's are, over the global batch
             for k, (values, _) in changes.items():
                 self._packs[k].agreed.copy_(values)
-            return [name for k in changes for name in self._packs[k].names_of(changes[k][1])]
+            return
         changed = self._world.allreduce(np.isin(range(len(self._packs)), list(changes)), "max")
-        names = []
         for k in np.flatnonzero(changed).tolist():
-            names += self._average_pack(self._packs[k], changes.get(k), weight)
-        return names
+            self._average_pack(self._packs[k], changes.get(k), weight)
 
     def _average_pack(
         self, pack: _Pack, change: tuple[torch.Tensor, torch.Tensor] | None, weight: float
-    ) -> list[str]:
+    ) -> None:
         if change is None:
             change = (
                 pack.agreed.cpu(),
@@ -169,9 +170,8 @@ class Buffers:
         label = names[0] if len(names) == 1 else f"{names[0]}, or a later buffer"
         values[mask] = federated_average(self._world, {label: values[mask]}, weight=weight)[label]
         pack.write(values)
-        return names
 
-    def _average_resized(self, weight: float) -> list[str]:
+    def _average_resized(self, weight: float) -> None:
         """Give a buffer that a forward pass has resized, as in QAT, to ranks that ran none."""
         now = self._now()
         mine = {k: x.detach().cpu() for k, x in now.items() if x.shape != self._forms[k][0]}
@@ -181,7 +181,6 @@ class Buffers:
         now = {key: each.detach() for key, each in self._now().items()}
         federated_average(self._world, now, weight=weight)
         self.accept()
-        return list(resized)
 
     def _set(self, key: str, values: torch.Tensor) -> None:
         with torch.no_grad():
@@ -216,17 +215,17 @@ class DeviceBuffers(Buffers):
         super().__init__(world, model)
         self._group = group
 
-    def _average(self, weight: float) -> list[str]:
+    def _average(self, weight: float) -> None:
         device = self._group.device
         if any(x.agreed.device != device or x.agreed.is_complex() for x in self._packs):
-            return super()._average(weight)
+            super()._average(weight)
+            return
         for pack in self._packs:
             values = pack.read()
             if values.is_floating_point():
                 pack.write(self._mean(values, pack.differences(values), weight))
             else:
                 pack.write(self._reduce(values.to(torch.int64, copy=True), dist.ReduceOp.MAX))
-        return []
 
     def _mean(self, values: torch.Tensor, changed: torch.Tensor, weight: float) -> torch.Tensor:
         weighted = torch.cat([values.new_ones(1), values]).double()

@@ -169,6 +169,44 @@ def tracks_statistics(module: torch.nn.Module) -> bool:
     return isinstance(module, _BatchNorm) and module.track_running_stats
 
 
+def is_batch_norm(module: torch.nn.Module) -> bool:
+    """Tell whether `module` is any kind of BatchNorm, SyncBatchNorm too."""
+    return isinstance(module, _BatchNorm)
+
+
+def plain_batch_norm_forward(module: Any, input: torch.Tensor) -> torch.Tensor:
+    """Run a SyncBatchNorm without its own collectives."""
+    return _BatchNorm.forward(module, input)
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Tell whether a forward pass is only being recorded, or is run for its shapes."""
+    is_fake = isinstance(tensor, torch._subclasses.FakeTensor)
+    return is_fake or tensor.is_meta or torch._C._get_tracing_state() is not None
+
+
+def is_in_backward() -> bool:
+    """Tell whether this thread is in a backward pass."""
+    return backward_pass() >= 0
+
+
+def is_whole_backward() -> bool:
+    """Within a backward pass, tell whether it is for all leaves, and not for chosen inputs."""
+    return bool(torch.autograd._is_checkpoint_valid())  # type: ignore[no-untyped-call]
+
+
+def will_get_gradient(param: torch.Tensor) -> bool:
+    """Within a backward pass for chosen inputs, tell whether `param` is one."""
+    if not param.requires_grad:
+        return False
+    with torch.enable_grad():
+        node = torch.autograd.graph.get_gradient_edge(param).node
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # as it answers for a leaf that `autograd.grad` is to return
+        return True
+
+
 class Scaled(torch.optim.Optimizer):
     """An optimizer that a GradScaler always steps, so that no rank skips a step alone."""
 

@@ -12,7 +12,7 @@ import torch
 from hpcload import reproducibility
 from hpcload.comm.allreduce import ALGORITHMS
 from hpcload.comm.world import World, channel_of, context_of
-from hpcload.errors import amount, integer
+from hpcload.errors import amount, choice, integer
 from hpcload.exchange.replicas import copy_from
 from hpcload.gate import Gate
 from hpcload.gradients.options import Options
@@ -23,6 +23,7 @@ from hpcload.torch import closures, compat, refusals, scaler, zeroed
 from hpcload.torch.backends.choice import choose_backend
 from hpcload.torch.checks import BareSteps, ChangingBuffers, OurStep, Replicas
 from hpcload.torch.exchange import Exchange
+from hpcload.torch.global_batch.coupling import Coupling
 from hpcload.torch.left import Left
 from hpcload.torch.optimizer_state import align_state
 from hpcload.torch.shared_parameters import SharedParameters
@@ -58,6 +59,7 @@ class DistributedOptimizer(compat.Scaled):
     - `overlap` sends gradients between nodes while the last `backward` still runs.
     - `shard` has each rank step a slice of the parameters, and hold the state of that alone.
     - `algorithm="torch"` leaves gradients on their device, and takes FSDP2 models.
+    - `batch_norm="local"` has BatchNorm use each rank's own rows, and not the global batch.
     - The other options are those of `Gradients`.
     """
 
@@ -77,6 +79,7 @@ class DistributedOptimizer(compat.Scaled):
         nonfinite: str = "raise",
         overlap: bool = True,
         shard: bool = False,
+        batch_norm: str = "global",
     ) -> None:
         self.optimizer, self._world, self._model = optimizer, world, model
         with (channel := channel_of(world)).together(_WHAT) as details:
@@ -85,7 +88,9 @@ class DistributedOptimizer(compat.Scaled):
             shard = bool(shard)
             self._accumulate = integer("accumulate", accumulate, 1)
             refusals.check_arguments(model, optimizer, options, self._accumulate, shard)
-            details.update(options._asdict(), accumulate=self._accumulate)
+            is_global = choice("batch_norm", batch_norm, ("global", "local")) == "global"
+            refusals.check_batch_norms(model, is_global, options.reproducible, world.size)
+            details.update(options._asdict(), accumulate=self._accumulate, batch_norm=batch_norm)
             details.update(overlap=(overlap := bool(overlap)), shard=shard)
         self._shared = context_of(world).attribute(SharedParameters)
         params = parameters_of(model, optimizer)
@@ -111,6 +116,9 @@ class DistributedOptimizer(compat.Scaled):
         self._window = self.__participant__ = self._update.window
         self._bare_steps = BareSteps(channel, optimizer, self._window, self._left)
         self._buffers = ChangingBuffers(model, updates) if options.reproducible else None
+        self._coupling = Coupling(
+            world, model, optimizer, is_global, options.reproducible, self._backend
+        )
         self._scaled = self._closed = self._has_stepped = False
         self._weighted = False  # since the last step
         self._zeroed = False  # in place by `zero_grad`, since the last update
@@ -200,14 +208,17 @@ class DistributedOptimizer(compat.Scaled):
             weight = amount("weight", weight, zero=True)
         exchange = self._follow()
         self._weighted = True
-        if not weight and not self._backend.shards_model:
-            self._window.weightless += 1
-        elif loss is None or isinstance(loss, torch.Tensor):
-            self._check_buffers()
-            last = last and self._window.steps == self._accumulate - 1
-            self._left.add(exchange, loss, weight, last, retain_graph=retain_graph)
-        else:
-            raise refusals.NO_LOSS(kind=type(loss).__name__)
+        if loss is not None and not isinstance(loss, torch.Tensor):
+            if weight or self._backend.shards_model:
+                raise refusals.NO_LOSS(kind=type(loss).__name__)
+            loss = None
+        with self._coupling.backward(exchange, loss, weight) as (counts, root):
+            if counts:
+                self._check_buffers()
+                last = last and self._window.steps == self._accumulate - 1
+                self._left.add(exchange, root, weight, last, retain_graph=retain_graph)
+            else:
+                self._window.weightless += 1
 
     def _check_buffers(self) -> None:
         name = self._buffers and self._buffers.changed()
@@ -227,6 +238,7 @@ class DistributedOptimizer(compat.Scaled):
         return loss
 
     def _step(self, closure: Callable[[], Any] | None, grad_scaler: Any) -> Any:
+        self._coupling.on_step()
         self._window.updates.on_update()
         self._gate.on_training(self)
         if not self._has_stepped:
@@ -317,6 +329,7 @@ class DistributedOptimizer(compat.Scaled):
         return found
 
     def _finish(self, updated: bool, weight: float) -> None:
+        self._coupling.on_meeting()
         if not updated:
             self._update.buffers.recover()
             return
@@ -373,6 +386,7 @@ class DistributedOptimizer(compat.Scaled):
             self.zero_grad()
             self._left.close()
             self._update.close()
+            self._coupling.close()
 
     def state_dict(self) -> dict[str, Any]:
         """Return the wrapped optimizer's state. With `shard` it is gathered, and so collective."""

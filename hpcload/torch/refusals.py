@@ -1,5 +1,6 @@
 """All that a `DistributedOptimizer` refuses. Each gives the cause and the fix."""
 
+import inspect
 import sys
 from typing import Any, NamedTuple
 
@@ -169,6 +170,51 @@ REPLICAS_DIFFER = Refusal(
     MismatchError,
 )
 
+# What BatchNorm and all_gather cannot do over the global batch
+
+OUT_OF_REACH = Refusal(
+    "The layer {name!r} has been compiled by TorchScript, or its forward is no method, so it "
+    'cannot use the global batch. Wrap the plain model, or pass batch_norm="local".'
+)
+OWN_STATISTICS = Refusal(
+    "{kind} does not call torch.nn.functional.batch_norm, so {what} cannot use the global batch. "
+    'Put it in eval mode if it is frozen, or pass batch_norm="local".'
+)
+ONE_VALUE = Refusal(
+    "In training, {what} needs more than one value a channel, but the global batch has only one. "
+    "Give the loader drop_last=True."
+)
+LISTED_MICRO_BATCHES = Refusal(
+    "The loop over loader.micro_batches(batch) has ended, so {what} cannot tell which micro-batch "
+    "it is given. Compute each as it is yielded, not from a list."
+)
+_ORDER = "The ranks came to {what} in different orders, so some went on without the others' rows. "
+LAYER_ORDER = Refusal(
+    _ORDER + "Define the layers that only some ranks use in the order in which they run, or call "
+    'them on every rank, with no rows if need be. Or pass batch_norm="local".',
+    MismatchError,
+)
+GATHER_ORDER = Refusal(
+    _ORDER + "Call it at the same place on every rank that has rows, and in the same batch.",
+    MismatchError,
+)
+LOST_GRADIENT = Refusal(
+    "Only {ranks} came to {what}, but other ranks have rows in it, whose gradient would be lost. "
+    "Every such rank must call opt.backward, with weight=0 if it has no loss. With loss.backward() "
+    "or autograd.grad, every rank's loss must use the result, if only as 0 * result.sum(). Run a "
+    "forward pass that is only one rank's in eval mode, or under torch.no_grad().",
+    MismatchError,
+)
+ROWS_WITHOUT_WEIGHT = Refusal(
+    "A rank of weight 0 has rows in {what}, such as padding, whose gradient loss.backward() and "
+    "FSDP would lose. Leave those rows out of the forward pass. Without FSDP, opt.backward works."
+)
+LATE_WEIGHT = Refusal(
+    "opt.backward(None) got the weight {given:g}, but these gradients have passed through "
+    "BatchNorm or all_gather with the weight {used:g}. Give the loss and its weight to "
+    "opt.backward, and the same weight to every optimizer."
+)
+
 # What reproducible=True cannot hold with
 
 REPRODUCIBLE_CLOSURE = Refusal(
@@ -179,6 +225,15 @@ REPRODUCIBLE_BUFFER = Refusal(
     "reproducible=True cannot hold: the forward pass changes the buffer {name!r}, which thus "
     "depends on how many micro-batches a rank takes. Change it after opt.step() instead, or drop "
     "reproducible=True."
+)
+REPRODUCIBLE_STATISTICS = Refusal(
+    'reproducible=True cannot hold: with batch_norm="local", or running statistics that are not '
+    "the layer's own buffers, those of {what} depend on the rank count. Drop one of the two."
+)
+REPRODUCIBLE_WHOLE_BATCH = Refusal(
+    "With reproducible=True {what} trains only within micro-batches, since a sum over the ranks' "
+    "rows is rounded by the rank count. Give the loader a micro_batch_size, and run the model on "
+    "each of loader.micro_batches(batch)."
 )
 
 
@@ -217,3 +272,20 @@ def _check_shardable(optimizer: torch.optim.Optimizer) -> None:
         raise SHARDED_EVAL(kind=kind)
     if any(group.get("max_grad_norm") for group in optimizer.param_groups):
         raise SHARDED_NORM(kind=kind)
+
+
+def check_batch_norms(
+    model: torch.nn.Module, is_global: bool, reproducible: bool, ranks: int
+) -> None:
+    """Refuse a model whose BatchNorm layers cannot do as the options say."""
+    for name, module in model.named_modules():
+        if reproducible and not is_global and compat.tracks_statistics(module):
+            raise REPRODUCIBLE_STATISTICS(what=f"the layer {name!r}")
+        if is_global and (ranks > 1 or reproducible) and _is_out_of_reach(module):
+            raise OUT_OF_REACH(name=name)
+
+
+def _is_out_of_reach(module: torch.nn.Module) -> bool:
+    if isinstance(module, torch.jit.ScriptModule):
+        return "BatchNorm" in module.original_name and getattr(module, "training", False)
+    return compat.is_batch_norm(module) and not inspect.ismethod(module.forward)

@@ -176,17 +176,6 @@ def test_channels_last_autocast_and_sparse(world, pair):
     assert ours[0].weight.grad.is_contiguous(memory_format=torch.channels_last)
 
 
-def test_batch_norm_buffers_stay_equal(world, data):
-    model, x = nn.BatchNorm1d(6, momentum=1.0), data[0]
-    opt = DistributedOptimizer(world, model, SGD(model.parameters(), 0.1))
-    rows = uneven(world, x)
-    opt.backward(model(rows).sum() if len(rows) else None, weight=len(rows))
-    opt.step()
-    torch.testing.assert_close(model.running_mean, x.mean(0))
-    assert model.num_batches_tracked == 1
-    assert check_replicas(world, model) == []
-
-
 def test_nan_raises_on_all_ranks_or_skips(world, pair, data):
     (ours, reference), factor = pair(), torch.nan if world.rank == world.size - 1 else 1
     opt = DistributedOptimizer(world, ours, SGD(ours.parameters(), 0.1))

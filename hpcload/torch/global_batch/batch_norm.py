@@ -1,0 +1,201 @@
+"""Batch normalisation by the mean and variance of all ranks' rows.
+
+PyTorch's own kernels make the passes over the data. Each way, the ranks add up two numbers a
+channel.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import functional
+
+from hpcload.comm.channel import shared_by_all
+from hpcload.torch import refusals
+from hpcload.torch.global_batch import gradients
+from hpcload.torch.global_batch.gradients import Link, Links
+from hpcload.torch.global_batch.requests import Forward, Stage
+from hpcload.torch.global_batch.state import GlobalBatch, Summand
+from hpcload.torch.global_batch.statistics import Statistics, Tracking, track
+
+
+class Moments(NamedTuple):
+    """Of the global batch, with `size` values a channel. `both` has the mean and the variance."""
+
+    size: int
+    both: torch.Tensor
+    link: Link | None
+
+
+def _wide(x: torch.Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)
+
+
+def _local_moments(x: torch.Tensor) -> torch.Tensor:
+    if not x.numel():
+        return x.new_zeros((2, x.shape[1]), dtype=torch.float64)
+    running = None
+    if x.itemsize < 4:  # the kernel answers in the dtype of this
+        running = x.new_zeros(x.shape[1], dtype=torch.float32)
+    return torch.stack(torch.batch_norm_update_stats(x.detach(), running, running, 0.0)).double()
+
+
+class Normalisation(Forward):
+    """One call of the layer with the number `layer`, which moves its statistics by `tracking`."""
+
+    def __init__(
+        self, batch: GlobalBatch, what: str, layer: int, x: torch.Tensor, tracking: Tracking | None
+    ) -> None:
+        self.channels = x.shape[1]
+        self.tracking = tracking
+        self.on_device = batch.is_on_device(x)
+        self.is_double = x.dtype == torch.float64
+        details = {"channels": self.channels, "tracking": tracking}
+        details |= {"float64": self.is_double, "on_device": self.on_device}
+        super().__init__(batch, what, Stage.LAYER, details, layer)
+
+    def measure(self, batch: GlobalBatch, x: torch.Tensor) -> Moments:
+        """Return the global batch's moments, and update the running statistics on all ranks."""
+        self.check_turn(batch, refusals.LAYER_ORDER)
+        rows = x.numel() // self.channels
+        return self._run(batch, rows, _local_moments(x), gradients.needs_gradient(x))
+
+    def answer(self, batch: GlobalBatch) -> None:
+        self._run(batch, 0, None, False)
+
+    def _run(
+        self, batch: GlobalBatch, rows: int, local: torch.Tensor | None, is_owner: bool
+    ) -> Moments:
+        sums = None
+        if local is not None:
+            sums = local * rows
+            sums[1].addcmul_(sums[0], local[0])
+            sums = sums.view(-1)
+        form = Summand(2 * self.channels, torch.float64, self.on_device)
+        total, (count, owners) = batch.add_up(self, form, sums, [rows, is_owner])
+        batch.last_layer = self.moment, self.layer
+        link = gradients.new_link(batch, self.what, owners, is_owner)
+        if count == 1:
+            raise shared_by_all(refusals.ONE_VALUE(what=self.what))
+        both = total.view(2, -1).div_(max(count, 1))
+        mean, variance = both
+        if self.is_double:  # float64 has digits to spare for the difference below, but not its own
+            spread = None if local is None else (local[1] + (local[0] - mean).square()) * rows
+            total, _ = batch.add_up(self, form._replace(length=self.channels), spread)
+            torch.div(total, max(count, 1), out=variance)
+        else:
+            variance.addcmul_(mean, mean, value=-1).clamp_(min=0)
+        moments = Moments(int(count), both, link)
+        module = batch.part(Statistics).modules.get(self.layer)
+        if self.tracking is not None and module is not None:
+            track(module, [self.tracking], unbiased(moments)[None] if count else None)
+        return moments
+
+
+def unbiased(moments: Moments) -> torch.Tensor:
+    """Return the mean, and the variance that running statistics take."""
+    both = moments.both.clone()
+    both[1] *= moments.size / (moments.size - 1)
+    return both
+
+
+def normalise(
+    x: torch.Tensor,
+    moments: Moments,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    eps: float,
+    layer: int,
+) -> torch.Tensor:
+    """Return what `batch_norm` does for these rows of the global batch."""
+    wide = _wide(x)
+    mean, variance = moments.both.to(wide)
+    weight = torch.ones_like(mean) if weight is None else weight.to(wide)
+    bias = None if bias is None else bias.to(wide)
+    link = moments.link
+    if link is None:
+        return functional.batch_norm(x, mean, variance, weight, bias, eps=eps)
+    arguments = gradients.recorded(x), weight, bias, mean, variance, eps, moments.size, link
+    result: torch.Tensor
+    result, token = _Normalise.apply(*arguments)  # type: ignore[no-untyped-call]
+    link.batch.part(Links).hold(link, token, layer)
+    return result
+
+
+class _Normalise(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        mean: torch.Tensor,
+        variance: torch.Tensor,
+        eps: float,
+        count: int,
+        link: Link,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        ctx.save_for_backward(x, weight, mean, variance)
+        ctx.eps = eps
+        ctx.count = count
+        ctx.link = link
+        return functional.batch_norm(x, mean, variance, weight, bias, eps=eps), x.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor, _: torch.Tensor) -> Any:
+        method = _differentiable_backward if torch.is_grad_enabled() else _backward
+        # Before the exchange, since a checkpoint runs its layers again when this is read.
+        saved = ctx.saved_tensors
+        of_x, of_weight, of_bias = method(ctx, gradient, *saved)
+        return of_x, of_weight, of_bias if ctx.needs_input_grad[2] else None, *[None] * 5
+
+
+def _backward(
+    ctx: Any,
+    gradient: torch.Tensor,
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    mean: torch.Tensor,
+    variance: torch.Tensor,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    inverse = (variance + ctx.eps).rsqrt_()
+    if x.numel():
+        _, of_weight, of_bias = torch.ops.aten.native_batch_norm_backward.default(
+            gradient, x, weight, None, None, mean, inverse, True, ctx.eps, [False, True, True]
+        )
+    else:
+        of_weight = torch.zeros_like(mean)
+        of_bias = torch.zeros_like(mean)
+    sums = gradients.add_up_weighted(ctx.link, torch.stack([of_weight, of_bias]))
+    scale = inverse.mul_(weight)
+    slope, offset = sums.mul_(scale).div_(-ctx.count)
+    # The part that passes through the statistics is itself linear in the normalised input.
+    of_x = functional.batch_norm(x, mean, variance, slope, offset, eps=ctx.eps)
+    return of_x.addcmul_(gradient, _per_channel(scale, x)), of_weight, of_bias
+
+
+def _differentiable_backward(
+    ctx: Any,
+    gradient: torch.Tensor,
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    mean: torch.Tensor,
+    _: torch.Tensor,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Form the statistics again, as functions of `x`, so that a second pass reaches them."""
+    axes = [0, *range(2, x.ndim)]
+    gradient = gradient.to(mean.dtype)
+    centred = x - _per_channel(mean, x)
+    mine = gradients.weight_of_pass(ctx.link)
+    weighted = gradient * mine
+    terms = centred, centred.square(), weighted, weighted * centred
+    sums = gradients.add_up(ctx.link, torch.stack([term.sum(axes) for term in terms]))
+    shift, square, plain, along = (_per_channel(each, x) for each in sums / ctx.count)
+    inverse = (square - shift.square() + ctx.eps).rsqrt()
+    normal = (centred - shift) * inverse
+    through = (plain + normal * (along - shift * plain) * inverse) / (mine or 1.0)
+    of_x = (gradient - through) * inverse * _per_channel(weight, x)
+    return of_x.to(x.dtype), (gradient * normal).sum(axes), gradient.sum(axes)
+
+
+def _per_channel(values: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    return values.view(-1, *[1] * (x.ndim - 2))

@@ -1,0 +1,119 @@
+"""An optimizer's side of the operations over the global batch."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+import torch
+
+from hpcload.comm.world import World
+from hpcload.torch import compat, refusals
+from hpcload.torch.backends.backend import Backend
+from hpcload.torch.exchange import Exchange
+from hpcload.torch.global_batch.gradients import Links
+from hpcload.torch.global_batch.layers import Layer, layer_of
+from hpcload.torch.global_batch.roots import root_of
+from hpcload.torch.global_batch.state import global_batch_of
+from hpcload.torch.global_batch.statistics import Statistics
+
+
+class Coupling:
+    """Gives the model's BatchNorm layers the global batch, if `is_global`. Collective to make."""
+
+    def __init__(
+        self,
+        world: World,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        is_global: bool,
+        reproducible: bool,
+        backend: Backend,
+    ) -> None:
+        self._batch = batch = global_batch_of(world)
+        self._links = batch.part(Links)
+        self._statistics = batch.part(Statistics)
+        self._links.optimizers.add(optimizer)
+        self.on_meeting()
+        self._weighs_loss = backend.shards_model
+        if backend.group is not None:
+            batch.device = backend.group.device
+        self._layers: list[Layer] = []
+        # One rank needs the same arithmetic as several only if the bits are to repeat.
+        takes_over = is_global and (world.size > 1 or reproducible)
+        for name, module in model.named_modules():
+            if compat.is_batch_norm(module):
+                self._wrap(name, module, takes_over, reproducible)
+        if self._layers:
+            settle = functools.partial(self._statistics.after_micro_batches, batch)
+            batch.updates.after_micro_batches = settle
+
+    def _wrap(self, name: str, module: torch.nn.Module, takes_over: bool, exact: bool) -> None:
+        """The latest optimizer to wrap a layer decides what it does."""
+        layer = layer_of(module)
+        if layer is not None and not (takes_over and layer.batch is self._batch):
+            layer.remove()
+        if not takes_over:
+            return
+        if layer is None or not layer.wraps:
+            layer = Layer(self._batch, module, name, exact)
+        layer.number = self._statistics.add(module)
+        layer.reproducible = exact
+        layer.wraps += 1
+        self._layers.append(layer)
+
+    @contextlib.contextmanager
+    def backward(
+        self, exchange: Exchange, loss: torch.Tensor | None, weight: float
+    ) -> Iterator[tuple[bool, torch.Tensor | None]]:
+        """Yield whether `opt.backward` adds anything in this block, and what stands for `loss`.
+
+        With weight 0 it may add what other ranks' losses owe this rank's rows, which is weighted
+        already.
+        """
+        links = self._links
+        counts = weight > 0 or self._weighs_loss
+        if not links.count:
+            yield counts, loss
+            return
+        if loss is None:
+            yield self._has_crossed(exchange, weight) or counts, None
+            return
+        root = root_of(self._batch, loss, counts)
+        links.crossed_with = None
+        links.given_weight = weight
+        links.weight = float(weight > 0) if self._weighs_loss else weight or 1.0
+        try:
+            yield root is not None, root
+        finally:
+            links.weight = None
+
+    def _has_crossed(self, exchange: Exchange, weight: float) -> bool:
+        """Tell whether what an earlier pass has left holds gradients of other ranks' losses."""
+        used = self._links.crossed_with
+        if used is None or not any(stage.is_new() for stage in exchange.stages):
+            return False
+        if used != weight:
+            self._batch.channel.fail("opt.backward", refusals.LATE_WEIGHT(given=weight, used=used))
+        return True
+
+    def on_step(self) -> None:
+        """Hear that `opt.step` begins."""
+        self._statistics.settle(self._batch)  # the program may have left its micro-batches early
+        self._batch.steps += 1
+        self._links.release()
+
+    def on_meeting(self) -> None:
+        """Hear that all ranks are at the same step, even if some have caught an error."""
+        self._batch.steps = 0
+        self._batch.last_layer = None
+        self._batch.missed.clear()
+
+    def close(self) -> None:
+        """Leave the layers as they were, unless another optimizer wraps them."""
+        for layer in self._layers:
+            if layer.wraps > 1:
+                layer.wraps -= 1
+            else:
+                layer.remove()
+        self._layers = []
+        self._links.release()

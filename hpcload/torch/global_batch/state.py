@@ -1,0 +1,122 @@
+"""What a world's operations over the global batch share: a clock, and a sum over the ranks."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+from hpcload.comm.call import Call
+from hpcload.comm.world import World, channel_of, context_of
+from hpcload.steps import Share, Updates
+from hpcload.torch.process_group import Group
+
+T = TypeVar("T")
+
+# The host waits for no device here, and shared memory is faster than Gloo.
+_HOST_DEVICES = ("cpu",)
+
+
+class Moment(NamedTuple):
+    """Where a rank is in its loop. Only calls that are made at the same moment belong together."""
+
+    steps: int  # calls of `opt.step` since the last update, which wait for no rank
+    batch: int | None  # the serial of a loader's share on which no step has been taken
+
+
+class Summand(NamedTuple):
+    """The form of a flat tensor that the ranks add up."""
+
+    length: int
+    dtype: torch.dtype
+    on_device: bool
+
+
+class GlobalBatch:
+    """One for each world. Every rank takes part in every operation, so all count alike."""
+
+    world: World
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self.moment: Moment | None = None  # of this rank's last forward call
+        self.last_layer: tuple[Moment, int] | None = None  # since the last backward pass
+        self.missed: set[Hashable] = set()  # calls that took place while this rank made another
+        self.went_back = False  # since this rank's last forward call
+        self.device: torch.device | None = None  # where an optimizer keeps its gradients
+        self._group: Group | None = None
+
+    def connect(self, world: World) -> None:
+        """Begin to serve `world`."""
+        self.world = world
+        self.channel = channel_of(world)
+        self.channel.expects_open_calls = True
+        self.updates = self.part(Updates)
+
+    def part(self, kind: type[T]) -> T:
+        """Return the world's one `kind`."""
+        return context_of(self.world).attribute(kind)
+
+    def now(self) -> Moment:
+        """Return this rank's moment."""
+        return self.moment_of(self.updates.share())
+
+    def moment_of(self, share: Share | None) -> Moment:
+        """Return the moment of a rank that is working on `share`."""
+        if share is None or share.stepped:
+            return Moment(self.steps, None)
+        return Moment(self.steps, share.serial)
+
+    def micro_batch(self) -> int | None:
+        """Return the number of the micro-batch that the program is working on, if any."""
+        share = self.updates.share()
+        return None if share is None else share.micro
+
+    def is_on_device(self, tensor: torch.Tensor) -> bool:
+        """Tell whether the device's process group is to carry this tensor."""
+        return tensor.device == self.device and tensor.device.type not in _HOST_DEVICES
+
+    def count(self, call: Call, numbers: Sequence[float]) -> list[float]:
+        """Return the sums of a few numbers. Collective."""
+        sums = np.array(numbers, np.float64)
+        context_of(self.world).allreducer.add_up(call, sums)
+        return list(sums.tolist())
+
+    def add_up(
+        self, call: Call, form: Summand, values: torch.Tensor | None, numbers: Sequence[float] = ()
+    ) -> tuple[torch.Tensor, list[float]]:
+        """Return the sums of `values`, which may be overwritten, and of `numbers`. Collective.
+
+        A rank that only answers passes None, and gets a tensor on the host.
+        """
+        if not form.on_device:
+            return self._add_on_host(call, form, values, numbers)
+        present, *sums = self.count(call, [values is not None, *numbers])
+        if values is None or present < self.world.size:
+            # A rank in its step has gradients in flight, behind which NCCL might wait for ever.
+            return self._add_on_host(call, form, values, ())[0], sums
+        if self._group is None:
+            self._group = Group(self.world, call.what, values.device)
+        with self.channel:
+            self._group.backend.allreduce(values).wait()  # on a GPU it is the stream that waits
+        return values, sums
+
+    def _add_on_host(
+        self, call: Call, form: Summand, values: torch.Tensor | None, numbers: Sequence[float]
+    ) -> tuple[torch.Tensor, list[float]]:
+        if values is None:
+            values = torch.zeros(form.length, dtype=form.dtype, device="cpu")
+        flat = values.cpu().numpy()
+        if numbers:
+            flat = np.concatenate([flat, np.array(numbers, flat.dtype)])
+        context_of(self.world).allreducer.add_up(call, flat)
+        total = torch.from_numpy(flat[: form.length]).to(values.device)
+        return total, flat[form.length :].tolist()
+
+
+def global_batch_of(world: World) -> GlobalBatch:
+    """Return the world's, on a rank that may never have used it."""
+    batch = context_of(world).attribute(GlobalBatch)
+    if not hasattr(batch, "world"):
+        batch.connect(world)
+    return batch
