@@ -74,10 +74,10 @@ with hpcload.init() as world:
         for _ in loader.epochs(args.epochs):
             for batch in loader:
                 opt.zero_grad()
-                if rows := len(batch[label]):
+                if len(batch[label]):
                     loss = nn.functional.cross_entropy(model(batch[image]), batch[label].long())
-                    opt.backward(loss, weight=rows)
-                    run.log({"loss": loss}, weight=rows)
+                    opt.backward(loss)
+                    run.log({"loss": loss})
                 opt.step()
                 scheduler.step()
                 run.step()

@@ -79,8 +79,8 @@ with hpcload.init() as world:
             for batch in loader:
                 for part in loader.micro_batches(batch):  # none on a rank without rows
                     loss, gradient = loss_and_gradient(state["params"], part, state["key"])
-                    grads.add(gradient, weight=part["valid"].sum())
-                    run.log({"loss": loss}, weight=part["valid"].sum())
+                    grads.add(gradient)
+                    run.log({"loss": loss})
                 state |= update(state["params"], state["opt"], state["key"], grads.reduce())
                 run.step()
 

@@ -57,10 +57,9 @@ with hpcload.init() as world:
                 opt.zero_grad()
                 logits, valid = model(batch["x"]), batch["valid"]
                 losses = nn.functional.cross_entropy(logits, batch["y"].long(), reduction="none")
-                rows = int(valid.sum())
-                loss = losses[valid].sum() / max(rows, 1)
-                opt.backward(loss, weight=rows)
-                run.log({"loss": loss}, weight=rows)
+                loss = losses[valid].mean()
+                opt.backward(loss)
+                run.log({"loss": loss})
                 opt.step()
                 run.step()
 

@@ -42,8 +42,8 @@ with hpcload.init() as world:
             for batch in loader:
                 for part in loader.micro_batches(batch):  # none if this rank has no rows
                     loss, gradient = mlp.backprop(params, part)
-                    grads.add(gradient, weight=len(part["y"]))
-                    run.log({"loss": loss}, weight=len(part["y"]))
+                    grads.add(gradient)
+                    run.log({"loss": loss})
                 lr = run.hyperparameters["lr"] * schedule(run.global_step)
                 mlp.adam(params, moments, grads.reduce(), lr, run.global_step + 1)
                 run.step()

@@ -58,9 +58,9 @@ with hpcload.init() as world:
     for _ in loader.epochs(40):
         for batch in loader:
             opt.zero_grad()
-            if rows := len(batch["speaker"]):
+            if len(batch["speaker"]):
                 loss = nn.functional.cross_entropy(model(batch["frames"]), batch["speaker"])
-                opt.backward(loss, weight=rows)
+                opt.backward(loss)
             opt.step()
 
     metrics = hpcload.Metrics(world)

@@ -60,11 +60,11 @@ with hpcload.init() as world:
         for _ in loader.epochs(args.epochs):
             for batch in loader:
                 opt.zero_grad()
-                if rows := len(batch["y"]):
+                if len(batch["y"]):
                     logits = model(batch["x"].unsqueeze(1))
                     loss = nn.functional.cross_entropy(logits, batch["y"].long())
-                    opt.backward(loss, weight=rows)
-                    run.log({"loss": loss}, weight=rows)
+                    opt.backward(loss)
+                    run.log({"loss": loss})
                 opt.step()
                 scheduler.step()
                 run.step()
