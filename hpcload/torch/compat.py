@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch._guards
 from torch.nn.modules.batchnorm import _BatchNorm
 
 KNOWN = (2, 4), (2, 14)  # the first and the last
@@ -133,6 +134,11 @@ def unguarded() -> Any:
 def backward_pass() -> int:
     """Return the number of the backward pass that is under way, or -1."""
     return torch._C._current_graph_task_id()
+
+
+def is_within_pytorch() -> bool:
+    """Tell whether a backward pass or the compiler is at work, which both look at `grad`."""
+    return backward_pass() >= 0 or torch._guards.CompileContext.try_get() is not None
 
 
 def hook_gradient(param: torch.Tensor, hook: Callable[[Any], Any]) -> Any:

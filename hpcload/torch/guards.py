@@ -53,7 +53,7 @@ class Guarded(torch.Tensor):
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         with compat.unguarded():
-            if compat.backward_pass() >= 0:
+            if compat.is_within_pytorch():
                 return func(*args, **(kwargs or {}))
             return _call(func, args, kwargs or {})
 

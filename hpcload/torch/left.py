@@ -35,6 +35,7 @@ class Left:
         passes.size = world.size
         self._review = review
         self._is_partial = accumulates or world.size > 1
+        self._has_spent = False
         self._followers: list[Follower] = []
         self._set: set[Follower] = set()
         self._modules: list[ModuleWeights] = []
@@ -101,6 +102,7 @@ class Left:
 
     def leave_spent(self, exchange: Exchange) -> None:
         """Give what a step has left with no gradient something that the program can zero."""
+        self._has_spent = True
         followers = self._passes.followers
         for stage in exchange.used():
             if stage.param.grad is None:
@@ -108,7 +110,9 @@ class Left:
 
     def zeroed(self) -> set[int]:
         """Return the ids of the parameters whose spent gradients have been zeroed since."""
-        found = set()
+        found: set[int] = set()
+        if not self._has_spent:
+            return found
         for follower in self._followers:
             if follower.was_zeroed:
                 follower.was_zeroed = False

@@ -312,7 +312,8 @@ class DistributedOptimizer(compat.Scaled):
         if self._window.steps:
             self._window.steps = 0
             weight = self._window.weight
-            self._left.lift_stand_ins()
+            if self._weighted:  # since the last step
+                self._left.lift_stand_ins()
             found = self._reduce()
             if found:
                 with OurStep():

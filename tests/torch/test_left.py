@@ -289,3 +289,15 @@ def test_half_precision_by_hand(world, data):
     opt.step()
     expected = -sum(x.mean(0) for x in data[0].split(SIZE))
     torch.testing.assert_close(model.weight[0].float(), expected, atol=0.02, rtol=0.01)
+
+
+def test_the_compiler_may_look_at_gradients(world, pair, data):
+    model, reference = pair()
+    opt = wrap(world, model)
+    compiled = torch.compile(model, backend="eager", dynamic=False)
+    for x in data[0].split(12):
+        opt.backward(error(compiled, x), len(x))
+    opt.step()
+    error(reference, data[0]).backward()
+    SGD(reference.parameters(), 0.1).step()
+    assert_same(world, model, reference)
