@@ -13,8 +13,8 @@ _WHAT = "grads.reduce"
 class Drift:
     """Compares the arrays that a `Gradients` was made from.
 
-    Those may be a mere pattern, from `np.empty`. So arrays that can be written to count as
-    weights only once the program has changed or replaced them.
+    Those may be a mere pattern, such as a first gradient or what `np.empty` gives. So they count
+    as weights only once the program has written to them or let go of them.
     """
 
     def __init__(self, channel: Channel, trained: Trained) -> None:
@@ -35,12 +35,8 @@ class Drift:
         digests = {name: replica_digest(array) for name, array in arrays.items()}
         odd = replicas.differing(channel, _WHAT, digests)
         replaced = {name: ranks for name, ranks in self._odd.items() if name not in arrays}
-        trains = {
-            name: ranks
-            for name, ranks in odd.items()
-            if name in arrays and self._is_trained(name, arrays[name], digests[name])
-        }
-        found = replaced | trains
+        written = {name for name, each in digests.items() if self._digests.get(name, each) != each}
+        found = replaced | {name: ranks for name, ranks in odd.items() if name in written}
         if odd or self._odd:
             found = channel.merge(_WHAT, found, dict.__or__)
         self._digests = digests
@@ -48,7 +44,3 @@ class Drift:
         if found:
             name = min(found, key=str)
             raise replicas.weights_differ(channel, f"At mean {trained.means:,}", name, found[name])
-
-    def _is_trained(self, name: Any, array: Any, digest: int) -> bool:
-        is_immutable = kind_of(array).to_host(array)[1] is not None
-        return is_immutable or self._digests.get(name, digest) != digest

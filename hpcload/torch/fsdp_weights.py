@@ -19,8 +19,8 @@ class ModuleWeights:
         self.has_rows = False  # in any plain pass since the last step
         self._passes = passes
         self._places = fsdp.places(module)
-        on_gathered: Any = torch.compiler.disable(self._on_gathered)
-        self._hooks: list[Any] = [module.register_forward_pre_hook(on_gathered)]
+        uncompiled: Any = torch.compiler.disable
+        self._hooks: list[Any] = [module.register_forward_pre_hook(uncompiled(self._on_gathered))]
 
     def _on_gathered(self, *_: object) -> None:
         """Hook the gathered parameters, which are the same objects in every later pass."""

@@ -62,7 +62,7 @@ class Guarded(torch.Tensor):
             return self.detach()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._plain().__reduce_ex__(protocol)
+        return self._plain().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         return copy.deepcopy(self._plain(), memo)

@@ -182,8 +182,10 @@ class Left:
     def close(self) -> None:
         """Let go of the parameters and modules that no other optimizer has."""
         self.discard()
-        for each in (*self._followers, *self._modules):
-            each.users -= 1
+        for follower in self._followers:
+            follower.users -= 1
+        for module in self._modules:
+            module.users -= 1
         self._followers = []
         self._set = set()
         self._modules = []
