@@ -148,9 +148,9 @@ class WideSum:
             param.register_post_accumulate_grad_hook(self._after),  # type: ignore[no-untyped-call]
         ]
 
-    def _before(self, grad: torch.Tensor) -> None:
+    def _before(self, grad: torch.Tensor | None) -> None:
         old, last, self._next = self._param.grad, self._rounded, None
-        if old is not None and not old.is_sparse:
+        if grad is not None and old is not None and not old.is_sparse:
             ours = last is not None and old is last[0] and writes(old) == last[1]
             self._next = (self._sum if ours and self._sum is not None else old.float()) + grad
 

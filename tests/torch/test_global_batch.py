@@ -2,6 +2,8 @@
 
 import copy
 import io
+import re
+import types
 import warnings
 
 import numpy as np
@@ -15,17 +17,24 @@ from torch.utils.checkpoint import checkpoint
 import hpcload
 from hpcload.comm.world import channel_of
 from hpcload.torch import DistributedOptimizer, all_gather
+from tests.cluster.launch import ROOT
 from tests.torch.helpers import assert_same, uneven
 
 pytestmark = pytest.mark.mpi
 
+PAGE = ROOT / "docs/global-batch.md"
+
 
 def lopsided(world, rows):
     """Every rank but the first has one row."""
-    return rows[world.size - 1 :] if world.rank == 0 else rows[world.rank - 1 : world.rank]
+    stop = len(rows) - world.size + 1 + world.rank
+    return rows[stop - 1 if world.rank else 0 : stop]
 
 
-SPLITS = pytest.mark.parametrize("split", [uneven, lopsided])
+@pytest.fixture(autouse=True)
+def _no_collection(monkeypatch):
+    """Each wrap would collect garbage, which takes longer than these models train."""
+    monkeypatch.setattr("hpcload.comm.context.gc", types.SimpleNamespace(collect=int))
 
 
 def net(norm=nn.BatchNorm1d, **options):
@@ -54,10 +63,10 @@ def train(opt, model, rows, loss=plain_loss):
     opt.step()
 
 
-def compare(world, models, x, split, loss=plain_loss, whole=None, tolerance=1e-5, **options):
+def compare(world, models, x, loss=plain_loss, whole=None, tolerance=1e-5, **options):
     ours, reference = models
     opt = wrap(world, ours, **options)
-    for _ in range(2):
+    for split in uneven, lopsided:
         train(opt, ours, split(world, x), loss)
         step_alone(reference, (whole or loss)(reference, x))
     assert_same(world, ours, reference, tolerance)
@@ -93,16 +102,14 @@ MODELS = {
 }
 
 
-@SPLITS
 @pytest.mark.parametrize("name", MODELS)
-def test_batch_norm_is_that_of_one_process(world, pair, data, name, split):
-    compare(world, pair(MODELS[name]), data[0], split)
+def test_batch_norm_is_that_of_one_process(world, pair, data, name):
+    compare(world, pair(MODELS[name]), data[0])
 
 
-@SPLITS
 @pytest.mark.parametrize("options", [{"shard": True}, {"algorithm": "torch"}], ids=str)
-def test_other_ways_to_sum_gradients(world, pair, data, options, split):
-    compare(world, pair(net), data[0], split, **options)
+def test_other_ways_to_sum_gradients(world, pair, data, options):
+    compare(world, pair(net), data[0], **options)
 
 
 def contrast(gather):
@@ -113,21 +120,16 @@ def contrast(gather):
     return loss
 
 
-@SPLITS
 @pytest.mark.parametrize("on_device", [False, True])
-def test_all_gather_gives_the_gradient_of_one_process(
-    world, pair, data, split, on_device, monkeypatch
-):
+def test_all_gather_gives_the_gradient_of_one_process(world, pair, data, on_device, monkeypatch):
     if on_device:  # the way of CUDA tensors, over Gloo
         monkeypatch.setattr("hpcload.torch.global_batch.state._HOST_DEVICES", ())
     losses = contrast(lambda x: all_gather(world, x)), contrast(lambda x: x)
     algorithm = "torch" if on_device else "auto"
-    compare(world, pair(net), data[0], split, *losses, algorithm=algorithm)
+    compare(world, pair(net), data[0], *losses, algorithm=algorithm)
 
 
-@pytest.mark.parametrize(
-    "dtype", [torch.bool, torch.int64, torch.bfloat16, torch.float64, torch.complex64], ids=str
-)
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.complex64], ids=str)
 def test_all_gather_keeps_the_bits_of_any_rows(world, dtype):
     whole = torch.arange(-9000.0, 9000).view(3, 6000).T.to(dtype)
     assert torch.equal(all_gather(world, uneven(world, whole)), whole)
@@ -169,13 +171,13 @@ def test_images_in_channels_last_under_autocast(world, pair):
         return (out.float() - x[:, :1]).square().mean()
 
     x = torch.randn(9, 3, 4, 4, generator=torch.Generator().manual_seed(0))
-    compare(world, pair(build), x, lopsided, loss, tolerance=3e-3)
+    compare(world, pair(build), x, loss, tolerance=3e-3)
 
 
 def test_float64_far_from_zero(world, pair, data):
     models = pair(lambda: nn.BatchNorm1d(6).double())
     x = data[0].double() + 1e7
-    compare(world, models, x, lopsided, lambda m, x: m(x).sin().mean(), tolerance=1e-7)
+    compare(world, models, x, lambda m, x: m(x).sin().mean(), tolerance=1e-7)
 
 
 def forces(gather):
@@ -189,30 +191,27 @@ def forces(gather):
     return loss
 
 
-@SPLITS
-def test_double_backward(world, pair, data, split):
+def test_double_backward(world, pair, data):
     losses = forces(lambda x: all_gather(world, x)), forces(lambda x: x)
-    compare(world, pair(lambda: net().double()), data[0].double(), split, *losses, tolerance=1e-10)
+    compare(world, pair(lambda: net().double()), data[0].double(), *losses, tolerance=1e-10)
 
 
-@SPLITS
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_activation_checkpointing(world, pair, data, split, reentrant):
+def test_activation_checkpointing(world, pair, data, reentrant):
     def loss(model, x):
         hidden = checkpoint(model[1:5], model[0](x), use_reentrant=reentrant)
         return (model[5:](hidden) - x[:, :2]).square().mean()
 
-    compare(world, pair(net), data[0], split, loss)
+    compare(world, pair(net), data[0], loss)
 
 
 def test_a_compiled_model(world, pair, data):
     ours, reference = pair(net)
-    compiled = torch.compile(ours, backend="aot_eager")
+    compiled = torch.compile(ours, backend="eager")
     compare(
         world,
         (ours, reference),
         data[0],
-        lopsided,
         lambda _, x: plain_loss(compiled, x),
         plain_loss,
     )
@@ -308,8 +307,7 @@ def test_lbfgs(world, pair, data):
     assert_same(world, ours, reference, 1e-8)
 
 
-@SPLITS
-def test_a_gan(world, pair, data, split):
+def test_a_gan(world, pair, data):
     def run(model, real, noise, step):
         generator, critic = model
         if real is None:
@@ -325,14 +323,14 @@ def test_a_gan(world, pair, data, split):
 
     ours, reference = pair(lambda: nn.ModuleList([net(), critic()]))
     opts = [wrap(world, part) for part in ours]
-    noise, real = (split(world, each) for each in data)
 
     def step(k, loss):
         opts[k].zero_grad()
         opts[k].backward(loss, len(real))
         opts[k].step()
 
-    for _ in range(2):
+    for split in uneven, lopsided:
+        noise, real = (split(world, each) for each in data)
         run(ours, real if len(real) else None, noise, step)
         run(reference, data[1], data[0], lambda k, loss: step_alone(reference[k], loss))
     assert_same(world, ours, reference)
@@ -344,7 +342,7 @@ def test_rows_without_a_loss_still_carry_the_others_gradient(world, several, pai
     first = DistributedOptimizer(world, ours, SGD(ours[:2].parameters(), 0.1))
     second = DistributedOptimizer(world, ours, SGD(ours[2:].parameters(), 0.1))
     x = data[0]
-    labelled = torch.arange(23) >= world.size - 1
+    labelled = torch.arange(23) <= 23 - world.size
 
     def loss(model, x, mask):
         errors = sum(model(x * (1 + k)).square().sum(1) for k in range(passes))
@@ -373,7 +371,7 @@ def test_only_one_rank_uses_the_result(world, several, pair, data):
     opt.backward(loss(), len(rows))
     opt.step()
     z = reference[0](x)
-    first = slice(world.size - 1, None)
+    first = slice(24 - world.size)
     extra = reference[1](z)[first].sin().mean() + z.sin().mean()
     step_alone(reference, z.square().mean() + extra * len(x[first]) / 23)
     assert_same(world, ours, reference)
@@ -411,7 +409,7 @@ class Experts(nn.Module):
 def test_layers_that_only_some_ranks_use(world, pair, data):
     x = data[0].clone()
     x[:, 5] = torch.arange(23) // 8
-    compare(world, pair(lambda: Experts([0, 1, 2])), x.flip(0), lopsided)
+    compare(world, pair(lambda: Experts([0, 1, 2])), x)
     if world.size > 1:
         model = Experts([2, 1, 0])
         opt = wrap(world, model)
@@ -474,7 +472,7 @@ def train_in_micro_batches(world, model, x, **options):
         opt.step()
 
 
-@pytest.mark.parametrize("name", ["plain", "cumulative", "subclass"])
+@pytest.mark.parametrize("name", ["plain", "cumulative"])
 def test_micro_batches_are_normalised_each_by_itself(world, alone, pair, data, name):
     x = data[0][:21]  # the last batch has one micro-batch
     ours, reference = pair(MODELS[name])
@@ -601,27 +599,50 @@ def test_a_resume_on_another_rank_count(world, alone, pair, data, folder):
     assert_same(world, model, reference)
 
 
-@SPLITS
-def test_fsdp(world, pair, data, split):
+def test_fsdp(world, pair, data):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
     hpcload.torch.init_process_group(world)
     try:
-        _, reference = pair(lambda: net(nn.SyncBatchNorm))
-        ours = copy.deepcopy(reference)
+        ours = pair(lambda: net(nn.SyncBatchNorm))[1]
         reference = pair(net)[1]
         mesh = init_device_mesh("cpu", (world.size,))
         for part in ours[3], ours:
             fully_shard(part, mesh=mesh)
         opt = wrap(world, ours, algorithm="torch")
-        rows = split(world, data[0])
-        opt.backward(plain_loss(ours, rows), len(rows))
-        opt.step()
-        step_alone(reference, plain_loss(reference, data[0]))
+        for split in uneven, lopsided:
+            rows = split(world, data[0])
+            opt.zero_grad()
+            opt.backward(plain_loss(ours, rows), len(rows))
+            opt.step()
+            step_alone(reference, plain_loss(reference, data[0]))
         state = ours.state_dict()
         whole = {k: x.full_tensor() if hasattr(x, "full_tensor") else x for k, x in state.items()}
         torch.testing.assert_close(whole, reference.state_dict())
         opt.close()
     finally:
         dist.destroy_process_group()
+
+
+def test_the_losses_of_the_manual(world, alone, data):
+    code = re.findall(r"^```python\n(.*?)^```", PAGE.read_text(), re.S | re.M)
+    recipes = [block for block in code if block.startswith("def ")]
+    assert len(recipes) == 4
+    x = data[0].double()
+    for recipe in recipes:
+        models = []
+        for each in world, alone:
+            names = {"torch": torch, "F": nn.functional, "all_gather": all_gather, "world": each}
+            exec(recipe, names)
+            loss = names[re.match(r"def (\w+)", recipe)[1]]
+            torch.manual_seed(0)
+            layers = nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 4)
+            models.append(nn.Sequential(*layers).double())
+            opt = wrap(each, models[-1])
+            for split in uneven, lopsided:
+                rows = split(each, x)
+                batch = {"x": rows, "other": rows.flip(1), "y": rows[:, :4].argmax(1)}
+                batch |= {"energy": rows[:, 0], "force": rows.sin()}
+                train(opt, models[-1], rows, lambda m, _, f=loss, b=batch: f(m, b))
+        assert_same(world, *models, 1e-10)

@@ -1,0 +1,61 @@
+"""What the global batch costs a step of ResNet-18, beside each rank's own batch."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+import hpcload
+from benchmarks.measure import Figure, race
+
+
+def normalised(inputs: int, outputs: int, kernel: int, stride: int) -> nn.Module:
+    """Return a convolution and its BatchNorm."""
+    convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(outputs))
+
+
+class Block(nn.Module):
+    """Two convolutions, with a shortcut round them."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        stride = outputs // inputs
+        self.first = normalised(inputs, outputs, 3, stride)
+        self.second = normalised(outputs, outputs, 3, 1)
+        self.shortcut = nn.Identity() if stride == 1 else normalised(inputs, outputs, 1, stride)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """Add the two ways."""
+        return (self.second(self.first(x).relu_()) + self.shortcut(x)).relu_()
+
+
+def resnet18() -> nn.Module:
+    """Return the network, with its 20 BatchNorm layers."""
+    widths = 64, 64, 64, 128, 128, 256, 256, 512, 512
+    stem = normalised(3, 64, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1000)
+    return nn.Sequential(*stem, *map(Block, widths, widths[1:]), *head)
+
+
+def stepper(world: hpcload.World, batch_norm: str, x: torch.Tensor) -> Callable[[], None]:
+    """Return a function that takes one step."""
+    model = resnet18()
+    sgd = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+    opt = hpcload.torch.DistributedOptimizer(world, model, sgd, batch_norm=batch_norm)
+    labels = torch.randint(1000, (len(x),))
+
+    def step() -> None:
+        opt.zero_grad()
+        opt.backward(nn.functional.cross_entropy(model(x), labels), len(x))
+        opt.step()
+
+    return step
+
+
+with hpcload.init() as world:
+    for rows, side, rounds in (8, 224, 15), (32, 32, 40):
+        x = torch.randn(rows, 3, side, side)
+        times = race({way: stepper(world, way, x) for way in ("global", "local")}, rounds)
+        work = f"Global BatchNorm in ResNet-18, {rows} images of {side} px a rank"
+        Figure(work, 100 * (times["global"] / times["local"] - 1), "% of a step", times).tell()
