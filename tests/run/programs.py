@@ -70,7 +70,8 @@ class Program:
         self.readers = {"train": self.train, "saved": self.make(range(200, 212))}
         self.readers["unsaved"] = self.make(range(300, 312), shuffle=False)
         self.w = np.ones(1)
-        self.own = {"trace": "", "passes": 0, "added": 0}
+        self.own = {"trace": "", "draws": "", "passes": 0, "added": 0}
+        self.rng = np.random.default_rng(0)
         self.grads = Gradients(world, {"w": self.w})
         np.random.seed(0)
 
@@ -91,7 +92,9 @@ class Program:
         run = self.run
         now = name not in ("before", "between", "after") or run.global_step % 3 == 1
         if name in shape.code:
-            self.note(name, int(np.random.randint(1000)))
+            self.note(name, int(self.rng.integers(1000)))
+            # These depend on the rank count, so they are kept apart.
+            self.own["draws"] += f"{name} {self.world.comm.allgather(np.random.randint(1000))}\n"
             self.w *= 0.5
         for where, reader, amount in shape.evaluations:
             # A look before every new pass of one batch could only be a second source of the step.
@@ -183,7 +186,7 @@ class Program:
     def job(self, folder, **options):
         """Return all that the run has come to."""
         state = {"train": self.train, "other": self.other, "saved": self.readers["saved"]}
-        state.update(w=self.w, own=self.own)
+        state.update(w=self.w, own=self.own, rng=self.rng)
         with Run(self.world, folder, state=state, progress=False, **options) as self.run:
             if self.shape.preemptible:
                 self.run.preemptible([])

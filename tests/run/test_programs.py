@@ -39,12 +39,13 @@ def logged(folder):
 
 
 def killed_everywhere(world, shape, folder, run):
-    """Run a job that saves at every step. Return its result, and what each kill would leave."""
+    """Run a job that saves at every step. Return its result, its draws, and what kills would leave."""
     kills = Kills(world, folder)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("hpcload.run.leaders._MOST_WAITED", 0 if shape.urgent else 100)
-        result = Program(world, shape, kills).job(run, save_every=1, save_seconds=None, keep=1)
-    return result, world.broadcast(kills.copies)
+        program = Program(world, shape, kills)
+        result = program.job(run, save_every=1, save_seconds=None, keep=1)
+    return result, program.own["draws"].splitlines(), world.broadcast(kills.copies)
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -54,14 +55,15 @@ def test_a_killed_program_ends_as_an_unbroken_one(world, alone, folder, seed):
     whole = folder / f"whole-{world.rank}"
     expected = Program(alone, shape).job(whole, save_seconds=None)
 
-    result, copies = killed_everywhere(world, shape, folder / "first", folder / "saving")
+    result, draws, copies = killed_everywhere(world, shape, folder / "first", folder / "saving")
     assert result == expected, shape
     assert len(copies) > 1, "it must save, or a rerun has nothing to get wrong"
 
     # One rerun is killed everywhere again, on all ranks. The others each have one rank.
     middle = copies.pop(len(copies) // 2)
-    result, more = killed_everywhere(world, shape, folder / "second", middle)
+    result, draws_again, more = killed_everywhere(world, shape, folder / "second", middle)
     assert result == expected, (shape, middle.name)
+    assert draws_again == draws, (shape, middle.name)
     for copy in [*copies, *more[1:3]][world.rank :: world.size]:
         assert Program(alone, shape).job(copy, save_seconds=None) == expected, (shape, copy.name)
         assert logged(copy) == logged(whole), (shape, copy.name)
