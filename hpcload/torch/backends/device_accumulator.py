@@ -72,6 +72,8 @@ class DeviceAccumulator:
         self._sizes = [slot.nbytes for slot in layout.slots]
         self._taken: set[int] = set()
         self._factor = 1.0
+        # On the CPU, holding more would have the heap grow and shrink, at a fault for each page.
+        self._most_waiting = BUCKET_BYTES // _LARGE if device.type == "cpu" else BUCKET_BYTES
         self.device = device
         self.flats = Flats(layout, stages, device)
         self.results = self.flats.arrays
@@ -99,7 +101,7 @@ class DeviceAccumulator:
             values = values.to(self.device)
         self._waiting[k] = values
         self._waiting_bytes += self._sizes[k]
-        if self._waiting_bytes >= BUCKET_BYTES:
+        if self._waiting_bytes >= self._most_waiting:
             self.flush()
 
     lend = put
