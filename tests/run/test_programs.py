@@ -39,7 +39,7 @@ def logged(folder):
 
 
 def killed_everywhere(world, shape, folder, run):
-    """Run a job that saves at every step. Return its result, its draws, and what kills would leave."""
+    """Run a job that saves at every step. Return its result and draws, and what kills leave."""
     kills = Kills(world, folder)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("hpcload.run.leaders._MOST_WAITED", 0 if shape.urgent else 100)
