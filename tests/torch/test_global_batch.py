@@ -468,7 +468,8 @@ def train_in_micro_batches(world, model, x, **options):
     for batch in loader:
         opt.zero_grad()
         for piece in loader.micro_batches(batch):
-            opt.backward(plain_loss(model, piece.clone()), len(piece), last=False)
+            aligned = piece.clone()  # the bits of a matrix product depend on its address
+            opt.backward(plain_loss(model, aligned), len(piece), last=False)
         opt.step()
 
 

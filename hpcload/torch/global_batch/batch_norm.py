@@ -4,25 +4,28 @@ PyTorch's own kernels make the passes over the data. Each way, the ranks add up 
 channel.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.nn import functional
 
 from hpcload.comm.channel import shared_by_all
 from hpcload.torch import refusals
-from hpcload.torch.global_batch import gradients
+from hpcload.torch.global_batch import gradients, vectors
 from hpcload.torch.global_batch.gradients import Link, Links
 from hpcload.torch.global_batch.requests import Forward, Stage
 from hpcload.torch.global_batch.state import GlobalBatch, Summand
 from hpcload.torch.global_batch.statistics import Statistics, Tracking, track
+from hpcload.torch.global_batch.vectors import Vectors
 
 
 class Moments(NamedTuple):
     """Of the global batch, with `size` values a channel. `both` has the mean and the variance."""
 
     size: int
-    both: torch.Tensor
+    both: Vectors
     link: Link | None
 
 
@@ -30,13 +33,13 @@ def _wide(x: torch.Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
 
 
-def _local_moments(x: torch.Tensor) -> torch.Tensor:
+def _local_moments(x: torch.Tensor) -> Sequence[torch.Tensor]:
     if not x.numel():
-        return x.new_zeros((2, x.shape[1]), dtype=torch.float64)
+        return x.new_zeros((2, x.shape[1]), dtype=torch.float32).unbind()
     running = None
     if x.itemsize < 4:  # the kernel answers in the dtype of this
         running = x.new_zeros(x.shape[1], dtype=torch.float32)
-    return torch.stack(torch.batch_norm_update_stats(x.detach(), running, running, 0.0)).double()
+    return torch.batch_norm_update_stats(x.detach(), running, running, 0.0)
 
 
 class Normalisation(Forward):
@@ -57,43 +60,43 @@ class Normalisation(Forward):
         """Return the global batch's moments, and update the running statistics on all ranks."""
         self.check_turn(batch, refusals.LAYER_ORDER)
         rows = x.numel() // self.channels
-        return self._run(batch, rows, _local_moments(x), gradients.needs_gradient(x))
+        local = vectors.stacked(_local_moments(x), self.on_device)
+        return self._run(batch, rows, local, gradients.needs_gradient(x))
 
     def answer(self, batch: GlobalBatch) -> None:
         self._run(batch, 0, None, False)
 
-    def _run(
-        self, batch: GlobalBatch, rows: int, local: torch.Tensor | None, is_owner: bool
-    ) -> Moments:
+    @np.errstate(all="ignore")  # the step reports what is not finite
+    def _run(self, batch: GlobalBatch, rows: int, local: Vectors | None, is_owner: bool) -> Moments:
         sums = None
         if local is not None:
             sums = local * rows
-            sums[1].addcmul_(sums[0], local[0])
-            sums = sums.view(-1)
+            sums[1] += sums[0] * local[0]
+            sums = sums.reshape(-1)
         form = Summand(2 * self.channels, torch.float64, self.on_device)
         total, (count, owners) = batch.add_up(self, form, sums, [rows, is_owner])
         batch.last_layer = self.moment, self.layer
         link = gradients.new_link(batch, self.what, owners, is_owner)
         if count == 1:
             raise shared_by_all(refusals.ONE_VALUE(what=self.what))
-        both = total.view(2, -1).div_(max(count, 1))
-        mean, variance = both
-        if self.is_double:  # float64 has digits to spare for the difference below, but not its own
-            spread = None if local is None else (local[1] + (local[0] - mean).square()) * rows
+        both = total.reshape(2, -1) / max(count, 1)
+        mean = both[0]
+        if self.is_double:  # the difference below would lose digits that such inputs have
+            spread = None if local is None else (local[1] + (local[0] - mean) ** 2) * rows
             total, _ = batch.add_up(self, form._replace(length=self.channels), spread)
-            torch.div(total, max(count, 1), out=variance)
+            both[1] = total / max(count, 1)
         else:
-            variance.addcmul_(mean, mean, value=-1).clamp_(min=0)
+            both[1] = abs(both[1] - mean * mean)  # rounding may take it just below zero
         moments = Moments(int(count), both, link)
         module = batch.part(Statistics).modules.get(self.layer)
         if self.tracking is not None and module is not None:
-            track(module, [self.tracking], unbiased(moments)[None] if count else None)
+            track(module, [self.tracking], [unbiased(moments)] if count else None)
         return moments
 
 
-def unbiased(moments: Moments) -> torch.Tensor:
+def unbiased(moments: Moments) -> Vectors:
     """Return the mean, and the variance that running statistics take."""
-    both = moments.both.clone()
+    both = moments.both * 1.0
     both[1] *= moments.size / (moments.size - 1)
     return both
 
@@ -108,9 +111,13 @@ def normalise(
 ) -> torch.Tensor:
     """Return what `batch_norm` does for these rows of the global batch."""
     wide = _wide(x)
-    mean, variance = moments.both.to(wide)
-    weight = torch.ones_like(mean) if weight is None else weight.to(wide)
-    bias = None if bias is None else bias.to(wide)
+    mean, variance = vectors.tensors(moments.both, x, wide)
+    if weight is None:
+        weight = torch.ones_like(mean)
+    if weight.dtype != wide:
+        weight = weight.to(wide)
+    if bias is not None and bias.dtype != wide:
+        bias = bias.to(wide)
     link = moments.link
     if link is None:
         return functional.batch_norm(x, mean, variance, weight, bias, eps=eps)
@@ -149,6 +156,7 @@ class _Normalise(torch.autograd.Function):
         return of_x, of_weight, of_bias if ctx.needs_input_grad[2] else None, *[None] * 5
 
 
+@np.errstate(all="ignore")  # a GradScaler expects overflows
 def _backward(
     ctx: Any,
     gradient: torch.Tensor,
@@ -165,9 +173,10 @@ def _backward(
     else:
         of_weight = torch.zeros_like(mean)
         of_bias = torch.zeros_like(mean)
-    sums = gradients.add_up_weighted(ctx.link, torch.stack([of_weight, of_bias]))
     scale = inverse.mul_(weight)
-    slope, offset = sums.mul_(scale).div_(-ctx.count)
+    local = vectors.stacked([of_weight, of_bias, scale], ctx.link.batch.is_on_device(x))
+    sums = gradients.add_up_vectors(ctx.link, local[:2])
+    slope, offset = vectors.tensors(sums * local[2] / -ctx.count, x, mean.dtype)
     # The part that passes through the statistics is itself linear in the normalised input.
     of_x = functional.batch_norm(x, mean, variance, slope, offset, eps=ctx.eps)
     return of_x.addcmul_(gradient, _per_channel(scale, x)), of_weight, of_bias

@@ -13,6 +13,7 @@ import torch
 from hpcload.torch import compat, refusals
 from hpcload.torch.global_batch.requests import Backward
 from hpcload.torch.global_batch.state import GlobalBatch, Moment, Summand
+from hpcload.torch.global_batch.vectors import Vectors
 
 _HELD_GATHERS = 16  # a loop that never steps must not keep all its graphs
 
@@ -120,13 +121,13 @@ def weight_of_pass(link: Link) -> float:
 
 
 class _Sum(Backward):
-    def __init__(self, link: Link, values: torch.Tensor) -> None:
-        self.form = Summand(values.numel(), values.dtype, link.batch.is_on_device(values))
+    def __init__(self, link: Link, form: Summand) -> None:
+        self.form = form
         super().__init__(link.what, self.form._asdict(), link.number, link.owners, link.is_owner)
 
     def run(
-        self, batch: GlobalBatch, values: torch.Tensor | None, is_owner: bool
-    ) -> tuple[torch.Tensor, Link | None]:
+        self, batch: GlobalBatch, values: Vectors | None, is_owner: bool
+    ) -> tuple[Vectors, Link | None]:
         total, (owners,) = batch.add_up(self, self.form, values, [is_owner])
         batch.last_layer = None
         batch.went_back = True
@@ -143,8 +144,9 @@ def add_up(link: Link, values: torch.Tensor) -> torch.Tensor:
     """
     flat = values.detach().reshape(-1).contiguous()
     is_owner = link.is_owner and needs_gradient(values)
-    total, second = _Sum(link, flat).run(link.batch, flat, is_owner)
-    total = total.view(values.shape)
+    form = Summand(len(flat), flat.dtype, link.batch.is_on_device(flat))
+    flat, second = _Sum(link, form).run(link.batch, flat, is_owner)
+    total: torch.Tensor = flat.view(values.shape)
     if second is None:
         return total
     return connect(second, values, total.clone(), slice(None))
@@ -156,6 +158,17 @@ def add_up_weighted(link: Link, gradient: torch.Tensor) -> torch.Tensor:
     if not weight:  # the mean over no rows is NaN
         return add_up(link, torch.zeros_like(gradient))
     return add_up(link, gradient * weight) / weight
+
+
+def add_up_vectors(link: Link, values: Vectors) -> Vectors:
+    """As `add_up_weighted`, for float64 `vectors` in a pass that is not itself recorded."""
+    weight = weight_of_pass(link)
+    flat = values.reshape(-1) * weight
+    if not weight:
+        flat[:] = 0
+    form = Summand(len(flat), torch.float64, isinstance(flat, torch.Tensor))
+    total, _ = _Sum(link, form).run(link.batch, flat, False)
+    return total.reshape(values.shape) / (weight or 1.0)
 
 
 def connect(link: Link, x: torch.Tensor, result: torch.Tensor, rows: slice) -> torch.Tensor:

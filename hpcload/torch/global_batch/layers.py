@@ -14,6 +14,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from hpcload.torch import compat, refusals
+from hpcload.torch.global_batch import vectors
 from hpcload.torch.global_batch.batch_norm import Normalisation, normalise, unbiased
 from hpcload.torch.global_batch.state import GlobalBatch
 from hpcload.torch.global_batch.statistics import Statistics, Tracking
@@ -144,7 +145,7 @@ class _Call(TorchFunctionMode):
             running: Any = running_mean, running_var
             # Other tensors than the layer's own, such as slices: the step averages those.
             for buffer, values in zip(running, unbiased(moments), strict=True):
-                buffer.data.lerp_(values.to(buffer.dtype), momentum)
+                vectors.blend(buffer, 1 - momentum, momentum * values)
         return normalise(x, moments, weight, bias, eps, layer.number)
 
     def _take_over_tracking(self, mean: torch.Tensor | None, momentum: float) -> Tracking | None:
@@ -155,7 +156,7 @@ class _Call(TorchFunctionMode):
         counter = self._counter
         if counter is None or compat.writes(counter) == self._writes:
             return Tracking(float(momentum), False)
-        counter.sub_(1)
+        vectors.count(counter, -1)
         self._writes = compat.writes(counter)
         return Tracking(None if module.momentum is None else float(momentum), True)
 

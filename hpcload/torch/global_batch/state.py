@@ -9,6 +9,7 @@ import torch
 from hpcload.comm.call import Call
 from hpcload.comm.world import World, channel_of, context_of
 from hpcload.steps import Share, Updates
+from hpcload.torch.global_batch.vectors import Vectors
 from hpcload.torch.process_group import Group
 
 T = TypeVar("T")
@@ -83,11 +84,11 @@ class GlobalBatch:
         return list(sums.tolist())
 
     def add_up(
-        self, call: Call, form: Summand, values: torch.Tensor | None, numbers: Sequence[float] = ()
-    ) -> tuple[torch.Tensor, list[float]]:
+        self, call: Call, form: Summand, values: Vectors | None, numbers: Sequence[float] = ()
+    ) -> tuple[Vectors, list[float]]:
         """Return the sums of `values`, which may be overwritten, and of `numbers`. Collective.
 
-        A rank that only answers passes None, and gets a tensor on the host.
+        A rank that only answers passes None, and gets an array.
         """
         if not form.on_device:
             return self._add_on_host(call, form, values, numbers)
@@ -102,16 +103,17 @@ class GlobalBatch:
         return values, sums
 
     def _add_on_host(
-        self, call: Call, form: Summand, values: torch.Tensor | None, numbers: Sequence[float]
-    ) -> tuple[torch.Tensor, list[float]]:
+        self, call: Call, form: Summand, values: Vectors | None, numbers: Sequence[float]
+    ) -> tuple[Vectors, list[float]]:
+        if isinstance(values, torch.Tensor):
+            total, sums = self._add_on_host(call, form, values.cpu().numpy(), numbers)
+            return torch.from_numpy(total).to(values.device), sums
         if values is None:
-            values = torch.zeros(form.length, dtype=form.dtype, device="cpu")
-        flat = values.cpu().numpy()
+            values = torch.zeros(form.length, dtype=form.dtype, device="cpu").numpy()
         if numbers:
-            flat = np.concatenate([flat, np.array(numbers, flat.dtype)])
-        context_of(self.world).allreducer.add_up(call, flat)
-        total = torch.from_numpy(flat[: form.length]).to(values.device)
-        return total, flat[form.length :].tolist()
+            values = np.concatenate([values, np.array(numbers, values.dtype)])
+        context_of(self.world).allreducer.add_up(call, values)
+        return values[: form.length], values[form.length :].tolist()
 
 
 def global_batch_of(world: World) -> GlobalBatch:

@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from hpcload.torch.global_batch import vectors
 from hpcload.torch.global_batch.requests import Forward, Stage
 from hpcload.torch.global_batch.state import GlobalBatch
+from hpcload.torch.global_batch.vectors import Vectors
 
 _WHAT = "the update of BatchNorm's running statistics"
 
@@ -22,29 +24,24 @@ class Tracking(NamedTuple):
     counts: bool  # in `num_batches_tracked`
 
 
-def track(module: Any, calls: Sequence[Tracking], statistics: torch.Tensor | None) -> None:
+def track(module: Any, calls: Sequence[Tracking], statistics: Sequence[Vectors] | None) -> None:
     """Apply `calls` in order. `statistics` has a mean and an unbiased variance for each."""
     counted = sum(call.counts for call in calls)
     if counted:
-        module.num_batches_tracked.data.add_(counted)
+        vectors.count(module.num_batches_tracked, counted)
     if statistics is None:
         return
     is_cumulative = any(call.momentum is None for call in calls)
     number = int(module.num_batches_tracked) if is_cumulative else 0
     kept = 1.0
-    factors = []
-    for call in reversed(calls):
+    added: Vectors = 0.0
+    for call, values in zip(reversed(calls), reversed(statistics), strict=True):
         momentum = 1 / number if call.momentum is None else call.momentum
-        factors.append(momentum * kept)
+        added = added + values * (momentum * kept)
         kept *= 1 - momentum
         number -= call.counts
-    if len(calls) == 1:
-        added = statistics[0] * factors[0]
-    else:
-        added = (statistics * statistics.new_tensor(factors[::-1]).view(-1, 1, 1)).sum(0)
-    for buffer, values in zip((module.running_mean, module.running_var), added, strict=True):
-        # Like PyTorch's kernels, this leaves the version alone: a graph may hold the buffer.
-        buffer.data.copy_(values.to(buffer.device).add_(buffer.data, alpha=kept))
+    vectors.blend(module.running_mean, kept, added[0])
+    vectors.blend(module.running_var, kept, added[1])
 
 
 class _Record(NamedTuple):
@@ -91,6 +88,7 @@ class Statistics:
         self._values = []
         _Settle(batch, _WHAT, Stage.STATISTICS, {}).run(batch, records, flat)
 
+    @np.errstate(all="ignore")  # the step reports what is not finite
     def apply(self, everyones: Sequence[tuple[list[_Record], NDArray[np.float64]]]) -> None:
         """Update the layers from all ranks' records."""
         by_layer = defaultdict(list)
@@ -103,8 +101,8 @@ class Statistics:
             entries.sort(key=lambda entry: entry[0].micro)
             module = self.modules.get(layer)
             if module is not None:
-                values = torch.from_numpy(np.stack([values for _, values in entries]))
-                track(module, [record.tracking for record, _ in entries], values)
+                calls = [record.tracking for record, _ in entries]
+                track(module, calls, [values for _, values in entries])
 
 
 class _Settle(Forward):
