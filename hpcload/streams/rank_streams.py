@@ -87,8 +87,8 @@ class RankStreams:
         return not has_stepped and self._count(self._new_trainers) > 0
 
     def has_trainer(self) -> bool:
-        """Tell whether there is one. If it has gone from loader to loader, it is taken to last."""
-        return self._laps > 0 or self._count(self._trainers) > 0
+        """Tell whether there is one."""
+        return self._count(self._trainers) > 0
 
     # Loaders
 

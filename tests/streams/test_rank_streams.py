@@ -316,3 +316,10 @@ def test_a_resume_on_more_ranks_gives_each_its_own(world, alone, draws, folder):
         draws.own += own
         draws.common += common
     draws.check()
+
+
+def test_a_loop_whose_steps_are_not_heard_is_left_alone(world, draws):
+    torch.nn.Linear(1, 1)
+    for _ in loader_of(world).steps(3):
+        draws.outside()
+    assert draws.common == plain(3)

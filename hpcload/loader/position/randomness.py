@@ -23,18 +23,25 @@ def _records_gradients() -> bool:
     return torch is None or bool(torch.is_grad_enabled())
 
 
+def _steps_are_heard(position: Position) -> bool:
+    """If not, as under plain DDP, nothing would end a rank's own numbers."""
+    return position.feed.observer is not None or STREAMS.has_trainer()
+
+
 def _is_for_training(position: Position, walk: Pass) -> bool:
     feed = position.feed
     if feed.saved and not position.is_saved:
         return False
-    if walk.state in STEPPED:
+    if walk.state in STEPPED and position.role.trains:
         return position.role.leads or _records_gradients()
     if not _records_gradients():
         return False
     if not walk.moves and position.turn.used:  # a second pass
         return False
-    if position.loops or position.role.leads:
+    if position.role.leads:
         return True
+    if position.loops:
+        return position.role.trains or _steps_are_heard(position)
     if feed.saved:
         return not any(each.role.trains or each.loops for each in feed.saved)
     if STREAMS.awaits_first_batch():
@@ -43,7 +50,7 @@ def _is_for_training(position: Position, walk: Pass) -> bool:
     leader = feed.leader
     if position.made_at != feed.clock or (leader is not None and (leader.in_pass or leader.loops)):
         return False
-    return feed.observer is not None or STREAMS.has_trainer()
+    return _steps_are_heard(position)
 
 
 def begin_pass(position: Position, walk: Pass) -> bool:
