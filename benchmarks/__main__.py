@@ -44,6 +44,7 @@ JOBS: dict[str, list[tuple[str, str, dict[str, str]]]] = {
     "larger": [("mpich", "1", {})],
     "decoding": [("mpich", "1", {"PART": part}) for part in ("folder", "tars", "peers", "memory")],
     "processes": [("mpich", "1", {})],
+    "draws": [("mpich", "1", {})],
     "packing": [("mpich", "1", {})],
     "orders": [("mpich", "1", {})],
     "windows": [("mpich", ranks, {}) for ranks in ("1", "1+1")],

@@ -1,17 +1,15 @@
 """One pass over a loader."""
 
-import math
 from typing import Any, Self
 
 from hpcload.errors import HpcloadError
-from hpcload.generators import Snapshot, global_generators
 from hpcload.loader.batches.collate import nbytes
-from hpcload.loader.pipeline import Pipeline
+from hpcload.loader.batches.collated import Collated
+from hpcload.loader.pipeline import Pipeline, Threads
 from hpcload.loader.position import randomness
 from hpcload.loader.position.delivery import Delivery
 from hpcload.loader.position.passes import Pass
 from hpcload.loader.prefetch.gather_threads import GatherThreads
-from hpcload.loader.prefetch.workers import Workers
 from hpcload.streams.rank_streams import STREAMS
 
 AWAITED = "the loader"
@@ -20,7 +18,7 @@ AWAITED = "the loader"
 class LoaderIterator:
     """Delivers an epoch's batches. No generator, so that it outlives an error or a time-out."""
 
-    workers: Workers | GatherThreads | None = None
+    workers: Threads | None = None
 
     def __init__(self, pipeline: Pipeline, in_steps: bool = False) -> None:
         self._pipeline = pipeline
@@ -40,25 +38,7 @@ class LoaderIterator:
         self._batching = pipeline.batching
         self._measured = False
         self._epoch = pipeline.plan(self._pass)
-        self._watching = (
-            pipeline.unjudged and pipeline.builder.runs_python and pipeline.stats.workers
-        )
-        if not self._watching:
-            self.workers = pipeline.start(self._pass, self._epoch)
-
-    def _first_batch(self) -> Any:
-        """Start the threads while this one waits, so that any random draw is theirs."""
-        pipeline, before = self._pipeline, Snapshot(global_generators())
-        self._watching, self.workers = False, pipeline.start(self._pass, self._epoch)
-        if self.workers is not None:
-            batch = self.workers.next(pipeline.timeout)
-            if not pipeline.judge(before.drawn()):
-                return batch
-            pipeline.running.remove(self.workers)
-            self.workers.close(math.inf)
-            before.restore()
-            self.workers, pipeline.stats.workers = None, []
-        return self._batch()
+        self.workers = pipeline.start(self._pass, self._epoch)
 
     def _batch(self) -> Any:
         pipeline, walk, epoch = self._pipeline, self._pass, self._epoch
@@ -69,7 +49,7 @@ class LoaderIterator:
                 stats.peak_buffer_bytes = max(stats.peak_buffer_bytes, nbytes(batch))
         else:
             batch = self.workers.next(pipeline.timeout)
-        if (pipeline.device or pipeline.pad) and type(self.workers) is not Workers:
+        if (pipeline.device or pipeline.pad) and isinstance(self.workers, GatherThreads | None):
             batch = pipeline.complete(batch, epoch, walk.position, walk.seed, walk.epoch)
         return batch
 
@@ -107,11 +87,13 @@ class LoaderIterator:
             raise StopIteration
         began = pipeline.timer.begin_wait(AWAITED)
         try:
-            batch = self._first_batch() if self._watching else self._batch()
+            batch = self._batch()
         finally:
             pipeline.timer.end_wait(AWAITED)
         if pipeline.device:
             pipeline.device.receive(batch)
+        if type(batch) is Collated:
+            batch, pipeline.pieces = pipeline.unwrap(batch)
         reached = offset + epoch.stride
         if reached > epoch.end:
             reached = epoch.end

@@ -8,7 +8,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -17,10 +17,10 @@ from hpcload.comm.supervision import launch, launched_ranks
 from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import ArgumentError, HpcloadError, amount, choice, integer
 from hpcload.gate import note_read
-from hpcload.generators import Snapshot, global_generators
 from hpcload.kernels.keyed_random import keys
 from hpcload.loader.batches.choice import choose_builder
 from hpcload.loader.batches.collate import length, rows
+from hpcload.loader.batches.collated import Collated, Pieces
 from hpcload.loader.batches.device import Device, idle_gpus
 from hpcload.loader.batches.from_rows import WORTH_QUEUEING
 from hpcload.loader.batches.padding import VALID, check_fields
@@ -38,6 +38,7 @@ from hpcload.loader.prefetch import affinity
 from hpcload.loader.stats import LoaderStats, WorkerStats
 from hpcload.loader.transforms.normalize import normalizers
 from hpcload.reproducibility import Reproducibility
+from hpcload.store.datasets.agreement import check_same
 from hpcload.store.rows import Rows
 from hpcload.store.samples import check_dataset
 from hpcload.store.schema import Indices
@@ -47,12 +48,19 @@ _MAX_WORKERS, _MAX_DEFAULT_WORKERS, _MAX_PREFETCH = 1024, 8, 4096
 _MICRO_BATCH = 2**32 + 1  # a purpose that no transform's random numbers have
 
 
+class _Peeked(NamedTuple):
+    batch: Any
+    where: tuple[Epoch, int, int]
+    pieces: Pieces | None
+
+
 class Loader:
     """Batches from a `Store`, or anything with `__len__` and `__getitem__`. Collective to make.
 
     Iterating gives the rest of the epoch, from after the last batch that a step has followed. A
     finished pass moves on an epoch. Every rank takes the same number of steps, so in a short last
-    step a batch may have no rows.
+    step a batch may have no rows. A data set that differs between ranks raises MismatchError. The
+    generators that it, a transform or `collate` draws from are seeded for each sample.
 
     - `batch_size` is a rank's; give it or `global_batch_size`.
     - `micro_batch_size` cuts each global batch into pieces of that size: see `micro_batches`.
@@ -65,7 +73,7 @@ class Loader:
     - `collate` is a function of a list of samples, or False for the list itself.
     - `device` makes the arrays PyTorch tensors there.
     - `workers` threads keep `prefetch` batches ready; 0 loads inline. `pin` binds each to a core.
-    - `processes` make the batches instead, for Python code, with its global generators seeded.
+    - `processes` make the batches instead, for Python code that holds the GIL or draws.
     - `timeout` bounds the seconds to wait for the threads' next batch.
     - `pad` gives all ranks' batches one size, with copies of a real row, and adds the field
       "valid".
@@ -132,7 +140,7 @@ class Loader:
                 planner,
                 planner.check(batching),
                 choose_builder(
-                    data, transform, normalize, collate, prefetch + 3, ragged, processes
+                    data, transform, normalize, collate, prefetch + 3, ragged, processes, bool(pad)
                 ),
                 None if device is None else Device(device),
                 prefetch,
@@ -162,9 +170,12 @@ class Loader:
         planner.share()
         if isinstance(data, Rows):
             self._identity["fingerprint"] = channel.share("Loader", data.fingerprint)
+        else:
+            check_same(channel, "Loader", data)
         # Under a cost the cuts differ from step to step, so a peeked batch is kept with its place.
         self._costed = cost is not None
-        self._peeked: tuple[Any, tuple[Epoch, int, int]] | None = None
+        self._collates = callable(collate)
+        self._peeked: _Peeked | None = None
         self._place_workers(workers, pin, pin or timeout is not None)
 
     def _global_size(self, batch_size: int | None, global_batch_size: int | None) -> int:
@@ -266,39 +277,47 @@ class Loader:
             epoch = pipeline.plan(walk)
             if walk.position < epoch.end:
                 pipeline.builder.prepare()
-                before, where = (
-                    Snapshot(global_generators()),
-                    (walk.position, walk.seed, walk.epoch),
-                )
                 with pipeline.timer.awaiting(AWAITED):
-                    batch = pipeline.complete(pipeline.builder.build(epoch, *where), epoch, *where)
-                before.restore()
+                    batch = pipeline.build(epoch, walk.position, walk.seed, walk.epoch)
                 if pipeline.device:
                     pipeline.device.receive(batch)
-                if self._costed:
-                    self._peeked = batch, (epoch, walk.position, walk.epoch)
+                pieces = None
+                if type(batch) is Collated:
+                    batch, pieces = pipeline.unwrap(batch)
+                if self._costed or self._collates:
+                    self._peeked = _Peeked(batch, (epoch, walk.position, walk.epoch), pieces)
                 return batch
         raise HpcloadError("The loader has no batch to peek at: its epochs are empty.")
 
     def micro_batches(self, batch: Any) -> Iterator[Any]:
-        """Yield views of the batch just delivered or peeked at, one a micro-batch; none if empty.
+        """Yield the micro-batches of the batch just delivered or peeked at; none if it is empty.
 
         What a micro-batch holds does not depend on the rank count. Without `micro_batch_size` or
         `micro_batch_cost`, the batch is one piece. With `pad`, pieces that hold only padding are
-        left out.
+        left out. They are views of the batch, unless a `collate` function has made each. Then a
+        batch that has been changed raises ArgumentError.
         """
-        whole, pipeline, record = length(batch), self._pipeline, self._reproducibility
+        pipeline = self._pipeline
+        record = self._reproducibility
         where = pipeline.latest
-        if self._peeked and (self._peeked[0] is batch or where is None):
-            where = self._peeked[1]
+        collated = pipeline.pieces
+        if self._peeked and (self._peeked.batch is batch or where is None):
+            _, where, collated = self._peeked
         epoch, position, number = where or (Epoch(InOrder(0), pipeline.batching, 0), 0, 0)
-        real = int(batch[VALID].sum()) if pipeline.pad else whole
-        pieces = epoch.micro_batches(position, real)
+        if self._collates:
+            real = epoch.rows(position)
+            pieces = epoch.micro_batches(position, real)
+            parts = collated.of(batch) if collated else [batch] * len(pieces)
+        else:
+            whole = length(batch)
+            real = int(batch[VALID].sum()) if pipeline.pad else whole
+            pieces = epoch.micro_batches(position, real)
+            parts = [batch if b - a >= whole else rows(batch, a, b) for a, b, *_ in pieces]
         record.last_pieces = len(pieces)
         is_delivered = epoch.grouped and where is pipeline.latest
         delivery = self._position.delivery if is_delivered else None
         feed = self._position.feed
-        for start, stop, place, micro in pieces:
+        for (start, stop, place, micro), part in zip(pieces, parts, strict=True):
             feed.updates.before_delivery()
             if delivery is not None:
                 delivery.enter_micro_batch(micro, min(stop, real) - start, feed.clock)
@@ -306,7 +325,7 @@ class Loader:
                 key = keys(self._position.seed, number, _MICRO_BATCH, np.array([place]))[0]
                 record.reseed(int(key))
             record.micro_batches += epoch.grouped
-            yield batch if stop - start >= whole else rows(batch, start, stop)
+            yield part
         feed.updates.before_delivery()
         if delivery is not None:
             delivery.leave_micro_batches()
@@ -358,7 +377,7 @@ class Loader:
 
     def stats(self) -> LoaderStats:
         """Return what this rank's loader has done so far."""
-        live = [threads.settle() for threads in list(self._pipeline.running)]
+        live = filter(None, [threads.settle() for threads in list(self._pipeline.running)])
         stats = copy.deepcopy(self._pipeline.stats)
         stats.queue_lengths = np.sum([[0] * (len(stats.workers) + 1), *live], 0).tolist()
         place = self._position.delivered()

@@ -1,14 +1,16 @@
 """What a loader's passes share: the way from a position in an epoch to a batch."""
 
-import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from hpcload.errors import ArgumentError
 from hpcload.kernels.timer import Timer
 from hpcload.loader.batches.builder import Builder, Work
+from hpcload.loader.batches.collated import Collated, Pieces
 from hpcload.loader.batches.device import Device
+from hpcload.loader.batches.empty import emptied
 from hpcload.loader.batches.from_rows import WORTH_SHARING, FromRows
 from hpcload.loader.batches.padding import padded
 from hpcload.loader.order.epoch import Batching, Epoch
@@ -16,9 +18,11 @@ from hpcload.loader.order.planner import Planner
 from hpcload.loader.position.passes import Pass
 from hpcload.loader.position.position import Position
 from hpcload.loader.prefetch.gather_threads import GatherThreads
+from hpcload.loader.prefetch.watched import Habits, Makers, WatchedWorkers
 from hpcload.loader.prefetch.workers import Workers
 from hpcload.loader.stats import LoaderStats
 
+Threads = Workers | WatchedWorkers | GatherThreads
 _ALONE = Batching(0, 1, 1, None, False)
 
 
@@ -36,10 +40,11 @@ class Pipeline:
     timer: Timer
     pad: bool
     threads_asked: bool  # by the user, and not just by default
-    unjudged: bool = True  # whether threads may be drawing from global generators
+    habits: Habits = field(default_factory=Habits)
+    pieces: Pieces | None = None  # of the batch just delivered, if they were collated
     stats: LoaderStats = field(default_factory=LoaderStats)
     latest: tuple[Epoch, int, int] | None = None
-    running: list[Workers | GatherThreads] = field(default_factory=list)  # for unfinished passes
+    running: list[Threads] = field(default_factory=list)  # for unfinished passes
     closes: int = 0  # how often those passes have been told to stop
 
     def copier(self, most: int = WORTH_SHARING) -> FromRows | None:
@@ -58,7 +63,7 @@ class Pipeline:
         walk.planned = True
         return epoch
 
-    def stop(self, threads: Workers | GatherThreads) -> None:
+    def stop(self, threads: Threads) -> None:
         """End the threads of one pass."""
         if threads in self.running:
             self.running.remove(threads)
@@ -71,7 +76,7 @@ class Pipeline:
         for threads in list(self.running):
             self.stop(threads)
 
-    def start(self, walk: Pass, epoch: Epoch) -> Workers | GatherThreads | None:
+    def start(self, walk: Pass, epoch: Epoch) -> Threads | None:
         """Start the threads that make the rest of a pass, if there are any."""
         seed, number, positions = (
             walk.seed,
@@ -85,39 +90,56 @@ class Pipeline:
                 finish=lambda: self.complete(work.finish(), epoch, position, seed, number)
             )
 
+        def start_workers(left: range) -> Workers:
+            return Workers(begin, iter(left), self.prefetch, self.stats)
+
+        def inline(position: int) -> Any:
+            return self.build(epoch, position, seed, number)
+
         self.builder.prepare()
         if not self.stats.workers:
             return None
-        threads: Workers | GatherThreads
+        threads: Threads
+        generators = self.builder.generators
         if copier := self.copier():
             threads = GatherThreads(copier, epoch, positions, self.prefetch, self.stats)
+        elif generators is not None:
+            makers = Makers(start_workers, inline, self._give_up_threads)
+            threads = WatchedWorkers(makers, positions, generators, self.habits, self.threads_asked)
         else:
-            threads = Workers(begin, iter(positions), self.prefetch, self.stats)
+            threads = start_workers(positions)
+            threads.run_ahead()
         self.running.append(threads)
         return threads
 
+    def _give_up_threads(self) -> None:
+        assert self.builder.generators is not None
+        if self.threads_asked:
+            raise ArgumentError(
+                f"Making a batch draws from {min(self.builder.generators.drawn)}, on which threads "
+                "would race, and workers=, pin= and timeout= ask for threads. Leave those out, or "
+                "pass processes=n in place of workers= and pin=, or draw from a transform's rng."
+            )
+        self.stats.workers = []
+
+    def build(self, epoch: Epoch, position: int, seed: int, number: int) -> Any:
+        """Make and complete a batch on this thread."""
+        batch = self.builder.build(epoch, position, seed, number)
+        return self.complete(batch, epoch, position, seed, number)
+
     def complete(self, batch: Any, epoch: Epoch, position: int, seed: int, number: int) -> Any:
         """Pad a batch, and send it to the device."""
-        if self.pad:
+        if self.pad and not self.builder.pads:
             if not (count := len(epoch.draws(position))):
                 one = Epoch(np.array([epoch.first_sample(position)]), _ALONE, 0)
                 batch = self.builder.build(one, 0, seed, number)
             batch = padded(batch, count, epoch.largest_share)
         return self.device.send(batch) if self.device else batch
 
-    def judge(self, drawn: list[str]) -> bool:
-        """Hear which global generators the threads have drawn from. Return whether they must go."""
-        self.unjudged = False
-        if not drawn:
-            return False
-        inline = not self.threads_asked
-        outcome = "it loads without threads" if inline else "a resume will not repeat their draws"
-        if self.batching.rank == 0:
-            warnings.warn(
-                f"Making a sample draws from {drawn[0]} global random generator, on which the "
-                f"loader's threads would race, so {outcome}. Pass processes=n, which seeds those "
-                "generators for each sample, or workers=0, or draw from a transform's rng.",
-                RuntimeWarning,
-                stacklevel=4,
-            )
-        return inline
+    def unwrap(self, made: Collated) -> tuple[Any, Pieces | None]:
+        """Return what the user's collate function has made, as the loop gets it."""
+        if self.device:
+            made = self.device.place_objects(made)
+        if not made.rows:
+            return emptied(made.batch), None
+        return made.batch, Pieces(made) if made.pieces else None

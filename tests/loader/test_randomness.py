@@ -3,7 +3,6 @@
 import itertools
 import json
 import random
-import warnings
 
 import numba
 import numpy as np
@@ -31,39 +30,10 @@ def test_repeats_of_a_sample_are_augmented_differently(world, numbers, joined, s
     assert len(set(values)) == 8 and plain[0] in values
 
 
-class Noisy:
-    def __init__(self, draw):
-        self.draw = draw
-
-    def __len__(self):
-        return 24
-
-    def __getitem__(self, k):
-        return k + float(self.draw())
-
-
 def seed():
     torch.manual_seed(0)
     np.random.seed(0)
     random.seed(0)
-
-
-@pytest.mark.parametrize("draw", [lambda: torch.rand(()), np.random.random, random.random])
-def test_a_data_set_that_draws_from_a_global_generator_loads_inline(world, draw):
-    def values(**options):
-        seed()
-        loader = Loader(world, Noisy(draw), global_batch_size=4, **options)
-        loader.peek()
-        return [(batch.tolist(), float(draw())) for _ in range(2) for batch in loader]
-
-    with warnings.catch_warnings(action="error"):
-        expected = values(workers=0)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        assert values() == expected
-        values(workers=2)
-    outcomes = ["without threads", "will not repeat"] if world.rank == 0 else []
-    for warning, outcome in zip(caught, outcomes, strict=True):
-        assert outcome in str(warning.message) and "processes=n" in str(warning.message)
 
 
 class Counting:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from hpcload.errors import DataError
 from hpcload.loader.order.epoch import Epoch
+from hpcload.store.datasets.seeding import Generators
 from hpcload.store.rows import Rows
 from hpcload.store.samples import failure
 from hpcload.store.schema import Name
@@ -24,7 +25,8 @@ class Builder(abc.ABC):
     """Makes the batch of a step."""
 
     even = False  # whether no batch is larger than the first
-    runs_python = False  # of the user's, which may draw from the global generators
+    pads = False  # whether it does the padding itself
+    generators: Generators | None = None  # that the user's code in this process may draw from
     ragged: Sequence[Name] = ()  # the fields that are known to be
 
     def prepare(self) -> None:  # noqa: B027 - most have nothing to do

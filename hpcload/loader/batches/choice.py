@@ -21,6 +21,7 @@ def choose_builder(
     keep: int,
     ragged: Any = None,
     processes: int = 0,
+    pad: bool = False,
 ) -> Builder:
     """`keep` is how many batches may be alive at once."""
     by_field, scales = chains(transform), normalizers(normalize)
@@ -38,5 +39,10 @@ def choose_builder(
             builder = FromRows(data, by_field, scales, keep)
             if all(value == (name in builder.ragged) for name, value in stated.items()):
                 return builder
-    samples = FromSamples(data, by_field, scales, collate, RaggedFields(schema, by_field, stated))
-    return InProcesses(samples, processes) if processes else samples
+    ragged_fields = RaggedFields(schema, by_field, stated)
+    samples = FromSamples(data, by_field, scales, collate, ragged_fields, pad)
+    if processes:
+        return InProcesses(samples, processes)
+    if samples.runs_users_code:
+        samples.find_generators()
+    return samples

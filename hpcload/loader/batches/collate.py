@@ -89,13 +89,8 @@ def length(batch: Any) -> int:
 
 
 def rows(batch: Any, start: int, stop: int) -> Any:
-    """Return views of some rows of a batch."""
-    return map_rows(lambda part: part[start:stop], batch)
-
-
-def map_rows(convert: Callable[[Any], Any], batch: Any) -> Any:
-    """Convert each part of a batch. What has no rows is passed on as it is."""
-    return walk.map_leaves(lambda _, x: convert(x) if _has_rows(x) else x, batch, _fields)
+    """Return views of some rows of a batch. What has no rows is passed on as it is."""
+    return walk.map_leaves(lambda _, x: x[start:stop] if _has_rows(x) else x, batch, _fields)
 
 
 def _has_rows(part: Any) -> bool:

@@ -1,5 +1,6 @@
 """Batches as PyTorch tensors: views on the CPU, copies through pinned memory for CUDA."""
 
+import copy
 import os
 import sys
 import threading
@@ -11,7 +12,8 @@ import numpy as np
 from hpcload.errors import ArgumentError
 from hpcload.extras import require
 from hpcload.store.ragged import Ragged
-from hpcload.trees import walk
+from hpcload.trees import arrays, walk
+from hpcload.trees.objects import attributes
 
 
 def _map_arrays(convert: Callable[[Any], Any], batch: Any) -> Any:
@@ -21,6 +23,10 @@ def _map_arrays(convert: Callable[[Any], Any], batch: Any) -> Any:
     if type(batch) is dict and all(type(part) is np.ndarray for part in batch.values()):
         return {key: convert(part) for key, part in batch.items()}  # the usual case, in few calls
     return walk.map_leaves(leaf, batch)
+
+
+def _has_arrays(value: Any) -> bool:
+    return any(arrays.is_array(leaf) for _, leaf in walk.leaves(value))
 
 
 class Gpu(NamedTuple):
@@ -89,6 +95,25 @@ class Device:
         """Keep the side stream from reusing the batch's memory while the consumer's reads it."""
         if self._stream is not None:
             _map_arrays(self._claim, batch)
+
+    def place_objects(self, batch: Any) -> Any:
+        """Move the objects in a batch, by their `to` or else by their attributes. It blocks."""
+        return walk.map_leaves(lambda _, part: self._place(part), batch)
+
+    def _place(self, part: Any) -> Any:
+        if arrays.is_array(part) or isinstance(part, type | Ragged):
+            return part
+        if hasattr(type(part), "to"):
+            return copy.copy(part).to(self._device)  # some move in place, and may be a sample
+        held = {k: x for k, x in attributes(part).items() if _has_arrays(x)}
+        if not held:
+            return part
+        twin = copy.copy(part)
+        moved = self.send(held)
+        self.receive(moved)
+        for name, value in moved.items():
+            object.__setattr__(twin, name, value)
+        return twin
 
     def _claim(self, part: Any) -> Any:
         if isinstance(part, self._torch.Tensor):

@@ -1,5 +1,6 @@
 """Batches made a sample at a time, for data sets, Python transforms and custom collation."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,13 +9,16 @@ import numpy as np
 from hpcload.errors import DataError
 from hpcload.loader.batches import collate
 from hpcload.loader.batches.builder import Builder, Work, sample_failure
+from hpcload.loader.batches.collated import Collated, copied
+from hpcload.loader.batches.padding import with_valid
 from hpcload.loader.batches.ragged_fields import RaggedFields
 from hpcload.loader.order.epoch import Epoch
 from hpcload.loader.transforms.chains import Chain
 from hpcload.loader.transforms.normalize import Normalizer
+from hpcload.store.datasets.seeding import Generators
 from hpcload.store.rows import Rows
 from hpcload.store.schema import Indices, Name, Values
-from hpcload.trees import walk
+from hpcload.trees import arrays, walk
 
 
 class Task(NamedTuple):
@@ -26,6 +30,12 @@ class Task(NamedTuple):
     number: int
     rows: dict[Name, Values] | None
     empty: bool
+    size: int  # to pad to, or 0
+    cuts: list[tuple[int, int]]  # of the micro-batches that are to be collated by themselves
+
+
+def _ignore(_: int) -> None:
+    pass
 
 
 def _field(record: Any, name: Name) -> Any:
@@ -46,8 +56,6 @@ def _replaced(record: Any, name: Any, value: Any) -> Any:
 class FromSamples(Builder):
     """`join` is True for our own collation, a function of a list of samples, or false for none."""
 
-    runs_python = True
-
     def __init__(
         self,
         data: Any,
@@ -55,9 +63,29 @@ class FromSamples(Builder):
         normalizers: dict[Name, Normalizer],
         join: Any,
         ragged_fields: RaggedFields,
+        pad: bool,
     ) -> None:
         self.data, self._chains, self._normalizers, self._join = data, chains, normalizers, join
         self.ragged_fields, self.ragged = ragged_fields, ragged_fields.known()
+        self.pads = pad
+
+    @property
+    def runs_users_code(self) -> bool:
+        """Whether a batch takes any Python of the user's, which might draw random numbers."""
+        if callable(self._join) or any(chain.in_python for chain in self._chains):
+            return True
+        is_plain = type(self.data) in (list, tuple, range) or arrays.is_array(self.data)
+        return not (is_plain or isinstance(self.data, Rows))
+
+    def find_generators(self) -> Generators:
+        """Get ready to seed the user's code, in this process and on this thread."""
+        steps = [step for chain in self._chains for step in chain.in_python]
+        self.generators = Generators({"data": self.data, "transform": steps, "collate": self._join})
+        return self.generators
+
+    def prepare(self) -> None:
+        if self.generators is not None:
+            self.generators.search()
 
     def task(self, epoch: Epoch, position: int, seed: int, number: int) -> Task:
         """Return what `work` needs to know of the step at `position`."""
@@ -66,10 +94,14 @@ class FromSamples(Builder):
             # Only a real sample tells the shapes that a batch of no rows has.
             indices = drawn = np.array([epoch.first_sample(position)])
         rows = self.data.take(indices, not empty) if isinstance(self.data, Rows) else None
-        return Task(indices, drawn, seed, number, rows, empty)
+        size = epoch.largest_share if self.pads else 0
+        cuts = []
+        if callable(self._join) and epoch.grouped and not empty:
+            cuts = [(each.start, each.stop) for each in epoch.micro_batches(position, len(drawn))]
+        return Task(indices, drawn, seed, number, rows, empty, size, cuts)
 
-    def work(self, task: Task) -> Work:
-        """Start on a task."""
+    def _work(self, task: Task, before_collate: Callable[[int], None] = _ignore) -> Work:
+        """Start on a task. `before_collate` hears which sample is the first of each collation."""
         data, rows, numbers = self.data, task.rows, task.indices.tolist()
         chains = [(c, c.keys(task.seed, task.number, task.drawn)) for c in self._chains]
         samples: list[Any] = [None] * len(numbers)
@@ -96,11 +128,29 @@ class FromSamples(Builder):
                     raise sample_failure(data, field, numbers[k], error) from error
                 samples[k] = sample
 
-        def finish() -> Any:
-            batch = self._collate(samples, task.indices)
-            return collate.rows(batch, 0, 0) if task.empty else batch
+        return Work(len(numbers), run, lambda: self._finish(task, samples, before_collate))
 
-        return Work(len(numbers), run, finish)
+    def _finish(self, task: Task, samples: list[Any], before_collate: Callable[[int], None]) -> Any:
+        count = 0 if task.empty else len(samples)
+        places = list(range(len(samples)))
+        places += places[-1:] * (task.size - len(samples))
+
+        def join(start: int, stop: int, copy: bool) -> Any:
+            chosen = places[start:stop]
+            some = [samples[k] for k in chosen]
+            if callable(self._join):
+                before_collate(start)
+                first_copy = 0 if copy else len(samples) - start
+                some[first_copy:] = map(copied, some[first_copy:])
+            batch = self._collate(some, task.indices[chosen])
+            return with_valid(batch, count - start, len(some)) if self.pads else batch
+
+        if not callable(self._join):
+            batch = join(0, len(places), copy=False)
+            return collate.rows(batch, 0, 0) if task.empty and not self.pads else batch
+        is_one_piece = len(task.cuts) == 1 and task.cuts[0][1] >= len(places)
+        pieces = [] if is_one_piece else [join(*cut, copy=True) for cut in task.cuts]
+        return Collated(join(0, len(places), copy=task.empty), pieces, task.size or count)
 
     def _collate(self, samples: list[Any], indices: Indices) -> Any:
         if not self._join:
@@ -122,4 +172,34 @@ class FromSamples(Builder):
         return record
 
     def begin(self, epoch: Epoch, position: int, seed: int, number: int) -> Work:
-        return self.work(self.task(epoch, position, seed, number))
+        return self._work(self.task(epoch, position, seed, number))
+
+    def build(self, epoch: Epoch, position: int, seed: int, number: int) -> Any:
+        if self.generators is None:
+            return super().build(epoch, position, seed, number)
+        step = epoch, position, seed, number
+        # Each attempt takes its rows anew, since transforms may write to them.
+        return self.generators.run(
+            functools.partial(super().build, *step), lambda: self.seeded(self.task(*step))
+        )
+
+    def seeded(self, task: Task, on_sample: Callable[[int], None] = _ignore) -> Any:
+        """Do a task, with the generators seeded for each sample and each collation.
+
+        `on_sample` hears the number of each sample as it is begun, and -1 after the last.
+        """
+        generators = self.generators
+        assert generators is not None
+
+        def before_collate(first: int) -> None:
+            draw = ~task.drawn[first : first + 1]  # negative, as no sample's is
+            generators.seed(generators.seeds(task.seed, task.number, draw)[0])
+
+        work = self._work(task, before_collate)
+        seeds = generators.seeds(task.seed, task.number, task.drawn)
+        for k, index in enumerate(task.indices.tolist()):
+            on_sample(index)
+            generators.seed(seeds[k])
+            work.run(k, k + 1)
+        on_sample(-1)
+        return work.finish()

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from hpcload.errors import ArgumentError
-from hpcload.loader.batches.collate import map_rows
 from hpcload.store.ragged import Ragged
 from hpcload.trees import walk
 
@@ -24,15 +23,20 @@ def check_fields(names: Any, ragged: list[Any]) -> None:
         raise ArgumentError(f"pad=True adds the field {VALID!r}, which the data has. Rename it.")
 
 
-def padded(batch: Any, count: int, size: int) -> Any:
-    """Fill up a batch of `count` rows with copies of its last. If `count` is 0, it has one."""
+def with_valid(batch: Any, count: int, size: int) -> Any:
+    """Say in a batch of `size` rows that the first `count` are real."""
     if not isinstance(batch, Mapping):
         raise ArgumentError(
             f"pad=True adds the field {VALID!r}, so a batch must be a dict, not a "
             f"{type(batch).__name__}."
         )
     check_fields(batch, [name for name, part in batch.items() if isinstance(part, Ragged)])
+    return walk.rebuild(batch, {**batch, VALID: np.arange(size) < count})
+
+
+def padded(batch: dict[Any, Any], count: int, size: int) -> Any:
+    """Fill up a store's `count` rows with copies of the last. If `count` is 0, there is one."""
     if count < size:
         rows = np.arange(size).clip(max=max(count - 1, 0))
-        batch = map_rows(lambda x: [x[k] for k in rows] if isinstance(x, list) else x[rows], batch)
-    return walk.rebuild(batch, {**batch, VALID: np.arange(size) < count})
+        batch = {name: part[rows] for name, part in batch.items()}
+    return with_valid(batch, count, size)

@@ -1,6 +1,5 @@
 """Find the places in which a user's sampler keeps its state."""
 
-import contextlib
 import enum
 import functools
 import io
@@ -15,6 +14,7 @@ import numpy as np
 from hpcload.generators import global_generators
 from hpcload.loader.order.value_images import COLLECTIONS, is_mutable_array, is_random
 from hpcload.trees import arrays
+from hpcload.trees.objects import attributes
 
 SCALARS = type(None), bool, int, float, str, bytes, range, np.generic
 _DATA_NAMES = "data_source", "dataset"  # as PyTorch's samplers call the data set
@@ -30,26 +30,6 @@ def has_state_dict(value: Any) -> bool:
 def is_users(kind: type) -> bool:
     """Tell whether a class is of the program, and not of a library that is known here."""
     return str(kind.__module__).partition(".")[0] not in _LIBRARIES
-
-
-def attributes(holder: Any) -> dict[str, Any]:
-    """Return what an object, a class or a closure's cell holds, by name."""
-    if isinstance(holder, type):
-        return {
-            name: value
-            for name, value in vars(holder).items()
-            if not name.startswith(("__", "_abc_")) and not hasattr(value, "__get__")
-        }
-    found = dict(getattr(holder, "__dict__", {}))
-    if isinstance(holder, types.CellType):
-        with contextlib.suppress(ValueError):  # it is empty
-            found["cell_contents"] = holder.cell_contents
-    for kind in type(holder).__mro__:
-        if "__slots__" in vars(kind):
-            for name, slot in vars(kind).items():
-                if isinstance(slot, types.MemberDescriptorType) and hasattr(holder, name):
-                    found[name] = getattr(holder, name)
-    return found
 
 
 def _lineage(value: Any) -> set[str]:

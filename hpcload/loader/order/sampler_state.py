@@ -4,8 +4,9 @@ import contextlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from hpcload.loader.order.sampler_parts import SCALARS, Parts, attributes, is_of_the_job, is_users
+from hpcload.loader.order.sampler_parts import SCALARS, Parts, is_of_the_job, is_users
 from hpcload.loader.order.value_images import Image, Images, Live, fits, misfit
+from hpcload.trees.objects import attributes
 
 # By place: "NAME/ATTRIBUTE", "NAME/" for a container's contents, or "NAME/state_dict()".
 Changes = dict[str, Image]

@@ -38,7 +38,10 @@ class _Job:
 
 
 class Workers:
-    """The threads of one pass. `begin` starts on the batch at a position."""
+    """The threads of one pass. `begin` starts on the batch at a position.
+
+    Until `run_ahead`, they make only the batch that is waited for.
+    """
 
     def __init__(
         self,
@@ -60,10 +63,21 @@ class Workers:
             threading.Thread(target=self._serve, args=(k,), name=f"hpcload-loader-{k}", daemon=True)
             for k in range(count)
         ]
-        for _ in range(prefetch):
-            self._admit()
+        self._prefetch = prefetch
+        self.is_ahead = False
         for thread in self._threads:
             thread.start()
+
+    def run_ahead(self) -> None:
+        """Keep `prefetch` batches ready from now on."""
+        if not self.is_ahead:
+            self.is_ahead = True
+            for _ in range(self._prefetch - len(self._admitted)):
+                self._admit()
+
+    def positions(self) -> list[int]:
+        """Return where the batches begin that the threads have been given, and not handed over."""
+        return [self._jobs[number].position for number in self._admitted]
 
     def _admit(self) -> None:
         if (position := next(self._positions, None)) is not None:
@@ -122,6 +136,8 @@ class Workers:
 
     def next(self, timeout: float) -> Any:
         """Return the oldest batch. After an error or a time-out it is still the oldest."""
+        if not self._admitted:
+            self._admit()
         job, deadline = self._jobs[self._admitted[0]], perf_counter() + timeout
         while not job.done.wait(min(_LOOK_EVERY, deadline - perf_counter())):
             if self._death is not None:
@@ -137,7 +153,8 @@ class Workers:
         with self._lock:
             self._held -= job.nbytes
         self._stats.batch_seconds += job.seconds
-        self._admit()
+        if self.is_ahead:
+            self._admit()
         batch, job.batch = job.batch, None
         return batch
 

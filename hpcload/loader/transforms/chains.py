@@ -59,6 +59,7 @@ class Chain:
         self._stages = stages = planned(transforms, mask=image is not None)
         self.plan: Plan | None = stages[0] if isinstance(stages[0], Plan) else None
         self.rest = transforms[len(self.plan.steps) if self.plan else 0 :]
+        self.in_python = [s for s in transforms if not (isinstance(s, Step) or _is_compiled(s))]
         self.makes_images = any(isinstance(s, Step) and (s.mode or s.height) for s in transforms)
         self.ends_built_in = isinstance(stages[-1], Plan)
         # A function may draw more for an image than for its mask, so what follows it starts anew.

@@ -9,6 +9,8 @@ import numpy as np
 from hpcload.comm.channel import Channel
 from hpcload.errors import DataError
 from hpcload.kernels.shards import block
+from hpcload.store.datasets.agreement import check_same
+from hpcload.store.datasets.seeding import Generators, changed
 from hpcload.store.samples import as_row, blame, check_dataset, is_record
 from hpcload.store.schema import FieldInfo, Name, raw
 from hpcload.store.sources.inputs import (
@@ -53,6 +55,44 @@ def _has_fields(sample: Any) -> bool:
     return is_record(sample)
 
 
+def _add(fields: dict[Name, _Decoded], sample: Any) -> None:
+    if not isinstance(sample, Mapping):
+        sample = dict(enumerate(sample)) if _has_fields(sample) else {0: sample}
+    if not fields:
+        fields.update({name: _Decoded() for name in sample})
+    if sample.keys() != fields.keys():
+        raise DataError(f"it has the fields {list(sample)}, not {list(fields)}.")
+    for name, field in fields.items():
+        field.add(name, sample[name])
+
+
+def _decode(channel: Channel, what: str, dataset: Any, numbers: range) -> dict[Name, _Decoded]:
+    """Read samples, with seeds that follow from the states of rank 0's generators. Collective."""
+    generators = Generators({"data": dataset})
+    origins = channel.share(what, generators.digests)
+
+    def read(seeded: bool) -> dict[Name, _Decoded]:
+        fields: dict[Name, _Decoded] = {}
+        before = generators.look()
+        with progress_bar(channel, "decoding", len(numbers)) as bar:
+            for count, index in enumerate(numbers, 1):
+                if seeded:
+                    generators.seed(generators.seeds(origins, 0, np.array([index]))[0])
+                with blame(index):
+                    _add(fields, dataset[index])
+                bar.update()
+                if not seeded and count.bit_count() == 1 and changed(before, generators.look()):
+                    break  # it will all be read again
+        return fields
+
+    with channel.together(what):
+        mine = generators.run(lambda: read(False), lambda: read(True))
+    _, has_drawn = channel.agree(what, len(generators.drawn))
+    if has_drawn:  # so that the next data set gets other numbers
+        generators.seed(generators.seeds(generators.digests(), 1, np.array([0]))[0])
+    return mine
+
+
 def from_dataset(channel: Channel, dataset: Any) -> Inputs:
     """Decode this rank's block of a data set. Collective."""
     what = "Store.from_dataset"
@@ -60,20 +100,9 @@ def from_dataset(channel: Channel, dataset: Any) -> Inputs:
         details["length"] = n = check_dataset(dataset)
         if n == 0:
             raise DataError("The data set is empty, so its fields are unknown.")
+    check_same(channel, what, dataset)
     start, stop = block(n, channel.size, channel.rank)
-    mine: dict[Name, _Decoded] = {}
-    with channel.together(what), progress_bar(channel, "decoding", stop - start) as bar:
-        for index in range(start, stop):
-            with blame(index):
-                sample = dataset[index]
-                if not isinstance(sample, Mapping):
-                    sample = dict(enumerate(sample)) if _has_fields(sample) else {0: sample}
-                mine = mine or {name: _Decoded() for name in sample}
-                if sample.keys() != mine.keys():
-                    raise DataError(f"it has the fields {list(sample)}, not {list(mine)}.")
-                for name, field in mine.items():
-                    field.add(name, sample[name])
-            bar.update()
+    mine = _decode(channel, what, dataset, range(start, stop))
     told = {k: (f.form, f.sure, f.lengths) for k, f in mine.items()}
     everyone = [each for each in channel.gather(what, told) if each]
     with channel.together(what):

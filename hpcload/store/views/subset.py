@@ -1,9 +1,11 @@
 """Some of a store's rows, in any order."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from hpcload.errors import ArgumentError
@@ -45,7 +47,15 @@ class Subset(View):
 
     def __repr__(self) -> str:
         some = self.select(np.arange(0, len(self), len(self) // 8 + 1)).tolist()
-        return f"{len(self):,} rows, {some} among them, of {self._parent!r}"
+        return f"{len(self):,} rows ({self._name}), {some} among them, of {self._parent!r}"
+
+    @functools.cached_property
+    def _name(self) -> str:
+        """Tell it from any other choice of rows, however few of them differ."""
+        if not isinstance(self._kept, range):
+            return xxhash.xxh3_64_hexdigest(np.ascontiguousarray(self._kept).data)
+        first = np.arange(min(len(self), 64))  # a shuffle with another seed differs in these
+        return xxhash.xxh3_64_hexdigest(np.ascontiguousarray(self.select(first)).data)
 
     def select(self, indices: Indices) -> Indices:
         kept = self._kept

@@ -14,6 +14,7 @@ from hpcload.loader.batches.processes.pickling import Part, mapped_files, pack
 from hpcload.loader.batches.processes.pool import TASKS_A_PROCESS, Pool
 from hpcload.loader.batches.processes.rank_rows import RankRows
 from hpcload.loader.order.epoch import Epoch
+from hpcload.store.datasets.own_generators import global_generator, global_name
 from hpcload.store.rows import Rows
 from hpcload.store.schema import Name
 from hpcload.store.store import Store
@@ -34,6 +35,7 @@ class InProcesses(Builder):
 
     def __init__(self, builder: FromSamples, count: int) -> None:
         self._builder, self._count, self.ragged = builder, count, builder.ragged
+        self.pads = builder.pads
         self._found: frozenset[Name] = frozenset()
         self._pool: Pool | None = None
         self._digest: object = None
@@ -49,6 +51,9 @@ class InProcesses(Builder):
             builder.data = RankRows(0, len(builder.data))
 
         def special(value: Any) -> tuple[Any, ...] | None:
+            name = global_name(value)
+            if name is not None:  # a worker has its own, which a copy would not be
+                return global_generator, (name,)
             if isinstance(value, Store):  # a worker has its rows, and no world
                 state = {k: None if isinstance(x, World) else x for k, x in vars(value).items()}
                 return object.__new__, (type(value),), state

@@ -1,26 +1,20 @@
 """A worker process: it makes the batches that its rank asks for, and never starts MPI."""
 
 import mmap
-import random
 import select
-import sys
 import traceback
 from collections import deque
 from typing import Any, NamedTuple, NoReturn
 
 import mpi4py
-import numpy as np
 
 from hpcload.comm.mpi import MPI
 from hpcload.errors import DataError, HpcloadError
-from hpcload.kernels.keyed_random import keys
 from hpcload.loader.batches.from_samples import FromSamples, Task
 from hpcload.loader.batches.processes.connection import Connection, mapped
 from hpcload.loader.batches.processes.pickling import pack, unpack
 from hpcload.loader.batches.processes.rank_rows import RankRows
 from hpcload.store.schema import Name
-
-_PYTHON, _NUMPY_AND_TORCH = 2**32 + 2, 2**32 + 3  # purposes that no transform's numbers have
 
 
 class Reply(NamedTuple):
@@ -38,26 +32,12 @@ def _refuse_mpi(*_: object) -> NoReturn:
     )
 
 
-def _seed(python: int, others: int) -> None:
-    # NumPy and PyTorch take 32 bits, and would give each other's numbers from the same ones.
-    random.seed(python)
-    np.random.seed(others >> 32)
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(others & 0xFFFFFFFF)
-
-
 def _make(builder: FromSamples, task: Task, progress: memoryview) -> Any:
-    work, where = builder.work(task), (task.seed, task.number)
-    python, others = (keys(*where, p, task.drawn).tolist() for p in (_PYTHON, _NUMPY_AND_TORCH))
-    without_torch = "torch" not in sys.modules
-    for k, index in enumerate(task.indices.tolist()):
+    def on_sample(index: int) -> None:
         progress[0] = index + 1
-        _seed(python[k], others[k])
-        work.run(k, k + 1)
-    progress[0] = 0
-    batch = work.finish()
-    # PyTorch came in on the way, too late for its generator to be seeded.
-    return _make(builder, task, progress) if without_torch and "torch" in sys.modules else batch
+
+    generators = builder.generators or builder.find_generators()
+    return generators.with_all(lambda: builder.seeded(task, on_sample))
 
 
 def _failed(what: str, error: BaseException) -> Reply:

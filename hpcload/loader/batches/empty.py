@@ -1,0 +1,77 @@
+"""A batch of no rows, from what the user's collate function has made of one example."""
+
+import collections
+import copy
+import enum
+import inspect
+import numbers
+from collections.abc import Iterator, Sized
+from typing import Any
+
+import numpy as np
+
+from hpcload.store.ragged import Ragged
+from hpcload.trees import arrays, walk
+from hpcload.trees.objects import attributes
+
+
+class EmptyBatch:
+    """Stands for an object of no samples: false, of length 0, and with each of its parts empty."""
+
+    def __init__(self, example: Any) -> None:
+        self.__example = example
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return _emptied_part(getattr(self.__example, name))
+
+    def __getitem__(self, key: Any) -> Any:
+        return _emptied_part(self.__example[key])
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.__example[key] = value
+
+    def __contains__(self, key: Any) -> bool:
+        return key in self.__example
+
+    def __len__(self) -> int:
+        return 0
+
+    def __iter__(self) -> Iterator[Any]:
+        parts = list(self.__example)
+        is_row = len(parts) == 1
+        return iter(()) if is_row else map(_emptied_part, parts)
+
+    def __repr__(self) -> str:
+        return f"<a {type(self.__example).__name__} of no samples>"
+
+
+def emptied(batch: Any) -> Any:
+    """Return a batch in the same structure, with no rows in its arrays and 0 for its numbers."""
+    if isinstance(batch, list | Ragged | str | bytes):
+        return batch[:0]
+    if isinstance(batch, bool | enum.Enum | type):
+        return batch
+    if isinstance(batch, numbers.Number | np.generic):
+        kind: Any = type(batch)
+        return kind(np.zeros_like(batch)[()])
+    if arrays.is_array(batch) and arrays.kind_of(batch).structure(batch) == "sparse":
+        return EmptyBatch(batch)
+    if hasattr(type(batch), "ndim"):
+        return batch[:0] if batch.ndim else batch * 0
+    if inspect.isroutine(batch):
+        return lambda *arguments, **options: emptied(batch(*arguments, **options))
+    children = walk.children(batch)
+    if children is None:
+        holds_data = isinstance(batch, Sized) or attributes(batch)
+        return EmptyBatch(batch) if holds_data else batch
+    items = {key: _emptied_part(child) for key, child in children.items()}
+    if isinstance(batch, collections.UserDict):  # as a tokenizer's, which has `to`
+        return walk.update(copy.copy(batch), items)
+    return walk.rebuild(batch, items)
+
+
+def _emptied_part(part: Any) -> Any:
+    """Within a batch of one example, a tuple of one item holds rows, as from `zip(*samples)`."""
+    return () if type(part) is tuple and len(part) == 1 else emptied(part)
