@@ -3,6 +3,7 @@
 from typing import Any
 
 from hpcload.streams.libraries import Libraries, Stream
+from hpcload.streams.watching import no_draw
 
 _ODD = 0x9E3779B9  # no two of its multiples agree in the 32 bits of a key, so no two ranks do
 _KEY = 2**32 - 1
@@ -25,6 +26,7 @@ class Swap:
         """Take the generators' present states for the common ones."""
         self._common = self._states()
 
+    @no_draw
     def enter(self, salt: int, rank: int) -> None:
         """Mark, and then seed each generator from its own common state, `salt` and `rank`."""
         self._common = self._states()
@@ -35,11 +37,13 @@ class Swap:
             stream.seed(key)
             self._keys.append(key)
 
+    @no_draw
     def leave(self) -> None:
         """Go back to the common states."""
         for stream, state in self._common:
             stream.set(state)
 
+    @no_draw
     def leave_unless_seeded(self) -> None:
         """Go back, but keep any seed that the program has given since `enter`."""
         for (stream, state), key in zip(self._common, self._keys, strict=False):
@@ -51,12 +55,14 @@ class Swap:
         self._paused = self._states()
         self.leave()
 
+    @no_draw
     def resume(self) -> None:
         """Mark, and go on from where `pause` was called."""
         self.mark()
         for stream, state in self._paused:
             stream.set(state)
 
+    @no_draw
     def realign(self, always: bool) -> None:
         """Make the ranks alike again, after each has drawn its own amount since the mark.
 
