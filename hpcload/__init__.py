@@ -36,6 +36,7 @@ from hpcload.loader.transforms.augment import (
     random_flip,
     random_resized_crop,
 )
+from hpcload.probe.probe import PROBE as _PROBE
 from hpcload.run.run import Run
 from hpcload.run.schedule import CosineSchedule
 from hpcload.run.telemetry.metrics import Metrics, Summary
@@ -81,6 +82,9 @@ __all__ = [
     "repair_replicas",
     "stream",
 ]
+
+if _PROBE is not None:
+    _PROBE.start()
 
 
 def __getattr__(name: str) -> _ModuleType:

@@ -10,6 +10,7 @@ from typing import Any
 from hpcload.checkpoint import encoding, folders
 from hpcload.checkpoint.format import STATE, Checkpoint, DamageError
 from hpcload.errors import CheckpointError
+from hpcload.probe.probe import PROBE
 
 
 def load_checkpoint(path: str | os.PathLike[str], *, best: bool = False) -> dict[str, Any]:
@@ -18,6 +19,8 @@ def load_checkpoint(path: str | os.PathLike[str], *, best: bool = False) -> dict
     `path` is a run's directory, or one checkpoint's. Objects come as their state dicts.
     """
     given = Path(path)
+    if PROBE is not None:
+        given = PROBE.locate(given)
     damaged: list[Path] = []
 
     def next_two() -> list[Path]:

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from hpcload.comm.channel import shared_by_all
 from hpcload.comm.world import World, channel_of
 from hpcload.errors import ArgumentError, ArgumentTypeError, NonFiniteError, amount
+from hpcload.probe.plan import FEDERATED
+from hpcload.probe.probe import PROBE
 from hpcload.trees import walk
 from hpcload.trees.arrays import describe, digest, dtype_name, named, numbers, restore
 
@@ -40,6 +42,8 @@ def federated_average(world: World, arrays: Arrays, *, weight: float = 1.0) -> A
         means |= _reduce(world, group, weight / float(total))
     # Only now, since tied arrays share their memory.
     restored = {name: restore(given[name], mean) for name, mean in means.items()}
+    if PROBE is not None:
+        PROBE.exchange(FEDERATED, restored)
     result: Arrays = walk.fill(arrays, restored, walk.update)
     return result
 

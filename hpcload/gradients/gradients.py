@@ -15,6 +15,7 @@ from hpcload.gradients.drift import Drift
 from hpcload.gradients.options import Options
 from hpcload.gradients.review import Review
 from hpcload.gradients.shapes import Shapes
+from hpcload.probe.probe import PROBE
 from hpcload.streams.rank_streams import STREAMS
 from hpcload.trees import walk
 from hpcload.trees.arrays import by_name, describe, kind_of
@@ -70,6 +71,8 @@ class Gradients:
         self._review = Review(channel_of(world), self._window.updates, "grads.reduce")
         self._gate = context_of(world).attribute(Gate)
         self._gate.trainers.add(self._trained)
+        if PROBE is not None:
+            PROBE.add_trainer()
         STREAMS.add_trainer(self)
 
     @property
@@ -97,6 +100,8 @@ class Gradients:
         given = self._forms.check(arrays, whole=True)
         if window.closed:
             raise ArgumentError("The add before this one had last=True, so reduce must come next.")
+        if PROBE is not None:
+            PROBE.note_precision(given.values())
         if not self._trained.means:
             self._trained.note_gradients(given.values())
         window.closed = bool(last)
@@ -129,5 +134,7 @@ class Gradients:
             self._trained.means += 1
             self._gate.on_training(self._trained)
             self._drift.check()
+        if PROBE is not None:
+            PROBE.update(self, self._means, self.norm)
         means = self._means | {k: each(self._means[k]) for k, each in self._converters.items()}
         return means if self._tree is None else walk.fill(self._tree, means)

@@ -35,8 +35,10 @@ from hpcload.loader.position.feed import feed_of
 from hpcload.loader.position.passes import Pass
 from hpcload.loader.position.position import Position
 from hpcload.loader.prefetch import affinity
+from hpcload.loader.probed import ProbedIterator
 from hpcload.loader.stats import LoaderStats, WorkerStats
 from hpcload.loader.transforms.normalize import normalizers
+from hpcload.probe.probe import PROBE
 from hpcload.reproducibility import Reproducibility
 from hpcload.store.datasets.agreement import check_same
 from hpcload.store.rows import Rows
@@ -115,6 +117,7 @@ class Loader:
         self._reproducibility = context_of(world).attribute(Reproducibility)
         with channel.together("Loader") as details:
             n = check_dataset(data)
+            self._length = n
             data = rows_of(data) if isinstance(data, Store) else data
             shuffle = choice("shuffle", shuffle, (True, False, "local", "blocks"))
             if cost is not None or micro_batch_cost is not None:
@@ -174,6 +177,7 @@ class Loader:
             check_same(channel, "Loader", data)
         # Under a cost the cuts differ from step to step, so a peeked batch is kept with its place.
         self._costed = cost is not None
+        self._stacks = collate is True
         self._collates = callable(collate)
         self._peeked: _Peeked | None = None
         self._place_workers(workers, pin, pin or timeout is not None)
@@ -182,6 +186,8 @@ class Loader:
         """Count the ranks that `hpcload launch` has had to go without, too."""
         ranks = launched_ranks(size := self._channel.size)
         total = global_size(ranks, batch_size, global_batch_size)
+        if PROBE is not None:
+            return PROBE.batch_size(self._length, total)
         if ranks != size and batch_size is not None and self._channel.rank == 0:
             say(
                 f"keeping the global batch size of {total:,}, which is batch_size={batch_size} on "
@@ -217,7 +223,12 @@ class Loader:
         return self._pipeline.planner.steps(self._pipeline.batching)
 
     def __iter__(self) -> Iterator[Any]:
-        return LoaderIterator(self._pipeline)
+        return self._begin_pass(in_steps=False)
+
+    def _begin_pass(self, in_steps: bool) -> LoaderIterator:
+        if PROBE is not None:
+            return ProbedIterator(PROBE, self._stacks, self._pipeline, in_steps)
+        return LoaderIterator(self._pipeline, in_steps)
 
     @property
     def epoch(self) -> int:
@@ -253,7 +264,7 @@ class Loader:
         A batch counts once a step has followed it, or the next is asked for. Within the loop, a
         pass over the loader reads the epoch's whole order and moves no saved position.
         """
-        return loops.steps(self._position, n, lambda: LoaderIterator(self._pipeline, True))
+        return loops.steps(self._position, n, lambda: self._begin_pass(in_steps=True))
 
     def skip(self, n: int) -> None:
         """Pass over the next `n` global batches unread, even into later epochs. Collective.

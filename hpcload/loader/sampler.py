@@ -18,6 +18,7 @@ from hpcload.loader.position.feed import Feed, feed_of
 from hpcload.loader.position.passes import STEPPED, Pass
 from hpcload.loader.position.position import Position
 from hpcload.loader.position.prefetched import Indices, PrefetchedPass
+from hpcload.probe.probe import PROBE
 from hpcload.streams.rank_streams import STREAMS
 
 
@@ -46,6 +47,8 @@ class Sampler:
         rank = integer("rank", rank, 0, size - 1)
         ranks = launched_ranks(size)
         total = global_size(ranks, batch_size, global_batch_size)
+        if PROBE is not None:
+            total = PROBE.batch_size(self._n, total)
         self._lost_ranks = batch_size is not None and ranks != size
         if self._lost_ranks and rank == 0:
             say(f"a Sampler keeps the global batch of the {ranks:,} ranks that were launched.")
@@ -59,6 +62,8 @@ class Sampler:
         return -(-Epoch(InOrder(self._n), self._batching, 0).end // self._batching.total)
 
     def __iter__(self) -> Iterator[list[int]]:
+        if PROBE is not None:
+            PROBE.begin_batch()  # before a DataLoader forks its workers
         return _SamplerIterator(self._order, self._connected())
 
     def _connected(self) -> Position:

@@ -33,7 +33,8 @@ from hpcload.errors import (
 from hpcload.exchange.replicas import differences
 from hpcload.gate import Gate, JobWide, participant_of
 from hpcload.loader.position.feed import feed_of
-from hpcload.run import inbox, news
+from hpcload.probe.probe import PROBE
+from hpcload.run import inbox, news, probing
 from hpcload.run.checkpointer import Checkpointer, Resumed
 from hpcload.run.evaluation import Evaluations, Preemptible
 from hpcload.run.hyperparameters import Change
@@ -116,6 +117,9 @@ class Run:
             self._display = total_steps, bool(tensorboard), bool(trace), bool(progress)
             kept = None if keep is None else integer("keep", keep, 1)
             origin = None if start_from is None else _absolute(start_from)
+            if PROBE is not None:
+                origin = origin and PROBE.locate(origin)
+                self._directory = PROBE.redirect(self._directory)
             self._checkpointer = Checkpointer(world, self._directory, self._state, kept, origin)
             interval = SaveInterval(save_seconds, world.rank, self._checkpointer.cpu_seconds)
             details.update(directory=os.fspath(directory), state=list(state), trace=bool(trace))
@@ -201,6 +205,8 @@ class Run:
         self._entries = len(self._live)
         self._began_at = step
         self._rehearse_at = self._review_at = step + 1
+        if PROBE is not None:
+            probing.report_entry(PROBE, self._saver)
         return self
 
     def _restore(self) -> Resumed | None:
@@ -246,6 +252,8 @@ class Run:
         saver.step = step = saver.step + 1
         feed.run_steps += 1
         if (feed.busy or feed.alert) and not self._loop.on_step():
+            if PROBE is not None:
+                PROBE.forget_step()
             return
         now = time.monotonic()
         late = now > policy.interval.soonest and policy.interval.due(now)
@@ -257,6 +265,8 @@ class Run:
             self._messenger.share(now, late, new)
         if step >= self._review_at:
             self._review(step)
+        if PROBE is not None:
+            probing.report_step(PROBE, saver)
         if step >= policy.due_at:
             policy.on_step(step)
         if policy.owed is not None:
@@ -445,6 +455,8 @@ class Run:
                 self._policy.stop(signal)
         finally:
             self._close()
+        if PROBE is not None and (error is None or self._saver.stopped):
+            PROBE.leave_run(self._saver.stopped)
         if signal and error is not None:
             self._exit_after(signal, error)
 

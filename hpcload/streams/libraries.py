@@ -12,6 +12,7 @@ import sys
 from typing import Any, Protocol
 
 import numpy as np
+from numpy.random import standard_normal  # by name, so that `hpcload verify` leaves it alone
 from xxhash import xxh3_64_intdigest
 
 _NUMPY: Any = np.random  # whose type stubs lack some of its public functions
@@ -159,7 +160,7 @@ class _NumpyInPlace(NumpyStream):
 
     def get(self) -> Any:
         memory = self._memory.tobytes()
-        normal = np.random.standard_normal()
+        normal = standard_normal()
         was_in_store = self._memory.tobytes() == memory  # any other draw moves the index
         state = memory, normal if was_in_store else None
         self.set(state)

@@ -13,8 +13,10 @@ from typing import Any
 import torch
 import torch._guards
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._python_dispatch import TorchDispatchMode
 
 KNOWN = (2, 4), (2, 14)  # the first and the last
+DispatchMode = TorchDispatchMode
 _OPTIM: Any = sys.modules[torch.optim.Optimizer.__module__]
 _SCALER_WARNING = "GradScaler is going to stop passing itself"
 _listeners: list[Any] = []  # our global step hooks, which our own step need not call
@@ -211,6 +213,16 @@ def will_get_gradient(param: torch.Tensor) -> bool:
         return bool(torch._C._will_engine_execute_node(node))
     except RuntimeError:  # as it answers for a leaf that `autograd.grad` is to return
         return True
+
+
+def argument_names(op: Any) -> list[str]:
+    """Return the names of an ATen operator's arguments."""
+    return [each.name for each in op._schema.arguments]
+
+
+def name_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments of a call to an ATen operator, all by name."""
+    return dict(zip(argument_names(op), args, strict=False)) | kwargs
 
 
 class Scaled(torch.optim.Optimizer):

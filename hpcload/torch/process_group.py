@@ -12,6 +12,7 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import ArgumentError, choice
+from hpcload.probe.probe import PROBE
 from hpcload.torch import compat
 
 _WHAT = "init_process_group"
@@ -49,6 +50,8 @@ def init_process_group(world: World, backend: str = "gloo") -> None:
             if not torch.cuda.is_available() or not dist.is_nccl_available():
                 raise ArgumentError('backend="nccl" needs a GPU and a CUDA build of PyTorch.')
             torch.cuda.set_device(world.local_rank % torch.cuda.device_count())
+    if PROBE is not None:
+        PROBE.join()
     store = _store(world, _WHAT)
     with channel.together(_WHAT), channel:
         dist.init_process_group(

@@ -13,9 +13,13 @@ from hpcload.gradients.options import Options
 from hpcload.torch import compat, refusals
 from hpcload.torch.backends.backend import Replica
 from hpcload.torch.exchange import Exchange
+from hpcload.torch.ownership import pieces
 from hpcload.torch.sharded_state import ShardedState
 from hpcload.torch.shared_parameters import Named, SharedParameters, trim_heap
 from hpcload.torch.staging import give_all
+from hpcload.trees.arrays import dtype_name
+from hpcload.trees.pieces import Piece, Sharded
+from hpcload.trees.torch_tensors import NAME
 
 _WHAT = "DistributedOptimizer"
 _BY_ELEMENT = "SGD Adam AdamW RMSprop Adagrad Adamax Adadelta NAdam RAdam ASGD Rprop"
@@ -77,6 +81,16 @@ class Sharding:
         give_all(whole)
         for tensor, mean in parts:
             tensor.grad = mean.to(tensor)
+
+    def mean_of(self, param: torch.Tensor) -> Sharded:
+        """Return views of this rank's part of the mean gradient that `reduce` has given."""
+        held = self._state.held.get(param)
+        own: list[Piece] = []
+        if held is not None and held.tensor.grad is not None:
+            own = [Piece((0,) * param.ndim, held.tensor.grad)]
+            if held.tensor is not param:
+                own = list(pieces(param, held.slice, held.tensor.grad))
+        return Sharded(NAME, dtype_name(param), tuple(param.shape), own)
 
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:

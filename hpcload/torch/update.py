@@ -1,6 +1,7 @@
 """The way from gradients to new parameters, as the options and the optimizer choose it."""
 
 import contextlib
+import operator
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,8 @@ import torch
 from hpcload.comm.world import World, channel_of, context_of
 from hpcload.gradients.options import Options
 from hpcload.gradients.window import Window
-from hpcload.torch import compat, fused, refusals
+from hpcload.probe.probe import PROBE
+from hpcload.torch import compat, fused, probing, refusals
 from hpcload.torch.backends.backend import STEP, Backend
 from hpcload.torch.backends.host import HostBackend
 from hpcload.torch.exchange import Exchange
@@ -63,6 +65,8 @@ class Update:
         self.window = Window(world, STEP, options, check)
         self._covered: set[int] = set()
         self._cover()
+        if PROBE is not None:
+            probing.wrap(PROBE, optimizer)
 
     def _cover(self) -> None:
         params = parameters_of(self._model, self._optimizer)
@@ -99,6 +103,14 @@ class Update:
 
     def reduce(self, tolerant: bool) -> bool:
         """Form the mean gradient, if there is one. Collective."""
+        found = self._reduce(tolerant)
+        if found and PROBE is not None:
+            mean_of = self.sharding.mean_of if self.sharding else operator.attrgetter("grad")
+            means = {stage.name: mean_of(stage.param) for stage in self.exchange.used()}
+            probing.report(PROBE, self, means, self.window.norm)
+        return found
+
+    def _reduce(self, tolerant: bool) -> bool:
         if self._shared.editing:
             raise refusals.STEP_IN_EDIT()
         replaced = self._fused is not None and compat.step_is_replaced(self._optimizer)

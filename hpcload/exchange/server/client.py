@@ -35,6 +35,8 @@ from hpcload.exchange.server.serving import Serving
 from hpcload.gate import JobWide
 from hpcload.gradients.shapes import Shapes
 from hpcload.kernels.accumulate import accumulate
+from hpcload.probe.plan import ASYNCHRONOUS
+from hpcload.probe.probe import PROBE
 from hpcload.trees.arrays import describe, named
 
 Arrays = dict[Any, NDArray[Any]]
@@ -243,6 +245,8 @@ class ParameterServer:
         if self._rounds.max_staleness is not None and (others := given.keys() - pulled.keys()):
             raise ArgumentError(f"The version is of a pull without {others.pop()!r}.")
         bases = {name: pulled.get(name, number) for name in given}
+        if PROBE is not None:
+            PROBE.exchange(ASYNCHRONOUS, {})
         if not weight:
             return Push(lambda: True)
         with self._lock:

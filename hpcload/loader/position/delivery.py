@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from threading import get_ident
-from typing import Protocol
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
 
 from hpcload.steps import Share
 
@@ -13,6 +15,9 @@ class Cuts(Protocol):
 
     stride: int
     end: int
+
+    def share(self, position: int) -> NDArray[Any]:
+        """Return the samples that this rank takes."""
 
     def rows(self, position: int) -> int:
         """Return how many samples this rank takes."""

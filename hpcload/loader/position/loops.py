@@ -9,6 +9,7 @@ from hpcload.loader.position.feed import LoopKind
 from hpcload.loader.position.passes import PENDING, Event
 from hpcload.loader.position.position import Position, Turn
 from hpcload.loader.position.stored import Marks
+from hpcload.probe.probe import PROBE
 
 T = TypeVar("T")
 _END = object()
@@ -109,6 +110,8 @@ def _finished(position: Position) -> bool:
 
 
 def _run_out(position: Position) -> None:
+    if PROBE is not None:
+        PROBE.run_out(position)
     if position.feed.observer is not None:
         position.feed.observer.after_loop(position)
 

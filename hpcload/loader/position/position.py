@@ -12,6 +12,7 @@ from hpcload.loader.position.ordinals import Ordinals
 from hpcload.loader.position.passes import ENDED, OPEN, PENDING, STEPPED, Event, Pass, Place, State
 from hpcload.loader.position.role import Role
 from hpcload.loader.position.stored import Marks
+from hpcload.probe.probe import PROBE
 
 P = TypeVar("P", bound=Pass)
 # For what runs at every batch, since an enum's members are slow to look up.
@@ -248,6 +249,10 @@ class Position:
             self.marks = self.marks._replace(iteration=None)
         walk.note(_STEP)
         self.latest = walk
+        if PROBE is not None:
+            delivery = walk.in_hand(asked=False)
+            if delivery is not None and walk.is_exact:
+                PROBE.consume(self, delivery.cuts.share(delivery.offset))
         self.consumed = walk.place()
         self.turn.used = True
 

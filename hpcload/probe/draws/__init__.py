@@ -1,0 +1,1 @@
+"""Random numbers that do not depend on the rank count, in the place of the program's."""
