@@ -9,10 +9,31 @@ from pathlib import Path
 from hpcload.cli.doctor import doctor
 from hpcload.cli.inspect import inspect
 from hpcload.cli.launch.supervisor import supervise
+from hpcload.cli.verify.command import verify
 from hpcload.errors import ArgumentError, HpcloadError, amount
 from hpcload.run import inbox
 from hpcload.run.report.page import write_report
 from hpcload.run.telemetry import logs
+
+
+def _add_verify(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-n", type=int, default=3, help="ranks to compare with one; default 3")
+    parser.add_argument("--steps", type=int, default=8, help="of each launch; default 8")
+    parser.add_argument(
+        "--timeout",
+        type=float,
+        default=600,
+        metavar="SECONDS",
+        help="that the set-up or a step may take; default 600",
+    )
+    parser.add_argument(
+        "--scratch", metavar="DIR", help="for its files; default: TMPDIR, or under Slurm here"
+    )
+    parser.add_argument("program", nargs=argparse.REMAINDER, metavar="-- COMMAND")
+
+
+def _program(words: list[str]) -> list[str]:
+    return words[1:] if words[:1] == ["--"] else words
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -44,6 +65,7 @@ def _parser() -> argparse.ArgumentParser:
         help="within which a host must answer; default 20",
     )
     start.add_argument("program", nargs=argparse.REMAINDER, metavar="-- COMMAND")
+    _add_verify(commands.add_parser("verify", help="check that a program trains as one process"))
     look = commands.add_parser("inspect", help="list the fields of data, and how to open it")
     look.add_argument("path", metavar="PATH", help="a file, a folder, or a glob in quotes")
     look.add_argument("more", nargs="*", help=argparse.SUPPRESS)
@@ -92,11 +114,12 @@ def main() -> int:
     args = _parser().parse_args()
     if args.command == "doctor":
         return doctor(args.json)
+    if args.command == "verify":
+        return verify(_program(args.program), args.n, args.steps, args.timeout, args.scratch)
     try:
         if args.command == "launch":
-            program = args.program[args.program[:1] == ["--"] :]
             limits = args.min_nodes, args.restarts, args.host_timeout
-            return supervise(program, args.n, args.hosts, *limits)
+            return supervise(_program(args.program), args.n, args.hosts, *limits)
         if args.command == "inspect":
             if args.more:
                 raise ArgumentError(

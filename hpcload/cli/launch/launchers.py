@@ -137,12 +137,12 @@ def _mpiexec(names: tuple[str, ...]) -> str:
     raise HpcloadError(f"{library()} has no mpiexec beside it, and there is none on PATH.")
 
 
-def find_launcher() -> Launcher:
+def find_launcher(command: str = "launch") -> Launcher:
     """Return the launcher of the MPI that mpi4py loads here, without starting that."""
     if outer := outer_launcher():
         raise ArgumentError(
             f"{outer[0]} has started {outer[1]} of this command, and each would start a job. "
-            "Run `hpcload launch` by itself."
+            f"Run `hpcload {command}` by itself."
         )
     mpi4py.rc.initialize = mpi4py.rc.finalize = False
     try:

@@ -30,7 +30,8 @@ class Started(subprocess.Popen[bytes]):
         line = [*launcher.line(ranks, env), *command]
         super().__init__(line, env=env, start_new_session=True, **options)
 
-    def _family(self) -> list[psutil.Process]:
+    def family(self) -> list[psutil.Process]:
+        """Return the launcher, and all that it has started on this host."""
         # Not by descent, since launchers' daemons and the orphans of a dead one have left the tree.
         found = []
         for pid in psutil.pids():
@@ -45,7 +46,7 @@ class Started(subprocess.Popen[bytes]):
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.wait(_CLEAN_UP)
         deadline = time.monotonic() + 10 * _CLEAN_UP  # one in a hung file system cannot die
-        while (family := self._family()) and time.monotonic() < deadline:
+        while (family := self.family()) and time.monotonic() < deadline:
             for each in family:
                 with contextlib.suppress(psutil.Error):
                     each.kill()

@@ -1,0 +1,1 @@
+"""`hpcload verify`: launch a program several ways, and compare what its probes record."""
