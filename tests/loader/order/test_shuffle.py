@@ -204,5 +204,5 @@ def test_a_loader_of_fewer_ranks_sees_all_of_its_parents_store(alone, numbers, p
 
 
 def test_ranks_with_different_subsets_are_told(world, numbers, several):
-    with pytest.raises(hpcload.MismatchError, match=r"4 rows, \[0, 1, 2, 3\] among them"):
+    with pytest.raises(hpcload.MismatchError, match=r"4 rows .*, \[0, 1, 2, 3\] among them"):
         Loader(world, numbers(8).subset(slice(world.rank, world.rank + 4)), batch_size=2)
