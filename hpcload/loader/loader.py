@@ -19,7 +19,7 @@ from hpcload.errors import ArgumentError, HpcloadError, amount, choice, integer
 from hpcload.gate import note_read
 from hpcload.kernels.keyed_random import keys
 from hpcload.loader.batches.choice import choose_builder
-from hpcload.loader.batches.collate import length, rows
+from hpcload.loader.batches.collate import aligned, length, rows
 from hpcload.loader.batches.collated import Collated, Pieces
 from hpcload.loader.batches.device import Device, idle_gpus
 from hpcload.loader.batches.from_rows import WORTH_QUEUEING
@@ -324,6 +324,8 @@ class Loader:
             real = int(batch[VALID].sum()) if pipeline.pad else whole
             pieces = epoch.micro_batches(position, real)
             parts = [batch if b - a >= whole else rows(batch, a, b) for a, b, *_ in pieces]
+            if record.conditions:  # reproducible mode
+                parts = [aligned(part) for part in parts]
         record.last_pieces = len(pieces)
         is_delivered = epoch.grouped and where is pipeline.latest
         delivery = self._position.delivery if is_delivered else None

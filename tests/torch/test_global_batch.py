@@ -468,8 +468,7 @@ def train_in_micro_batches(world, model, x, **options):
     for batch in loader:
         opt.zero_grad()
         for piece in loader.micro_batches(batch):
-            aligned = piece.clone()  # the bits of a matrix product depend on its address
-            opt.backward(plain_loss(model, aligned), len(piece), last=False)
+            opt.backward(plain_loss(model, piece), len(piece), last=False)
         opt.step()
 
 

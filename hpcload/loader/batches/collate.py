@@ -11,6 +11,8 @@ from hpcload.store.ragged import Ragged, join_rows
 from hpcload.store.samples import as_row, failure, is_record, plain
 from hpcload.trees import walk
 
+_LINE = 64  # bytes
+
 
 def like(sample: Any, parts: Sequence[Any]) -> Any:
     """Return `parts` as the same kind of tuple as `sample`. In a batch, a list would hold rows."""
@@ -91,6 +93,30 @@ def length(batch: Any) -> int:
 def rows(batch: Any, start: int, stop: int) -> Any:
     """Return views of some rows of a batch. What has no rows is passed on as it is."""
     return walk.map_leaves(lambda _, x: x[start:stop] if _has_rows(x) else x, batch, _fields)
+
+
+def aligned(batch: Any) -> Any:
+    """Return a batch whose arrays begin on cache lines, copying those that do not.
+
+    The bits of a matrix product depend on the addresses of its operands.
+    """
+    return walk.map_leaves(lambda _, x: _aligned(x), batch, _fields)
+
+
+def _aligned(part: Any) -> Any:
+    if isinstance(part, Ragged):
+        return Ragged(_aligned(part.values), part.offsets)
+    if hasattr(part, "data_ptr"):  # PyTorch aligns what it allocates
+        return part.clone() if part.data_ptr() % _LINE else part
+    if type(part) is not np.ndarray or part.dtype.kind not in "fc":
+        return part
+    if part.ctypes.data % _LINE == 0:
+        return part
+    memory = np.empty(part.nbytes + _LINE, np.uint8)
+    start = -memory.ctypes.data % _LINE
+    copy = np.ndarray(part.shape, part.dtype, memory, start)
+    copy[...] = part
+    return copy
 
 
 def _has_rows(part: Any) -> bool:
