@@ -8,8 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from hpcload.comm.world import World
+from hpcload.comm.channel import shared_by_all
+from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import NonFiniteError, real
+from hpcload.torch import refusals
+from hpcload.torch.passes import Passes
 
 
 class _SkipError(Exception):
@@ -35,6 +38,16 @@ def _mean(world: World, loss: Any, weight: float) -> Any:
     return mean if isinstance(loss, numbers.Real) else torch.tensor(mean, dtype=torch.float64)
 
 
+def _check_searchable(world: World, loss: Any, is_rescaled: bool) -> None:
+    """Refuse a loss whose mean over the ranks is not the one that the gradient is of."""
+    channel = channel_of(world)
+    if not channel.agree("opt.step", is_rescaled)[1]:
+        return
+    losses = channel.gather("opt.step", None if loss is None else real("The closure's loss", loss))
+    if len(set(losses) - {None}) > 1:
+        raise shared_by_all(refusals.UNEVEN_CLOSURE())
+
+
 def step(
     world: World,
     optimizer: torch.optim.Optimizer,
@@ -48,12 +61,17 @@ def step(
     Return what the optimizer does, the last weight, and whether the step was taken.
     """
     (weight, begun), calls, loss = reduce(True), 0, None
+    passes = context_of(world).attribute(Passes)
+    searches = any(group.get("line_search_fn") for group in optimizer.param_groups)
 
     def averaged() -> Any:
         nonlocal weight, begun, calls, loss
+        rescalings = passes.rescalings
         with torch.enable_grad():
             loss = closure()
         mine, found = reduce(False)
+        if searches and found:
+            _check_searchable(world, loss, passes.rescalings > rescalings)
         loss, calls = _mean(world, loss, mine), calls + 1
         if found is None and begun:
             raise NonFiniteError("A gradient is not finite in a step that is too far on to skip.")

@@ -154,6 +154,21 @@ def hook_gradient(param: torch.Tensor, hook: Callable[[Any], Any]) -> Any:
     return handle
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Tell whether a tensor is of no subclass, and is neither sparse nor batched by `vmap`."""
+    return type(tensor) is torch.Tensor and torch._C._has_storage(tensor)
+
+
+def gradient_hooks(param: torch.Tensor) -> dict[int, Any]:
+    """Return the table of what `register_hook` was given. Autograd reads it at every pass."""
+    return param._backward_hooks or {}
+
+
+def is_unsaved(hook: Any) -> bool:
+    """Tell whether a hook is marked as those of `hook_gradient` are."""
+    return hasattr(hook, "__torch_unserializable__")
+
+
 def set_timeout(options: Any, timeout: datetime.timedelta) -> None:
     """Set how long the collectives of a process group with these options may take."""
     options._timeout = timeout
@@ -203,8 +218,8 @@ def is_whole_backward() -> bool:
     return bool(torch.autograd._is_checkpoint_valid())  # type: ignore[no-untyped-call]
 
 
-def will_get_gradient(param: torch.Tensor) -> bool:
-    """Within a backward pass for chosen inputs, tell whether `param` is one."""
+def _will_accumulate(param: torch.Tensor) -> bool | None:
+    """Return whether this backward pass adds to `param.grad`, or None if it returns that."""
     if not param.requires_grad:
         return False
     with torch.enable_grad():
@@ -212,7 +227,17 @@ def will_get_gradient(param: torch.Tensor) -> bool:
     try:
         return bool(torch._C._will_engine_execute_node(node))
     except RuntimeError:  # as it answers for a leaf that `autograd.grad` is to return
-        return True
+        return None
+
+
+def will_get_gradient(param: torch.Tensor) -> bool:
+    """Within a backward pass for chosen inputs, tell whether `param` is one."""
+    return _will_accumulate(param) is not False
+
+
+def will_return_gradient(param: torch.Tensor) -> bool:
+    """Within a backward pass, tell whether `autograd.grad` was asked for `param`."""
+    return _will_accumulate(param) is None
 
 
 def argument_names(op: Any) -> list[str]:

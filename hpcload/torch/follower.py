@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from hpcload.torch import compat, guards, refusals
+from hpcload.torch.clipping_hooks import ClippingHooks
 from hpcload.torch.guards import Uses
 from hpcload.torch.passes import Passes
 from hpcload.torch.refusals import Refusal
@@ -31,12 +32,18 @@ class Follower:
         self._stand_in: torch.Tensor | None = None
         self._stand_in_uses = Uses(param.numel())
         self._is_spent = False
+        self._is_clipped = False  # by a hook
+        self._clipping_hooks = ClippingHooks(param, self._on_clipping)
         self._hooks: list[Any] = []
         if not is_sharded(param):  # FSDP's gradients are those of all ranks already
             self._hooks.append(compat.hook_gradient(param, self._before))
+        if passes.size > 1:
+            self._clipping_hooks.watch()
 
     def _before(self, grad: torch.Tensor | None) -> torch.Tensor | None:
         passes = self._passes
+        if passes.size > 1:
+            self._clipping_hooks.watch()
         if self in passes.taken or grad is None:
             return None
         self.lift_stand_in()
@@ -50,7 +57,16 @@ class Follower:
         if self.fraction and not fraction:
             return torch.zeros_like(grad)  # a mean over no rows may be NaN
         self.convert(fraction)
-        return None
+        if not passes.returns(self.param) or grad.requires_grad or not compat.is_plain(grad):
+            return None
+        returned = grad.detach()  # by `autograd.grad`, to a program that may put it into `grad`
+        guards.guard(returned, Uses(grad.numel()), is_gradient=True, stands_in=False)
+        return returned
+
+    def _on_clipping(self) -> None:
+        if self._passes.is_for_whole_share():
+            self.is_active = True
+            self._is_clipped = True
 
     def _after(self, param: torch.Tensor) -> None:
         passes = self._passes
@@ -67,6 +83,7 @@ class Follower:
         """Rescale the gradient, so that it counts the same with another `fraction`."""
         grad = self.param.grad
         if grad is not None and self.fraction is not None and self.fraction != fraction:
+            self._passes.rescalings += 1
             with torch.no_grad(), compat.unguarded():
                 if self.fraction:
                     grad.mul_(self.fraction / fraction)
@@ -117,12 +134,17 @@ class Follower:
         found = None
         if self.fraction is not None:
             self._look_at_gradient()
-            found = refusals.EDITED if self._uses.edited else self._refusal
             self._unguard()
-            if type(self.param.grad) is guards.Guarded:  # a multiple has replaced it
-                guards.unguard(self.param.grad)
+            grad = self.param.grad
+            if isinstance(grad, guards.Guarded):  # a multiple, or what `autograd.grad` returned
+                self._uses.edited |= grad.uses.edited
+                guards.unguard(grad)
+            found = refusals.EDITED if self._uses.edited else self._refusal
             self._uses = Uses(self._uses.length)
             self._refusal = None
+        if self._is_clipped:
+            self._is_clipped = False
+            found = refusals.CLIPPED_IN_HOOK
         uses = self._stand_in_uses
         if uses.read or uses.edited or uses.zeroed:
             if (uses.read or uses.edited) and not self._is_spent:
@@ -139,5 +161,6 @@ class Follower:
     def close(self) -> None:
         """Let go of the parameter."""
         self.settle()
+        self._clipping_hooks.close()
         for hook in self._hooks:
             hook.remove()

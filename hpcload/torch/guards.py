@@ -25,6 +25,7 @@ _VIEWS = _names(
 )
 _SUMS = _names("add iadd radd sub isub rsub neg copy setitem index_add")
 _PRODUCTS = _names("mul imul rmul div idiv truediv itruediv addcmul fill index_fill masked_fill")
+_MOVES = _names("to cpu cuda float double half bfloat16")
 _GIVES_NUMBERS = _names("item tolist numpy array float int bool")
 # Methods that write, unlike what their names say, and those that do not.
 _ASSIGNMENTS = _names("__iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ipow__ __setitem__")
@@ -60,6 +61,10 @@ class Guarded(torch.Tensor):
     def _plain(self) -> torch.Tensor:
         with compat.unguarded():
             return self.detach()
+
+    def __format__(self, spec: str) -> str:
+        self.uses.read = True
+        return format(self._plain(), spec)  # PyTorch formats only its own class as a number
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._plain().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
@@ -105,6 +110,8 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if name in ("__get__", "__set__"):
         writes = name == "__set__" and func.__self__.__name__ == "data"
         name = "copy" if writes else func.__self__.__name__
+        if writes and args[0] is args[1]:  # as in a `model.to` that moves nothing
+            return None
     if name in _LEAVES_VALUES:
         return func(*args, **kwargs)
     operation = name.strip("_").removeprefix("foreach_")
@@ -120,6 +127,8 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             return None if name in ("copy", "__setitem__") else written
         return func(*args, **kwargs)
     result = func(*args, **kwargs)
+    if operation in _MOVES and result is given[0]:
+        return result
     is_view = operation in _VIEWS
     if len(operands) == 1 and written is None and (is_view or is_linear):
         source = operands[0]

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from hpcload.comm.world import World, context_of
+from hpcload.comm.world import World, channel_of, context_of
 from hpcload.gradients.review import Review
 from hpcload.steps import Share, Updates
 from hpcload.torch import fsdp, refusals
@@ -33,6 +33,7 @@ class Left:
         self._passes = passes = context.attribute(Passes)
         passes.updates = context.attribute(Updates)
         passes.size = world.size
+        self._channel = channel_of(world)
         self._review = review
         self._is_partial = accumulates or world.size > 1
         self._has_spent = False
@@ -168,11 +169,11 @@ class Left:
 
     @contextlib.contextmanager
     def unused(self, method: str) -> Iterator[None]:
-        """Raise if a method of the optimizer, in this block, uses gradients that are no means."""
+        """Raise on all ranks if a method, in this block, uses gradients that are no means."""
         before = [follower.uses() for follower in self._followers]
         yield
         if before != [follower.uses() for follower in self._followers]:
-            raise refusals.BYPASSED(method=method)
+            self._channel.fail(method, refusals.BYPASSED(method=method))
 
     def lift_stand_ins(self) -> None:
         """Leave only real gradients in `grad`."""

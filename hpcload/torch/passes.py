@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from hpcload.steps import Share, Updates
 from hpcload.torch import compat, refusals
 from hpcload.torch.refusals import Refusal
@@ -18,9 +20,12 @@ class Passes:
         self.taken: set[Any] = set()  # the followers of the optimizer in whose `backward` we are
         self.weight: float | None = None  # of that
         self.last_share: Share | None = None  # of a plain pass, or a later one of its epoch
+        self.rescalings = 0  # of gradients whose batches divide differently among the ranks
         self._share: Share | None = None
         self._shared_in = -1  # the number of a backward pass
         self._lifted_in = -1
+        self._judged_in = -1
+        self._returns = False
         self._is_listening = False
 
     def share(self) -> Share | None:
@@ -47,6 +52,21 @@ class Passes:
         if self._is_listening:
             self._is_listening = False
             self.updates.ignore(self)
+
+    def returns(self, param: torch.Tensor) -> bool:
+        """In a hook of `param`, tell whether the pass is `autograd.grad`, which sets no `grad`."""
+        number = compat.backward_pass()
+        if number != self._judged_in:
+            self._judged_in = number
+            self._returns = compat.will_return_gradient(param)
+        return self._returns
+
+    def is_for_whole_share(self) -> bool:
+        """Tell whether the pass under way is over rows that depend on the rank count."""
+        share = self.updates.share()
+        if share is None:
+            return self.weight is None
+        return share.micro is None and self.weight in (None, share.rows)
 
     def lift_stand_ins(self) -> None:
         """Within a backward pass, take all stand-ins out of `grad`."""

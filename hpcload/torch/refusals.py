@@ -139,6 +139,11 @@ EDITED = Refusal(
     "read opt.norm. Make other changes, such as clipping by value, in a hook of "
     "opt.register_step_pre_hook, where the gradients are the means."
 )
+CLIPPED_IN_HOOK = Refusal(
+    "A parameter's backward hook clips this rank's gradient, which does not do the same to the "
+    "mean. Call clip_grad_value_ in a hook of opt.register_step_pre_hook instead, where the "
+    "gradients are the means, or pass max_norm= to DistributedOptimizer."
+)
 TAKEN = Refusal(
     "The program clips or reads gradients between opt.backward and opt.step(), where `grad` does "
     "not hold them. Pass max_norm= to DistributedOptimizer instead, and read opt.norm. The means "
@@ -155,6 +160,11 @@ BYPASSED = Refusal(
     "{method} was called on gradients that have not been averaged. Only the DistributedOptimizer's "
     "step does that, so call that, with a closure for a second pass. To go on with the wrapped "
     "optimizer alone, call opt.close() first."
+)
+UNEVEN_CLOSURE = Refusal(
+    "The line search needs the closure's loss, which covers batches that divide differently among "
+    "the ranks, so no one weight fits it. Call opt.backward(loss) for each batch, and return the "
+    "mean over this rank's rows. Or return the loss of all ranks, as from world.allreduce."
 )
 RATES_DIFFER = Refusal(
     "At update {count:,} the learning rate is {first} on rank 0, but {other} on {ranks}. Step the "

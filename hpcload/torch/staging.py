@@ -9,7 +9,7 @@ import torch
 from hpcload.errors import HpcloadError
 from hpcload.gradients.layout import Forms
 from hpcload.torch import refusals
-from hpcload.torch.compat import copy_each, writes
+from hpcload.torch.compat import copy_each, hook_gradient, writes
 from hpcload.trees.arrays import memory_order
 
 
@@ -144,7 +144,7 @@ class WideSum:
         self._rounded: tuple[torch.Tensor, int] | None = None
         self._param = param
         self.hooks = [
-            param.register_hook(self._before),  # type: ignore[no-untyped-call]
+            hook_gradient(param, self._before),
             param.register_post_accumulate_grad_hook(self._after),  # type: ignore[no-untyped-call]
         ]
 

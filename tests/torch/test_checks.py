@@ -144,8 +144,10 @@ def test_a_step_that_goes_round_the_exchange(world, several, pair, data, way):
         if way == "closure":
             inner.step(loss.backward)
         elif way == "method":
-            loss.backward()
-            opt.climb()
+            if world.rank == 0:
+                loss.backward()
+                opt.climb()
+            world.barrier()
         else:
             if world.rank == 0:
                 loss.backward() if way == "plain" else opt.backward(loss)

@@ -22,7 +22,7 @@ SIZE = 11  # batches of 11, 11 and 1 rows: uneven shares, then empty ones
 
 def error(model, x):
     """NaN if there are no rows, and so is its gradient."""
-    return model(x).square().sum() / len(x) * (1 if len(x) else model(torch.ones(6)).sum())
+    return model(x).square().sum() / len(x) * (1 if len(x) else model(x.new_ones(6)).sum())
 
 
 def usual(model, opt, batches):
@@ -76,9 +76,20 @@ def linear_edits(model, opt, batches):
         first.grad /= 2
         second.grad.add_(second.detach(), alpha=0.1)
         third.grad = third.grad * 0.5
-        fourth.grad.norm().item()
+        assert f"{fourth.grad[0]:.2f}" == f"{fourth.grad[0].item():.2f}"
+        model.to("cpu")
         assert type(pickle.loads(pickle.dumps(fourth.grad))) is torch.Tensor
         assert type(copy.deepcopy(fourth.grad)) is torch.Tensor
+        opt.step()
+
+
+def assigned(model, opt, batches):
+    params = list(model.parameters())
+    for x in batches:
+        torch.autograd.grad(model(torch.ones(6)), params, torch.eye(2), is_grads_batched=True)
+        for param, grad in zip(params, torch.autograd.grad(error(model, x), params), strict=True):
+            param.grad = grad
+            param.grad /= 2
         opt.step()
 
 
@@ -100,7 +111,8 @@ def closure(model, opt, batches):
         opt.step(lambda x=x: error(model, x).backward())
 
 
-PROGRAMS = [usual, two_losses, by_hand, after_the_loop, discarded, linear_edits, scaled, closure]
+PROGRAMS = [usual, two_losses, by_hand, after_the_loop, discarded, linear_edits, assigned, scaled]
+PROGRAMS += [closure]
 
 
 def load(world, rows, **options):
@@ -272,12 +284,87 @@ def test_clipping_before_the_mean_is_refused_on_all_ranks(world, pair, data, cli
     assert_same(world, model, reference)
 
 
+def test_clipping_what_autograd_grad_has_returned_is_refused(world, several, pair, data):
+    opt = wrap(world, model := pair()[0])
+    params = list(model.parameters())
+    for param, grad in zip(params, torch.autograd.grad(error(model, data[0]), params), strict=True):
+        param.grad = grad
+    clip_grad_norm_(params, 0.01)
+    with pytest.raises(ArgumentError, match="max_norm="):
+        opt.step()
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_clipping_in_a_backward_hook_is_refused(world, several, pair, data, is_late, in_place):
+    def clip(grad):
+        if not in_place:
+            return torch.clamp(grad, -0.01, 0.01)
+        grad.data.clamp_(-0.01, 0.01)
+        return None
+
+    model = pair()[0]
+    if not is_late:
+        model[0].weight.register_hook(clip)
+    opt = wrap(world, model)
+    if is_late:
+        model[0].weight.register_hook(clip)
+    with pytest.raises(ArgumentError, match="backward hook clips"):
+        usual(model, opt, load(world, data[0]))
+
+
+def test_backward_hooks_may_mask_and_log(world, pair, data):
+    def program(model, opt, batches):
+        seen = []
+        weight = model[0].weight
+        with (
+            weight.register_hook(lambda grad: seen.append(grad.clamp(-1, 1))),
+            weight.register_hook(lambda grad: grad * (weight > 0)),
+        ):
+            usual(model, opt, batches)
+        assert len(seen) == 3
+
+    compare(world, pair, data[0], program, load(world, data[0]))
+
+
 def test_clipping_in_a_hook_of_the_step(world, pair, data):
     def program(model, opt, batches):
         with opt.register_step_pre_hook(lambda *_: clip_grad_value_(model.parameters(), 0.01)):
             usual(model, opt, batches)
 
     compare(world, pair, data[0], program, load(world, data[0]))
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_line_search_over_uneven_batches(world, several, pair, data, weighted):
+    model, reference = (each.double() for each in pair())
+    rows = data[0].double()
+    loader = load(world, rows)
+    options = {"max_iter": 2, "line_search_fn": "strong_wolfe"}
+    opt = DistributedOptimizer(world, model, torch.optim.LBFGS(model.parameters(), **options))
+    plain = torch.optim.LBFGS(reference.parameters(), **options)
+
+    def mine():
+        opt.zero_grad()
+        batches = []
+        for x in loader:
+            batches.append(x.clone())
+            opt.backward(error(model, x)) if weighted else error(model, x).backward()
+        return error(model, torch.cat(batches)).detach()
+
+    def whole():
+        plain.zero_grad()
+        loss = error(reference, rows)
+        loss.backward()
+        return loss
+
+    if weighted:
+        opt.step(mine)
+        plain.step(whole)
+    else:
+        with pytest.raises(ArgumentError, match="line search needs"):
+            opt.step(mine)
+    assert_same(world, model, reference)
 
 
 def test_half_precision_by_hand(world, data):
