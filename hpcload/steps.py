@@ -18,6 +18,8 @@ class Share(NamedTuple):
     micro_batches: int = 0  # in the global batch, or 0 if the loader makes none
     stepped: bool = False  # a step has been taken since it was delivered
     mixed: bool = False  # a zipped loader gave this rank another fraction of its batch
+    ahead: bool = False  # the program reads ahead, so it may be at work on an earlier batch
+    unsure: bool = False  # it may be at work on other rows, and the ranks' shares are uneven
 
 
 class Listener(Protocol):
@@ -38,6 +40,9 @@ class Updates:
     - `share` returns what the program is training on, or else what the last step has consumed,
       until that pass ends. It is None if no loader feeds the step. Call it only once the program
       has worked on a batch: the first call in a pass shows how far a DataLoader reads ahead.
+    - `weighed_share` is `share` for a gradient that names no weight. Its first call in a pass shows
+      whether the program itself reads ahead, and then it outlasts the pass.
+    - A new optimizer or `Gradients` calls `on_trainer`.
     - `newest_share` is that of the batch last delivered, be it for training or not, while its pass
       goes on. It is the same object throughout a batch or micro-batch.
     - A loader calls `after_micro_batches` at the end of a loop over a batch's micro-batches.
@@ -47,6 +52,8 @@ class Updates:
     def __init__(self) -> None:
         self.on_update: Callable[[], None] = _ignore
         self.share: Callable[[], Share | None] = lambda: None
+        self.weighed_share: Callable[[], Share | None] = lambda: None
+        self.on_trainer: Callable[[], None] = _ignore
         self.newest_share: Callable[[], Share | None] = lambda: None
         self.after_micro_batches: Callable[[], None] = _ignore
         self.on_indices: list[Callable[[NDArray[Any]], None]] = []

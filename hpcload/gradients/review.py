@@ -8,6 +8,12 @@ MIXED = (
     "Two loaders feed this step, and a rank has other fractions of their batches, so no one weight "
     "fits. Add each loss by itself, and pass its rows as weight=."
 )
+UNSURE = (
+    "The rows of this gradient are not known, and the batches are uneven: the program reads ahead "
+    "of its steps, trains on a list of batches, or has left a loader's loop by break. Pass the "
+    "rows that the loss is the mean of, as in opt.backward(loss, weight=len(x)) or "
+    "grads.add(arrays, weight=len(x)). To pass over a loader's first batches, use loader.skip(n)."
+)
 _LISTED = (
     "Several gradients with no weight were added for one batch, outside the loop over "
     "loader.micro_batches(batch), so their rows are not known. Add each within that loop, or pass "
@@ -34,6 +40,8 @@ class Review:
         self._adds: dict[Share, int] = {}  # with no weight
         self._stamped: tuple[Exception | None, dict[Share, int]] = (None, {})
         self._has_news = False
+        self._rows_ahead: set[int] = set()  # of shares that may be a later batch's
+        updates.on_trainer()
 
     def object(self, error: Exception) -> None:
         """Have all ranks raise `error` at the coming update."""
@@ -41,27 +49,38 @@ class Review:
 
     def default_weight(self) -> float:
         """Return the weight of an add that names none: the rows of the loader, or else 1."""
-        share = self._updates.share()
+        share = self._updates.weighed_share()
         if share is None:
             return 1.0
         if share.mixed:
             self.object(ArgumentError(MIXED))
+        if share.unsure:
+            self.object(ArgumentError(UNSURE))
+        self.note(share)
         if share.rows:
             count = self._adds[share] = self._adds.get(share, 0) + 1
             if count > 1 and share.micro_batches and share.micro is None:
                 self.object(ArgumentError(_LISTED))
         return float(share.rows)
 
+    def note(self, share: Share | None) -> None:
+        """Hear that `share` weights an add. If the program reads ahead, all must be equal."""
+        if share is not None and share.ahead:
+            self._rows_ahead.add(share.rows)
+            if len(self._rows_ahead) > 1:
+                self.object(ArgumentError(UNSURE))
+
     def forget_adds(self) -> None:
         """Hear that the adds so far have been discarded."""
         self._adds = {}
+        self._rows_ahead.clear()
 
     def stamp(self, common: tuple[float, ...] = ()) -> int:
         """Return a number that differs between ranks if `common` does, or if one has news."""
         self._has_news = self._objection is not None or self._may_be_pieces()
         self._stamped = (self._objection, self._adds)
         self._objection = None
-        self._adds = {}
+        self.forget_adds()
         if self._has_news:
             return hash((common, self._channel.rank + 1))
         return hash(common)

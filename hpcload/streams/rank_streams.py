@@ -33,6 +33,7 @@ class RankStreams:
         self._is_own = False
         self._is_paused = False
         self._is_watching = False  # draws on a batch that did not look like one for training
+        self._is_evaluating = False  # from the second batch of a look to its end
         self._pass: object = None  # that delivered the training batch in hand, if there is one
         self._rank = 0
         self._salt = 0
@@ -95,6 +96,7 @@ class RankStreams:
     def before_request(self, pass_: object) -> None:
         """Give a loader the common streams, for its sampler and for a checkpoint."""
         if pass_ is self._pass:
+            self._leave_look()
             self._leave()
             self._end_batch()
             self.batches_in_hand = 0
@@ -129,17 +131,30 @@ class RankStreams:
 
     def begin_look(self, sparse: bool) -> None:
         """Hear of the first batch of a pass that does not train. It gets the common streams."""
+        self._leave_look()
         self._swap.mark()
         self._is_watching = True
         self._is_sparse = sparse
 
+    def look_further(self) -> None:
+        """Hear of a later batch of such a pass. Unlike a single look, all ranks get that far."""
+        if self._is_watching and not (self._is_own or self._is_paused):
+            self._is_evaluating = True
+
+    def _leave_look(self) -> None:
+        """Hear that the program has gone on to other things, so a `break` has ended that pass."""
+        if self._is_evaluating:
+            self.end_look()
+
     def end_look(self) -> None:
         """Hear that such a pass has ended."""
+        self._is_evaluating = False
         if self._is_watching and not self._is_own:
             self._swap.realign(always=False)
 
     def abandon(self) -> None:
         """Hear that the program has gone on to other things, perhaps after a look or a `break`."""
+        self._leave_look()
         if self._is_own:
             self._swap.leave_unless_seeded()
         self._is_own = self._is_paused = self._is_watching = False
@@ -199,6 +214,7 @@ class RankStreams:
 
     def _step(self) -> None:
         has_batch = self._pass is not None
+        self._is_evaluating = False
         if self._is_own or self._is_paused:
             self._leave()
         elif has_batch or self._is_watching:  # nothing foretold this step
@@ -250,7 +266,7 @@ class RankStreams:
         """Undo `state`, before the common states are set. Older checkpoints have none."""
         self._leave()
         self._pass = None
-        self._is_watching = False
+        self._is_watching = self._is_evaluating = False
         self._laps = saved["laps"] if saved else 0
         self._last_stepped = (saved["place"][0], saved["place"][1]) if saved else _NOWHERE
         self._cadence = Cadence(**saved["cadence"]) if saved else Cadence()

@@ -130,6 +130,8 @@ class Left:
             if not any(stage.is_new() for stage in exchange.stages):
                 return None, 1.0
             share = passes.updates.share()
+            if followed:
+                self._review.note(passes.weighed)
             if self._modules:
                 return self._weigh_shards(share)
             if share is None and followed:

@@ -33,7 +33,7 @@ class Passes:
         number = compat.backward_pass()
         if number != self._shared_in:
             self._shared_in = number
-            self._share = self.last_share = self.updates.share()
+            self._share = self.last_share = self.updates.weighed_share()
             if self._share is not None and not self._is_listening:
                 self._is_listening = True
                 self.updates.listen(self)
@@ -76,6 +76,11 @@ class Passes:
             for follower in list(self.followers.values()):
                 follower.lift_stand_in()
 
+    @property
+    def weighed(self) -> Share | None:
+        """The share of the last plain backward pass."""
+        return self._share
+
     def fraction(self, share: Share | None) -> float:
         """Return how much of the global batch this rank has."""
         if self.size == 1 or share is None:
@@ -88,6 +93,8 @@ class Passes:
             return None
         if share.mixed:
             return refusals.MIXED_LOADERS
+        if share.unsure:
+            return refusals.UNSURE_ROWS
         # The loss may or may not have been divided by this rank's rows or micro-batches.
         if share.micro is not None and share.micro_batches > 1:
             return refusals.PLAIN_MICRO_BATCHES

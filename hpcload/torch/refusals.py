@@ -150,12 +150,13 @@ TAKEN = Refusal(
     "are in `grad` after the step, and in a hook of opt.register_step_pre_hook."
 )
 MIXED_LOADERS = Refusal(review.MIXED)
+UNSURE_ROWS = Refusal(review.UNSURE)
 PLAIN_MICRO_BATCHES = Refusal(
     "Plain loss.backward() was called for a micro-batch. Its weight depends on whether the loss "
     "was divided by this rank's rows, which cannot be seen. Call opt.backward(loss) with the "
     "micro-batch's own mean loss. With a GradScaler, use smaller batches and accumulate=."
 )
-OF_NO_WEIGHT = (MIXED_LOADERS, PLAIN_MICRO_BATCHES)
+OF_NO_WEIGHT = (MIXED_LOADERS, UNSURE_ROWS, PLAIN_MICRO_BATCHES)
 BYPASSED = Refusal(
     "{method} was called on gradients that have not been averaged. Only the DistributedOptimizer's "
     "step does that, so call that, with a closure for a second pass. To go on with the wrapped "

@@ -323,3 +323,18 @@ def test_a_loop_whose_steps_are_not_heard_is_left_alone(world, draws):
     for _ in loader_of(world).steps(3):
         draws.outside()
     assert draws.common == plain(3)
+
+
+def test_training_after_a_broken_evaluation_finds_the_ranks_alike(world, draws):
+    model, opt = optimizer(world)
+    loader = loader_of(world)
+    validation = loader_of(world, 16)
+    for _ in range(2):
+        for x in loader:
+            train(model, opt, x, draws.within)
+            draws.outside()
+        with torch.no_grad():
+            for _ in zip(range(2), validation, strict=False):
+                draw(1 + world.rank)
+    list(validation)
+    draws.check()

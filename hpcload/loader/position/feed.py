@@ -88,10 +88,12 @@ class Feed(Generic[S]):
     def connect(self, context: Context) -> None:
         """Serve a world."""
         self.rank = context.channel.rank
-        self.size = context.channel.size
+        self.size = self.shares.doubts.size = context.channel.size
         self.updates = updates = context.attribute(Updates)
         updates.on_update = self.on_update
         updates.share = self.share
+        updates.weighed_share = self.weighed_share
+        updates.on_trainer = self.on_trainer
         updates.newest_share = self.newest_share
 
     @contextlib.contextmanager
@@ -156,6 +158,15 @@ class Feed(Generic[S]):
     def share(self) -> Share | None:
         """Return the share that the coming step will consume, or else that the last one has."""
         return self.shares.current(self.clock, self.updates.thread)
+
+    def weighed_share(self) -> Share | None:
+        """Return the share for a gradient that names no weight."""
+        return self.shares.current(self.clock, self.updates.thread, weighs=True)
+
+    def on_trainer(self) -> None:
+        """Hear of a new optimizer. After earlier steps, it begins another phase of the program."""
+        if self.clock:
+            self.shares.doubts.forget()
 
     def newest_share(self) -> Share | None:
         """Return the share of the batch last delivered, or else that of the steps."""

@@ -70,7 +70,11 @@ class Pass:
     """
 
     cut = False  # it must end at the next request, short of the epoch's end
-    abandoned = False  # its iterator is gone, which only `peek` and `state_dict` may heed
+    abandoned = False  # its iterator is gone, which only `peek`, `state_dict` and refusals heed
+    is_weighed = False  # a gradient has taken its weight from it
+    is_read_ahead = False  # the first of those came only after a further batch
+    is_looped_over = False  # its iterator was kept until then, unlike in `next(iter(loader))`
+    was_uneven = False  # a batch that was read ahead did not divide evenly among the ranks
     is_work = False  # its batches count as done without a step, as in inference
     restored = False  # it stands in for the pass that a checkpoint has under way
     followed = False  # a step has followed it in this job
@@ -100,6 +104,7 @@ class Pass:
         self.stride = 1
         self.planned = False
         self.delivery: Delivery | None = None  # the latest
+        self.first: Delivery | None = None  # once there is a later one
 
     def place(self) -> Place:
         """Return the place after the last batch that the loop has taken."""
@@ -148,6 +153,9 @@ class Pass:
             self.round = round_
             start = (self.epoch, self.position, self.within, self.batches, False)
             self.round_start = _make(Place, start)
+        if self.first is None and self.delivery is not None:
+            self.first = self.delivery
+            self.first.whole()  # while its assignment is at hand
         self.position = reached
         self.batches += 1
         self.delivered += 1

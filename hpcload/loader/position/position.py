@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from hpcload.loader.position.delivery import Delivery
+from hpcload.loader.position.doubts import records_gradients
 from hpcload.loader.position.feed import Feed
 from hpcload.loader.position.ordinals import Ordinals
 from hpcload.loader.position.passes import ENDED, OPEN, PENDING, STEPPED, Event, Pass, Place, State
@@ -217,8 +218,14 @@ class Position:
         self.turn.used |= walk.moves
         self.feed.busy = True
         walk.note(Event.END)
+        self.feed.shares.doubts.note_end(walk, self._may_be_kept())
         if walk is self._second:
             self._second = None
+
+    def _may_be_kept(self) -> bool:
+        """Tell whether a pass with no step may have been read into a list to train on."""
+        is_new = self.made_at == self.feed.clock
+        return (is_new or self.role.trains or self.loops > 0) and records_gradients()
 
     def consume(self, alone: bool) -> None:
         """Hear that a step has followed its batches, and whether they `alone` have fed it."""

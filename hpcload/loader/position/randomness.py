@@ -4,9 +4,9 @@ Nothing here looks at whether an iterator is still alive. Within a Run, the evid
 a checkpoint keeps, so that a rerun decides as the job before it did.
 """
 
-import sys
 from threading import get_ident
 
+from hpcload.loader.position.doubts import records_gradients
 from hpcload.loader.position.passes import STEPPED, Pass
 from hpcload.loader.position.position import Position
 from hpcload.streams.rank_streams import STREAMS
@@ -16,11 +16,6 @@ def applies(position: Position) -> bool:
     """Tell whether the other functions here are to be called: a lone rank is left as it is."""
     feed = position.feed
     return feed.size > 1 and get_ident() == feed.updates.thread
-
-
-def _records_gradients() -> bool:
-    torch = sys.modules.get("torch")
-    return torch is None or bool(torch.is_grad_enabled())
 
 
 def _steps_are_heard(position: Position) -> bool:
@@ -33,8 +28,8 @@ def _is_for_training(position: Position, walk: Pass) -> bool:
     if feed.saved and not position.is_saved:
         return False
     if walk.state in STEPPED and position.role.trains:
-        return position.role.leads or _records_gradients()
-    if not _records_gradients():
+        return position.role.leads or records_gradients()
+    if not records_gradients():
         return False
     if not walk.moves and position.turn.used:  # a second pass
         return False
@@ -79,6 +74,8 @@ def after_delivery(position: Position, walk: Pass, offset: int, sparse: bool) ->
         return
     if walk.delivered == 1 and (STREAMS.has_had_trainer or position.feed.observer is not None):
         STREAMS.begin_look(sparse)
+    elif walk.delivered > 1:
+        STREAMS.look_further()
     STREAMS.go_on()
 
 

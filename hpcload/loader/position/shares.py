@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple, Protocol
 
 from hpcload.loader.position.delivery import Delivery
+from hpcload.loader.position.doubts import Doubts
 from hpcload.loader.position.passes import Pass, State
 from hpcload.loader.position.role import Role
 from hpcload.steps import Share
@@ -27,6 +28,7 @@ class Supplier(Protocol):
 
 class _Candidate(NamedTuple):
     source: Supplier
+    walk: Pass
     delivery: Delivery
     goes_on: bool  # its pass has fed an earlier step
 
@@ -36,6 +38,7 @@ class Shares:
 
     def __init__(self, waiting: Collection[Supplier]) -> None:
         self.newest_pass: Pass | None = None  # the last to deliver since a step
+        self.doubts = Doubts()
         self._waiting = waiting
         self._fed: Collection[Supplier] = ()  # those that were waiting at the last step
         self._main: Supplier | None = None  # the last to lead a step within a pass
@@ -60,17 +63,19 @@ class Shares:
         if leader.goes_on:
             self._main = leader.source
 
-    def current(self, clock: int, thread: int) -> Share | None:
-        """Return the share of the coming step, or else of the last one."""
+    def current(self, clock: int, thread: int, weighs: bool = False) -> Share | None:
+        """Return the share of the coming step, or else of the last. It `weighs` a gradient."""
         candidates = self._at_work(thread)
         if not candidates:
-            return None
+            return self.doubts.after_end() if weighs else None
         leader = self._leader(candidates)
         share = leader.delivery.share()
         stepped = leader.delivery.clock != clock
         mixed = len(candidates) > 1 and _is_mixed(leader, candidates)
         if stepped or mixed:
-            return Share(*share[:5], stepped, mixed)
+            share = Share(*share[:5], stepped, mixed)
+        if weighs:
+            return self.doubts.judge(leader.walk, share, clock)
         return share
 
     def newest(self, thread: int) -> Share | None:
@@ -96,7 +101,7 @@ class Shares:
             # Another thread reads ahead, by nobody knows how much.
             if delivery is not None and delivery.thread == thread:
                 goes_on = walk.state is State.DELIVERED or (walk.followed and walk.delivered > 1)
-                found.append(_Candidate(source, delivery, goes_on))
+                found.append(_Candidate(source, walk, delivery, goes_on))
         return found
 
     def _leader(self, candidates: list[_Candidate]) -> _Candidate:

@@ -67,7 +67,8 @@ def _refusal(channel: Channel, path: str) -> MismatchError:
         f"Every rank must have the same data set, but {path} differs between rank 0 and rank "
         f"{channel.rank}, so samples would be lost, repeated or leak between splits. Shuffle and "
         "split with one seed on all ranks, sort lists of files, and give each rank the whole data "
-        "set, which hpcload divides."
+        "set, which hpcload divides. To look at a training batch before a split, use "
+        "loader.peek(): after next(iter(loader)) each rank has its own random numbers."
     )
 
 
