@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 
+from hpcload.loader.position.delivery import Delivery
 from hpcload.loader.position.passes import Pass
 from hpcload.steps import Share
 
@@ -42,18 +43,24 @@ class Doubts:
             return share._replace(unsure=not self._is_even(share))
         return share
 
-    def note_end(self, walk: Pass, may_be_kept: bool) -> None:
+    def note_end(self, walk: Pass, may_be_kept: bool, thread: int) -> None:
         """Hear that a pass has ended. `may_be_kept` says that it need not have been a look."""
         last = walk.delivery
         if last is None:
             return
         if walk.is_read_ahead:
             self._left = self._of_any_batch(walk, last.whole())
+        elif last.thread != thread:
+            self._left = self.equal_share(walk, last)
         elif walk.is_weighed or walk.followed:
             self._left = None
         elif may_be_kept:
-            share = self._of_any_batch(walk, last.whole())
-            self._left = Share(share.serial, 1, self.size, unsure=share.unsure)
+            self._left = self.equal_share(walk, last)
+
+    def equal_share(self, walk: Pass, last: Delivery) -> Share:
+        """Return a share by which the ranks count equally, for any batch of a pass up to `last`."""
+        share = self._of_any_batch(walk, last.whole())
+        return Share(share.serial, 1, self.size, unsure=share.unsure)
 
     def after_end(self) -> Share | None:
         """Return the share of a gradient that comes while no pass is open."""

@@ -218,7 +218,7 @@ class Position:
         self.turn.used |= walk.moves
         self.feed.busy = True
         walk.note(Event.END)
-        self.feed.shares.doubts.note_end(walk, self._may_be_kept())
+        self.feed.shares.doubts.note_end(walk, self._may_be_kept(), self.feed.updates.thread)
         if walk is self._second:
             self._second = None
 

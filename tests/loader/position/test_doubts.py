@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -27,6 +28,14 @@ def in_threes(loader):
     batches = iter(loader)
     while taken := list(itertools.islice(batches, 3)):
         yield from taken
+
+
+def on_a_thread(loader):
+    batches = iter(loader)
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(len(loader)):
+            yield pool.submit(next, batches).result()
+        pool.submit(next, batches, None)
 
 
 def but_the_second(loader):
@@ -85,7 +94,7 @@ def refused():
 
 
 ways = pytest.mark.parametrize("way", ["plain", "backward", "numpy"])
-readers = pytest.mark.parametrize("read", [one_ahead, in_threes, list])
+readers = pytest.mark.parametrize("read", [one_ahead, in_threes, list, on_a_thread])
 
 
 @ways
@@ -124,8 +133,9 @@ def test_a_short_batch_that_is_read_ahead_cannot_be_accumulated(world, several, 
 
 def test_a_dataloader_may_be_read_ahead_by_hand_too(world, several):
     fit = Fit(world, "plain")
-    sampler = Sampler(9, world.rank, world.size, global_batch_size=2 * world.size)
-    loader = DataLoader(np.arange(9.0), batch_sampler=sampler, collate_fn=np.array)
+    n = 4 * world.size + 1
+    sampler = Sampler(n, world.rank, world.size, global_batch_size=2 * world.size)
+    loader = DataLoader(np.arange(n, dtype=float), batch_sampler=sampler, collate_fn=np.array)
     with refused():
         for x in one_ahead(loader):
             fit.step(x)
