@@ -49,6 +49,8 @@ class EmptyBatch:
 
 def emptied(batch: Any) -> Any:
     """Return a batch in the same structure, with no rows in its arrays and 0 for its numbers."""
+    if isinstance(batch, list) and _lists_fields(batch):
+        return [_emptied_part(field) for field in batch]
     if isinstance(batch, list | Ragged | str | bytes):
         return batch[:0]
     if isinstance(batch, bool | enum.Enum | type):
@@ -70,6 +72,17 @@ def emptied(batch: Any) -> Any:
     if isinstance(batch, collections.UserDict):  # as a tokenizer's, which has `to`
         return walk.update(copy.copy(batch), items)
     return walk.rebuild(batch, items)
+
+
+def _lists_fields(batch: list[Any]) -> bool:
+    """Tell `[x, y]`, as PyTorch's `default_collate` makes of pairs, from a list of rows."""
+    return len(batch) > 1 and any(map(_is_of_one_row, batch))
+
+
+def _is_of_one_row(part: Any) -> bool:
+    if arrays.is_array(part):
+        return 1 in part.shape[:2]  # the second axis if time comes first
+    return any(map(_is_of_one_row, (walk.children(part) or {}).values()))
 
 
 def _emptied_part(part: Any) -> Any:

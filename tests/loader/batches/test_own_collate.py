@@ -139,3 +139,11 @@ def test_a_rank_without_rows_gets_no_sample(world, several):
 def test_an_object_cannot_be_padded(world):
     with pytest.raises(ArgumentError, match=r"pad=True .* must be a dict, not a Graphs"):
         list(Loader(world, Fresh(), batch_size=1, collate=Graphs, pad=True))
+
+
+def test_an_empty_share_keeps_the_fields_of_pytorchs_list(world):
+    pairs = [({"x": torch.ones(3)}, 7, "name")]
+    loader = Loader(world, pairs, global_batch_size=1, collate=torch.utils.data.default_collate)
+    [(inputs, labels, names)] = loader
+    rows = len(loader.indices)
+    assert (inputs["x"].shape, labels.shape, len(names)) == ((rows, 3), (rows,), rows)
