@@ -77,7 +77,8 @@ class Update:
         self._trained = {k: params[k] for k in reversed(params) if id(params[k]) in self._covered}
         # With slices, whether a step is ours or PyTorch's would depend on the rank count.
         suits = self._backend.group is None and not (self.sharding and self._options.reproducible)
-        suits = suits and fused.suits(self._optimizer)
+        # Ours clips only as it steps, so a probe would see other gradients with other threads.
+        suits = suits and PROBE is None and fused.suits(self._optimizer)
         everywhere, _ = channel_of(self._world).agree(_WHAT, suits)
         self._fused = fused.FusedAdam(self._optimizer) if everywhere else None
         options = self._options

@@ -44,9 +44,9 @@ import hpcload
 import torch
 from torch import nn
 
-torch.set_num_threads(1)
 model = nn.Sequential(nn.Linear(6, 80), nn.Dropout(0.3), nn.Tanh(), nn.Linear(80, 40))
 world = hpcload.init()
+torch.set_num_threads(2 // world.size)
 source = torch.Generator().manual_seed(0)
 x = torch.randn(200, 8, 6, generator=source)
 lengths = torch.randint(4, 9, (200,), generator=source)
@@ -64,8 +64,8 @@ with hpcload.Run(world, "run", state={{"model": model, "opt": opt, "loader": loa
 """
 _TORCH_PARTS = {
     "before": (
-        "adam = torch.optim.Adam(model.parameters())\n"
-        "opt = hpcload.torch.DistributedOptimizer(world, model, adam, shard=True, max_norm=1)"
+        "adam = torch.optim.Adam(model.parameters(), fused=True)\n"
+        "opt = hpcload.torch.DistributedOptimizer(world, model, adam, shard=True, max_norm=0.1)"
     ),
     "forward": "loss = (model(x + 0.1 * torch.randn_like(x)) - 1)[real].square().mean()",
     "backward": "opt.backward(loss, weight=real.sum())",
