@@ -192,6 +192,14 @@ def tracks_statistics(module: torch.nn.Module) -> bool:
     return isinstance(module, _BatchNorm) and module.track_running_stats
 
 
+def batch_norm_classes() -> list[type]:
+    """Return all classes of BatchNorm that the program has defined."""
+    classes: list[type] = [_BatchNorm]
+    for each in classes:
+        classes += each.__subclasses__()
+    return classes
+
+
 def is_batch_norm(module: torch.nn.Module) -> bool:
     """Tell whether `module` is any kind of BatchNorm, SyncBatchNorm too."""
     return isinstance(module, _BatchNorm)

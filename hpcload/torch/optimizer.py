@@ -341,6 +341,7 @@ class DistributedOptimizer(compat.Scaled):
             self._left.leave_spent(self._exchange)
         self._update.buffers.average(weight)
         self._replicas.after_update()
+        self._coupling.after_update()
 
     @contextlib.contextmanager
     def edit_parameters(self) -> Iterator[None]:

@@ -195,6 +195,11 @@ ONE_VALUE = Refusal(
     "In training, {what} needs more than one value a channel, but the global batch has only one. "
     "Give the loader drop_last=True."
 )
+STRAY_LAYER = Refusal(
+    "A {layer} outside the wrapped model runs in train mode, so it normalises each rank's rows by "
+    "themselves. Wrap all that runs in a step, as in nn.ModuleList([student, teacher]), or put it "
+    'in eval mode. If that is what you want, pass batch_norm="local".'
+)
 LISTED_MICRO_BATCHES = Refusal(
     "The loop over loader.micro_batches(batch) has ended, so {what} cannot tell which micro-batch "
     "it is given. Compute each as it is yielded, not from a list."

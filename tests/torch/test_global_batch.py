@@ -646,3 +646,27 @@ def test_the_losses_of_the_manual(world, alone, data):
                 batch |= {"energy": rows[:, 0], "force": rows.sin()}
                 train(opt, models[-1], rows, lambda m, _, f=loss, b=batch: f(m, b))
         assert_same(world, *models, 1e-10)
+
+
+@pytest.mark.parametrize("way", ["outside", "wrapped too", "eval", "local", "same rows"])
+def test_a_teacher_does_not_normalise_its_own_rows_in_silence(world, several, data, way):
+    student = net()
+    teacher = copy.deepcopy(student).requires_grad_(False).train(way != "eval")
+    whole = nn.ModuleList([student, teacher]) if way == "wrapped too" else student
+    batch_norm = "local" if way == "local" else "global"
+    opt = DistributedOptimizer(world, whole, SGD(student.parameters(), 0.1), batch_norm=batch_norm)
+    x = data[0][4 * world.rank : 4 * world.rank + 4]
+    for param in teacher.parameters():
+        param.fill_(0.5)
+
+    def loss(model, rows):
+        return (model(rows) - teacher(data[0][:4] if way == "same rows" else rows)).square().mean()
+
+    if way == "outside":
+        with pytest.raises(hpcload.ArgumentError, match=r"BatchNorm1d\(.\) outside the wrapped"):
+            train(opt, student, x, loss)
+    else:
+        for _ in range(3):
+            train(opt, student, x, loss)
+        assert student[1].num_batches_tracked == 3
+    opt.close()

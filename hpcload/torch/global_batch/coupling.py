@@ -15,6 +15,7 @@ from hpcload.torch.global_batch.layers import Layer, layer_of
 from hpcload.torch.global_batch.roots import root_of
 from hpcload.torch.global_batch.state import global_batch_of
 from hpcload.torch.global_batch.statistics import Statistics
+from hpcload.torch.global_batch.strays import WRAPPED, Strays
 
 
 class Coupling:
@@ -42,7 +43,9 @@ class Coupling:
         takes_over = is_global and (world.size > 1 or reproducible)
         for name, module in model.named_modules():
             if compat.is_batch_norm(module):
+                WRAPPED.add(module)
                 self._wrap(name, module, takes_over, reproducible)
+        self._strays = Strays(batch.channel) if is_global and world.size > 1 else None
         if self._layers:
             settle = functools.partial(self._statistics.after_micro_batches, batch)
             batch.updates.after_micro_batches = settle
@@ -107,6 +110,11 @@ class Coupling:
         self._batch.steps = 0
         self._batch.last_layer = None
         self._batch.missed.clear()
+
+    def after_update(self) -> None:
+        """Raise if a layer outside the wrapped models has trained. Collective."""
+        if self._strays is not None:
+            self._strays.after_update()
 
     def close(self) -> None:
         """Leave the layers as they were, unless another optimizer wraps them."""
