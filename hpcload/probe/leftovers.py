@@ -10,9 +10,9 @@ from typing import Any
 _OF_MPI = re.compile(r" (/dev/shm/(?:mpich_|sm_segment|vader_segment)\S*)$", re.M)
 
 
-def segments() -> set[str]:
-    """Return the shared memory that the MPI library has made for this job."""
-    return set(_OF_MPI.findall(Path("/proc/self/maps").read_text(errors="replace")))
+def segments(pid: int) -> set[str]:
+    """Return the shared memory that the MPI library has made for a process's job."""
+    return set(_OF_MPI.findall(Path(f"/proc/{pid}/maps").read_text(errors="replace")))
 
 
 def watch_temporary_files(listener: Callable[[str], None]) -> None:

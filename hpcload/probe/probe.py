@@ -4,6 +4,7 @@
 """
 
 import importlib
+import os
 import sys
 import time
 from collections import Counter
@@ -79,7 +80,7 @@ class Probe:
         if self._rank is not None:
             return
         self._rank = MPI.COMM_WORLD.rank
-        for path in leftovers.segments():
+        for path in leftovers.segments(os.getpid()):
             self._write("leftover", path=path)
         self._write("rank", rank=self._rank, size=MPI.COMM_WORLD.size)
         if MPI.COMM_WORLD.size != self.plan.ranks:

@@ -1,6 +1,7 @@
 """`hpcload verify` on small programs, each with one fault or one thing that is no fault."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -199,12 +200,22 @@ def test_a_wrong_command_is_refused(verify, command, expected):
 
 
 def test_ctrl_c_leaves_nothing(verify, tmp_path):
-    process = verify.start(numpy_program(after="open('begun', 'w').close(); time.sleep(99)"))
+    source = """
+import os, pathlib, time, hpcload
+hpcload.init().barrier()
+pathlib.Path(f"{os.getpid()}.maps").write_text(open("/proc/self/maps").read())
+open("begun", "w").close()
+time.sleep(99)
+"""
+    process = verify.start(source, "-n", 2)
     deadline = time.monotonic() + 90
     while not (tmp_path / "begun").exists() and time.monotonic() < deadline:
         time.sleep(0.01)
     process.send_signal(signal.SIGINT)
     verify.finish(process, 130)
+    maps = "".join(path.read_text() for path in tmp_path.glob("*.maps"))
+    segments = re.findall(r"/dev/shm/\S+", maps)
+    assert segments and not any(map(os.path.exists, segments))
 
 
 def test_pytorch_with_dropout_no_seed_and_a_sharded_optimizer_agrees(verify):

@@ -13,20 +13,22 @@ from hpcload.cli.launch.launchers import Launcher
 from hpcload.cli.launch.processes import Started
 from hpcload.cli.launch.rank import die_with_parent
 from hpcload.cli.verify.trace import Trace
+from hpcload.probe.leftovers import segments
 from hpcload.probe.plan import VARIABLE, Plan
 
 _LAST_LINES = 25
 _LAST_BYTES = 1 << 14
 
 
-def _kill_ranks(launcher: Started, plan_file: Path) -> None:
+def _kill_ranks(launcher: Started, plan_file: Path, leftovers: set[str]) -> None:
     """Give no handler of SIGTERM, and no script around the program, the time to write anything."""
     ranks = []
     for process in launcher.family():
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(psutil.Error, OSError):
             if process.environ().get(VARIABLE) == str(plan_file):
                 process.suspend()
                 ranks.append(process)
+                leftovers |= segments(process.pid)  # it may not yet have told of them
     for each in ranks:
         with contextlib.suppress(psutil.Error):
             each.kill()
@@ -84,7 +86,7 @@ class Program:
             trace.failure = self._follow(process, trace)
             trace.output = _last_lines(log)
         finally:
-            _kill_ranks(process, plan_file)
+            _kill_ranks(process, plan_file, trace.leftovers)
             process.end()
             trace.read()
             for path in trace.leftovers:
