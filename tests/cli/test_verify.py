@@ -230,8 +230,6 @@ hpcload.torch.init_process_group(world)
 model = nn.parallel.DistributedDataParallel(model)
 opt = torch.optim.Adam(model.parameters())
 """
-    output = verify(
-        1, torch_program(before=before, backward="loss.backward()"), "-n", 2, "--steps", 2
-    )
+    output = verify(1, torch_program(before=before, backward="loss.backward()"), "-n", 2)
     assert "at step 1 on 1 rank" in output
     assert "the gradient of 'module." in output

@@ -11,6 +11,7 @@ from hpcload.cli.verify.launching import Program
 from hpcload.cli.verify.trace import Trace
 from hpcload.probe.draws.draws import FREE, ORDER
 from hpcload.probe.plan import ASYNCHRONOUS, FEDERATED, DrawMode, Plan, Step
+from hpcload.probe.probe import NORM
 
 AGREE = 0
 DIFFER = 1
@@ -127,6 +128,7 @@ class Verification:
         if noise.get(("samples", "")):
             raise Verdict(UNVERIFIED, wording.unrepeatable("", 0))
         gradients = {name: size for (kind, name), size in noise.items() if kind == "gradient"}
+        gradients.pop(NORM, None)  # unrelated gradients may well be equally long
         unrelated = [name for name, size in gradients.items() if size > _UNRELATED]
         if 2 * len(unrelated) > len(gradients) and FREE not in self._leader.forms:
             raise Verdict(UNVERIFIED, wording.unrepeatable(unrelated[0], gradients[unrelated[0]]))
