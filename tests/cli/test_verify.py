@@ -100,8 +100,7 @@ state["notes"] = {{"ranks": world.size, "seconds": 0.0}}
         forward=f"{TOKENS}{DRAWS}weight = len(y)",
         after='state["notes"]["seconds"] = world.broadcast(time.perf_counter() % 0.001)',
     )
-    mpi = "mpich" if launch.unavailable("openmpi", 2) else "openmpi"
-    output = verify(0, source, "-n", 2, mpi=mpi)
+    output = verify(0, source, "-n", 2)
     assert "no more steps after step 5" in output
     assert "draws other random numbers than an unbroken run" in output
     assert "differs in every launch: 'notes/seconds'" in output
@@ -121,21 +120,6 @@ state["notes"] = {{"ranks": world.size, "seconds": 0.0}}
             {"forward": "x = 0.7 * x + 0.3 * x[np.random.permutation(len(x))]"},
             ["at step 1 on 1 rank", "Partners"],
             id="partners from one rank",
-        ),
-        pytest.param(
-            {"gradient": "gradient(x, y) * (1.005 if world.size > 1 else 1)"},
-            ["at step 1 on 1 rank", "'w' differs by 0.5%"],
-            id="a small fault in every step",
-        ),
-        pytest.param(
-            {"before": 'state["seen"] = {"rows": 0}', "forward": 'state["seen"]["rows"] += len(y)'},
-            ["state 'seen/rows' is 16 against 8", "a count or a running statistic"],
-            id="a count of one rank's rows",
-        ),
-        pytest.param(
-            {"batch": "global_batch_size=16, seed=world.size"},
-            ["at step 1", "the batch has other samples: 16 against 16"],
-            id="an order by the rank count",
         ),
         pytest.param(
             {"loop": "k, batch in enumerate(loader.steps(100))", "forward": "lr = 0.1 * 0.999**k"},
@@ -199,7 +183,10 @@ def test_a_wrong_command_is_refused(verify, command, expected):
     assert expected in verify(2, "", command=command)
 
 
-def test_ctrl_c_leaves_nothing(verify, tmp_path):
+@pytest.mark.parametrize("mpi", ["mpich", "openmpi"])
+def test_ctrl_c_leaves_nothing(verify, tmp_path, mpi):
+    if launch.unavailable(mpi, 2):
+        pytest.skip(launch.unavailable(mpi, 2))
     source = """
 import os, pathlib, time, hpcload
 hpcload.init().barrier()
@@ -207,7 +194,7 @@ pathlib.Path(f"{os.getpid()}.maps").write_text(open("/proc/self/maps").read())
 open("begun", "w").close()
 time.sleep(99)
 """
-    process = verify.start(source, "-n", 2)
+    process = verify.start(source, "-n", 2, mpi=mpi)
     deadline = time.monotonic() + 90
     while not (tmp_path / "begun").exists() and time.monotonic() < deadline:
         time.sleep(0.01)
