@@ -12,18 +12,45 @@ from hpcload.comm.world import World, channel_of
 from hpcload.gradients.window import Sums, Window
 from hpcload.torch.staging import Staging, WideSum, give_all
 
+_BYTES_A_HOOK = 1 << 20  # a hook costs about as much as copying a small tensor
+
 
 class _Listener:
-    """Puts gradients as backward computes them. The model's hooks hold it, and so no window."""
+    """Puts gradients as backward computes them. The model's hooks hold it, and so no window.
+
+    Small tensors have no hook of their own, and are taken at that of a later one.
+    """
 
     def __init__(self) -> None:
-        self.put: Callable[[int, Any], None] | None = None  # while a backward pass of ours runs
+        self._put: Callable[[int, Any], None] | None = None
+        self._stages: list[Staging] = []
+        self._reached = 0  # all stages before it have been put, but for the stragglers
+        self._stragglers: list[int] = []
 
-    def on_gradient(self, k: int, stage: Staging, _: torch.Tensor) -> None:
-        if self.put is not None:
-            values = stage.take()
-            if values is not None:
-                self.put(k, values)
+    def begin(self, stages: list[Staging], put: Callable[[int, Any], None]) -> None:
+        """Call this as a backward pass of ours begins."""
+        self._stages = stages
+        self._put = put
+        self._reached = 0
+        self._stragglers = []
+
+    def end(self) -> None:
+        """Call this once it has ended."""
+        self._stages = []
+        self._put = None
+
+    def on_gradient(self, last: int, _: torch.Tensor) -> None:
+        if self._put is None:
+            return
+        due = [*self._stragglers, *range(self._reached, last + 1)]
+        self._reached = max(self._reached, last + 1)
+        self._stragglers = []
+        for k in due:
+            values = self._stages[k].take()
+            if values is None:
+                self._stragglers.append(k)
+            else:
+                self._put(k, values)
 
 
 class Exchange:
@@ -46,20 +73,24 @@ class Exchange:
         self.carried: tuple[float, float] | None = None  # see `_carry_over`
         # The model must not keep a dropped optimizer's buffers alive through its hooks.
         self._unhook = weakref.finalize(window, _remove, self._hooks)
+        unhooked_bytes = 0
         for k, (stage, flat) in enumerate(zip(self.stages, self.window.results, strict=True)):
             stage.attach(flat)
             param, trainable = stage.param, stage.param.requires_grad
             param.requires_grad_(True)  # hooks need it, and it may be frozen just for now
             if param.itemsize < 4:
                 self._hooks += WideSum(param).hooks
-            if window.takes_at_once or window.overlaps:
-                hook = functools.partial(self._listener.on_gradient, k, stage)
+            unhooked_bytes += window.slots[k].nbytes
+            if unhooked_bytes >= _BYTES_A_HOOK and (window.takes_at_once or window.overlaps):
+                unhooked_bytes = 0
+                hook = functools.partial(self._listener.on_gradient, k)
                 self._hooks.append(param.register_post_accumulate_grad_hook(hook))  # type: ignore[no-untyped-call]
             param.requires_grad_(trainable)
 
     def _collect(self, put: Callable[[int, Any], None]) -> None:
         for k, stage in enumerate(self.stages):
-            if (values := stage.take()) is not None:
+            values = stage.take()
+            if values is not None:
                 put(k, values)
         if self.window.takes_at_once:
             self.window.flush()
@@ -74,11 +105,11 @@ class Exchange:
             self.window.begin(weight)
             if is_early:
                 self.window.start()
-            self._listener.put = self.window.put
+            self._listener.begin(self.stages, self.window.put)
             try:
                 loss.backward(**kwargs)  # type: ignore[no-untyped-call]
             finally:
-                self._listener.put = None
+                self._listener.end()
         else:
             loss.backward(**kwargs)  # type: ignore[no-untyped-call]
             self.window.begin(weight)

@@ -91,9 +91,13 @@ class Left:
         else:
             passes.taken = self._set
             passes.weight = weight
+            for follower in self._followers:
+                follower.pause()
             try:
                 exchange.backward(loss, weight, last, **kwargs)
             finally:
+                for follower in self._followers:
+                    follower.resume()
                 passes.taken = set()
                 passes.weight = None
         for follower in self._followers:
