@@ -10,7 +10,7 @@ MIXED = (
 )
 UNSURE = (
     "The rows of this gradient are not known, and the batches are uneven: the program reads ahead "
-    "of its steps, trains on a list of batches, or has left a loader's loop by break. Pass the "
+    "of its steps, trains on a list or a cycle of batches, or has left a loader's loop. Pass the "
     "rows that the loss is the mean of, as in opt.backward(loss, weight=len(x)) or "
     "grads.add(arrays, weight=len(x)). To pass over a loader's first batches, use loader.skip(n)."
 )

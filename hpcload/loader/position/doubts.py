@@ -25,14 +25,17 @@ class Doubts:
     def __init__(self) -> None:
         self.size = 1
         self._left: Share | None = None  # for what the program may still hold of an ended pass
+        self._cycled: Share | None = None  # the same, if it has trained on that pass
+        self._next_step: int | None = None  # the clock of the first gradient since then
 
     def forget(self) -> None:
         """Hear that the program has gone on to other data."""
         self._left = None
+        self._cycled = None
 
     def judge(self, walk: Pass, share: Share, clock: int) -> Share:
         """Return the `share` of an open pass, with the doubts about it."""
-        self._left = None
+        self.forget()
         if not walk.is_weighed:
             walk.is_weighed = True
             walk.is_read_ahead = _holds_earlier_batch(walk, clock)
@@ -57,13 +60,27 @@ class Doubts:
         elif may_be_kept:
             self._left = self.equal_share(walk, last)
 
+    def note_possible_cycle(self, walk: Pass) -> None:
+        """Hear that a pass has ended outside `epochs`, as under `itertools.cycle`.
+
+        One more step may be the program's own, as for a penalty.
+        """
+        if walk.is_weighed and walk.delivery is not None:
+            share = self.equal_share(walk, walk.delivery)
+            self._cycled = share if share.unsure else None
+            self._next_step = None
+
     def equal_share(self, walk: Pass, last: Delivery) -> Share:
         """Return a share by which the ranks count equally, for any batch of a pass up to `last`."""
         share = self._of_any_batch(walk, last.whole())
         return Share(share.serial, 1, self.size, unsure=share.unsure)
 
-    def after_end(self) -> Share | None:
+    def after_end(self, clock: int) -> Share | None:
         """Return the share of a gradient that comes while no pass is open."""
+        if self._next_step is None:
+            self._next_step = clock
+        if self._left is None and clock > self._next_step:
+            return self._cycled
         return self._left
 
     def _of_any_batch(self, walk: Pass, share: Share) -> Share:

@@ -218,7 +218,10 @@ class Position:
         self.turn.used |= walk.moves
         self.feed.busy = True
         walk.note(Event.END)
-        self.feed.shares.doubts.note_end(walk, self._may_be_kept(), self.feed.updates.thread)
+        doubts = self.feed.shares.doubts
+        doubts.note_end(walk, self._may_be_kept(), self.feed.updates.thread)
+        if not self.loops:
+            doubts.note_possible_cycle(walk)
         if walk is self._second:
             self._second = None
 

@@ -67,7 +67,7 @@ class Shares:
         """Return the share of the coming step, or else of the last. It `weighs` a gradient."""
         candidates = self._at_work(thread)
         if not candidates:
-            return self._out_of_sight() if weighs else None
+            return self._out_of_sight(clock) if weighs else None
         leader = self._leader(candidates)
         share = leader.delivery.share()
         stepped = leader.delivery.clock != clock
@@ -86,14 +86,14 @@ class Shares:
         candidates = self._at_work(thread)
         return self._leader(candidates).delivery.share() if candidates else None
 
-    def _out_of_sight(self) -> Share | None:
+    def _out_of_sight(self, clock: int) -> Share | None:
         """Return the share of a batch that another thread has fetched, or of an ended pass."""
         for source in (*self._waiting, *self._fed):
             walk = source.pass_at_work()
             delivery = None if walk is None else walk.in_hand(False)
             if walk is not None and delivery is not None:
                 return self.doubts.equal_share(walk, delivery)
-        return self.doubts.after_end()
+        return self.doubts.after_end(clock)
 
     def _at_work(self, thread: int) -> list[_Candidate]:
         return self._candidates(self._waiting, thread) or self._candidates(self._fed, thread)

@@ -173,3 +173,14 @@ def test_other_data_after_a_break(world, several, way, steps, is_even):
         fit.check([*batches[:steps], np.arange(world.size)])
     for _ in loader:  # leaves no pass open for other tests
         pass
+
+
+@ways
+@pytest.mark.parametrize("is_even", [True, False])
+def test_a_cycle_of_kept_batches(world, several, way, is_even):
+    fit = Fit(world, way)
+    loader, batches = data(world, world.size if is_even else 1)
+    with contextlib.nullcontext() if is_even else refused():
+        for x in itertools.islice(itertools.cycle(loader), 2 * len(batches)):
+            fit.step(x)
+        fit.check(batches * 2)
