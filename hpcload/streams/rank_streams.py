@@ -27,7 +27,6 @@ class RankStreams:
     """
 
     def __init__(self) -> None:
-        self.has_had_trainer = False
         self.batches_in_hand = 0  # since the last step, or the last request to the same pass
         self._swap = Swap()
         self._is_own = False
@@ -61,7 +60,6 @@ class RankStreams:
         self._trainers.add(trainer)
         self._new_trainers.add(trainer)
         self._has_collected = False
-        self.has_had_trainer = True
 
     def remove_trainer(self, trainer: object) -> None:
         """Hear that one is closed."""

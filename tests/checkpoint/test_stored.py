@@ -94,7 +94,7 @@ def test_version_2_resumes(world, folder):
     state = second_objects(world)
     with hpcload.Run(world, folder, state=state, progress=False) as run:
         rest = [np.concatenate(world.comm.allgather(batch["x"])) for batch in state["loader"]]
-        state["opt"].backward((state["model"][0].weight * RAMP).sum())
+        state["opt"].backward((state["model"][0].weight * RAMP).sum(), weight=1)
         state["opt"].step()
     assert (run.global_step, np.array(rest).tolist()) == (3, [[1, 7, 10, 11], [13, 16, 0, 18]])
     torch.testing.assert_close(state["model"][1].weight.detach(), -10 * RAMP)

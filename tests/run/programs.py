@@ -113,7 +113,7 @@ class Program:
         rows = [self.whole(batch) for batch in batches]
         self.note("step", self.run.global_step, rows)
         if self.shape.accumulate:
-            self.grads.add({"w": np.full(1, float(sum(rows[0])))})
+            self.grads.add({"w": np.full(1, float(sum(rows[0])))}, weight=1)
             self.own["added"] += 1
             if self.own["added"] == self.shape.accumulate:
                 self.update()

@@ -166,7 +166,7 @@ class Feed(Generic[S]):
     def on_trainer(self) -> None:
         """Hear of a new optimizer. After earlier steps, it begins another phase of the program."""
         if self.clock:
-            self.shares.doubts.forget()
+            self.shares.forget_steps()
 
     def newest_share(self) -> Share | None:
         """Return the share of the batch last delivered, or else that of the steps."""

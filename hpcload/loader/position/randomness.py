@@ -23,6 +23,11 @@ def _steps_are_heard(position: Position) -> bool:
     return position.feed.observer is not None or STREAMS.has_trainer()
 
 
+def _is_beside_training(position: Position) -> bool:
+    has_seen_steps = position.made_at != position.feed.clock
+    return has_seen_steps or _steps_are_heard(position)
+
+
 def _is_for_training(position: Position, walk: Pass) -> bool:
     feed = position.feed
     if feed.saved and not position.is_saved:
@@ -72,7 +77,7 @@ def after_delivery(position: Position, walk: Pass, offset: int, sparse: bool) ->
     if _is_for_training(position, walk):
         own_numbers(position, walk, offset, sparse)
         return
-    if walk.delivered == 1 and (STREAMS.has_had_trainer or position.feed.observer is not None):
+    if walk.delivered == 1 and _is_beside_training(position):
         STREAMS.begin_look(sparse)
     elif walk.delivered > 1:
         STREAMS.look_further()

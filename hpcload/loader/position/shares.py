@@ -49,6 +49,11 @@ class Shares:
         self._fed = ()
         self._main = None
 
+    def forget_steps(self) -> None:
+        """Have no gradient be weighted by a batch that a step has consumed."""
+        self._fed = ()
+        self.doubts.forget()
+
     def note_step(self, waiting: Sequence[Supplier], thread: int) -> None:
         """Hear of a step, before it consumes the batches of those `waiting`."""
         self.newest_pass = None

@@ -184,3 +184,16 @@ def test_a_cycle_of_kept_batches(world, several, way, is_even):
         for x in itertools.islice(itertools.cycle(loader), 2 * len(batches)):
             fit.step(x)
         fit.check(batches * 2)
+
+
+@ways
+def test_a_new_optimizer_owes_nothing_to_a_loop_that_was_left(world, way):
+    first = Fit(world, way)
+    loader, _ = data(world, 1)
+    for k, x in enumerate(loader):
+        first.step(x)
+        if k == 3:
+            break
+    second = Fit(world, way)
+    second.step([float(world.rank)])
+    second.check([np.arange(world.size)])
