@@ -25,6 +25,7 @@ class Follower:
         self.is_active = False  # there is something to `settle`
         self.fraction: float | None = None
         self.was_zeroed = False  # the stand-in for a gradient that a step has used
+        self.was_added_to = False  # by the program, as of the last `settle`
         self._passes = passes
         self._refusal: Refusal | None = None
         self._uses = Uses(param.numel())
@@ -49,6 +50,7 @@ class Follower:
             self._clipping_hooks.watch()
         if self in passes.taken or grad is None:
             return None
+        is_never_zeroed = self._is_spent and self._holds_untouched_stand_in()
         self.lift_stand_in()
         if not self.is_guarding:
             return None
@@ -56,6 +58,8 @@ class Follower:
             self._hooks.append(self.param.register_post_accumulate_grad_hook(self._after))  # type: ignore[no-untyped-call]
         self._look_at_gradient()
         self.is_active = True
+        if is_never_zeroed:
+            self._refusal = refusals.NEVER_ZEROED
         fraction = passes.fraction(passes.share())
         if self.fraction and not fraction:
             return torch.zeros_like(grad)  # a mean over no rows may be NaN
@@ -65,6 +69,10 @@ class Follower:
         returned = grad.detach()  # by `autograd.grad`, to a program that may put it into `grad`
         guards.guard(returned, Uses(grad.numel()), is_gradient=True, stands_in=False)
         return returned
+
+    def _holds_untouched_stand_in(self) -> bool:
+        is_there = self._stand_in is not None and self.param.grad is self._stand_in
+        return is_there and not self._stand_in_uses.zeroed
 
     def pause(self) -> None:
         """Spare `opt.backward` the call of our hook, unless its order among others matters."""
@@ -154,6 +162,7 @@ class Follower:
             if isinstance(grad, guards.Guarded):  # a multiple, or what `autograd.grad` returned
                 self._uses.edited |= grad.uses.edited
                 guards.unguard(grad)
+            self.was_added_to = self._uses.added_to
             found = refusals.EDITED if self._uses.edited else self._refusal
             self._uses = Uses(self._uses.length)
             self._refusal = None

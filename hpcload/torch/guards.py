@@ -40,6 +40,7 @@ class Uses:
     read: bool = False
     edited: bool = False  # in a way that would not do the same to the mean
     zeroed: bool = False
+    added_to: bool = False
 
 
 class Guarded(torch.Tensor):
@@ -156,3 +157,4 @@ def _note_write(operation: str, is_linear: bool, target: Guarded) -> None:
         uses.zeroed |= target.numel() == uses.length
     elif not uses.zeroed and "unscale" not in operation:  # a GradScaler's factor is the same on all
         uses.edited |= uses.read or not is_linear
+        uses.added_to |= operation in _SUMS

@@ -171,6 +171,8 @@ class Left:
             return 1.0, 1.0
         if share.rows:
             return float(share.rows), 1.0
+        if any(follower.was_added_to for follower in followed):
+            self._review.object(refusals.ADDED_WITHOUT_ROWS())
         return _NO_ROWS * share.total, common / _NO_ROWS
 
     @contextlib.contextmanager

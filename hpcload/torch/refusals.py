@@ -156,6 +156,14 @@ PLAIN_MICRO_BATCHES = Refusal(
     "was divided by this rank's rows, which cannot be seen. Call opt.backward(loss) with the "
     "micro-batch's own mean loss. With a GradScaler, use smaller batches and accumulate=."
 )
+ADDED_WITHOUT_ROWS = Refusal(
+    "The program has added to gradients that it accumulates by hand, and a rank has no rows in the "
+    "last batch, so that term would be weighted wrongly. Add it to the loss, or use accumulate=."
+)
+NEVER_ZEROED = Refusal(
+    "loss.backward() would add to the last step's gradients, which a sharded step does not keep. "
+    "Call opt.zero_grad() before it."
+)
 OF_NO_WEIGHT = (MIXED_LOADERS, UNSURE_ROWS, PLAIN_MICRO_BATCHES)
 BYPASSED = Refusal(
     "{method} was called on gradients that have not been averaged. Only the DistributedOptimizer's "

@@ -388,3 +388,24 @@ def test_the_compiler_may_look_at_gradients(world, pair, data):
     error(reference, data[0]).backward()
     SGD(reference.parameters(), 0.1).step()
     assert_same(world, model, reference)
+
+
+def test_a_sharded_step_keeps_no_gradient_to_add_to(world, several, pair, data):
+    model, _ = pair()
+    opt = wrap(world, model, shard=True)
+    with pytest.raises(ArgumentError, match=r"Call opt\.zero_grad"):
+        for _ in range(2):
+            model(data[0]).mean().backward()
+            opt.step()
+    opt.close()
+
+
+def test_a_term_added_by_hand_is_refused_if_a_rank_has_no_last_rows(world, several, pair, data):
+    model, _ = pair()
+    opt = wrap(world, model)
+    for x in hpcload.Loader(world, data[0][: world.size + 1], global_batch_size=world.size):
+        model(torch.as_tensor(x)).mean().backward()
+    for param in model.parameters():
+        param.grad.add_(param.data, alpha=0.1)
+    with pytest.raises(ArgumentError, match="Add it to the loss"):
+        opt.step()

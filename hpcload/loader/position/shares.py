@@ -41,6 +41,7 @@ class Shares:
         self.doubts = Doubts()
         self._waiting = waiting
         self._fed: Collection[Supplier] = ()  # those that were waiting at the last step
+        self._at_last_step: Collection[Supplier] = ()  # looks too
         self._main: Supplier | None = None  # the last to lead a step within a pass
 
     def forget(self) -> None:
@@ -57,6 +58,7 @@ class Shares:
     def note_step(self, waiting: Sequence[Supplier], thread: int) -> None:
         """Hear of a step, before it consumes the batches of those `waiting`."""
         self.newest_pass = None
+        self._at_last_step = waiting
         if len(waiting) == 1 and waiting[0] is self._main:
             self._fed = waiting
             return
@@ -76,7 +78,7 @@ class Shares:
         leader = self._leader(candidates)
         share = leader.delivery.share()
         stepped = leader.delivery.clock != clock
-        mixed = len(candidates) > 1 and _is_mixed(leader, candidates)
+        mixed = len(candidates) > 1 and self._is_mixed(leader, candidates)
         if stepped or mixed:
             share = Share(*share[:5], stepped, mixed)
         if weighs:
@@ -118,6 +120,17 @@ class Shares:
                 found.append(_Candidate(source, walk, delivery, goes_on))
         return found
 
+    def _is_mixed(self, leader: _Candidate, candidates: list[_Candidate]) -> bool:
+        ours = leader.delivery.whole()
+        # In passes of one batch, only coming again tells a zipped loader from a look.
+        is_single = not (leader.goes_on or leader.walk.batches_left)
+        for each in candidates:
+            theirs = each.delivery.whole()
+            is_zipped = each.goes_on or (is_single and each.source in self._at_last_step)
+            if is_zipped and theirs.rows * ours.total != ours.rows * theirs.total:
+                return True
+        return False
+
     def _leader(self, candidates: list[_Candidate]) -> _Candidate:
         if len(candidates) == 1:
             return candidates[0]
@@ -131,9 +144,3 @@ class Shares:
         source = candidate.source
         is_main = source is self._main
         return is_main, source.loops > 0, candidate.goes_on, source.role.trains, source.is_saved
-
-
-def _is_mixed(leader: _Candidate, candidates: list[_Candidate]) -> bool:
-    ours = leader.delivery.whole()
-    zipped = [each.delivery.whole() for each in candidates if each.goes_on]
-    return any(each.rows * ours.total != ours.rows * each.total for each in zipped)

@@ -197,3 +197,14 @@ def test_a_new_optimizer_owes_nothing_to_a_loop_that_was_left(world, way):
     second = Fit(world, way)
     second.step([float(world.rank)])
     second.check([np.arange(world.size)])
+
+
+@ways
+def test_zipped_passes_of_one_batch_that_divide_differently(world, several, way):
+    fit = Fit(world, way)
+    even, _ = data(world, world.size, 1)
+    uneven, _ = data(world, world.size + 1, 1)
+    with pytest.raises(ArgumentError, match="Two loaders feed this step"):
+        for _ in range(2):
+            for x, _ in zip(even, uneven, strict=False):
+                fit.step(x)
