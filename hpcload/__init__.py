@@ -40,8 +40,8 @@ from hpcload.probe.probe import PROBE as _PROBE
 from hpcload.run.run import Run
 from hpcload.run.schedule import CosineSchedule
 from hpcload.run.telemetry.metrics import Metrics, Summary
+from hpcload.store.formats.field import Field
 from hpcload.store.ragged import Ragged
-from hpcload.store.sources.field import Field
 from hpcload.store.store import Store, mix
 
 __all__ = [

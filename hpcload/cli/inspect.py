@@ -3,12 +3,12 @@
 import numpy as np
 
 from hpcload.errors import DataError, size_text
+from hpcload.store.discovery.finder import Finder
+from hpcload.store.discovery.parts import Parts
+from hpcload.store.formats.arrays.variables import VariableRows
+from hpcload.store.formats.field import Field
+from hpcload.store.formats.source import listed
 from hpcload.store.schema import Name
-from hpcload.store.sources.field import Field
-from hpcload.store.sources.finder import Finder
-from hpcload.store.sources.parts import Parts
-from hpcload.store.sources.source import listed
-from hpcload.store.sources.variables import VariableRows
 
 
 def _shown(text: object) -> str:

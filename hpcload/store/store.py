@@ -15,6 +15,7 @@ from hpcload.errors import ArgumentError, ArgumentTypeError, HpcloadError, choic
 from hpcload.kernels.permutation import as_indices
 from hpcload.kernels.shards import KINDS
 from hpcload.store.derive import derive
+from hpcload.store.formats.field import Field
 from hpcload.store.memory.build import build
 from hpcload.store.memory.codec import COMPRESSIONS
 from hpcload.store.memory.placement import PLACEMENTS
@@ -24,7 +25,6 @@ from hpcload.store.rows import Rows
 from hpcload.store.schema import FieldInfo, Indices, Name, Values
 from hpcload.store.sources.arrays import from_arrays
 from hpcload.store.sources.dataset import from_dataset
-from hpcload.store.sources.field import Field
 from hpcload.store.sources.files import from_files
 from hpcload.store.sources.inputs import Inputs
 from hpcload.store.views.mixture import Mixture

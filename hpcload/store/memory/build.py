@@ -10,6 +10,7 @@ from hpcload.comm.mpi import MPI
 from hpcload.comm.shared import aligned, allocate, node_room
 from hpcload.errors import ArgumentError, CapacityError, size_text
 from hpcload.kernels.shards import Shards, bounds_of, locate, of_counts
+from hpcload.store.discovery.parts import Parts
 from hpcload.store.memory.codec import WORTH_COMPRESSING, Codec
 from hpcload.store.memory.columns import SPAN, Column
 from hpcload.store.memory.fill import Filler
@@ -18,7 +19,6 @@ from hpcload.store.memory.placement import Layout, choose
 from hpcload.store.memory.remote import check_windows
 from hpcload.store.schema import FieldInfo, Indices, Name
 from hpcload.store.sources.inputs import InputField, Inputs, progress_bar
-from hpcload.store.sources.parts import Parts
 from hpcload.store.sources.spool import Spool
 
 

@@ -14,12 +14,12 @@ import numpy as np
 
 from hpcload.errors import DataError
 from hpcload.kernels.chunk_cache import ChunkCache
+from hpcload.store.discovery.parts import Parts
+from hpcload.store.formats.source import Source, blame
 from hpcload.store.memory.direct import DiskColumn
 from hpcload.store.memory.watch import Watch
 from hpcload.store.ragged import Ragged
 from hpcload.store.schema import Indices, Values, raw, runs_of, unchecked_ragged
-from hpcload.store.sources.parts import Parts
-from hpcload.store.sources.source import Source, blame
 
 _MOST_OPEN = 256  # files: each holds its library's metadata in memory
 _PATIENCE = 30.0  # seconds to wait for another's load, before doing it too

@@ -12,12 +12,13 @@ from numpy.typing import NDArray
 
 from hpcload.errors import DataError
 from hpcload.kernels.file_maps import FileMaps, maps_in_use
+from hpcload.store import storage
+from hpcload.store.discovery.parts import Parts
+from hpcload.store.formats.source import Batches, Spans, Strided, blame
 from hpcload.store.memory.columns import Cut
 from hpcload.store.memory.watch import Watch
 from hpcload.store.ragged import Ragged, offsets_of
 from hpcload.store.schema import Indices, Values, cuts, runs_of
-from hpcload.store.sources.parts import Parts
-from hpcload.store.sources.source import Batches, Spans, Strided, blame
 
 _AT_ONCE = 4096  # files mapped for one copy, once no more can be kept
 
@@ -39,7 +40,7 @@ class Maps:
     def _add(self, maps: FileMaps, files: set[int]) -> None:
         for file in files:
             try:
-                with open(self._watch.paths[file], "rb", buffering=0) as opened:
+                with storage.open_unbuffered(self._watch.paths[file]) as opened:
                     self._watch.check(file, opened.fileno())
                     maps.add(file, opened.fileno(), self._watch.stamps[file, 0])
             except OSError:

@@ -15,12 +15,12 @@ from hpcload.comm.mpi import MAX_COUNT, MPI
 from hpcload.comm.requests import held
 from hpcload.kernels.mailboxes import until
 from hpcload.kernels.shards import bounds_of, locate
+from hpcload.store.formats.source import BYTES
 from hpcload.store.memory.columns import Column
 from hpcload.store.memory.placement import Layout
 from hpcload.store.ragged import Ragged
 from hpcload.store.schema import Indices, Values, cuts, raw
 from hpcload.store.sources.inputs import InputField
-from hpcload.store.sources.source import BYTES
 from hpcload.store.sources.spool import Spool
 
 

@@ -11,12 +11,13 @@ from hpcload.comm.channel import Channel
 from hpcload.comm.shared import aligned, allocate, node_room
 from hpcload.errors import DataError
 from hpcload.kernels.chunk_cache import ChunkCache, index_bytes
+from hpcload.store.discovery.parts import Parts
+from hpcload.store.formats.source import Spans, Strided, blame
 from hpcload.store.memory.chunked import Chunked, Readers, chunk_bounds
 from hpcload.store.memory.direct import ByRow, Direct, DiskColumn, InBatches, Maps
 from hpcload.store.memory.watch import Watch
 from hpcload.store.schema import LANES, Indices, Name, Values
-from hpcload.store.sources.parts import Parts
-from hpcload.store.sources.source import Spans, Stamp, Strided, blame
+from hpcload.store.storage import Stamp
 
 _DEFAULT_CACHE = 1 << 26  # bytes a rank
 _SMALL_CACHE = 1 << 22

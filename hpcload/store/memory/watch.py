@@ -7,7 +7,7 @@ import numpy as np
 
 from hpcload.errors import DataError
 from hpcload.store.schema import Indices
-from hpcload.store.sources.source import Stamp
+from hpcload.store.storage import Stamp
 
 INTERVAL = 60  # seconds: more looks would load a parallel file system's metadata servers
 _ADVICE = "A mapped store reads its files for as long as it lives, so leave them as they are."

@@ -1,1 +1,1 @@
-"""Where rows come from: one module a file format, arrays in memory, and data sets."""
+"""Where rows come from: files, arrays in memory, and data sets."""

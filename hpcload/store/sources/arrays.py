@@ -8,17 +8,17 @@ import numpy as np
 
 from hpcload.comm.channel import Channel
 from hpcload.errors import DataError
+from hpcload.store.discovery.finder import SAME_ROWS
+from hpcload.store.formats.source import Into, row_count
 from hpcload.store.ragged import Ragged, join_rows
 from hpcload.store.samples import as_row, plain
 from hpcload.store.schema import FieldInfo, Name, Values, cuts
-from hpcload.store.sources.finder import SAME_ROWS
 from hpcload.store.sources.inputs import (
     InputField,
     Inputs,
     check_fields,
     common_info,
 )
-from hpcload.store.sources.source import Into, row_count
 
 
 def _is_list(value: Any) -> bool:

@@ -14,10 +14,10 @@ from hpcload.comm.mpi import MAX_COUNT, MPI
 from hpcload.comm.shared import aligned, allocate
 from hpcload.errors import ArgumentTypeError, HpcloadError
 from hpcload.kernels.shards import block
+from hpcload.store.discovery.finder import Finder
+from hpcload.store.formats.field import Field, as_field
 from hpcload.store.ragged import offsets_of
 from hpcload.store.schema import cuts
-from hpcload.store.sources.field import Field, as_field
-from hpcload.store.sources.finder import Finder
 from hpcload.store.sources.inputs import InputField, Inputs, block_counts, check_fields
 
 T = TypeVar("T")

@@ -10,9 +10,9 @@ from hpcload.comm.channel import Channel, shared_by_all
 from hpcload.comm.launch import on_terminal
 from hpcload.errors import ArgumentError, ArgumentTypeError, DataError, MismatchError
 from hpcload.kernels.shards import block
+from hpcload.store.discovery.parts import Parts
+from hpcload.store.formats.source import Into
 from hpcload.store.schema import FieldInfo, Name, Values
-from hpcload.store.sources.parts import Parts
-from hpcload.store.sources.source import Into
 
 
 @dataclass

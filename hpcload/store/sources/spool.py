@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcload.errors import CapacityError
+from hpcload.store.formats.source import Into
 from hpcload.store.ragged import Ragged, offsets_of
 from hpcload.store.schema import PIECE_BYTES, PIECE_ROWS, FieldInfo, Indices, Values
-from hpcload.store.sources.source import Into
 
 
 class Spool:

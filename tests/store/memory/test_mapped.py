@@ -107,12 +107,12 @@ def test_the_ranks_share_the_indexing(world, folder, monkeypatch, placement):
             "kind,n\n" + "".join(f"{'ab'[k % 2]},{k}\n" for k in range(6))
         )
     world.barrier()
-    indexed, tar = [], hpcload.store.sources.formats.Tar
+    indexed, tar = [], hpcload.store.discovery.files.Tar
     monkeypatch.setattr(
-        "hpcload.store.sources.formats.Tar", lambda *a: indexed.append(a) or tar(*a)
+        "hpcload.store.discovery.files.Tar", lambda *a: indexed.append(a) or tar(*a)
     )
     monkeypatch.setattr("hpcload.store.sources.files._WORTH_SHARING", 100)
-    monkeypatch.setattr("hpcload.store.sources.lines.CHUNK_BYTES", 1)
+    monkeypatch.setattr("hpcload.store.formats.tables.lines.CHUNK_BYTES", 1)
     given = {"txt": folder / "*.tar", "cls": folder / "*.tar", "n": folder / "a.csv"}
     given["kind"] = Field(folder / "a.csv", categories=True)
     with Store.open(world, given, placement=placement) as store:

@@ -3,9 +3,9 @@
 import numpy as np
 
 from hpcload import Field, Ragged
+from hpcload.store.discovery.finder import Finder
+from hpcload.store.formats.field import as_field
 from hpcload.store.memory.mapped import map_alone
-from hpcload.store.sources.field import as_field
-from hpcload.store.sources.finder import Finder
 
 
 def plain(rows):

@@ -149,7 +149,7 @@ SAVED = {
 @pytest.mark.parametrize("text", SAVED.values(), ids=SAVED)
 @pytest.mark.parametrize("chunk", [5, 1000])
 def test_csv_as_it_is_saved(tmp_path, monkeypatch, text, chunk):
-    monkeypatch.setattr("hpcload.store.sources.lines.CHUNK_BYTES", chunk)
+    monkeypatch.setattr("hpcload.store.formats.tables.lines.CHUNK_BYTES", chunk)
     (tmp_path / "a.csv").write_bytes(text.encode())
     whole = read(tmp_path / "a.csv")
     assert list(whole) == ["id", "size", "name"]
@@ -233,7 +233,7 @@ def test_what_pandas_writes(tmp_path_factory, rows, dialect):
     frame.to_parquet(folder / "a.parquet", row_group_size=3)
     frame.to_feather(folder / "a.feather", chunksize=3)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("hpcload.store.sources.lines.CHUNK_BYTES", 64)
+        patch.setattr("hpcload.store.formats.tables.lines.CHUNK_BYTES", 64)
         for path in folder.iterdir():
             whole = read({"n": path, "f": Field(path, dtype="f8"), "t": path})
             same(whole["n"], frame.n.values)
@@ -243,7 +243,7 @@ def test_what_pandas_writes(tmp_path_factory, rows, dialect):
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_json_lines_have_one_type_over_all_chunks(tmp_path, monkeypatch, pack):
-    monkeypatch.setattr("hpcload.store.sources.lines.CHUNK_BYTES", 150)
+    monkeypatch.setattr("hpcload.store.formats.tables.lines.CHUNK_BYTES", 150)
     rows = [
         {"x": 1, "ids": [], "text": "2020-01-01", "meta": {"n": 1}, "chat": CHAT[0], "odd": 1},
         {

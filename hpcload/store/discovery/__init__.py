@@ -1,0 +1,1 @@
+"""Which files a field means, and which of their rows belong together."""

@@ -1,0 +1,125 @@
+"""The parts of a field, checked against each other and read as one array."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from hpcload.errors import DataError
+from hpcload.store.formats.derived import NULL_TEXT, Coded, Cut, Stacked, names_in
+from hpcload.store.formats.field import Field, as_text, changed
+from hpcload.store.formats.source import File, Into, Source, Spread, blame, listed
+from hpcload.store.formats.tables.table import Table
+from hpcload.store.ragged import offsets_of
+from hpcload.store.schema import FieldInfo, Name, Values, cuts
+
+_SCAN_ROWS = 1 << 20  # that a rank searches for categories at a time
+
+
+def _source(file: File, name: Name, field: Field) -> Source:
+    with blame(file.path, name):
+        if isinstance(field.key, tuple) and not isinstance(file, Table):
+            members = [file.source(name, changed(field, key=key)) for key in field.key]
+            source: Source = Stacked(members, field.key)
+        else:
+            source = file.source(name, field)
+        if field.offsets is not None:
+            source = Cut(source, file.source(name, Field(field.paths, field.offsets)))
+        if as_text(field) and not source.text:
+            raise DataError(f"dtype=str is for text, and its rows are {source.form}.")
+        return source
+
+
+def _sources(files: Sequence[File], name: Name, field: Field, spread: Spread) -> list[Source]:
+    if all(file.indexed for file in files):
+        return [_source(file, name, field) for file in files]
+    return spread(lambda file: _source(file, name, field), files)
+
+
+def _coded(files: Sequence[File], name: Name, field: Field, spread: Spread) -> list[Source]:
+    parts = _sources(files, name, changed(field, dtype=None, missing=None), spread)
+    form = next((part for part in parts if part.sure), parts[0]).form
+    if form.categories and field.categories in (True, form.categories):
+        return _sources(files, name, field, spread)  # they are codes already
+    if (
+        form.categories
+        or form.shape
+        or not (any(p.text for p in parts) or form.dtype.kind in "biuS")
+    ):
+        what = f"codes for {listed(form.categories, 10)}" if form.categories else form
+        raise DataError(f"field {name!r}: categories= needs a text or integer a row, not {what}.")
+    if form.ragged and isinstance(files[0], Table):
+        null = field.missing if isinstance(field.missing, str) else NULL_TEXT
+        parts = _sources(files, name, changed(field, dtype=None, missing=null), spread)
+        parts[0].reconcile(parts)
+
+    def scan(task: tuple[Source, int, int]) -> set[str]:
+        with blame(task[0].path, name):
+            pieces = task[0].pieces(task[1], task[2], form.empty)
+            return {each for rows in pieces for each in names_in(rows)} - {NULL_TEXT}
+
+    if not isinstance(names := field.categories, tuple):
+        tasks = [(part, *span) for part in parts for span in cuts(0, part.rows, _SCAN_ROWS)]
+        found = set[str]().union(*spread(scan, tasks))
+        names = tuple(
+            sorted(found, key=int if form.dtype.kind in "iu" and not form.ragged else str)
+        )
+    dtype = np.dtype(np.int64) if field.dtype is None else field.dtype
+    codes = {each: code for code, each in enumerate(names)}
+    coded = FieldInfo(dtype, (), categories=names)
+    return [Coded(part, coded, codes, field.missing) for part in parts]
+
+
+class Parts:
+    """The parts of one field, in order. Collective to make, and then free of MPI."""
+
+    def __init__(self, name: Name, field: Field, files: Sequence[File], spread: Spread) -> None:
+        self.name, self.field, self.format = name, field, files[0].format
+        self.pattern = field.paths[0] + (" and more" if len(field.paths) > 1 else "")
+        parts = (_coded if field.categories else _sources)(files, name, field, spread)
+        self.sources = [part for part in parts if part.rows] or parts[:1]
+        first = self.sources[0]
+        first.reconcile([part for part in self.sources if type(part) is type(first)])
+        self._check_alike()
+        self.form = first.form
+        self.bounds = offsets_of([part.rows for part in self.sources])
+        self.rows = int(self.bounds[-1])
+        self.seekable = all(part.seekable for part in self.sources)
+        self.nbytes = sum(part.nbytes for part in self.sources)
+        self.chunk_rows = max(min(part.chunk_rows, max(part.rows, 1)) for part in self.sources)
+
+    def _check_alike(self) -> None:
+        first, meant = self.sources[0], dict[str, Source]()
+        for part in self.sources:
+            for what, value in part.meaning.items():
+                if (other := meant.setdefault(what, part)).meaning[what] != value:
+                    raise DataError(
+                        f"field {self.name!r}: the parts differ in their {what}: {other.path} has "
+                        f"{other.meaning[what]:.200}, but {part.path} has {value:.200}. Their "
+                        "numbers would not mean the same, so convert one of them."
+                    )
+            if part.form.categories != first.form.categories:
+                raise DataError(
+                    f"field {self.name!r}: {part.path} and {first.path} have other class names, so "
+                    "their labels would not mean the same."
+                )
+            if part.form != first.form:
+                cast = part.form[1:] == first.form[1:]
+                raise DataError(
+                    f"field {self.name!r}: the rows of {part.path} are {part.form}, but those of "
+                    f"{first.path} are {first.form}. All parts need the same shape and dtype"
+                    + (", which Field(..., dtype=) can give them." if cast else ".")
+                    + (f" Note that {first.remark}" if first.remark else "")
+                )
+
+    def pieces(self, start: int, stop: int, into: Into) -> Iterator[Values]:
+        """Yield rows `start` to `stop` in order."""
+        for part, first in zip(self.sources, self.bounds.tolist(), strict=False):
+            low, high = max(start - first, 0), min(stop - first, part.rows)
+            if low < high:
+                with blame(part.path, self.name):
+                    yield from part.pieces(low, high, into)
+
+    def sample_name(self, row: int) -> str | None:
+        """Return the file or archive member that holds just this row, if there is one."""
+        k = int(self.bounds.searchsorted(row, "right")) - 1
+        return self.sources[k].sample_name(row - int(self.bounds[k]))

@@ -1,0 +1,92 @@
+"""Classic NetCDF files: CDF-1, CDF-2 and CDF-5. NetCDF-4 is HDF5."""
+
+import contextlib
+import math
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcload.errors import DataError
+from hpcload.extras import require
+from hpcload.store.formats.arrays.conventions import ATTRIBUTES, UNWRITTEN
+from hpcload.store.formats.arrays.variables import Variable, Variables
+
+_LOCK = threading.RLock()  # netCDF4 lets go of the GIL, but its C library is not thread-safe
+
+
+class ClassicNetcdf(Variables):
+    """The variables of a file."""
+
+    format = "classic NetCDF"
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        with self.open() as root:
+            if self.stamp.size < (least := _least_size(root)):  # the library would read zeros
+                raise DataError(
+                    f"it is truncated: its header promises {least:,} bytes or more, not "
+                    f"{self.stamp.size:,}."
+                )
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[Any]:
+        with _LOCK:
+            root = require("netCDF4", "hdf5").Dataset(self.path)
+            root.set_auto_maskandscale(False)
+            root.set_auto_chartostring(False)
+        try:
+            yield root
+        finally:
+            with _LOCK:
+                root.close()
+
+    def keys(self, root: Any) -> list[str]:
+        return list(root.variables)
+
+    def describe(self, root: Any, key: str) -> Variable | None:
+        if (data := root.variables.get(key)) is None:
+            return None
+        with _LOCK:
+            attrs = {name: data.getncattr(name) for name in data.ncattrs() if name in ATTRIBUTES}
+            default = None if "_FillValue" in attrs else UNWRITTEN.get(data.dtype.str[1:])
+            unwritten = None if default is None else data.dtype.type(default)
+            return Variable(data.shape, data.dtype, None, data.dimensions, attrs, unwritten)
+
+    def array(self, root: Any, key: str) -> Any:
+        return root.variables[key]
+
+    def slab(self, array: Any, index: tuple[slice, ...], out: NDArray[Any] | None) -> NDArray[Any]:
+        with _LOCK:
+            return np.asarray(array[index])
+
+
+def _padded(nbytes: int) -> int:
+    return -(-nbytes // 4) * 4
+
+
+def _least_size(root: Any) -> int:
+    """Return the size of a file with this header and no room to spare."""
+    count = 8 if root.data_model == "NETCDF3_64BIT_DATA" else 4
+    offset = 4 if root.data_model == "NETCDF3_CLASSIC" else 8
+
+    def entries(sizes: dict[str, int]) -> int:
+        return 4 + count + sum(count + _padded(len(name)) + size for name, size in sizes.items())
+
+    def attributes(owner: Any) -> int:
+        values = {name: owner.getncattr(name) for name in owner.ncattrs()}
+        sizes = {k: len(v) if isinstance(v, str | bytes) else v.nbytes for k, v in values.items()}
+        return entries({name: 4 + count + _padded(size) for name, size in sizes.items()})
+
+    variables, total = root.variables, 0
+    header = 4 + count + entries(dict.fromkeys(root.dimensions, count)) + attributes(root)
+    header += entries(
+        {k: (2 + v.ndim) * count + attributes(v) + 4 + offset for k, v in variables.items()}
+    )
+    records = [k for k, v in variables.items() if v.ndim and v.get_dims()[0].isunlimited()]
+    for name, data in variables.items():
+        times = data.shape[0] if name in records and len(records) > 1 else 1
+        total += times * _padded(math.prod(data.shape) * data.dtype.itemsize // max(times, 1))
+    return header + total - 3  # the last padding may be left out

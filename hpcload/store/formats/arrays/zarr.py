@@ -1,0 +1,111 @@
+"""Zarr 2 and 3. `zarr` describes the arrays; tensorstore, being faster, reads those that it can."""
+
+import base64
+import contextlib
+import functools
+import os
+import struct
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcload.extras import require
+from hpcload.store import storage
+from hpcload.store.formats.arrays.conventions import ATTRIBUTES
+from hpcload.store.formats.arrays.variables import Variable, VariableRows, Variables
+from hpcload.store.formats.field import Field
+from hpcload.store.formats.listing import ZARR_MARKS
+from hpcload.store.formats.source import Source
+from hpcload.store.schema import Name
+from hpcload.store.storage import Stamp
+
+_ARRAY = "data"  # the key of an array that is in no group
+
+
+@functools.cache
+def _context(pid: int) -> Any:
+    """Each process has its own, since tensorstore's threads do not survive a fork."""
+    return require("tensorstore", "zarr").Context()
+
+
+def _metadata(folder: str) -> str:
+    return next(filter(storage.is_file, (os.path.join(folder, name) for name in ZARR_MARKS)))
+
+
+class Zarr(Variables):
+    """The arrays of a folder."""
+
+    format = "Zarr"
+
+    def __init__(self, path: str) -> None:
+        super().__init__(_metadata(path))
+        self.folder = path
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[Any]:
+        zarr = require("zarr", "zarr")
+        # Consolidated metadata is a copy, which an append may have left behind.
+        store = zarr.storage.LocalStore(self.folder, read_only=True)
+        try:
+            root = zarr.open_group(store, mode="r", use_consolidated=False)
+        except (ValueError, FileNotFoundError):
+            root = zarr.open_array(store, mode="r")
+        yield root
+
+    def keys(self, root: Any) -> list[str]:
+        if hasattr(root, "shape"):
+            return [_ARRAY]
+        with warnings.catch_warnings(action="ignore"):  # of stray files, such as a README
+            return sorted(k for k, node in root.members(max_depth=None) if hasattr(node, "shape"))
+
+    def _node(self, root: Any, key: str) -> Any:
+        if hasattr(root, "shape"):
+            return root if key == _ARRAY else None
+        return node if hasattr(node := root.get(key), "shape") else None
+
+    def describe(self, root: Any, key: str) -> Variable | None:
+        if (data := self._node(root, key)) is None:
+            return None
+        attrs = {name: value for name, value in data.attrs.items() if name in ATTRIBUTES}
+        dims = data.attrs.get("_ARRAY_DIMENSIONS")
+        if (
+            dims is not None and data.metadata.zarr_format == 2
+        ):  # xarray's fill value is the array's
+            attrs |= {} if data.fill_value is None else {"_FillValue": data.fill_value}
+        elif isinstance(fill := attrs.get("_FillValue"), str) and data.dtype.kind == "f":
+            attrs["_FillValue"] = struct.unpack("<d", base64.b64decode(fill))[0]
+        dims = dims or getattr(data.metadata, "dimension_names", None) or [None] * data.ndim
+        text = data.dtype.kind in "OTU"
+        dtype = np.dtype(np.uint8) if text else data.dtype
+        return Variable(data.shape, dtype, data.chunks, tuple(dims), attrs, None, text, text)
+
+    def array(self, root: Any, key: str) -> Any:
+        data = self._node(root, key)
+        if data.dtype.kind not in "biufc":
+            return data
+        spec = {
+            "driver": "zarr" if data.metadata.zarr_format == 2 else "zarr3",
+            "kvstore": {"driver": "file", "path": os.path.join(self.folder, data.path, "")},
+        }
+        context = _context(os.getpid())
+        try:
+            return require("tensorstore", "zarr").open(spec, read=True, context=context).result()
+        except ValueError:  # a filter or codec that only numcodecs has
+            return data
+
+    def slab(self, array: Any, index: tuple[slice, ...], out: NDArray[Any] | None) -> NDArray[Any]:
+        values = array[index]
+        return np.asarray(values.read().result() if hasattr(values, "read") else values)
+
+    def source(self, name: Name, field: Field) -> Source:
+        source = super().source(name, field)
+        assert isinstance(source, VariableRows)
+        source.reopens = True
+        # Writing an array anew rewrites its own metadata, and maybe not its group's.
+        if storage.is_folder(folder := os.path.join(self.folder, source.key.strip("/"))):
+            source.path = _metadata(folder)
+            source.stamp = Stamp.of(source.path)
+        return source

@@ -1,0 +1,153 @@
+"""Folders with a file a sample, and maybe a folder a class; and lists of such files."""
+
+import collections
+import itertools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcload.errors import DataError
+from hpcload.store import storage
+from hpcload.store.formats.decoder import convert
+from hpcload.store.formats.field import Field, refuse
+from hpcload.store.formats.listing import Entries, Folder
+from hpcload.store.formats.source import (
+    BYTES,
+    Catalog,
+    File,
+    Listed,
+    Source,
+    Spread,
+    blame,
+    listed,
+    pick_key,
+)
+from hpcload.store.ragged import Ragged, join_bytes, offsets_of
+from hpcload.store.schema import FieldInfo, Indices, Name, Values, cuts
+from hpcload.store.storage import Stamp
+
+_PATH = "path"  # a key that is read only when it is asked for
+_STATS_A_TASK = 4096
+
+
+class SampleFolder(File):
+    """Files in one folder, at or below the `root` that was opened. `key` names their bytes."""
+
+    format, indexed = "folder of files", True
+
+    def __init__(
+        self,
+        root: str,
+        path: str,
+        entries: Entries,
+        key: str,
+        classes: tuple[str, ...] = (),
+        label: int = 0,
+    ) -> None:
+        # Each file is checked as it is read, so the folder's own stamp is not.
+        self.root, self.path, self.stamp = root, path, Stamp(0, 0, 0)
+        self.entries, self.key, self.classes, self.label = entries, key, classes, label
+
+    def catalog(self) -> Catalog:
+        return Catalog([self.key, "label"] if self.classes else [self.key])
+
+    def source(self, name: Name, field: Field) -> Source:
+        refuse(field, "a folder of files", "along", "missing")
+        if (field.key or name) == _PATH:
+            refuse(field, "the paths of files", "dtype")
+            skipped = len(os.path.join(self.root, ""))
+            paths = [os.fsencode(path[skipped:]) for path in self.entries.paths(self.path)]
+            return Listed(self, join_bytes(paths), BYTES)
+        if pick_key(self.catalog().keys, field.key, name) == self.key:
+            refuse(field, "the bytes of files", "dtype")
+            return _Contents(self)
+        classes = field.categories if isinstance(field.categories, tuple) else self.classes
+        number, own = self.label, self.classes[self.label]
+        if classes is not self.classes:
+            if own not in classes:
+                raise DataError(f"its class {own!r} is not among {listed(classes, 10)}.")
+            number = classes.index(own)
+        label = convert(np.array([number]), np.dtype(field.dtype or np.int64))
+        labels = np.broadcast_to(label, len(self.entries.sizes))
+        return Listed(self, labels, FieldInfo(label.dtype, (), categories=classes))
+
+
+class _Contents(Source):
+    form, by_row, text = BYTES, True, True
+
+    def __init__(self, folder: SampleFolder) -> None:
+        super().__init__(folder)
+        self.entries, self.rows = folder.entries, len(folder.entries.sizes)
+
+    def lengths(self, rows: Indices | slice = slice(None)) -> Indices:
+        return self.entries.sizes[rows]
+
+    def sample_name(self, row: int) -> str:
+        return os.path.join(self.path, os.fsdecode(self.entries.names[row].tobytes()))
+
+    def read(self, handle: Any, start: int, stop: int, out: NDArray[Any] | None = None) -> Values:
+        return self.take(np.arange(start, stop))
+
+    def take(self, rows: Indices) -> Values:
+        offsets = offsets_of(self.lengths(rows))
+        data, beyond = np.empty(offsets[-1], np.uint8), bytearray(1)
+        for row, start, stop in zip(rows.tolist(), offsets[:-1], offsets[1:], strict=True):
+            with storage.open_unbuffered(path := self.sample_name(row)) as file:
+                if os.readv(file.fileno(), [data[start:stop].data, beyond]) != stop - start:
+                    raise DataError(f"{path} no longer has the {stop - start:,} bytes it had.")
+        return Ragged(data, offsets)
+
+
+def _commonest_kind(tree: list[Folder]) -> dict[str, Entries]:
+    """Return the files that have the commonest extension, which notes and tables have not."""
+    kinds = [[os.path.splitext(name.tobytes().lower())[1] for name in f.others.names] for f in tree]
+    [(kind, _)] = collections.Counter(itertools.chain(*kinds)).most_common(1)
+    entries = {}
+    for folder, theirs in zip(tree, kinds, strict=True):
+        kept = np.flatnonzero([each == kind for each in theirs])
+        names: Any = BYTES.select(folder.others.names, kept)
+        entries[folder.path] = Entries(names, folder.others.sizes[kept])
+    return entries
+
+
+def sample_folders(tree: list[Folder], images: bool) -> tuple[list[SampleFolder], int]:
+    """Return the parts of a tree, in torchvision's order, and how many files are in no class."""
+    root, *below = tree
+    key = "image" if images else "bytes"
+    entries = {folder.path: folder.images for folder in tree} if images else _commonest_kind(tree)
+    filled = sorted(folder.path for folder in below if len(entries[folder.path].sizes))
+    if not filled:
+        return [SampleFolder(root.path, root.path, entries[root.path], key)], 0
+    classes = tuple(os.path.basename(path) for path in root.folders)
+    numbers = {name: number for number, name in enumerate(classes)}
+    labels = {path: numbers[os.path.relpath(path, root.path).split("/")[0]] for path in filled}
+    if empty := set(range(len(classes))) - set(labels.values()):
+        raise DataError(
+            f"{root.folders[min(empty)]} holds no {'images' if images else 'files'}, but would be "
+            "numbered as a class. Remove it, or begin its name with a dot."
+        )
+    parts = [
+        SampleFolder(root.path, path, entries[path], key, classes, labels[path])
+        for path in sorted(filled, key=labels.__getitem__)
+    ]
+    return parts, len(entries[root.path].sizes)
+
+
+def _sizes(paths: Sequence[str]) -> Indices:
+    sizes = np.empty(len(paths), np.int64)
+    for k, path in enumerate(paths):
+        with blame(path):
+            sizes[k] = storage.size_of(path)
+    return sizes
+
+
+def image_list(root: str, paths: Sequence[str], spread: Spread) -> SampleFolder:
+    """Return images as one part, in the order given. Their patterns start from `root`."""
+    root = os.path.commonpath([root, *set(map(os.path.dirname, paths))])  # ".." may lead out
+    sizes = spread(_sizes, [paths[a:b] for a, b in cuts(0, len(paths), _STATS_A_TASK)])
+    skipped = len(os.path.join(root, ""))
+    names = join_bytes([os.fsencode(path[skipped:]) for path in paths])
+    return SampleFolder(root, root, Entries(names, np.concatenate(sizes)), "image")

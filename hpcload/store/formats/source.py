@@ -1,0 +1,240 @@
+"""What every reader provides: a `File` lists its keys, and a `Source` reads one of them.
+
+Neither holds an open file, so one rank can describe them to all.
+"""
+
+import abc
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcload.errors import DataError, HpcloadError
+from hpcload.store.formats.decoder import Decoder
+from hpcload.store.formats.field import Field
+from hpcload.store.ragged import Ragged
+from hpcload.store.schema import PIECE_BYTES, FieldInfo, Indices, Name, Values, cuts
+from hpcload.store.storage import Stamp
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+# Gives the array into which to read the next so many rows: part of the store itself, if possible.
+Into = Callable[[int], NDArray[Any]]
+
+BYTES = FieldInfo(np.dtype(np.uint8), (), ragged=True)
+SMALL_CHUNK = 1 << 16  # bytes read at a time from disk, where the format sets no chunks
+
+
+class Spread(Protocol):
+    """`map`, with the items shared among the ranks and all results on each. Collective."""
+
+    def __call__(self, function: Callable[[T], U], items: Sequence[T], /) -> list[U]: ...
+
+
+class Strided(NamedTuple):
+    """Rows of one size that lie plainly in a file, each in `runs` runs that are `gap` apart."""
+
+    dtype: np.dtype[Any]
+    offset: int
+    runs: int = 1
+    gap: int = 0
+    fortran: bool = False
+
+
+class Spans(NamedTuple):
+    """Ragged rows that lie plainly in a file. The spans are in bytes."""
+
+    dtype: np.dtype[Any]
+    starts: Indices
+    stops: Indices
+
+
+class Batches(NamedTuple):
+    """Rows that lie plainly in each of a file's batches, which begin at the rows `firsts`."""
+
+    dtype: np.dtype[Any]
+    firsts: Indices
+    values: Indices  # where each batch's lie in the file
+    offsets: Indices  # the same for its offsets, if the rows are ragged
+    offset_bytes: int
+
+
+class Catalog(NamedTuple):
+    """The keys that make fields when a file is opened whole, and why others do not."""
+
+    keys: list[str]
+    left_out: Mapping[str, str] = {}
+
+
+class File(abc.ABC):
+    """One part of a data set."""
+
+    format: str
+    keyed = True  # else it holds one array, with no name
+    indexed = False  # `source` reads nothing, so each rank calls it for itself
+
+    def __init__(self, path: str) -> None:
+        self.path, self.stamp = path, Stamp.of(path)
+
+    @abc.abstractmethod
+    def catalog(self) -> Catalog:
+        """List what the file holds."""
+
+    @abc.abstractmethod
+    def source(self, name: Name, field: Field) -> "Source":
+        """Describe the field `name`."""
+
+
+class Source(abc.ABC):
+    """The rows of one field in one file.
+
+    On disk, rows are copied from the `layout` if there is one, or else read one by one if
+    `by_row`, or else read a chunk at a time.
+    """
+
+    rows: int
+    form: FieldInfo
+    sure = True  # of the form, which nulls and empty lists do not tell
+    text = False
+    seekable = True  # else it can only be read from the start, and cannot stay on disk
+    chunk_rows = 1
+    by_row = False
+    reopens = False  # each read opens files anew, so the stamp is compared each time
+    layout: Strided | Spans | Batches | None = None
+    decoder = Decoder()  # from the values of the layout to those of the field
+    meaning: Mapping[str, str] = {}  # what parts must agree on, such as the units
+    remark: str | None = None  # to warn of
+
+    def __init__(self, file: "File | Source") -> None:
+        self.path: str = file.path
+        self.stamp: Stamp = file.stamp
+
+    @property
+    def nbytes(self) -> int:
+        """About how large the rows are in memory."""
+        lengths = self.lengths() if self.form.ragged else self.rows
+        return self.stamp.size if lengths is None else int(np.sum(lengths)) * self.form.width
+
+    def bounds(self) -> Indices:
+        """Return the first row of each chunk, and the row count."""
+        return np.append(np.arange(0, self.rows, self.chunk_rows), self.rows)
+
+    def lengths(self, rows: Indices | slice = slice(None)) -> Indices | None:
+        """Return the lengths of ragged rows, if an index holds them."""
+        if not isinstance(layout := self.layout, Spans):
+            return None
+        return (layout.stops[rows] - layout.starts[rows]) // layout.dtype.itemsize
+
+    def sample_name(self, row: int) -> str | None:
+        """Return the file or archive member that holds just this row, if there is one."""
+        return None
+
+    def reconcile(self, parts: Sequence[Any]) -> None:  # noqa: B027
+        """Bring all parts of a field, of which this is the first, to one form and scale."""
+
+    def open(self) -> contextlib.AbstractContextManager[Any]:
+        """Return what `read` needs. One thread at a time uses it."""
+        return contextlib.nullcontext()
+
+    @abc.abstractmethod
+    def read(self, handle: Any, start: int, stop: int, out: NDArray[Any] | None = None) -> Values:
+        """Return rows `start` to `stop`: in `out`, if that saves a copy."""
+
+    def take(self, rows: Indices) -> Values:
+        """Return any rows of a source that is read `by_row`."""
+        raise NotImplementedError
+
+    def pieces(self, start: int, stop: int, into: Into) -> Iterator[Values]:
+        """Yield rows `start` to `stop` in order, a few megabytes at a time if the file allows."""
+        with self.open() as handle:
+            for first, last in self._steps(start, stop):
+                if self.form.ragged:
+                    yield self.read(handle, first, last)
+                    continue
+                out = into(last - first)
+                if (values := self.read(handle, first, last, out)) is not out:
+                    out[...] = values
+                yield out
+
+    def _steps(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        if self.form.ragged and self.lengths(slice(0)) is not None:
+            for first, last in cuts(start, stop, 1 << 16):
+                ends = np.cumsum(cast(Indices, self.lengths(slice(first, last)))) * self.form.width
+                edges = first + 1 + np.flatnonzero(np.diff(ends // PIECE_BYTES))
+                yield from zip([first, *edges.tolist()], [*edges.tolist(), last], strict=True)
+        else:  # whole chunks, so that none is decoded twice
+            rows = 1 if self.form.ragged else self.form.piece_rows
+            yield from cuts(start, stop, max(rows // self.chunk_rows, 1) * self.chunk_rows)
+
+
+class Listed(Source):
+    """Rows that the index of a file holds itself, such as labels."""
+
+    by_row = True
+
+    def __init__(self, file: File, values: Values, form: FieldInfo) -> None:
+        super().__init__(file)
+        self.values, self.rows, self.form, self.text = values, len(values), form, form.ragged
+
+    @property
+    def nbytes(self) -> int:
+        return (self.values.values if isinstance(self.values, Ragged) else self.values).nbytes
+
+    def read(self, handle: Any, start: int, stop: int, out: NDArray[Any] | None = None) -> Values:
+        return self.values[start:stop]
+
+    def take(self, rows: Indices) -> Values:
+        return self.form.select(self.values, rows)
+
+
+@contextlib.contextmanager
+def blame(path: str, name: Name | None = None) -> Iterator[None]:
+    """Name the file, and the field if it is known, in any error."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, HpcloadError | MemoryError):
+            cause = str(error)
+        elif isinstance(error, EOFError):
+            cause = f"it is truncated: {error}."
+        else:
+            cause = f"it cannot be read: {type(error).__name__}: {error}"
+        where = path if name is None else f"field {name!r} ({path})"
+        raise DataError(f"{where}: {cause}") from error
+
+
+def listed(names: Sequence[Any], most: int = 50) -> str:
+    """Spell some names for a message."""
+    return ", ".join(map(repr, names[:most])) + (" and more" if len(names) > most else "")
+
+
+def pick_key(keys: Sequence[str], key: Any, field: object) -> str:
+    """Return the array meant: `key`, or else the one named as the field, or the only one."""
+    if key is None and (field in keys or len(keys) == 1):
+        return str(field) if field in keys else keys[0]
+    if key is not None and key in keys:
+        return str(key)
+    problem = "give (path, key) to choose an array" if key is None else f"there is no key {key!r}"
+    raise DataError(f"{problem}. The keys are {listed(keys) or 'none'}.")
+
+
+def row_count(shape: tuple[int, ...] | None, axis: int = 0) -> int:
+    """Return the length of the axis that runs over samples."""
+    if not shape:
+        raise DataError("it is a single value, and a field needs one row a sample.")
+    return int(shape[axis])
+
+
+def sample_axis(along: int | str, ndim: int, names: Sequence[str | None] = ()) -> int:
+    """Return the number of the axis that `along` means."""
+    if isinstance(along, str):
+        if along not in names:
+            known = listed([name for name in names if name]) or "unnamed, so give a number"
+            raise DataError(f"it has no dimension {along!r}. Its dimensions are {known}.")
+        return names.index(along)
+    if ndim and not -ndim <= along < ndim:
+        raise DataError(f"along={along} is outside its {ndim} axes.")
+    return along % max(ndim, 1)

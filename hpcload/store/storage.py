@@ -1,0 +1,74 @@
+"""The one way to storage: no other module of a store opens, lists or stats a path."""
+
+import glob
+import gzip
+import os
+from collections.abc import Iterator
+from typing import IO, NamedTuple, cast
+
+
+class Stamp(NamedTuple):
+    """What tells that a file has changed."""
+
+    size: int
+    modified: int
+    inode: int
+
+    @classmethod
+    def of(cls, file: str | int) -> "Stamp":
+        """Return the present stamp of a path or file descriptor."""
+        status = os.stat(file)
+        return cls(status.st_size, status.st_mtime_ns, status.st_ino & (2**63 - 1))
+
+
+def open_bytes(path: str, zipped: bool = False) -> IO[bytes]:
+    """Open a file, through gzip if it is `zipped`."""
+    if zipped:
+        return cast(IO[bytes], gzip.open(path, "rb"))
+    return open(path, "rb")
+
+
+def open_unbuffered(path: str) -> IO[bytes]:
+    """Open a file that is read whole, or mapped."""
+    return open(path, "rb", buffering=0)
+
+
+def local_path(path: str) -> str:
+    """Return the name to give a library that opens files by itself."""
+    return path
+
+
+def size_of(path: str) -> int:
+    """Return a file's bytes."""
+    return os.path.getsize(path)
+
+
+def exists(path: str) -> bool:
+    """Tell whether there is a file or a folder."""
+    return os.path.exists(path)
+
+
+def is_file(path: str) -> bool:
+    """Tell whether there is a file, following links."""
+    return os.path.isfile(path)
+
+
+def is_folder(path: str) -> bool:
+    """Tell whether there is a folder, following links."""
+    return os.path.isdir(path)
+
+
+def resolved(path: str) -> str:
+    """Return a path without links."""
+    return os.path.realpath(path)
+
+
+def entries(folder: str) -> Iterator[os.DirEntry[str]]:
+    """Yield what lies directly in a folder, in no order."""
+    with os.scandir(folder) as found:
+        yield from found
+
+
+def matches(pattern: str) -> list[str]:
+    """Return the paths that a glob matches, in no order. `**` is any depth."""
+    return glob.glob(pattern, recursive=True)
