@@ -42,9 +42,7 @@ def expand(pattern: str) -> tuple[str, list[tuple[str, bool]]]:
     elif storage.exists(pattern + ".bin") and storage.exists(pattern + ".idx"):
         paths = [pattern + ".bin"]  # Megatron names a pair by its prefix
     else:
-        while root and not storage.is_folder(
-            root
-        ):  # one that exists is meant as it is spelled
+        while root and not storage.is_folder(root):  # one that exists is meant as it is spelled
             root = os.path.dirname(root)
         found = storage.matches(glob.escape(root) + pattern[len(root) :])
         paths = sorted(found or storage.matches(pattern), key=natural)
