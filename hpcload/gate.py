@@ -79,6 +79,10 @@ def _ignore(trainer: object) -> None:
     """Stand in for `Gate.on_training` while no Run is open."""
 
 
+def _no_reads(since: int) -> None:
+    """Stand in for `Gate.check_reads` until a store leaves its files on disk."""
+
+
 class Gate:
     """Asks those `found` in the state, and those that a world `watch`es wherever they are."""
 
@@ -88,6 +92,8 @@ class Gate:
         self.unchecked = False  # whether something new has trained since a Run checked its state
         self.trainers: weakref.WeakSet[object] = weakref.WeakSet()  # all that call `on_training`
         self.on_training: Callable[[object], None] = _ignore  # an open Run's listener
+        # Raises if a file has changed that this rank has read since a `time.monotonic_ns()`.
+        self.check_reads: Callable[[int], None] = _no_reads
         self._numbers = itertools.count()
 
     def watch(self, participant: Participant) -> None:
@@ -128,4 +134,5 @@ class Gate:
         everywhere: set[int] = channel.merge(_WHAT, set(watched), set.intersection)
         for each in dict.fromkeys([*found, *map(watched.__getitem__, sorted(everywhere))]):
             each.before_save()
-        channel.agree(_WHAT)
+        with channel.together(_WHAT):
+            self.check_reads(0)

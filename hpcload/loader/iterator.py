@@ -79,6 +79,7 @@ class LoaderIterator:
         epoch = self._epoch
         offset = walk.position
         if offset >= epoch.end or walk.cut:
+            pipeline.check_reads()
             self._finished = True
             self._stop_workers()
             position.end(walk)

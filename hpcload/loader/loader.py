@@ -6,6 +6,7 @@ import copy
 import functools
 import math
 import os
+import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
@@ -16,7 +17,7 @@ from hpcload.comm.abort import say
 from hpcload.comm.supervision import launch, launched_ranks
 from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import ArgumentError, HpcloadError, amount, choice, integer
-from hpcload.gate import note_read
+from hpcload.gate import Gate, note_read
 from hpcload.kernels.keyed_random import keys
 from hpcload.loader.batches.choice import choose_builder
 from hpcload.loader.batches.collate import aligned, length, rows
@@ -54,6 +55,10 @@ class _Peeked(NamedTuple):
     batch: Any
     where: tuple[Epoch, int, int]
     pieces: Pieces | None
+
+
+def _check_reads(gate: Gate, since: int) -> None:
+    gate.check_reads(since)  # looked up late, since a data set may open its stores late
 
 
 class Loader:
@@ -151,6 +156,9 @@ class Loader:
                 channel.timer,
                 bool(pad),
                 workers is not None or pin or timeout is not None,
+                functools.partial(
+                    _check_reads, context_of(world).attribute(Gate), time.monotonic_ns()
+                ),
             )
             if pad and not collate:
                 raise ArgumentError(
@@ -361,7 +369,10 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch delivered: JSON-safe, and equal on all ranks."""
         sizes = [self._first_size, self.global_batch_size]
-        saved = resuming.save(self._position, note_read(self._position))
+        for_a_run = note_read(self._position)
+        if not for_a_run:  # which has asked the gate, on all ranks at once
+            self._pipeline.check_reads()
+        saved = resuming.save(self._position, for_a_run)
         state = stored.encode(saved, self._identity)
         state |= self._pipeline.planner.state(saved.place.epoch, saved.place.offset)
         state |= {"first_size": self._first_size} if launch() else {}

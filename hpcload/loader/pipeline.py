@@ -1,5 +1,6 @@
 """What a loader's passes share: the way from a position in an epoch to a batch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,6 +41,7 @@ class Pipeline:
     timer: Timer
     pad: bool
     threads_asked: bool  # by the user, and not just by default
+    check_reads: Callable[[], None]  # raises if a file has changed under the rows delivered
     habits: Habits = field(default_factory=Habits)
     pieces: Pieces | None = None  # of the batch just delivered, if they were collated
     stats: LoaderStats = field(default_factory=LoaderStats)

@@ -72,3 +72,14 @@ def entries(folder: str) -> Iterator[os.DirEntry[str]]:
 def matches(pattern: str) -> list[str]:
     """Return the paths that a glob matches, in no order. `**` is any depth."""
     return glob.glob(pattern, recursive=True)
+
+
+def touched(file: str | int) -> int:
+    """Return when a file or its status last changed, in nanoseconds. No program can set this."""
+    return os.stat(file).st_ctime_ns
+
+
+def fresh_stamp(path: str) -> Stamp:
+    """Return a stamp that no cache has served: NFS asks its server when a file is opened."""
+    with open_unbuffered(path) as file:
+        return Stamp.of(file.fileno())

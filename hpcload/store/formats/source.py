@@ -5,6 +5,7 @@ Neither holds an open file, so one rank can describe them to all.
 
 import abc
 import contextlib
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
@@ -111,6 +112,7 @@ class Source(abc.ABC):
     def __init__(self, file: "File | Source") -> None:
         self.path: str = file.path
         self.stamp: Stamp = file.stamp
+        self.described = time.time_ns()  # for `stamps.check_untouched`
 
     @property
     def nbytes(self) -> int:

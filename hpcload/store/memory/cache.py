@@ -1,23 +1,22 @@
 """Remote rows kept for their next use, the least recently used out first."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Callable
 
 import numpy as np
+from cachetools import LRUCache
 
 from hpcload.store.ragged import Ragged, join_bytes
 from hpcload.store.schema import Indices
 
-_ENTRY_BYTES, _FIELD_BYTES = 200, 48  # what Python spends on a row beside its contents
+_ENTRY_BYTES, _FIELD_BYTES = 300, 48  # what Python spends on a row beside its contents
 
 
 class Cache:
     """The stored bytes of whole samples, within `limit` bytes."""
 
     def __init__(self, limit: int) -> None:
-        self._limit, self._used = limit, 0
-        self._rows: OrderedDict[int, tuple[bytes, ...]] = OrderedDict()
+        self._rows: LRUCache[int, tuple[bytes, ...]] = LRUCache(limit, _cost)
         self._lock = threading.Lock()
 
     def read(
@@ -28,7 +27,6 @@ class Cache:
         with self._lock:
             for key in keys:
                 if key in self._rows:
-                    self._rows.move_to_end(key)
                     found[key] = self._rows[key]
         if missed := [position for position, key in enumerate(keys) if key not in found]:
             fields = fetch(np.array(missed))
@@ -40,11 +38,8 @@ class Cache:
 
     def _keep(self, key: int, row: tuple[bytes, ...]) -> None:
         with self._lock:
-            if key not in self._rows and _cost(row) <= self._limit:
+            if _cost(row) <= self._rows.maxsize:
                 self._rows[key] = row
-                self._used += _cost(row)
-                while self._used > self._limit:
-                    self._used -= _cost(self._rows.popitem(last=False)[1])
 
 
 def _cost(row: tuple[bytes, ...]) -> int:

@@ -2,30 +2,23 @@
 
 import bisect
 import collections
-import contextlib
-import resource
-import threading
 import time
-import weakref
 from collections.abc import Collection, Iterator
-from typing import Any
 
 import numpy as np
 
 from hpcload.errors import DataError
 from hpcload.kernels.chunk_cache import ChunkCache
 from hpcload.store.discovery.parts import Parts
-from hpcload.store.formats.source import Source, blame
+from hpcload.store.formats.source import blame
 from hpcload.store.memory.direct import DiskColumn
+from hpcload.store.memory.readers import Readers
 from hpcload.store.memory.watch import Watch
 from hpcload.store.ragged import Ragged
 from hpcload.store.schema import Indices, Values, raw, runs_of, unchecked_ragged
 
-_MOST_OPEN = 256  # files: each holds its library's metadata in memory
 _PATIENCE = 30.0  # seconds to wait for another's load, before doing it too
 _NOTHING = np.empty(0, np.uint8)
-
-_Open = tuple[contextlib.ExitStack, Any]
 
 
 def chunk_bounds(parts: Parts) -> Indices:
@@ -34,56 +27,6 @@ def chunk_bounds(parts: Parts) -> Indices:
         first + part.bounds() for part, first in zip(parts.sources, parts.bounds, strict=False)
     ]
     return np.unique(np.concatenate(firsts))
-
-
-def _close(idle: dict[Source, list[_Open]]) -> None:
-    while idle:
-        for closer, _ in idle.popitem()[1]:
-            closer.close()
-
-
-class Readers:
-    """Open files, each lent to one thread at a time; the least recently used is closed first."""
-
-    def __init__(self, watch: Watch) -> None:
-        self._watch, self._lock, self.chunks_read = watch, threading.Lock(), 0
-        self._idle = collections.OrderedDict[Source, list[_Open]]()
-        self._most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, _MOST_OPEN)
-        self._count = 0
-        weakref.finalize(self, _close, self._idle)
-
-    def read(self, part: Source, file: int, start: int, stop: int) -> Values:
-        """Return rows of a part, which is number `file` of the watch."""
-        with self._lock:
-            spare = self._idle.get(part)
-            closer, handle = spare.pop() if spare else (None, None)
-            self._count -= closer is not None
-            self.chunks_read += 1
-        fresh, closer = closer is None, closer or contextlib.ExitStack()
-        try:
-            if fresh:
-                handle = closer.enter_context(part.open())
-                self._watch.check(file)  # afterwards, so that it is the same file that is open
-            rows = part.read(handle, start, stop)
-            if part.reopens:
-                self._watch.check(file)
-        except BaseException:
-            closer.close()
-            raise
-        self._keep(part, (closer, handle))
-        return rows
-
-    def _keep(self, part: Source, opened: _Open) -> None:
-        surplus: list[_Open] = []
-        with self._lock:
-            self._idle.setdefault(part, []).append(opened)
-            self._idle.move_to_end(part)
-            self._count += 1
-            while self._count > self._most:
-                surplus += (oldest := self._idle.popitem(last=False)[1])
-                self._count -= len(oldest)
-        for closer, _ in surplus:
-            closer.close()
 
 
 class Chunked(DiskColumn):

@@ -62,8 +62,10 @@ class Maps:
             self._copy(maps, files[some], starts[some], lengths[some], out[places[first] :])
         return out
 
-    def _copy(self, maps: FileMaps, *spans: Any) -> None:
-        if (file := maps.copy(*spans)) is not None:
+    def _copy(self, maps: FileMaps, files: Indices, *spans: Any) -> None:
+        file = maps.copy(files, *spans)
+        self._watch.note_read(files)
+        if file is not None:
             self._watch.check(file)
             raise self._watch.changed(file, "has changed, or its disk has failed,")
 

@@ -13,14 +13,24 @@ from hpcload.errors import DataError
 from hpcload.kernels.chunk_cache import ChunkCache, index_bytes
 from hpcload.store.discovery.parts import Parts
 from hpcload.store.formats.source import Spans, Strided, blame
-from hpcload.store.memory.chunked import Chunked, Readers, chunk_bounds
+from hpcload.store.memory.chunked import Chunked, chunk_bounds
 from hpcload.store.memory.direct import ByRow, Direct, DiskColumn, InBatches, Maps
-from hpcload.store.memory.watch import Watch
+from hpcload.store.memory.readers import Readers
+from hpcload.store.memory.watch import COLUMNS, Watch, fill_table
 from hpcload.store.schema import LANES, Indices, Name, Values
 from hpcload.store.storage import Stamp
 
 _DEFAULT_CACHE = 1 << 26  # bytes a rank
 _SMALL_CACHE = 1 << 22
+_COARSE_CLOCK = 5  # Linux's CLOCK_REALTIME_COARSE, by which files get their times
+_LONGEST_TICK = 10  # milliseconds
+
+
+def _await_tick(described: int) -> None:
+    """Wait until a write would give a file a later time than that of its description."""
+    for _ in range(_LONGEST_TICK):
+        if time.clock_gettime_ns(_COARSE_CLOCK) <= described:
+            time.sleep(0.001)
 
 
 def _kind(parts: Parts) -> type[DiskColumn]:
@@ -40,7 +50,7 @@ class _Plan:
         self.stamps = {part.path: part.stamp for parts in fields for part in parts.sources}
         self.bounds = {parts: chunk_bounds(parts) for parts in fields if _kind(parts) is Chunked}
         self.chunks = sum(len(bounds) - 1 for bounds in self.bounds.values())
-        self.table_bytes = aligned(32 * len(self.stamps))
+        self.table_bytes = aligned(8 * COLUMNS * len(self.stamps))
         sizes = {p: p.nbytes + 16 * p.rows * p.form.ragged for p in self.bounds}
         # Of one chunk of each field; and of all, with room for ragged rows that were misjudged.
         self.block_bytes = sum(n // max(len(self.bounds[p]) - 1, 1) for p, n in sizes.items())
@@ -48,7 +58,7 @@ class _Plan:
 
     def table(self, memory: NDArray[np.uint8]) -> Indices:
         """Return the watch's table, which comes first in a node's memory."""
-        return memory[: 32 * len(self.stamps)].view(np.int64).reshape(-1, 4)
+        return memory[: 8 * COLUMNS * len(self.stamps)].view(np.int64).reshape(-1, COLUMNS)
 
     def memory_bytes(self, cache_bytes: int, ranks: int, free: int) -> int:
         """Return what a node needs. By default a lane of a block shuffle can hold 3 chunks."""
@@ -67,7 +77,8 @@ class MappedFields:
 
     def __init__(self, plan: _Plan, memory: NDArray[np.uint8], ranks: int, rank: int) -> None:
         self._plan, self._share = plan, len(memory) // ranks
-        self._watch = watch = Watch(list(plan.stamps), plan.table(memory))
+        self.watch = watch = Watch(list(plan.stamps), plan.table(memory), rank / ranks)
+        _await_tick(max(part.described for parts in plan.fields for part in parts.sources))
         self._readers, maps, first = Readers(watch), Maps(watch), 0
         cache = ChunkCache(memory[plan.table_bytes :], plan.chunks, ranks, rank)
         capacity = len(memory) - plan.table_bytes - index_bytes(plan.chunks, ranks)
@@ -99,12 +110,12 @@ class MappedFields:
         }
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _private, (self._plan, self._watch.stamps.copy(), self._share)
+        return _private, (self._plan, self.watch.stamps.copy(), self._share)
 
 
 def _private(plan: _Plan, stamps: Indices, cache_bytes: int) -> MappedFields:
     memory = np.zeros(plan.memory_bytes(max(cache_bytes, 1), 1, 0), np.uint8)
-    plan.table(memory)[:, :3], plan.table(memory)[:, 3] = stamps, time.monotonic()
+    fill_table(plan.table(memory), stamps)
     return MappedFields(plan, memory, 1, 0)
 
 
@@ -137,6 +148,5 @@ def map_fields(
     with channel.together(what):
         mine = list(plan.stamps.items())[rank::ranks]
         stamps = [_stamp_here(path, stamp) if copies else stamp for path, stamp in mine]
-        plan.table(memory)[rank::ranks, :3] = np.array(stamps, np.int64).reshape(-1, 3)
-        plan.table(memory)[rank::ranks, 3] = time.monotonic()
+        fill_table(plan.table(memory)[rank::ranks], stamps)
     return MappedFields(plan, memory, ranks, rank)

@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 
 from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import HpcloadError
+from hpcload.gate import Gate
 from hpcload.kernels.shards import locate
 from hpcload.store.memory.build import Built
 from hpcload.store.memory.cache import Cache
 from hpcload.store.memory.columns import SPAN, Column, Cut
 from hpcload.store.memory.remote import Remote
+from hpcload.store.memory.watch import Watches
 from hpcload.store.ragged import Ragged
 from hpcload.store.rows import Rows
 from hpcload.store.schema import PIECE_BYTES, PIECE_ROWS, Indices, Name, Values, cuts
@@ -68,6 +70,10 @@ class StoredRows(Rows):
             timeout = context_of(world).watchdog.timeout
             self._remote = Remote(channel_of(world), built.memory, timeout)
             context_of(world).on_close(self.close)
+        if self.mapped is not None:
+            watches = context_of(world).attribute(Watches)
+            watches.add(self.mapped.watch, self.mapped)
+            context_of(world).attribute(Gate).check_reads = watches.check_reads
 
     def __len__(self) -> int:
         return self.shards.n

@@ -1,0 +1,85 @@
+"""The open files from which a process reads chunks."""
+
+import contextlib
+import resource
+import threading
+import weakref
+from typing import Any, NamedTuple
+
+from cachetools import LRUCache
+
+from hpcload.store import storage
+from hpcload.store.formats.source import Source
+from hpcload.store.memory.watch import Watch
+from hpcload.store.schema import Values
+
+_MOST_OPEN = 256  # files: each holds its library's metadata in memory
+
+
+class _Open(NamedTuple):
+    closer: contextlib.ExitStack
+    handle: Any
+    fd: int  # of the same file, whose stamp it gives with no look-up of a name
+
+
+def _close(idle: LRUCache[Source, list[_Open]]) -> None:
+    while idle:
+        for each in idle.popitem()[1]:
+            each.closer.close()
+
+
+class Readers:
+    """Open files, each lent to one thread at a time; the least recently used is closed first."""
+
+    def __init__(self, watch: Watch) -> None:
+        self.chunks_read = 0
+        self._watch = watch
+        self._lock = threading.Lock()
+        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
+        most = min(descriptors // 2, _MOST_OPEN)
+        self._idle: LRUCache[Source, list[_Open]] = LRUCache(most, len)
+        weakref.finalize(self, _close, self._idle)
+
+    def read(self, part: Source, file: int, start: int, stop: int) -> Values:
+        """Return rows of a part, which is number `file` of the watch, if that has not changed."""
+        opened = self._borrow(part) or self._open(part, file)
+        try:
+            rows = part.read(opened.handle, start, stop)
+            self._watch.note_read(file)
+            self._watch.check(file, None if part.reopens else opened.fd)
+        except BaseException:
+            opened.closer.close()
+            raise
+        self._keep(part, opened)
+        return rows
+
+    def _open(self, part: Source, file: int) -> _Open:
+        with contextlib.ExitStack() as closer:
+            handle = closer.enter_context(part.open())
+            if not any(part.stamp):  # a folder of files
+                return _Open(closer.pop_all(), handle, -1)
+            # Second, so that if this is still the file that was described, the first is too.
+            fd = closer.enter_context(storage.open_unbuffered(part.path)).fileno()
+            self._watch.check(file, fd)
+            return _Open(closer.pop_all(), handle, fd)
+
+    def _borrow(self, part: Source) -> _Open | None:
+        with self._lock:
+            self.chunks_read += 1
+            spare = self._idle.pop(part, [])
+            if len(spare) > 1:
+                self._idle[part] = spare[1:]
+        return spare[0] if spare else None
+
+    def _keep(self, part: Source, opened: _Open) -> None:
+        surplus: list[_Open] = []
+        with self._lock:
+            spare = [opened, *self._idle.pop(part, [])]
+            while self._idle and self._idle.currsize + len(spare) > self._idle.maxsize:
+                surplus += self._idle.popitem()[1]
+            if len(spare) > self._idle.maxsize:
+                surplus.append(spare.pop())
+            if spare:
+                self._idle[part] = spare
+        for each in surplus:
+            each.closer.close()
