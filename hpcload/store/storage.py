@@ -83,3 +83,9 @@ def fresh_stamp(path: str) -> Stamp:
     """Return a stamp that no cache has served: NFS asks its server when a file is opened."""
     with open_unbuffered(path) as file:
         return Stamp.of(file.fileno())
+
+
+def size_and_mark(file: str | int) -> tuple[int, int]:
+    """Return a stamp in two numbers, for where there are millions of files."""
+    status = os.stat(file)
+    return status.st_size, (status.st_mtime_ns ^ status.st_ino) & (2**63 - 1)

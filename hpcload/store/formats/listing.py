@@ -10,7 +10,7 @@ import numpy as np
 
 from hpcload.errors import DataError
 from hpcload.store import storage
-from hpcload.store.formats.source import Spread, blame
+from hpcload.store.formats.source import BYTES, Spread, blame
 from hpcload.store.ragged import Ragged, join_bytes
 from hpcload.store.schema import Indices
 
@@ -55,6 +55,12 @@ class Entries(NamedTuple):
 
     names: Ragged
     sizes: Indices
+    marks: Indices  # see `storage.size_and_mark`
+
+    def select(self, rows: Indices) -> "Entries":
+        """Return some of them, in that order."""
+        names: Any = BYTES.select(self.names, rows)
+        return Entries(names, self.sizes[rows], self.marks[rows])
 
     def paths(self, folder: str) -> Iterator[str]:
         """Yield the whole paths."""
@@ -71,8 +77,17 @@ class Folder(NamedTuple):
     zarr: bool
 
 
+_Entry = tuple[bytes, int, int]
+
+
+def _entries(found: list[_Entry]) -> Entries:
+    names = join_bytes([name for name, _, _ in found])
+    sizes = np.array([size for _, size, _ in found], np.int64)
+    return Entries(names, sizes, np.array([mark for _, _, mark in found], np.int64))
+
+
 def _scan(path: str) -> Folder:
-    folders, images, others = [], list[tuple[bytes, int]](), list[tuple[bytes, int]]()
+    folders, images, others = [], list[_Entry](), list[_Entry]()
     with blame(path):
         zarr, real = is_zarr(path), storage.resolved(path)
         for entry in [] if zarr else sorted(storage.entries(path), key=lambda entry: entry.name):
@@ -80,16 +95,12 @@ def _scan(path: str) -> Folder:
                 continue
             if not entry.is_dir():
                 kind = images if is_image(entry.name) else others
-                kind.append((os.fsencode(entry.name), entry.stat().st_size))
+                kind.append((os.fsencode(entry.name), *storage.size_and_mark(entry.path)))
             elif entry.is_symlink() and f"{real}/".startswith(f"{storage.resolved(entry.path)}/"):
                 raise DataError(f"{entry.name} is a link to a folder that holds it.")
             else:
                 folders.append(entry.path)
-    entries = [
-        Entries(join_bytes([name for name, _ in kind]), np.array([n for _, n in kind], np.int64))
-        for kind in (images, others)
-    ]
-    return Folder(path, folders, entries[0], entries[1], zarr)
+    return Folder(path, folders, _entries(images), _entries(others), zarr)
 
 
 def walk(root: str, spread: Spread) -> list[Folder]:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from hpcload.errors import DataError
 from hpcload.store import storage
+from hpcload.store.formats import stamps
 from hpcload.store.formats.decoder import convert
 from hpcload.store.formats.field import Field, refuse
 from hpcload.store.formats.listing import Entries, Folder
@@ -98,7 +99,15 @@ class _Contents(Source):
             with storage.open_unbuffered(path := self.sample_name(row)) as file:
                 if os.readv(file.fileno(), [data[start:stop].data, beyond]) != stop - start:
                     raise DataError(f"{path} no longer has the {stop - start:,} bytes it had.")
+                self._check_mark(row, path, file.fileno())
         return Ragged(data, offsets)
+
+    def _check_mark(self, row: int, path: str, fd: int) -> None:
+        if storage.size_and_mark(fd)[1] == self.entries.marks[row]:
+            return
+        # A node's own copy has another mark too, but it is older than the store.
+        if storage.touched(fd) > self.described:
+            raise stamps.changed(path)
 
 
 def _commonest_kind(tree: list[Folder]) -> dict[str, Entries]:
@@ -108,8 +117,7 @@ def _commonest_kind(tree: list[Folder]) -> dict[str, Entries]:
     entries = {}
     for folder, theirs in zip(tree, kinds, strict=True):
         kept = np.flatnonzero([each == kind for each in theirs])
-        names: Any = BYTES.select(folder.others.names, kept)
-        entries[folder.path] = Entries(names, folder.others.sizes[kept])
+        entries[folder.path] = folder.others.select(kept)
     return entries
 
 
@@ -136,18 +144,18 @@ def sample_folders(tree: list[Folder], images: bool) -> tuple[list[SampleFolder]
     return parts, len(entries[root.path].sizes)
 
 
-def _sizes(paths: Sequence[str]) -> Indices:
-    sizes = np.empty(len(paths), np.int64)
+def _sizes_and_marks(paths: Sequence[str]) -> Indices:
+    found = np.empty((2, len(paths)), np.int64)
     for k, path in enumerate(paths):
         with blame(path):
-            sizes[k] = storage.size_of(path)
-    return sizes
+            found[:, k] = storage.size_and_mark(path)
+    return found
 
 
 def image_list(root: str, paths: Sequence[str], spread: Spread) -> SampleFolder:
     """Return images as one part, in the order given. Their patterns start from `root`."""
     root = os.path.commonpath([root, *set(map(os.path.dirname, paths))])  # ".." may lead out
-    sizes = spread(_sizes, [paths[a:b] for a, b in cuts(0, len(paths), _STATS_A_TASK)])
+    found = spread(_sizes_and_marks, [paths[a:b] for a, b in cuts(0, len(paths), _STATS_A_TASK)])
     skipped = len(os.path.join(root, ""))
     names = join_bytes([os.fsencode(path[skipped:]) for path in paths])
-    return SampleFolder(root, root, Entries(names, np.concatenate(sizes)), "image")
+    return SampleFolder(root, root, Entries(names, *np.concatenate(found, 1)), "image")
