@@ -31,8 +31,9 @@ def _bounds(name: str, value: Any, zero: bool = False) -> tuple[float, float]:
 def decode_image(mode: str = "RGB", *, channels_first: bool = False) -> Step:
     """Return a transform from an image file's bytes to (height, width, channels) of uint8.
 
-    `mode` is "RGB", "L" for grey, or "RGBA". With `channels_first`, here or on any built-in step
-    that directly follows, the result is (channels, height, width). Needs the `images` extra.
+    `mode` is "RGB", "L" for grey, or "RGBA". "I;16" gives uint16, and is the only mode for grey
+    files of more than 8 bits. With `channels_first`, here or on any built-in step that directly
+    follows, the result is (channels, height, width). Needs the `images` extra.
     """
     pillow()
     return Step(Kind.DECODE, bool(channels_first), mode=choice("mode", mode, CHANNELS))

@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 from hpcload.errors import DataError
 from hpcload.extras import require
 from hpcload.kernels.images import bind_libjpeg
+from hpcload.loader.transforms import depths
 
-CHANNELS = {"RGB": 3, "L": 1, "RGBA": 4}
+WIDE = "I;16"  # Pillow's name for 16-bit grey
+CHANNELS = {"RGB": 3, "L": 1, "RGBA": 4, WIDE: 1}
 _FORMATS = "JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM"  # none of which starts a program
 
 
@@ -25,7 +27,7 @@ def pillow() -> Any:
 
 
 class Decoder:
-    """Gives (height, width, channels) of uint8 in `mode`, or with None a mask's own values."""
+    """Gives (height, width, channels) in `mode`, or with None a mask's own values."""
 
     most_pixels = 80_000_000
 
@@ -46,11 +48,17 @@ class Decoder:
             "Cut it into tiles, or remove it."
         )
 
-    def __call__(self, data: bytes) -> NDArray[np.uint8]:
+    def __call__(self, data: bytes) -> NDArray[Any]:
         try:
+            depths.check_tiff(data)
             image = self._pillow.open(io.BytesIO(data), formats=_FORMATS)
-            if fits := image.width * image.height <= self.most_pixels:
+            fits = image.width * image.height <= self.most_pixels
+            largest = depths.largest_value(image)
+            if fits:
+                depths.check_pages(image)
                 image.load()
+        except DataError:
+            raise
         except self._pillow.UnidentifiedImageError:
             raise DataError(
                 f"its {len(data):,} bytes, which begin {data[:12]!r}, have no whole header of any "
@@ -65,25 +73,40 @@ class Decoder:
             raise self.damaged(error) from error
         if not fits:
             raise self._too_large(f"{image.width:,} x {image.height:,}")
-        pixels = self._colours(image) if self._mode else _labels(image)
+        if largest > 255 and len(image.getbands()) > 1:
+            raise DataError(
+                "it has 16 bits in each of several channels, of which Pillow reads only 8. "
+                + depths.OWN_DECODER
+            )
+        if self._mode is None:
+            pixels = _labels(image, largest)
+        elif image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
+            raise DataError(f"its pixels are {depths.type_name(image)}. {depths.OWN_DECODER}")
+        elif self._mode == WIDE:
+            pixels = _wide_grey(image, largest)
+        else:
+            pixels = self._colours(image, largest)
         return np.ascontiguousarray(np.atleast_3d(pixels))
 
-    def _colours(self, image: Any) -> NDArray[np.uint8]:
-        # Pillow would clip wide grey values at 255. It takes the high byte of wide colours itself.
-        if image.mode.startswith("I;16") or (image.mode == "I" and image.format != "TIFF"):
-            image = self._pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        elif image.mode in ("I", "F"):
+    def _colours(self, image: Any, largest: int) -> NDArray[np.uint8]:
+        if largest > 255:
             raise DataError(
-                f"images have 8 or 16 bits a channel, and this one {np.asarray(image).dtype}. "
-                "Keep such data as arrays."
+                f"it has 16 bits a pixel, and {self._mode!r} holds 8. decode_image({WIDE!r}) gives "
+                "its values as uint16."
             )
         if self._mode != "RGBA":
             image.info.pop("transparency", None)  # of which Pillow would warn
         return np.asarray(image if image.mode == self._mode else image.convert(self._mode))
 
 
-def _labels(image: Any) -> NDArray[np.uint8]:
-    values = np.asarray(image)
+def _wide_grey(image: Any, largest: int) -> NDArray[np.uint16]:
+    if image.mode not in ("L", "I") and not image.mode.startswith(WIDE):
+        raise DataError(f"{WIDE!r} is for grey images, and this one is {image.mode!r}.")
+    return depths.stored_values(image, largest).astype(np.uint16)
+
+
+def _labels(image: Any, largest: int) -> NDArray[np.uint8]:
+    values = depths.stored_values(image, largest)
     if image.mode == "1":  # whose True is the byte 255
         return (values.view(np.uint8) > 0).view(np.uint8)
     with np.errstate(invalid="ignore"):

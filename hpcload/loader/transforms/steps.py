@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from hpcload.errors import ArgumentError, ArgumentTypeError, DataError
 from hpcload.kernels.images import Renderer
 from hpcload.loader.transforms import numba_steps
-from hpcload.loader.transforms.decoder import Decoder
+from hpcload.loader.transforms.decoder import WIDE, Decoder
 from hpcload.store.schema import FieldInfo
 
 _NEVER_DRAWN = np.random.default_rng(0)
@@ -100,12 +100,18 @@ def _fields(value: Any) -> list[Any]:
     return list(value) if isinstance(value, Mapping) else []
 
 
+def _check_bytes(row: NDArray[Any]) -> None:
+    if row.ndim != 1 or row.dtype != np.uint8:
+        raise DataError(f"decode_image takes a file's bytes, not {row.dtype} of shape {row.shape}.")
+
+
 class Plan:
     """Steps that run as one. A `mask` keeps its values: no colour conversion, and no blending."""
 
     def __init__(self, steps: Sequence[Step], mask: bool) -> None:
         self.steps, self._mask = steps, mask
         self._decoder = Decoder(None if mask else steps[0].mode) if steps[0].mode else None
+        self._is_wide = steps[0].mode == WIDE and not mask
         self.channels_first = any(step.channels_first for step in steps)
         self._blends = not mask and any(s.kind == Kind.RESIZED_CROP or s.resize for s in steps)
         table = [step.numbers() for step in steps if step.kind != Kind.DECODE]
@@ -113,28 +119,31 @@ class Plan:
 
     def decodes(self, ndim: int) -> bool:
         """Tell whether rows of `ndim` axes are files. A mask may be an array beside a file."""
-        return self._decoder is not None and not (self._mask and ndim > 1)
+        return self._decoder is not None and not ((self._mask or self._is_wide) and ndim > 1)
 
     def keeps_one_shape(self, form: FieldInfo) -> bool:
-        """Tell whether all rows of a field come out in the same shape."""
+        """Tell whether the kernel can give all rows of a field the same shape."""
+        if self._is_wide:
+            return False
         if self.decodes(len(form.shape) + form.ragged):
             return any(step.height for step in self.steps)
         return not form.ragged
 
     def renderer(self, row: NDArray[Any], rng: np.random.Generator) -> Renderer:
         """Return the kernel for rows like this one, or refuse them."""
-        if decodes := self.decodes(row.ndim):
-            if row.ndim != 1 or row.dtype != np.uint8:
-                raise DataError(
-                    f"decode_image takes a file's bytes, not {row.dtype} of shape {row.shape}."
-                )
+        decodes = self.decodes(row.ndim)
+        if decodes:
+            _check_bytes(row)
         elif row.ndim < 2 or row.dtype.hasobject:
             raise DataError(
                 f"a crop or flip needs an image with a height and a width, not {row.dtype} of "
                 f"shape {row.shape}. For a file's bytes, begin with decode_image()."
             )
         elif self._blends and row.dtype != np.uint8:
-            raise DataError(f"resizing takes uint8, not {row.dtype}. Convert after the resize.")
+            raise DataError(
+                f"resizing takes uint8, not {row.dtype}. Convert after the resize, or crop "
+                "with random_crop."
+            )
         elif row.ndim == 3 and not all(step.compiles for step in self.steps):
             channels, length = row.shape[::2] if self.channels_first else row.shape[::-2]
             if length <= _MOST_CHANNELS < channels:
@@ -154,8 +163,18 @@ class Plan:
                 f"{self.steps[0]!r} takes one image, not a sample with the fields {fields}. "
                 f"Name the field, as in transform={{{fields[0]!r}: steps}}."
             )
-        renderer = self.renderer(row := np.ascontiguousarray(image), rng)
+        row = np.ascontiguousarray(image)
+        if self._is_wide:
+            row = self._decode_wide(row)
+        renderer = self.renderer(row, rng)
         return renderer.one(row), (renderer.height, renderer.width)
+
+    def _decode_wide(self, row: NDArray[Any]) -> NDArray[Any]:
+        """Decode before the kernel, which makes only uint8 of a file."""
+        assert self._decoder is not None
+        _check_bytes(row)
+        pixels = self._decoder(row.tobytes())
+        return pixels[None, :, :, 0] if self.channels_first else pixels
 
 
 @functools.lru_cache(64)

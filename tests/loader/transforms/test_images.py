@@ -203,15 +203,6 @@ def test_arrays_resize_alike_in_either_layout():
     np.testing.assert_array_equal(first.transpose(1, 2, 0), last)
 
 
-def test_16_bits_keep_their_high_byte_and_floats_are_refused():
-    wide = np.uint16([[0, 255, 256, 0x8000, 0xFFFF]])
-    for format in "PNG", "TIFF", "PPM":
-        pixels = decode_image()(encoded(Image.fromarray(wide), format), RNG)
-        assert pixels[0, :, 1].tolist() == [0, 0, 1, 128, 255]
-    with pytest.raises(hpcload.DataError, match=r"8 or 16 bits.*float32"):
-        decode_image()(encoded(Image.fromarray(np.float32(wide)), "TIFF"), RNG)
-
-
 @pytest.mark.parametrize("name", ["4:2:0", "progressive", "cmyk", "png", "webp"])
 @pytest.mark.parametrize("share", [0, 0.01, 0.5, 0.97])
 def test_a_truncated_file_is_refused_even_below_the_crop(alone, name, share):

@@ -77,7 +77,7 @@ def test_a_tuple_that_is_a_fields_name_is_no_group(alone, key):
 
 def test_masks_of_one_or_16_bits(alone):
     def decoded(labels):
-        files = [encoded(Image.fromarray(labels), "PNG")] * 2
+        files = [encoded(Image.fromarray(each), "PNG") for each in (labels > 0, labels)]
         return only(alone, [tuple(files)], {(0, 1): decode_image()})[1].ravel().tolist()
 
     assert decoded(np.array([[True, False]])) == [1, 0]
