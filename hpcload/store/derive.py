@@ -9,9 +9,10 @@ import numpy as np
 from hpcload.comm.channel import Channel
 from hpcload.errors import ArgumentTypeError, DataError, HpcloadError
 from hpcload.kernels.shards import block
+from hpcload.store.coding import CodeWatch
 from hpcload.store.ragged import join_rows
 from hpcload.store.rows import Rows
-from hpcload.store.schema import FieldInfo, Name, cuts
+from hpcload.store.schema import FieldInfo, Name, Values, cuts
 from hpcload.store.sources.arrays import array_field
 from hpcload.store.sources.inputs import InputField, Inputs, check_fields, common_info, progress_bar
 from hpcload.store.sources.spool import Spool
@@ -29,7 +30,8 @@ class _Made:
         self.spool, self.sure = Spool(), False
         self.form: FieldInfo | None = None
 
-    def add(self, name: Name, given: Any, count: int) -> None:
+    def add(self, name: Name, given: Any, count: int) -> Values:
+        """Keep the rows of one call, and return them as an array or a Ragged."""
         form, rows = array_field(name, given)
         if form is None or len(rows) != count:
             raise DataError(
@@ -46,6 +48,7 @@ class _Made:
         if not self.sure:
             self.form, self.sure = form, sure
         self.spool.add(packed.values, packed.lengths)
+        return form.from_bytes(packed)
 
 
 def _cause(error: BaseException, rows: Rows) -> str:
@@ -74,9 +77,11 @@ def derive(channel: Channel, rows: Rows, function: Callable[[Any], Any]) -> Inpu
     bounds = [(min(first * step, n), min(last * step, n)) for first, last in blocks]
     counts = [stop - start for start, stop in bounds]
     mine: dict[Name, _Made] = {}
+    watch = CodeWatch(rows.schema)
     with channel.together(what), progress_bar(channel, "mapping", counts[channel.rank]) as bar:
         for start, stop in cuts(*bounds[channel.rank], step):
             taken = rows.take(np.arange(start, stop), False)
+            codes = watch.codes_of(taken)
             try:
                 made = function(taken)
                 check_fields(made := dict(made) if isinstance(made, Mapping) else made)
@@ -84,7 +89,7 @@ def derive(channel: Channel, rows: Rows, function: Callable[[Any], Any]) -> Inpu
                 if made.keys() != mine.keys():
                     raise DataError(f"it gave the fields {list(made)}, not {list(mine)}.")
                 for name, field in mine.items():
-                    field.add(name, made[name], stop - start)
+                    watch.see(codes, name, field.add(name, made[name], stop - start))
             except (Exception, SystemExit) as error:
                 text = f"map failed on rows {start:,} to {stop - 1:,}: {_cause(error, rows)}"
                 raise DataError(text) from error
@@ -97,10 +102,12 @@ def derive(channel: Channel, rows: Rows, function: Callable[[Any], Any]) -> Inpu
                 f"map gave the fields {list(mine)} from row {bounds[channel.rank][0]:,} on, not "
                 f"{list(everyone[0])}."
             )
+    coding = watch.conclude(channel.gather(what, watch))
     fields = {}
     for name in everyone[0]:
         form = common_info(channel, name, [told[name] for told in everyone if told])
+        form = form._replace(categories=coding.kept.get(name))
         fields[name] = InputField(
             form, functools.partial((mine.get(name) or _Made()).spool.rows, form)
         )
-    return Inputs(what, fields, counts)
+    return Inputs(what, fields, counts, coding)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from hpcload.errors import ArgumentError
 from hpcload.kernels.gather import copy_spans
 from hpcload.kernels.shards import Shards
+from hpcload.store.coding import Coding
 from hpcload.store.ragged import offsets_of
 from hpcload.store.schema import FieldInfo, Indices, Name, Values, raw
 
@@ -42,6 +43,7 @@ class Rows(abc.ABC):
     whole = False  # whether its rows are those that `shards` numbers
     parameters = ""  # of the views that made it, for the fingerprint
     blend: Blend | None = None  # of a mixture
+    coding: Coding | None = None  # of fields that `map` made
 
     @abc.abstractmethod
     def __len__(self) -> int: ...

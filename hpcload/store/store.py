@@ -72,8 +72,10 @@ class Store:
             details["shards"] = choice("shards", shards, KINDS)
             details["compression"] = choice("compression", compression, COMPRESSIONS)
             cache_bytes = integer("cache_bytes", cache_bytes)
-        built = build(channel, inputs(channel, data), placement, shards, compression, cache_bytes)
+        given = inputs(channel, data)
+        built = build(channel, given, placement, shards, compression, cache_bytes)
         stored = StoredRows(world, built, cache_bytes)
+        stored.coding = given.coding
         stored.stats.collective_calls = channel.sync_points - before
         return cls(stored, stored)
 

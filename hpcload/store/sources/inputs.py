@@ -10,6 +10,7 @@ from hpcload.comm.channel import Channel, shared_by_all
 from hpcload.comm.launch import on_terminal
 from hpcload.errors import ArgumentError, ArgumentTypeError, DataError, MismatchError
 from hpcload.kernels.shards import block
+from hpcload.store.coding import Coding
 from hpcload.store.discovery.parts import Parts
 from hpcload.store.formats.source import Into
 from hpcload.store.schema import FieldInfo, Name, Values
@@ -31,6 +32,7 @@ class Inputs:
     what: str
     fields: dict[Name, InputField]
     counts: list[int]
+    coding: Coding | None = None  # of fields that `map` made
 
 
 def progress_bar(channel: Channel, text: str, total: int) -> "tqdm[Any]":

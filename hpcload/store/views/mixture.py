@@ -11,6 +11,7 @@ from hpcload.errors import ArgumentError, ArgumentTypeError, amount, integer
 from hpcload.store.ragged import offsets_of
 from hpcload.store.rows import FINGERPRINT_ROWS, Blend, Rows
 from hpcload.store.schema import FieldInfo, Indices, Name, Values, runs_of
+from hpcload.store.views.common_fields import CommonFields
 
 SOURCE = "source"
 _MOST_SAMPLES = 2**48  # an epoch: the interleaving counts in float64
@@ -35,35 +36,24 @@ def _shares(sources: Mapping[str, Rows], weights: Any) -> tuple[float, ...]:
     return tuple(weight / most / total for weight in given)
 
 
-def _check_alike(sources: Mapping[str, Rows]) -> None:
-    first, model = next(iter(sources.items()))
-    if SOURCE in model.schema:
-        raise ArgumentError(f"mix adds the field {SOURCE!r}, which {first!r} has. Leave it out.")
-    for name, rows in sources.items():
-        for field in (*model.schema, *rows.schema):
-            if (ours := model.schema.get(field)) != (theirs := rows.schema.get(field)):
-                other = " with other categories" * (str(ours) == str(theirs))
-                raise ArgumentError(
-                    f"The sources need the same fields, but {field!r} is {ours or 'missing'} in "
-                    f"{first!r} and {theirs or 'missing'}{other} in {name!r}. Make them alike, "
-                    "with the options of Field, or with map."
-                )
-
-
 class Mixture(Rows):
     """The rows of `sources` in turn, each with the number of its source."""
 
     def __init__(self, sources: Mapping[str, Rows], weights: Any, samples: int | None) -> None:
         for rows in sources.values():
             rows.check_unmixed()
-        _check_alike(sources)
+        self._common = CommonFields(sources)
+        if SOURCE in self._common.schema:
+            raise ArgumentError(
+                f"mix adds the field {SOURCE!r}, which {next(iter(sources))!r} has. Leave it out."
+            )
         self._sources = every = tuple(sources.values())
         self._bounds = offsets_of([len(rows) for rows in every])
         shares = _shares(sources, weights)
         samples = integer("samples", len(self) if samples is None else samples, 1, _MOST_SAMPLES)
         self.blend = Blend(tuple(sources), every, shares, samples)
         self.schema = {
-            **every[0].schema,
+            **self._common.schema,
             SOURCE: FieldInfo(np.dtype(np.int64), (), False, (*sources,)),
         }
         self.shards, self.remote = every[0].shards, any(rows.remote for rows in every)
@@ -88,14 +78,14 @@ class Mixture(Rows):
     ) -> dict[Name, Values]:
         names = list(self.schema) if names is None else names
         own = [name for name in names if name != SOURCE]
-        parts = self._parts(indices) if own else ()
-        found = [(chosen, rows.take(some, counted, own)) for rows, chosen, some in parts]
-        return {
-            name: self._numbers(indices)
-            if name == SOURCE
-            else self.schema[name].merge([(at, batch[name]) for at, batch in found], len(indices))
-            for name in names
-        }
+        pieces: dict[Name, list[tuple[Indices, Values]]] = {name: [] for name in own}
+        for number, chosen in runs_of(self._numbers(indices)):
+            batch = self._sources[number].take(indices[chosen] - self._bounds[number], counted, own)
+            for name in own:
+                pieces[name].append((chosen, self._common.renumber(number, name, batch[name])))
+        taken = {name: self.schema[name].merge(pieces[name], len(indices)) for name in own}
+        taken[SOURCE] = self._numbers(indices)
+        return {name: taken[name] for name in names}
 
     def lengths(self, name: Name, indices: Indices | None = None) -> Indices:
         if indices is None:
@@ -119,4 +109,6 @@ class Mixture(Rows):
         assert self.blend is not None
         hashed = min(max(_HASHED_ROWS // len(self._sources), 2), hashed)
         each = [(len(rows), rows.fingerprint(hashed)) for rows in self._sources]
-        return xxhash.xxh3_64_hexdigest(repr((self.blend.names, each)).encode())
+        # A model has learnt the codes, so other ones are other data.
+        described = (self.blend.names, each, *self._common.renumbering())
+        return xxhash.xxh3_64_hexdigest(repr(described).encode())

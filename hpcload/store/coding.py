@@ -1,0 +1,118 @@
+"""What became of category codes in `map`, so that `mix` can give each name one code."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from hpcload.store.ragged import Ragged
+from hpcload.store.schema import FieldInfo, Name, Values, raw
+
+_WATCHED_CODES = 256  # the first so many tell a table of codes from a table of names
+
+Pair = tuple[Name, Name]  # a field that the function made, and a field of codes that it was given
+
+
+@dataclass
+class Lookup:
+    """A made field whose row depends only on the code that it was given, as a one-hot row does."""
+
+    categories: tuple[str, ...]
+    hashes: dict[int, int] = field(default_factory=dict)  # of the row that each code became
+
+    def clash(self, other: "Lookup") -> str | None:
+        """Return a name that has two values, if both tables went by the code and not the name."""
+        if any(other.hashes.get(code, row) != row for code, row in self.hashes.items()):
+            return None
+        theirs = {other.categories[code]: row for code, row in other.hashes.items()}
+        for code, row in sorted(self.hashes.items()):
+            if theirs.get(self.categories[code], row) != row:
+                return self.categories[code]
+        return None
+
+
+@dataclass
+class Coding:
+    """The made fields that are still codes, with their names, and those that are lookups."""
+
+    kept: dict[Name, tuple[str, ...]]
+    lookups: dict[Pair, Lookup]
+
+
+def _flat(values: Values) -> NDArray[Any]:
+    if isinstance(values, Ragged):
+        return values.values.ravel()
+    return values.ravel()
+
+
+def _add(hashes: dict[int, int], code: int, row: int) -> bool:
+    """Note what a code became, and tell whether it has always become that."""
+    return hashes.setdefault(code, row) == row
+
+
+class CodeWatch:
+    """Compares what a function is given with what it makes, over one rank's calls."""
+
+    def __init__(self, schema: Mapping[Name, FieldInfo]) -> None:
+        self._categories = {
+            name: info.categories for name, info in schema.items() if info.categories is not None
+        }
+        self.copies: dict[Pair, bool] = {}
+        self.lookups: dict[Pair, dict[int, int] | None] = {}
+
+    def codes_of(self, given: Mapping[Name, Values]) -> dict[Name, Values]:
+        """Return copies of the fields of codes, since the function may write to its rows."""
+        return {name: _flat(given[name]).copy() for name in self._categories}
+
+    def see(self, codes: Mapping[Name, Values], name: Name, made: Values) -> None:
+        """Note the rows of field `name` that one call has made of `codes`."""
+        for source, given in codes.items():
+            pair = (name, source)
+            if self.copies.get(pair, True):
+                is_number = _flat(made).dtype.kind in "iuf"
+                self.copies[pair] = is_number and np.array_equal(_flat(made), _flat(given))
+            hashes = self.lookups.setdefault(pair, {})
+            if hashes is not None and not self._extend(hashes, source, _flat(given), made):
+                self.lookups[pair] = None
+
+    def _extend(self, hashes: dict[int, int], source: Name, codes: Values, made: Values) -> bool:
+        """Add the rows to a table by code. Return False if they are no function of the code."""
+        if isinstance(made, Ragged) or len(made) != len(codes):
+            return False
+        limit = min(len(self._categories[source]), _WATCHED_CODES)
+        numbers = np.asarray(codes)
+        watched = np.flatnonzero((numbers >= 0) & (numbers < limit))
+        distinct, first, inverse = np.unique(numbers[watched], True, True)
+        rows = raw(np.ascontiguousarray(made[watched])).reshape(len(watched), made[:1].nbytes)
+        if not np.array_equal(rows, rows[first[inverse]]):
+            return False
+        return all(
+            _add(hashes, int(code), xxhash.xxh3_64_intdigest(rows[at].data))
+            for code, at in zip(distinct, first, strict=True)
+        )
+
+    def conclude(self, watches: Sequence["CodeWatch"]) -> Coding:
+        """Return what holds for the calls of all ranks."""
+        coding = Coding({}, {})
+        for pair in watches[0].copies:
+            name, source = pair
+            categories = self._categories[source]
+            if all(watch.copies.get(pair, True) for watch in watches):
+                if name == source or name not in coding.kept:
+                    coding.kept[name] = categories
+                continue
+            hashes = _joined([watch.lookups.get(pair, {}) for watch in watches])
+            if hashes:
+                coding.lookups[pair] = Lookup(categories, hashes)
+        return coding
+
+
+def _joined(tables: Sequence[dict[int, int] | None]) -> dict[int, int] | None:
+    joined: dict[int, int] = {}
+    for table in tables:
+        if table is None or not all(_add(joined, code, row) for code, row in table.items()):
+            return None
+    return joined
