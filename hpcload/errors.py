@@ -8,8 +8,19 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
+def printable(text: object) -> str:
+    """Escape control codes: names come from users' files, and must not steer a terminal."""
+    spelled = str(text)
+    if spelled.isprintable():
+        return spelled
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in spelled)
+
+
 class HpcloadError(Exception):
     """The base of every error that hpcload raises."""
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, super().__str__().split("\n")))
 
 
 class ArgumentError(HpcloadError, ValueError):
@@ -26,6 +37,9 @@ class RangeError(ArgumentError, IndexError):
 
 class DataError(HpcloadError, ValueError):
     """A file, an array or a sample cannot serve as data."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())  # a name may hold a line break too
 
 
 class CapacityError(HpcloadError, MemoryError):

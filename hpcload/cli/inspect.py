@@ -1,19 +1,21 @@
 """Say what some files hold, and how to open them. It needs no MPI."""
 
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
 import numpy as np
 
-from hpcload.errors import DataError, size_text
+from hpcload.errors import DataError, printable, size_text
 from hpcload.store.discovery.finder import Finder
 from hpcload.store.discovery.parts import Parts
 from hpcload.store.formats.arrays.variables import VariableRows
+from hpcload.store.formats.crashes import call_naming_file, report_crashes
 from hpcload.store.formats.field import Field
 from hpcload.store.formats.source import listed
 from hpcload.store.schema import Name
 
-
-def _shown(text: object) -> str:
-    """Names come from users' files, and must not steer the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+T = TypeVar("T")
+U = TypeVar("U")
 
 
 def _cells(parts: Parts) -> list[str]:
@@ -33,7 +35,7 @@ def _cells(parts: Parts) -> list[str]:
         notes.append(f"units {units}")
     size = "about " * form.ragged + size_text(parts.nbytes)
     cells = parts.name, form.dtype, f"({shape})", chunks if parts.seekable else "none", size
-    return [*map(_shown, cells), _shown("; ".join(notes))]
+    return [*map(printable, cells), printable("; ".join(notes))]
 
 
 def _spelled(field: Field) -> str:
@@ -42,9 +44,15 @@ def _spelled(field: Field) -> str:
     return repr(field.paths[0] if field.key is None else (field.paths[0], field.key))
 
 
+def _in_turn(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
+    return [call_naming_file(function, item) for item in items]
+
+
 def inspect(path: str, raw: str | None) -> list[str]:
     """Return the lines to print."""
-    finder, whole = Finder(), Field(path, raw=raw)
+    report_crashes()
+    finder = Finder(_in_turn)
+    whole = Field(path, raw=raw)
     fields, found = finder.fields(whole), dict[Name, Parts]()
     for name, field in fields.items():
         try:
@@ -58,17 +66,17 @@ def inspect(path: str, raw: str | None) -> list[str]:
     table = [["field", "dtype", "shape", "chunks", "size", ""], *map(_cells, found.values())]
     widths = np.vectorize(len)(table).max(0)
     lines = [
-        f"{_shown(path)}: {largest.format}, {largest.rows:,} samples in {files:,} "
+        f"{printable(path)}: {largest.format}, {largest.rows:,} samples in {files:,} "
         f"part{'s' * (files > 1)}, {size_text(sum(parts.nbytes for parts in found.values()))}",
         "",
         *("  ".join(map(str.ljust, row, widths)).rstrip() for row in table),
         "",
-        *(f"Note: {_shown(text)}" for text in finder.warnings),
+        *(f"Note: {printable(text)}" for text in finder.warnings),
     ]
     first = largest.sources[0]
     if isinstance(first, VariableRows) and first.periods and first.dim not in first.periods:
         time = next(iter(first.periods))
-        lines.append(_shown(f"For a sample at each time, give Field(..., along={time!r})."))
+        lines.append(printable(f"For a sample at each time, give Field(..., along={time!r})."))
     if not all(parts.seekable for parts in found.values()):
         lines.append("It cannot be read in parts, so it must fit in the job's memory.")
     elif largest.chunk_rows > 1:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import resource
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -61,6 +62,22 @@ def _slurm(pids: Iterable[int], shared: int) -> Iterator[Room]:
         private = sum(each.rss - each.shared for each in usage)
         used = private + max(shared, *(each.shared for each in usage))
         yield Room(mebibytes << 20, used, "the job's Slurm memory limit")
+
+
+def address_space() -> Room | None:
+    """Return this process's limit on address space, which all that it maps counts against."""
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    if limit == resource.RLIM_INFINITY:
+        return None
+    return Room(limit, psutil.Process().memory_info().vms, "`ulimit -v`")
+
+
+def most_mappings() -> int:
+    """Return how many mappings the kernel allows a process."""
+    try:
+        return int(Path("/proc/sys/vm/max_map_count").read_text())
+    except OSError:
+        return 1 << 16
 
 
 def room(pids: Iterable[int], shared: int = 0) -> Room:

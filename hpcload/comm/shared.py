@@ -17,7 +17,7 @@ from typing import Any, Protocol, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from hpcload.comm.limits import Room, room
+from hpcload.comm.limits import Room, address_space, room
 from hpcload.comm.topology import Topology
 from hpcload.errors import CapacityError, size_text
 from hpcload.kernels.mapping import Mapping, nameless_file
@@ -41,9 +41,15 @@ def aligned(nbytes: int, to: int = 128) -> int:
     return -(-nbytes // to) * to
 
 
-def node_room(topology: Topology) -> Room:
+def node_memory(topology: Topology) -> Room:
     """Return the tightest memory limit on this node's ranks."""
     return room(topology.pids.values(), sum(_held.values()))
+
+
+def node_room(topology: Topology) -> Room:
+    """Return the tightest limit on what this node's ranks can share, which each must map whole."""
+    rooms = filter(None, [node_memory(topology), address_space()])
+    return min(rooms, key=lambda each: each.free)
 
 
 def _reopen(path: str, inode: int) -> int | None:

@@ -1,10 +1,17 @@
 """The one way to storage: no other module of a store opens, lists or stats a path."""
 
+import contextlib
 import glob
 import gzip
+import io
 import os
+import zipfile
 from collections.abc import Iterator
 from typing import IO, NamedTuple, cast
+
+from hpcload.store import progress
+
+_SKIPPED_AT_ONCE = 1 << 20
 
 
 class Stamp(NamedTuple):
@@ -21,11 +28,51 @@ class Stamp(NamedTuple):
         return cls(status.st_size, status.st_mtime_ns, status.st_ino & (2**63 - 1))
 
 
+class _Packed(io.FileIO):
+    """A compressed file, in which one seek may read for minutes."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        progress.beat()
+        return super().read(size)
+
+
+class _Gzip(gzip.GzipFile):
+    def __init__(self, path: str) -> None:
+        self._packed = _Packed(path)
+        super().__init__(fileobj=self._packed, mode="rb")
+
+    def close(self) -> None:
+        if hasattr(self, "_packed"):  # else it could not be opened
+            with self._packed:
+                super().close()
+
+
 def open_bytes(path: str, zipped: bool = False) -> IO[bytes]:
     """Open a file, through gzip if it is `zipped`."""
     if zipped:
-        return cast(IO[bytes], gzip.open(path, "rb"))
+        return cast(IO[bytes], _Gzip(path))
     return open(path, "rb")
+
+
+@contextlib.contextmanager
+def open_zip(path: str) -> Iterator[zipfile.ZipFile]:
+    """Open a zip archive. Move within its members by `skip_to`."""
+    with _Packed(path) as file, zipfile.ZipFile(file) as archive:
+        yield archive
+
+
+def skip_to(member: IO[bytes], place: int) -> None:
+    """Seek in a zip archive's member by reading. From Python 3.12, `seek` turns its CRC off."""
+    if place < member.tell():
+        member.seek(0)
+    while member.tell() < place:
+        if not member.read(min(place - member.tell(), _SKIPPED_AT_ONCE)):
+            return
+
+
+def is_same_file(path: str, other: str) -> bool:
+    """Tell whether two names are of one file. Both must exist."""
+    return os.path.samefile(path, other)
 
 
 def open_unbuffered(path: str) -> IO[bytes]:
@@ -66,12 +113,18 @@ def resolved(path: str) -> str:
 def entries(folder: str) -> Iterator[os.DirEntry[str]]:
     """Yield what lies directly in a folder, in no order."""
     with os.scandir(folder) as found:
-        yield from found
+        for entry in found:
+            progress.beat()
+            yield entry
 
 
 def matches(pattern: str) -> list[str]:
     """Return the paths that a glob matches, in no order. `**` is any depth."""
-    return glob.glob(pattern, recursive=True)
+    found = []
+    for path in glob.iglob(pattern, recursive=True):
+        progress.beat()
+        found.append(path)
+    return found
 
 
 def touched(file: str | int) -> int:
@@ -87,5 +140,6 @@ def fresh_stamp(path: str) -> Stamp:
 
 def size_and_mark(file: str | int) -> tuple[int, int]:
     """Return a stamp in two numbers, for where there are millions of files."""
+    progress.beat()
     status = os.stat(file)
     return status.st_size, (status.st_mtime_ns ^ status.st_ino) & (2**63 - 1)

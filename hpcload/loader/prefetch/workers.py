@@ -51,22 +51,47 @@ class Workers:
         stats: LoaderStats,
     ) -> None:
         self._begin, self._positions, self._stats = begin, positions, stats
-        self._count = count = len(stats.workers)
-        self._queues = Queues(count, prefetch + _RANGES_A_WORKER * count)
-        self._jobs: dict[int, _Job] = {}
+        self._count = len(stats.workers)
         self._admitted: deque[int] = deque()
         self._numbers = itertools.count()
         self._lock, self._held = threading.Lock(), 0
         self._select_gpu = this_threads_gpu()
         self._death: BaseException | None = None
-        self._threads = [
-            threading.Thread(target=self._serve, args=(k,), name=f"hpcload-loader-{k}", daemon=True)
-            for k in range(count)
-        ]
+        self._threads: list[threading.Thread] = []
         self._prefetch = prefetch
         self.is_ahead = False
-        for thread in self._threads:
+        self._has_failed = False
+        self._start()
+
+    def _start(self) -> None:
+        # New ones, since a thread from before a failure may still be in the user's code.
+        self._queues = Queues(self._count, self._prefetch + _RANGES_A_WORKER * self._count)
+        self._jobs: dict[int, _Job] = {}
+        self._threads = [thread for thread in self._threads if thread.is_alive()]
+        for k in range(self._count):
+            given = k, self._queues, self._jobs
+            name = f"hpcload-loader-{k}"
+            thread = threading.Thread(target=self._serve, args=given, name=name, daemon=True)
             thread.start()
+            self._threads.append(thread)
+
+    def _fail(self, job: _Job) -> BaseException:
+        """End the threads, since the pass may never be asked again. Return the batch's error."""
+        self._has_failed = True
+        self.close()
+        error = job.errors[min(job.errors)]
+        job.errors.clear()  # its traceback would keep the pass alive
+        return error
+
+    def _start_again(self) -> None:
+        """Make all admitted batches anew: what failed the first may have failed the others."""
+        positions = self.positions()
+        self._has_failed = False
+        self._admitted.clear()
+        self._held = 0
+        self._start()
+        for position in positions:
+            self._push(position)
 
     def run_ahead(self) -> None:
         """Keep `prefetch` batches ready from now on."""
@@ -81,37 +106,40 @@ class Workers:
 
     def _admit(self) -> None:
         if (position := next(self._positions, None)) is not None:
-            number = next(self._numbers)
-            self._jobs[number] = _Job(position)
-            self._admitted.append(number)
-            self._queues.push(self._count, number << _RANGE_BITS)
+            self._push(position)
 
-    def _serve(self, worker: int) -> None:
+    def _push(self, position: int) -> None:
+        number = next(self._numbers)
+        self._jobs[number] = _Job(position)
+        self._admitted.append(number)
+        self._queues.push(self._count, number << _RANGE_BITS)
+
+    def _serve(self, worker: int, queues: Queues, jobs: dict[int, _Job]) -> None:
         stats = self._stats.workers[worker]
         try:
             self._select_gpu()
             if stats.cpu is not None:
                 os.sched_setaffinity(0, {stats.cpu})
-            while taken := self._queues.take(worker):
+            while taken := queues.take(worker):
                 began = perf_counter()
-                self._do(worker, taken[0], began)
+                self._do(worker, queues, jobs[taken[0] >> _RANGE_BITS], taken[0], began)
                 stats.tasks += 1
                 stats.stolen += taken[1]
                 stats.busy_seconds += perf_counter() - began
         except BaseException as error:
             self._death = error
 
-    def _do(self, worker: int, task: int, began: float) -> None:
-        job, part = self._jobs[task >> _RANGE_BITS], task & ((1 << _RANGE_BITS) - 1)
+    def _do(self, worker: int, queues: Queues, job: _Job, task: int, began: float) -> None:
+        part = task & ((1 << _RANGE_BITS) - 1)
         try:
             if part == 0:
                 job.began, job.work = began, self._begin(job.position)
                 if job.work.divisible and self._count > 1:
                     # Each range costs some Python, and a batch that waits evens out the load too.
-                    each = 1 if self._queues.backlog() else _RANGES_A_WORKER
+                    each = 1 if queues.backlog() else _RANGES_A_WORKER
                     job.left = job.ranges = max(min(job.work.rows, each * self._count), 1)
                 for other in range(job.ranges - 1, 0, -1):
-                    self._queues.push(worker, task + other)
+                    queues.push(worker, task + other)
             job.work.run(*block(job.work.rows, job.ranges, part))
         except Exception as error:
             job.errors[part] = error
@@ -135,7 +163,12 @@ class Workers:
             self._stats.peak_buffer_bytes = max(self._stats.peak_buffer_bytes, self._held)
 
     def next(self, timeout: float) -> Any:
-        """Return the oldest batch. After an error or a time-out it is still the oldest."""
+        """Return the oldest batch. After a time-out it is still the oldest.
+
+        So it is after an error, and the next call makes it again.
+        """
+        if self._has_failed:
+            self._start_again()
         if not self._admitted:
             self._admit()
         job, deadline = self._jobs[self._admitted[0]], perf_counter() + timeout
@@ -148,7 +181,7 @@ class Workers:
                     f"{timeout:g} s. Nothing is skipped: ask again to wait longer."
                 )
         if job.errors:
-            raise job.errors[min(job.errors)]
+            raise self._fail(job)
         del self._jobs[self._admitted.popleft()]
         with self._lock:
             self._held -= job.nbytes

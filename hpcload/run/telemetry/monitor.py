@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hpcload.comm.channel import Channel
-from hpcload.comm.shared import node_room
+from hpcload.comm.shared import node_memory
 from hpcload.errors import CheckpointError
 from hpcload.run.telemetry.advice import Advisor
 from hpcload.run.telemetry.log_buffer import LogBuffer, union
@@ -76,7 +76,7 @@ class Monitor:
         throughput = (channel.timer.samples - samples or step - then) / (now - since)
         if channel.topology.local_rank:
             return 0.0, 0.0
-        room = node_room(channel.topology)
+        room = node_memory(channel.topology)
         return throughput * (channel.rank == 0), room.used / room.limit
 
     def flush(self, step: int, epoch: int | None, *, last: bool = False) -> None:

@@ -5,7 +5,10 @@ Neither holds an open file, so one rank can describe them to all.
 
 import abc
 import contextlib
+import gzip
 import time
+import zipfile
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
@@ -198,8 +201,12 @@ def blame(path: str, name: Name | None = None) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, HpcloadError | MemoryError):
+        if isinstance(error, HpcloadError):
             cause = str(error)
+        elif isinstance(error, MemoryError):
+            cause = f"the memory, or what `ulimit -v` allows, is too little to read it. {error}"
+        elif isinstance(error, gzip.BadGzipFile | zipfile.BadZipFile | zlib.error):
+            cause = f"it is damaged: {error}."
         elif isinstance(error, EOFError):
             cause = f"it is truncated: {error}."
         else:

@@ -1,21 +1,21 @@
 """Fields on disk whose rows can be read one by one. The kernel's page cache serves them."""
 
 import abc
-import contextlib
 import functools
 import math
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from hpcload.comm.limits import address_space, most_mappings
 from hpcload.errors import DataError
 from hpcload.kernels.file_maps import FileMaps, maps_in_use
 from hpcload.store import storage
 from hpcload.store.discovery.parts import Parts
 from hpcload.store.formats.source import Batches, Spans, Strided, blame
 from hpcload.store.memory.columns import Cut
+from hpcload.store.memory.unmapped import Unmapped
 from hpcload.store.memory.watch import Watch
 from hpcload.store.ragged import Ragged, offsets_of
 from hpcload.store.schema import Indices, Values, cuts, runs_of
@@ -26,9 +26,7 @@ _AT_ONCE = 4096  # files mapped for one copy, once no more can be kept
 @functools.cache
 def _most_maps() -> int:
     """Half of the kernel's limit, since libraries and malloc need mappings too."""
-    with contextlib.suppress(OSError):
-        return int(Path("/proc/sys/vm/max_map_count").read_text()) // 2
-    return 1 << 15
+    return most_mappings() // 2
 
 
 class Maps:
@@ -68,6 +66,17 @@ class Maps:
         if file is not None:
             self._watch.check(file)
             raise self._watch.changed(file, "has changed, or its disk has failed,")
+
+
+SpanReader = Maps | Unmapped
+
+
+def span_reader(watch: Watch) -> SpanReader:
+    """Map the files, unless they would take the address space that training needs."""
+    space = address_space()
+    if space is not None and watch.stamps[:, 0].sum() > space.free // 4:
+        return Unmapped(watch)
+    return Maps(watch)
 
 
 class DiskColumn(abc.ABC):
@@ -114,7 +123,7 @@ class ByRow(DiskColumn):
 class Direct(DiskColumn):
     """Rows that lie plainly in their files. Parts that decode alike are read in one call."""
 
-    def __init__(self, parts: Parts, files: Indices, watch: Watch, maps: Maps) -> None:
+    def __init__(self, parts: Parts, files: Indices, watch: Watch, maps: SpanReader) -> None:
         super().__init__(parts, files, watch)
         self._maps, kinds, groups, places = maps, dict[str, int](), [], []
         for k, part in enumerate(parts.sources):
@@ -177,7 +186,7 @@ class Direct(DiskColumn):
 class InBatches(DiskColumn):
     """Rows of uncompressed Arrow files, whose parts all have one dtype."""
 
-    def __init__(self, parts: Parts, files: Indices, watch: Watch, maps: Maps) -> None:
+    def __init__(self, parts: Parts, files: Indices, watch: Watch, maps: SpanReader) -> None:
         super().__init__(parts, files, watch)
         layouts: list[Any] = [part.layout for part in parts.sources]
         self._maps, self._dtype, self._size = maps, layouts[0].dtype, layouts[0].offset_bytes

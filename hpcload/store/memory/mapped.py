@@ -14,7 +14,7 @@ from hpcload.kernels.chunk_cache import ChunkCache, index_bytes
 from hpcload.store.discovery.parts import Parts
 from hpcload.store.formats.source import Spans, Strided, blame
 from hpcload.store.memory.chunked import Chunked, chunk_bounds
-from hpcload.store.memory.direct import ByRow, Direct, DiskColumn, InBatches, Maps
+from hpcload.store.memory.direct import ByRow, Direct, DiskColumn, InBatches, span_reader
 from hpcload.store.memory.readers import Readers
 from hpcload.store.memory.watch import COLUMNS, Watch, fill_table
 from hpcload.store.schema import LANES, Indices, Name, Values
@@ -79,7 +79,9 @@ class MappedFields:
         self._plan, self._share = plan, len(memory) // ranks
         self.watch = watch = Watch(list(plan.stamps), plan.table(memory), rank / ranks)
         _await_tick(max(part.described for parts in plan.fields for part in parts.sources))
-        self._readers, maps, first = Readers(watch), Maps(watch), 0
+        self._readers = Readers(watch)
+        maps = span_reader(watch)
+        first = 0
         cache = ChunkCache(memory[plan.table_bytes :], plan.chunks, ranks, rank)
         capacity = len(memory) - plan.table_bytes - index_bytes(plan.chunks, ranks)
         self.cached_blocks = blocks = capacity // max(plan.block_bytes, 1)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from cachetools import LRUCache
 
 from hpcload.store import storage
+from hpcload.store.formats import crashes
 from hpcload.store.formats.source import Source
 from hpcload.store.memory.watch import Watch
 from hpcload.store.schema import Values
@@ -42,9 +43,9 @@ class Readers:
 
     def read(self, part: Source, file: int, start: int, stop: int) -> Values:
         """Return rows of a part, which is number `file` of the watch, if that has not changed."""
-        opened = self._borrow(part) or self._open(part, file)
+        opened = self._borrow(part) or crashes.reading(part.path, self._open, part, file)
         try:
-            rows = part.read(opened.handle, start, stop)
+            rows = crashes.reading(part.path, part.read, opened.handle, start, stop)
             self._watch.note_read(file)
             self._watch.check(file, None if part.reopens else opened.fd)
         except BaseException:

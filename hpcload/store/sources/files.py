@@ -3,6 +3,7 @@
 import functools
 import os
 import pickle
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -12,13 +13,16 @@ import numpy as np
 from hpcload.comm.channel import Channel, shared_by_all
 from hpcload.comm.mpi import MAX_COUNT, MPI
 from hpcload.comm.shared import aligned, allocate
-from hpcload.errors import ArgumentTypeError, HpcloadError
+from hpcload.errors import ArgumentTypeError, HpcloadError, printable
 from hpcload.kernels.shards import block
+from hpcload.store import progress
 from hpcload.store.discovery.finder import Finder
+from hpcload.store.formats import crashes
 from hpcload.store.formats.field import Field, as_field
 from hpcload.store.ragged import offsets_of
 from hpcload.store.schema import cuts
 from hpcload.store.sources.inputs import InputField, Inputs, block_counts, check_fields
+from hpcload.store.sources.loading import Loading
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -30,9 +34,9 @@ _WORTH_SHARING = 1 << 20  # bytes of arrays from which a node holds one copy, an
 def _spread(channel: Channel, function: Callable[[T], U], items: Sequence[T]) -> list[U]:
     """Share out the calls. Large arrays in the results, such as indices, go in node memory."""
     mine, buffers = [], list[pickle.PickleBuffer]()
-    with channel.together(_WHAT):
+    with channel.together(_WHAT), progress.reported_to(channel):
         for item in items[channel.rank :: channel.size]:
-            mine.append(function(item))
+            mine.append(crashes.call_naming_file(function, item))
             channel.beats += 1
         data = pickle.dumps(mine, 5, buffer_callback=buffers.append)
     arrays = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
@@ -63,6 +67,8 @@ def _spread(channel: Channel, function: Callable[[T], U], items: Sequence[T]) ->
 def from_files(channel: Channel, fields: Any) -> Inputs:
     """Have the ranks share the look at the files, and give each a block to read. Collective."""
     whole = None
+    began = time.time_ns()
+    crashes.report_crashes()
     with channel.together(_WHAT) as details:
         if isinstance(fields, str | os.PathLike | Field):
             details["path"] = repr(whole := as_field("", fields))
@@ -85,7 +91,7 @@ def from_files(channel: Channel, fields: Any) -> Inputs:
         raise shared_by_all(error) from error.__cause__
     with channel.together(_WHAT):
         for text in finder.warnings if channel.rank == 0 else ():
-            warnings.warn(text, RuntimeWarning, stacklevel=4)
-    mine = block(found[0].rows, channel.size, channel.rank)
-    given = {f.name: InputField(f.form, functools.partial(f.pieces, *mine), f) for f in found}
+            warnings.warn(printable(text), RuntimeWarning, stacklevel=4)
+    loading = Loading(channel, began, *block(found[0].rows, channel.size, channel.rank))
+    given = {f.name: InputField(f.form, functools.partial(loading.pieces, f), f) for f in found}
     return Inputs(_WHAT, given, block_counts(found[0].rows, channel.size))

@@ -3,7 +3,6 @@
 import abc
 import contextlib
 import math
-import zipfile
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
@@ -15,7 +14,7 @@ from hpcload.store.formats.decoder import Decoder
 from hpcload.store.formats.field import Field, conversion
 from hpcload.store.formats.source import Catalog, File, Source, Strided, row_count, sample_axis
 from hpcload.store.schema import PIECE_BYTES, FieldInfo, Name, Values, cuts, raw
-from hpcload.store.storage import open_bytes
+from hpcload.store.storage import open_bytes, open_zip, skip_to
 
 
 class Header(NamedTuple):
@@ -84,14 +83,17 @@ class Flat(Source):
     @contextlib.contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         if self.member is not None:
-            with zipfile.ZipFile(self.path) as archive, archive.open(self.member) as file:
+            with open_zip(self.path) as archive, archive.open(self.member) as file:
                 yield file
         else:
             with open_bytes(self.path, self.zipped) as file:
                 yield file
 
     def _fill(self, file: Any, at: int, out: NDArray[Any]) -> None:
-        file.seek(self.strided.offset + at)
+        if self.member is None:
+            file.seek(self.strided.offset + at)
+        else:
+            skip_to(file, self.strided.offset + at)
         target = raw(out)
         for start, stop in cuts(0, len(target), PIECE_BYTES):
             if file.readinto(target[start:stop].data) != stop - start:

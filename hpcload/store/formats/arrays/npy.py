@@ -7,6 +7,7 @@ from typing import IO
 from numpy.lib import format as npy_format
 
 from hpcload.errors import DataError
+from hpcload.store import storage
 from hpcload.store.formats.arrays.flat import Flat, FlatFile, Header
 from hpcload.store.formats.arrays.variables import Variable, largest_family
 from hpcload.store.formats.field import Field
@@ -40,9 +41,10 @@ class Npz(Npy):
 
     def __init__(self, path: str) -> None:
         super().__init__(path)
-        if not zipfile.is_zipfile(path):
-            raise DataError("it is truncated: a zip archive ends with a list of its members.")
-        with zipfile.ZipFile(path) as archive:
+        with storage.open_bytes(path) as file:
+            if not zipfile.is_zipfile(file):
+                raise DataError("it is truncated: a zip archive ends with a list of its members.")
+        with storage.open_zip(path) as archive:
             self.keys = [name[:-4] for name in archive.namelist() if name.endswith(".npy")]
         if not self.keys:
             raise DataError(
@@ -52,7 +54,7 @@ class Npz(Npy):
 
     def catalog(self) -> Catalog:
         found = {}
-        with zipfile.ZipFile(self.path) as archive:
+        with storage.open_zip(self.path) as archive:
             for key in self.keys:
                 with archive.open(key + ".npy") as file:
                     shape, _, dtype = _header(file)

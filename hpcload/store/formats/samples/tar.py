@@ -2,103 +2,114 @@
 
 import array
 import os
-import posixpath
-import tarfile
 from collections.abc import Iterator
-from typing import IO
 
 import numpy as np
 
 from hpcload.errors import DataError
 from hpcload.store.formats.decoder import fill
 from hpcload.store.formats.field import Field, conversion, refuse
-from hpcload.store.formats.source import BYTES, Catalog, File, Listed, Source, Spans, pick_key
+from hpcload.store.formats.samples.tar_headers import Member, members
+from hpcload.store.formats.source import (
+    BYTES,
+    Catalog,
+    File,
+    Listed,
+    Source,
+    Spans,
+    listed,
+    pick_key,
+)
 from hpcload.store.formats.spans import SpanRows
-from hpcload.store.ragged import join_bytes
-from hpcload.store.schema import FieldInfo, Name
+from hpcload.store.ragged import join_bytes, offsets_of
+from hpcload.store.schema import FieldInfo, Indices, Name
 from hpcload.store.storage import open_bytes
 
 _INTEGERS = ("cls", "cls2")
 _STEM = "__key__"
 _ABSENT = -(2**63)
-
-
-def _members(file: IO[bytes]) -> Iterator[tuple[str, tarfile.TarInfo]]:
-    """Yield the name of each file, and the member that has its contents."""
-    try:
-        with tarfile.open(fileobj=file, mode="r:") as archive:
-            seen: dict[str, tarfile.TarInfo] = {}
-            for member in archive:
-                if member.issym() or member.issparse():
-                    raise DataError(
-                        f"{member.name} is a symbolic link or a sparse file. Make the archive "
-                        "with --dereference, and without --sparse."
-                    )
-                if member.isfile() or member.islnk():
-                    seen[member.name] = seen[member.linkname] if member.islnk() else member
-                    yield member.name, seen[member.name]
-            file.seek(archive.offset)
-    except tarfile.ReadError as error:
-        raise DataError(f"it is truncated or damaged: {error}.") from error
-    if file.read(512) != bytes(512):  # tarfile takes a bad header for the end
-        raise DataError(f"it is truncated or damaged at byte {archive.offset:,}.")
+_MOST_SPARSE = 100  # cells of the table of samples and extensions for each member that fills one
+_DOTS = (
+    "A sample's name ends at its first dot, and the rest is the extension. If your names hold "
+    "other dots, as in 1700000000.123456.jpg, replace those."
+)
 
 
 class Tar(File):
-    """One shard. For each extension the index has the members' spans, or their integers."""
+    """One shard. The index has each member's sample, and its span or its integer."""
 
     format, indexed = "tar", True
 
     def __init__(self, path: str, zipped: bool) -> None:
         super().__init__(path)
         self.zipped = zipped
-        stems: list[str] = []
-        found: dict[str, array.array[int]] = {}
+        self.keys: dict[str, int] = {}
         with open_bytes(path, zipped) as file:
-            for name, member in _members(file):
-                base, dot, extension = posixpath.basename(name).partition(".")
-                if not base or not dot or (name.startswith("__") and "__/" in name):
-                    continue  # hidden files and metadata, which WebDataset passes over too
-                if (stem := name[: -len(extension) - 1]) not in stems[-1:]:
-                    stems.append(stem)
-                entries = found.setdefault(extension.lower(), array.array("q"))
-                if entries and entries[-3] == len(stems) - 1:
-                    raise DataError(f"it holds {name} twice.")
-                start = member.offset_data
-                entry = start, start + member.size
-                if extension.lower() in _INTEGERS:
-                    file.seek(start)
-                    entry = _integer(name, file.read(min(member.size, 64))), 0
-                entries.extend((len(stems) - 1, *entry))
-        self.stems = join_bytes([os.fsencode(stem) for stem in stems])
-        self.index = {}
-        for extension, entries in found.items():
-            rows, *columns = np.array(entries).reshape(-1, 3).T
-            self.index[extension] = np.full((2, len(stems)), _ABSENT)
-            self.index[extension][:, rows] = columns
+            stems, entries = self._scan(members(file, zipped))
+        self.stems = join_bytes(stems)
+        order = entries[:, 0].argsort(kind="stable")
+        self._index = np.ascontiguousarray(entries[order, 1:].T)  # an extension after another
+        self._bounds = offsets_of(np.bincount(entries[:, 0]))
+
+    def _scan(self, found: Iterator[Member]) -> tuple[list[bytes], Indices]:
+        """Return the stems, and of each member the extension, the sample and two numbers."""
+        stems: list[bytes] = []
+        entries = array.array("q")
+        present: set[str] = set()  # in the last sample
+        for name, start, stop, head, _ in found:
+            base, dot, extension = name.rpartition(b"/")[2].partition(b".")
+            if not base or not dot or (name.startswith(b"__") and b"__/" in name):
+                continue  # hidden files and metadata, which WebDataset passes over too
+            stem = name[: -len(extension) - 1]
+            if not stems or stem != stems[-1]:
+                stems.append(stem)
+                present.clear()
+            key = os.fsdecode(extension).lower()
+            if key in present:
+                raise DataError(f"it holds {os.fsdecode(name)} twice.")
+            present.add(key)
+            if key in _INTEGERS:
+                start = _integer(name, head)
+            entries.extend((self.keys.setdefault(key, len(self.keys)), len(stems) - 1, start, stop))
+        return stems, np.frombuffer(entries, np.int64).reshape(-1, 4)
+
+    def _column(self, key: str) -> Indices:
+        """Return the starts and stops of an extension's members, for all samples."""
+        first, last = self._bounds[self.keys[key] :][:2]
+        if last - first == len(self.stems):
+            return self._index[1:, first:last]  # no copy, so a node's ranks share it
+        column = np.full((2, len(self.stems)), _ABSENT)
+        column[:, self._index[0, first:last]] = self._index[1:, first:last]
+        return column
 
     def stem(self, row: int) -> str:
         """Return the name that the members of a sample share."""
         return os.fsdecode(self.stems[row].tobytes())
 
     def catalog(self) -> Catalog:
-        return Catalog(list(self.index))
+        if len(self.keys) * len(self.stems) > _MOST_SPARSE * self._bounds[-1]:
+            raise DataError(
+                f"its {len(self.stems):,} samples have {len(self.keys):,} different extensions, "
+                f"such as {listed(list(self.keys), 3)}. {_DOTS}"
+            )
+        return Catalog(list(self.keys))
 
     def source(self, name: Name, field: Field) -> Source:
         refuse(field, "a tar archive", "along")
         if (field.key or name) == _STEM:
             return Listed(self, self.stems, BYTES)
         key = field.key.lower() if isinstance(field.key, str) else None
-        if key and key not in self.index and (field.missing is not None or not len(self.stems)):
+        if key and key not in self.keys and (field.missing is not None or not len(self.stems)):
             starts = stops = np.full(len(self.stems), _ABSENT)
         else:
-            starts, stops = self.index[key := pick_key(list(self.index), key, name)]
+            key = pick_key(list(self.keys), key, name)
+            starts, stops = self._column(key)
         absent = starts == _ABSENT
         if absent.any() and field.missing is None:
             raise DataError(
                 f"sample {self.stem(int(absent.argmax()))!r} has no .{key} beside it. Give "
                 "Field(..., missing=) a value; or, if a sample's files lie apart, make the "
-                "archive with --sort=name."
+                "archive with --sort=name." + (f" {_DOTS}" if "." in key else "")
             )
         if key in _INTEGERS:
             dtype = np.dtype(conversion(field) or starts.dtype)
@@ -122,8 +133,8 @@ class _Members(SpanRows):
         return f"{self.file.stem(row)}.{self.extension} in {self.path}"
 
 
-def _integer(name: str, text: bytes) -> int:
+def _integer(name: bytes, text: bytes) -> int:
     try:
         return int(text)
     except ValueError:
-        raise DataError(f"{name} must hold one integer, not {text!r}.") from None
+        raise DataError(f"{os.fsdecode(name)} must hold one integer, not {text!r}.") from None

@@ -1,0 +1,71 @@
+"""Rows read with `pread`, from files that `ulimit -v` leaves no room to map."""
+
+import os
+import resource
+import threading
+import weakref
+
+import numpy as np
+from cachetools import LRUCache
+from numpy.typing import NDArray
+
+from hpcload.store import storage
+from hpcload.store.formats.source import blame
+from hpcload.store.memory.watch import Watch
+from hpcload.store.ragged import offsets_of
+from hpcload.store.schema import Indices, runs_of
+
+_MOST_OPEN = 256
+
+
+class _Descriptor:
+    """Closed once neither the cache nor any thread has it."""
+
+    def __init__(self, path: str) -> None:
+        file = storage.open_unbuffered(path)
+        weakref.finalize(self, file.close)
+        self.fd = file.fileno()
+
+
+class Unmapped:
+    """Stands in for `Maps`, at the cost of a system call a span."""
+
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+        self._lock = threading.Lock()
+        most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8, _MOST_OPEN)
+        self._open: LRUCache[int, _Descriptor] = LRUCache(most)
+
+    def _descriptor(self, file: int) -> _Descriptor:
+        with self._lock:
+            opened = self._open.get(file)
+        if opened is None:
+            opened = _Descriptor(self._watch.paths[file])
+            self._watch.check(file, opened.fd)
+            with self._lock:
+                self._open[file] = opened
+        return opened
+
+    def _fill(self, file: int, opened: _Descriptor, start: int, out: NDArray[np.uint8]) -> None:
+        done = 0
+        while done < len(out):  # one call gives 2 GiB at most
+            count = os.preadv(opened.fd, [out[done:].data], start + done)
+            if not count:
+                raise self._watch.changed(file, "has been truncated")
+            done += count
+
+    def read(self, files: Indices, starts: Indices, lengths: Indices) -> NDArray[np.uint8]:
+        """Return spans of files, end to end."""
+        places = offsets_of(lengths)
+        out = np.empty(places[-1], np.uint8)
+        for file, chosen in runs_of(files):
+            try:
+                opened = self._descriptor(file)
+                for k in np.arange(len(files))[chosen].tolist():
+                    self._fill(file, opened, int(starts[k]), out[places[k] : places[k + 1]])
+            except OSError:
+                self._watch.check(file)
+                with blame(self._watch.paths[file]):
+                    raise
+        self._watch.note_read(files)
+        return out

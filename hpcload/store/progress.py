@@ -1,0 +1,32 @@
+"""Signs of life from long work on one file or folder, so that the watchdog lets it go on."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from typing import Protocol
+
+
+class Listener(Protocol):
+    """What counts the signs, as a channel does."""
+
+    beats: int
+
+
+_listener: contextvars.ContextVar[Listener | None] = contextvars.ContextVar("beats", default=None)
+
+
+@contextlib.contextmanager
+def reported_to(listener: Listener) -> Iterator[None]:
+    """Count the progress that this thread makes within a block."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+def beat() -> None:
+    """Note that some more has been read."""
+    listener = _listener.get()
+    if listener is not None:
+        listener.beats += 1

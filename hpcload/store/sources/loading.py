@@ -1,0 +1,53 @@
+"""Read a rank's block of rows into memory, from files that must stay as they were described."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from hpcload.comm.channel import Channel
+from hpcload.store import progress, storage
+from hpcload.store.discovery.parts import Parts
+from hpcload.store.formats import crashes, stamps
+from hpcload.store.formats.source import Into, Source, blame
+from hpcload.store.schema import Values
+
+
+@dataclasses.dataclass(frozen=True)
+class Loading:
+    """Rows `start` to `stop`. The look at the files `began` at that `time.time_ns()`."""
+
+    channel: Channel
+    began: int
+    start: int
+    stop: int
+
+    def pieces(self, parts: Parts, into: Into) -> Iterator[Values]:
+        """Yield the rows of one field in order, and then check the files that they came from."""
+        pieces = parts.pieces(self.start, self.stop, into)
+        read: dict[Source, None] = {}
+        row = self.start
+        while row < self.stop:
+            part = parts.sources[int(parts.bounds.searchsorted(row, "right")) - 1]
+            read[part] = None
+            with progress.reported_to(self.channel):
+                piece = crashes.reading(part.path, next, pieces, None)
+            if piece is None:
+                raise stamps.changed(part.path, "has lost rows")
+            row += len(piece)
+            yield piece
+        yield from pieces  # the last reader ends, and may test a checksum
+        for part in read:
+            self._check(part)
+
+    def _check(self, part: Source) -> None:
+        if not any(part.stamp):  # a folder, whose files are checked as they are read
+            return
+        self.channel.beats += 1
+        with blame(part.path):
+            now = storage.Stamp.of(part.path)
+            if now == part.stamp:
+                return
+            # Nodes may have copies of their own, whose times and inodes differ.
+            may_be_copy = not self.channel.one_node and now.size == part.stamp.size
+            if may_be_copy and storage.touched(part.path) < self.began:
+                return
+        raise stamps.changed(part.path)
