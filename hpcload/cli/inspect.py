@@ -73,10 +73,12 @@ def inspect(path: str, raw: str | None) -> list[str]:
         "",
         *(f"Note: {printable(text)}" for text in finder.warnings),
     ]
-    first = largest.sources[0]
-    if isinstance(first, VariableRows) and first.periods and first.dim not in first.periods:
-        time = next(iter(first.periods))
-        lines.append(printable(f"For a sample at each time, give Field(..., along={time!r})."))
+    for grid in largest.sources[0].grids[:1]:
+        times = [axis.name for axis in grid.axes if axis.is_time] + list(grid.moments)
+        if times and not grid.axes[0].is_time:
+            lines.append(
+                printable(f"For a sample at each time, give Field(..., along={times[0]!r}).")
+            )
     if not all(parts.seekable for parts in found.values()):
         lines.append("It cannot be read in parts, so it must fit in the job's memory.")
     elif largest.chunk_rows > 1:

@@ -1,6 +1,7 @@
 """From what `Store.open` is given to the parts of each field. It needs no MPI."""
 
 import collections
+import functools
 import glob
 import os
 import re
@@ -8,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from hpcload.errors import DataError
+from hpcload.store.discovery.coordinates import check_coordinates
 from hpcload.store.discovery.files import Matches, find_files
 from hpcload.store.discovery.pairing import doubts
 from hpcload.store.discovery.parts import Parts
@@ -26,9 +28,9 @@ def alone(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
     return list(map(function, items))
 
 
-def _catalog(file: File) -> Catalog:
+def _catalog(along: int | str, file: File) -> Catalog:
     with blame(file.path):
-        return file.catalog()
+        return file.catalog_along(along)
 
 
 class Finder:
@@ -54,7 +56,7 @@ class Finder:
         files = self._find(whole)
         if not files[0].keyed:
             return self._by_name(whole, files)
-        keys, left_out = self._spread(_catalog, files[:1])[0]
+        keys, left_out = self._spread(functools.partial(_catalog, whole.along), files[:1])[0]
         reasons = "; ".join(f"{key!r}: {why}" for key, why in list(left_out.items())[:10])
         if not keys:
             raise DataError(f"{files[0].path}: it holds nothing to read. {reasons}".strip())
@@ -101,5 +103,6 @@ class Finder:
                     f"field {parts.name!r} ({parts.pattern}) has {parts.rows:,} rows but "
                     f"{first.name!r} ({first.pattern}) has {first.rows:,}. {SAME_ROWS}"
                 )
+        check_coordinates(found, self._spread)
         self.warnings += doubts([(parts, self._find(parts.field)) for parts in found])
         return found

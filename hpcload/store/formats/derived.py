@@ -35,6 +35,7 @@ class Stacked(_Derived):
     def __init__(self, members: Sequence[Source], keys: Sequence[str]) -> None:
         super().__init__(first := members[0])
         for key, each in zip(keys, members, strict=True):
+            each.align(first)
             if each.form.ragged or (each.rows, each.form.shape) != (first.rows, first.form.shape):
                 raise DataError(
                     f"a list of keys needs arrays of one fixed shape, but {key!r} has "
@@ -43,6 +44,7 @@ class Stacked(_Derived):
                 )
         self.members = members
         self.keys = keys
+        self.grids = [grid for each in members for grid in each.grids]
         self.follow()
 
     def follow(self) -> None:
@@ -123,6 +125,7 @@ class Coded(_Derived):
     def __init__(self, inner: Source, form: FieldInfo, codes: Mapping[str, int], missing: Any):
         super().__init__(inner)
         self.form, self.codes, self.missing = form, codes, missing
+        self.grids = inner.grids
 
     def bounds(self) -> Indices:
         return super().bounds() if self.inner.layout or self.inner.by_row else self.inner.bounds()

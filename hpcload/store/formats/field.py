@@ -58,13 +58,14 @@ class Field:
         if not isinstance(offsets, str | None):
             raise ArgumentTypeError(f"offsets must be a key in the file, not {offsets!r:.80}.")
         self.offsets = offsets
+        self.listed = several is paths  # which states that the files belong as they are given
         self.categories: bool | tuple[str, ...] | None = None
         if categories is not None and categories is not False:
             self.categories = categories is True or _names("categories", categories, "True")
 
     def __repr__(self) -> str:
-        rest = list(vars(self).items())[2:]
-        shown = [repr(self.paths[0] if len(self.paths) == 1 else list(self.paths))]
+        rest = [(k, v) for k, v in vars(self).items() if k not in ("paths", "key", "listed")]
+        shown = [repr(list(self.paths) if self.listed or len(self.paths) > 1 else self.paths[0])]
         shown += [] if self.key is None else [repr(self.key)]
         given = [(k, v) for k, v in rest if v is not None and (k != "along" or v != 0)]
         shown += [f"{k}={str(v) if isinstance(v, np.dtype) else v!r}" for k, v in given]
@@ -122,7 +123,11 @@ def conversion(field: Field) -> np.dtype[Any] | None:
 
 def changed(field: Field, **options: Any) -> Field:
     """Return a copy of `field` with other options."""
-    return Field(**(vars(field) | options))
+    given = vars(field) | options
+    listed = given.pop("listed")
+    copy = Field(**given)
+    copy.listed = listed
+    return copy
 
 
 def refuse(field: Field, what: str, *options: str) -> None:

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from hpcload.errors import DataError, HpcloadError
 from hpcload.store.formats.decoder import Decoder
 from hpcload.store.formats.field import Field
+from hpcload.store.formats.grids import Grid
 from hpcload.store.ragged import Ragged
 from hpcload.store.schema import PIECE_BYTES, FieldInfo, Indices, Name, Values, cuts
 from hpcload.store.storage import Stamp
@@ -87,6 +88,10 @@ class File(abc.ABC):
     def catalog(self) -> Catalog:
         """List what the file holds."""
 
+    def catalog_along(self, along: int | str) -> Catalog:
+        """List what the file holds, if the samples run along that axis."""
+        return self.catalog()
+
     @abc.abstractmethod
     def source(self, name: Name, field: Field) -> "Source":
         """Describe the field `name`."""
@@ -110,6 +115,7 @@ class Source(abc.ABC):
     layout: Strided | Spans | Batches | None = None
     decoder = Decoder()  # from the values of the layout to those of the field
     meaning: Mapping[str, str] = {}  # what parts must agree on, such as the units
+    grids: Sequence[Grid] = ()  # one for each key, if the format names its axes
     remark: str | None = None  # to warn of
 
     def __init__(self, file: "File | Source") -> None:
@@ -136,6 +142,9 @@ class Source(abc.ABC):
     def sample_name(self, row: int) -> str | None:
         """Return the file or archive member that holds just this row, if there is one."""
         return None
+
+    def align(self, first: "Source") -> None:  # noqa: B027
+        """Put a row's axes in the order of `first`, with which it is to be stacked."""
 
     def reconcile(self, parts: Sequence[Any]) -> None:  # noqa: B027
         """Bring all parts of a field, of which this is the first, to one form and scale."""

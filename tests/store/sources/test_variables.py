@@ -94,7 +94,7 @@ def test_units_of_time_and_calendars(tmp_path):
     ],
 )
 def test_parts_must_mean_the_same(tmp_path, write, other, message):
-    write(weather(), tmp_path / "1")
+    write(weather("2000-01-01"), tmp_path / "1")
     write(other, tmp_path / "2")
     if message is None:
         assert len(one(tmp_path / "*", "sst")) == 14
@@ -106,7 +106,9 @@ def test_parts_must_mean_the_same(tmp_path, write, other, message):
 def test_parts_whose_time_is_not_first(tmp_path):
     for year in 2001, 2002:
         weather(f"{year}-01-01").transpose("lat", "time", "lon").to_netcdf(tmp_path / f"{year}.nc")
-    assert len(one(tmp_path / "*", "sst", warns="along='time'")) == 6
+    with pytest.raises(DataError, match="along='time'"):
+        one(tmp_path / "*", "sst")
+    assert len(one(tmp_path / "*", "sst", along="lat")) == 6
     same(one(tmp_path / "*", "sst", along="time"), np.concatenate([SST, SST]))
 
 

@@ -48,6 +48,8 @@ _SPELLINGS = {
     "degC": r"[Cc]elsius|°C|deg(rees?)?[ _]?C(elsius)?",
     "m": r"met(er|re)s?",
     "%": r"percent",
+    "hPa": r"mb|mbar|millibars?|hectopascals?",
+    "degrees": r"deg(rees?)?([ _]?([Nn]orth|[Ee]ast|N|E))?",
 }
 
 
@@ -62,12 +64,50 @@ def _numbers(attrs: Mapping[str, Any], name: str) -> NDArray[Any]:
     return values if values.dtype.kind in "iuf" else np.empty(0)
 
 
-def decoder(attrs: Mapping[str, Any], stored: np.dtype[Any], unwritten: Any) -> Decoder:
-    """Return how to read an array as netCDF4 does. `unwritten` fills what was never written."""
+def _packed_type(attrs: Mapping[str, Any], stored: np.dtype[Any]) -> np.dtype[Any]:
+    """Return what the stored bits are: classic NetCDF has only signed types, and OPeNDAP bytes."""
+    kind = {"true": "u", "false": "i"}.get(text(attrs, "_Unsigned").lower())
+    if kind is None or stored.kind == "f":
+        return stored
+    return np.dtype(f"{kind}{stored.itemsize}")
+
+
+def _same_bits(values: NDArray[Any], dtype: np.dtype[Any]) -> list[Any]:
+    """Read integers as `dtype`, whether they were written with a sign or without."""
+    bits = 8 * dtype.itemsize
+    fits = [-(1 << (bits - 1)) <= value < 1 << bits for value in values.tolist()]
+    return [value.astype(dtype) if fit else value for value, fit in zip(values, fits, strict=True)]
+
+
+def _limits(attrs: Mapping[str, Any], name: str, stored: np.dtype[Any], typed: bool) -> list[Any]:
+    """Return the numbers of `valid_range` or the like, if they are on the scale of the values."""
+    values = _numbers(attrs, name)
+    is_packed = "scale_factor" in attrs or "add_offset" in attrs
+    if values.dtype.kind == "f" and is_packed:
+        # Some writers give a packed variable's range in unpacked units, which NetCDF ignores.
+        return list(values) if values.dtype == stored else []
+    if stored.kind == "f":
+        # xarray keeps the range of the packed integers when it saves the values unpacked.
+        if values.dtype.kind != "f" and not is_packed and (values.itemsize <= 2 or not typed):
+            return []
+        with np.errstate(over="ignore"):
+            return list(values.astype(stored))
+    packed = _packed_type(attrs, stored)
+    if values.dtype.kind != "f" and packed != stored:
+        return _same_bits(values, packed)
+    return list(values)
+
+
+def decoder(
+    attrs: Mapping[str, Any], stored: np.dtype[Any], unwritten: Any, typed: bool = True
+) -> Decoder:
+    """Return how to read an array as netCDF4 does.
+
+    `unwritten` fills what was never written. `typed` tells whether attributes keep their dtypes.
+    """
     if stored.kind not in "iuf":
         return Decoder()
-    unsigned = stored.kind == "i" and text(attrs, "_Unsigned").lower() == "true"
-    packed = np.dtype(f"u{stored.itemsize}") if unsigned else stored
+    packed = _packed_type(attrs, stored)
     given = {}
     for name in {"scale_factor", "add_offset"} & set(attrs):
         if (value := _numbers(attrs, name)).size != 1:
@@ -76,36 +116,68 @@ def decoder(attrs: Mapping[str, Any], stored: np.dtype[Any], unwritten: Any) -> 
     unpacked = np.result_type(np.float32, packed, *given.values())
     packing = unpacked, given.get("scale_factor", 1), given.get("add_offset", 0)
 
-    def rounded(name: str) -> NDArray[Any]:  # as the values were
-        with np.errstate(over="ignore"):
-            values = _numbers(attrs, name)
-            return values.astype(stored) if stored.kind == "f" else values
-
-    def limits(name: str) -> list[Any]:
-        values = _numbers(attrs, name) if given else rounded(name)
-        if values.dtype == stored:
-            return list(values.view(packed))
-        # Some writers give a packed variable's range in unpacked units, which NetCDF ignores.
-        return [] if given and values.dtype.kind == "f" else list(values)
-
-    fills = [*rounded("_FillValue"), *rounded("missing_value")]
-    if not unsigned and unwritten is not None and unwritten == UNWRITTEN.get(stored.str[1:]):
+    fills = []
+    for name in "_FillValue", "missing_value":
+        values = _numbers(attrs, name)
+        if stored.kind == "f":
+            with np.errstate(over="ignore"):
+                fills += list(values.astype(stored))  # rounded, as the values were
+        elif packed != stored and values.dtype.kind != "f":
+            fills += _same_bits(values, stored)
+        else:
+            fills += list(values)
+    if packed == stored and unwritten is not None and unwritten == UNWRITTEN.get(stored.str[1:]):
         fills.append(unwritten)
     if stored.kind == "i" and stored.itemsize == 8 and " since " in text(attrs, "units"):
         fills.append(np.int64(-(2**63)))  # how xarray writes NaT
-    both = limits("valid_range")
+    both = _limits(attrs, "valid_range", stored, typed)
+    low = [*both[:1], *_limits(attrs, "valid_min", stored, typed), None][0]
+    high = [*both[1:], *_limits(attrs, "valid_max", stored, typed), None][0]
+    if low is not None and high is not None and low > high:  # its `_Unsigned` has been lost
+        low = high = None
     return Decoder(
-        packed if unsigned else None,
+        None if packed == stored else packed,
         tuple(dict.fromkeys(each for each in fills if not np.isnan(each))),
-        [*both[:1], *limits("valid_min"), None][0],
-        [*both[1:], *limits("valid_max"), None][0],
+        low,
+        high,
         packing if given else None,
     )
 
 
-def meaning(attrs: Mapping[str, Any]) -> dict[str, str]:
+def may_have_old_range(steps: Decoder, attrs: Mapping[str, Any], stored: np.dtype[Any]) -> bool:
+    """Tell whether floats are limited by integers, which may be from when they were packed."""
+    if stored.kind != "f" or steps.packing or (steps.low is None and steps.high is None):
+        return False
+    names = "valid_range", "valid_min", "valid_max"
+    return any(_numbers(attrs, name).dtype.kind in "iu" for name in names)
+
+
+def check_range(steps: Decoder, first_rows: NDArray[Any]) -> None:
+    """Refuse limits that leave nothing of values which are too varied to be markers of nulls."""
+    values = first_rows[np.isfinite(first_rows) & ~np.isin(first_rows, steps.fills)]
+    if len(values) and values.min() < values.max() and np.isnan(steps(values)).all():
+        raise DataError(
+            f"its first values, {values.min()} to {values.max()}, all lie outside its valid limits "
+            f"({steps.low}, {steps.high}), which seem to be those of packed data. Remove "
+            "valid_range, valid_min and valid_max from its attributes."
+        )
+
+
+def codes(attrs: Mapping[str, Any], enum: Mapping[str, int]) -> dict[str, int]:
+    """Return the numbers of an array's categories, from its HDF5 enum or its flags."""
+    names = text(attrs, "flag_meanings").split()
+    numbers = _numbers(attrs, "flag_values").tolist()
+    if enum or len(names) != len(numbers):
+        return dict(enum)
+    return dict(zip(names, numbers, strict=True))
+
+
+def meaning(attrs: Mapping[str, Any], enum: Mapping[str, int]) -> dict[str, str]:
     """Return what parts must have in common, for their numbers to mean the same."""
     found = {name: text(attrs, name) for name in ("flag_values", "flag_masks", "flag_meanings")}
+    for name, number in enum.items():  # one by one, since a part may lack some
+        found[f"enum's number for {name!r}"] = str(number)
+        found[f"enum's name for {number}"] = name
     if scale := TimeScale.of(attrs):
         found |= {"units": "time since a date", "calendar": scale.family}
     else:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import fnmatch
-import math
 import os
 import posixpath
 from collections.abc import Sequence
@@ -16,15 +15,16 @@ from hpcload.errors import DataError
 from hpcload.extras import require
 from hpcload.store import storage
 from hpcload.store.formats.arrays import conventions
-from hpcload.store.formats.arrays.variables import Variable, Variables
+from hpcload.store.formats.arrays.description import Variable, check_limits
+from hpcload.store.formats.arrays.hdf5_values import Dataset, is_plain, open_file
+from hpcload.store.formats.arrays.variables import Variables
 from hpcload.store.formats.field import Field, conversion, refuse
 from hpcload.store.formats.listing import natural
 from hpcload.store.formats.source import BYTES, SMALL_CHUNK, Catalog, Source
 from hpcload.store.ragged import Ragged, join_bytes, join_rows
-from hpcload.store.schema import FieldInfo, Indices, Name, Values, cuts
+from hpcload.store.schema import FieldInfo, Indices, Name, Values
 
 _DIMENSION = "This is a netCDF dimension but not a netCDF variable"
-_GZIP, _SHUFFLE = 1, 2  # filters
 _RENAMED = "_nc4_non_coord_"  # before a variable named like a dimension that is not its first
 
 
@@ -33,17 +33,6 @@ def is_hdf5(path: str) -> bool:
     with storage.open_bytes(path) as file:
         places = [0, *(1 << k for k in range(9, storage.size_of(path).bit_length()))]
         return any(os.pread(file.fileno(), 8, at) == b"\x89HDF\r\n\x1a\n" for at in places)
-
-
-def _open(path: str) -> Any:
-    # Locks are missing on many parallel file systems, and a reader needs none. HDF5 refuses to
-    # open a file both with and without them, unless the drivers differ, and few programs use this.
-    # Whole chunks are read, so its own cache of them would only cost memory and a copy.
-    h5py = require("h5py", "hdf5")
-    try:
-        return h5py.File(path, "r", "stdio", locking=False, rdcc_nbytes=0)
-    except OSError:
-        return h5py.File(path, "r", locking=False)  # whose error gives the cause
 
 
 def _flush(path: str) -> None:
@@ -64,10 +53,31 @@ def _dataset(root: Any, key: str) -> Any:
     return None
 
 
-def _dimensions(data: Any) -> tuple[str | None, ...]:
+def _scales(data: Any) -> list[Any]:
+    """Return the dimension scale of each axis, or None."""
+    if not data.shape:
+        return []
+    if "DIMENSION_LIST" in data.attrs:
+        return [axis[0] if len(axis) else None for axis in data.dims]
+    return [data if data.is_scale else None, *[None] * (data.ndim - 1)]
+
+
+def _padding(data: Any) -> Any:
+    """Return what NetCDF reads beyond the end of a variable."""
+    item = require("h5py", "hdf5").check_vlen_dtype(data.dtype)
+    if item is not None:
+        return b"" if item in (str, bytes) else np.empty(0, item)
+    if "_FillValue" in data.attrs:
+        return np.ravel(data.attrs["_FillValue"])[0]
+    code = data.dtype.str[1:]
+    default = (conventions.UNWRITTEN | {"i1": -127, "u1": 255}).get(code)
+    return np.zeros((), data.dtype)[()] if default is None else data.dtype.type(default)
+
+
+def _dimensions(data: Any, scales: list[Any]) -> tuple[str | None, ...]:
     names: list[str | None] = [None] * data.ndim
     if "DIMENSION_LIST" in data.attrs:
-        names = [posixpath.basename(axis[0].name) if len(axis) else None for axis in data.dims]
+        names = [None if each is None else posixpath.basename(each.name) for each in scales]
     elif "_Netcdf4Coordinates" in data.attrs and data.ndim > 1:
         known = {
             int(node.attrs["_Netcdf4Dimid"]): name
@@ -82,65 +92,6 @@ def _dimensions(data: Any) -> tuple[str | None, ...]:
     return (*names, *[None] * len(data.dtype.shape))
 
 
-def _is_plain(data: Any) -> bool:
-    """HDF5 has numbers of any width and precision, which only it can convert."""
-    native = require("h5py", "hdf5").h5t.py_create
-    return data.dtype.kind in "iuf" and bool(data.id.get_type() == native(data.dtype))
-
-
-def _filters(data: Any) -> list[int]:
-    layout = data.id.get_create_plist()
-    return [layout.get_filter(k)[0] for k in range(layout.get_nfilters())]
-
-
-class _Deflated:
-    """A dataset in gzip chunks of whole rows.
-
-    h5py lets one thread decode at a time. ISA-L lets all, and is twice as fast.
-    """
-
-    def __init__(self, data: Any) -> None:
-        self.data, self._shuffled = data, _SHUFFLE in _filters(data)
-        self._rows, self._chunks, self._dtype = len(data), data.chunks, data.dtype
-        self._inflate = require("isal.isal_zlib", "hdf5").decompress
-        # Before 3.16, h5py reads a raw chunk without its lock, and threads get wrong bytes.
-        self._lock = require("h5py._objects", "hdf5").phil
-
-    @staticmethod
-    def fits(data: Any) -> bool:
-        """Tell whether a dataset is of this kind."""
-        whole = data.chunks is not None and data.chunks[1:] == data.shape[1:]
-        return whole and _filters(data) in ([_GZIP], [_SHUFFLE, _GZIP]) and _is_plain(data)
-
-    def _chunk(self, first: int) -> NDArray[Any] | None:
-        corner = first, *[0] * len(self._chunks[1:])
-        try:
-            with self._lock:
-                skipped, packed = self.data.id.read_direct_chunk(corner)
-        except (OSError, RuntimeError):  # it was never written, or h5py will say what is wrong
-            return None
-        if skipped:
-            return None
-        size = math.prod(self._chunks) * self._dtype.itemsize
-        data = np.frombuffer(self._inflate(packed, bufsize=size + 1), np.uint8)
-        if self._shuffled and self._dtype.itemsize > 1:
-            data = np.stack(list(data.reshape(self._dtype.itemsize, -1)), 1)
-        return np.reshape(data.view(self._dtype), tuple(self._chunks))
-
-    def read(self, rows: slice, out: NDArray[Any] | None) -> NDArray[Any] | None:
-        """Return some rows, or None if they must be left to h5py."""
-        (start, stop, _), step = rows.indices(self._rows), self._chunks[0]
-        for first, last in cuts(start, stop, step):
-            if (chunk := self._chunk(first - first % step)) is None:
-                return None
-            chunk = chunk[first % step :][: last - first]
-            if out is None and last - first == stop - start:
-                return chunk
-            out = np.empty((stop - start, *chunk.shape[1:]), chunk.dtype) if out is None else out
-            out[first - start : last - start] = chunk
-        return out
-
-
 class Hdf5(Variables):
     """The datasets of a file."""
 
@@ -149,9 +100,10 @@ class Hdf5(Variables):
     def __init__(self, path: str) -> None:
         _flush(path)
         super().__init__(path)
+        self._lengths: dict[str, int] = {}  # of NetCDF's unlimited dimensions
 
     def open(self) -> Any:
-        return _open(self.path)
+        return open_file(self.path)
 
     def keys(self, root: Any) -> list[str]:
         names: list[str] = []
@@ -159,50 +111,64 @@ class Hdf5(Variables):
         keys = dict.fromkeys(name.replace(_RENAMED, "") for name in names)
         return [key for key in keys if _dataset(root, key) is not None]
 
+    def _shape(self, data: Any, scales: list[Any]) -> tuple[int, ...]:
+        """An unlimited dimension of NetCDF is as long as the longest variable that has it."""
+        shape = list(data.shape or ())
+        for axis, scale in enumerate(scales):
+            if scale is None or data.maxshape[axis] is not None:
+                continue
+            if "_Netcdf4Dimid" not in scale.attrs and "_NCProperties" not in data.file.attrs:
+                continue
+            if scale.name not in self._lengths:
+                users = scale.attrs.get("REFERENCE_LIST", ())
+                lengths = [data.file[user].shape[number] for user, number in users]
+                if _DIMENSION not in conventions.text(scale.attrs, "NAME"):
+                    lengths.append(len(scale))
+                self._lengths[scale.name] = max(lengths, default=0)
+            shape[axis] = max(shape[axis], self._lengths[scale.name])
+        return tuple(shape)
+
     def describe(self, root: Any, key: str) -> Variable | None:
-        if (data := _dataset(root, key)) is None:
+        data = _dataset(root, key)
+        if data is None:
             return None
-        h5py, dtype = require("h5py", "hdf5"), data.dtype
+        h5py = require("h5py", "hdf5")
+        dtype = data.dtype
         item = h5py.check_vlen_dtype(dtype)
-        text, numbers = item in (str, bytes), dtype.kind in "iuf"
+        text = item in (str, bytes)
+        numbers = dtype.kind in "iuf"
+        scales = _scales(data)
+        shape = self._shape(data, scales)
+        attrs = {name: data.attrs[name] for name in conventions.ATTRIBUTES if name in data.attrs}
+        if dtype.str[1:] in conventions.UNWRITTEN and shape != (data.shape or ()):
+            attrs["_FillValue"] = _padding(data)
+        linked = [each.name.lstrip("/") for each in scales if each is not None]
         return Variable(
-            (data.shape or ()) + dtype.shape,
+            shape + dtype.shape,
             dtype.base if item is None else np.dtype(np.uint8 if text else item),
             data.chunks,
-            _dimensions(data) if data.shape else (),
-            {name: data.attrs[name] for name in conventions.ATTRIBUTES if name in data.attrs},
-            data.fillvalue if numbers else None,
-            item is not None,
-            text,
-            data.id.get_offset() if _is_plain(data) and _is_whole(data, root) else None,
+            _dimensions(data, scales) if data.shape else (None,) * len(dtype.shape),
+            attrs,
+            unwritten=data.fillvalue if numbers else None,
+            ragged=item is not None,
+            text=text,
+            offset=data.id.get_offset() if is_plain(data) and _is_whole(data, root) else None,
+            scales={posixpath.basename(name): name for name in linked},
+            enum=h5py.check_enum_dtype(dtype) or {},
         )
 
-    def array(self, root: Any, key: str) -> Any:
-        if (data := _dataset(root, key)).is_virtual:
-            _check_sources(data)
-        return _Deflated(data) if _Deflated.fits(data) else data
+    def array(self, root: Any, key: str) -> Dataset:
+        data = _dataset(root, key)
+        shape = self._shape(data, _scales(data))
+        return Dataset(data, root, shape, None if shape == data.shape else _padding(data))
 
-    def slab(self, array: Any, index: tuple[slice, ...], out: NDArray[Any] | None) -> NDArray[Any]:
-        if isinstance(array, _Deflated):
-            if len(index) == 1 and (inflated := array.read(index[0], out)) is not None:
-                return inflated
-            array = array.data
-        try:
-            # read_direct does not take array types.
-            if out is not None and out.size and not array.dtype.shape:
-                array.read_direct(out, index)
-                return out
-            values: NDArray[Any] = array[index]
-        except OSError:
-            _check_filters(array)
-            raise
-        if values.dtype.hasobject:
-            item = require("h5py", "hdf5").check_vlen_dtype(array.dtype)
-            # h5py hands over such rows in the file's byte order, but labels them native.
-            if item not in (str, bytes) and not np.dtype(item).isnative:
-                for k, row in enumerate(values):
-                    values[k] = row.byteswap() if row.dtype.isnative else row
-        return values
+    def slab(
+        self, array: Dataset, index: tuple[slice, ...], out: NDArray[Any] | None
+    ) -> NDArray[Any]:
+        return array.slab(index, out)
+
+    def other_paths(self, array: Dataset, index: tuple[slice, ...]) -> set[str]:
+        return array.other_paths(index)
 
     def catalog(self) -> Catalog:
         with self.open() as root:
@@ -231,6 +197,21 @@ def _is_whole(data: Any, root: Any) -> bool:
     return bool(data.file == root and not data.external and data.id.get_storage_size())
 
 
+def _check_meaning(meant: dict[str, tuple[str, str]], key: str, variable: Variable) -> None:
+    """Compare a group's dataset with those before it. `meant` has each value and who gave it."""
+    meaning = conventions.meaning(variable.attrs, variable.enum)
+    for place, name in enumerate(variable.dims):
+        if name and variable.dims.count(name) == 1:
+            meaning[f"place of the dimension {name!r}"] = str(place)
+    for what, value in meaning.items():
+        first, other = meant.setdefault(what, (value, key))
+        if first != value:
+            raise DataError(
+                f"the groups differ in their {what}: {other!r} has {first:.200}, but {key!r} has "
+                f"{value:.200}. Their numbers would not mean the same, so convert one of them."
+            )
+
+
 class Groups(Source):
     """One dataset from each group that a pattern matches, as a row each."""
 
@@ -246,6 +227,7 @@ class Groups(Source):
             raise DataError(f'no group matches {field.key!r}. A key for groups is like "*/image".')
         self.keys = [f"{group}/{member}" for group in sorted(groups, key=natural)]
         self.rows, shapes, kinds = len(self.keys), [], {}
+        meant: dict[str, tuple[str, str]] = {}
         for key in self.keys:
             if (each := file.describe(root, key)) is None:
                 raise DataError(f"it has no {key!r}, and every group needs one.")
@@ -253,7 +235,9 @@ class Groups(Source):
                 raise DataError(f"{key!r} is variable-length data, but no single text.")
             stored = FieldInfo.of(each.dtype, each.shape[1:], bool(each.shape))
             decoder = conventions.decoder(each.attrs, stored.dtype, each.unwritten)
-            self.meaning, self.text = conventions.meaning(each.attrs), each.text
+            check_limits(each, None, 1, self.stamp.size)
+            self.text = each.text
+            _check_meaning(meant, key, each)
             units = conventions.text(each.attrs, "units")
             kinds[f"{stored}{units and ' in '}{units}", repr(decoder), each.text] = key
             shapes.append(each.shape[0] if each.shape else 1)
@@ -263,6 +247,7 @@ class Groups(Source):
                 f"{first!r} is {one[0]} and {second!r} is {other[0]}. Groups may differ only in "
                 "their first axis, and not in dtype, units or packing."
             )
+        self.meaning = {what: value for what, (value, _) in meant.items()}
         if conventions.TimeScale.of(each.attrs if each else {}):  # which are not rescaled here
             self.meaning = {**self.meaning, "units": repr(units)}
         self.sizes = np.array(shapes, np.int64)
@@ -282,7 +267,7 @@ class Groups(Source):
         return f"{self.keys[row]} in {self.path}"
 
     def open(self) -> Any:
-        return _open(self.path)
+        return open_file(self.path)
 
     def read(self, handle: Any, start: int, stop: int, out: NDArray[Any] | None = None) -> Values:
         rows = [handle[key][()] for key in self.keys[start:stop]]
@@ -292,33 +277,3 @@ class Groups(Source):
             return self.decoder(np.stack(rows))
         piece = join_rows(rows)
         return Ragged(self.decoder(piece.values), piece.offsets)
-
-
-def _check_sources(data: Any) -> None:
-    """HDF5 reads a part of a virtual dataset that it cannot find as zeros."""
-    layout, here = data.id.get_create_plist(), os.path.dirname(data.file.filename)
-    prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", here).split(":")
-    for k in range(layout.get_virtual_count()):
-        name, key = layout.get_virtual_filename(k), layout.get_virtual_dsetname(k)
-        if "%b" in name + key:  # an open-ended series, as long as the parts that exist
-            continue
-        name = data.file.filename if name == "." else name.replace("%%", "%")
-        # As HDF5 searches: a path as it is, then its last part in other places.
-        first, short = ([name], os.path.basename(name)) if os.path.isabs(name) else ([], name)
-        places = [os.path.join(place, short) for place in (*filter(None, prefixes), here, "")]
-        if (path := next(filter(storage.is_file, first + places), None)) is None:
-            raise DataError(f"it is virtual, and its source {name} is missing.")
-        with _open(path) as file:
-            if (source := file.get(key)) is None:
-                raise DataError(f"it is virtual, and its source {path} has no {key!r}.")
-            if source.is_virtual:
-                _check_sources(source)
-
-
-def _check_filters(data: Any) -> None:
-    for number in _filters(data):
-        if not require("h5py", "hdf5").h5z.filter_avail(number):
-            raise DataError(
-                f"it is compressed by HDF5 filter {number}, which h5py lacks. Install hdf5plugin "
-                "and import it first."
-            )

@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 
 from hpcload.errors import DataError
 from hpcload.extras import require
+from hpcload.store import storage
 from hpcload.store.formats.arrays.conventions import ATTRIBUTES, UNWRITTEN
-from hpcload.store.formats.arrays.variables import Variable, Variables
+from hpcload.store.formats.arrays.description import Variable
+from hpcload.store.formats.arrays.variables import Variables
 
 _LOCK = threading.RLock()  # netCDF4 lets go of the GIL, but its C library is not thread-safe
 
@@ -34,7 +36,7 @@ class ClassicNetcdf(Variables):
     @contextlib.contextmanager
     def open(self) -> Iterator[Any]:
         with _LOCK:
-            root = require("netCDF4", "hdf5").Dataset(self.path)
+            root = require("netCDF4", "hdf5").Dataset(storage.local_path(self.path))
             root.set_auto_maskandscale(False)
             root.set_auto_chartostring(False)
         try:

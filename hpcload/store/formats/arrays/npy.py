@@ -8,8 +8,9 @@ from numpy.lib import format as npy_format
 
 from hpcload.errors import DataError
 from hpcload.store import storage
+from hpcload.store.formats.arrays.description import Variable
 from hpcload.store.formats.arrays.flat import Flat, FlatFile, Header
-from hpcload.store.formats.arrays.variables import Variable, largest_family
+from hpcload.store.formats.arrays.variables import largest_family
 from hpcload.store.formats.field import Field
 from hpcload.store.formats.source import Catalog, Source, pick_key
 from hpcload.store.schema import Name

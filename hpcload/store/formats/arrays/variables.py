@@ -1,80 +1,61 @@
 """What HDF5, NetCDF and Zarr have in common: named arrays with dimensions and attributes."""
 
-import abc
 import contextlib
 import dataclasses
 import math
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from hpcload.errors import DataError
 from hpcload.store.formats.arrays import conventions
 from hpcload.store.formats.arrays.conventions import TimeScale
+from hpcload.store.formats.arrays.coordinates import Coordinates, by_place
+from hpcload.store.formats.arrays.description import Arrays, Variable, check_limits
 from hpcload.store.formats.field import Field, conversion
+from hpcload.store.formats.grids import Grid, is_transposed
 from hpcload.store.formats.source import (
     SMALL_CHUNK,
     Catalog,
-    File,
     Into,
     Source,
     Strided,
     blame,
-    listed,
     pick_key,
     row_count,
     sample_axis,
 )
+from hpcload.store.formats.stamps import check_untouched
 from hpcload.store.ragged import Ragged, join_bytes, join_rows
 from hpcload.store.schema import PIECE_BYTES, FieldInfo, Name, Values, cuts
 
 _RAGGED_CHUNK = 64  # rows, where the file sets no chunks
 
 
-class Variable(NamedTuple):
-    """An array as its file describes it. `dtype` is of the elements, if rows vary in length."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    chunks: tuple[int, ...] | None
-    dims: tuple[str | None, ...]
-    attrs: Mapping[str, Any]
-    unwritten: Any = None
-    ragged: bool = False
-    text: bool = False
-    offset: int | None = None  # in the file, if the values lie there plainly
-
-
-class Variables(File):
-    """A file of named arrays. `root` is what `open` gives."""
-
-    @abc.abstractmethod
-    def open(self) -> contextlib.AbstractContextManager[Any]:
-        """Open the file."""
-
-    @abc.abstractmethod
-    def keys(self, root: Any) -> list[str]:
-        """List the arrays."""
-
-    @abc.abstractmethod
-    def describe(self, root: Any, key: str) -> Variable | None:
-        """Return None if there is no such array."""
-
-    @abc.abstractmethod
-    def array(self, root: Any, key: str) -> Any:
-        """Return what `slab` needs."""
-
-    @abc.abstractmethod
-    def slab(self, array: Any, index: tuple[slice, ...], out: NDArray[Any] | None) -> NDArray[Any]:
-        """Return stored values: in `out`, if that saves a copy."""
+class Variables(Arrays):
+    """A file whose named arrays are fields."""
 
     def catalog(self) -> Catalog:
         with self.open() as root:
             return largest_family({key: self.describe(root, key) for key in self.keys(root)})
+
+    def catalog_along(self, along: int | str) -> Catalog:
+        if not isinstance(along, str):
+            return self.catalog()
+        with self.open() as root:
+            found = {key: self.describe(root, key) for key in self.keys(root)}
+        arrays = {key: each for key, each in found.items() if each is not None}
+        bounds = {conventions.text(each.attrs, "bounds") for each in arrays.values()}
+        others = [key for key, each in arrays.items() if not _is_coordinate(key, each)]
+        keys = [key for key, each in arrays.items() if along in each.dims]
+        if not keys:  # each file is one step, or else the first key will say what is wrong
+            keys = [key for key in others if key not in bounds]
+        why = f"it does not run over {along}"
+        others = [key for key in others if key not in bounds and arrays[key].shape]
+        return Catalog(keys, {key: why for key in others if key not in keys})
 
     def source(self, name: Name, field: Field) -> Source:
         with self.open() as root:
@@ -113,40 +94,101 @@ def largest_family(found: Mapping[str, Variable | None]) -> Catalog:
 
 
 class VariableRows(Source):
-    """One array of a file, cut along one axis."""
+    """One array of a file, cut along one axis, or taken whole as one step of a scalar time."""
 
-    def __init__(self, file: Variables, root: Any, key: str, field: Field) -> None:
+    def __init__(self, file: Arrays, root: Any, key: str, field: Field) -> None:
         super().__init__(file)
         variable = file.describe(root, key)
         assert variable is not None
-        self.file, self.key, self.text, self.along = file, key, variable.text, field.along
-        shape = variable.shape
-        self.axis = axis = sample_axis(field.along, len(shape), variable.dims)
-        self.rows, self.dim = row_count(shape, axis), variable.dims[axis]
+        self.file = file
+        self.key = key
+        self.text = variable.text
         self.dims = variable.dims
-        if variable.ragged and len(shape) > 1:
-            raise DataError(f"variable-length data needs one axis, not shape {shape}.")
-        self.stored = FieldInfo.of(
-            variable.dtype, shape[:axis] + shape[axis + 1 :], variable.ragged
-        )
-        if variable.chunks:
-            self.chunk_rows = variable.chunks[axis]
-        elif variable.offset is not None:
-            runs = math.prod(shape[:axis])
-            gap = math.prod(shape[axis:]) * variable.dtype.itemsize
-            self.layout = Strided(variable.dtype, variable.offset, runs, gap)
-        else:
-            rows = max(SMALL_CHUNK // max(self.stored.width, 1), 1)
-            self.chunk_rows = _RAGGED_CHUNK if variable.ragged else rows
+        if variable.ragged and len(variable.shape) > 1:
+            raise DataError(f"variable-length data needs one axis, not shape {variable.shape}.")
+        coordinates = Coordinates(file, root, key, variable)
+        grid = self._choose_axes(variable, coordinates, field.along)
+        self.grids = [grid]
+        self.rows = grid.axes[0].length
+        shape = tuple(axis.length for axis in grid.axes[1:])
+        self.stored = FieldInfo.of(variable.dtype, shape, variable.ragged)
+        self._choose_chunks(variable)
+        check_limits(variable, self.axis, self.chunk_rows, self.stamp.size)
         attrs = self._attributes(root, variable)
-        self.scale, self.chosen = TimeScale.of(attrs), field.dtype is not None
-        self.decoder = conventions.decoder(attrs, self.stored.dtype, variable.unwritten)
+        self.meaning = conventions.meaning(attrs, variable.enum) | coordinates.meaning(grid.axes)
+        self.scale = TimeScale.of(attrs)
+        self.chosen = field.dtype is not None
+        self.decoder = conventions.decoder(
+            attrs, self.stored.dtype, variable.unwritten, variable.typed_attrs
+        )
+        self._refuses_zero = variable.default_fill and field.missing is None
+        has_numbers = self.rows > 0 and not variable.ragged
+        if has_numbers and conventions.may_have_old_range(self.decoder, attrs, self.stored.dtype):
+            first = self._slab(file.array(root, key), 0, min(self.rows, self.stored.piece_rows))
+            conventions.check_range(self.decoder, first)
         self.decode_with(dtype=conversion(field), missing=field.missing)
         if self.form.dtype.kind == "M" and self.stored.dtype.kind != "M":
             if self.scale is None:
                 raise DataError('it has no units such as "days since 2001-01-01" to give times by.')
             self.decode_with(times=self.scale.to_datetime(self.form.dtype))
-        self._note_meaning(root, variable, attrs)
+
+    def _choose_axes(self, variable: Variable, coordinates: Coordinates, along: int | str) -> Grid:
+        """Set `axis`, which is None for one step, and `order`, which puts the rows first."""
+        self.axis: int | None = None
+        axes = [coordinates.axis(number) for number in range(len(variable.shape))]
+        step = coordinates.single(along) if isinstance(along, str) else None
+        if step is not None and not (variable.ragged and variable.shape):
+            axes.insert(0, step)
+            self.order = list(range(len(axes)))
+        else:
+            self.axis = sample_axis(along, len(axes), variable.dims)
+            row_count(variable.shape, self.axis)  # which refuses a single value
+            self.order = [self.axis, *(k for k in range(len(axes)) if k != self.axis)]
+        axes = [axes[number] for number in self.order]
+        moments = {}
+        if any(variable.dims) and not axes[0].is_time:
+            moments = coordinates.moments()
+        codes = conventions.codes(variable.attrs, variable.enum)
+        return Grid(self.file.name, self.key, tuple(axes), moments, codes)
+
+    def _choose_chunks(self, variable: Variable) -> None:
+        if self.axis is None:
+            return
+        if variable.chunks:
+            self.chunk_rows = variable.chunks[self.axis]
+        elif variable.offset is not None:
+            runs = math.prod(variable.shape[: self.axis])
+            gap = math.prod(variable.shape[self.axis :]) * variable.dtype.itemsize
+            self.layout = Strided(variable.dtype, variable.offset, runs, gap)
+        else:
+            self.chunk_rows = _RAGGED_CHUNK if variable.ragged else self._small_chunk()
+
+    def _small_chunk(self) -> int:
+        return max(SMALL_CHUNK // max(self.stored.width, 1), 1)
+
+    def align(self, first: Source) -> None:
+        if not first.grids:
+            return
+        grid = self.grids[0]
+        ours = grid.names
+        theirs = first.grids[0].names
+        if ours == theirs or set(ours) != set(theirs) or len(set(ours) - {None}) < len(theirs):
+            return
+        if ours[0] != theirs[0]:
+            raise DataError(
+                f"{grid}, and {first.grids[0]}, begin with different dimensions. Name the one "
+                "that runs over samples, in Field(..., along=)."
+            )
+        places = [ours.index(name) for name in theirs]
+        self.order = [self.order[place] for place in places]
+        axes = tuple(grid.axes[place] for place in places)
+        self.grids = [grid._replace(axes=axes)]
+        self.stored = self.stored._replace(shape=tuple(axis.length for axis in axes[1:]))
+        self.meaning = {k: v for k, v in self.meaning.items() if k not in by_place(len(axes))}
+        if self.layout is not None:
+            self.layout = None
+            self.chunk_rows = self._small_chunk()
+        self.decode_with()
 
     def decode_with(self, **steps: Any) -> None:
         """Change some steps of the decoder."""
@@ -160,58 +202,21 @@ class VariableRows(Source):
     def _attributes(self, root: Any, variable: Variable) -> Mapping[str, Any]:
         """The bounds of a coordinate have its units."""
         name = posixpath.basename(self.key)
-        for candidate in variable.dims[0], name.rpartition("_")[0]:
+        for candidate in *variable.dims[:1], name.rpartition("_")[0]:
             parent = self._sibling(root, candidate)[1]
             if parent and conventions.text(parent.attrs, "bounds") == name:
                 inherited = {k: parent.attrs[k] for k in ("units", "calendar") if k in parent.attrs}
                 return {**inherited, **variable.attrs}
         return variable.attrs
 
-    def _note_meaning(self, root: Any, variable: Variable, attrs: Mapping[str, Any]) -> None:
-        meaning = conventions.meaning(attrs)
-        others = [dim for k, dim in enumerate(variable.dims) if k != self.axis and dim]
-        self.order, self.periods = others, dict[str, str | None]()
-        for name in (self.dim, *others, *conventions.text(attrs, "coordinates").split()):
-            key, coordinate = self._sibling(root, name)
-            timed = coordinate is not None and TimeScale.of(coordinate.attrs) is not None
-            timed |= str(name).lower() in ("time", "t")
-            usable = coordinate and coordinate.shape and self.dim not in coordinate.dims
-            digest = self._digest(root, key, coordinate) if coordinate and usable else None
-            if name and timed and name in variable.dims:
-                self.periods[name] = digest  # parts may well cover other times
-            elif digest:
-                meaning[f"coordinate {name!r}"] = digest
-        self.meaning = meaning
-
-    def _digest(self, root: Any, key: str, coordinate: Variable) -> str | None:
-        if coordinate.dtype.hasobject or (coordinate.ragged and not coordinate.text):
-            return None
-        values = self.file.slab(self.file.array(root, key), (slice(None),), None).reshape(-1)
-        if not values.size:
-            return None
-        if coordinate.text or values.dtype.kind not in "iuf":
-            values = np.array([v.decode() if isinstance(v, bytes) else str(v) for v in values])
-        else:  # as float32, so that the same grid in two precisions is the same
-            decoder = conventions.decoder(coordinate.attrs, values.dtype.newbyteorder("="), None)
-            with np.errstate(over="ignore"):
-                values = dataclasses.replace(decoder, dtype=np.dtype("f8"))(values).astype("f4") + 0
-        digest = xxhash.xxh32_hexdigest(
-            values.tobytes() + repr(TimeScale.of(coordinate.attrs)).encode()
-        )
-        return f"{values[0]} to {values[-1]} (checksum {digest})"
-
     def reconcile(self, parts: Sequence[Any]) -> None:
         parts = [part for part in parts if isinstance(part, VariableRows)]
         for part in parts:
-            if sorted(part.order) == sorted(self.order):  # other names may be the same axes
-                part.meaning = {**part.meaning, "order of dimensions": listed(part.order)}
-        if len(parts) > 1 and self.along == 0 and self.periods and self.dim not in self.periods:
-            name, digest = next(iter(self.periods.items()))
-            if digest is None or any(part.periods.get(name) != digest for part in parts):
-                self.remark = (
-                    f"its parts are joined along {self.dim!r}, their first dimension. If they "
-                    f"follow each other in {name!r}, give Field(..., along={name!r}); if not, "
-                    f"along={self.dim!r} ends this warning."
+            if is_transposed(self.grids[0], part.grids[0]):
+                raise DataError(
+                    f"the parts differ in their order of dimensions: {self.grids[0]}, and "
+                    f"{part.grids[0]}. Transpose one of them. If only the place of the samples' "
+                    "dimension differs, name it in Field(..., along=)."
                 )
         if self.scale is None or self.form.dtype.kind == "M":
             return
@@ -231,18 +236,37 @@ class VariableRows(Source):
         with self.file.open() as root:
             yield self.file.array(root, self.key)
 
+    def _slab(
+        self, handle: Any, start: int, stop: int, out: NDArray[Any] | None = None
+    ) -> NDArray[Any]:
+        """Return stored rows, with their axes in the field's order."""
+        index: tuple[slice, ...] = ()
+        if self.axis is not None:
+            index = (*[slice(None)] * self.axis, slice(start, stop))
+        as_stored = self.order == sorted(self.order)
+        if self.axis is None or not as_stored:
+            out = None
+        values = self.file.slab(handle, index, out)
+        check_untouched(self.file.other_paths(handle, index), self.described)
+        if self.axis is None:
+            values = np.asarray(values)[np.newaxis]
+        return values if as_stored else values.transpose(self.order)
+
     def read(self, handle: Any, start: int, stop: int, out: NDArray[Any] | None = None) -> Values:
-        index = (*[slice(None)] * self.axis, slice(start, stop))
         if self.form.ragged:
-            rows = list(self.file.slab(handle, index, None))
+            rows = list(self._slab(handle, start, stop))
             if self.text:
                 return join_bytes([r if isinstance(r, bytes) else str(r).encode() for r in rows])
             piece = join_rows(rows)
             return Ragged(self.decoder(piece.values.astype(self.stored.dtype)), piece.offsets)
-        direct = out if self.axis == 0 and self.form == self.stored else None
-        values = self.file.slab(handle, index, direct)
-        if self.axis:
-            values = np.moveaxis(values, self.axis, 0)
+        values = self._slab(handle, start, stop, out if self.form == self.stored else None)
+        if self._refuses_zero and not values.all():
+            kept = self.decoder.packing[2] if self.decoder.packing else 0
+            raise DataError(
+                "it holds zeros and its fill value is 0, which is also Zarr 2's default, so they "
+                f"may be data or nulls. Give Field(..., missing={kept}) if they are data, or "
+                "missing=np.nan with a float dtype if they are nulls."
+            )
         if out is None:
             return self.decoder(values)
         for first, last in cuts(0, len(out), self.form.piece_rows):  # a band may be large

@@ -1,0 +1,85 @@
+"""What a file says of an array's axes: their names, and the coordinates that label them."""
+
+import abc
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from hpcload.extras import require
+
+
+class Labels(NamedTuple):
+    """The decoded values of a coordinate. With a `calendar`, they are seconds since 1970.
+
+    `error` is how far the file's precision may have moved a value.
+    """
+
+    values: NDArray[Any]
+    units: str = ""
+    calendar: str = ""
+    error: float = 0
+
+    def spell(self, index: int) -> str:
+        """Return one value for a message."""
+        value = self.values[index].item()
+        if not self.calendar or not abs(value) < 1e12:  # or it is NaN
+            return repr(value)
+        dates = require("cftime", "hdf5").num2date
+        return str(dates(value, "seconds since 1970-01-01", self.calendar))
+
+
+@dataclasses.dataclass(frozen=True)
+class Coordinate(abc.ABC):
+    """An array that labels an axis. Only a comparison reads it, since it may be long."""
+
+    path: str
+    key: str
+
+    @abc.abstractmethod
+    def read(self) -> Labels:
+        """Open the file and return the values."""
+
+
+class Axis(NamedTuple):
+    """One dimension. Of its `coordinates`, the one with its own name is the main one."""
+
+    name: str | None
+    length: int
+    is_time: bool
+    coordinates: Mapping[str, Coordinate]
+
+    @property
+    def main(self) -> Coordinate | None:
+        """The coordinate that is named as the dimension."""
+        return self.coordinates.get(self.name or "")
+
+
+class Grid(NamedTuple):
+    """An array's axes as they are read, so that the first runs over rows.
+
+    `moments` are times that hold for the whole array. `codes` are the numbers of its categories.
+    """
+
+    path: str
+    key: str
+    axes: tuple[Axis, ...]
+    moments: Mapping[str, Coordinate]
+    codes: Mapping[str, int]
+
+    @property
+    def names(self) -> tuple[str | None, ...]:
+        """The names of the dimensions."""
+        return tuple(axis.name for axis in self.axes)
+
+    def __str__(self) -> str:
+        dims = ", ".join(repr(name) if name else "unnamed" for name in self.names)
+        return f"{self.key!r} of {self.path}, over ({dims})"
+
+
+def is_transposed(one: Grid, other: Grid) -> bool:
+    """Tell whether two arrays have the dimensions that they share in different orders."""
+    shared = (set(one.names) & set(other.names)) - {None}
+    ours = [name for name in dict.fromkeys(one.names) if name in shared]
+    return ours != [name for name in dict.fromkeys(other.names) if name in shared]
