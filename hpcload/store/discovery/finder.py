@@ -56,7 +56,12 @@ class Finder:
         files = self._find(whole)
         if not files[0].keyed:
             return self._by_name(whole, files)
-        keys, left_out = self._spread(functools.partial(_catalog, whole.along), files[:1])[0]
+        catalog = functools.partial(_catalog, whole.along)
+        keys, left_out, optional = self._spread(catalog, files[:1])[0]
+        if whole.missing is None and (whole.dtype is None or whole.dtype.kind != "f"):
+            why = "only some rows have it, so it needs missing="
+            left_out = {**left_out, **{key: why for key in keys if key in optional}}
+            keys = [key for key in keys if key not in optional]
         reasons = "; ".join(f"{key!r}: {why}" for key, why in list(left_out.items())[:10])
         if not keys:
             raise DataError(f"{files[0].path}: it holds nothing to read. {reasons}".strip())

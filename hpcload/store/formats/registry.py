@@ -16,7 +16,7 @@ from hpcload.store.formats.samples.tar import Tar
 from hpcload.store.formats.source import File, Spread, blame
 from hpcload.store.formats.tables import ipc, lines
 from hpcload.store.formats.tables.delimited import Delimited
-from hpcload.store.formats.tables.jsonl import JsonLines
+from hpcload.store.formats.tables.jsonl import JsonArray, JsonLines
 from hpcload.store.formats.tables.parquet import Parquet
 from hpcload.store.formats.tables.table import Table, set_partitions
 
@@ -89,6 +89,7 @@ _BINARY = (
 )
 _TEXT = (
     Format(Delimited, "csv tsv", named="csv tsv tab", gzip=True),
+    Format(JsonArray, "", _begins(rb"(\xef\xbb\xbf)?\s*\[\s*\{"), gzip=True),
     Format(JsonLines, "jsonl ndjson", _begins(rb'(\xef\xbb\xbf)?\s*\{ *"'), "jsonl ndjson", True),
 )
 _OTHER_FORMATS = {
@@ -153,7 +154,7 @@ def _recognise(head: Head) -> Format | str:
     if kind is not None:
         return kind
     if head.path.lower().endswith(".json"):
-        return "it is one JSON document, not an object a line. `jq -c '.[]'` converts a list."
+        return "it is one JSON document, but no array of objects. `jq '.data'` takes one out of it."
     return UNKNOWN
 
 

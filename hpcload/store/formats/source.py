@@ -72,6 +72,7 @@ class Catalog(NamedTuple):
 
     keys: list[str]
     left_out: Mapping[str, str] = {}
+    optional: frozenset[str] = frozenset()  # of the keys: some rows lack them, and have no NaN
 
 
 class File(abc.ABC):

@@ -137,7 +137,7 @@ SAVED = {
     "no last line end": CLEAN[:-1],
     "semicolons": 'id;size;name\n1;0,5;a, b\n2;;é\n3;-12,25;"two\nlines"\n',
     "tabs": 'id\tsize\tname\n1\t0.5\ta, b\n2\t\té\n3\t-12.25\t"two\nlines"\n',
-    "empty rows": "\n" + CLEAN.replace("\n2", "\n,,\n\n2") + ",,\n\n",
+    "empty lines": "\n" + CLEAN.replace("\n2", "\n\n\n2") + "\n\n",
     "title": "Sizes, by name\n\n" + CLEAN,
     "padded title": "Sizes,,\nExported,2024,\n,,\n" + CLEAN,
     "lines that end in CR": CLEAN.replace("\n", "\r").replace("two\r", "two\n"),
@@ -217,7 +217,8 @@ def test_numbers_that_may_not_be_what_they_seem(tmp_path):
     with pytest.raises(DataError, match=r"'1.234', whose mark may be of thousands"):
         one(path, "a")
     assert one(path, "a", dtype="f8").tolist() == [1.234, 56]
-    assert texts(one(path, "b", warns="read as text, because of values such as '12 %'"))[1] == "3 %"
+    with pytest.raises(DataError, match="line 2 of column 'b' has '12 %'"):
+        one(path, "b")
     assert texts(one(path, "c", dtype=str)) == ["007", "010"]
 
 
@@ -259,7 +260,7 @@ def test_json_lines_have_one_type_over_all_chunks(tmp_path, monkeypatch, pack):
     lines = [json.dumps(row, ensure_ascii=False) for row in rows]
     (tmp_path / "1.jsonl").write_bytes(pack(f"\ufeff{lines[0]}\r\n\r\n{lines[1]}\r\n".encode()))
     (tmp_path / "2.jsonl").write_bytes(pack(lines[2].encode()))
-    whole = read(tmp_path, warns="'odd': its values are of several kinds")
+    whole = read(tmp_path, warns="'odd': only some rows have it")
     assert whole["x"].tolist() == [1, math.inf, 2.5] and whole["ids"] == [[], [], [4, 5]]
     assert texts(whole["text"]) == [row["text"] for row in rows]
     assert whole["meta.n"].tolist() == [1, 2, 3]

@@ -1,160 +1,130 @@
 """CSV and TSV, as programs and spreadsheets save them."""
 
 import collections
-import csv
 import io
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
+
+import numpy as np
 
 from hpcload.errors import DataError
 from hpcload.extras import require
-from hpcload.store.formats.field import Field, as_text
+from hpcload.store.formats.field import Field, as_text, changed, conversion
 from hpcload.store.formats.source import Source
+from hpcload.store.formats.tables import csv_cells, csv_flaws
 from hpcload.store.formats.tables.arrow_values import arrow
-from hpcload.store.formats.tables.lines import Lines, Survey, decoded
-from hpcload.store.formats.tables.table import Column, Columns
+from hpcload.store.formats.tables.csv_header import find_header
+from hpcload.store.formats.tables.csv_quotes import Quotes, without_spaces
+from hpcload.store.formats.tables.lines import Block, Lines, Request, Survey
+from hpcload.store.formats.tables.table import Column
 from hpcload.store.schema import Name
 
-_SAMPLE = 1 << 17  # bytes in which the header must lie; the csv module takes no longer cell
+_HEAD_BYTES = 4 << 20  # in which the header must lie
+_SAMPLE_BYTES = 1 << 17  # of rows that tell the header from titles
 _END = "\x1e"  # fills a row that is put after a chunk: a quote left open swallows it
-_NULLS = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", r"\N"]
-# What a column may be, in order of preference.
-_KINDS = ("null", "int64", "uint64", "point", "comma", "bool", "date32", "s", "us", "UTC")
-_NUMBER = r"^[\s'(+\-−$€£]*\d[\d\s.,'’/:\x{a0}\x{202f}]*[\s)%$€£-]*$"  # noqa: RUF001
-_THOUSANDS = r"^[+-]?[1-9]\d{0,2}(%s\d{3})?$"
-
-
-class _Cells(NamedTuple):
-    """What the cells of a column of one chunk can be read as."""
-
-    kinds: frozenset[str]
-    filled: int  # of those that are not null
-    numeric: int  # of those that look like numbers or dates
-    example: str | None  # of one that is no plain number
-    grouped: str | None  # one like 1,234, if all may be whole numbers with a thousands mark
-
-
-def _typed(cells: Any, kind: str) -> Any:
-    """Return trimmed cells as `kind`, or raise ArrowInvalid."""
-    pa = arrow()
-    if kind == "null":
-        if cells.null_count < len(cells):
-            raise pa.ArrowInvalid("The column has values.")
-        return pa.nulls(len(cells))
-    if kind == "comma":  # a point beside decimal commas marks thousands, and must not parse
-        cells = pa.compute.replace_substring(cells, ".", "?")
-        cells = pa.compute.replace_substring(cells, ",", ".")
-    if kind in ("s", "us", "UTC"):
-        return cells.cast(pa.timestamp("us", "UTC") if kind == "UTC" else pa.timestamp(kind))
-    if "int" in kind:
-        cells = pa.compute.ascii_ltrim(cells, "+")
-    return cells.cast("float64" if kind in ("point", "comma") else kind)
-
-
-def _trimmed(cells: Any) -> Any:
-    pc = arrow().compute
-    cells = pc.utf8_trim_whitespace(cells)
-    return pc.if_else(pc.is_in(cells, arrow().array(_NULLS)), None, cells)
-
-
-def _is_number(cell: str) -> bool:
-    return bool(re.fullmatch(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", cell.strip()))
-
-
-def _used(row: list[str]) -> int:
-    return max((k + 1 for k, cell in enumerate(row) if cell.strip()), default=0)
+_QUOTE_ADVICE = "Quote each cell that holds a quote, and double the one within."
 
 
 def _delimiter(lines: list[str]) -> str | None:
-    """Return what parts the cells, if anything does."""
     sample = re.sub(r"[\0'~\\]", "", "".join(lines[:50]))  # these neither quote nor escape here
     dialect = require("clevercsv", "parquet").Sniffer().sniff(sample, list(",;\t|"))
     return str(dialect.delimiter) if dialect else None
 
 
-def _two_headers(first: int, second: int) -> DataError:
-    return DataError(
-        f"its header may be line {first} or line {second}, which has more cells. Name every "
-        "column that has a value, or remove the titles."
-    )
-
-
-def _header(lines: list[str], delimiter: str) -> tuple[list[str], int]:
-    """Return the first row that is as wide as most are, and the number of its last line."""
-    reader = csv.reader(lines, delimiter=delimiter)
-    if not (rows := [(row, reader.line_num) for row in reader if _used(row)]):
-        return [], 0
-    counts = collections.Counter(len(row) for row, _ in rows)
-    width = max(counts, key=lambda width: (counts[width], width))
-    full = [(row, line) for row, line in rows if len(row) == width]
-    header, line = widest, widest_line = max(full, key=lambda each: _used(each[0]))
-    above = [(row, end) for row, end in rows if end < line]
-    # Above rows with numbers stands the true header, though it is of another width.
-    while above and any(map(_is_number, header)) and (width == 1 or _used(above[-1][0]) > 1):
-        header, line = above.pop()
-    filled = collections.Counter(_used(row) for row, _ in full)
-    usual = max(filled, key=lambda used: (filled[used], used))
-    like = [end for row, end in above if len(row) == width and _used(row) >= usual]
-    if len(like) > (usual == 1):  # they may be rows, above one with a note in a further cell
-        raise _two_headers(like[0], line)
-    next_below = next((end for _, end in rows if end > line), None)
-    years = any(re.fullmatch(r"(1[89]|2[01])\d\d", cell.strip()) for cell in widest)
-    if next_below == widest_line and len(header) == width and years:  # they may name columns
-        raise _two_headers(line, widest_line)
-    return header, line
-
-
 class Delimited(Lines):
-    """A table under a header. Titles above the header, and empty rows, are passed over."""
+    """A table under a header. Titles above the header are passed over."""
 
-    format, quote, untyped = "CSV", b'"', True
+    format = "CSV"
+    # By column, and the same in all files of a data set:
     kinds: Mapping[str, str] = {}
-    remarks: Mapping[str, str] = {}
-    doubts: Mapping[str, str] = {}  # a value of each column whose mark may be of thousands
+    flaws: Mapping[str, csv_flaws.Flaw | None] = {}
+    totals: Mapping[str, np.void] = {}
+    profiles: Sequence[Any] = ()  # of this file's chunks
 
     def __init__(self, path: str, zipped: bool) -> None:
         super().__init__(path, zipped)
-        with self.open() as file:
-            file.seek(self.start)
-            sample = file.read(_SAMPLE)
-        lines = io.StringIO(decoded(sample, self.start, final=False), newline="").readlines()
-        if "\0" in "".join(lines[:1]):
-            raise DataError("it is not UTF-8, but UTF-16 or binary. Save it as UTF-8.")
-        lines = lines[: -1 if len(sample) == _SAMPLE else None][:1000]
+        lines = self._first_lines()
         self.delimiter = _delimiter(lines) or ("," if ".csv" in path[-7:].lower() else "\t")
-        header, count = _header(lines, self.delimiter)
-        if not header:
-            raise DataError(f"it has no header within its first {_SAMPLE:,} bytes.")
-        numbers = [cell.strip() for cell in header if _is_number(cell)]
-        counted = numbers == list(map(str, range(len(numbers))))  # as pandas names columns
-        if not counted and (len(numbers) == _used(header) or not "".join(numbers).isdigit()):
-            raise DataError(
-                f"line {count} should name the columns, but has numbers such as {numbers[0]}. Add "
-                "a header."
-            )
-        self.start += len("".join(lines[:count]).encode())
-        self.names = [cell.strip() or f"Unnamed: {k}" for k, cell in enumerate(header)]
-        self.named = _used(header)
-        if twice := [name for name, times in collections.Counter(self.names).items() if times > 1]:
-            raise DataError(f"it has several columns named {twice[0]!r}. Rename them.")
+        header = find_header(lines, self.delimiter)
+        if header is None:
+            raise DataError(f"it has no header within its first {_HEAD_BYTES >> 20} MiB.")
+        self.names = header.names
+        self.named = header.named
+        self.start += len("".join(lines[: header.lines]).encode())
+        # Python's csv module on Windows ends lines with CR CR LF, unless it is told not to.
+        doubled = lines[header.lines : header.lines + 1] == ["\r\n"]
+        ends_in_cr = lines[header.lines - 1].endswith("\r")
+        if ends_in_cr and not doubled:
+            self.line_end = b"\r"
+        self.blank_is_row = len(self.names) == 1 and not (ends_in_cr and doubled)
 
-    def _parse(self, data: bytes, at: int, names: Sequence[str]) -> Any:
+    def _first_lines(self) -> list[str]:
+        with self.open() as reader:
+            reader.stream().seek(self.start)
+            sample = reader.stream().read(_SAMPLE_BYTES)
+            if len(sample.splitlines()) < 4:  # a wide table
+                sample += reader.stream().read(_HEAD_BYTES - _SAMPLE_BYTES)
+                sample = b"".join(sample.splitlines(keepends=True)[:5])
+        lines = io.StringIO(self.decoded(sample, self.start, final=False), newline="").readlines()
+        if len(sample) >= _SAMPLE_BYTES and not sample.endswith((b"\r", b"\n")):
+            lines.pop()
+        return lines[:1000]
+
+    def block(self, data: bytes, at: int) -> Block:
+        quotes = Quotes(data, self.delimiter)
+        places = np.flatnonzero(np.frombuffer(data, np.uint8) == ord(self.line_end))
+        cuts = []
+        ends_quoted = []
+        for begins_quoted in False, True:
+            quoted = quotes.within(np.append(places, len(data)), begins_quoted)
+            row_ends = places[~quoted[:-1]]
+            cuts.append(at + int(row_ends[-1]) + 1 if len(row_ends) else None)
+            ends_quoted.append(bool(quoted[-1]))
+        return Block((cuts[0], cuts[1]), (ends_quoted[0], ends_quoted[1]), 0)
+
+    def _line(self, data: bytes, at: int, place: int) -> int:
+        return self.line_at(at) + data.count(self.line_end, 0, place)
+
+    def _row_starts(self, data: bytes) -> list[int]:
+        ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord(self.line_end))
+        return [0, *(ends[~Quotes(data, self.delimiter).within(ends)] + 1).tolist()]
+
+    def line_of(self, data: bytes, at: int, row: int) -> int:
+        starts = self._row_starts(data)
+        delimiter = self.delimiter.encode()
+        kept = []
+        for start, stop in zip(starts, [*starts[1:], len(data)], strict=True):
+            text = data[start:stop]
+            if text.replace(delimiter, b"").strip() or text.count(delimiter) == len(self.names) - 1:
+                kept.append(start)
+        return self._line(data, at, kept[row])
+
+    def _columns(self, data: bytes, at: int, names: Sequence[str]) -> list[Any]:
         """Return columns of a chunk as text."""
-        pa, reader, bad = arrow(), require("pyarrow.csv", "parquet"), []
+        pa = arrow()
+        reader = require("pyarrow.csv", "parquet")
+        misfits = []
 
-        def misfit(row: Any) -> str:
-            bad.extend([row] if row.text.replace(self.delimiter, "").strip() else [])
+        def skip(row: Any) -> str:
+            if row.text.replace(self.delimiter, "").strip():
+                misfits.append(row)
             return "skip"
 
-        marked = data + f"\n{self.delimiter.join(_END * len(self.names))}\n".encode()
+        data = without_spaces(data, self.delimiter)
+        if not data.endswith((b"\r", b"\n")):
+            data += self.line_end
+        marked = data + f"{self.delimiter.join(_END * len(self.names))}\n".encode()
         table = reader.read_csv(
             pa.BufferReader(marked),
             reader.ReadOptions(
                 use_threads=False, block_size=len(marked) + 1, column_names=self.names
             ),
             reader.ParseOptions(
-                delimiter=self.delimiter, newlines_in_values=True, invalid_row_handler=misfit
+                delimiter=self.delimiter,
+                newlines_in_values=True,
+                ignore_empty_lines=not self.blank_is_row,
+                invalid_row_handler=skip,
             ),
             reader.ConvertOptions(
                 check_utf8=False,
@@ -162,139 +132,201 @@ class Delimited(Lines):
                 include_columns=names,
             ),
         )
-        if bad and _END not in bad[0].text:
-            line = self.line_at(at + max((b"\n" + data).find(b"\n" + bad[0].text.encode()), 0))
+        if misfits and _END not in misfits[0].text:
+            row = misfits[0]
+            whole_row = rb"(?<![^\r\n])%b[\r\n]" % re.escape(row.text[:1000].encode())
+            found = re.search(whole_row, data)
+            place = found.start() if found else data.find(row.text.encode())
             raise DataError(
-                f"line {line:,} has {bad[0].actual_columns} cells between {self.delimiter!r}, and "
-                f"the header {len(self.names)}: {bad[0].text[:60]!r}."
+                f"line {self._line(data, at, place):,} has {row.actual_columns} cells between "
+                f"{self.delimiter!r}, and the header {len(self.names)}: {row.text[:60]!r}."
             )
-        if bad or not len(table) or table[0][-1].as_py() != _END:
-            raise DataError(
-                f"a quote that opens a cell after line {self.line_at(at) - 1:,} is never closed. "
-                "Quote each cell that holds a quote, and double the one within."
-            )
-        return table[:-1]
-
-    def _filled(self, table: Any) -> Any:
-        """Drop the rows with no value at all, which spreadsheets write."""
-        pc, keep = arrow().compute, None
-        for column in table.columns if len(self.names) > 1 else ():
-            filled = pc.not_equal(pc.utf8_trim_whitespace(column), "")
-            keep = filled if keep is None else pc.or_(keep, filled)
-            if pc.all(keep).as_py() is not False:
-                return table
-        return table if keep is None else table.filter(keep)
+        if misfits or not len(table) or table[0][-1].as_py() != _END:
+            line = self._line(data, at, self._row_starts(data)[-1])
+            raise DataError(f"a quote in the row at line {line:,} is never closed. {_QUOTE_ADVICE}")
+        (batch,) = table.combine_chunks().to_batches()
+        columns: list[Any] = batch.slice(0, len(batch) - 1).columns
+        return columns
 
     def _check_quotes(self, data: bytes, at: int) -> None:
         """pyarrow takes a text that begins with a quote for a quoted cell, and may join rows."""
+        if b'"' not in data:
+            return
+        data = without_spaces(data, self.delimiter)
         ends = rf"{self.delimiter}\r\n"
         cells = rf'^(?:(?:"(?:[^"]|"")*" *|[^"{ends}][^{ends}]*)?(?:[{ends}]|\z))*'
-        pc, text = arrow().compute, arrow().scalar(data)
-        if b'"' in data and not pc.match_substring_regex(text, rf"{cells}\z").as_py():
+        pc = arrow().compute
+        text = arrow().scalar(data)
+        if not pc.match_substring_regex(text, rf"{cells}\z").as_py():
             rest = pc.replace_substring_regex(text, cells, "", max_replacements=1).as_py()
             raise DataError(
-                f"a cell of line {self.line_at(at + len(data) - len(rest)):,} begins with a quote, "
-                f"and goes on after the next one: {rest[:60].decode(errors='ignore')!r}. Quote "
-                "each cell that holds a quote, and double the one within."
+                f"a cell of line {self._line(data, at, len(data) - len(rest)):,} begins with a "
+                f"quote, and goes on after the next one: {rest[:60].decode(errors='ignore')!r}. "
+                f"{_QUOTE_ADVICE}"
+            )
+
+    def _check_header_is_once(self, data: bytes, at: int, columns: Sequence[Any]) -> None:
+        pc = arrow().compute
+        same = np.ones(len(columns[0]), bool)
+        for name, column in zip(self.names[: self.named], columns, strict=False):
+            cells = pc.utf8_trim(column, " \ufeff")
+            is_name = pc.is_in(cells, arrow().array([name, ""] if "Unnamed: " in name else [name]))
+            same &= is_name.to_numpy(zero_copy_only=False)
+            if not same.any():
+                return
+        line = self.line_of(data, at, int(same.argmax()))
+        raise DataError(f"its header comes again at line {line:,}. Remove it there.")
+
+    def _check_no_totals(self, data: bytes, at: int, columns: Sequence[Any]) -> None:
+        """Refuse a last row that is named as a total, unless it may as well be a sample."""
+        last = len(columns[0]) - 1
+        while last >= 0 and not any(column[last].as_py().strip() for column in columns):
+            last -= 1
+        if last < 0:
+            return
+        row = [column[last].as_py() for column in columns]
+        label = csv_flaws.total_label(row)
+        if label is None:
+            return
+        sums = np.zeros(len(columns))
+        labels = csv_cells.blank(1)
+        with self.open() as reader:
+            for k, place in enumerate(self.places[:-1].tolist()):
+                above = self._columns(reader.text(k), place, self.names)
+                if place == at:
+                    above = [column[:last] for column in above]
+                sums += csv_flaws.sums(above)
+                csv_cells.join(labels, [0], csv_cells.profile([above[label]]))
+        own = csv_flaws.sums([column[last : last + 1] for column in columns])
+        adds_up = np.isclose(own, sums, rtol=1e-3, atol=0) & (own != 0)
+        if adds_up.any() or csv_cells.kinds_of(labels)[0] not in ("string", "null"):
+            raise DataError(
+                f"line {self.line_of(data, at, last):,} begins with {row[label].strip()!r}, and is "
+                "a row of totals, not a sample. Remove it."
             )
 
     def survey(self, data: bytes, at: int) -> Survey:
-        decoded(data, at)
-        table = self._filled(self._parse(data, at, self.names))
+        self.decoded(data, at)
+        columns = self._columns(data, at, self.names)
         self._check_quotes(data, at)
-        cells = {name: self._cells(_trimmed(table[name]).drop_null()) for name in self.names}
-        if len(self.names) > 1 and all(cells[n].example == n for n in self.names[: self.named]):
-            raise DataError("its header comes again among its rows. Remove it there.")
-        return Survey(len(table), {k: v for k, v in cells.items() if v.filled or self._has(k)})
+        if len(self.names) > 1:
+            self._check_header_is_once(data, at, columns)
+            if at == self.places[-2]:
+                self._check_no_totals(data, at, columns)
+        return Survey(len(columns[0]), csv_cells.profile(columns))
 
-    def _has(self, name: str) -> bool:
-        return self.names.index(name) < self.named
-
-    def _cells(self, cells: Any) -> _Cells:
-        pa, kinds = arrow(), set()
-        for kind in _KINDS:
-            try:
-                _typed(cells[:8], kind)  # a failing cast goes through all cells, and slowly
-                _typed(cells, kind)
-                kinds.add(kind)
-            except pa.ArrowInvalid:
-                pass
-
-        def matching(pattern: str) -> Any:
-            return pa.compute.match_substring_regex(cells, pattern)
-
-        def first(chosen: Any) -> str | None:
-            return next(iter(cells.filter(chosen)[:1].to_pylist()), None)
-
-        grouped = None
-        # Sheets that part their cells by semicolons have decimal commas; all else has points.
-        doubtful = (
-            "point" in kinds if self.delimiter == ";" else kinds & {"point", "comma"} == {"comma"}
-        )
-        if doubtful and "int64" not in kinds:
-            mark = r"\." if "point" in kinds else ","
-            if pa.compute.all(matching(_THOUSANDS % mark + "|^0$")).as_py():
-                grouped = first(matching(mark))
-        if kinds - {"comma"}:
-            return _Cells(frozenset(kinds), len(cells), len(cells), None, grouped)
-        odd = first(pa.compute.invert(matching(r"^[+-]?\d*\.?\d+([eE][+-]?\d+)?$")))
-        numeric = pa.compute.sum(matching(_NUMBER)).as_py()
-        return _Cells(frozenset(kinds), len(cells), numeric, odd, grouped)
-
-    def settle(self, files: Sequence[Any], surveys: Sequence[Survey]) -> None:
-        pa, kinds, remarks, doubts, types = arrow(), {}, {}, {}, {}
-        columns = collections.defaultdict(list)
-        for survey in surveys:
-            for name, cells in survey.columns.items():
-                columns[name].append(cells)
-        for name, seen in columns.items():
-            kind = next((k for k in _KINDS if all(k in cells.kinds for cells in seen)), "string")
-            kinds[name], types[name] = kind, _typed(pa.array([], pa.string()), kind).type
-            fractions = [cells.grouped for cells in seen if "int64" not in cells.kinds]
-            if kind in ("point", "comma") and fractions and all(fractions):
-                doubts[name] = fractions[0]
-            elif kind == "string" and 2 * sum(c.numeric for c in seen) >= sum(
-                c.filled for c in seen
-            ):
-                example = next(filter(None, (cells.example for cells in seen)), None)
-                remarks[name] = (
-                    f"column {name!r} is read as text, because of values such as {example!r}. Save "
-                    "plain numbers and ISO dates; or, if it is text, give dtype=str."
-                )
-        proven = {kind for name, kind in kinds.items() if name not in doubts}
-        doubts = {name: value for name, value in doubts.items() if kinds[name] not in proven}
-        for file in files:
-            names = [name for k, name in enumerate(file.names) if k < file.named or name in kinds]
-            file.types = pa.schema([(name, types.get(name, pa.null())) for name in names])
-            file.kinds, file.remarks, file.doubts = kinds, remarks, doubts
+    def settle(self, files: Sequence[Any], surveys: Sequence[Sequence[Survey]]) -> None:
+        names = list(dict.fromkeys(name for file in files for name in file.names))
+        numbers = {name: k for k, name in enumerate(names)}
+        total = csv_cells.blank(len(names))
+        for file, chunks in zip(files, surveys, strict=True):
+            places = np.array([numbers[name] for name in file.names])
+            for chunk in chunks:
+                csv_cells.join(total, places, chunk.columns)
+        found = csv_cells.kinds_of(total)
+        kinds = dict(zip(names, found, strict=True))
+        flaws = dict(zip(names, csv_flaws.flaws_of(found, total, self.delimiter), strict=True))
+        totals = dict(zip(names, total, strict=True))
+        for file, chunks in zip(files, surveys, strict=True):
+            kept = [n for k, n in enumerate(file.names) if k < file.named or kinds[n] != "null"]
+            file.types = arrow().schema([(n, csv_cells.arrow_type(kinds[n])) for n in kept])
+            file.kinds = kinds
+            file.flaws = flaws
+            file.totals = totals
+            file.profiles = [chunk.columns for chunk in chunks]
 
     def source(self, name: Name, field: Field) -> Source:
         source = super().source(name, field)
-        assert isinstance(source, Columns)
-        for key in source.keys if field.dtype is None or field.dtype.kind not in "fU" else ():
-            if key in self.doubts:
-                raise DataError(
-                    f"column {key!r} has values such as {self.doubts[key]!r}, whose mark may be of "
-                    'thousands or of decimals. Save it with no thousands marks, or give dtype="f8" '
-                    "if they are decimals."
-                )
+        keys = self.stored_keys(source)
+        if field.categories and not as_text(field) and not all(map(self._is_code, keys)):
+            return self.source(name, changed(field, dtype=str))
+        for key in keys:
+            flaw = self._flaw(key, field)
+            if flaw is not None:
+                self._refuse(key, flaw)
+            if flaw is csv_flaws.NO_NUMBER:
+                self._refuse(key, csv_flaws.TWO_MARKS)
+        self.requests[self.request(keys, field)] = None
         return source
 
+    def _is_code(self, key: str) -> bool:
+        """Return whether each value has one spelling, so that its number can name a category."""
+        return bool(self.totals[key]["plain"]) or self.kinds[key] == "bool"
+
+    def _flaw(self, key: str, field: Field) -> csv_flaws.Flaw | None:
+        wanted = "" if field.dtype is None else field.dtype.kind
+        if as_text(field) or wanted == "M":
+            return None
+        if self.kinds[key] == "string" and wanted:
+            return csv_flaws.NO_NUMBER
+        return None if wanted in ("f", "c") else self.flaws[key]
+
+    def _refuse(self, key: str, flaw: csv_flaws.Flaw) -> None:
+        """Raise if this file shows the flaw. If it does not, another of the data set does."""
+        k = self.names.index(key)
+        for number, profile in enumerate(self.profiles):
+            if any(profile[trait][k] for trait in flaw.lacks):
+                continue
+            with self.open() as reader:
+                data = reader.text(number)
+            at = int(self.places[number])
+            cells = csv_cells.trimmed(self._columns(data, at, [key])[0])
+            row = csv_flaws.showing(flaw, cells)
+            if row < 0 and flaw is csv_flaws.NO_NUMBER:
+                continue
+            raise DataError(
+                f"line {self.line_of(data, at, row):,} of column {key!r} has "
+                f"{cells[row].as_py()!r:.80}, {flaw.advice}"
+            )
+
     def remark(self, column: Column) -> str | None:
-        return self.remarks.get(column[0])
+        total = self.totals.get(column[0])
+        if total is None or self.kinds[column[0]] != "string":
+            return None
+        if 2 * total["digits"] < total["filled"]:
+            return None
+        return (
+            f"column {column[0]!r} is read as text, though it may be dates or times. Save them as "
+            "ISO 8601; or, if it is text, give dtype=str."
+        )
+
+    def request(self, keys: Sequence[str], field: Field) -> Request:
+        return tuple((key, self._read_as(key, field)) for key in keys)
+
+    def _read_as(self, key: str, field: Field) -> str:
+        """Return a kind, or "text" for the cells as they are."""
+        kind = self.kinds[key]
+        if kind != "string" and as_text(field) and field.categories:
+            return "string"
+        if as_text(field) or (kind == "string" and conversion(field) is None):
+            return "text"
+        return kind
+
+    def parse(self, data: bytes, at: int, requests: Sequence[Request]) -> list[Any]:
+        pa = arrow()
+        wanted = dict.fromkeys(each for request in requests for each in request)
+        names = list(dict.fromkeys(key for key, _ in wanted))
+        text = dict(zip(names, self._columns(data, at, names), strict=True))
+        rows = len(text[names[0]])
+        by_kind = collections.defaultdict(list)
+        for key, kind in wanted:
+            by_kind[kind].append(key)
+        arrays = {}
+        for kind, keys in by_kind.items():
+            cells = pa.concat_arrays([text[key] for key in keys])
+            if kind != "text":
+                cells = csv_cells.typed(csv_cells.trimmed(cells), kind)
+            for k, key in enumerate(keys):
+                arrays[key, kind] = cells.slice(k * rows, rows)
+        return [
+            pa.RecordBatch.from_arrays([arrays[each] for each in request], [k for k, _ in request])
+            for request in requests
+        ]
 
     def chunk(self, handle: Any, number: int, columns: Sequence[Column], field: Field) -> Any:
-        pa, names = arrow(), [column[0] for column in columns]
-        data, at = self.text(handle, number), int(self.places[number])
-        table = self._parse(data, at, names)
-        if len(table) != self.bounds[number + 1] - self.bounds[number]:
-            table = self._filled(self._parse(data, at, self.names))
-        found = {}
-        for name in names:
-            cells, kind = table[name], self.kinds.get(name, "null")
-            if not as_text(field) and (kind != "string" or field.dtype is not None):
-                cells = _typed(_trimmed(cells), kind)
-            elif field.missing is not None:  # an empty cell is else an empty text
-                cells = pa.compute.if_else(pa.compute.equal(cells, ""), None, cells)
-            found[name] = cells
-        return pa.table(found)
+        batch = super().chunk(handle, number, columns, field)
+        if field.missing is None or not arrow().types.is_string(batch.column(0).type):
+            return batch
+        pc = arrow().compute  # an empty cell is else an empty text
+        cells = [pc.if_else(pc.equal(column, ""), None, column) for column in batch.columns]
+        return arrow().RecordBatch.from_arrays(cells, batch.schema.names)

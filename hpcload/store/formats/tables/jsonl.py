@@ -1,106 +1,279 @@
-"""JSON Lines: an object a line."""
+"""JSON Lines, with an object a line, and JSON files that are one array of objects."""
 
+import contextlib
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from hpcload.errors import DataError
 from hpcload.extras import require
-from hpcload.store.formats.field import Field
+from hpcload.store.formats.field import Field, as_text
 from hpcload.store.formats.source import Catalog, Source
+from hpcload.store.formats.tables import json_values, lines
 from hpcload.store.formats.tables.arrow_values import arrow
-from hpcload.store.formats.tables.lines import Lines, Survey, decoded
-from hpcload.store.formats.tables.table import Column
+from hpcload.store.formats.tables.json_values import Place, Values
+from hpcload.store.formats.tables.lines import Block, Lines, Request, Survey
 from hpcload.store.schema import Name
 
-_MIXED = "its values are of several kinds, such as numbers and text"
+_DEEPEST = 256  # levels of lists and objects. Python's parser gives up at about 1,000
+_decode = json.JSONDecoder().raw_decode
 
 
-def _parse(data: bytes, schema: Any = None) -> Any:
-    reader = require("pyarrow.json", "parquet")
-    others = "infer" if schema is None else "ignore"
-    return reader.read_json(
-        arrow().BufferReader(data),
-        reader.ReadOptions(use_threads=False, block_size=len(data) + 1),
-        reader.ParseOptions(explicit_schema=schema, unexpected_field_behavior=others),
-    )
+class _Member(NamedTuple):
+    """A column: the keys that lead to it, its values, and its Arrow type unless it is JSON."""
+
+    steps: tuple[str, ...]
+    values: Values
+    kind: Any
 
 
-def _undated(kind: Any) -> Any:
-    """Arrow takes text for times in a chunk where all of it looks so. Text stays text."""
-    pa = arrow()
-    if pa.types.is_struct(kind):
-        return pa.struct([(member.name, _undated(member.type)) for member in kind])
-    if pa.types.is_list(kind):
-        return pa.list_(_undated(kind.value_type))
-    return pa.string() if pa.types.is_timestamp(kind) else kind
+def _members(root: Values) -> dict[str, _Member]:
+    found: dict[str, _Member] = {}
+    level: list[tuple[tuple[str, ...], Values]] = [((k,), v) for k, v in root.members.items()]
+    for steps, values in level:  # it grows, so that a name with a dot comes before a member
+        key = ".".join(steps).encode(errors="backslashreplace").decode()
+        found.setdefault(key, _Member(steps, values, values.arrow_type()))
+        if values.types == {dict}:
+            level += [((*steps, k), v) for k, v in values.members.items()]
+    return found
+
+
+def _catalog(members: Mapping[str, _Member], root: Values) -> Catalog:
+    """An object gives its members. It is a field itself if they do not hold all that it has."""
+
+    def is_optional(values: Values) -> bool:
+        return values.counts.total() < root.filled and values.arrow_type() != arrow().float64()
+
+    keys = []
+    optional = []
+    left_out = {}
+    for key, (_, values, _) in members.items():
+        if not values.filled:
+            left_out[key] = "it holds only nulls"
+        elif values.types != {dict} or not values.members:
+            (optional if is_optional(values) else keys).append(key)
+        elif values.filled == root.filled:
+            varies = any(each.filled and is_optional(each) for each in values.members.values())
+            if varies or values.crowded:
+                keys.append(key)
+    if root.crowded:
+        left_out["..."] = f"over {json_values.MOST_OPTIONAL:,} keys are in only some rows"
+    chosen = {*keys, *optional}
+    return Catalog([key for key in members if key in chosen], left_out, frozenset(optional))
+
+
+def _column(records: list[Any], steps: Sequence[str]) -> list[Any]:
+    for step in steps:
+        records = [None if each is None else each.get(step) for each in records]
+    return records
 
 
 class JsonLines(Lines):
-    """The members of the objects are the columns. One that a line lacks is null there."""
+    """The members of the objects are the columns. One that a row lacks is null there."""
 
     format = "JSON Lines"
-    mixed: Mapping[str, str] = {}
+    _between = re.compile(r"[ \t\r\n]*")
+    _advice = "JSON Lines has an object a line, with no commas or brackets between them."
+    members: Mapping[str, _Member] = {}
+    listing = Catalog([])
+
+    def _records(self, data: bytes, at: int) -> Iterator[tuple[int, Any]]:
+        """Yield the objects of a chunk, each with its place in the decoded text."""
+        text = self.decoded(data, at)
+        skip: Any = self._between.match
+        start = skip(text).end()
+        while start < len(text):
+            try:
+                record, end = _decode(text, start)
+                if type(record) is not dict:
+                    raise ValueError("it is no object")
+            except RecursionError:
+                raise self._too_deep(self.line_at(at) + text.count("\n", 0, start)) from None
+            except ValueError as error:
+                line = self.line_at(at) + text.count("\n", 0, start)
+                shown = text[start : start + 60].partition("\n")[0]
+                raise DataError(
+                    f"line {line:,} is not one whole JSON object ({getattr(error, 'msg', error)}): "
+                    f"{shown!r}. {self._advice}"
+                ) from None
+            yield start, record
+            start = skip(text, end).end()
+
+    def _too_deep(self, line: int) -> DataError:
+        return DataError(
+            f"line {line:,} is nested deeper than the limit of {_DEEPEST} levels. Remove or "
+            "flatten that member."
+        )
+
+    def line_of(self, data: bytes, at: int, row: int) -> int:
+        start = [start for start, _ in self._records(data, at)][row]
+        return self.line_at(at) + self.decoded(data, at).count("\n", 0, start)
 
     def survey(self, data: bytes, at: int) -> Survey:
-        if not (text := decoded(data, at)).strip():
-            return Survey(0, {})
-        try:
-            table = _parse(data)
-        except arrow().ArrowInvalid:
-            return self._explain(text, at)
-        return Survey(len(table), {field.name: _undated(field.type) for field in table.schema})
+        places, depths = json_values.brackets(data)
+        records = [record for _, record in self._records(data, at)]
+        for place in places[depths > _DEEPEST][:1].tolist():
+            raise self._too_deep(self.line_at(at + place))
+        return Survey(len(records), Values(records, (self.path, at)))
 
-    def _explain(self, text: str, at: int) -> Survey:
-        """Name the bad line; or else the columns that have no one type, and spare the others."""
-        rows, kinds = [], {}
-        for number, line in enumerate(text.split("\n")):
-            try:
-                rows += [json.loads(line)] if line.strip() else []
-                if line.strip() and not isinstance(rows[-1], dict):
-                    raise ValueError("it is no object")
-            except ValueError as error:
-                raise DataError(
-                    f"line {self.line_at(at) + number:,} is not one whole JSON object "
-                    f"({getattr(error, 'msg', error)}): {line.strip()[:60]!r}. JSON Lines has an "
-                    "object a line, with no commas or brackets between them."
-                ) from None
-        for key in dict.fromkeys(key for row in rows for key in row):
-            try:
-                kinds[key] = arrow().array([row.get(key) for row in rows]).type
-            except (arrow().ArrowException, OverflowError):
-                kinds[key] = None
-        return Survey(len(rows), kinds)
-
-    def settle(self, files: Sequence[Any], surveys: Sequence[Survey]) -> None:
-        pa, columns, mixed = arrow(), [], {}
-        for key in dict.fromkeys(key for survey in surveys for key in survey.columns):
-            kinds = dict.fromkeys(s.columns[key] for s in surveys if key in s.columns)
-            try:
-                schemas = [pa.schema([(key, kind)]) for kind in kinds]
-                columns.append(pa.unify_schemas(schemas, promote_options="permissive").field(0))
-            except (pa.ArrowException, TypeError):
-                mixed[key] = _MIXED
-        types = pa.schema(columns)
+    def settle(self, files: Sequence[Any], surveys: Sequence[Sequence[Survey]]) -> None:
+        root = Values([], (self.path, 0))
+        for chunks in surveys:
+            for chunk in chunks:
+                root.join(chunk.columns)
+        members = _members(root)
+        listing = _catalog(members, root)
+        text = arrow().string()
+        types = arrow().schema(
+            [(k, text if m.kind is None else m.kind) for k, m in members.items()]
+        )
         for file in files:
-            file.types, file.mixed = types, mixed
+            file.members = members
+            file.listing = listing
+            file.types = types
 
     def catalog(self) -> Catalog:
-        keys, left_out = super().catalog()
-        return Catalog(keys, {**left_out, **self.mixed})
+        folders = [key for key in self.partition if key not in self.members]
+        return self.listing._replace(keys=[*self.listing.keys, *folders])
 
     def source(self, name: Name, field: Field) -> Source:
-        for key in field.key if isinstance(field.key, tuple) else [str(field.key or name)]:
-            if key in self.mixed or key.split(".")[0] in self.mixed:
-                raise DataError(f"column {key!r} cannot be read: {_MIXED}.")
-        return super().source(name, field)
+        source = super().source(name, field)
+        keys = self.stored_keys(source)
+        if not as_text(field):
+            for key in keys:
+                self._check_numbers(key, field)
+        self.requests[self.request(keys, field)] = None
+        return source
 
-    def chunk(self, handle: Any, number: int, columns: Sequence[Column], field: Field) -> Any:
-        names = dict.fromkeys(column[0] for column in columns)
-        schema = arrow().schema(map(self.types.field, names))
-        data = self.text(handle, number)
-        try:
-            return _parse(data, schema)
-        except arrow().ArrowInvalid:  # Python writes NaN and Infinity, which are not JSON
-            rows = [json.loads(line) for line in data.split(b"\n") if line.strip()]
-            return arrow().Table.from_pylist(rows, schema)
+    def _check_numbers(self, key: str, field: Field) -> None:
+        values = self.members[key].values
+        self._refuse(
+            key,
+            values.stray_text_at(),
+            lambda value: type(value) is str,
+            "which is text among numbers. Write a number or null there, or give dtype=str for each "
+            "row's own JSON.",
+        )
+        if field.dtype is None or field.dtype.kind not in "fc":
+            self._refuse(
+                key,
+                values.rounded_at(),
+                json_values.is_wide,
+                "which float64 may round, and no integer dtype holds the whole column. Give "
+                'dtype=str to keep the digits, or dtype="f8" to round them.',
+            )
+
+    def _refuse(
+        self, key: str, place: Place | None, shows: Callable[[Any], bool], advice: str
+    ) -> None:
+        """Raise for the first value that `shows` a flaw, if its place is in this file."""
+        if place is None or place[0] != self.path:
+            return
+        at = place[1]
+        with self.open() as reader:
+            data = reader.text(int(self.places.searchsorted(at)))
+        values = _column([each for _, each in self._records(data, at)], self.members[key].steps)
+        row = next(k for k, value in enumerate(values) if shows(value))
+        line = self.line_of(data, at, row)
+        raise DataError(f"line {line:,} of column {key!r} has {values[row]!r:.80}, {advice}")
+
+    def request(self, keys: Sequence[str], field: Field) -> Request:
+        return tuple((key, self._read_as(self.members[key], field)) for key in keys)
+
+    def _read_as(self, member: _Member, field: Field) -> str:
+        if member.kind is None or (as_text(field) and member.values.types != {str}):
+            return "json"
+        return "typed"
+
+    def parse(self, data: bytes, at: int, requests: Sequence[Request]) -> list[Any]:
+        wanted = list(dict.fromkeys(each for request in requests for each in request))
+        arrays = self._by_arrow(data, wanted) or self._by_python(data, at, wanted)
+        found = dict(zip(wanted, arrays, strict=True))
+        return [
+            arrow().RecordBatch.from_arrays([found[each] for each in it], [key for key, _ in it])
+            for it in requests
+        ]
+
+    def _by_arrow(self, data: bytes, wanted: Sequence[tuple[str, str]]) -> list[Any] | None:
+        """Parse plain columns without the GIL, if pyarrow can."""
+        pa = arrow()
+        members = [self.members[key] for key, _ in wanted]
+        for (key, how), member in zip(wanted, members, strict=True):
+            if how == "json" or member.steps != (key,) or re.search("null|fixed", str(member.kind)):
+                return None
+        reader = require("pyarrow.json", "parquet")
+        schema = pa.schema([(member.steps[0], member.kind) for member in members])
+        with contextlib.suppress(pa.ArrowInvalid):  # at a repeated key or half a surrogate pair
+            table = reader.read_json(
+                pa.BufferReader(data),
+                reader.ReadOptions(use_threads=False, block_size=len(data) + 1),
+                reader.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
+            )
+            return [column.combine_chunks() for column in table.columns]
+        return None
+
+    def _by_python(self, data: bytes, at: int, wanted: Sequence[tuple[str, str]]) -> list[Any]:
+        records = [record for _, record in self._records(data, at)]
+        arrays = []
+        for key, how in wanted:
+            values = _column(records, self.members[key].steps)
+            if how == "json":
+                arrays.append(json_values.as_json(values))
+                continue
+            try:
+                arrays.append(json_values.as_array(values, self.members[key].kind))
+            except UnicodeEncodeError as error:
+                line = self.line_of(data, at, values.index(error.object))
+                raise DataError(
+                    f"line {line:,} of column {key!r} has {error.object[error.start]!r}, which is "
+                    "half a surrogate pair and has no UTF-8. Remove it, or the line."
+                ) from None
+        return arrays
+
+
+class JsonArray(JsonLines):
+    """One array of objects, on any number of lines."""
+
+    format = "JSON"
+    has_lines = False
+    _between = re.compile(r"[ \t\r\n]*,?[ \t\r\n]*")
+    _advice = "A JSON file must be one array of objects, or have an object a line."
+
+    def __init__(self, path: str, zipped: bool) -> None:
+        super().__init__(path, zipped)
+        with self.open() as reader:
+            self.start = reader.stream().read(4096).index(b"[") + 1
+
+    def blocks(self, numbers: range) -> Iterator[Block]:
+        at = self.start
+        data = b""
+        with self.open() as reader:
+            stream = reader.stream()
+            stream.seek(at)
+            while True:
+                more = stream.read(
+                    max(lines.CHUNK_BYTES, len(data))
+                )  # so that long rows are linear
+                data += more
+                places, depths = json_values.brackets(data)
+                for end in places[depths < 0][:1].tolist():
+                    if (data[end + 1 :] + stream.read(4096)).strip():
+                        line = self.line_at(at + end)
+                        raise DataError(f"it goes on after the array that ends at line {line:,}.")
+                    yield Block((None, None), (False, False), at + end)
+                    return
+                for end in places[depths == 0][-1:].tolist():
+                    at += end + 1
+                    data = data[end + 1 :]
+                    yield Block((at, None), (False, False), at)
+                if len(data) >= lines.LONGEST_ROW:
+                    raise self.too_long(at)
+                if not more:
+                    list(self._records(data, at))  # which names the row that is not whole
+                    raise DataError(
+                        f"it is truncated: its array is open at line {self.line_at(at):,}."
+                    )
+
+    def _by_arrow(self, data: bytes, wanted: Sequence[tuple[str, str]]) -> None:
+        return None

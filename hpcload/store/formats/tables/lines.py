@@ -1,33 +1,30 @@
-"""What CSV and JSON Lines have in common: cutting text into chunks, which the ranks survey."""
+"""What CSV and JSON have in common: text in chunks of whole rows, which the ranks survey."""
 
 import abc
 import codecs
-import itertools
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from hpcload.errors import DataError
-from hpcload.store.formats.source import Spread, blame
-from hpcload.store.formats.tables.table import Column, Table
+from hpcload.store import progress
+from hpcload.store.formats.field import Field, conversion
+from hpcload.store.formats.source import Source, Spread, blame
+from hpcload.store.formats.tables import read_ahead
+from hpcload.store.formats.tables.arrow_values import arrow
+from hpcload.store.formats.tables.table import Column, Columns, Table
 from hpcload.store.ragged import offsets_of
 from hpcload.store.schema import Indices
 from hpcload.store.storage import open_bytes
 
 CHUNK_BYTES = 1 << 20
+LONGEST_ROW = 128 << 20  # bytes
 _TASK = 16  # chunks that a rank takes at a time
+_ALL = 2**62  # as a count of blocks: one rank reads the file from its start to its end
 
-
-def decoded(data: bytes, at: int = 0, final: bool = True) -> str:
-    """Return text that begins at byte `at` of its file."""
-    try:
-        return codecs.getincrementaldecoder("utf-8")().decode(data, final)
-    except UnicodeDecodeError as error:
-        raise DataError(
-            f"it is not UTF-8: byte {at + error.start:,} is {data[error.start]:#04x}. Save it as "
-            'UTF-8 ("CSV UTF-8" in Excel), or convert it with iconv.'
-        ) from None
+Request = tuple[tuple[str, str], ...]  # the columns of a field, each with what it is read as
 
 
 class Survey(NamedTuple):
@@ -37,29 +34,128 @@ class Survey(NamedTuple):
     columns: Any  # what the format needs to settle their types
 
 
-class Lines(Table):
-    """A text file with a row a line. `index` must see it before it is read."""
+class Block(NamedTuple):
+    """Whole lines. Each pair is for a block that begins outside a quoted cell, and inside one."""
 
-    quote: bytes | None = None  # within which a line break does not end a row
+    cuts: tuple[int | None, int | None]  # where its last row ends
+    ends_quoted: tuple[bool, bool]
+    filled: int  # where its last line that is not empty ends, or 0
+
+
+class Reader(contextlib.ExitStack):
+    """A text file that is opened when it is first read."""
+
+    def __init__(self, file: "Lines") -> None:
+        super().__init__()
+        self._file = file
+        self._stream: IO[bytes] | None = None
+
+    def stream(self) -> IO[bytes]:
+        """Return the open file."""
+        if self._stream is None:
+            self._stream = self.enter_context(open_bytes(self._file.path, not self._file.seekable))
+        return self._stream
+
+    def text(self, number: int) -> bytes:
+        """Return a chunk as it is in the file."""
+        start, stop = self._file.places[number : number + 2].tolist()
+        progress.beat()
+        self.stream().seek(start)
+        return self.stream().read(stop - start)
+
+
+class Lines(Table):
+    """A text file of rows. `index` must see it before it is read."""
+
+    indexed = True  # so the fields of a file share this object, and know of each other
+    untyped = True
+    line_end = b"\n"
+    has_lines = True  # at which it can be cut without reading all that comes before
 
     def __init__(self, path: str, zipped: bool) -> None:
         super().__init__(path)
         self.seekable = not zipped
-        with self.open() as file:
-            self.start = 3 if file.read(3) == codecs.BOM_UTF8 else 0  # of the first row
-        self.places = self.bounds = np.zeros(1, np.int64)  # of the chunks, in bytes and in rows
+        with self.open() as reader:
+            self.start = 3 if reader.stream().read(3) == codecs.BOM_UTF8 else 0  # of the first row
+        self.places = np.zeros(1, np.int64)  # of the chunks, in bytes
+        self.bounds = np.zeros(1, np.int64)  # and in rows
         self.types: Any = None
+        self.requests: dict[Request, None] = {}  # of its fields, in order
 
     @abc.abstractmethod
     def survey(self, data: bytes, at: int) -> Survey:
         """Look through the chunk that begins at byte `at`."""
 
     @abc.abstractmethod
-    def settle(self, files: Sequence[Any], surveys: Sequence[Survey]) -> None:
+    def settle(self, files: Sequence[Any], surveys: Sequence[Sequence[Survey]]) -> None:
         """Give all files of a data set, of which this is the first, the same `types`."""
 
-    def open(self, loading: bool = False) -> IO[bytes]:
-        return open_bytes(self.path, not self.seekable)
+    @abc.abstractmethod
+    def request(self, keys: Sequence[str], field: Field) -> Request:
+        """Return how a field reads these columns."""
+
+    @abc.abstractmethod
+    def parse(self, data: bytes, at: int, requests: Sequence[Request]) -> list[Any]:
+        """Return a record batch for each request, from the chunk that begins at byte `at`."""
+
+    @abc.abstractmethod
+    def line_of(self, data: bytes, at: int, row: int) -> int:
+        """Return the line on which a row of a chunk begins, for a message."""
+
+    def blocks(self, numbers: range) -> Iterator[Block]:
+        """Yield a block for each of these stretches of CHUNK_BYTES in which a line ends."""
+        with self.open() as reader:
+            for at, data in self._whole_lines(reader.stream(), numbers):
+                filled = len(data.rstrip(b"\r\n"))
+                yield self.block(data, at)._replace(filled=at + filled if filled else 0)
+
+    def block(self, data: bytes, at: int) -> Block:
+        """Describe the whole lines that begin at byte `at`."""
+        return Block((at + len(data), None), (False, False), 0)
+
+    def _whole_lines(self, stream: IO[bytes], numbers: range) -> Iterator[tuple[int, bytes]]:
+        begin = self.start + numbers.start * CHUNK_BYTES
+        at = self._line_start(stream, begin)
+        stream.seek(at)
+        line = bytearray(stream.read(begin - at))
+        for _ in numbers:
+            data = stream.read(CHUNK_BYTES)
+            is_last = len(data) < CHUNK_BYTES
+            cut = len(data) if is_last else data.rfind(self.line_end) + 1
+            if cut or is_last:
+                yield at, b"".join([line, data[:cut]])
+                at += len(line) + cut
+                line.clear()
+            if is_last:
+                return
+            line += data[cut:]
+            if len(line) > LONGEST_ROW:
+                raise self.too_long(at)
+
+    def _line_start(self, stream: IO[bytes], at: int) -> int:
+        stop = at
+        while stop > self.start:
+            if at - stop > LONGEST_ROW:
+                raise self.too_long(stop)
+            start = stream.seek(max(stop - CHUNK_BYTES, self.start))
+            found = stream.read(stop - start).rfind(self.line_end)
+            if found >= 0:
+                return start + found + 1
+            stop = start
+        return self.start
+
+    def too_long(self, at: int) -> DataError:
+        """Return the error for a row that begins at byte `at`, and passes the limit."""
+        return DataError(
+            f"the row at line {self.line_at(at):,} is longer than the limit of "
+            f"{LONGEST_ROW >> 20} MiB. Split it, or look for a quote that is never closed."
+        )
+
+    def open(self, loading: bool = False) -> Reader:
+        reader = Reader(self)
+        if not loading:  # a store checks the stamp next, and means the file that is open
+            reader.stream()
+        return reader
 
     def schema(self, handle: Any) -> Any:
         return self.types
@@ -67,50 +163,103 @@ class Lines(Table):
     def measure(self, handle: Any, columns: Sequence[Column]) -> tuple[Indices, int]:
         return self.bounds, int(self.places[-1])
 
-    def text(self, handle: IO[bytes], number: int) -> bytes:
-        """Return a chunk as it is in the file."""
-        handle.seek(self.places[number])
-        return handle.read(self.places[number + 1] - self.places[number])
+    def stored_keys(self, source: Source) -> list[str]:
+        """Return the keys of a source that lie in the file, and not in its folders' names."""
+        assert isinstance(source, Columns)
+        return [place[0] for place in source.stored]
+
+    def chunk(self, handle: Any, number: int, columns: Sequence[Column], field: Field) -> Any:
+        request = self.request([column[0] for column in columns], field)
+        batch = self._parsed(handle, number, request)
+        if field.missing is None:
+            self._refuse_nulls(handle, number, batch, conversion(field))
+        return batch
+
+    def _parsed(self, reader: Reader, number: int, request: Request) -> Any:
+        ahead = read_ahead.current.get()
+        later = []
+        if ahead is not None:
+            ahead.begun.add((self, request))
+            batch = ahead.take((self, number, request))
+            if batch is not None:
+                return batch
+            if ahead.has_room():
+                later = [each for each in self.requests if (self, each) not in ahead.begun]
+        batch, *others = self.parse(
+            reader.text(number), int(self.places[number]), [request, *later]
+        )
+        if ahead is not None:
+            for each, other in zip(later, others, strict=True):
+                ahead.put((self, number, each), other)
+        return batch
+
+    def _refuse_nulls(
+        self, reader: Reader, number: int, batch: Any, dtype: np.dtype[Any] | None
+    ) -> None:
+        """The conversion to NumPy would refuse them too, but it does not know the line."""
+        types = arrow().types
+        if dtype is not None and dtype.kind in "fc":
+            return
+        if dtype is None and any(map(types.is_floating, batch.schema.types)):
+            return
+        for name, column in zip(batch.schema.names, batch.columns, strict=True):
+            if column.null_count and not types.is_null(column.type):
+                row = column.is_null().index(True).as_py()
+                line = self.line_of(reader.text(number), int(self.places[number]), row)
+                raise DataError(
+                    f"it has nulls (in column {name!r}, as at line {line:,}). Give "
+                    f"Field(..., missing=) {_filler(column.type)}."
+                )
 
     def line_at(self, at: int) -> int:
         """Return the number of the line at a byte, for a message."""
-        with self.open() as file:
+        with self.open() as reader:
             sizes = [*[CHUNK_BYTES] * (at // CHUNK_BYTES), at % CHUNK_BYTES]
-            return 1 + sum(file.read(size).count(b"\n") for size in sizes)
+            return 1 + sum(reader.stream().read(size).count(self.line_end) for size in sizes)
+
+    def decoded(self, data: bytes, at: int, final: bool = True) -> str:
+        """Return the text that begins at byte `at`."""
+        try:
+            return codecs.getincrementaldecoder("utf-8")().decode(data, final)
+        except UnicodeDecodeError as error:
+            place = at + error.start
+            raise DataError(
+                f"it is not UTF-8: byte {place:,} is {data[error.start]:#04x}, in line "
+                f'{self.line_at(place):,}. Save it as UTF-8 ("CSV UTF-8" in Excel), or convert it '
+                "with iconv."
+            ) from None
 
 
-class _Block(NamedTuple):
-    """A stretch of bytes: where it ends, its quotes, and its last line end after even and odd."""
-
-    end: int
-    quotes: int
-    cuts: tuple[int | None, ...]
+def _filler(kind: Any) -> str:
+    types = arrow().types
+    if types.is_string(kind):
+        return 'a text, such as ""'
+    if types.is_list(kind):
+        return "a list: missing=[] reads them as empty"
+    if types.is_temporal(kind):
+        return 'a value, such as "NaT"'
+    return 'a value, or dtype="f4" for NaN'
 
 
 def _tasks(file: Lines, count: int) -> Iterator[tuple[Lines, range]]:
-    step = _TASK if file.seekable else max(count, 1)  # gzip can only be read from its start
+    step = _TASK if file.seekable and count != _ALL else max(count, 1)
     return ((file, range(first, min(first + step, count))) for first in range(0, count, step))
 
 
-def _blocks(task: tuple[Lines, range]) -> list[_Block]:
-    (file, numbers), found = task, []
-    with blame(file.path), file.open() as stream:
-        at = stream.seek(file.start + numbers.start * CHUNK_BYTES)
-        for _ in numbers:
-            if not len(data := np.frombuffer(stream.read(CHUNK_BYTES), np.uint8)):
-                break
-            ends = np.flatnonzero(data == ord("\n"))
-            quotes = np.flatnonzero(data == ord(file.quote)) if file.quote else ends[:0]
-            odd = quotes.searchsorted(ends) % 2
-            cuts = [at + 1 + int(e[-1]) if len(e := ends[odd == k]) else None for k in (0, 1)]
-            found.append(_Block(at := at + len(data), len(quotes), tuple(cuts)))
+def _blocks(task: tuple[Lines, range]) -> list[Block]:
+    file, numbers = task
+    found = []
+    with blame(file.path):
+        for block in file.blocks(numbers):
+            found.append(block)
+            progress.beat()
     return found
 
 
 def _surveys(task: tuple[Lines, range]) -> list[Survey]:
     file, numbers = task
-    with blame(file.path), file.open() as stream:
-        return [file.survey(file.text(stream, k), int(file.places[k])) for k in numbers]
+    with blame(file.path), file.open() as reader:
+        return [file.survey(reader.text(k), int(file.places[k])) for k in numbers]
 
 
 def _by_file(work: Any, counts: dict[Lines, int], spread: Spread) -> dict[Lines, list[Any]]:
@@ -121,15 +270,32 @@ def _by_file(work: Any, counts: dict[Lines, int], spread: Spread) -> dict[Lines,
     return found
 
 
+def _places(file: Lines, blocks: Sequence[Block]) -> Indices:
+    """Return the bounds of the chunks in bytes. Empty lines at the end belong to none."""
+    end = max([file.start, *(block.filled for block in blocks)])
+    places = [file.start, end]
+    quoted = False
+    for block in blocks[:-1]:
+        places.append(min(block.cuts[quoted] or file.start, end))
+        quoted = block.ends_quoted[quoted]
+    bounds = np.unique(places)
+    for at in bounds[:-1][np.diff(bounds) > LONGEST_ROW + 2 * CHUNK_BYTES].tolist():
+        raise file.too_long(at)
+    return bounds
+
+
 def index(files: Sequence[Lines], spread: Spread) -> None:
     """Find the chunks of some files of one format, and the columns' types. Collective."""
-    counts = {f: f.stamp.size // CHUNK_BYTES + 1 if f.seekable else 2**62 for f in files}
+    counts = {}
+    for file in files:
+        counts[file] = _ALL
+        if file.seekable and file.has_lines:
+            counts[file] = (file.stamp.size - file.start) // CHUNK_BYTES + 1
     for file, blocks in _by_file(_blocks, counts, spread).items():
-        quotes = itertools.accumulate((block.quotes for block in blocks), initial=0)
-        cuts = [block.cuts[before % 2] for block, before in zip(blocks[:-1], quotes, strict=False)]
-        file.places = np.unique([file.start, *filter(None, cuts), *(b.end for b in blocks[-1:])])
+        with blame(file.path):
+            file.places = _places(file, blocks)
     surveys = _by_file(_surveys, {file: len(file.places) - 1 for file in files}, spread)
     for file in files:
         file.bounds = offsets_of([survey.rows for survey in surveys[file]])
     with blame(files[0].path):
-        files[0].settle(files, [survey for file in files for survey in surveys[file]])
+        files[0].settle(files, [surveys[file] for file in files])

@@ -1,0 +1,93 @@
+"""Columns and rows of a CSV file that would give wrong numbers, and the cells that show it."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcload.store.formats.tables import csv_cells
+from hpcload.store.formats.tables.arrow_values import arrow
+from hpcload.store.formats.tables.csv_cells import COMMA, POINT, matches
+
+_TOTAL = re.compile(r"(?i)(grand |sub-?)?(totals?|sum|summe|gesamt|totale|totaal|totalt) ?:?")
+
+
+class Flaw(NamedTuple):
+    """Why a column is no clean column of numbers."""
+
+    lacks: tuple[str, ...]  # the chunks that show it have none of these in their profile
+    advice: str
+
+
+NO_NUMBER = Flaw(
+    ("point", "comma"),
+    "which is no plain number. Save plain numbers, with no marks of thousands and no totals, and "
+    "leave missing cells empty; or, if the column is text, give dtype=str or categories=.",
+)
+TWO_MARKS = Flaw(
+    ("point",),
+    "and others with a decimal point. Save numbers with one decimal mark and no marks of "
+    "thousands; or, if the column is text, give dtype=str or categories=.",
+)
+ROUNDED = Flaw(
+    ("exact",),
+    "which float64 may round, and no integer dtype holds the whole column. Give dtype=str to keep "
+    'the digits, or dtype="f8" to round them.',
+)
+GROUPED = Flaw(
+    ("int64",),
+    "whose mark may be of thousands or of decimals. Save it with no thousands marks, or give "
+    'dtype="f8" if they are decimals.',
+)
+
+
+def flaws_of(kinds: Sequence[str], total: NDArray[np.void], delimiter: str) -> list[Flaw | None]:
+    """Return what is wrong with each column, if it is read as its kind."""
+    # Sheets that part their cells by semicolons have decimal commas; all else has points.
+    unusual = "point" if delimiter == ";" else "comma"
+    marked = np.array(kinds) == unusual
+    proven = bool((marked & ~total["grouped"]).any())
+    flaws: list[Flaw | None] = [None] * len(kinds)
+    for k in np.flatnonzero(marked & (not proven)):
+        flaws[k] = GROUPED
+    for k in np.flatnonzero(np.isin(kinds, ["point", "comma"]) & ~total["exact"]):
+        flaws[k] = ROUNDED
+    for k in np.flatnonzero(np.array(kinds) == "string"):
+        if 2 * total["numbers"][k] >= total["filled"][k]:
+            flaws[k] = NO_NUMBER
+    return flaws
+
+
+def showing(flaw: Flaw, cells: Any) -> int:
+    """Return the row of the first trimmed cell that shows a flaw, or -1."""
+    pc = arrow().compute
+    if flaw is ROUNDED:
+        shows = csv_cells.rounded(cells)
+    elif flaw is GROUPED:
+        shows = matches(cells, "[.,]")
+    elif flaw is TWO_MARKS:
+        shows = pc.invert(matches(cells, POINT))
+    else:
+        shows = pc.invert(matches(cells, f"{POINT}|{COMMA}"))
+    return int(shows.index(True).as_py())
+
+
+def total_label(row: Sequence[str]) -> int | None:
+    """Return the column of a word such as Total, if it is the first value of a row."""
+    first = next((k for k, cell in enumerate(row) if cell.strip()), None)
+    if first is not None and _TOTAL.fullmatch(row[first].strip()):
+        return first
+    return None
+
+
+def sums(columns: Sequence[Any]) -> NDArray[np.float64]:
+    """Return the sum of the numbers in each column of text."""
+    pc = arrow().compute
+    found = []
+    for column in columns:
+        cells = csv_cells.trimmed(column)
+        cells = cells.filter(matches(cells, f"{POINT}|{COMMA}"))
+        found.append(pc.sum(csv_cells.typed(cells, "comma"), min_count=0).as_py())
+    return np.array(found)

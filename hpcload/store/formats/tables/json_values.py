@@ -1,0 +1,202 @@
+"""What the values of a JSON member are, and the Arrow type that holds them unchanged."""
+
+import collections
+import itertools
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hpcload.store.formats.tables.arrow_values import arrow
+from hpcload.store.formats.tables.csv_cells import SHOWN, matches
+from hpcload.store.schema import Indices
+
+MOST_OPTIONAL = 1000  # keys that only some objects have. Past that, none of them is a column
+_DEEPEST_MEMBER = 32  # below which objects are only read whole
+_EXACT = 2**53  # up to which float64 has every whole number
+
+Place = tuple[str, int]  # a file, and the byte at which a chunk begins
+
+_spell = json.JSONEncoder(ensure_ascii=False).encode
+
+
+class Values:
+    """A summary of the values of one member, whose size does not grow with their number."""
+
+    __slots__ = (
+        "counts",
+        "crowded",
+        "first",
+        "high",
+        "items",
+        "lengths",
+        "low",
+        "members",
+        "shown",
+    )
+
+    def __init__(self, values: list[Any], place: Place, depth: int = 0) -> None:
+        self.counts = collections.Counter(map(type, values))
+        self.first: dict[str, Place] = {}  # where there is "text", or a "wide" integer
+        self.low = 0  # of the integers
+        self.high = 0
+        self.shown = 0  # texts that stand for numbers
+        self.lengths: set[int] = set()  # of the lists: the least and the greatest
+        self.items: Values | None = None  # of the lists
+        self.members: dict[str, Values] = {}  # of the objects
+        self.crowded = False  # so that only the members of all objects are kept
+        if int in self.counts:
+            numbers = self._only(int, values)
+            self.low = min(numbers)
+            self.high = max(numbers)
+            if max(-self.low, self.high) > _EXACT:
+                self.first["wide"] = place
+        if str in self.counts:
+            self.first["text"] = place
+            short = [text for text in self._only(str, values) if len(text) < 32 and text.isascii()]
+            self.shown = matches(arrow().array(short, arrow().string()), SHOWN).true_count
+        if list in self.counts:
+            lists = self._only(list, values)
+            self.lengths = {min(map(len, lists)), max(map(len, lists))}
+            self.items = _items(list(itertools.chain.from_iterable(lists)), place, depth + 1)
+        if dict in self.counts and depth < _DEEPEST_MEMBER:
+            self._gather(self._only(dict, values), place, depth + 1)
+
+    def _only(self, kind: type, values: list[Any]) -> list[Any]:
+        if len(self.counts) == 1:
+            return values
+        return [value for value in values if type(value) is kind]
+
+    def _gather(self, objects: list[dict[str, Any]], place: Place, depth: int) -> None:
+        found = collections.defaultdict(list)
+        for each in objects:
+            for key, value in each.items():
+                found[key].append(value)
+        for key in self._kept({key: len(values) for key, values in found.items()}):
+            self.members[key] = Values(found[key], place, depth)
+
+    def _kept(self, counts: dict[str, int]) -> list[str]:
+        common = [key for key, count in counts.items() if count == self.counts[dict]]
+        self.crowded |= len(counts) - len(common) > MOST_OPTIONAL
+        return common if self.crowded else list(counts)
+
+    def join(self, more: "Values") -> None:
+        """Take in the summary of later values."""
+        self.counts.update(more.counts)
+        self.first = more.first | self.first
+        self.low = min(self.low, more.low)
+        self.high = max(self.high, more.high)
+        self.shown += more.shown
+        if more.lengths:
+            self.lengths = {min(self.lengths | more.lengths), max(self.lengths | more.lengths)}
+        if self.items is None:
+            self.items = more.items
+        elif more.items is not None:
+            self.items.join(more.items)
+        for key, values in more.members.items():
+            if self.members.setdefault(key, values) is not values:
+                self.members[key].join(values)
+        self.crowded |= more.crowded
+        counts = {key: values.counts.total() for key, values in self.members.items()}
+        self.members = {key: self.members[key] for key in self._kept(counts)}
+
+    @property
+    def types(self) -> set[type]:
+        """The Python types of the values that are not null."""
+        return set(self.counts) - {type(None)}
+
+    @property
+    def filled(self) -> int:
+        """How many values are not null."""
+        return self.counts.total() - self.counts[type(None)]
+
+    def arrow_type(self, inner: bool = False) -> Any:
+        """Return the type of the column, or None if its rows are JSON text."""
+        pa = arrow()
+        types = self.types
+        if not types:
+            return pa.null()
+        if types == {bool}:
+            return pa.bool_()
+        if types == {int} and self.low >= -(2**63) and self.high < 2**63:
+            return pa.int64()
+        if types == {int} and self.low >= 0 and self.high < 2**64:
+            return pa.uint64()
+        if types <= {int, float}:
+            return pa.float64()
+        if types == {str} and not inner:
+            return pa.string()
+        item = None
+        if types == {list} and self.items is not None:
+            item = self.items.arrow_type(inner=True)
+        if item is None:
+            return None
+        if not inner:
+            return pa.list_(item)
+        if len(self.lengths) > 1 or 0 in self.lengths:
+            return None
+        return pa.list_(item, min(self.lengths))
+
+    def rounded_at(self) -> Place | None:
+        """Return where there is an integer that the column's floats may round."""
+        if self.types == {list} and self.items is not None and self.arrow_type() is not None:
+            return self.items.rounded_at()
+        if self.arrow_type() == arrow().float64():
+            return self.first.get("wide")
+        return None
+
+    def stray_text_at(self) -> Place | None:
+        """Return where there is text, if this is a column of numbers."""
+        numbers = self.counts[int] + self.counts[float]
+        if numbers and self.types <= {int, float, str} and 2 * (numbers + self.shown) > self.filled:
+            return self.first.get("text")
+        return None
+
+
+def _items(values: list[Any], place: Place, depth: int) -> Values:
+    """Summarise the items of lists, which are JSON text as soon as one is no number or list."""
+    if depth >= _DEEPEST_MEMBER or not {str, dict}.isdisjoint(map(type, values)):
+        return Values([{}], place, _DEEPEST_MEMBER)
+    return Values(values, place, depth)
+
+
+def is_wide(value: Any) -> bool:
+    """Return whether a value is, or its lists hold, an integer that float64 may round."""
+    if type(value) is list:
+        return any(map(is_wide, value))
+    return type(value) is int and abs(value) > _EXACT
+
+
+def as_json(values: Sequence[Any]) -> Any:
+    """Return each value's own JSON. Half a surrogate pair stays the escape that it was."""
+    spelled = [
+        None if value is None else _spell(value).encode(errors="backslashreplace")
+        for value in values
+    ]
+    return arrow().array(spelled, arrow().string())
+
+
+def _floats(value: Any) -> Any:
+    if type(value) is list:
+        return list(map(_floats, value))
+    return None if value is None else float(value)
+
+
+def as_array(values: Sequence[Any], kind: Any) -> Any:
+    """Return values as the type that `Values.arrow_type` gave."""
+    try:
+        return arrow().array(values, kind)
+    except (arrow().ArrowInvalid, OverflowError):  # it rounds no integer, though dtype= asks for it
+        return arrow().array(list(map(_floats, values)), kind)
+
+
+def brackets(data: bytes) -> tuple[Indices, Indices]:
+    """Return the places of the brackets outside strings, and the depth after each."""
+    if b"\\" in data:
+        data = data.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+    text = np.frombuffer(data, np.uint8)
+    folded = text | 0x20  # square brackets become curly ones
+    places = np.flatnonzero((folded == ord("{")) | (folded == ord("}")))
+    places = places[np.flatnonzero(text == ord('"')).searchsorted(places) % 2 == 0]
+    return places, np.cumsum(np.where(folded[places] == ord("{"), 1, -1))
