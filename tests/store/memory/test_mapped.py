@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 import zarr
 
-import hpcload
 from hpcload import DataError, Field, Store
 from hpcload.comm.limits import Room
+from hpcload.store.formats.samples import tar
 from hpcload.store.memory.mapped import map_alone
 from hpcload.store.store import rows_of
 from tests.store.sources.reading import describe, plain, texts
@@ -107,10 +107,9 @@ def test_the_ranks_share_the_indexing(world, folder, monkeypatch, placement):
             "kind,n\n" + "".join(f"{'ab'[k % 2]},{k}\n" for k in range(6))
         )
     world.barrier()
-    indexed, tar = [], hpcload.store.discovery.files.Tar
-    monkeypatch.setattr(
-        "hpcload.store.discovery.files.Tar", lambda *a: indexed.append(a) or tar(*a)
-    )
+    indexed = []
+    members = tar.members
+    monkeypatch.setattr(tar, "members", lambda *a: indexed.append(a) or members(*a))
     monkeypatch.setattr("hpcload.store.sources.files._WORTH_SHARING", 100)
     monkeypatch.setattr("hpcload.store.formats.tables.lines.CHUNK_BYTES", 1)
     given = {"txt": folder / "*.tar", "cls": folder / "*.tar", "n": folder / "a.csv"}
