@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 import zarr
 
+import hpcload
 from hpcload import DataError, Field, Store
 from hpcload.comm.limits import Room
 from hpcload.store.formats.samples import tar

@@ -34,19 +34,21 @@ def test_no_save_records_rows_of_a_changed_file(world, folder, ends):
         aged(path)
     world.barrier()
     state = {"w": np.zeros(1)}
-    with Store.open(world, path, placement="mapped") as store:
-        with pytest.raises(DataError, match=r"x\.npy has changed"):  # noqa: SIM117
-            with hpcload.Run(world, folder / "run", state=state) as run:
-                store[[0]]
-                run.step()
-                run.save()
-                if world.rank == world.size - 1:
-                    write_into(path)
-                    store[[2000]]
-                if ends:
-                    store.close()
-                run.step()
-                run.save()
+    with (
+        Store.open(world, path, placement="mapped") as store,
+        pytest.raises(DataError, match=r"x\.npy has changed"),
+        hpcload.Run(world, folder / "run", state=state) as run,
+    ):
+        store[[0]]
+        run.step()
+        run.save()
+        if world.rank == world.size - 1:
+            write_into(path)
+            store[[2000]]
+        if ends:
+            store.close()
+        run.step()
+        run.save()
     with hpcload.Run(world, folder / "run", state=state) as run:
         assert run.global_step == 1
 
