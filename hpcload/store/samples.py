@@ -1,6 +1,11 @@
 """Read the samples of a Python data set, and name the one that fails."""
 
+import base64
 import contextlib
+import datetime
+import decimal
+import json
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -53,7 +58,22 @@ def plain(value: Any) -> NDArray[Any]:
     array = np.asarray(value)
     if array.dtype.kind in "US" and isinstance(value, list | tuple) and _is_mixed(value):
         raise DataError("it mixes text and numbers.")
+    if array.dtype == np.float64 and isinstance(value, list | tuple):
+        _check_integers(value, array)
     return array
+
+
+def _check_integers(items: Sequence[Any], array: NDArray[Any]) -> None:
+    """NumPy rounds large integers that stand beside floats, or fit neither int64 nor uint64."""
+    large = np.abs(array) >= 2**53
+    if not large.any():
+        return
+    for item in np.asarray(items, object)[large]:
+        if isinstance(item, int | np.integer) and int(item) != float(item):
+            raise DataError(
+                f"it has the integer {item}, which would be rounded to float64, the type that it "
+                "shares with the others. Give an array of the dtype that you mean."
+            )
 
 
 def _is_mixed(items: Sequence[Any]) -> bool:
@@ -69,6 +89,35 @@ def is_record(sample: Any) -> bool:
     if not isinstance(sample, list):
         return isinstance(sample, tuple)
     return _is_mixed(sample) or any(getattr(each, "shape", ()) for each in sample)
+
+
+def _spelled(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    if isinstance(value, np.generic) and value.dtype.kind in "biuf":
+        return value.item()
+    spelled = datetime.date | datetime.time | datetime.timedelta | decimal.Decimal | uuid.UUID
+    if isinstance(value, spelled):
+        return str(value)
+    raise DataError(
+        f"it has a value of type {type(value).__name__} within a record, which JSON text cannot "
+        "hold. Make that a field of its own."
+    )
+
+
+def json_text(value: Any) -> str:
+    """Return nested lists and records as a store holds them. Bytes within them become base64."""
+    return json.dumps(value, ensure_ascii=False, default=_spelled)
+
+
+def is_nested(value: Any) -> bool:
+    """Tell whether a value is held as JSON text: a dict, or a list with text or dicts in it."""
+    if not isinstance(value, list | tuple):
+        return isinstance(value, dict)
+    kinds = set(map(type, value))
+    if any(issubclass(kind, str | dict) for kind in kinds):
+        return True
+    return any(issubclass(kind, list | tuple) for kind in kinds) and any(map(is_nested, value))
 
 
 def as_row(value: Any) -> NDArray[Any]:

@@ -8,41 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcload.errors import DataError
+from hpcload.store.formats.casts import OUT_OF_RANGE, convert
 
 Array = NDArray[Any]
 Mask = NDArray[np.bool_]
-
-_OUT_OF_RANGE = "its times lie outside the range of that dtype. Choose a coarser unit."
-
-
-def convert(values: Array, dtype: np.dtype[Any]) -> Array:
-    """Return `values` as `dtype`. Floats may be rounded and times cut; no other value changes."""
-    if values.dtype.newbyteorder("=") == dtype:
-        return values.astype(dtype, copy=False)
-    if dtype.kind in "mM":
-        return _convert_times(values, dtype)
-    if values.dtype.kind not in "biufcmM" or (values.dtype.kind == "c" and dtype.kind != "c"):
-        raise DataError(f"its values are {values.dtype}, which dtype={dtype} cannot hold.")
-    if values.dtype.kind in "mM":
-        values = values.astype(np.int64)
-    with np.errstate(over="ignore", invalid="ignore"):
-        result = values.astype(dtype)
-    if not np.can_cast(values.dtype, dtype):
-        lost = np.isinf(result) & ~np.isinf(values) if dtype.kind in "fc" else result != values
-        if lost.any():
-            raise DataError(f"it has the value {values[lost][0]}, which dtype={dtype} cannot hold.")
-    return result
-
-
-def _convert_times(values: Array, dtype: np.dtype[Any]) -> Array:
-    try:
-        result = values.astype(dtype)
-    except OverflowError:  # as some versions of NumPy do. Others wrap round
-        raise DataError(_OUT_OF_RANGE) from None
-    finer = values.dtype.kind == dtype.kind and np.can_cast(values.dtype, dtype)
-    if finer and (result.astype(values.dtype) != values)[~np.isnat(values)].any():
-        raise DataError(_OUT_OF_RANGE)
-    return result
 
 
 def null_value(dtype: np.dtype[Any], missing: Any, cause: str) -> Array:
@@ -131,5 +100,5 @@ def _rescale(values: Array, factor: Fraction, shift: Fraction, whole: bool) -> A
         return values.astype(np.int64) * int(factor) + int(shift)
     scaled = values.astype(np.float64) * factor.numerator / factor.denominator + float(shift)
     if whole and not (np.abs(scaled) < 2**63).all():
-        raise DataError(_OUT_OF_RANGE)
+        raise DataError(OUT_OF_RANGE)
     return np.rint(scaled).astype(np.int64) if whole else scaled

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcload.errors import DataError
-from hpcload.store.formats.decoder import convert, null_value
+from hpcload.store.formats.casts import check_promotion, common_dtype, convert
+from hpcload.store.formats.decoder import null_value
 from hpcload.store.formats.source import SMALL_CHUNK, Into, Source, listed
 from hpcload.store.ragged import Ragged
 from hpcload.store.schema import FieldInfo, Indices, Values
@@ -27,6 +28,23 @@ class _Derived(Source):
 
     def open(self) -> contextlib.AbstractContextManager[Any]:
         return self.inner.open()
+
+
+def shared_categories(
+    keys: Sequence[str], categories: Sequence[tuple[str, ...] | None]
+) -> tuple[str, ...] | None:
+    """Return the categories of a list of keys, if all have the same. No name may have two codes."""
+    keys_of = dict(zip(categories, keys, strict=True))
+    first: dict[str, tuple[int, str]] = {}
+    for names, key in keys_of.items():
+        for code, name in enumerate(names or ()):
+            other_code, other_key = first.setdefault(name, (code, key))
+            if other_code != code and other_key != key:
+                raise DataError(
+                    f"the categories of its keys differ: {name!r} is {other_code} in "
+                    f"{other_key!r}, and {code} in {key!r}. Make them fields of their own."
+                )
+    return categories[0] if len(keys_of) == 1 else None
 
 
 class Stacked(_Derived):
@@ -49,8 +67,9 @@ class Stacked(_Derived):
 
     def follow(self) -> None:
         """Take the form and the meaning that the members have now."""
-        dtype = np.result_type(*(each.form.dtype for each in self.members))
-        self.form = FieldInfo(dtype, (len(self.members), *self.inner.form.shape))
+        dtype = common_dtype(self.keys, [each.form.dtype for each in self.members])
+        names = shared_categories(self.keys, [each.form.categories for each in self.members])
+        self.form = FieldInfo(dtype, (len(self.members), *self.inner.form.shape), categories=names)
         self.remark = self.inner.remark
         self.meaning = {
             f"{what} of {key!r}": value
@@ -72,7 +91,9 @@ class Stacked(_Derived):
     def read(self, handle: Any, start: int, stop: int, out: NDArray[Any] | None = None) -> Values:
         out = self.form.empty(stop - start) if out is None else out
         for k, each in enumerate(self.members):
-            out[:, k] = each.read(handle[k], start, stop)
+            values: Any = each.read(handle[k], start, stop)
+            check_promotion(values, out.dtype, repr(self.keys[k]))
+            out[:, k] = convert(values, out.dtype) if out.dtype.kind in "mM" else values
         return out
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from hpcload.comm.channel import Channel
 from hpcload.errors import DataError
 from hpcload.store.discovery.finder import SAME_ROWS
+from hpcload.store.formats.casts import check_promotion
 from hpcload.store.formats.source import Into, row_count
 from hpcload.store.ragged import Ragged, join_rows
 from hpcload.store.samples import as_row, plain
@@ -38,6 +39,8 @@ def array_field(name: Name, given: Any) -> tuple[FieldInfo | None, Any]:
             if len(shapes := {row.shape[1:] for row in full}) > 1:
                 raise DataError(f"its rows may differ only in their first axis, not in {shapes}.")
             dtype = np.result_type(*{row.dtype for row in full or rows})
+            for row in full:
+                check_promotion(row, dtype, "a row")
             return FieldInfo.of(dtype, (full or rows)[0].shape[1:], True), rows
         array = plain(given)
         row_count(array.shape)

@@ -1,7 +1,7 @@
 """Fields from any object with `__len__` and `__getitem__`."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,10 @@ from hpcload.errors import DataError
 from hpcload.kernels.shards import block
 from hpcload.store.datasets.agreement import check_same
 from hpcload.store.datasets.seeding import Generators, changed
-from hpcload.store.samples import as_row, blame, check_dataset, is_record
-from hpcload.store.schema import FieldInfo, Name, raw
+from hpcload.store.formats.source import BYTES, Into
+from hpcload.store.ragged import join_bytes
+from hpcload.store.samples import as_row, blame, check_dataset, is_nested, is_record, json_text
+from hpcload.store.schema import FieldInfo, Name, Values, raw
 from hpcload.store.sources.inputs import (
     InputField,
     Inputs,
@@ -23,6 +25,17 @@ from hpcload.store.sources.inputs import (
 )
 from hpcload.store.sources.spool import Spool
 
+_NESTED = "dicts or lists of text"
+_PLAIN = "numbers or text"
+
+
+def _check_kinds(name: Name, kinds: set[str]) -> None:
+    if len(kinds) > 1:
+        raise DataError(
+            f"field {name!r} has {_NESTED} in some samples, and {_PLAIN} in others. Give all one "
+            "form, as json.dumps does."
+        )
+
 
 class _Decoded:
     """One field of the samples that this rank has decoded."""
@@ -31,10 +44,20 @@ class _Decoded:
         self.spool, self.lengths = Spool(), set[tuple[int, ...]]()
         self.form: FieldInfo | None = None  # as if ragged, unless the rows are scalars
         self.sure = False
+        self.kinds = set[str]()  # of the values but for empty lists, which may be of either
 
     def add(self, name: Name, value: Any) -> None:
-        row = as_row(value)
-        form = FieldInfo.of(row.dtype, row.shape[1:], row.ndim > 0)
+        try:
+            if is_nested(value):
+                value = json_text(value)
+                self.kinds.add(_NESTED)
+            elif not isinstance(value, list | tuple) or len(value):
+                self.kinds.add(_PLAIN)
+            row = as_row(value)
+            form = FieldInfo.of(row.dtype, row.shape[1:], row.ndim > 0)
+        except (ValueError, TypeError) as error:
+            raise DataError(f"field {name!r}: {error}") from error
+        _check_kinds(name, self.kinds)
         if row.size and self.sure and form != self.form:
             raise DataError(
                 f"field {name!r} is {form}, but was {self.form} in earlier samples. "
@@ -46,6 +69,11 @@ class _Decoded:
         if len(self.lengths) < 2:
             self.lengths |= {(0,), (1,)} if isinstance(value, str | bytes) else {row.shape[:1]}
         self.spool.add(raw(np.ascontiguousarray(row, form.dtype)), [row.nbytes])
+
+    def json_rows(self, into: Into) -> Iterator[Values]:
+        """Yield the rows as JSON text. An empty list was spooled as no bytes."""
+        for rows in self.spool.pieces():
+            yield rows if rows.lengths.all() else join_bytes([r.tobytes() or b"[]" for r in rows])
 
 
 def _has_fields(sample: Any) -> bool:
@@ -103,7 +131,7 @@ def from_dataset(channel: Channel, dataset: Any) -> Inputs:
     check_same(channel, what, dataset)
     start, stop = block(n, channel.size, channel.rank)
     mine = _decode(channel, what, dataset, range(start, stop))
-    told = {k: (f.form, f.sure, f.lengths) for k, f in mine.items()}
+    told = {k: (f.form, f.sure, f.lengths, f.kinds) for k, f in mine.items()}
     everyone = [each for each in channel.gather(what, told) if each]
     with channel.together(what):
         check_fields(everyone[0] if everyone else {})
@@ -111,13 +139,19 @@ def from_dataset(channel: Channel, dataset: Any) -> Inputs:
             raise DataError(
                 f"sample {start:,} has the fields {list(mine)}, not {list(everyone[0])}."
             )
+    with channel.together(what):
+        kinds = {name: {k for each in everyone for k in each[name][3]} for name in everyone[0]}
+        for name, found in kinds.items():
+            _check_kinds(name, found)
     given = {}
     for name in everyone[0]:
+        decoded = mine.get(name) or _Decoded()
+        if _NESTED in kinds[name]:
+            given[name] = InputField(BYTES, decoded.json_rows)
+            continue
         form = common_info(channel, name, [each[name][:2] for each in everyone])
         lengths = {length for each in everyone for length in each[name][2]}
         if form.ragged and len(lengths) == 1:
             form = FieldInfo(form.dtype, (*lengths.pop(), *form.shape))
-        given[name] = InputField(
-            form, functools.partial((mine.get(name) or _Decoded()).spool.rows, form)
-        )
+        given[name] = InputField(form, functools.partial(decoded.spool.rows, form))
     return Inputs(what, given, block_counts(n, channel.size))

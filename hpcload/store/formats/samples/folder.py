@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from hpcload.errors import DataError
 from hpcload.store import storage
 from hpcload.store.formats import stamps
-from hpcload.store.formats.decoder import convert
+from hpcload.store.formats.casts import convert
 from hpcload.store.formats.field import Field, refuse
 from hpcload.store.formats.listing import Entries, Folder
 from hpcload.store.formats.source import (

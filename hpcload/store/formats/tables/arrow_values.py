@@ -1,8 +1,6 @@
 """From Arrow arrays to NumPy's. Lists, text and binary data are ragged; text is UTF-8."""
 
-import base64
 import functools
-import json
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +8,9 @@ from numpy.typing import NDArray
 
 from hpcload.errors import DataError
 from hpcload.extras import require
+from hpcload.store.formats.casts import check_promotion
 from hpcload.store.formats.decoder import fill, null_value
+from hpcload.store.samples import json_text
 from hpcload.store.schema import Indices
 
 Converted = tuple[NDArray[Any], Indices | None]  # the values, and the rows' lengths if they vary
@@ -26,7 +26,7 @@ def arrow() -> Any:
 
 def _plain(kind: Any) -> Any:
     """Return the type that a dictionary or an extension stands for."""
-    if arrow().types.is_dictionary(kind):
+    if arrow().types.is_dictionary(kind) or arrow().types.is_run_end_encoded(kind):
         return _plain(kind.value_type)
     return _plain(kind.storage_type) if isinstance(kind, arrow().BaseExtensionType) else kind
 
@@ -43,8 +43,52 @@ def _is_numeric(kind: Any) -> bool:
     return not arrow().types.is_nested(kind) and not _is_bytes(kind)
 
 
-def _spelled(value: Any) -> str:
-    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
+def _decimal128(kind: Any) -> Any:
+    return arrow().decimal128(kind.precision, kind.scale)
+
+
+def _innermost(kind: Any) -> Any:
+    kind = _plain(kind)
+    return _innermost(kind.value_type) if hasattr(kind, "value_type") else kind
+
+
+def meaning_of(kind: Any, dtype: np.dtype[Any] | None) -> dict[str, str]:
+    """Return what tells apart columns whose rows come out in one form."""
+    types = arrow().types
+    inner = _innermost(kind)
+    meaning = {}
+    if types.is_timestamp(inner):
+        meaning["time zone"] = "UTC or another" if inner.tz else "none"
+    if types.is_temporal(inner) and dtype is not None and dtype.kind not in "mM":
+        days = "D" if types.is_date32(inner) else "ms"
+        meaning["unit of time"] = getattr(inner, "unit", days)
+    if getattr(kind, "dim_names", None):
+        order = kind.permutation or range(len(kind.dim_names))
+        meaning["dimensions"] = repr([kind.dim_names[k] for k in order])
+    if dtype is None and not _is_numeric(kind):
+        meaning["kind of value"] = "text" if _is_bytes(_plain(kind)) else "lists or records"
+    elif dtype is None and types.is_nested(_plain(kind)):
+        meaning["kind of value"] = "lists of numbers"
+    return meaning
+
+
+def _spelled_type(kind: Any) -> Any:
+    """Return a type with text for times of day in nanoseconds, which Python's would cut."""
+    pa = arrow()
+    if pa.types.is_struct(kind):
+        return pa.struct([member.with_type(_spelled_type(member.type)) for member in kind])
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        inner = _spelled_type(kind.value_type)
+        return kind if inner == kind.value_type else pa.large_list(inner)
+    return pa.string() if kind == pa.time64("ns") else kind
+
+
+def json_texts(array: Any) -> Any:
+    """Return each row as JSON text."""
+    kind = _spelled_type(array.type)
+    rows = (array if kind == array.type else array.cast(kind)).to_pylist()
+    texts = [None if row is None else json_text(row) for row in rows]
+    return arrow().array(texts, arrow().large_string())
 
 
 class Converter(NamedTuple):
@@ -53,13 +97,21 @@ class Converter(NamedTuple):
     key: str
     dtype: np.dtype[Any] | None
     missing: Any
+    promoted: bool = False  # `dtype` is not the user's choice, so it may round no integer
+    digits: bool = False  # decimals become text
 
     def is_text(self, kind: Any) -> bool:
         """Tell whether rows of this type become bytes."""
+        if self.digits and arrow().types.is_decimal(kind):
+            return True
         return self.dtype is None and not _is_numeric(kind)
 
     def __call__(self, array: Any) -> Converted:
         kind, types = array.type, arrow().types
+        if self.digits and types.is_decimal(kind):
+            return self._text(array.cast(arrow().string()))
+        if types.is_run_end_encoded(kind):
+            return self(arrow().compute.run_end_decode(array))
         if types.is_primitive(kind) or types.is_null(kind) or types.is_decimal(kind):
             return self._numbers(array), None
         if _is_bytes(kind):
@@ -78,35 +130,71 @@ class Converter(NamedTuple):
             return self._lists(array)
         if self.dtype is not None:
             raise DataError(f"column {self.key!r} is {kind}, which dtype={self.dtype} cannot hold.")
-        spell = functools.partial(json.dumps, ensure_ascii=False, default=_spelled)
-        texts = [None if row is None else spell(row) for row in array.to_pylist()]
-        return self._text(arrow().array(texts, arrow().large_string()))
+        return self._text(json_texts(array))
 
     def _nulls(self, array: Any) -> NDArray[np.bool_] | None:
         return array.is_null().to_numpy(zero_copy_only=False) if array.null_count else None
 
     def _numbers(self, array: Any) -> NDArray[Any]:
         pa, kind, nulls = arrow(), array.type, self._nulls(array)
-        if pa.types.is_null(kind) or pa.types.is_decimal(kind):
+        if pa.types.is_null(kind):
             array = array.cast(pa.float64())
+        elif pa.types.is_decimal(kind):
+            array = self._decimals(array)
         elif pa.types.is_time(kind):  # the time since midnight
             array = array.cast(f"int{kind.bit_width}").cast("int64").cast(pa.duration(kind.unit))
         elif pa.types.is_interval(kind):
             raise DataError(f"column {self.key!r} is {kind}, which NumPy has no dtype for.")
+        kind = array.type
         if nulls is not None and (pa.types.is_integer(kind) or pa.types.is_boolean(kind)):
             array = array.fill_null(pa.scalar(0).cast(kind))  # or they would pass through floats
         values = array.to_numpy(zero_copy_only=False)
         dtype = values.dtype if self.dtype is None else self.dtype
+        if self.promoted:
+            check_promotion(values, dtype, f"column {self.key!r}")
         return fill(values, nulls, dtype, self.missing, f"in column {self.key!r}")
+
+    def _decimals(self, array: Any) -> Any:
+        """Return decimals as 64-bit integers if the field has no fractions, or else as floats."""
+        pa = arrow()
+        if self.dtype is not None and self.dtype.kind not in "fc":
+            wide = array if array.type.bit_width >= 128 else array.cast(_decimal128(array.type))
+            try:
+                return wide.cast(pa.uint64() if self.dtype.kind == "u" else pa.int64())
+            except pa.ArrowInvalid as error:
+                raise DataError(
+                    f"column {self.key!r} has a value that dtype={self.dtype} cannot hold: {error}."
+                ) from error
+        floats = array.cast(pa.float64())
+        if self.dtype is None or self.promoted:  # a fraction may be rounded, but no whole digit
+            large = pa.compute.greater_equal(pa.compute.abs(floats), 2.0**53)
+            for value, rounded in zip(array.filter(large), floats.filter(large), strict=True):
+                if value.as_py() != rounded.as_py():
+                    raise DataError(
+                        f"column {self.key!r} has the value {value.as_py()}, which float64 would "
+                        'round. Give dtype="i8" or "u8", str for its digits, or "f8" to round it.'
+                    )
+        return floats
 
     def _parsed(self, array: Any) -> NDArray[Any]:
         assert self.dtype is not None
+        pa = arrow()
         try:
-            return self._numbers(array.cast(arrow().from_numpy_dtype(self.dtype)))
-        except arrow().ArrowException as error:
+            # At full width, since pyarrow takes "0xFF" for an int8 of -1.
+            wide = np.dtype(f"{self.dtype.kind}8") if self.dtype.kind in "iu" else self.dtype
+            numbers = array.cast(pa.from_numpy_dtype(wide))
+        except pa.ArrowException as error:
             raise DataError(
                 f"column {self.key!r} is text, and not {self.dtype}: {error}."
             ) from error
+        if self.dtype.kind == "f":
+            for text in array.filter(pa.compute.is_inf(numbers)).cast(pa.large_string()).unique():
+                if "inf" not in text.as_py().lower():
+                    raise DataError(
+                        f"column {self.key!r} has the value {text.as_py():.60}, which "
+                        f"dtype={self.dtype} cannot hold."
+                    )
+        return self._numbers(numbers)
 
     def _text(self, array: Any) -> Converted:
         narrow = not array.null_count and array.type in (arrow().binary(), arrow().string())

@@ -1,21 +1,30 @@
 """Arrow files and streams, Feather and Hugging Face's among them. A chunk is a record batch."""
 
 import abc
+import contextlib
+import copy
+import functools
 import os
-from collections.abc import Iterator, Sequence
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from hpcload.errors import DataError
+from hpcload.store import storage
+from hpcload.store.formats import kept
 from hpcload.store.formats.field import Field
 from hpcload.store.formats.source import Batches
 from hpcload.store.formats.tables.arrow_values import arrow
-from hpcload.store.formats.tables.table import Column, Table
+from hpcload.store.formats.tables.header import Column, Header
+from hpcload.store.formats.tables.table import Table
 from hpcload.store.ragged import offsets_of
 from hpcload.store.schema import Indices
 
 FILE_MAGIC, STREAM_MAGIC = b"ARROW1", b"\xff\xff\xff\xff"
+_HELD_BYTES = 1 << 26  # of a file's batches, which all its fields are read from
+_ARRAY_BYTES = 512  # that a column of a batch takes beside its values
 
 
 def _buffers(array: Any, members: Sequence[str]) -> tuple[np.dtype[Any], Any, Any, int] | None:
@@ -42,29 +51,119 @@ def _offset_bytes(kind: Any) -> int:
     return 8 if str(kind).startswith("large_") else 4
 
 
+def _validate(data: Any, full: bool) -> None:
+    """pyarrow trusts a file's lengths and offsets, and crashes on wrong ones."""
+    try:
+        data.validate(full=full)
+    except arrow().ArrowException as error:
+        raise DataError(f"it is damaged: {error}.") from error
+
+
+def _is_mapped(batch: Any, base: int, size: int) -> bool:
+    """Tell whether a batch lies in the mapping at `base`. What was compressed lies elsewhere."""
+    buffers = (buffer for column in batch.columns for buffer in column.buffers())
+    return all(0 <= b.address - base < size for b in buffers if b is not None and b.size)
+
+
+class _Opened:
+    """An open file. If `nbytes` is not 0, it may hold all batches, which take that much."""
+
+    def __init__(self, file: Any, read_schema: Callable[[Any], Any], width: int, nbytes: int):
+        self.file = file
+        self.width = width
+        self.nbytes = nbytes
+        self.batches: list[Any] | None = None
+        self._read_schema = read_schema
+
+    def close(self) -> None:
+        self.batches = None
+        self.file.close()
+
+    @functools.cached_property
+    def header(self) -> Header:
+        return Header(self._read_schema(self.file))
+
+
 class _Arrow(Table):
     format = "Arrow"
 
-    def _index(self, schema: Any, batches: Any) -> None:
-        counts, self._sizes = [], dict.fromkeys(schema.names, 0)
-        for batch in batches:
+    def _map(self) -> Any:
+        return arrow().memory_map(os.fsencode(storage.local_path(self.path)))
+
+    def _index(self, file: Any) -> None:
+        """Check the structure of each batch, which takes no look at its values, and measure it."""
+        names = self._read_schema(file).names
+        file.seek(0)
+        base = file.read_buffer(1).address
+        counts = []
+        self.sizes = dict.fromkeys(names, 0)
+        self._is_plain = True
+        for batch in self._read_all(file):
+            _validate(batch, full=False)
+            if len(batch) and not any(counts):
+                self._is_plain = _is_mapped(batch, base, self.stamp.size)
             counts.append(len(batch))
-            for name, column in zip(schema.names, batch.columns, strict=True):
-                self._sizes[name] += column.get_total_buffer_size()
+            for name, column in zip(names, batch.columns, strict=True):
+                self.sizes[name] += column.get_total_buffer_size()
         self._bounds = offsets_of(counts)
+        self._identity = uuid.uuid4().bytes
+        self._width = len(names)
+        held = _ARRAY_BYTES * len(names) * len(counts)
+        held += 0 if self._is_plain else sum(self.sizes.values())
+        self._held_bytes = held if kept.is_wide(len(names)) and held <= _HELD_BYTES else 0
 
     @abc.abstractmethod
-    def _all(self, handle: Any) -> Iterator[Any]:
+    def _read_schema(self, file: Any) -> Any:
+        """Return the schema."""
+
+    @abc.abstractmethod
+    def _read_all(self, file: Any) -> Iterator[Any]:
         """Yield the batches in order."""
 
-    def layout(self, handle: Any, column: Column) -> Batches | None:
-        handle.seek(0)
-        base, places, found = handle.read_buffer(1).address, [], None
-        for batch in self._all(handle):
-            if (found := _buffers(batch.column(column[0]), column[1:])) is None:
+    @abc.abstractmethod
+    def _read_one(self, handle: _Opened, number: int, names: Iterable[str]) -> Any:
+        """Return a batch that has at least these columns."""
+
+    def _held(self, handle: _Opened) -> list[Any] | None:
+        """Return all batches of a wide file, since reading one column costs a look at each."""
+        if handle.batches is None and handle.nbytes:
+            handle.batches = list(self._read_all(handle.file))
+        return handle.batches
+
+    def open(self, loading: bool = False) -> contextlib.AbstractContextManager[_Opened]:
+        # A mapping spares reading the other columns, but a file cut short under it is fatal.
+        if loading:
+            return kept.borrowed(
+                self._identity,
+                lambda: _Opened(self._map(), self._read_schema, self._width, self._held_bytes),
+            )
+        file = arrow().OSFile(os.fsencode(storage.local_path(self.path)))
+        return contextlib.closing(_Opened(file, self._read_schema, self._width, 0))
+
+    def schema(self, handle: _Opened) -> Any:
+        return handle.header.schema
+
+    def header(self, handle: _Opened) -> Header:
+        return handle.header
+
+    def narrowed(self, columns: Sequence[Column]) -> Table:
+        narrow = copy.copy(self)
+        narrow.sizes = {column[0]: self.sizes[column[0]] for column in columns}
+        return narrow
+
+    def measure(self, handle: _Opened, columns: Sequence[Column]) -> tuple[Indices, int]:
+        return self._bounds, sum(self.sizes[column[0]] for column in columns)
+
+    def layout(self, handle: _Opened, column: Column) -> Batches | None:
+        handle.file.seek(0)
+        base = handle.file.read_buffer(1).address
+        places = []
+        found = None
+        for batch in self._held(handle) or self._read_all(handle.file):
+            found = _buffers(batch.column(column[0]), column[1:])
+            if found is None:
                 return None
             places.append([b.address - base if b is not None and b.size else 0 for b in found[1:3]])
-            # What was compressed lies elsewhere in memory, and not in the mapping.
             if not all(0 <= place < self.stamp.size for place in places[-1]):
                 return None
         if found is None:
@@ -72,12 +171,13 @@ class _Arrow(Table):
         values, offsets = np.array(places).T.copy()
         return Batches(found[0], self._bounds[:-1], values, offsets, found[3])
 
-    def open(self, loading: bool = False) -> Any:
-        # A mapping spares reading the other columns, but a file cut short under it is fatal.
-        return (arrow().memory_map if loading else arrow().OSFile)(os.fsencode(self.path))
-
-    def measure(self, handle: Any, columns: Sequence[Column]) -> tuple[Indices, int]:
-        return self._bounds, sum(self._sizes[column[0]] for column in columns)
+    def chunk(self, handle: _Opened, number: int, columns: Sequence[Column], field: Field) -> Any:
+        names = list(dict.fromkeys(column[0] for column in columns))
+        held = self._held(handle)
+        batch = held[number] if held else self._read_one(handle, number, names)
+        batch = batch.select(names)
+        _validate(batch, full=True)
+        return batch
 
 
 class ArrowFile(_Arrow):
@@ -85,23 +185,22 @@ class ArrowFile(_Arrow):
 
     def __init__(self, path: str) -> None:
         super().__init__(path)
-        with self.open(True) as file:
+        with self._map() as file:
             if file.read_at(6, self.stamp.size - 6) != FILE_MAGIC or self.stamp.size < 16:
                 raise DataError("it is truncated, or still being written: it has no footer.")
-            self._names = (schema := self.schema(file)).names
-            self._index(schema, self._all(file))
+            self._index(file)
 
-    def _all(self, handle: Any) -> Iterator[Any]:
-        reader = arrow().ipc.open_file(handle)
+    def _read_schema(self, file: Any) -> Any:
+        return arrow().ipc.open_file(file).schema
+
+    def _read_all(self, file: Any) -> Iterator[Any]:
+        reader = arrow().ipc.open_file(file)
         return map(reader.get_batch, range(reader.num_record_batches))
 
-    def schema(self, handle: Any) -> Any:
-        return arrow().ipc.open_file(handle).schema
-
-    def chunk(self, handle: Any, number: int, columns: Sequence[Column], field: Field) -> Any:
-        wanted = sorted({self._names.index(column[0]) for column in columns})
+    def _read_one(self, handle: _Opened, number: int, names: Iterable[str]) -> Any:
+        wanted = sorted(map(handle.header.schema.get_field_index, names))
         options = arrow().ipc.IpcReadOptions(included_fields=wanted, use_threads=False)
-        return arrow().ipc.open_file(handle, options=options).get_batch(number)
+        return arrow().ipc.open_file(handle.file, options=options).get_batch(number)
 
 
 class ArrowStream(_Arrow):
@@ -110,7 +209,7 @@ class ArrowStream(_Arrow):
     def __init__(self, path: str) -> None:
         super().__init__(path)
         spans, batches, start = [], [], 0
-        with self.open(True) as file:
+        with self._map() as file:
             try:
                 for message in arrow().ipc.MessageReader.open_stream(file):
                     spans.append((start, file.tell() - start))
@@ -120,24 +219,27 @@ class ArrowStream(_Arrow):
                 raise DataError(
                     f"it begins as an Arrow stream, but is truncated or damaged: {error}."
                 ) from error
-            file.seek(0)
-            reader = arrow().ipc.open_stream(file)
-            self._index(reader.schema, reader)
-        self._batches = np.array(spans)[batches]
-        self._others = np.array(spans)[np.logical_not(batches)]  # the schema, then dictionaries
+            if file.tell() < self.stamp.size:
+                raise DataError(
+                    f"its Arrow stream ends at byte {file.tell():,} of {self.stamp.size:,}. It is "
+                    "damaged, or several streams were joined: save each in a file of its own."
+                )
+            self._batches = np.array(spans)[batches]
+            self._others = np.array(spans)[np.logical_not(batches)]  # the schema, then dictionaries
+            self._index(file)
 
-    def _all(self, handle: Any) -> Iterator[Any]:
-        handle.seek(0)
-        yield from arrow().ipc.open_stream(handle)
+    def _read_schema(self, file: Any) -> Any:
+        return arrow().ipc.read_schema(arrow().py_buffer(file.read_at(self._others[0, 1], 0)))
 
-    def schema(self, handle: Any) -> Any:
-        return arrow().ipc.read_schema(arrow().py_buffer(handle.read_at(self._others[0, 1], 0)))
+    def _read_all(self, file: Any) -> Iterator[Any]:
+        file.seek(0)
+        yield from arrow().ipc.open_stream(file)
 
-    def chunk(self, handle: Any, number: int, columns: Sequence[Column], field: Field) -> Any:
+    def _read_one(self, handle: _Opened, number: int, names: Iterable[str]) -> Any:
         start, size = self._batches[number].tolist()
-        handle.seek(start)
-        batch = handle.read_buffer(size)
+        handle.file.seek(start)
+        batch = handle.file.read_buffer(size)
         if len(self._others) == 1:
-            return arrow().ipc.read_record_batch(batch, self.schema(handle))
-        before = [handle.read_at(n, at) for at, n in self._others.tolist() if at < start]
+            return arrow().ipc.read_record_batch(batch, handle.header.schema)
+        before = [handle.file.read_at(n, at) for at, n in self._others.tolist() if at < start]
         return arrow().ipc.open_stream(b"".join([*before, batch])).read_next_batch()

@@ -1,33 +1,31 @@
 """Parquet files. A chunk is a row group."""
 
 import contextlib
-import os
+import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from hpcload.errors import DataError
-from hpcload.extras import require
 from hpcload.store import storage
+from hpcload.store.formats import kept
 from hpcload.store.formats.field import Field
-from hpcload.store.formats.tables.arrow_values import arrow
-from hpcload.store.formats.tables.table import Column, Table
-from hpcload.store.ragged import offsets_of
+from hpcload.store.formats.tables.header import Column, Header
+from hpcload.store.formats.tables.parquet_file import OpenParquet
+from hpcload.store.formats.tables.table import Table
 from hpcload.store.schema import PIECE_BYTES, Indices
 
 # Rows at a time. A group's mean row says little of its longest, unless the group is small.
 _RAGGED_ROWS, _TINY_ROWS, _TINY_BYTES = 256, 4096, 32
+_MEASURED_GROUPS = 64  # of a file, whose sizes stand for all
+_DECODED_GROUPS = 3  # of those, whose dictionaries are looked into
 
 
-def _bytes(group: Any, columns: Sequence[Column]) -> int:
-    prefixes = tuple(".".join(column) + "." for column in columns)
-    return sum(
-        max(
-            chunk.total_uncompressed_size,
-            (8 if "64" in chunk.physical_type else 4) * chunk.num_values,
-        )
-        for chunk in map(group.column, range(group.num_columns))
-        if f"{chunk.path_in_schema}.".startswith(prefixes)
-    )
+def _spaced(count: int, most: int) -> list[int]:
+    """Return up to `most` numbers below `count`, evenly spaced."""
+    taken = min(count, most)
+    return [(2 * k + 1) * count // (2 * taken) for k in range(taken)]
 
 
 class Parquet(Table):
@@ -37,37 +35,59 @@ class Parquet(Table):
 
     def __init__(self, path: str) -> None:
         super().__init__(path)
+        self._identity = uuid.uuid4().bytes
         with storage.open_bytes(path) as file:
-            if os.pread(file.fileno(), 4, self.stamp.size - 4) != b"PAR1":
+            file.seek(self.stamp.size - 4)
+            if file.read(4) != b"PAR1":
                 raise DataError("it is truncated, or still being written: it has no footer.")
 
-    @contextlib.contextmanager
-    def open(self, loading: bool = False) -> Iterator[Any]:
-        with arrow().OSFile(os.fsencode(self.path)) as file:
-            yield require("pyarrow.parquet", "parquet").ParquetFile(
-                file,
-                buffer_size=1 << 20 if loading else 0,
-                pre_buffer=False,
-                page_checksum_verification=True,
-            )
+    def open(self, loading: bool = False) -> contextlib.AbstractContextManager[OpenParquet]:
+        if loading:
+            return kept.borrowed(self._identity, lambda: OpenParquet(self.path, True))
+        return contextlib.closing(OpenParquet(self.path, False))
 
-    def schema(self, handle: Any) -> Any:
-        return handle.schema_arrow
+    def schema(self, handle: OpenParquet) -> Any:
+        return handle.header.schema
 
-    def measure(self, handle: Any, columns: Sequence[Column]) -> tuple[Indices, int]:
-        groups = [handle.metadata.row_group(g) for g in range(handle.num_row_groups)]
-        return offsets_of([g.num_rows for g in groups]), sum(_bytes(g, columns) for g in groups)
+    def header(self, handle: OpenParquet) -> Header:
+        return handle.header
 
-    def chunk(self, handle: Any, number: int, columns: Sequence[Column], field: Field) -> Any:
-        return handle.read_row_group(number, list(map(".".join, columns)), use_threads=False)
+    def measure(self, handle: OpenParquet, columns: Sequence[Column]) -> tuple[Indices, int]:
+        rows = np.diff(handle.bounds)
+        filled = np.flatnonzero(rows)
+        groups = filled[_spaced(len(filled), _MEASURED_GROUPS)].tolist()
+        decoded = [groups[k] for k in _spaced(len(groups), _DECODED_GROUPS)]
+        total = 0.0
+        for leaf in handle.leaves(columns):
+            stored = {group: handle.size(group, leaf, False) for group in groups}
+            expanded = sum(handle.size(group, leaf, True) for group in decoded)
+            total += sum(stored.values()) * expanded / max(sum(stored[g] for g in decoded), 1)
+        return handle.bounds, int(total * int(rows.sum()) / max(int(rows[groups].sum()), 1))
+
+    def chunk(
+        self, handle: OpenParquet, number: int, columns: Sequence[Column], field: Field
+    ) -> Any:
+        leaves = handle.leaves(columns)
+        reader = handle.reader_for(number, leaves, field)
+        return reader.read_row_group(number, leaves, use_threads=False)
 
     def batches(
-        self, handle: Any, number: int, columns: Sequence[Column], field: Field, ragged: bool
+        self,
+        handle: OpenParquet,
+        number: int,
+        columns: Sequence[Column],
+        field: Field,
+        ragged: bool,
     ) -> Iterator[Any]:
-        group = handle.metadata.row_group(number)
-        nbytes = _bytes(group, columns)
-        step = max(group.num_rows * PIECE_BYTES // max(nbytes, PIECE_BYTES), 1)
+        leaves = handle.leaves(columns)
+        rows = int(handle.bounds[number + 1] - handle.bounds[number])
+        if not rows:
+            return
+        nbytes = sum(handle.size(number, leaf, False) for leaf in leaves)
+        if nbytes < _TINY_BYTES * rows:  # as it may only seem, through a dictionary
+            nbytes = sum(handle.size(number, leaf, True) for leaf in leaves)
+        step = max(rows * PIECE_BYTES // max(nbytes, PIECE_BYTES), 1)
         if ragged:
-            step = min(step, _TINY_ROWS if nbytes < _TINY_BYTES * group.num_rows else _RAGGED_ROWS)
-        names = list(map(".".join, columns))
-        yield from handle.iter_batches(min(step, 1 << 16), [number], names, use_threads=False)
+            step = min(step, _TINY_ROWS if nbytes < _TINY_BYTES * rows else _RAGGED_ROWS)
+        reader = handle.reader_for(number, leaves, field)
+        yield from reader.iter_batches(min(step, 1 << 16), [number], leaves, use_threads=False)

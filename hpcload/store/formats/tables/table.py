@@ -2,9 +2,8 @@
 
 import abc
 import bisect
+import collections
 import contextlib
-import json
-import urllib.parse
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,22 +11,35 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcload.errors import DataError
+from hpcload.store.formats.casts import common_dtype, convert
 from hpcload.store.formats.decoder import Decoder
+from hpcload.store.formats.derived import shared_categories
 from hpcload.store.formats.field import Field, as_text, conversion, refuse
 from hpcload.store.formats.source import Batches, Catalog, File, Into, Source, pick_key
-from hpcload.store.formats.tables.arrow_values import Converter, arrow, uneven_lists
+from hpcload.store.formats.tables.arrow_values import (
+    Converter,
+    arrow,
+    json_texts,
+    meaning_of,
+    uneven_lists,
+)
+from hpcload.store.formats.tables.header import Column as Column
+from hpcload.store.formats.tables.header import Header
+from hpcload.store.formats.tables.partitions import Partition, partitions_of
 from hpcload.store.ragged import Ragged, join_rows, offsets_of
 from hpcload.store.schema import FieldInfo, Indices, Name, Values, unchecked_ragged
-
-Column = tuple[str, ...]  # a column's name, and the members of structs below it
 
 
 class Table(File):
     """A file of columns. `handle` is what `open` gives."""
 
-    partition: Mapping[str, int | str | None] = {}  # columns that the folders' names give
+    partition: Mapping[str, Partition] = {}  # columns that the folders' names give
     seekable = True
     untyped = False  # its columns are text, whose types are inferred
+    _header: Header | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_header": None}
 
     @abc.abstractmethod
     def open(self, loading: bool = False) -> contextlib.AbstractContextManager[Any]:
@@ -59,23 +71,31 @@ class Table(File):
         """Return what to warn of, if a column may not be what its writer meant."""
         return None
 
-    def columns(self, handle: Any) -> dict[str, tuple[Column, Any]]:
+    def header(self, handle: Any) -> Header:
+        """Return what the schema says of the columns."""
+        schema = self.schema(handle)
+        if self._header is None or self._header.schema is not schema:
+            self._header = Header(schema)
+        return self._header
+
+    def narrowed(self, columns: Sequence[Column]) -> "Table":
+        """Return the file with no more than it takes to read these columns. Each field has one."""
+        return self
+
+    def columns(self, handle: Any) -> Mapping[str, tuple[Column, Any]]:
         """Return the place and the type of each key."""
-        found: dict[str, tuple[Column, Any]] = {}
-        level: list[tuple[Column, Any]] = [((f.name,), f.type) for f in self.schema(handle)]
-        for place, kind in level:  # it grows, so that a name with a dot comes before a member
-            found.setdefault(".".join(place), (place, kind))
-            if arrow().types.is_struct(kind):
-                level += [((*place, member.name), member.type) for member in kind]
-        for key, value in self.partition.items():
-            found.setdefault(key, ((key,), _partition_type(value)))
-        return found
+        stored = self.header(handle).columns
+        folders = {key: ((key,), value.scalar().type) for key, value in self.partition.items()}
+        return collections.ChainMap(stored, folders) if folders else stored
 
     def catalog(self) -> Catalog:
         with self.open(True) as handle:
-            columns, types = self.columns(handle), arrow().types
+            columns = self.columns(handle)
+            stored = list(self.header(handle).columns)
+        types = arrow().types
         keys, left_out = [], {}
-        for key, (place, kind) in columns.items():
+        for key in dict.fromkeys([*stored, *columns]):
+            place, kind = columns[key]
             # Hugging Face's images and sounds are "bytes" beside a "path" that is often null.
             if len(place) > 1 and place[-1] == "path" and key[:-4] + "bytes" in columns:
                 continue
@@ -91,35 +111,16 @@ class Table(File):
             return Columns(self, handle, name, field)
 
 
-def _partition_type(value: int | str | None) -> Any:
-    return arrow().int32() if type(value) is int else arrow().scalar(value).type
-
-
 def set_partitions(tables: Sequence[Table], root: str) -> None:
     """Give the tables the columns that folders such as year=2024 below `root` stand for."""
-    named = []
-    for table in tables:
-        steps = [step.partition("=") for step in table.path.removeprefix(root).split("/")[:-1]]
-        named.append({k: urllib.parse.unquote(v) for k, equals, v in steps if equals})
-    partitions: list[dict[str, int | str | None]] = [{} for _ in tables]
-    for key in dict.fromkeys(key for each in named for key in each):
-        texts = [None if (v := n.get(key)) == "__HIVE_DEFAULT_PARTITION__" else v for n in named]
-        whole = all(t is None or (t.removeprefix("-").isdecimal() and len(t) < 10) for t in texts)
-        for partition, text in zip(partitions, texts, strict=True):
-            partition[key] = int(text) if whole and text is not None else text
+    partitions = partitions_of([table.path for table in tables], root)
     for table, partition in zip(tables, partitions, strict=True):
         table.partition = partition
 
 
-def _class_names(schema: Any, column: Column) -> tuple[str, ...] | None:
-    """Return the names of a ClassLabel of Hugging Face's."""
-    feature = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-    for step in ("info", "features", *column):
-        feature = feature.get(step) if isinstance(feature, dict) else None
-    while isinstance(feature, dict) and "feature" in feature:  # a list of labels
-        feature = feature["feature"]
-    labelled = isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
-    return tuple(feature["names"]) if labelled else None
+def _pick(known: Mapping[str, Any], key: str | None, name: Name) -> str:
+    meant = name if key is None else key
+    return meant if isinstance(meant, str) and meant in known else pick_key(list(known), key, name)
 
 
 class Columns(Source):
@@ -128,17 +129,18 @@ class Columns(Source):
     def __init__(self, file: Table, handle: Any, name: Name, field: Field) -> None:
         super().__init__(file)
         self.file, self.field, self.seekable = file, field, file.seekable
-        known, schema = file.columns(handle), file.schema(handle)
+        known = file.columns(handle)
+        header = file.header(handle)
         self.matrix = isinstance(field.key, tuple)
         given = field.key if isinstance(field.key, tuple) else [field.key]
-        if field.key is None and name not in known and len(schema.names) == 1:
-            given = schema.names
-        self.keys = [pick_key(list(known), key, name) for key in given]
+        if field.key is None and name not in known and len(header.schema) == 1:
+            given = header.schema.names
+        self.keys = [_pick(known, key, name) for key in given]
         self.places = [known[key][0] for key in self.keys]
-        self.stored = [place for place in self.places if place[0] in schema.names]
-        self.constant = {place[0] for place in self.places if place not in self.stored}
+        self.stored = [place for place in self.places if place[0] in header.counts]
+        self.constant = {place[0] for place in self.places if place[0] not in header.counts}
         for place in self.stored:
-            if schema.names.count(place[0]) > 1:
+            if header.counts[place[0]] > 1:
                 raise DataError(f"it has several columns named {place[0]!r}. Rename them.")
         self._bounds, self._nbytes = file.measure(handle, self.stored)
         self.rows, self.chunk_rows = (
@@ -147,15 +149,29 @@ class Columns(Source):
         )
         self.remark = None if field.dtype is not None else file.remark(self.places[0])
         self.dtype = conversion(field)
-        kinds = [known[key][1] for key in self.keys]
+        self.promoted = False  # whether `dtype` is the columns' common one, and not the user's
+        kinds = [self._type(key, known[key][1]) for key in self.keys]
         self._find_form(handle, [arrow().string()] if as_text(field) and file.untyped else kinds)
-        self.form = self.form._replace(categories=_class_names(schema, self.places[0]))
-        meaning = {"class names": repr(self.form.categories)} if self.form.categories else {}
-        if hasattr(kinds[0], "tz"):
-            meaning["time zone"] = "UTC or another" if kinds[0].tz else "none"
-        self.meaning = meaning
+        names = [header.class_names(place) for place in self.places]
+        self.form = self.form._replace(categories=shared_categories(self.keys, names))
+        self.meaning = self._meaning(kinds, names)
         if self.stored and not self.matrix and self.sure:
             self._use(file.layout(handle, self.places[0]), kinds[0])
+        self.file = file.narrowed(self.stored)
+
+    def _type(self, key: str, kind: Any) -> Any:
+        return self.file.partition[key].scalar(self.field).type if key in self.constant else kind
+
+    def _meaning(self, kinds: list[Any], names: list[tuple[str, ...] | None]) -> dict[str, str]:
+        """Return what the parts must agree on, beyond the form of their rows."""
+        meaning = {"column": repr(self.keys[0])}
+        for key, kind, classes in zip(self.keys, kinds, names, strict=True):
+            found = meaning_of(kind, conversion(self.field)) if self.sure else {}
+            if classes or (self.field.categories and self.sure):
+                found["class names"] = repr(classes)
+            suffix = f" of {key!r}" if self.matrix else ""
+            meaning.update({what + suffix: value for what, value in found.items()})
+        return meaning
 
     def _use(self, layout: Batches | None, kind: Any) -> None:
         parsed = self.dtype is not None and Converter("", None, None).is_text(kind)
@@ -166,16 +182,18 @@ class Columns(Source):
     def _find_form(self, handle: Any, kinds: list[Any]) -> None:
         empty = [arrow().nulls(0, kind) for kind in kinds]
         self.text = not self.matrix and self._converter(0).is_text(empty[0].type)
+        if self.matrix and self.dtype is None:
+            self.dtype = self._convert(empty)[0].dtype
+            self.promoted = True
         values, lengths = self._convert(empty)
         self.form = FieldInfo.of(values.dtype, (), ragged=True)  # for now, to read little at a time
-        self.sure = not str(empty[0].type).rstrip(">").endswith("null")
+        self.sure = self.matrix or not str(empty[0].type).rstrip(">").endswith("null")
         if 0 in values.shape[1:]:  # lists within lists: only the data tells their length
             for batch in self._batches(handle, 0, self.rows, True):
                 if (values := self._convert(batch)[0]).size:
                     break
             self.sure = lengths is None or values.size > 0
         self.form = FieldInfo.of(values.dtype, values.shape[1:], lengths is not None)
-        self.dtype = self.form.dtype if self.matrix else self.dtype
 
     @property
     def nbytes(self) -> int:
@@ -188,17 +206,20 @@ class Columns(Source):
         told = next((part for part in parts if part.sure), self)
         for part in parts:
             if not part.sure:
-                part.form, part.text = told.form, told.text
+                part.form = told.form
+                part.text = told.text
+                part.dtype = None if told.text else told.form.dtype
 
     def _converter(self, k: int) -> Converter:
-        return Converter(self.keys[k], self.dtype, self.field.missing)
+        return Converter(
+            self.keys[k], self.dtype, self.field.missing, self.promoted, as_text(self.field)
+        )
 
     def _arrays(self, batch: Any, rows: int) -> list[Any]:
         arrays = []
         for name, *members in self.places:
             if name in self.constant:
-                value = self.file.partition[name]
-                arrays.append(arrow().repeat(arrow().scalar(value, _partition_type(value)), rows))
+                arrays.append(arrow().repeat(self.file.partition[name].scalar(self.field), rows))
                 continue
             array = batch.column(name)
             if hasattr(array, "chunks"):
@@ -218,7 +239,9 @@ class Columns(Source):
                     f"column {key!r} holds text or lists, and a matrix needs numbers in columns of "
                     "one shape. Make it a field of its own."
                 )
-        return np.stack([values for values, _ in columns], 1), None
+        matrix = [values for values, _ in columns]
+        dtype = common_dtype(self.keys, [values.dtype for values in matrix])
+        return np.stack(matrix, 1, dtype=dtype), None
 
     def _batches(self, handle: Any, start: int, stop: int, small: bool) -> Iterator[list[Any]]:
         first = bisect.bisect(self._bounds, start) - 1  # searchsorted would give up the GIL
@@ -249,10 +272,12 @@ class Columns(Source):
             kind = arrow().binary() if self.text else arrow().from_numpy_dtype(self.form.dtype)
             lists = self.form.ragged and not self.text
             arrays = [arrow().nulls(len(arrays[0]), arrow().list_(kind) if lists else kind)]
+        if not self.sure and self.text and arrow().types.is_nested(arrays[0].type):
+            arrays = [json_texts(arrays[0])]  # empty lists, where other parts have lists of text
         values, lengths = self._convert(arrays)
         if len(values) and values.shape[1:] != self.form.shape:
             raise uneven_lists(self.keys[0])
-        values = values.reshape(len(values), *self.form.shape).astype(self.form.dtype, copy=False)
+        values = convert(values.reshape(len(values), *self.form.shape), self.form.dtype)
         return values if lengths is None else unchecked_ragged(values, offsets_of(lengths))
 
     def open(self) -> contextlib.AbstractContextManager[Any]:
