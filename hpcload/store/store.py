@@ -15,6 +15,7 @@ from hpcload.errors import ArgumentError, ArgumentTypeError, HpcloadError, choic
 from hpcload.kernels.permutation import as_indices
 from hpcload.kernels.shards import KINDS
 from hpcload.store.derive import derive
+from hpcload.store.formats import kept
 from hpcload.store.formats.field import Field
 from hpcload.store.memory.build import build
 from hpcload.store.memory.codec import COMPRESSIONS
@@ -72,8 +73,11 @@ class Store:
             details["shards"] = choice("shards", shards, KINDS)
             details["compression"] = choice("compression", compression, COMPRESSIONS)
             cache_bytes = integer("cache_bytes", cache_bytes)
-        given = inputs(channel, data)
-        built = build(channel, given, placement, shards, compression, cache_bytes)
+        try:
+            given = inputs(channel, data)
+            built = build(channel, given, placement, shards, compression, cache_bytes)
+        finally:
+            kept.close_all()
         stored = StoredRows(world, built, cache_bytes)
         stored.coding = given.coding
         stored.stats.collective_calls = channel.sync_points - before

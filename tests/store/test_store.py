@@ -1,3 +1,4 @@
+import json
 import time
 
 import numpy as np
@@ -74,6 +75,18 @@ def test_from_dataset_decodes_each_sample_once(world):
     with Store.from_dataset(world, Samples(), placement="sharded") as store:
         check(store, np.arange(N))
     assert sorted(np.concatenate(world.comm.allgather(calls))) == list(range(N))
+
+
+def test_from_dataset_holds_records_as_json_text(world):
+    chats = [[]] * 6 + [[{"city": "Oslo"}], [{"minutes": 3, "id": 2**64 + 1}, "é"]]
+    with Store.from_dataset(world, [{"chat": chat, "ids": [1]} for chat in chats]) as store:
+        texts = [row.tobytes().decode() for row in store[:]["chat"]]
+        assert texts == [json.dumps(chat, ensure_ascii=False) for chat in chats]
+        assert store[:]["ids"].tolist() == [[1]] * 8
+    with pytest.raises(hpcload.DataError, match="field 'chat' has dicts or lists of text in some"):
+        Store.from_dataset(world, [{"chat": "hi"}, {"chat": ["hi"]}])
+    with pytest.raises(hpcload.DataError, match=r"field 'audio'.*ndarray within a record"):
+        Store.from_dataset(world, [{"audio": {"array": np.zeros(2)}}])
 
 
 def test_bad_rows_on_one_rank_raise_on_all(world):
