@@ -8,7 +8,6 @@ import numpy as np
 from hpcload.errors import DataError, printable, size_text
 from hpcload.store.discovery.finder import Finder
 from hpcload.store.discovery.parts import Parts
-from hpcload.store.formats.arrays.variables import VariableRows
 from hpcload.store.formats.crashes import call_naming_file, report_crashes
 from hpcload.store.formats.field import Field
 from hpcload.store.formats.source import listed
@@ -27,9 +26,9 @@ def _cells(parts: Parts) -> list[str]:
     notes = [f"{len(names):,} categories: {listed(names, 5)}"] if names else []
     first = parts.sources[0]
     notes += ["text or bytes"] * first.text
-    if isinstance(first, VariableRows) and any(first.dims):
-        notes.append(f"over {', '.join(dim or '?' for dim in first.dims)}")
-    if isinstance(first, VariableRows) and first.scale:
+    if first.grids and any(first.grids[0].names):
+        notes.append(f"over {', '.join(dim or '?' for dim in first.grids[0].names)}")
+    if "calendar" in first.meaning:
         notes.append('times, which Field(..., dtype="datetime64[s]") gives as dates')
     elif units := first.meaning.get("units"):
         notes.append(f"units {units}")

@@ -165,3 +165,13 @@ def test_enums(tmp_path):
             one(tmp_path / path, key)
     with pytest.raises(DataError, match="number their categories differently"):
         describe({name: tmp_path / name for name in "ab"})
+
+
+def test_a_static_field_is_left_out_even_if_it_is_the_largest(tmp_path):
+    for k in range(2):
+        data = grid(6 * k).isel(time=[0]).rename_dims(time="record")
+        data["corners"] = ("y", "x", "corner"), np.ones((3, 3, 4))
+        data.to_netcdf(tmp_path / f"{k}.nc")
+    assert len(one(tmp_path / "*", "u")) == 2
+    grid().assign(corners=(("y", "x", "corner"), np.ones((3, 3, 4)))).to_netcdf(tmp_path / "a")
+    assert sorted(read(tmp_path / "a", warns="'corners': it runs over y")) == ["time", "u"]

@@ -18,6 +18,7 @@ from hpcload.store.formats.grids import Axis, Coordinate, Labels
 
 MOST_VALUES = 1 << 26  # of a coordinate that is compared
 _MADE_UP = re.compile(r"(phony_)?dim_\d+")  # what libraries call a dimension that has no name
+_TIME = re.compile(r"t|(valid_)?time(s|\d+|_counter|_?steps?)?", re.I)
 _SECOND = 10**9
 
 
@@ -89,10 +90,11 @@ def _summary(labels: Labels) -> str:
     return f"{labels.spell(0)} to {labels.spell(-1)} (checksum {digest})"
 
 
-def _is_time(name: str | None, variable: Variable | None) -> bool:
+def is_time(name: str | None, variable: Variable | None) -> bool:
+    """Tell whether a dimension is time, by its coordinate if it has one, or else by its name."""
     if variable is not None and (variable.dtype.kind == "M" or TimeScale.of(variable.attrs)):
         return True
-    return str(name).lower() in ("time", "t")
+    return _TIME.fullmatch(str(name)) is not None
 
 
 def by_place(ndim: int) -> list[str]:
@@ -144,21 +146,21 @@ class Coordinates:
                 main = each if name == dim else main
         if dim and not coordinates and _MADE_UP.fullmatch(dim):
             dim = None
-        return Axis(dim, length, _is_time(dim, main), coordinates)
+        return Axis(dim, length, is_time(dim, main), coordinates)
 
     def single(self, name: str) -> Axis | None:
         """Return an axis of one step, if `name` has one value for the whole array."""
         each = self._found[name][1] if name in self._found else self._find(name)
         if each is None or math.prod(each.shape) != 1 or name in self._variable.dims:
             return None
-        return Axis(name, 1, _is_time(name, each), {name: self._coordinate(name)})
+        return Axis(name, 1, is_time(name, each), {name: self._coordinate(name)})
 
-    def moments(self) -> dict[str, Coordinate]:
-        """Return the times that hold for the whole array."""
+    def moments(self, rows: Axis) -> dict[str, Coordinate]:
+        """Return the times that hold for the whole array, and do not just label its only row."""
         found = {}
         for name in dict.fromkeys(["time", *self._found]):
             axis = self.single(name)
-            if axis is not None and axis.is_time:
+            if axis is not None and axis.is_time and name not in rows.coordinates:
                 found[name] = axis.coordinates[name]
         return found
 
@@ -169,7 +171,7 @@ class Coordinates:
         for name, (key, each) in self._found.items():
             if not each.shape or not all(each.shape) or axes[0].name in (name, *each.dims):
                 continue
-            if _is_time(name, each) and (name in places or each.shape == (1,)):
+            if is_time(name, each) and (name in places or each.shape == (1,)):
                 continue  # parts may well cover other times
             labels = _labels(self._file, self._root, key, each)
             found[f"coordinate {name!r}"] = _summary(labels)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from hpcload.errors import DataError
 from hpcload.store.formats.arrays import conventions
 from hpcload.store.formats.arrays.conventions import TimeScale
-from hpcload.store.formats.arrays.coordinates import Coordinates, by_place
+from hpcload.store.formats.arrays.coordinates import Coordinates, by_place, is_time
 from hpcload.store.formats.arrays.description import Arrays, Variable, check_limits
 from hpcload.store.formats.field import Field, conversion
 from hpcload.store.formats.grids import Grid, is_transposed
@@ -72,12 +72,29 @@ def _is_coordinate(key: str, variable: Variable | None) -> bool:
     return variable is not None and variable.dims == (posixpath.basename(key),)
 
 
+def _leader(arrays: Mapping[str, Variable]) -> str:
+    """Return the largest array, unless it is a static field on the grid of one that has times."""
+
+    def size(key: str) -> int:
+        return math.prod(arrays[key].shape)
+
+    def times(each: Variable) -> list[bool]:
+        return [is_time(dim, arrays.get(dim or "")) for dim in each.dims]
+
+    largest = max(arrays, key=size)
+    dim = arrays[largest].dims[0]
+    if dim is None or any(times(arrays[largest])):
+        return largest
+    series = [key for key, each in arrays.items() if dim in each.dims and times(each)[0]]
+    return max(series, key=size, default=largest)
+
+
 def largest_family(found: Mapping[str, Variable | None]) -> Catalog:
     """Choose the arrays that run over the same samples as the largest does."""
     arrays = {key: each for key, each in found.items() if each and each.shape}
     if not arrays:
         raise DataError("it holds no array with an axis that could run over samples.")
-    largest = max(arrays, key=lambda key: math.prod(arrays[key].shape))
+    largest = _leader(arrays)
     rows, dim = arrays[largest].shape[0], arrays[largest].dims[0]
     bounds = {conventions.text(each.attrs, "bounds") for each in arrays.values()}
     keys, left_out = [], {}
@@ -103,7 +120,6 @@ class VariableRows(Source):
         self.file = file
         self.key = key
         self.text = variable.text
-        self.dims = variable.dims
         if variable.ragged and len(variable.shape) > 1:
             raise DataError(f"variable-length data needs one axis, not shape {variable.shape}.")
         coordinates = Coordinates(file, root, key, variable)
@@ -147,7 +163,7 @@ class VariableRows(Source):
         axes = [axes[number] for number in self.order]
         moments = {}
         if any(variable.dims) and not axes[0].is_time:
-            moments = coordinates.moments()
+            moments = coordinates.moments(axes[0])
         codes = conventions.codes(variable.attrs, variable.enum)
         return Grid(self.file.name, self.key, tuple(axes), moments, codes)
 
