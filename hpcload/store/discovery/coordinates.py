@@ -108,8 +108,11 @@ def _check_rows_are_samples(array: _Array, read: _Reader) -> None:
     if rows.is_time:
         return
     labels = read(grid.axes[0].main for grid in array.grids)
+    is_row_a_file = all(grid.axes[0].length == 1 for grid in array.grids)
     repeats = bool(labels) and not _vary(labels)
-    times = {name: [grid.moments.get(name) for grid in array.grids] for name in first.moments}
+    times = {}
+    if not is_row_a_file:
+        times = {name: [grid.moments.get(name) for grid in array.grids] for name in first.moments}
     for place, axis in enumerate(first.axes):
         if axis.is_time and axis.name:
             times[axis.name] = [grid.axes[place].main for grid in array.grids]
@@ -122,7 +125,7 @@ def _check_rows_are_samples(array: _Array, read: _Reader) -> None:
                 f"{rows.name!r}. Give Field(..., along={name!r}) for a sample at each time, or "
                 f"along={rows.name!r} to join them along that."
             )
-    if repeats and not _is_count(labels[0]):
+    if repeats and not is_row_a_file and not _is_count(labels[0]):
         raise DataError(
             f"{array}: its rows run over {rows.name!r}, which has the same values in every part. "
             f"Name the dimension of the samples in Field(..., along=), even if it is {rows.name!r}."

@@ -175,3 +175,9 @@ def test_a_static_field_is_left_out_even_if_it_is_the_largest(tmp_path):
     assert len(one(tmp_path / "*", "u")) == 2
     grid().assign(corners=(("y", "x", "corner"), np.ones((3, 3, 4)))).to_netcdf(tmp_path / "a")
     assert sorted(read(tmp_path / "a", warns="'corners': it runs over y")) == ["time", "u"]
+
+
+def test_steps_that_are_one_row_already(tmp_path):
+    for k in range(3):
+        grid().isel(time=k, y=[1]).to_netcdf(tmp_path / f"{k}.nc")
+    same(one(tmp_path / "*", "u"), VALUES[:, 1])
