@@ -41,7 +41,7 @@ def _flush(path: str) -> None:
     for each in files.get_obj_ids(types=files.OBJ_FILE):
         if each.get_intent() & files.ACC_RDWR:
             with contextlib.suppress(FileNotFoundError):  # it may be in memory
-                if os.path.samefile(each.name, path):
+                if storage.is_same_file(each.name, path):
                     files.flush(each)
 
 

@@ -77,7 +77,7 @@ class Zarr(Variables):
     def open(self) -> Iterator[Any]:
         zarr = require("zarr", "zarr")
         # Consolidated metadata is a copy, which an append may have left behind.
-        store = zarr.storage.LocalStore(self.folder, read_only=True)
+        store = zarr.storage.LocalStore(storage.local_path(self.folder), read_only=True)
         try:
             root = zarr.open_group(store, mode="r", use_consolidated=False)
         except (ValueError, FileNotFoundError):
@@ -133,7 +133,10 @@ class Zarr(Variables):
             return data
         spec = {
             "driver": "zarr" if data.metadata.zarr_format == 2 else "zarr3",
-            "kvstore": {"driver": "file", "path": os.path.join(self.folder, data.path, "")},
+            "kvstore": {
+                "driver": "file",
+                "path": storage.local_path(os.path.join(self.folder, data.path, "")),
+            },
         }
         context = _context(os.getpid())
         try:
