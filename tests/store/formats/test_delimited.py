@@ -124,10 +124,12 @@ def test_a_row_past_the_limit_is_refused(tmp_path, monkeypatch, pack, row):
         read(tmp_path / "a.csv")
 
 
-def test_a_header_of_over_128_kib(tmp_path):
+@pytest.mark.parametrize(("delimiter", "quote"), [(",", ""), (";", '"'), ("\t", "")])
+def test_a_header_of_over_128_kib(tmp_path, delimiter, quote):
     names = [f"{'n' * 100}{k}" for k in range(1500)]
+    header = delimiter.join(f"{quote}{name}{quote}" for name in names)
     rows = np.arange(3 * 1500).reshape(3, -1)
-    np.savetxt(tmp_path / "a.csv", rows, "%d", ",", header=",".join(names), comments="")
+    np.savetxt(tmp_path / "a.csv", rows, "%d", delimiter, header=header, comments="")
     same(one(tmp_path / "a.csv", names[::100]), rows[:, ::100])
 
 

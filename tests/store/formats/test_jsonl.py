@@ -58,6 +58,11 @@ def test_numbers_and_their_lists(write):
     assert one(path, "big", dtype="f8").tolist() == [1, 2.0**70]
 
 
+def test_a_word_for_missing_does_not_make_numbers_text(write):
+    with pytest.raises(DataError, match="column 'x' has 'n/a', which is text among numbers"):
+        read(write([{"x": 0.5}, {"x": "n/a"}]))
+
+
 def test_keys_that_only_some_rows_have(write):
     rows = [{"t": "a", "call": {"city": "Oslo"}}, {"t": "b", "note": "c", "x": 0.5, "call": {}}]
     path = write(rows)

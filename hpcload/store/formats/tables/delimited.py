@@ -22,12 +22,16 @@ from hpcload.store.schema import Name
 
 _HEAD_BYTES = 4 << 20  # in which the header must lie
 _SAMPLE_BYTES = 1 << 17  # of rows that tell the header from titles
+_WIDE = 1000  # characters of a first line that are enough to tell the delimiter
 _END = "\x1e"  # fills a row that is put after a chunk: a quote left open swallows it
 _QUOTE_ADVICE = "Quote each cell that holds a quote, and double the one within."
 
 
 def _delimiter(lines: list[str]) -> str | None:
-    sample = re.sub(r"[\0'~\\]", "", "".join(lines[:50]))  # these neither quote nor escape here
+    sample = "".join(lines[:50])
+    if lines and len(lines[0]) > _WIDE:  # CleverCSV would take longer than the parser
+        sample = lines[0][:_WIDE]
+    sample = re.sub(r"[\0'~\\]", "", sample)  # these neither quote nor escape here
     dialect = require("clevercsv", "parquet").Sniffer().sniff(sample, list(",;\t|"))
     return str(dialect.delimiter) if dialect else None
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hpcload.store.formats.tables.arrow_values import arrow
-from hpcload.store.formats.tables.csv_cells import SHOWN, matches
+from hpcload.store.formats.tables.csv_cells import SHOWN, matches, trimmed
 from hpcload.store.schema import Indices
 
 MOST_OPTIONAL = 1000  # keys that only some objects have. Past that, none of them is a column
@@ -41,7 +41,7 @@ class Values:
         self.first: dict[str, Place] = {}  # where there is "text", or a "wide" integer
         self.low = 0  # of the integers
         self.high = 0
-        self.shown = 0  # texts that stand for numbers
+        self.shown = 0  # texts that stand for numbers, or for missing ones
         self.lengths: set[int] = set()  # of the lists: the least and the greatest
         self.items: Values | None = None  # of the lists
         self.members: dict[str, Values] = {}  # of the objects
@@ -55,7 +55,8 @@ class Values:
         if str in self.counts:
             self.first["text"] = place
             short = [text for text in self._only(str, values) if len(text) < 32 and text.isascii()]
-            self.shown = matches(arrow().array(short, arrow().string()), SHOWN).true_count
+            cells = trimmed(arrow().array(short, arrow().string()))
+            self.shown = cells.null_count + matches(cells, SHOWN).true_count
         if list in self.counts:
             lists = self._only(list, values)
             self.lengths = {min(map(len, lists)), max(map(len, lists))}
