@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 import pytest
+import zarr
 
 import hpcload
 from hpcload import DataError, Loader, Store
@@ -114,3 +115,13 @@ def test_a_file_changes_while_it_loads(alone, tmp_path, monkeypatch):
     monkeypatch.setattr(build, "allocate", lambda *given: write_into(path) or allocate(*given))
     with pytest.raises(DataError, match=r"x\.npy has changed"):
         Store.open(alone, path)
+
+
+@pytest.mark.parametrize("change", [lambda path: path.write_bytes(bytes(80)), os.remove])
+def test_a_zarr_chunk_changes_before_it_is_first_read(tmp_path, change):
+    zarr.create_array(tmp_path / "a", data=np.arange(1, 31), chunks=(10,), compressors=None)
+    store = mapped({"x": tmp_path / "a"})
+    change(tmp_path / "a/c/2")
+    assert store.take(np.array([0]))["x"].tolist() == [1]
+    with pytest.raises(DataError, match=r"c/2 .* since the store was opened"):
+        store.take(np.array([25]))

@@ -25,11 +25,9 @@ def open_file(path: str) -> Any:
     h5py = require("h5py", "hdf5")
     path = storage.local_path(path)
     try:
-        return h5py.File(storage.local_path(path), "r", "stdio", locking=False, rdcc_nbytes=0)
+        return h5py.File(path, "r", "stdio", locking=False, rdcc_nbytes=0)
     except OSError:
-        return h5py.File(
-            storage.local_path(path), "r", locking=False
-        )  # whose error gives the cause
+        return h5py.File(path, "r", locking=False)  # whose error gives the cause
 
 
 def is_plain(data: Any) -> bool:
