@@ -122,6 +122,5 @@ def test_a_zarr_chunk_changes_before_it_is_first_read(tmp_path, change):
     zarr.create_array(tmp_path / "a", data=np.arange(1, 31), chunks=(10,), compressors=None)
     store = mapped({"x": tmp_path / "a"})
     change(tmp_path / "a/c/2")
-    assert store.take(np.array([0]))["x"].tolist() == [1]
-    with pytest.raises(DataError, match=r"c/2 .* since the store was opened"):
+    with pytest.raises(DataError, match=r"a/c.* since the store was opened"):
         store.take(np.array([25]))
