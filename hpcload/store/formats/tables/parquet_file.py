@@ -76,6 +76,7 @@ class OpenParquet:
         self.metadata = self.reader.metadata
         self.width = self.metadata.num_columns
         self.nbytes = 8 * self.metadata.serialized_size
+        self._checked = set[tuple[int, int]]()
         self._leaves = collections.defaultdict(list)
         for leaf, steps in enumerate(self.reader.column_paths):
             for depth in range(len(steps)):
@@ -132,8 +133,10 @@ class OpenParquet:
 
     def _chunk_metadata(self, group: int, leaf: int) -> Any:
         # If the footer's entry is damaged, `column` aborts the process, whereas a read raises.
-        with contextlib.suppress(_ReachedDataError):
-            self._footer_reader.read_row_group(group, [leaf], use_threads=False)
+        if (group, leaf) not in self._checked:
+            with contextlib.suppress(_ReachedDataError):
+                self._footer_reader.read_row_group(group, [leaf], use_threads=False)
+            self._checked.add((group, leaf))
         return self.metadata.row_group(group).column(leaf)
 
     def size(self, group: int, leaf: int, decode: bool) -> int:
