@@ -216,6 +216,9 @@ class Columns(Source):
         )
 
     def _arrays(self, batch: Any, rows: int) -> list[Any]:
+        is_batch = isinstance(batch, arrow().RecordBatch)
+        if self.matrix and is_batch and batch.schema.names == self.keys:
+            return list(batch.columns)  # much sooner than by name
         arrays = []
         for name, *members in self.places:
             if name in self.constant:
@@ -229,10 +232,26 @@ class Columns(Source):
             arrays.append(array)
         return arrays
 
+    def _convert_each(self, arrays: list[Any]) -> list[tuple[NDArray[Any], Indices | None]]:
+        """Convert plain columns of one type together: a call for each costs more than its work."""
+        groups = collections.defaultdict(list)
+        for k, array in enumerate(arrays):
+            groups[array.type].append(k)
+        found: dict[int, tuple[NDArray[Any], Indices | None]] = {}
+        for kind, members in groups.items():
+            if not arrow().types.is_primitive(kind):
+                continue
+            joined = arrow().concat_arrays([arrays[k] for k in members])
+            with contextlib.suppress(DataError):  # it comes again below, with the right column
+                values = self._converter(members[0])(joined)[0]
+                for k, column in zip(members, values.reshape(len(members), -1), strict=True):
+                    found[k] = (column, None)
+        return [found.get(k) or self._converter(k)(array) for k, array in enumerate(arrays)]
+
     def _convert(self, arrays: list[Any]) -> tuple[NDArray[Any], Indices | None]:
         if not self.matrix:
             return self._converter(0)(arrays[0])
-        columns = [self._converter(k)(array) for k, array in enumerate(arrays)]
+        columns = self._convert_each(arrays)
         for key, (values, lengths) in zip(self.keys, columns, strict=True):
             if lengths is not None or values.shape != columns[0][0].shape:
                 raise DataError(
@@ -299,7 +318,10 @@ class Columns(Source):
         with self.file.open(True) as handle:
             for arrays in self._batches(handle, start, stop, True):
                 for first in range(0, len(arrays[0]), step := self.form.piece_rows):
-                    rows = self._rows([array[first : first + step] for array in arrays])
+                    piece = arrays
+                    if len(arrays[0]) > step:
+                        piece = [array[first : first + step] for array in arrays]
+                    rows = self._rows(piece)
                     if not isinstance(rows, Ragged):
                         rows, values = into(len(rows)), rows
                         rows[...] = values
