@@ -90,6 +90,12 @@ def test_a_word_list_may_end_in_total(write):
     assert one(write("word,n\ntop,5\ntoss,7\ntotal,3\n"), "n").tolist() == [5, 7, 3]
 
 
+def test_one_field_under_two_names(write):
+    field = Field(write("a,b\n1,2\n"))
+    whole = read({"a": field, "b": field})
+    assert [whole["a"].tolist(), whole["b"].tolist()] == [[1], [2]]
+
+
 def test_large_integers(write):
     path = write(f"a,b,c\n1,-1,1\n{2**63 + 1},{2**63 - 1},{2**70}\n")
     same(one(path, "a"), np.uint64([1, 2**63 + 1]))
@@ -131,6 +137,7 @@ def test_a_header_of_over_128_kib(tmp_path, delimiter, quote):
     rows = np.arange(3 * 1500).reshape(3, -1)
     np.savetxt(tmp_path / "a.csv", rows, "%d", delimiter, header=header, comments="")
     same(one(tmp_path / "a.csv", names[::100]), rows[:, ::100])
+    same(one(tmp_path / "a.csv", names[:0:-1]), rows[:, :0:-1])
 
 
 @pytest.mark.parametrize(("room", "passes"), [(1 << 20, 1), (0, 3)])

@@ -143,7 +143,7 @@ class JsonLines(Lines):
         if not as_text(field):
             for key in keys:
                 self._check_numbers(key, field)
-        self.requests[self.request(keys, field)] = None
+        self.expect(keys, field)
         return source
 
     def _check_numbers(self, key: str, field: Field) -> None:
@@ -178,10 +178,8 @@ class JsonLines(Lines):
         line = self.line_of(data, at, row)
         raise DataError(f"line {line:,} of column {key!r} has {values[row]!r:.80}, {advice}")
 
-    def request(self, keys: Sequence[str], field: Field) -> Request:
-        return tuple((key, self._read_as(self.members[key], field)) for key in keys)
-
-    def _read_as(self, member: _Member, field: Field) -> str:
+    def read_as(self, key: str, field: Field) -> str:
+        member = self.members[key]
         if member.kind is None or (as_text(field) and member.values.types != {str}):
             return "json"
         return "typed"

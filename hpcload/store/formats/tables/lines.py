@@ -80,7 +80,7 @@ class Lines(Table):
         self.places = np.zeros(1, np.int64)  # of the chunks, in bytes
         self.bounds = np.zeros(1, np.int64)  # and in rows
         self.types: Any = None
-        self.requests: dict[Request, None] = {}  # of its fields, in order
+        self._requests: dict[tuple[Field, str], Request] = {}  # by field and first column
 
     @abc.abstractmethod
     def survey(self, data: bytes, at: int) -> Survey:
@@ -91,8 +91,8 @@ class Lines(Table):
         """Give all files of a data set, of which this is the first, the same `types`."""
 
     @abc.abstractmethod
-    def request(self, keys: Sequence[str], field: Field) -> Request:
-        """Return how a field reads these columns."""
+    def read_as(self, key: str, field: Field) -> str:
+        """Return how a field reads a column, in terms that `parse` knows."""
 
     @abc.abstractmethod
     def parse(self, data: bytes, at: int, requests: Sequence[Request]) -> list[Any]:
@@ -168,9 +168,13 @@ class Lines(Table):
         assert isinstance(source, Columns)
         return [place[0] for place in source.stored]
 
+    def expect(self, keys: Sequence[str], field: Field) -> None:
+        """Note that a field will read these columns."""
+        if keys:
+            self._requests[field, keys[0]] = tuple((key, self.read_as(key, field)) for key in keys)
+
     def chunk(self, handle: Any, number: int, columns: Sequence[Column], field: Field) -> Any:
-        request = self.request([column[0] for column in columns], field)
-        batch = self._parsed(handle, number, request)
+        batch = self._parsed(handle, number, self._requests[field, columns[0][0]])
         if field.missing is None:
             self._refuse_nulls(handle, number, batch, conversion(field))
         return batch
@@ -184,7 +188,8 @@ class Lines(Table):
             if batch is not None:
                 return batch
             if ahead.has_room():
-                later = [each for each in self.requests if (self, each) not in ahead.begun]
+                asked = dict.fromkeys(self._requests.values())
+                later = [each for each in asked if (self, each) not in ahead.begun]
         batch, *others = self.parse(
             reader.text(number), int(self.places[number]), [request, *later]
         )
