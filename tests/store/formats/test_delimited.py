@@ -71,6 +71,7 @@ def test_spaces_after_a_delimiter_are_not_data(write):
         (f"id,x\na,1\nb,{2**64}\n", f"line 3 of column 'x' has '{2**64}'"),
         (f"id,x\na,-1\nb,{2**63}\n", f"line 3 of column 'x' has '{2**63}'"),
         (f"id,x\na,0.5\nb,{2**53 + 1}\n", f"line 3 of column 'x' has '{2**53 + 1}'"),
+        ("id,x\na,inf\nb,1e999\n", "line 3 of column 'x' has '1e999'"),
         ('id,x\na,1\nb,"2\nc,3\n', "row at line 3 is never closed"),
     ],
 )

@@ -74,6 +74,17 @@ def showing(flaw: Flaw, cells: Any) -> int:
     return int(shows.index(True).as_py())
 
 
+def overflow(cells: Any, values: Any) -> int:
+    """Return the place of the first cell that became infinite though it is a number, or -1."""
+    pa = arrow()
+    if not pa.types.is_floating(values.type):
+        return -1
+    infinite = pa.compute.is_inf(values)
+    if not infinite.true_count:
+        return -1
+    return int(pa.compute.and_(infinite, matches(cells, r"\d")).index(True).as_py())
+
+
 def total_label(row: Sequence[str]) -> int | None:
     """Return the column of a word such as Total, if it is the first value of a row."""
     first = next((k for k, cell in enumerate(row) if cell.strip()), None)

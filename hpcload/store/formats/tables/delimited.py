@@ -174,7 +174,15 @@ class Delimited(CsvFile):
         for kind, keys in by_kind.items():
             cells = pa.concat_arrays([text[key] for key in keys])
             if kind != "text":
-                cells = csv_cells.typed(csv_cells.trimmed(cells), kind)
+                spelled = csv_cells.trimmed(cells)
+                cells = csv_cells.typed(spelled, kind)
+                place = csv_flaws.overflow(spelled, cells)
+                if place >= 0:
+                    raise DataError(
+                        f"line {self.line_of(data, at, place % rows):,} of column "
+                        f"{keys[place // rows]!r} has {spelled[place].as_py()!r:.80}, which float64 "
+                        "cannot hold. If the column is text, give dtype=str."
+                    )
             for k, key in enumerate(keys):
                 arrays[key, kind] = cells.slice(k * rows, rows)
         return [
