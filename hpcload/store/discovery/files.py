@@ -1,122 +1,19 @@
-"""Tell which files a field's paths mean, and which files of a folder are the data."""
+"""Tell which files a field's paths, globs and folders mean."""
 
-import json
+import itertools
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from hpcload.errors import DataError
-from hpcload.store import storage
+from hpcload.store.discovery.exports import check_not_logged, check_shards, check_splits
+from hpcload.store.discovery.folders import folder_files
 from hpcload.store.formats import registry
-from hpcload.store.formats.listing import Folder, expand, is_image, natural, walk
-from hpcload.store.formats.samples.folder import image_list, sample_folders
-from hpcload.store.formats.source import File, Spread, blame, listed
-
-Warn = Callable[[str], None]
-
-_NOTES = r"/(readme|licen[cs]e|thumbs\.db|desktop\.ini)[^/]*$"
-_NEVER_DATA = r"\.(md|crc|ya?ml|py|sh|log)$"
-_TEXT = r"\.(txt|jsonl?|[ct]sv)$"
-_SPLIT = r"(?<![a-z])(train|val|dev|test)(?:ing|id|idation)?(?![a-z])"
-
-
-def _describe(task: tuple[str, bool]) -> File | None:
-    return registry.describe(*task)
-
-
-def _is_note(name: str) -> bool:
-    if re.search(_NEVER_DATA, name, re.I):
-        return True
-    return bool(re.search(_NOTES, name, re.I)) and not registry.is_named_as_data(name)
-
-
-def _saved_parts(folder: str) -> list[str] | None:
-    """Return the files of a folder that Hugging Face's `save_to_disk` wrote."""
-    with blame(folder):
-        if storage.is_file(path := os.path.join(folder, "dataset_dict.json")):
-            with storage.open_bytes(path) as file:
-                splits = [os.path.join(folder, name) for name in json.load(file)["splits"]]
-            raise DataError(f"it holds several splits. Open one of {listed(splits)}.")
-        if not all(storage.is_file(f"{folder}/{name}.json") for name in ("state", "dataset_info")):
-            return None
-        with storage.open_bytes(os.path.join(folder, "state.json")) as file:
-            return [
-                os.path.join(folder, part["filename"]) for part in json.load(file)["_data_files"]
-            ]
-
-
-def _candidates(tree: list[Folder]) -> list[str]:
-    """Return the files that may be parts. As in pyarrow, a leading underscore hides a name."""
-    paths = [f.path for f in tree if f.zarr] + [p for f in tree for p in f.others.paths(f.path)]
-    inner = {path: path[len(tree[0].path.rstrip("/")) :] for path in sorted(paths, key=natural)}
-    return [p for p, name in inner.items() if "/_" not in name and not _is_note(name)]
-
-
-def _folder(root: str, raw: bool, spread: Spread, warn: Warn) -> list[File]:
-    if (saved := spread(_saved_parts, [root])[0]) is not None:
-        return [file for file in spread(_describe, [(path, True) for path in saved]) if file]
-    tree = walk(root, spread)
-    paths = _candidates(tree)
-    if raw:
-        return spread(
-            registry.describe_raw, [path for path in paths if not path.endswith((".idx", ".json"))]
-        )
-    named = [registry.is_named_as_data(path) for path in paths]
-    images = sum(len(folder.images.sizes) for folder in tree) > sum(named)
-    # Lone JSON files and the like are samples or notes, and are not parts.
-    tasks = [
-        (path, must)
-        for path, must in zip(paths, named, strict=True)
-        if not images and (must or not path.lower().endswith((".json", ".txt", ".idx")))
-    ]
-    files = [file for file in spread(_describe, tasks) if file]
-    # A table beside many sounds or texts describes them.
-    if all(map(registry.is_text, files)) and len(paths) > 10 * len(files):
-        files = []
-    if not files:
-        if not images and not paths:
-            raise DataError(f"{root}: it is a folder with no data in it.")
-        if not images and all(path.endswith(".bin") for path in paths):
-            raise DataError(f"{paths[0]}: {registry.UNKNOWN}")
-        samples, loose = sample_folders(tree, images)
-        if loose:
-            warn(f"{root}: {loose:,} files lie in no class's folder, and are left out.")
-        # Text beside samples describes them. Anything else may be what was meant.
-        kept = {p for f in samples if not images for p in f.entries.paths(f.path)}
-        if others := [
-            os.path.relpath(path, root)
-            for path, must in zip(paths, named, strict=True)
-            if (must or not images) and path not in kept and not re.search(_TEXT, path, re.I)
-        ]:
-            read = "images" if images else "files of the commonest extension"
-            warn(f"{root}: its {read} are read, and not {listed(others, 5)}.")
-        return [*samples]
-    stores = {folder.path for folder in tree if folder.zarr}
-    sizes = {file.format: 0 for file in files}
-    for file in files:
-        sizes[file.format] += 2**60 if getattr(file, "folder", None) in stores else file.stamp.size
-    chosen = max(files, key=lambda file: (not registry.is_text(file), sizes[file.format])).format
-    files = [file for file in files if file.format == chosen]
-    taken = {getattr(file, "folder", file.path) for file in files}
-    if others := [os.path.relpath(path, root) for path, _ in tasks if path not in taken]:
-        warn(f"{root}: its {chosen} files are read, and not {listed(others, 5)}.")
-    return registry.in_folder_order(files)
-
-
-def _warn_of_splits(root: str, files: list[File], warn: Warn) -> None:
-    """A download often has its training and test data in one folder."""
-    splits: dict[str, str] = {}
-    for file in files:
-        name = os.path.relpath(file.path, root)
-        # The names of files with no keys tell their fields, and so keep the splits apart.
-        if found := re.search(_SPLIT, (name if file.keyed else os.path.dirname(name)).lower()):
-            splits.setdefault(found[1], name)
-    if "train" in splits and len(splits) > 1:
-        warn(
-            f"{root}: it seems to hold several splits, such as {listed([*splits.values()])}, and "
-            "all are read as one. Name the folder of one, or a glob of its files."
-        )
+from hpcload.store.formats.listing import Expansion, expand, is_image, is_sample
+from hpcload.store.formats.samples.folder import SampleFolder, sample_list
+from hpcload.store.formats.series import chain, make_all, models
+from hpcload.store.formats.source import File, Spread
 
 
 class Matches(NamedTuple):
@@ -126,33 +23,90 @@ class Matches(NamedTuple):
     raw: bool
 
 
-def find_files(matches: Matches, spread: Spread, warn: Warn) -> list[File]:
+class Found(NamedTuple):
+    """The parts of a field, in order. They are `listed` if the user has named each one."""
+
+    files: Sequence[File]
+    listed: bool
+
+
+def _sample_key(paths: Sequence[str], spread: Spread) -> str | None:
+    """Return the key of the files' bytes, if each file is one sample."""
+    if all(map(is_image, paths)):
+        return "image"
+    if len(paths) < 2 or not all(is_image(path) or is_sample(path) for path in paths):
+        return None
+    if spread(lambda path: registry.describe(path, must=False) is None, paths[:1])[0]:
+        return "bytes"
+    return None  # such as JSON Lines in .txt files
+
+
+def _split_names(root: str, files: Sequence[File]) -> Iterator[str]:
+    """Yield the paths below `root` that could tell a split."""
+    skipped = len(os.path.join(root, ""))
+    for file in files:
+        if isinstance(file, SampleFolder):
+            yield file.path[skipped:]
+        elif file.keyed:
+            yield registry.location(file)[skipped:]
+        else:  # its own name may tell its field, so the finder looks at that
+            yield os.path.dirname(file.path[skipped:])
+
+
+def _check_glob(pattern: str, expansion: Expansion, samples: bool, spread: Spread) -> None:
+    skipped = len(os.path.join(expansion.root, ""))
+    if samples:
+        folders = dict.fromkeys(os.path.dirname(path[skipped:]) for path in expansion.paths)
+        check_splits(pattern, folders, classes=True)
+        return
+    check_not_logged(expansion.paths, spread)
+    check_shards(pattern, expansion.paths, spread)
+    check_splits(pattern, (path[skipped:] for path in expansion.paths), classes=False)
+
+
+def _described(expanded: Sequence[Expansion], raw: bool, spread: Spread) -> Sequence[File]:
+    folders = {path for each in expanded for path in each.folders}
+    paths = [path for each in expanded for path in each.paths]
+    indices = {path[:-4] + ".idx" for path in paths if path.endswith(".bin")}
+    plain = [path for path in paths if path not in folders] if folders else []
+    runs: list[Sequence[File]] = []
+    for is_folder, run in itertools.groupby(paths, folders.__contains__):
+        if not is_folder:
+            describe = registry.describe_raw if raw else registry.describe
+            runs.append(make_all(describe, [path for path in run if path not in indices], spread))
+            continue
+        for folder in run:
+            if any(path.startswith(f"{folder}/") for path in plain):  # as `**` matches
+                continue
+            files = folder_files(folder, raw, spread)
+            classes = any(isinstance(file, SampleFolder) for file in files[:1])
+            check_splits(folder, _split_names(folder, files), classes)
+            runs.append(files)
+    return chain(runs)
+
+
+def find_files(matches: Matches, spread: Spread) -> Found:
     """Describe the parts that some paths, globs and folders mean, in order. Collective."""
     expanded = spread(expand, matches.patterns)
-    for pattern, (_, found) in zip(matches.patterns, expanded, strict=True):
-        if not found:
+    for pattern, expansion in zip(matches.patterns, expanded, strict=True):
+        if not expansion.paths:
             braces = re.search(r"\{.*(,|\.\.).*\}", pattern)
             advice = " Braces are not expanded: write a glob, or a list in Field([...])."
             raise DataError(f"{pattern}: no such file.{advice if braces else ''}")
-    root = os.path.commonpath(list({root for root, _ in expanded}))
-    paths = [path for _, found in expanded for path, is_folder in found if not is_folder]
-    no_folders = len(paths) == sum(len(found) for _, found in expanded)
-    if no_folders and not matches.raw and all(map(is_image, paths)):
-        return [image_list(root, paths, spread)]
-    pairs = {path[:-4] + ".idx" for path in paths if path.endswith(".bin")}
-    paths = [path for path in paths if path not in pairs]
-    tasks = [(path, True) for path in paths]
-    described = spread(registry.describe_raw, paths) if matches.raw else spread(_describe, tasks)
-    plain = dict(zip(paths, described, strict=True))
-    files: list[File] = []
-    for _, found in expanded:
-        for path, is_folder in found:
-            if is_folder and not any(other.startswith(f"{path}/") for other in plain):
-                files += (inside := _folder(path, matches.raw, spread, warn))
-                _warn_of_splits(path, inside, warn)
-            elif (file := plain.get(path)) is not None:
-                files.append(file)
+    root = os.path.commonpath(list({each.root for each in expanded}))
+    paths = [path for each in expanded for path in each.paths]
+    has_folders = any(each.folders for each in expanded)
+    listed = not has_folders and not any(each.globbed for each in expanded)
+    key = None
+    if not has_folders and not matches.raw:
+        key = _sample_key(paths, spread)
+    for pattern, expansion in zip(matches.patterns, expanded, strict=True):
+        if expansion.globbed:
+            _check_glob(pattern, expansion, key is not None, spread)
+    if key is not None:
+        return Found([sample_list(root, paths, key, spread)], listed)
+    files = _described(expanded, matches.raw, spread)
     if not files:
         raise DataError(f"{matches.patterns[0]}: it holds no data files.")
-    registry.index(files, root, spread)
-    return files
+    registry.index(models(files), root, spread)
+    return Found(files, listed)

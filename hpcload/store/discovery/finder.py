@@ -5,27 +5,43 @@ import functools
 import glob
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Mapping, Sequence
 
 from hpcload.errors import DataError
+from hpcload.store.discovery import classes
 from hpcload.store.discovery.coordinates import check_coordinates
-from hpcload.store.discovery.files import Matches, find_files
-from hpcload.store.discovery.pairing import doubts
+from hpcload.store.discovery.exports import check_splits
+from hpcload.store.discovery.files import Found, Matches, find_files
+from hpcload.store.discovery.groups import Group
+from hpcload.store.discovery.pairing import pair
 from hpcload.store.discovery.parts import Parts
 from hpcload.store.formats.field import Field, changed
-from hpcload.store.formats.source import Catalog, File, Spread, blame
+from hpcload.store.formats.listing import class_folders
+from hpcload.store.formats.samples.folder import SampleFolder
+from hpcload.store.formats.series import pick
+from hpcload.store.formats.source import Catalog, File, Spread, alone, blame
 from hpcload.store.schema import Name
 
-T = TypeVar("T")
-U = TypeVar("U")
-
 SAME_ROWS = "Every field needs one row a sample."
+_EXTENSION = re.compile(r"(\.\w+)?(\.gz)?$")
+_PART_NUMBER = re.compile(r"[\W_]*(\d+-of-)?\d+$")
 
 
-def alone(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
-    """The `Spread` of one process."""
-    return list(map(function, items))
+def _matches(field: Field) -> Matches:
+    return Matches(field.paths, field.raw is not None)
+
+
+def _by_stem(files: Sequence[File]) -> dict[str, list[int]]:
+    """Return the numbers of some files by their names, without the parts' numbers."""
+    named = collections.defaultdict(list)
+    for number, file in enumerate(files):
+        stem = _EXTENSION.sub("", os.path.basename(file.path), count=1)
+        named[_PART_NUMBER.sub("", stem) or "data"].append(number)
+    return named
+
+
+def _is_one_path(field: Field) -> bool:
+    return len(field.paths) == 1 and not glob.has_magic(field.paths[0])
 
 
 def _catalog(along: int | str, file: File) -> Catalog:
@@ -41,21 +57,22 @@ class Finder:
 
     def __init__(self, spread: Spread = alone) -> None:
         self._spread = spread
-        self._files: dict[Matches, list[File]] = {}
+        self._files: dict[Matches, Found] = {}
         self.warnings: list[str] = []
 
-    def _find(self, field: Field) -> list[File]:
-        if (matches := Matches(field.paths, field.raw is not None)) not in self._files:
-            self._files[matches] = find_files(matches, self._spread, self.warnings.append)
+    def _find(self, field: Field) -> Found:
+        matches = _matches(field)
+        if matches not in self._files:
+            self._files[matches] = find_files(matches, self._spread)
         return self._files[matches]
 
     def fields(self, whole: Field) -> dict[Name, Field]:
         """Return every field that some files hold."""
         if whole.key is not None:
             return {whole.key if isinstance(whole.key, str) else "data": whole}
-        files = self._find(whole)
+        files = self._find(whole).files
         if not files[0].keyed:
-            return self._by_name(whole, files)
+            return self._by_name(whole)
         catalog = functools.partial(_catalog, whole.along)
         keys, left_out, optional = self._spread(catalog, files[:1])[0]
         if whole.missing is None and (whole.dtype is None or whole.dtype.kind != "f"):
@@ -72,36 +89,99 @@ class Finder:
             )
         return {key.replace("*/", ""): changed(whole, key=key) for key in keys}
 
-    def _by_name(self, whole: Field, files: list[File]) -> dict[Name, Field]:
+    def _by_name(self, whole: Field) -> dict[Name, Field]:
         """Files with no keys are the parts of one field, unless they are like x-0 and y-0."""
-        named = collections.defaultdict(list)
-        for file in files:
-            stem = re.sub(r"(\.\w+)?(\.gz)?$", "", os.path.basename(file.path), count=1)
-            named[re.sub(r"[\W_]*(\d+-of-)?\d+$", "", stem) or "data"].append(file)
-        if len(named) == 1 or any(map(glob.has_magic, whole.paths)) or len(whole.paths) > 1:
-            return {next(iter(named)) if len(named) == 1 else "data": whole}
-        fields: dict[Name, Field] = {}
-        for name, parts in named.items():
-            fields[name] = field = changed(whole, paths=[part.path for part in parts])
-            self._files[Matches(field.paths, field.raw is not None)] = parts
-        return fields
+        named = _by_stem(self._find(whole).files)
+        if len(named) == 1:
+            return {next(iter(named)): whole}
+        if not _is_one_path(whole):
+            return {"data": whole}
+        return {name: self._only(whole, numbers) for name, numbers in named.items()}
+
+    def _only(self, whole: Field, numbers: list[int]) -> Field:
+        """Return a field of some of a folder's files."""
+        files = pick(self._find(whole).files, numbers)
+        field = changed(whole, paths=[file.path for file in files])
+        self._files[_matches(field)] = Found(files, listed=False)
+        return field
+
+    def _narrowed(self, name: Name, field: Field) -> Field:
+        """Of a folder of files with no keys, a field means those that have its name, or all."""
+        files = self._find(field).files
+        if files[0].keyed or len(files) == 1 or not _is_one_path(field):
+            return field
+        named = _by_stem(files)
+        if len(named) > 1 and isinstance(name, str) and name in named:
+            return self._only(field, named[name])
+        check_splits(field.paths[0], named, classes=False)
+        return field
+
+    def _training_classes(self, parts: Parts, twins: list[str]) -> tuple[str, ...]:
+        if isinstance(self._find(parts.field).files[0], SampleFolder):
+            return self._spread(class_folders, twins[:1])[0]
+        field = changed(parts.field, paths=twins)
+        try:
+            theirs = Parts(parts.name, field, self._find(field).files, self._spread)
+        except DataError:  # so it is not the same kind of data
+            return ()
+        return theirs.form.categories or ()
+
+    def _numbered_as_in_training(self, parts: Parts) -> Parts:
+        """Classes that are numbered by those that occur would shift in a split that lacks one."""
+        field = parts.field
+        files = self._find(field).files
+        ours = parts.form.categories
+        by_occurrence = field.categories is True or isinstance(files[0], SampleFolder)
+        if not ours or not by_occurrence or isinstance(field.categories, tuple):
+            return parts
+        path = files[0].root if isinstance(files[0], SampleFolder) else field.paths[0]
+        [twins] = self._spread(classes.training_twins, [path])
+        if not twins:
+            return parts
+        theirs = self._training_classes(parts, twins)
+        with blame(parts.pattern, parts.name):
+            numbering = classes.one_numbering(ours, theirs, twins[0])
+        if numbering == ours:
+            return parts
+        return Parts(parts.name, changed(field, categories=numbering), files, self._spread)
 
     def parts(self, name: Name, field: Field) -> Parts:
         """Describe one field."""
         try:
-            files = self._find(field)
+            field = self._narrowed(name, field)
         except DataError as error:
             path, _, cause = str(error).partition(": ")
             error.args = (f"field {name!r} ({path}): {cause}",)
             raise
-        found = Parts(name, field, files, self._spread)
+        found = Parts(name, field, self._find(field).files, self._spread)
+        found = self._numbered_as_in_training(found)
         if remark := found.sources[0].remark:
             self.warnings.append(f"field {name!r} ({found.pattern}): {remark}")
         return found
 
+    def _paired(self, found: list[Parts]) -> list[Parts]:
+        """Return the fields with their files in the order that makes their rows match."""
+        groups: dict[Matches, Group] = {}
+        for parts in found:
+            groups.setdefault(_matches(parts.field), Group(parts, self._find(parts.field)))
+        if len(groups) == 1:
+            return found
+        [orders] = self._spread(pair, [list(groups.values())])
+        arranged = {
+            matches: group.arranged(order)
+            for (matches, group), order in zip(groups.items(), orders, strict=True)
+            if order is not None
+        }
+        for k, parts in enumerate(found):
+            files = arranged.get(_matches(parts.field))
+            if files is not None:
+                found[k] = Parts(parts.name, parts.field, files, self._spread)
+        return found
+
     def match(self, fields: Mapping[Name, Field]) -> list[Parts]:
         """Describe fields that must have the same samples."""
-        first, *rest = found = [self.parts(name, field) for name, field in fields.items()]
+        found = self._paired([self.parts(name, field) for name, field in fields.items()])
+        first, *rest = found
         for parts in rest:
             if parts.rows != first.rows:
                 raise DataError(
@@ -109,5 +189,4 @@ class Finder:
                     f"{first.name!r} ({first.pattern}) has {first.rows:,}. {SAME_ROWS}"
                 )
         check_coordinates(found, self._spread)
-        self.warnings += doubts([(parts, self._find(parts.field)) for parts in found])
         return found

@@ -1,97 +1,172 @@
-"""Fields are paired by position. Warn where the names of their files speak against that."""
+"""Tell which rows of fields in different files belong together.
 
-import functools
+Names decide: of parts, of samples, or in a table's column. Position does only where they say
+nothing, or where the user has listed the files.
+"""
+
 import itertools
 import os
-import re
-import string
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 
-from hpcload.store.discovery.parts import Parts
-from hpcload.store.formats.samples.folder import SampleFolder
-from hpcload.store.formats.source import File, listed
+import numpy as np
 
+from hpcload.errors import DataError
+from hpcload.store.discovery import names
+from hpcload.store.discovery.groups import Group
+from hpcload.store.discovery.joining import check_ids, join
+from hpcload.store.formats.source import listed
+from hpcload.store.schema import Indices
 
-def _common(lists: Sequence[Sequence[str]]) -> int:
-    """Return for how many items some lists begin alike."""
-    alike = (len(set(items)) == 1 for items in zip(*lists, strict=False))
-    return sum(itertools.takewhile(bool, alike))
-
-
-def _labels(parts: Parts) -> dict[str, str]:
-    """Return the paths of the parts by what tells them apart, such as the 3 of x-3.npy."""
-    words = [re.split(r"(\d+|[/_.-])", part.path) for part in parts.sources]
-    head, tail = _common(words), _common([each[::-1] for each in words])
-    return {
-        "".join(word.lstrip("0") for word in each[head : len(each) - tail]): "".join(each)
-        for each in words
-    }
+_LIST_BOTH = "To pair them by position, list the files of both in Field([...])."
 
 
-def _odd_parts(fields: Sequence[Parts]) -> Iterator[str]:
-    apart = [parts for parts in fields if len(parts.sources) > 1]
-    labelled = [(parts.name, _labels(parts)) for parts in apart if len(apart) > 1]
-    for (name, ours), (other, theirs) in itertools.combinations(labelled, 2):
-        odd = [[a[k] for k in a if k not in b] for a, b in ((ours, theirs), (theirs, ours))]
-        if all(odd) and len(odd[0]) < len(ours):
-            yield (
-                f"fields {name!r} and {other!r} have parts that the other lacks: "
-                f"{listed(odd[0], 5)} and {listed(odd[1], 5)}. Rows are paired by position, "
-                "so they may be of different samples."
+def _same_names(leader: Group, group: Group) -> list[int] | None:
+    """Return the number in `group` of each of the leader's files, if their names all match."""
+    if leader.count != group.count:
+        return None
+    for keys_of in names.KEYS:
+        ours = keys_of(leader.paths)
+        theirs = keys_of(group.paths)
+        numbers = {key: number for number, key in enumerate(theirs)}
+        if len(numbers) == group.count and numbers.keys() == set(ours):
+            return [numbers[key] for key in ours]
+    if names.cores(leader.paths) == names.cores(group.paths):  # such as 1.jpg and 1.png in both
+        return list(range(group.count))
+    return None
+
+
+def _check_rows(leader: Group, group: Group, order: Sequence[int]) -> None:
+    if leader.parts.rows != group.parts.rows or (leader.has_times and group.has_times):
+        return  # the finder compares those
+    for ours, theirs in enumerate(order):
+        if leader.rows[ours] != group.rows[theirs]:
+            raise DataError(
+                f"{leader.paths[ours]} has {leader.rows[ours]:,} rows but {group.paths[theirs]} "
+                f"has {group.rows[theirs]:,}, though their names pair them. If the fields "
+                f"{leader.parts.name!r} and {group.parts.name!r} are only cut at other rows, list "
+                "the files of both in Field([...])."
             )
 
 
-def _paths(folders: Sequence[SampleFolder]) -> Iterator[str]:
-    return (path for folder in folders for path in folder.entries.paths(folder.path))
-
-
-def _stems(folders: Sequence[SampleFolder]) -> list[str]:
-    """Return what tells the files apart, such as the 7 of masks/007_mask.png."""
-    text = re.sub(r"\.\w+(?=\0|$)|(?<!\d)0+(?=\d)", "", "\0".join(_paths(folders)))
-    names, lengths = text.split("\0"), []
-    for words in names, text[::-1].split("\0"):
-        first, last = min(words), max(words)
-        lengths.append(len(first[: _common([first, last])].rstrip(string.digits)))
-    return [name[lengths[0] : len(name) - lengths[1]] for name in names]
-
-
-def _is_listed(parts: Parts) -> bool:
-    """Tell whether the user has named each file, and so chosen the order."""
-    return len(parts.field.paths) == parts.rows
-
-
-def _odd_files(fields: Mapping[Parts, Sequence[SampleFolder]]) -> Iterator[str]:
-    stems = functools.cache(lambda parts: _stems(fields[parts]))
-    for a, b in itertools.combinations(fields, 2):
-        if (_is_listed(a) and _is_listed(b)) or stems(a) == stems(b):
+def _is_cut_otherwise(one: Group, other: Group) -> bool:
+    """Tell whether two fields have the same rows in different numbers of parts, with no gap."""
+    if one.count == other.count or one.parts.rows != other.parts.rows:
+        return False
+    ours = names.part_numbers(one.paths)
+    theirs = names.part_numbers(other.paths)
+    if set(ours).isdisjoint(theirs):  # such as months beside years
+        return True
+    for group, keys in (one, ours), (other, theirs):
+        numbers = names.numbers(keys)
+        if numbers is None:
             continue
-        if not set(stems(a)).isdisjoint(stems(b)):  # else their names say nothing
-            rows = zip(stems(a), stems(b), _paths(fields[a]), _paths(fields[b]), strict=True)
-            _, _, ours, theirs = next(row for row in rows if row[0] != row[1])
-            yield (
-                f"fields {a.name!r} and {b.name!r} are paired by position, which puts {ours} with "
-                f"{theirs}. List the files of both in one order, in Field([...])."
+        firsts = [numbers[0], *(numbers[0] + np.cumsum(group.rows[:-1])).tolist()]
+        if not names.counts_up(sorted(numbers)) and numbers != firsts:  # or named by first row
+            return False
+    return True
+
+
+def _check_unrelated(one: Group, other: Group) -> None:
+    """Refuse files whose names are of one kind, and yet do not all match."""
+    if (one.has_times and other.has_times) or _is_cut_otherwise(one, other):
+        return
+    for keys_of in names.KEYS:
+        ours = dict(zip(keys_of(one.paths), one.paths, strict=True))
+        theirs = dict(zip(keys_of(other.paths), other.paths, strict=True))
+        numbered = names.numbers([*ours, *theirs]) is not None
+        if ours.keys().isdisjoint(theirs) and (one.listed or other.listed or not numbered):
+            continue
+        odd = [path for key, path in ours.items() if key not in theirs]
+        odd += [path for key, path in theirs.items() if key not in ours]
+        if odd:
+            raise DataError(
+                f"fields {one} and {other} are paired by the names of their files, but there is "
+                f"no partner for {listed(odd, 5)}. {_LIST_BOTH}"
             )
 
 
-def doubts(fields: Sequence[tuple[Parts, Sequence[File]]]) -> list[str]:
-    """Return warnings about some fields with equal numbers of rows, each given with its files."""
-    samples, rest = dict[Parts, list[SampleFolder]](), []
-    apart: dict[tuple[str, ...], tuple[Parts, Sequence[File]]] = {}
-    for field in fields:  # those from the same paths have the same order
-        apart.setdefault(field[0].field.paths, field)
-    for parts, files in apart.values():
-        if len(folders := [file for file in files if isinstance(file, SampleFolder)]) == len(files):
-            samples[parts] = folders
-        else:
-            rest.append(parts)
-    found = [*_odd_parts(rest), *_odd_files(samples)]
-    if samples and rest and not any(map(_is_listed, samples)):
-        parts, folders = next(iter(samples.items()))
-        names = [os.path.basename(path) for path in itertools.islice(_paths(folders), 4)]
-        found.append(
-            f"field {parts.name!r} has its files in order of name ({listed(names, 3)}), and they "
-            f"are paired by position with the rows of {rest[0].name!r} ({rest[0].pattern}). List "
-            "the files in the order of those rows, in Field([...])."
+def _follow(leader: Group, group: Group) -> bool:
+    """Put a group in the leader's order if their names match, and tell whether they do."""
+    order = _same_names(leader, group)
+    if order is None:
+        return False
+    _check_rows(leader, group, order)
+    if leader.order is not None:
+        order = [order[k] for k in leader.order.tolist()]
+    group.arrange(order)
+    group.settled = leader.settled
+    return True
+
+
+def _precedence(group: Group) -> tuple[bool, bool, bool, str]:
+    """The first group keeps its order, whichever way round the fields were given."""
+    in_order = group.samples or group.is_natural()
+    return not group.settled, not group.samples, not in_order, str(group.parts.name)
+
+
+def _align(groups: Sequence[Group]) -> None:
+    """Match the names of several groups' files."""
+    several = [group for group in groups if group.count > 1]
+    if len(several) < 2:
+        return
+    several.sort(key=_precedence)
+    leaders: list[Group] = []
+    for group in several:
+        if group.settled or not any(_follow(leader, group) for leader in leaders):
+            for leader in leaders:
+                if not group.settled:
+                    _check_unrelated(leader, group)
+            leaders.append(group)
+
+
+def _check_position(group: Group, other: Group) -> None:
+    """Refuse to pair a group by position if its order is only that of a listing."""
+    paths = group.paths if group.order is None else [group.paths[k] for k in group.order.tolist()]
+    if group.samples:
+        numbers = names.numbers(names.cores(paths))
+        if numbers and numbers[0] in (0, 1) and names.counts_up(numbers):
+            return  # each file's name is the number of its row
+        shown = listed([os.path.basename(path) for path in paths[:4]], 3)
+        raise DataError(
+            f"field {group} has a file a sample ({shown}), and nothing in {other} names those "
+            "files, so their order is unknown. List the files in the order of its rows, in "
+            "Field([...])."
         )
-    return found
+    if group.order is None and not group.is_natural():
+        raise DataError(
+            f"field {group} has parts whose order by number is not their order by name, in which "
+            f"part-10 comes before part-2, and {other} could be in either. Give a glob for the "
+            "order by number, or list the parts in Field([...])."
+        )
+
+
+def _check_positions(one: Group, other: Group) -> None:
+    if (one.samples and other.samples) or (one.count > 1 and _same_names(one, other)):
+        return
+    for group, partner in (one, other), (other, one):
+        if group.count < 2 or group.settled:
+            continue
+        if group.samples or not partner.settled:
+            _check_position(group, partner)
+
+
+def pair(groups: Sequence[Group]) -> list[Indices | None]:
+    """Return the order that each group's files need, or None where they have it."""
+    by_file = [group for group in groups if group.by_file]
+    in_bulk = [group for group in groups if not group.by_file]
+    _align(in_bulk)
+    for group, table in itertools.product(by_file, in_bulk):
+        if not group.settled:
+            join(group, table)
+    _align(by_file)
+    for group, other in itertools.product(by_file, in_bulk):
+        if not (group.samples or group.settled) and other.count > 1:
+            _check_unrelated(group, other)
+    for one, other in itertools.combinations(groups, 2):
+        if one.parts.rows == other.parts.rows:
+            _check_positions(one, other)
+    for one, other in itertools.combinations(in_bulk, 2):
+        stated = one.parts.field.listed and other.parts.field.listed
+        if one.parts.rows == other.parts.rows and not stated:
+            check_ids(one, other)
+    return [group.order for group in groups]

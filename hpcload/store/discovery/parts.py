@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from hpcload.errors import DataError
+from hpcload.store.formats import registry
 from hpcload.store.formats.derived import NULL_TEXT, Coded, Cut, Stacked, names_in
 from hpcload.store.formats.field import Field, as_text, changed
+from hpcload.store.formats.series import make_all, models, pick
 from hpcload.store.formats.source import File, Into, Source, Spread, blame, listed
-from hpcload.store.formats.tables.table import Table
 from hpcload.store.ragged import offsets_of
 from hpcload.store.schema import FieldInfo, Name, Values, cuts
 
@@ -17,7 +18,7 @@ _SCAN_ROWS = 1 << 20  # that a rank searches for categories at a time
 
 def _source(file: File, name: Name, field: Field) -> Source:
     with blame(file.path, name):
-        if isinstance(field.key, tuple) and not isinstance(file, Table):
+        if isinstance(field.key, tuple) and not registry.is_table(file):
             members = [file.source(name, changed(field, key=key)) for key in field.key]
             source: Source = Stacked(members, field.key)
         else:
@@ -29,13 +30,13 @@ def _source(file: File, name: Name, field: Field) -> Source:
         return source
 
 
-def _sources(files: Sequence[File], name: Name, field: Field, spread: Spread) -> list[Source]:
+def _sources(files: Sequence[File], name: Name, field: Field, spread: Spread) -> Sequence[Source]:
     if all(file.indexed for file in files):
         return [_source(file, name, field) for file in files]
-    return spread(lambda file: _source(file, name, field), files)
+    return make_all(lambda file: _source(file, name, field), files, spread)
 
 
-def _coded(files: Sequence[File], name: Name, field: Field, spread: Spread) -> list[Source]:
+def _coded(files: Sequence[File], name: Name, field: Field, spread: Spread) -> Sequence[Source]:
     parts = _sources(files, name, changed(field, dtype=None, missing=None), spread)
     form = next((part for part in parts if part.sure), parts[0]).form
     if form.categories and field.categories in (True, form.categories):
@@ -47,7 +48,7 @@ def _coded(files: Sequence[File], name: Name, field: Field, spread: Spread) -> l
     ):
         what = f"codes for {listed(form.categories, 10)}" if form.categories else form
         raise DataError(f"field {name!r}: categories= needs a text or integer a row, not {what}.")
-    if form.ragged and isinstance(files[0], Table):
+    if form.ragged and registry.is_table(files[0]):
         null = field.missing if isinstance(field.missing, str) else NULL_TEXT
         parts = _sources(files, name, changed(field, dtype=None, missing=null), spread)
         parts[0].reconcile(parts)
@@ -76,20 +77,23 @@ class Parts:
         self.name, self.field, self.format = name, field, files[0].format
         self.pattern = field.paths[0] + (" and more" if len(field.paths) > 1 else "")
         parts = (_coded if field.categories else _sources)(files, name, field, spread)
-        self.sources = [part for part in parts if part.rows] or parts[:1]
+        rows = np.fromiter((part.rows for part in parts), np.int64)
+        kept = np.flatnonzero(rows) if rows.any() else np.zeros(1, np.int64)
+        self.sources = pick(parts, kept)
+        kinds = models(self.sources)
         first = self.sources[0]
-        first.reconcile([part for part in self.sources if type(part) is type(first)])
+        first.reconcile([part for part in kinds if type(part) is type(first)])
         self._check_alike()
         self.form = first.form
-        self.bounds = offsets_of([part.rows for part in self.sources])
+        self.bounds = offsets_of(rows[kept])
         self.rows = int(self.bounds[-1])
-        self.seekable = all(part.seekable for part in self.sources)
+        self.seekable = all(part.seekable for part in kinds)
         self.nbytes = sum(part.nbytes for part in self.sources)
-        self.chunk_rows = max(min(part.chunk_rows, max(part.rows, 1)) for part in self.sources)
+        self.chunk_rows = max(min(part.chunk_rows, max(part.rows, 1)) for part in kinds)
 
     def _check_alike(self) -> None:
         first, meant = self.sources[0], dict[str, Source]()
-        for part in self.sources:
+        for part in models(self.sources):
             for what, value in part.meaning.items():
                 if (other := meant.setdefault(what, part)).meaning[what] != value:
                     raise DataError(
@@ -113,7 +117,10 @@ class Parts:
 
     def pieces(self, start: int, stop: int, into: Into) -> Iterator[Values]:
         """Yield rows `start` to `stop` in order."""
-        for part, first in zip(self.sources, self.bounds.tolist(), strict=False):
+        begin = int(self.bounds.searchsorted(start, "right")) - 1
+        for k in range(begin, min(int(self.bounds.searchsorted(stop)), len(self.sources))):
+            part = self.sources[k]
+            first = int(self.bounds[k])
             low, high = max(start - first, 0), min(stop - first, part.rows)
             if low < high:
                 with blame(part.path, self.name):

@@ -17,11 +17,32 @@ from hpcload.store.schema import Indices
 ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
 # The same as torchvision's, so that a folder has the same samples in both.
 _IMAGES = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
+# Files that are one sample each, in a format that only the user's transform reads.
+_OTHER_IMAGES = (".gif", ".jfif", ".jp2", ".jxl", ".heic", ".avif", ".exr", ".dcm")
+_SOUNDS = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aiff", ".sph")
+_VIDEOS = (".mp4", ".avi", ".mkv", ".mov", ".webm")
+_SAMPLES = (*_OTHER_IMAGES, *_SOUNDS, *_VIDEOS, ".nii", ".nii.gz", ".ply", ".txt", ".xml")
+_NUMBER = re.compile(r"\d+")
 
 
-def natural(path: str) -> tuple[list[Any], str]:
+def _sortable(number: re.Match[str]) -> str:
+    digits = str(int(number[0]))
+    return f"\0{chr(len(digits))}{digits}"
+
+
+def natural(path: str) -> str:
     """Return a key that sorts part-2 before part-10."""
-    return [int(t) if i % 2 else t for i, t in enumerate(re.split(r"(\d+)", path))], path
+    return f"{_NUMBER.sub(_sortable, path)}\0\0{path}"
+
+
+def is_other_image(path: str) -> bool:
+    """Tell whether a file is named as an image of a kind that is not taken for one."""
+    return path.lower().endswith(_OTHER_IMAGES)
+
+
+def is_sample(path: str) -> bool:
+    """Tell whether a file is named as one sound, video, text or the like."""
+    return path.lower().endswith(_SAMPLES)
 
 
 def is_image(path: str) -> bool:
@@ -34,20 +55,32 @@ def is_zarr(path: str) -> bool:
     return any(storage.is_file(os.path.join(path, name)) for name in ZARR_MARKS)
 
 
-def expand(pattern: str) -> tuple[str, list[tuple[str, bool]]]:
-    """Return the folder from which a pattern starts, and its matches: is each a plain folder?"""
+class Expansion(NamedTuple):
+    """The `paths` that a pattern means, from its `root` on, and which are plain `folders`."""
+
+    root: str
+    paths: list[str]
+    folders: list[str]
+    globbed: bool
+
+
+def expand(pattern: str) -> Expansion:
+    """Return what a path, a glob or a folder matches."""
     root = pattern if storage.is_folder(pattern) else os.path.dirname(pattern)
+    globbed = False
     if storage.exists(pattern):
         paths = [pattern]
     elif storage.exists(pattern + ".bin") and storage.exists(pattern + ".idx"):
         paths = [pattern + ".bin"]  # Megatron names a pair by its prefix
     else:
+        globbed = True
         while root and not storage.is_folder(root):  # one that exists is meant as it is spelled
             root = os.path.dirname(root)
         found = storage.matches(glob.escape(root) + pattern[len(root) :])
         paths = sorted(found or storage.matches(pattern), key=natural)
-    folders = [storage.is_folder(path) and not is_zarr(path) for path in paths]
-    return os.path.abspath(root), list(zip(map(os.path.abspath, paths), folders, strict=True))
+    paths = [os.path.abspath(path) for path in paths]
+    folders = [path for path in paths if storage.is_folder(path) and not is_zarr(path)]
+    return Expansion(os.path.abspath(root), paths, folders, globbed)
 
 
 class Entries(NamedTuple):
@@ -101,6 +134,15 @@ def _scan(path: str) -> Folder:
             else:
                 folders.append(entry.path)
     return Folder(path, folders, _entries(images), _entries(others), zarr)
+
+
+def class_folders(folder: str) -> tuple[str, ...]:
+    """Return the classes that a folder of samples has, without a look into them."""
+    if not storage.is_folder(folder):
+        return ()
+    with blame(folder):
+        names = [entry.name for entry in storage.entries(folder) if entry.is_dir()]
+    return tuple(sorted(name for name in names if not name.startswith(".")))
 
 
 def walk(root: str, spread: Spread) -> list[Folder]:

@@ -178,6 +178,11 @@ def describe_raw(path: str) -> File:
         return Raw(path)
 
 
+def location(file: File) -> str:
+    """Return the path by which a file was found, which for Zarr is a folder."""
+    return file.folder if isinstance(file, Zarr) else file.path
+
+
 def is_table(file: File) -> bool:
     """Tell whether a file has columns."""
     return isinstance(file, Table)
@@ -188,11 +193,11 @@ def is_text(file: File) -> bool:
     return isinstance(file, lines.Lines)
 
 
-def in_folder_order(files: Sequence[File]) -> list[File]:
+def in_folder_order(files: Sequence[File]) -> Sequence[File]:
     """Return files of one format, given in natural order, as its own library reads a folder."""
     if isinstance(files[0], Parquet):  # pyarrow puts part-10 before part-2
         return sorted(files, key=lambda file: file.path)
-    return list(files)
+    return files
 
 
 def index(files: Sequence[File], root: str, spread: Spread) -> None:

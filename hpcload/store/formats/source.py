@@ -39,6 +39,11 @@ class Spread(Protocol):
     def __call__(self, function: Callable[[T], U], items: Sequence[T], /) -> list[U]: ...
 
 
+def alone(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
+    """The `Spread` of one process."""
+    return list(map(function, items))
+
+
 class Strided(NamedTuple):
     """Rows of one size that lie plainly in a file, each in `runs` runs that are `gap` apart."""
 

@@ -204,14 +204,6 @@ def test_data_named_like_a_note_is_read(tmp_path):
     assert one(tmp_path).tolist() == [1, 1]
 
 
-@pytest.mark.parametrize("name", ["data/{}-00000.parquet", "{}/0.parquet", "split={}/0.parquet"])
-def test_splits_in_one_folder_are_warned_of(tmp_path, name):
-    for split, warns in ("train", None), ("latest", None), ("validation", "several splits"):
-        (path := tmp_path / name.format(split)).parent.mkdir(exist_ok=True)
-        pq.write_table(pa.table({"n": [1]}), path)
-        one(tmp_path, "n", warns=warns)
-
-
 def test_numbers_that_may_not_be_what_they_seem(tmp_path):
     (path := tmp_path / "a.csv").write_text("a;b;c\n1.234;12 %;007\n56;3 %;010\n")
     with pytest.raises(DataError, match=r"'1.234', whose mark may be of thousands"):

@@ -3,8 +3,8 @@
 import abc
 import contextlib
 import math
-from collections.abc import Iterator
-from typing import IO, Any, NamedTuple
+from collections.abc import Hashable, Iterator
+from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from hpcload.errors import DataError
 from hpcload.store.formats.decoder import Decoder
 from hpcload.store.formats.field import Field, conversion
+from hpcload.store.formats.series import Packable
 from hpcload.store.formats.source import Catalog, File, Source, Strided, row_count, sample_axis
 from hpcload.store.schema import PIECE_BYTES, FieldInfo, Name, Values, cuts, raw
-from hpcload.store.storage import open_bytes, open_zip, skip_to
+from hpcload.store.storage import Stamp, open_bytes, open_zip, skip_to
 
 
 class Header(NamedTuple):
@@ -25,7 +26,7 @@ class Header(NamedTuple):
     dtype: np.dtype[Any]
 
 
-class FlatFile(File):
+class FlatFile(File, Packable):
     """The common part of .npy, IDX and raw files."""
 
     keyed = False
@@ -33,6 +34,9 @@ class FlatFile(File):
     def __init__(self, path: str, zipped: bool = False) -> None:
         super().__init__(path)
         self.zipped = zipped
+
+    def kind(self) -> Hashable:
+        return type(self), self.zipped
 
     @abc.abstractmethod
     def header(self, file: IO[bytes], field: Field) -> Header:
@@ -50,7 +54,7 @@ class FlatFile(File):
         return Flat(self, field)
 
 
-class Flat(Source):
+class Flat(Source, Packable):
     """The rows of such a file. `member` is the entry of a zip archive."""
 
     def __init__(self, file: FlatFile, field: Field, member: str | None = None) -> None:
@@ -79,6 +83,19 @@ class Flat(Source):
         self.layout = self.strided if self.seekable else None
         self.decoder = Decoder(dtype=conversion(field), missing=field.missing)
         self.form = self.stored._replace(dtype=self.decoder.result(self.stored.dtype))
+
+    def kind(self) -> Hashable:
+        dtype, offset, runs, _, fortran = self.strided
+        return self.zipped, self.member, self.stored, self.form, dtype, offset, runs, fortran
+
+    def like(self, path: str, stamp: Stamp, rows: int) -> Self:
+        other = super().like(path, stamp, rows)
+        if rows != self.rows:
+            nbytes = rows * self.stored.width
+            other.end = self.strided.offset + nbytes
+            other.strided = self.strided._replace(gap=nbytes // max(self.strided.runs, 1))
+            other.layout = other.strided if self.seekable else None
+        return other
 
     @contextlib.contextmanager
     def open(self) -> Iterator[IO[bytes]]:

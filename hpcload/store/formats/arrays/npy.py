@@ -1,7 +1,10 @@
 """NumPy's .npy files and .npz archives."""
 
 import ast
+import functools
+import io
 import zipfile
+from collections.abc import Hashable
 from typing import IO
 
 from numpy.lib import format as npy_format
@@ -16,9 +19,17 @@ from hpcload.store.formats.source import Catalog, Source, pick_key
 from hpcload.store.schema import Name
 
 
+@functools.lru_cache(1024)
+def _parsed(header: bytes) -> Header:
+    """Parsing costs more than reading, and the parts of a field have few different headers."""
+    return Header(*npy_format.read_array_header_1_0(io.BytesIO(header)))
+
+
 def _header(file: IO[bytes]) -> Header:
-    if (version := npy_format.read_magic(file)) == (1, 0):
-        return Header(*npy_format.read_array_header_1_0(file))
+    version = npy_format.read_magic(file)
+    if version == (1, 0):
+        size = file.read(2)
+        return _parsed(size + file.read(int.from_bytes(size, "little")))
     shape, fortran, dtype = npy_format.read_array_header_2_0(file)
     if version == (3, 0):  # the same in UTF-8, for which NumPy has no public reader
         length = file.tell() - file.seek(12)
@@ -52,6 +63,9 @@ class Npz(Npy):
                 "it is a zip archive with no .npy arrays, such as a spreadsheet or a file of "
                 "torch.save. Unpack or export it, or use Store.from_arrays."
             )
+
+    def kind(self) -> Hashable:
+        return type(self), tuple(self.keys)
 
     def catalog(self) -> Catalog:
         found = {}

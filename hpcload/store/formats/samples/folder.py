@@ -3,7 +3,7 @@
 import collections
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from hpcload.store import storage
 from hpcload.store.formats import stamps
 from hpcload.store.formats.casts import convert
 from hpcload.store.formats.field import Field, refuse
-from hpcload.store.formats.listing import Entries, Folder
+from hpcload.store.formats.listing import Entries, Folder, class_folders
 from hpcload.store.formats.source import (
     BYTES,
     Catalog,
@@ -31,11 +31,16 @@ from hpcload.store.schema import FieldInfo, Indices, Name, Values, cuts
 from hpcload.store.storage import Stamp
 
 _PATH = "path"  # a key that is read only when it is asked for
+_LABEL = "label"
 _STATS_A_TASK = 4096
 
 
 class SampleFolder(File):
-    """Files in one folder, at or below the `root` that was opened. `key` names their bytes."""
+    """Files in one folder, at or below the `root` that was opened. `key` names their bytes.
+
+    `label` is their number among the `classes`: one for all, or one each. If they were `chosen` by
+    a glob or a list, the label is read only when it is asked for.
+    """
 
     format, indexed = "folder of files", True
 
@@ -46,34 +51,53 @@ class SampleFolder(File):
         entries: Entries,
         key: str,
         classes: tuple[str, ...] = (),
-        label: int = 0,
+        label: int | Indices = 0,
+        chosen: bool = False,
     ) -> None:
         # Each file is checked as it is read, so the folder's own stamp is not.
         self.root, self.path, self.stamp = root, path, Stamp(0, 0, 0)
-        self.entries, self.key, self.classes, self.label = entries, key, classes, label
+        self.entries = entries
+        self.key = key
+        self.classes = classes
+        self.label = label
+        self.chosen = chosen
+
+    def paths(self) -> Iterator[str]:
+        """Yield the whole paths of the files."""
+        return self.entries.paths(self.path)
 
     def catalog(self) -> Catalog:
-        return Catalog([self.key, "label"] if self.classes else [self.key])
+        return Catalog([self.key, _LABEL] if self.classes and not self.chosen else [self.key])
 
     def source(self, name: Name, field: Field) -> Source:
         refuse(field, "a folder of files", "along", "missing")
         if (field.key or name) == _PATH:
             refuse(field, "the paths of files", "dtype")
             skipped = len(os.path.join(self.root, ""))
-            paths = [os.fsencode(path[skipped:]) for path in self.entries.paths(self.path)]
+            paths = [os.fsencode(path[skipped:]) for path in self.paths()]
             return Listed(self, join_bytes(paths), BYTES)
-        if pick_key(self.catalog().keys, field.key, name) == self.key:
+        keys = self.catalog().keys
+        if self.classes and (field.key or name) == _LABEL:
+            keys = [_LABEL]
+        if pick_key(keys, field.key, name) == self.key:
             refuse(field, "the bytes of files", "dtype")
             return _Contents(self)
-        classes = field.categories if isinstance(field.categories, tuple) else self.classes
-        number, own = self.label, self.classes[self.label]
-        if classes is not self.classes:
-            if own not in classes:
-                raise DataError(f"its class {own!r} is not among {listed(classes, 10)}.")
-            number = classes.index(own)
-        label = convert(np.array([number]), np.dtype(field.dtype or np.int64))
-        labels = np.broadcast_to(label, len(self.entries.sizes))
-        return Listed(self, labels, FieldInfo(label.dtype, (), categories=classes))
+        return self._labels(field)
+
+    def _labels(self, field: Field) -> Source:
+        classes = self.classes
+        numbers = np.atleast_1d(self.label)
+        if isinstance(field.categories, tuple):
+            classes = field.categories
+            used, places = np.unique(numbers, return_inverse=True)
+            names = [self.classes[number] for number in used.tolist()]
+            for own in names:
+                if own not in classes:
+                    raise DataError(f"its class {own!r} is not among {listed(classes, 10)}.")
+            numbers = np.array([classes.index(own) for own in names])[places]
+        numbers = convert(numbers, np.dtype(field.dtype or np.int64))
+        labels = np.broadcast_to(numbers, len(self.entries.sizes))
+        return Listed(self, labels, FieldInfo(numbers.dtype, (), categories=classes))
 
 
 class _Contents(Source):
@@ -121,14 +145,14 @@ def _commonest_kind(tree: list[Folder]) -> dict[str, Entries]:
     return entries
 
 
-def sample_folders(tree: list[Folder], images: bool) -> tuple[list[SampleFolder], int]:
-    """Return the parts of a tree, in torchvision's order, and how many files are in no class."""
+def sample_folders(tree: list[Folder], images: bool) -> list[SampleFolder]:
+    """Return the parts of a tree, in torchvision's order."""
     root, *below = tree
     key = "image" if images else "bytes"
     entries = {folder.path: folder.images for folder in tree} if images else _commonest_kind(tree)
     filled = sorted(folder.path for folder in below if len(entries[folder.path].sizes))
     if not filled:
-        return [SampleFolder(root.path, root.path, entries[root.path], key)], 0
+        return [SampleFolder(root.path, root.path, entries[root.path], key)]
     classes = tuple(os.path.basename(path) for path in root.folders)
     numbers = {name: number for number, name in enumerate(classes)}
     labels = {path: numbers[os.path.relpath(path, root.path).split("/")[0]] for path in filled}
@@ -137,11 +161,16 @@ def sample_folders(tree: list[Folder], images: bool) -> tuple[list[SampleFolder]
             f"{root.folders[min(empty)]} holds no {'images' if images else 'files'}, but would be "
             "numbered as a class. Remove it, or begin its name with a dot."
         )
-    parts = [
+    loose = list(itertools.islice(entries[root.path].paths(""), 4))
+    if loose:
+        raise DataError(
+            f"{root.path}: it has a folder a class, but {listed(loose, 3)} in none. Move those, or "
+            f"give a glob such as {os.path.join(root.path, '*/*')!r} for both {key!r} and 'label'."
+        )
+    return [
         SampleFolder(root.path, path, entries[path], key, classes, labels[path])
         for path in sorted(filled, key=labels.__getitem__)
     ]
-    return parts, len(entries[root.path].sizes)
 
 
 def _sizes_and_marks(paths: Sequence[str]) -> Indices:
@@ -152,10 +181,40 @@ def _sizes_and_marks(paths: Sequence[str]) -> Indices:
     return found
 
 
-def image_list(root: str, paths: Sequence[str], spread: Spread) -> SampleFolder:
-    """Return images as one part, in the order given. Their patterns start from `root`."""
+def sample_list(root: str, paths: Sequence[str], key: str, spread: Spread) -> SampleFolder:
+    """Return files as one part, in the order given. Their patterns start from `root`."""
     root = os.path.commonpath([root, *set(map(os.path.dirname, paths))])  # ".." may lead out
     found = spread(_sizes_and_marks, [paths[a:b] for a, b in cuts(0, len(paths), _STATS_A_TASK)])
     skipped = len(os.path.join(root, ""))
     names = join_bytes([os.fsencode(path[skipped:]) for path in paths])
-    return SampleFolder(root, root, Entries(names, *np.concatenate(found, 1)), "image")
+    entries = Entries(names, *np.concatenate(found, 1))
+    steps = [path[skipped:].partition("/") for path in paths]
+    if not all(slash for _, slash, _ in steps):
+        return SampleFolder(root, root, entries, key)
+    # All folders count, so that two lists from one tree have one numbering.
+    classes = sorted({*spread(class_folders, [root])[0], *(folder for folder, _, _ in steps)})
+    numbers = {name: number for number, name in enumerate(classes)}
+    labels = np.array([numbers[folder] for folder, _, _ in steps], np.int64)
+    return SampleFolder(root, root, entries, key, tuple(classes), labels, chosen=True)
+
+
+def rearranged(folders: Sequence[SampleFolder], order: Indices) -> SampleFolder:
+    """Return the files of some folders as one part, in another order."""
+    first = folders[0]
+    root = os.path.commonpath([folder.root for folder in folders])
+    skipped = len(os.path.join(root, ""))
+    names = join_bytes([os.fsencode(path[skipped:]) for each in folders for path in each.paths()])
+    sizes = np.concatenate([folder.entries.sizes for folder in folders])
+    marks = np.concatenate([folder.entries.marks for folder in folders])
+    entries = Entries(names, sizes, marks).select(order)
+    if not all(folder.classes for folder in folders):
+        return SampleFolder(root, root, entries, first.key)
+    classes = sorted({name for each in {folder.classes for folder in folders} for name in each})
+    numbers = {name: number for number, name in enumerate(classes)}
+    labels = [
+        numbers[folder.classes[label]]
+        for folder in folders
+        for label in np.broadcast_to(folder.label, len(folder.entries.sizes)).tolist()
+    ]
+    label = np.array(labels, np.int64)[order]
+    return SampleFolder(root, root, entries, first.key, tuple(classes), label, first.chosen)

@@ -1,0 +1,66 @@
+"""Number the classes of validation or test data as those of the training data beside it."""
+
+import glob
+import itertools
+import os
+import re
+from collections.abc import Sequence
+
+from hpcload.errors import DataError
+from hpcload.store import storage
+from hpcload.store.discovery.names import SPLIT
+from hpcload.store.formats.source import listed
+
+_LEVELS = 3  # of a path's last steps, in which the name of a split may stand
+_TRAIN = "[Tt][Rr][Aa][Ii][Nn]*"
+
+
+def _is_held_out(step: str) -> bool:
+    splits = {split.lower() for split in SPLIT.findall(step)}
+    return bool(splits) and "train" not in splits
+
+
+def _shape(path: str) -> str:
+    """Return what the paths of two splits share."""
+    return re.sub(r"[0-9a-f]{16,}|\d", "", SPLIT.sub("", path))
+
+
+def _twins(steps: list[str], places: Sequence[int], ours: str) -> list[str]:
+    """Return the paths that say "train" at some places, and are otherwise like `ours`."""
+    patterns = list(steps)
+    for place in places:
+        unnumbered = re.sub(r"[0-9a-f]{16,}|\d+", "*", steps[place])
+        patterns[place] = re.sub(r"\*+", "*", SPLIT.sub(_TRAIN, unnumbered))
+    return sorted(path for path in storage.matches("/".join(patterns)) if _shape(path) == ours)
+
+
+def training_twins(pattern: str) -> list[str]:
+    """Return the files or folders of the training data that lies beside another split's."""
+    pattern = os.path.abspath(pattern)
+    if storage.exists(pattern):
+        pattern = glob.escape(pattern)
+    steps = pattern.split("/")
+    places = [k for k in reversed(range(len(steps))[-_LEVELS:]) if _is_held_out(steps[k])]
+    ours = storage.matches(pattern) if places else []
+    if not ours:
+        return []
+    for count in range(1, len(places) + 1):
+        for some in itertools.combinations(places, count):
+            twins = _twins(steps, some, _shape(min(ours)))
+            if twins:
+                return twins
+    return []
+
+
+def one_numbering(ours: Sequence[str], theirs: tuple[str, ...], twin: str) -> tuple[str, ...]:
+    """Return the classes by which to number ours, given those of the training data at `twin`."""
+    extra = sorted(set(ours) - set(theirs))
+    if not extra:
+        return theirs
+    # Classes that are all new, as in few-shot learning, or that come last, shift no other.
+    if len(extra) == len(ours) or tuple(ours[: len(theirs)]) == theirs:
+        return tuple(ours)
+    raise DataError(
+        f"it has the classes {listed(extra, 5)}, which {twin} lacks, so the two would be numbered "
+        "differently. Give both one list, in Field(..., categories=[...])."
+    )

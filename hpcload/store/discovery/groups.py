@@ -1,0 +1,80 @@
+"""The fields that lie in the same files, as pairing sees them."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from hpcload.store.discovery.files import Found
+from hpcload.store.discovery.parts import Parts
+from hpcload.store.formats import registry
+from hpcload.store.formats.listing import natural
+from hpcload.store.formats.samples.folder import SampleFolder, rearranged
+from hpcload.store.formats.series import pick
+from hpcload.store.formats.source import File
+from hpcload.store.schema import Indices
+
+
+class Group:
+    """Files that pairing may put in another `order`: parts, or samples that are a file each."""
+
+    def __init__(self, parts: Parts, found: Found) -> None:
+        self.parts = parts
+        self.files = found.files
+        self.order: Indices | None = None
+        self.samples = all(isinstance(file, SampleFolder) for file in found.files)
+        self.count = parts.rows if self.samples else len(found.files)
+        self.listed = found.listed and (self.samples or self.count > 1)
+        self.settled = self.listed  # whether more than a listing has decided the order
+
+    def __str__(self) -> str:
+        return f"{self.parts.name!r} ({self.parts.pattern})"
+
+    @property
+    def _folders(self) -> list[SampleFolder]:
+        return [file for file in self.files if isinstance(file, SampleFolder)]
+
+    @functools.cached_property
+    def paths(self) -> list[str]:
+        """The files, in the order in which they were found."""
+        if self.samples:
+            return [path for folder in self._folders for path in folder.paths()]
+        return [registry.location(file) for file in self.files]
+
+    @functools.cached_property
+    def rows(self) -> list[int]:
+        """How many rows each file has."""
+        if self.samples:
+            return [1] * self.count
+        rows = {source.path: source.rows for source in self.parts.sources}
+        return [rows.get(file.path, 0) for file in self.files]
+
+    @property
+    def by_file(self) -> bool:
+        """Whether each row is a file."""
+        return self.samples or (self.count > 1 and set(self.rows) == {1})
+
+    @property
+    def has_times(self) -> bool:
+        """Whether the rows have a time coordinate, which says more than the files' names."""
+        axes = [grid.axes[0] for grid in self.parts.sources[0].grids]
+        return bool(axes) and axes[0].is_time and axes[0].main is not None
+
+    def is_natural(self) -> bool:
+        """Tell whether the parts were found with part-2 before part-10."""
+        keys = map(natural, self.paths)
+        several = len(self.parts.field.paths) > 1  # the user has ordered those
+        return several or all(one <= other for one, other in itertools.pairwise(keys))
+
+    def arrange(self, order: Sequence[int] | Indices) -> None:
+        """Settle the order."""
+        self.settled = True
+        if not np.array_equal(order, np.arange(self.count)):
+            self.order = np.asarray(order, np.int64)
+
+    def arranged(self, order: Indices) -> Sequence[File]:
+        """Return the files in an order."""
+        if self.samples:
+            return [rearranged(self._folders, order)]
+        return pick(self.files, order)

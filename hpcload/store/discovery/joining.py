@@ -1,0 +1,215 @@
+"""Match rows by a column: one that names files, or ids that two tables have."""
+
+import functools
+import itertools
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from hpcload.errors import DataError
+from hpcload.store.discovery import names
+from hpcload.store.discovery.groups import Group
+from hpcload.store.discovery.parts import Parts
+from hpcload.store.formats import registry
+from hpcload.store.formats.derived import names_in
+from hpcload.store.formats.field import Field
+from hpcload.store.formats.source import alone, blame, listed
+
+_NAMING = re.compile(r"file|path|name|image|img|(?<![a-z])(id|key|uid)(?![a-z])|id$", re.I)
+_ID = re.compile(r"(.*[\W_])?(id|ID|uid|uuid|key)|.*[a-z]I[dD]|Id|(file_?)(name|path)?|path")
+_LABELS = re.compile(r"class|label|categor|target", re.I)
+_STEM = "__key__"  # of a tar's samples
+_OTHER_COLUMNS = 16  # whose names do not speak for them, and that are looked at all the same
+_FIRST_ROWS = 64  # that tell whether a column names files
+_COMPARED_ROWS = 1 << 16
+_LIST_THEM = "list the files in the order of the rows, in Field([...])."
+
+
+class _Column:
+    """A column of text or whole numbers."""
+
+    def __init__(self, table: Group, key: str) -> None:
+        self.key = key
+        self._table = table
+        files = table.files if table.order is None else table.arranged(table.order)
+        self._parts = Parts(key, Field(table.parts.field.paths, key), files, alone)
+        self.rows = self._parts.rows
+        form = self._parts.form
+        self.is_text = self._parts.sources[0].text or form.dtype.kind == "S"
+        if form.shape or not (self.is_text or (form.dtype.kind in "iu" and not form.ragged)):
+            raise DataError("it holds no names.")
+
+    @property
+    def may_name_files(self) -> bool:
+        """Numbers, such as labels, may equal the files' names by chance, so their name counts."""
+        return self.is_text or bool(_NAMING.search(self.key) and not _LABELS.search(self.key))
+
+    def __str__(self) -> str:
+        return f"column {self.key!r} of {self._table.parts.pattern}"
+
+    def cells(self, most: int | None = None) -> list[str]:
+        parts = self._parts
+        pieces = parts.pieces(0, min(parts.rows, most or parts.rows), parts.form.empty)
+        return [cell for piece in pieces for cell in names_in(piece)]
+
+
+def _keys(group: Group) -> list[str]:
+    """Return the columns that could tell the samples apart."""
+    first = group.files[0]
+    if group.samples or not first.keyed or not group.parts.rows:
+        return []
+    if group.parts.sample_name(0) is not None:
+        return [_STEM]
+    with blame(first.path):
+        return first.catalog().keys
+
+
+def _columns(group: Group, keys: Sequence[str], most: int) -> Iterator[tuple[_Column, list[str]]]:
+    """Yield those of some columns that hold names, with their first cells."""
+    for key in keys:
+        try:
+            column = _Column(group, key)
+            cells = column.cells(most)
+        except (DataError, UnicodeDecodeError):  # such as nulls, which name nothing
+            continue
+        if column.rows == group.parts.rows:
+            yield column, cells
+
+
+class _Spelling(NamedTuple):
+    """A way in which cells name files: `files` has each file's number by what `of_cell` gives."""
+
+    files: dict[str, int]
+    of_cell: Callable[[str], str]
+    numbers: bool  # whether it suits a column of numbers
+
+
+def _tail(depth: int, path: str) -> str:
+    return "/".join(path.replace("\\", "/").split("/")[-depth:])
+
+
+def _stem(depth: int, path: str) -> str:
+    return names.stem(_tail(depth, path))
+
+
+def _spellings(paths: Sequence[str]) -> Iterator[_Spelling]:
+    """Yield the spellings in which no two files are the same, from the fullest on."""
+    root = os.path.commonpath(list({os.path.dirname(path) for path in paths}))
+    deepest = max(path.count("/") for path in paths) - root.rstrip("/").count("/")
+    for depth in range(deepest + 1, 0, -1):
+        tail = functools.partial(_tail, depth)
+        stem = functools.partial(_stem, depth)
+        for of_path, of_cell in (tail, tail), (stem, tail), (stem, stem):
+            files = {of_path(path): number for number, path in enumerate(paths)}
+            if len(files) == len(paths):
+                yield _Spelling(files, of_cell, numbers=False)
+    cores = names.cores([os.path.basename(path) for path in paths])
+    if len(set(cores)) == len(paths):  # such as 7 for img_007.png
+        yield _Spelling(
+            {core: k for k, core in enumerate(cores)}, names.without_zeros, numbers=True
+        )
+
+
+def _naming_columns(group: Group, table: Group) -> tuple[list[_Column], _Spelling | None]:
+    """Return the columns whose first cells name the most files, and how they spell them."""
+    keys = _keys(table)
+    others = itertools.islice((key for key in keys if not _NAMING.search(key)), _OTHER_COLUMNS)
+    columns = list(_columns(table, [*filter(_NAMING.search, keys), *others], _FIRST_ROWS))
+    columns = [(column, cells) for column, cells in columns if column.may_name_files]
+    best: list[_Column] = []
+    chosen = None
+    most = 0
+    for spelling in _spellings(group.paths) if columns else ():
+        for column, cells in columns:
+            if not (column.is_text or spelling.numbers):
+                continue
+            hits = sum(spelling.of_cell(cell) in spelling.files for cell in cells)
+            if hits > most:
+                best = [column]
+                chosen = spelling
+                most = hits
+            elif hits == most and spelling is chosen:
+                best.append(column)
+        if most == len(columns[0][1]):
+            break
+    return best, chosen
+
+
+def _order(group: Group, column: _Column, spelling: _Spelling) -> list[int]:
+    order: list[int] = []
+    for cell in column.cells():
+        number = spelling.files.get(spelling.of_cell(cell))
+        if number is None:
+            raise DataError(
+                f"{column} names the files of field {group}, but its row {len(order):,} has "
+                f"{cell!r}, and there is no such file. Mend the table, or {_LIST_THEM}"
+            )
+        order.append(number)
+    unnamed = sorted(set(range(group.count)).difference(order))
+    if unnamed:
+        raise DataError(
+            f"{column} names the files of field {group}, but not {len(unnamed):,} of them, such "
+            f"as {group.paths[unnamed[0]]}. To leave those out, {_LIST_THEM}"
+        )
+    return order
+
+
+def join(group: Group, table: Group) -> None:
+    """Put files in the order of a table's column that names them, if it has one."""
+    columns, spelling = _naming_columns(group, table)
+    if spelling is None:
+        return
+    columns = [column for column in columns if column.key == group.parts.name] or columns
+    orders = []
+    errors = []
+    for column in columns:
+        try:
+            orders.append(_order(group, column, spelling))
+        except DataError as error:
+            errors.append(error)
+    if not orders:
+        raise errors[0]
+    if any(order != orders[0] for order in orders):
+        raise DataError(
+            f"columns {listed([column.key for column in columns])} of {table.parts.pattern} could "
+            f"each name the files of field {group}. Name the field as its column, or {_LIST_THEM}"
+        )
+    group.arrange(orders[0])
+
+
+def _id_keys(group: Group) -> list[str]:
+    if not registry.is_table(group.files[0]) and group.parts.sample_name(0) is None:
+        return []
+    return [key for key in _keys(group) if key == _STEM or _ID.fullmatch(key)]
+
+
+def check_ids(one: Group, other: Group) -> None:
+    """Refuse two tables, or tars, that have the same ids in other rows."""
+    ours = _id_keys(one)
+    theirs = _id_keys(other) if ours else []
+    pairs = [(a, b) for a in ours for b in theirs if a == b or _STEM in (a, b)]
+    fault = None
+    for our_key, their_key in pairs:
+        found = [
+            *_columns(one, [our_key], _COMPARED_ROWS),
+            *_columns(other, [their_key], _COMPARED_ROWS),
+        ]
+        if len(found) < 2:
+            continue
+        left, right = (cells for _, cells in found)
+        if _STEM in (our_key, their_key):
+            left = [names.without_zeros(names.stem(os.path.basename(cell))) for cell in left]
+            right = [names.without_zeros(names.stem(os.path.basename(cell))) for cell in right]
+        unique = len(set(left)) == len(left) and len(set(right)) == len(right)
+        if unique and left == right:
+            return  # whatever other columns say
+        if left != right and (unique or our_key == their_key) and not set(left).isdisjoint(right):
+            row = next(k for k in range(len(left)) if left[k] != right[k])
+            fault = fault or (
+                f"fields {one} and {other} have their samples in different orders: row {row:,} has "
+                f"{our_key} {left[row]!r} in one and {their_key} {right[row]!r} in the other. Save "
+                "both in one order. To pair them as they lie, give each path as Field([path])."
+            )
+    if fault:
+        raise DataError(fault)

@@ -1,0 +1,149 @@
+"""Very many files, or sources, that differ in little more than their names.
+
+They are held as arrays, of which a node has one copy, and each is made when it is asked for.
+"""
+
+import abc
+import bisect
+import os
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, Self, TypeVar, overload
+
+import numpy as np
+
+from hpcload.store.formats.source import Spread
+from hpcload.store.ragged import join_bytes, offsets_of
+from hpcload.store.schema import Indices, cuts
+from hpcload.store.storage import Stamp
+
+T = TypeVar("T")
+
+MANY = 2048  # files from which they are worth packing
+_A_TASK = 256
+
+
+class Packable(abc.ABC):
+    """A file or source that can be made again from another of its kind."""
+
+    path: str
+    stamp: Stamp
+    rows = 0
+
+    @abc.abstractmethod
+    def kind(self) -> Hashable:
+        """Return all that describes it, but for its path, stamp and row count."""
+
+    def like(self, path: str, stamp: Stamp, rows: int) -> Self:
+        """Return another of this kind."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), path=path, stamp=stamp, rows=rows)
+        return other
+
+
+class _Block:
+    """Some items, as one model of each kind and a table of what differs."""
+
+    def __init__(self, items: Sequence[Packable]) -> None:
+        numbers: dict[Hashable, int] = {}
+        models = {}
+        table = []
+        for item in items:
+            number = numbers.setdefault((item.kind(), item.rows > 0), len(numbers))
+            models[number] = item
+            table.append((number, item.rows, *item.stamp))
+        self.models = list(models.values())
+        self._table = np.array(table, np.int64)
+        self._paths = join_bytes([os.fsencode(item.path) for item in items])
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def _item(self, path: bytes, entry: list[int]) -> Packable:
+        number, rows, *stamp = entry
+        return self.models[number].like(os.fsdecode(path), Stamp(*stamp), rows)
+
+    def __getitem__(self, k: int) -> Packable:
+        return self._item(self._paths[k].tobytes(), self._table[k].tolist())
+
+    def __iter__(self) -> Iterator[Packable]:
+        paths = self._paths.values.tobytes()
+        offsets = self._paths.offsets.tolist()
+        for k, entry in enumerate(self._table.tolist()):
+            yield self._item(paths[offsets[k] : offsets[k + 1]], entry)
+
+
+class Series(Sequence[T]):
+    """Blocks and plain lists, end to end. `order` picks some of their items."""
+
+    def __init__(self, blocks: Sequence[Any], order: Indices | None = None) -> None:
+        self.blocks = blocks
+        self.order = order
+        self._starts: list[int] = offsets_of([len(block) for block in blocks]).tolist()
+
+    def __len__(self) -> int:
+        if self.order is None:
+            return self._starts[-1]
+        return len(self.order)
+
+    @overload
+    def __getitem__(self, k: int) -> T: ...
+    @overload
+    def __getitem__(self, k: slice) -> list[T]: ...
+    def __getitem__(self, k: int | slice) -> Any:
+        if isinstance(k, slice):
+            return [self[each] for each in range(len(self))[k]]
+        at = range(len(self))[k]
+        if self.order is not None:
+            at = int(self.order[at])
+        number = bisect.bisect(self._starts, at) - 1
+        return self.blocks[number][at - self._starts[number]]
+
+    def __iter__(self) -> Iterator[T]:
+        if self.order is None:
+            return (item for block in self.blocks for item in block)
+        return (self[k] for k in range(len(self)))
+
+
+def make_all(function: Any, items: Sequence[Any], spread: Spread) -> Sequence[Any]:
+    """Return what `function` makes of each item, packed if they are many and can be. Collective."""
+
+    def make_block(span: tuple[int, int]) -> _Block | list[Any]:
+        made = [function(item) for item in items[span[0] : span[1]]]
+        if all(isinstance(each, Packable) for each in made):
+            return _Block(made)
+        return made
+
+    # Other formats may take long to index, so each such file is a task of its own.
+    if len(items) < MANY or not isinstance(spread(function, items[:1])[0], Packable):
+        return spread(function, items)
+    return Series(spread(make_block, list(cuts(0, len(items), _A_TASK))))
+
+
+def pick(items: Sequence[T], chosen: Sequence[int] | Indices) -> Sequence[T]:
+    """Return some items, in the order given."""
+    if not isinstance(items, Series):
+        return [items[k] for k in chosen]
+    order = np.asarray(chosen, np.int64)
+    if np.array_equal(order, np.arange(len(items))):
+        return items
+    if items.order is not None:
+        order = items.order[order]
+    return Series(items.blocks, order)
+
+
+def chain(runs: Sequence[Sequence[T]]) -> Sequence[T]:
+    """Return several sequences as one."""
+    if len(runs) == 1:
+        return runs[0]
+    if any(isinstance(run, Series) for run in runs):
+        return Series(runs)
+    return [item for run in runs for item in run]
+
+
+def models(items: Sequence[T]) -> list[T]:
+    """Return at least one item of each kind, to check in place of all."""
+    if isinstance(items, _Block):
+        return items.models
+    if isinstance(items, Series) and items.order is None:
+        return [model for block in items.blocks for model in models(block)]
+    return list(items)

@@ -1,0 +1,77 @@
+"""A table's column names the files that its rows belong to."""
+
+import pytest
+
+from hpcload import DataError, Field
+from tests.store.discovery.layouts import files, part
+from tests.store.sources.reading import read, texts
+from tests.store.sources.test_samples import shard
+
+NAMES = ["x/10.png", "x/1.png", "x/2.png"]
+
+
+def table(root, *lines, name="labels.csv"):
+    (root / name).write_text("\n".join(lines) + "\n")
+    return root / name
+
+
+@pytest.mark.parametrize("column", ["id", "Image"])
+@pytest.mark.parametrize("cell", ["{}.png", "{}", "{:03}", "x/{}.png", r"C:\x\{}.png", "./{}.jpg"])
+def test_files_take_the_tables_order(tmp_path, column, cell):
+    files(tmp_path, *NAMES)
+    rows = [f"{label},{cell.format(k)}" for label, k in ((1, 10), (2, 1), (10, 2))]
+    whole = read({"x": tmp_path / "x", "label": table(tmp_path, f"label,{column}", *rows)})
+    assert texts(whole["x"]) == NAMES and whole["label"].tolist() == [1, 2, 10]
+
+
+def test_other_kinds_of_files_and_several_rows_a_file(tmp_path):
+    files(tmp_path, "x/a/1.wav", "x/b/1.wav")
+    part(tmp_path / "z/p.npy", [7])
+    part(tmp_path / "z/q.npy", [8])
+    labels = table(tmp_path, "clip,array,y", "b/1.wav,p,0", "a/1.wav,q,1", "b/1.wav,q,2")
+    folder = tmp_path / "x"
+    whole = read({"bytes": folder, "label": folder, "z": tmp_path / "z", "y": labels})
+    assert texts(whole["bytes"]) == ["x/b/1.wav", "x/a/1.wav", "x/b/1.wav"]
+    assert whole["label"].tolist() == [1, 0, 1] and whole["z"].tolist() == [7, 8, 8]
+
+
+def test_two_columns_that_name_files(tmp_path):
+    files(tmp_path, "l/1.png", "l/2.png", "r/1.png", "r/2.png")
+    fields = {"a": tmp_path / "l", "b": tmp_path / "r", "y": tmp_path / "labels.csv"}
+    table(tmp_path, "p,q,y", "l/1.png,r/2.png,0", "l/2.png,r/1.png,1")
+    assert texts(read(fields)["b"]) == ["r/2.png", "r/1.png"]
+    table(tmp_path, "p,q,y", "1.png,2.png,0", "2.png,1.png,1")
+    with pytest.raises(DataError, match=r"'p', 'q' .* could each name"):
+        read(fields)
+    table(tmp_path, "a,b,y", "1.png,2.png,0", "2.png,1.png,1")
+    assert texts(read(fields)["b"]) == ["r/2.png", "r/1.png"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        ("1.png 2.png 3.png", "row 2 has '3.png', and there is no such file"),
+        ("1.png 2.png 2.png", r"not 1 of them, such as .*10.png"),
+        ("1.png 2.png", "not 1 of them"),
+        ("a b c", "nothing in 'y' .* names those files"),
+    ],
+)
+def test_what_does_not_match_needs_a_list(tmp_path, cells, message):
+    files(tmp_path, *NAMES)
+    labels = table(tmp_path, "file,y", *(f"{cell},0" for cell in cells.split()))
+    with pytest.raises(DataError, match=message):
+        read({"x": tmp_path / "x", "y": labels})
+    names = NAMES[: len(cells.split())]
+    assert texts(read({"x": Field([tmp_path / n for n in names]), "y": labels})["x"]) == names
+
+
+def test_tables_and_tars_whose_ids_disagree(tmp_path):
+    features = table(tmp_path, "id,x", "5,50", "6,60", name="x.csv")
+    tar = shard(tmp_path / "a.tar", {"005.txt": b"", "006.txt": b""})
+    labels = table(tmp_path, "id,y", "6,1", "5,0")
+    for other in features, tar:
+        with pytest.raises(DataError, match=r"different orders: row 0 has .*'5'.*'6'"):
+            read({"x": other, "y": labels})
+    table(tmp_path, "id,y", "5,0", "6,1")
+    for other in features, tar:
+        assert read({"x": other, "y": labels})["y"].tolist() == [0, 1]
