@@ -247,6 +247,8 @@ def _arrays(fields: Sequence[Parts]) -> list[_Array]:
     """Return the arrays that have grids, less those that can differ from no earlier one."""
     found: dict[str, _Array] = {}
     for parts in fields:
+        if not parts.sources[0].grids:
+            continue
         for grids in zip(*(source.grids for source in parts.sources), strict=False):
             first = grids[0]
             keys = [[each.key for each in axis.coordinates.values()] for axis in first.axes]

@@ -64,8 +64,8 @@ def check_shards(pattern: str, paths: Iterable[str], spread: Spread) -> None:
     exports = collections.defaultdict(list)
     anywhere = collections.defaultdict(list)
     for path in paths:
-        folder, name = os.path.split(path)
-        shard = _SHARD.fullmatch(name)
+        folder, _, name = path.rpartition("/")
+        shard = "of" in name and _SHARD.fullmatch(name)
         if shard:
             exports[folder, shard[1], shard[4]].append((int(shard[3]), int(shard[2]), path))
             anywhere[shard[1], shard[3].lstrip("0"), shard[4]].append(int(shard[2]))

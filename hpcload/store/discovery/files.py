@@ -3,7 +3,7 @@
 import itertools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from hpcload.errors import DataError
@@ -12,7 +12,7 @@ from hpcload.store.discovery.folders import folder_files
 from hpcload.store.formats import registry
 from hpcload.store.formats.listing import Expansion, expand, is_image, is_sample
 from hpcload.store.formats.samples.folder import SampleFolder, sample_list
-from hpcload.store.formats.series import chain, make_all, models
+from hpcload.store.formats.series import chain, make_all, models, paths_of
 from hpcload.store.formats.source import File, Spread
 
 
@@ -41,16 +41,13 @@ def _sample_key(paths: Sequence[str], spread: Spread) -> str | None:
     return None  # such as JSON Lines in .txt files
 
 
-def _split_names(root: str, files: Sequence[File]) -> Iterator[str]:
-    """Yield the paths below `root` that could tell a split."""
+def _split_names(root: str, files: Sequence[File]) -> Iterable[str]:
+    """Return the paths below `root` that could tell a split."""
     skipped = len(os.path.join(root, ""))
-    for file in files:
-        if isinstance(file, SampleFolder):
-            yield file.path[skipped:]
-        elif file.keyed:
-            yield registry.location(file)[skipped:]
-        else:  # its own name may tell its field, so the finder looks at that
-            yield os.path.dirname(file.path[skipped:])
+    if files and files[0].keyed:
+        return [registry.location(file)[skipped:] for file in files]
+    # Their own names may tell their fields, so the finder looks at those.
+    return dict.fromkeys(path[skipped:].rpartition("/")[0] for path in paths_of(files))
 
 
 def _check_glob(pattern: str, expansion: Expansion, samples: bool, spread: Spread) -> None:

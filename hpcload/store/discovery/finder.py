@@ -18,7 +18,7 @@ from hpcload.store.discovery.parts import Parts
 from hpcload.store.formats.field import Field, changed
 from hpcload.store.formats.listing import class_folders
 from hpcload.store.formats.samples.folder import SampleFolder
-from hpcload.store.formats.series import pick
+from hpcload.store.formats.series import paths_of, pick
 from hpcload.store.formats.source import Catalog, File, Spread, alone, blame
 from hpcload.store.schema import Name
 
@@ -34,8 +34,8 @@ def _matches(field: Field) -> Matches:
 def _by_stem(files: Sequence[File]) -> dict[str, list[int]]:
     """Return the numbers of some files by their names, without the parts' numbers."""
     named = collections.defaultdict(list)
-    for number, file in enumerate(files):
-        stem = _EXTENSION.sub("", os.path.basename(file.path), count=1)
+    for number, path in enumerate(paths_of(files)):
+        stem = _EXTENSION.sub("", os.path.basename(path), count=1)
         named[_PART_NUMBER.sub("", stem) or "data"].append(number)
     return named
 
@@ -101,7 +101,7 @@ class Finder:
     def _only(self, whole: Field, numbers: list[int]) -> Field:
         """Return a field of some of a folder's files."""
         files = pick(self._find(whole).files, numbers)
-        field = changed(whole, paths=[file.path for file in files])
+        field = changed(whole, paths=list(paths_of(files)))
         self._files[_matches(field)] = Found(files, listed=False)
         return field
 

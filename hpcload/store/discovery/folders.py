@@ -118,11 +118,10 @@ def _main_format(files: Sequence[File], stores: set[str]) -> str:
     return max(sizes, key=lambda kind: (kind[:2], sizes[kind]))[2]
 
 
-def _could_be_parts(parts: Sequence[File], others: dict[str, File | None]) -> list[str]:
+def _could_be_parts(first: File, parts: list[str], others: dict[str, File | None]) -> list[str]:
     """Return those of the other files that do not merely describe the parts."""
-    locations = [registry.location(part) for part in parts]
-    stems = set(map(_bare, locations))
-    families = set(map(family, locations))
+    stems = set(map(_bare, parts))
+    families = set(map(family, parts))
     found = []
     for path, file in others.items():
         numbered_alike = family(path) in families and _bare(path) not in stems
@@ -130,7 +129,7 @@ def _could_be_parts(parts: Sequence[File], others: dict[str, File | None]) -> li
             is_part = numbered_alike
         elif not registry.is_table(file):
             is_part = True
-        elif registry.is_table(parts[0]):
+        elif registry.is_table(first):
             is_part = numbered_alike or not _DESCRIBES.search(os.path.basename(path))
         else:  # such as the table that img2dataset writes beside each tar
             describes = _bare(path) in stems or _DESCRIBES.search(os.path.basename(path))
@@ -151,8 +150,9 @@ def _may_be_part(path: str) -> bool:
 
 def _readable(paths: list[str], spread: Spread) -> Sequence[File]:
     """Return the files that have a format, unless they are tables about the rest."""
-    described = make_all(_describe_if_data, list(filter(_may_be_part, paths)), spread)
-    files = pick(described, [k for k, file in enumerate(described) if file is not None])
+    files = make_all(_describe_if_data, list(filter(_may_be_part, paths)), spread)
+    if None in models(files):
+        files = pick(files, [k for k, file in enumerate(files) if file is not None])
     if all(map(registry.is_text, models(files))):
         media = sum(is_sample(path) and not _TEXT.search(path) for path in paths)
         if len(paths) > 10 * len(files) or media > len(files):
@@ -180,17 +180,21 @@ def folder_files(root: str, raw: bool, spread: Spread) -> Sequence[File]:
     files = _readable(paths, spread)
     if not files:
         return _samples(tree, paths, images=False)
-    chosen = _main_format(files, stores)
-    parts = pick(files, [k for k, file in enumerate(files) if file.format == chosen])
+    chosen = files[0].format
+    parts = files
+    if any(file.format != chosen for file in models(files)):
+        chosen = _main_format(files, stores)
+        parts = pick(files, [k for k, file in enumerate(files) if file.format == chosen])
     if len(parts) < len(paths):
         others: dict[str, File | None] = dict.fromkeys(paths)
         for file in files:
             others[registry.location(file)] = file
-            if file.format == chosen:
-                del others[registry.location(file)]
-        _refuse_others(root, f"{chosen} files", _could_be_parts(parts, others))
+        paths = [path for path, file in others.items() if file and file.format == chosen]
+        for path in paths:
+            del others[path]
+        _refuse_others(root, f"{chosen} files", _could_be_parts(parts[0], paths, others))
     if images > 1 and images >= len(parts):  # fewer are plots of the data
         pictures = [path for folder in tree for path in folder.images.paths(folder.path)]
         _refuse_others(root, f"{chosen} files", pictures)
-    check_shards(root, map(registry.location, parts), spread)
+    check_shards(root, paths, spread)
     return registry.in_folder_order(parts)

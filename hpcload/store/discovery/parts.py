@@ -80,20 +80,23 @@ class Parts:
         rows = np.fromiter((part.rows for part in parts), np.int64)
         kept = np.flatnonzero(rows) if rows.any() else np.zeros(1, np.int64)
         self.sources = pick(parts, kept)
-        kinds = models(self.sources)
+        # To look at these is as good as to look at all.
+        self.kinds = [part for part in models(parts) if part.rows] or list(parts[:1])
         first = self.sources[0]
-        first.reconcile([part for part in kinds if type(part) is type(first)])
+        first.reconcile([part for part in self.kinds if type(part) is type(first)])
         self._check_alike()
         self.form = first.form
         self.bounds = offsets_of(rows[kept])
         self.rows = int(self.bounds[-1])
-        self.seekable = all(part.seekable for part in kinds)
-        self.nbytes = sum(part.nbytes for part in self.sources)
-        self.chunk_rows = max(min(part.chunk_rows, max(part.rows, 1)) for part in kinds)
+        self.seekable = all(part.seekable for part in self.kinds)
+        self.nbytes = self.rows * self.form.width
+        if self.form.ragged:
+            self.nbytes = sum(part.nbytes for part in self.sources)
+        self.chunk_rows = max(min(part.chunk_rows, max(part.rows, 1)) for part in self.kinds)
 
     def _check_alike(self) -> None:
         first, meant = self.sources[0], dict[str, Source]()
-        for part in models(self.sources):
+        for part in self.kinds:
             for what, value in part.meaning.items():
                 if (other := meant.setdefault(what, part)).meaning[what] != value:
                     raise DataError(

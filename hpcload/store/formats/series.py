@@ -5,6 +5,7 @@ They are held as arrays, of which a node has one copy, and each is made when it 
 
 import abc
 import bisect
+import itertools
 import os
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Self, TypeVar, overload
@@ -58,18 +59,19 @@ class _Block:
     def __len__(self) -> int:
         return len(self._table)
 
-    def _item(self, path: bytes, entry: list[int]) -> Packable:
-        number, rows, *stamp = entry
-        return self.models[number].like(os.fsdecode(path), Stamp(*stamp), rows)
+    def _item(self, path: str, entry: list[int]) -> Packable:
+        return self.models[entry[0]].like(path, Stamp._make(entry[2:]), entry[1])
 
     def __getitem__(self, k: int) -> Packable:
-        return self._item(self._paths[k].tobytes(), self._table[k].tolist())
+        return self._item(os.fsdecode(self._paths[k].tobytes()), self._table[k].tolist())
 
     def __iter__(self) -> Iterator[Packable]:
-        paths = self._paths.values.tobytes()
-        offsets = self._paths.offsets.tolist()
-        for k, entry in enumerate(self._table.tolist()):
-            yield self._item(paths[offsets[k] : offsets[k + 1]], entry)
+        return map(self._item, self.paths(), self._table.tolist())
+
+    def paths(self) -> list[str]:
+        data = self._paths.values.tobytes()
+        spans = itertools.pairwise(self._paths.offsets.tolist())
+        return [os.fsdecode(data[start:stop]) for start, stop in spans]
 
 
 class Series(Sequence[T]):
@@ -100,7 +102,7 @@ class Series(Sequence[T]):
 
     def __iter__(self) -> Iterator[T]:
         if self.order is None:
-            return (item for block in self.blocks for item in block)
+            return itertools.chain.from_iterable(self.blocks)
         return (self[k] for k in range(len(self)))
 
 
@@ -138,6 +140,15 @@ def chain(runs: Sequence[Sequence[T]]) -> Sequence[T]:
     if any(isinstance(run, Series) for run in runs):
         return Series(runs)
     return [item for run in runs for item in run]
+
+
+def paths_of(items: Sequence[Any]) -> Iterator[str]:
+    """Yield the path of each item, without making it if it is packed."""
+    if isinstance(items, _Block):
+        return iter(items.paths())
+    if isinstance(items, Series) and items.order is None:
+        return itertools.chain.from_iterable(map(paths_of, items.blocks))
+    return (item.path for item in items)
 
 
 def models(items: Sequence[T]) -> list[T]:

@@ -125,15 +125,21 @@ class Direct(DiskColumn):
 
     def __init__(self, parts: Parts, files: Indices, watch: Watch, maps: SpanReader) -> None:
         super().__init__(parts, files, watch)
-        self._maps, kinds, groups, places = maps, dict[str, int](), [], []
+        self._maps = maps
+        kinds: dict[str, int] = {}
+        spelled: dict[tuple[int, int], str] = {}  # very many parts share these objects
+        groups, self._offsets, self._gaps = np.empty((3, len(parts.sources)), np.int64)
         for k, part in enumerate(parts.sources):
             layout: Any = part.layout
             strided = layout if isinstance(layout, Strided) else Strided(layout.dtype, 0)
-            kind = repr((strided._replace(offset=0, gap=0), part.decoder, type(layout)))
-            groups.append(kinds.setdefault(kind, k))
-            places.append((strided.offset, strided.gap))
-        self._groups = np.array(groups) if len(kinds) > 1 else None
-        self._offsets, self._gaps = np.array(places).T.copy()
+            objects = id(strided.dtype), id(part.decoder)
+            if objects not in spelled:
+                spelled[objects] = repr((strided.dtype, part.decoder))
+            kind = f"{spelled[objects]} {strided.runs} {strided.fortran} {layout is strided}"
+            groups[k] = kinds.setdefault(kind, k)
+            self._offsets[k] = strided.offset
+            self._gaps[k] = strided.gap
+        self._groups = groups if len(kinds) > 1 else None
 
     def spans(self, indices: Indices, starts: Indices, lengths: Indices) -> Values | None:
         layout = self.parts.sources[0].layout

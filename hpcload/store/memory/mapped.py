@@ -1,5 +1,6 @@
 """The fields that a store leaves on disk."""
 
+import itertools
 import time
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from hpcload.comm.shared import aligned, allocate, node_room
 from hpcload.errors import DataError
 from hpcload.kernels.chunk_cache import ChunkCache, index_bytes
 from hpcload.store.discovery.parts import Parts
+from hpcload.store.formats.series import paths_of
 from hpcload.store.formats.source import Spans, Strided, blame
 from hpcload.store.memory.chunked import Chunked, chunk_bounds
 from hpcload.store.memory.direct import ByRow, Direct, DiskColumn, InBatches, span_reader
@@ -35,7 +37,7 @@ def _await_tick(described: int) -> None:
 
 def _kind(parts: Parts) -> type[DiskColumn]:
     """Return the fastest way to read all parts of a field."""
-    if all(isinstance(part.layout, Strided | Spans) for part in parts.sources):
+    if all(isinstance(part.layout, Strided | Spans) for part in parts.kinds):
         return Direct
     if InBatches.fits(parts):
         return InBatches
@@ -78,7 +80,7 @@ class MappedFields:
     def __init__(self, plan: _Plan, memory: NDArray[np.uint8], ranks: int, rank: int) -> None:
         self._plan, self._share = plan, len(memory) // ranks
         self.watch = watch = Watch(list(plan.stamps), plan.table(memory), rank / ranks)
-        _await_tick(max(part.described for parts in plan.fields for part in parts.sources))
+        _await_tick(max(part.described for parts in plan.fields for part in parts.kinds))
         self._readers = Readers(watch)
         maps = span_reader(watch)
         first = 0
@@ -88,7 +90,7 @@ class MappedFields:
         numbers = {path: number for number, path in enumerate(plan.stamps)}
         self.columns: dict[Name, DiskColumn] = {}
         for parts in plan.fields:
-            given = parts, np.array([numbers[part.path] for part in parts.sources]), watch
+            given = parts, np.array([numbers[path] for path in paths_of(parts.sources)]), watch
             if (bounds := plan.bounds.get(parts)) is not None:
                 self.columns[parts.name] = Chunked(
                     *given, self._readers, cache, bounds, first, blocks
@@ -148,7 +150,7 @@ def map_fields(
     copies = bool(channel.agree(what, copies)[1]) and topology.num_nodes > 1
     memory = allocate(channel, topology.node_comm.bcast(nbytes), what)
     with channel.together(what):
-        mine = list(plan.stamps.items())[rank::ranks]
+        mine = itertools.islice(plan.stamps.items(), rank, None, ranks)
         stamps = [_stamp_here(path, stamp) if copies else stamp for path, stamp in mine]
         fill_table(plan.table(memory)[rank::ranks], stamps)
     return MappedFields(plan, memory, ranks, rank)

@@ -90,10 +90,11 @@ class Flat(Source, Packable):
 
     def like(self, path: str, stamp: Stamp, rows: int) -> Self:
         other = super().like(path, stamp, rows)
-        if rows != self.rows:
-            nbytes = rows * self.stored.width
-            other.end = self.strided.offset + nbytes
-            other.strided = self.strided._replace(gap=nbytes // max(self.strided.runs, 1))
+        if rows != self.rows:  # so neither is empty
+            dtype, offset, runs, _, fortran = self.strided
+            nbytes = (self.end - offset) // self.rows * rows
+            other.end = offset + nbytes
+            other.strided = Strided(dtype, offset, runs, nbytes // max(runs, 1), fortran)
             other.layout = other.strided if self.seekable else None
         return other
 
