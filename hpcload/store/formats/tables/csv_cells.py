@@ -126,7 +126,7 @@ class _Grid:
     def cast(self, among: Mask, kind: str) -> Mask:
         """Return those of some columns that can be read as `kind`."""
         found = among.copy()
-        for k in np.flatnonzero(among):
+        for k in np.flatnonzero(among).tolist():
             try:
                 typed(self.column(k)[:8], kind)  # a failing cast goes through all cells, and slowly
                 typed(self.column(k), kind)
@@ -136,8 +136,7 @@ class _Grid:
 
     def holds(self, compute: Any) -> Mask:
         """Return the columns in which `compute(cells)` is true of any value."""
-        found: Mask = _flags(compute(self.cells), False).reshape(-1, self.rows).any(1)
-        return found
+        return np.asarray(_flags(compute(self.cells), False).reshape(-1, self.rows).any(1))
 
 
 def blank(columns: int) -> NDArray[np.void]:
@@ -168,7 +167,7 @@ def profile(columns: Sequence[Any]) -> NDArray[np.void]:
     long = numbers & ~plain & grid.holds(lambda cells: pc.greater(pc.binary_length(cells), 15))
     long = grid.count(long, _LONG) > 0
     found["exact"] = True
-    for k in np.flatnonzero(long):
+    for k in np.flatnonzero(long).tolist():
         found["exact"][k] = not pc.any(rounded(grid.column(k))).as_py()
     signed = grid.holds(lambda cells: pc.starts_with(cells, "-"))
     found["int64"] = (whole & ~long) | grid.cast(whole & long, "int64")

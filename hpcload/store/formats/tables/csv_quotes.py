@@ -58,4 +58,5 @@ def without_spaces(data: bytes, delimiter: str) -> bytes:
     steps = np.zeros(len(text) + 1, np.int8)
     steps[starts] = 1
     steps[stops[stops.searchsorted(starts)]] = -1
-    return text[np.cumsum(steps[:-1], dtype=np.int8) == 0].tobytes()
+    kept: NDArray[np.uint8] = text[np.cumsum(steps[:-1], dtype=np.int8) == 0]
+    return kept.tobytes()

@@ -180,8 +180,8 @@ class Delimited(CsvFile):
                 if place >= 0:
                     raise DataError(
                         f"line {self.line_of(data, at, place % rows):,} of column "
-                        f"{keys[place // rows]!r} has {spelled[place].as_py()!r:.80}, which float64 "
-                        "cannot hold. If the column is text, give dtype=str."
+                        f"{keys[place // rows]!r} has {spelled[place].as_py()!r:.80}, which "
+                        "float64 cannot hold. If the column is text, give dtype=str."
                     )
             for k, key in enumerate(keys):
                 arrays[key, kind] = cells.slice(k * rows, rows)

@@ -45,8 +45,8 @@ def _catalog(members: Mapping[str, _Member], root: Values) -> Catalog:
     def is_optional(values: Values) -> bool:
         return values.counts.total() < root.filled and values.arrow_type() != arrow().float64()
 
-    keys = []
-    optional = []
+    keys: list[str] = []
+    optional: list[str] = []
     left_out = {}
     for key, (_, values, _) in members.items():
         if not values.filled:
@@ -111,8 +111,8 @@ class JsonLines(Lines):
         return self.line_at(at) + self.decoded(data, at).count("\n", 0, start)
 
     def survey(self, data: bytes, at: int) -> Survey:
-        places, depths = json_values.brackets(data)
         records = [record for _, record in self._records(data, at)]
+        places, depths = json_values.brackets(data)
         for place in places[depths > _DEEPEST][:1].tolist():
             raise self._too_deep(self.line_at(at + place))
         return Survey(len(records), Values(records, (self.path, at)))
