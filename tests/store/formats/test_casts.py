@@ -119,6 +119,14 @@ def test_a_list_of_keys_of_unlike_types(tmp_path, kind):
             one(path, keys)
 
 
+def test_parts_whose_times_would_be_counted_in_two_units(tmp_path):
+    for k, unit in enumerate(["s", "ms"]):
+        np.save(tmp_path / f"t-{k}.npy", np.array([1], f"M8[{unit}]"))
+    same(one(tmp_path, dtype="M8[ms]"), np.array([1000, 1], "M8[ms]"))
+    with pytest.raises(DataError, match="unit of time"):
+        one(tmp_path, dtype="i8")
+
+
 def test_sparks_times(tmp_path):
     times = np.array(["1960-01-01T00:00:00.000001", "9999-12-31"], "M8[us]")
     table = pa.table({"near": times[[0, 0]], "far": times, "list": [[t] for t in times.tolist()]})

@@ -67,6 +67,8 @@ class Flat(Source, Packable):
         axis = sample_axis(field.along, len(shape))
         self.rows = row_count(shape, axis)
         self.stored = FieldInfo.of(stored, shape[:axis] + shape[axis + 1 :])
+        if stored.kind in "mM" and field.dtype is not None and field.dtype.kind not in "mM":
+            self.meaning = {"unit of time": str(self.stored.dtype)}
         self.end = offset + self.rows * self.stored.width
         if min(shape) < 0 or math.prod(filter(None, shape)) * stored.itemsize >= 2**63:
             raise DataError(f"its header is damaged: no array can have the shape {shape}.")

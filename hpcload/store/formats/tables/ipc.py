@@ -95,7 +95,7 @@ class _Arrow(Table):
         names = self._read_schema(file).names
         file.seek(0)
         base = file.read_buffer(1).address
-        counts = []
+        counts: list[int] = []
         self.sizes = dict.fromkeys(names, 0)
         self._is_plain = True
         for batch in self._read_all(file):

@@ -85,7 +85,9 @@ class Table(File):
     def columns(self, handle: Any) -> Mapping[str, tuple[Column, Any]]:
         """Return the place and the type of each key."""
         stored = self.header(handle).columns
-        folders = {key: ((key,), value.scalar().type) for key, value in self.partition.items()}
+        folders: dict[str, tuple[Column, Any]] = {
+            key: ((key,), value.scalar().type) for key, value in self.partition.items()
+        }
         return collections.ChainMap(stored, folders) if folders else stored
 
     def catalog(self) -> Catalog:
