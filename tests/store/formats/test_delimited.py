@@ -152,3 +152,11 @@ def test_text_is_parsed_once_for_all_fields(write, monkeypatch, room, passes):
         a, b, c = (np.concatenate([*f.pieces(0, 9, f.form.empty)]) for f in found.values())
     assert [a.tolist(), (b - 0.5).tolist(), (-c).tolist()] == [list(range(9))] * 3
     assert len(parsed) == passes * len(set(parsed))
+
+
+def test_a_bad_cell_stops_only_its_own_field(write):
+    found, _ = describe(write("a,b\n1,1e999\n"))
+    with read_ahead.reading_ahead():
+        assert next(found["a"].pieces(0, 1, found["a"].form.empty)).tolist() == [1]
+        with pytest.raises(DataError, match=r"field 'b'.*1e999"):
+            next(found["b"].pieces(0, 1, found["b"].form.empty))

@@ -180,22 +180,25 @@ class Lines(Table):
         return batch
 
     def _parsed(self, reader: Reader, number: int, request: Request) -> Any:
+        at = int(self.places[number])
         ahead = read_ahead.current.get()
+        if ahead is None:
+            return self.parse(reader.text(number), at, [request])[0]
+        ahead.begun.add((self, request))
+        batch = ahead.take((self, number, request))
+        if batch is not None:
+            return batch
+        data = reader.text(number)
         later = []
-        if ahead is not None:
-            ahead.begun.add((self, request))
-            batch = ahead.take((self, number, request))
-            if batch is not None:
-                return batch
-            if ahead.has_room():
-                asked = dict.fromkeys(self._requests.values())
-                later = [each for each in asked if (self, each) not in ahead.begun]
-        batch, *others = self.parse(
-            reader.text(number), int(self.places[number]), [request, *later]
-        )
-        if ahead is not None:
-            for each, other in zip(later, others, strict=True):
-                ahead.put((self, number, each), other)
+        if ahead.has_room():
+            asked = dict.fromkeys(self._requests.values())
+            later = [each for each in asked if (self, each) not in ahead.begun]
+        try:
+            batch, *others = self.parse(data, at, [request, *later])
+        except DataError:  # it may lie in a column of another field, which may never be loaded
+            return self.parse(data, at, [request])[0]
+        for each, other in zip(later, others, strict=True):
+            ahead.put((self, number, each), other)
         return batch
 
     def _refuse_nulls(
