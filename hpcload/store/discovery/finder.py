@@ -3,7 +3,6 @@
 import collections
 import functools
 import glob
-import os
 import re
 from collections.abc import Mapping, Sequence
 
@@ -35,7 +34,7 @@ def _by_stem(files: Sequence[File]) -> dict[str, list[int]]:
     """Return the numbers of some files by their names, without the parts' numbers."""
     named = collections.defaultdict(list)
     for number, path in enumerate(paths_of(files)):
-        stem = _EXTENSION.sub("", os.path.basename(path), count=1)
+        stem = _EXTENSION.sub("", path.rpartition("/")[2], count=1)
         named[_PART_NUMBER.sub("", stem) or "data"].append(number)
     return named
 

@@ -18,7 +18,7 @@ from hpcload.store.formats.source import File, Spread, blame, listed
 
 _NOTES = re.compile(r"/(readme|licen[cs]e|thumbs\.db|desktop\.ini)[^/]*$", re.I)
 _NEVER_DATA = re.compile(r"\.(md|crc|ya?ml|py|sh|log|ipynb|md5|sha\d+)$", re.I)
-_TEXT = re.compile(r"\.(txt|jsonl?|[ct]sv|xml|html?|pdf)$", re.I)
+_TEXT = re.compile(r"\.(txt|jsonl?|[ct]sv|xml|html?|pdf|lab|textgrid|srt|vtt)$", re.I)
 _DESCRIBES = re.compile(
     r"meta|label|class|annot|index|manifest|stat(s|istics)|summary|info|schema|submission", re.I
 )

@@ -81,6 +81,11 @@ KEYS: tuple[Callable[[Sequence[str]], list[str]], ...] = (
 )
 
 
+def first_numbers(paths: Sequence[str]) -> list[str]:
+    """Return the first number that tells the files apart, such as the 7 of 7_cat.png."""
+    return ["".join(re.findall(r"\d+", core)[:1]) for core in _base_cores(paths)]
+
+
 def numbers(keys: Sequence[str]) -> list[int] | None:
     """Return some keys as numbers, if they all are."""
     if all(key.isdecimal() for key in keys):

@@ -24,7 +24,7 @@ def _same_names(leader: Group, group: Group) -> list[int] | None:
     """Return the number in `group` of each of the leader's files, if their names all match."""
     if leader.count != group.count:
         return None
-    for keys_of in names.KEYS:
+    for keys_of in *names.KEYS, names.first_numbers:
         ours = keys_of(leader.paths)
         theirs = keys_of(group.paths)
         numbers = {key: number for number, key in enumerate(theirs)}

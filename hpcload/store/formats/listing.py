@@ -1,6 +1,7 @@
 """Find the files that a path, a glob or a folder means. The ranks share the walk through a tree."""
 
 import glob
+import itertools
 import os
 import re
 from collections.abc import Iterator
@@ -97,7 +98,10 @@ class Entries(NamedTuple):
 
     def paths(self, folder: str) -> Iterator[str]:
         """Yield the whole paths."""
-        return (os.path.join(folder, os.fsdecode(name.tobytes())) for name in self.names)
+        prefix = os.path.join(folder, "")
+        data = self.names.values.tobytes()
+        for start, stop in itertools.pairwise(self.names.offsets.tolist()):
+            yield prefix + os.fsdecode(data[start:stop])
 
 
 class Folder(NamedTuple):

@@ -7,7 +7,7 @@ import abc
 import bisect
 import itertools
 import os
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, Self, TypeVar, overload
 
 import numpy as np
@@ -54,7 +54,7 @@ class _Block:
             table.append((number, item.rows, *item.stamp))
         self.models = list(models.values())
         self._table = np.array(table, np.int64)
-        self._paths = join_bytes([os.fsencode(item.path) for item in items])
+        self._paths = join_bytes([os.fsencode(item.path) + b"\0" for item in items])
 
     def __len__(self) -> int:
         return len(self._table)
@@ -63,15 +63,13 @@ class _Block:
         return self.models[entry[0]].like(path, Stamp._make(entry[2:]), entry[1])
 
     def __getitem__(self, k: int) -> Packable:
-        return self._item(os.fsdecode(self._paths[k].tobytes()), self._table[k].tolist())
+        return self._item(os.fsdecode(self._paths[k][:-1].tobytes()), self._table[k].tolist())
 
     def __iter__(self) -> Iterator[Packable]:
         return map(self._item, self.paths(), self._table.tolist())
 
     def paths(self) -> list[str]:
-        data = self._paths.values.tobytes()
-        spans = itertools.pairwise(self._paths.offsets.tolist())
-        return [os.fsdecode(data[start:stop]) for start, stop in spans]
+        return os.fsdecode(self._paths.values.tobytes()).split("\0")[:-1]
 
 
 class Series(Sequence[T]):
@@ -86,6 +84,10 @@ class Series(Sequence[T]):
         if self.order is None:
             return self._starts[-1]
         return len(self.order)
+
+    def is_packed(self) -> bool:
+        """Tell whether all items are in blocks."""
+        return all(isinstance(block, _Block) for block in self.blocks)
 
     @overload
     def __getitem__(self, k: int) -> T: ...
@@ -109,8 +111,8 @@ class Series(Sequence[T]):
 def make_all(function: Any, items: Sequence[Any], spread: Spread) -> Sequence[Any]:
     """Return what `function` makes of each item, packed if they are many and can be. Collective."""
 
-    def make_block(span: tuple[int, int]) -> _Block | list[Any]:
-        made = [function(item) for item in items[span[0] : span[1]]]
+    def make_block(some: Iterable[Any]) -> _Block | list[Any]:
+        made = [function(item) for item in some]
         if all(isinstance(each, Packable) for each in made):
             return _Block(made)
         return made
@@ -118,7 +120,10 @@ def make_all(function: Any, items: Sequence[Any], spread: Spread) -> Sequence[An
     # Other formats may take long to index, so each such file is a task of its own.
     if len(items) < MANY or not isinstance(spread(function, items[:1])[0], Packable):
         return spread(function, items)
-    return Series(spread(make_block, list(cuts(0, len(items), _A_TASK))))
+    if isinstance(items, Series) and items.order is None and items.is_packed():
+        return Series(spread(make_block, items.blocks))
+    tasks = [range(*span) for span in cuts(0, len(items), _A_TASK)]
+    return Series(spread(lambda task: make_block(items[k] for k in task), tasks))
 
 
 def pick(items: Sequence[T], chosen: Sequence[int] | Indices) -> Sequence[T]:

@@ -76,6 +76,7 @@ def test_a_glob_follows_a_list(tmp_path):
     [
         ("1 10 2", "1_mask 10_mask 2_mask"),
         ("01 02 10", "1 2 10"),
+        ("1 10 2", "1_cat 10_dog 2_eel"),
         ("a ab b", "a_m ab_m b_m"),
         ("img1 img10 img2", "mask001 mask010 mask002"),
         ("u/u_1_leftImg8bit v/v_2_leftImg8bit", "u/u_1_gtFine_ids v/v_2_gtFine_ids"),
