@@ -6,6 +6,8 @@ import glob
 import re
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from hpcload.errors import DataError
 from hpcload.store.discovery import classes
 from hpcload.store.discovery.coordinates import check_coordinates
@@ -19,7 +21,7 @@ from hpcload.store.formats.listing import class_folders
 from hpcload.store.formats.samples.folder import SampleFolder
 from hpcload.store.formats.series import paths_of, pick
 from hpcload.store.formats.source import Catalog, File, Spread, alone, blame
-from hpcload.store.schema import Name
+from hpcload.store.schema import Indices, Name
 
 SAME_ROWS = "Every field needs one row a sample."
 _EXTENSION = re.compile(r"(\.\w+)?(\.gz)?$")
@@ -30,13 +32,13 @@ def _matches(field: Field) -> Matches:
     return Matches(field.paths, field.raw is not None)
 
 
-def _by_stem(files: Sequence[File]) -> dict[str, list[int]]:
+def _by_stem(files: Sequence[File]) -> dict[str, Indices]:
     """Return the numbers of some files by their names, without the parts' numbers."""
     named = collections.defaultdict(list)
     for number, path in enumerate(paths_of(files)):
         stem = _EXTENSION.sub("", path.rpartition("/")[2], count=1)
         named[_PART_NUMBER.sub("", stem) or "data"].append(number)
-    return named
+    return {name: np.array(numbers) for name, numbers in named.items()}
 
 
 def _is_one_path(field: Field) -> bool:
@@ -57,6 +59,7 @@ class Finder:
     def __init__(self, spread: Spread = alone) -> None:
         self._spread = spread
         self._files: dict[Matches, Found] = {}
+        self._stems: dict[Matches, dict[str, Indices]] = {}
         self.warnings: list[str] = []
 
     def _find(self, field: Field) -> Found:
@@ -64,6 +67,12 @@ class Finder:
         if matches not in self._files:
             self._files[matches] = find_files(matches, self._spread)
         return self._files[matches]
+
+    def _named(self, field: Field) -> dict[str, Indices]:
+        matches = _matches(field)
+        if matches not in self._stems:
+            self._stems[matches] = _by_stem(self._find(field).files)
+        return self._stems[matches]
 
     def fields(self, whole: Field) -> dict[Name, Field]:
         """Return every field that some files hold."""
@@ -90,14 +99,14 @@ class Finder:
 
     def _by_name(self, whole: Field) -> dict[Name, Field]:
         """Files with no keys are the parts of one field, unless they are like x-0 and y-0."""
-        named = _by_stem(self._find(whole).files)
+        named = self._named(whole)
         if len(named) == 1:
             return {next(iter(named)): whole}
         if not _is_one_path(whole):
             return {"data": whole}
         return {name: self._only(whole, numbers) for name, numbers in named.items()}
 
-    def _only(self, whole: Field, numbers: list[int]) -> Field:
+    def _only(self, whole: Field, numbers: Indices) -> Field:
         """Return a field of some of a folder's files."""
         files = pick(self._find(whole).files, numbers)
         field = changed(whole, paths=list(paths_of(files)))
@@ -109,7 +118,7 @@ class Finder:
         files = self._find(field).files
         if files[0].keyed or len(files) == 1 or not _is_one_path(field):
             return field
-        named = _by_stem(files)
+        named = self._named(field)
         if len(named) > 1 and isinstance(name, str) and name in named:
             return self._only(field, named[name])
         check_splits(field.paths[0], named, classes=False)

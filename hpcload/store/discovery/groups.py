@@ -26,6 +26,7 @@ class Group:
         self.samples = all(isinstance(file, SampleFolder) for file in found.files)
         self.count = parts.rows if self.samples else len(found.files)
         self.listed = found.listed and (self.samples or self.count > 1)
+        self.stated = parts.field.listed  # a list of folders or globs says that position will do
         self.settled = self.listed  # whether more than a listing has decided the order
 
     def __str__(self) -> str:
@@ -64,8 +65,7 @@ class Group:
     def is_natural(self) -> bool:
         """Tell whether the parts were found with part-2 before part-10."""
         keys = map(natural, self.paths)
-        several = len(self.parts.field.paths) > 1  # the user has ordered those
-        return several or all(one <= other for one, other in itertools.pairwise(keys))
+        return all(one <= other for one, other in itertools.pairwise(keys))
 
     def arrange(self, order: Sequence[int] | Indices) -> None:
         """Settle the order."""

@@ -36,6 +36,8 @@ def _same_names(leader: Group, group: Group) -> list[int] | None:
 
 
 def _check_rows(leader: Group, group: Group, order: Sequence[int]) -> None:
+    if leader.stated and group.stated:
+        return
     if leader.parts.rows != group.parts.rows or (leader.has_times and group.has_times):
         return  # the finder compares those
     for ours, theirs in enumerate(order):
@@ -68,7 +70,9 @@ def _is_cut_otherwise(one: Group, other: Group) -> bool:
 
 def _check_unrelated(one: Group, other: Group) -> None:
     """Refuse files whose names are of one kind, and yet do not all match."""
-    if (one.has_times and other.has_times) or _is_cut_otherwise(one, other):
+    if (one.stated and other.stated) or (one.has_times and other.has_times):
+        return
+    if _is_cut_otherwise(one, other):
         return
     for keys_of in names.KEYS:
         ours = dict(zip(keys_of(one.paths), one.paths, strict=True))
@@ -144,7 +148,7 @@ def _check_positions(one: Group, other: Group) -> None:
     if (one.samples and other.samples) or (one.count > 1 and _same_names(one, other)):
         return
     for group, partner in (one, other), (other, one):
-        if group.count < 2 or group.settled:
+        if group.count < 2 or group.settled or group.stated:
             continue
         if group.samples or not partner.settled:
             _check_position(group, partner)
@@ -166,7 +170,6 @@ def pair(groups: Sequence[Group]) -> list[Indices | None]:
         if one.parts.rows == other.parts.rows:
             _check_positions(one, other)
     for one, other in itertools.combinations(in_bulk, 2):
-        stated = one.parts.field.listed and other.parts.field.listed
-        if one.parts.rows == other.parts.rows and not stated:
+        if one.parts.rows == other.parts.rows and not (one.stated and other.stated):
             check_ids(one, other)
     return [group.order for group in groups]

@@ -8,7 +8,7 @@ from hpcload.errors import DataError
 from hpcload.store.formats import registry
 from hpcload.store.formats.derived import NULL_TEXT, Coded, Cut, Stacked, names_in
 from hpcload.store.formats.field import Field, as_text, changed
-from hpcload.store.formats.series import make_all, models, pick
+from hpcload.store.formats.series import make_all, models, pick, rows_of
 from hpcload.store.formats.source import File, Into, Source, Spread, blame, listed
 from hpcload.store.ragged import offsets_of
 from hpcload.store.schema import FieldInfo, Name, Values, cuts
@@ -77,7 +77,7 @@ class Parts:
         self.name, self.field, self.format = name, field, files[0].format
         self.pattern = field.paths[0] + (" and more" if len(field.paths) > 1 else "")
         parts = (_coded if field.categories else _sources)(files, name, field, spread)
-        rows = np.fromiter((part.rows for part in parts), np.int64)
+        rows = rows_of(parts)
         kept = np.flatnonzero(rows) if rows.any() else np.zeros(1, np.int64)
         self.sources = pick(parts, kept)
         # To look at these is as good as to look at all.

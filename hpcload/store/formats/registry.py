@@ -47,7 +47,8 @@ class Format(NamedTuple):
 
 
 def _begins(pattern: bytes) -> Callable[[Head], bool]:
-    return lambda head: re.match(pattern, head.data) is not None
+    compiled = re.compile(pattern)
+    return lambda head: compiled.match(head.data) is not None
 
 
 def _is_megatron(head: Head) -> bool:
@@ -122,7 +123,7 @@ def is_named_as_data(path: str) -> bool:
 
 
 def _head(path: str) -> Head:
-    with storage.open_bytes(path) as file:
+    with storage.open_unbuffered(path) as file:
         data = file.read(_HEAD_BYTES)
     if not data.startswith(_GZIP) or _is_megatron(Head(path, data, False)):
         return Head(path, data, False)

@@ -68,6 +68,9 @@ class _Block:
     def __iter__(self) -> Iterator[Packable]:
         return map(self._item, self.paths(), self._table.tolist())
 
+    def rows(self) -> Indices:
+        return self._table[:, 1]
+
     def paths(self) -> list[str]:
         return os.fsdecode(self._paths.values.tobytes()).split("\0")[:-1]
 
@@ -154,6 +157,15 @@ def paths_of(items: Sequence[Any]) -> Iterator[str]:
     if isinstance(items, Series) and items.order is None:
         return itertools.chain.from_iterable(map(paths_of, items.blocks))
     return (item.path for item in items)
+
+
+def rows_of(items: Sequence[Any]) -> Indices:
+    """Return the row count of each source, without making it if it is packed."""
+    if isinstance(items, _Block):
+        return items.rows()
+    if isinstance(items, Series) and items.order is None:
+        return np.concatenate([rows_of(block) for block in items.blocks])
+    return np.array([item.rows for item in items], np.int64)
 
 
 def models(items: Sequence[T]) -> list[T]:

@@ -35,6 +35,13 @@ def test_other_kinds_of_files_and_several_rows_a_file(tmp_path):
     assert whole["label"].tolist() == [1, 0, 1] and whole["z"].tolist() == [7, 8, 8]
 
 
+def test_files_in_several_folders(tmp_path):
+    files(tmp_path, "one/b.png", "two/a.png", "two/c.png")
+    labels = table(tmp_path, "image_id,y", "a,0", "b,1", "c,2")
+    whole = read({"x": Field([tmp_path / "one", tmp_path / "two"]), "y": labels})
+    assert texts(whole["x"]) == ["two/a.png", "one/b.png", "two/c.png"]
+
+
 def test_two_columns_that_name_files(tmp_path):
     files(tmp_path, "l/1.png", "l/2.png", "r/1.png", "r/2.png")
     fields = {"a": tmp_path / "l", "b": tmp_path / "r", "y": tmp_path / "labels.csv"}

@@ -129,6 +129,7 @@ def test_files_beside_an_array_need_its_row_numbers_as_names(tmp_path):
     assert texts(read({"x": tmp_path / "plain/*", "y": labels})["x"])[2] == "plain/2.png"
     with pytest.raises(DataError, match="List the files in the order of its rows"):
         read({"x": tmp_path / "plain", "y": labels})
+    assert texts(read({"x": Field([tmp_path / "plain"]), "y": labels})["x"])[2] == "plain/10.png"
 
 
 @pytest.mark.mpi
