@@ -78,6 +78,7 @@ class Decoder:
                 "it has 16 bits in each of several channels, of which Pillow reads only 8. "
                 + depths.OWN_DECODER
             )
+        pixels: NDArray[Any]
         if self._mode is None:
             pixels = _labels(image, largest)
         elif image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
