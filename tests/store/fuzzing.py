@@ -159,7 +159,7 @@ def main(folder, first):
     for number, (name, seed) in list(enumerate(trials))[first:]:
         path = write_sample(name, folder / str(number))
         corrupt(path, np.random.default_rng(seed))
-        on_disk = seed % 2 and not name.endswith((".gz", "packed.npz", ".json"))
+        on_disk = seed % 2 and not name.endswith((".gz", ".npz"))
         print(f"trial {number} {name}", end=" ", flush=True)
         faulthandler.dump_traceback_later(SECONDS, exit=True)
         print(outcome(world, path, "mapped" if on_disk else "auto", wholes[name]), flush=True)

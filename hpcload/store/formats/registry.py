@@ -1,7 +1,8 @@
 """The formats: how each is recognised, its extensions and its reader. A new one is one line."""
 
+import contextlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from hpcload.errors import DataError
@@ -18,6 +19,7 @@ from hpcload.store.formats.tables import ipc, lines
 from hpcload.store.formats.tables.delimited import Delimited
 from hpcload.store.formats.tables.jsonl import JsonArray, JsonLines
 from hpcload.store.formats.tables.parquet import Parquet
+from hpcload.store.formats.tables.read_ahead import reading_ahead
 from hpcload.store.formats.tables.table import Table, set_partitions
 
 _HEAD_BYTES = 512
@@ -207,3 +209,10 @@ def index(files: Sequence[File], root: str, spread: Spread) -> None:
     for kind in dict.fromkeys(map(type, texts)):
         lines.index([file for file in texts if type(file) is kind], spread)
     set_partitions([file for file in files if isinstance(file, Table)], root)
+
+
+@contextlib.contextmanager
+def loading() -> Iterator[None]:
+    """Within this a store reads its fields in turn, so a format may parse once for them all."""
+    with reading_ahead():
+        yield

@@ -11,7 +11,7 @@ from hpcload.comm.shared import aligned, allocate, node_room
 from hpcload.errors import ArgumentError, CapacityError, size_text
 from hpcload.kernels.shards import Shards, bounds_of, locate, of_counts
 from hpcload.store.discovery.parts import Parts
-from hpcload.store.formats.tables.read_ahead import reading_ahead
+from hpcload.store.formats import registry
 from hpcload.store.memory.codec import WORTH_COMPRESSING, Codec
 from hpcload.store.memory.columns import SPAN, Column
 from hpcload.store.memory.fill import Filler
@@ -122,7 +122,7 @@ def _choose(channel: Channel, what: str, fields: list[_Sized], shards: Shards, m
     return decide()
 
 
-@reading_ahead()
+@registry.loading()
 def build(
     channel: Channel,
     inputs: Inputs,
