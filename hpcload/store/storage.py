@@ -11,6 +11,7 @@ from typing import IO, NamedTuple, cast
 
 from hpcload.store import progress
 
+FOLDER_SIZE = -1  # in a `folder_stamp`
 _SKIPPED_AT_ONCE = 1 << 20
 
 
@@ -136,6 +137,11 @@ def fresh_stamp(path: str) -> Stamp:
     """Return a stamp that no cache has served: NFS asks its server when a file is opened."""
     with open_unbuffered(path) as file:
         return Stamp.of(file.fileno())
+
+
+def folder_stamp(path: str) -> Stamp:
+    """Return which folder a name leads to. What comes and goes within it makes no difference."""
+    return Stamp(FOLDER_SIZE, 0, Stamp.of(path).inode)
 
 
 def size_and_mark(file: str | int) -> tuple[int, int]:

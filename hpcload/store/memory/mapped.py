@@ -12,6 +12,7 @@ from hpcload.comm.channel import Channel
 from hpcload.comm.shared import aligned, allocate, node_room
 from hpcload.errors import DataError
 from hpcload.kernels.chunk_cache import ChunkCache, index_bytes
+from hpcload.store import storage
 from hpcload.store.discovery.parts import Parts
 from hpcload.store.formats.series import paths_of
 from hpcload.store.formats.source import Spans, Strided, blame
@@ -126,7 +127,16 @@ def _private(plan: _Plan, stamps: Indices, cache_bytes: int) -> MappedFields:
 def map_alone(fields: Sequence[Parts], cache_bytes: int) -> MappedFields:
     """Return fields on disk for one process, with no MPI."""
     plan = _Plan(fields)
-    return _private(plan, np.array(list(plan.stamps.values())), cache_bytes)
+    stamps = [_stamp_to_watch(path, stamp, False) for path, stamp in plan.stamps.items()]
+    return _private(plan, np.array(stamps), cache_bytes)
+
+
+def _stamp_to_watch(path: str, described: Stamp, copies: bool) -> Stamp:
+    if not any(described):
+        # Another folder in its place would pass for a node's own copy, if its files are older.
+        with blame(path):
+            return storage.folder_stamp(path)
+    return _stamp_here(path, described) if copies else described
 
 
 def _stamp_here(path: str, described: Stamp) -> Stamp:
@@ -151,6 +161,6 @@ def map_fields(
     memory = allocate(channel, topology.node_comm.bcast(nbytes), what)
     with channel.together(what):
         mine = itertools.islice(plan.stamps.items(), rank, None, ranks)
-        stamps = [_stamp_here(path, stamp) if copies else stamp for path, stamp in mine]
+        stamps = [_stamp_to_watch(path, stamp, copies) for path, stamp in mine]
         fill_table(plan.table(memory)[rank::ranks], stamps)
     return MappedFields(plan, memory, ranks, rank)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -70,10 +70,14 @@ class StoredRows(Rows):
             timeout = context_of(world).watchdog.timeout
             self._remote = Remote(channel_of(world), built.memory, timeout)
             context_of(world).on_close(self.close)
+        self._end_watch: Callable[[], object] | None = None
         if self.mapped is not None:
             watches = context_of(world).attribute(Watches)
-            watches.add(self.mapped.watch, self.mapped)
-            context_of(world).attribute(Gate).check_reads = watches.check_reads
+            self._end_watch = watches.add(self.mapped.watch, self.mapped)
+            gate = context_of(world).attribute(Gate)
+            if gate.check_reads != watches.check_reads:
+                gate.check_reads = watches.check_reads
+                gate.watch(watches)
 
     def __len__(self) -> int:
         return self.shards.n
@@ -225,5 +229,7 @@ class StoredRows(Rows):
             with channel:
                 self._remote.close()
             context_of(self.world).forget(self.close)
+        if self._end_watch is not None:
+            self._end_watch()  # now, since an error's traceback may keep `mapped` alive
         self._closed, self.mapped, self._parts = True, None, {}
         self._columns, self._tables, self._cache, self._remote = {}, None, None, None

@@ -2,18 +2,21 @@
 
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from hpcload.errors import DataError
+from hpcload.gate import Participant
 from hpcload.store import storage
 from hpcload.store.formats import stamps
+from hpcload.store.memory.witnesses import Witnesses
 from hpcload.store.schema import Indices
 from hpcload.store.storage import Stamp
 
 INTERVAL = 60  # seconds: more looks would load a parallel file system's metadata servers
-COLUMNS = 5
+COLUMNS = 6
 _NEVER = -(2**62)
 
 
@@ -21,15 +24,15 @@ def fill_table(table: Indices, found: Sequence[Stamp] | Indices) -> None:
     """Begin a watch's table, or some of its rows, with stamps that were just taken."""
     table[:, :3] = np.array(found, np.int64).reshape(-1, 3)
     table[:, 3] = time.monotonic()
-    table[:, 4] = _NEVER
+    table[:, 4:] = _NEVER
 
 
 class Watch:
     """Compares files with their stamps. Any thread may use it.
 
     A node's ranks share `table`. It has each file's stamp, the second in which a look was last
-    begun, and the nanosecond up to which the file is known to have been unchanged. `share` is where
-    this rank begins among the files, from 0 to 1.
+    begun, the nanosecond up to which the file is known to have been unchanged, and that of the
+    last read from it. `share` is where this rank begins among the files, from 0 to 1.
     """
 
     def __init__(self, paths: Sequence[str], table: Indices, share: float = 0) -> None:
@@ -40,6 +43,8 @@ class Watch:
         self.stamps = table[:, :3]
         self._looked = table[:, 3]
         self._sound = table[:, 4]
+        self._node_read = table[:, 5]
+        self._witnesses = Witnesses(len(paths))
 
     def changed(self, file: int, how: str = "has changed") -> DataError:
         """Return the error for a file, and have the other ranks look at it too."""
@@ -47,16 +52,25 @@ class Watch:
         self.has_raised = True
         return stamps.changed(self.paths[file], how)
 
+    def _stamp(self, file: int, fd: int | None) -> Stamp:
+        if self.stamps[file, 0] == storage.FOLDER_SIZE:  # its files are checked as they are read
+            return storage.folder_stamp(self.paths[file])
+        if fd is None:
+            return storage.fresh_stamp(self.paths[file])
+        return Stamp.of(fd)
+
     def check(self, file: int, fd: int | None = None) -> None:
         """Look at a file now: by its name, or as it has been opened."""
+        if not self._check_if_there(file, fd):
+            raise self.changed(file, "has been deleted")
+
+    def _check_if_there(self, file: int, fd: int | None = None) -> bool:
         then = Stamp(*self.stamps[file].tolist())
-        if not any(then):  # a folder, whose files are checked as they are read
-            return
         began = time.monotonic_ns()
         try:
-            now = storage.fresh_stamp(self.paths[file]) if fd is None else Stamp.of(fd)
+            now = self._stamp(file, fd)
         except FileNotFoundError:
-            raise self.changed(file, "has been deleted") from None
+            return False
         except OSError as error:
             self._looked[file] = _NEVER
             raise DataError(f"{self.paths[file]}: it cannot be read: {error.strerror}.") from error
@@ -67,6 +81,9 @@ class Watch:
         if fd is None:
             self._looked[file] = time.monotonic()
             self._sound[file] = began
+        else:
+            self._witnesses.keep(file, fd)
+        return True
 
     def check_if_due(self, file: int) -> None:
         """Look at a file, unless this node has done so a short while ago."""
@@ -84,42 +101,72 @@ class Watch:
 
     def note_read(self, files: Indices | int) -> None:
         """Call this after reading from files, and before handing on the rows."""
-        self._read[files] = time.monotonic_ns()
+        self._node_read[files] = self._read[files] = time.monotonic_ns()
 
     def check_reads(self, since: int = 0) -> None:
-        """Look at each file that this process has read `since`, and since its node last looked."""
-        read = self._read.copy()  # threads may go on reading
+        """Look at each file that this node has read `since`, and since it last looked.
+
+        Other ranks' reads count, since a program may ask rank 0 alone for a loader's state.
+        """
+        self._check_read(np.maximum(self._read, self._node_read), since)
+
+    def check_own_reads(self) -> None:
+        """Do the same for all that this process has read."""
+        self._check_read(self._read.copy(), 0)  # threads may go on reading
+
+    def _check_read(self, read: Indices, since: int) -> None:
         files = np.flatnonzero((read > self._sound) & (read >= since))
         # The ranks begin at different places, and so spare each other most looks.
         for file in np.roll(files, -int(self._share * len(files))).tolist():
-            if read[file] > self._sound[file]:
-                self.check(file)
+            if read[file] > self._sound[file] and not self._check_if_there(file):
+                self._check_deleted(file)
+
+    def _check_deleted(self, file: int) -> None:
+        """Let pass what was merely cleared away after use, as temporary files are."""
+        then = Stamp(*self.stamps[file].tolist())
+        if self._read[file] <= self._sound[file] or then.size == storage.FOLDER_SIZE:
+            return
+        if self._witnesses.stamp(file) != then:
+            raise self.changed(file, "has been deleted")
 
 
-class Watches:
+class _Finding(NamedTuple):
+    """A change that was found as a store ended."""
+
+    when: int
+    text: str
+    was_raised: bool  # though maybe only in a thread whose batch nobody asked for
+
+
+class Watches(Participant):
     """Those of a world's stores."""
 
     def __init__(self) -> None:
         self._watches: list[Watch] = []
-        self._untold: list[tuple[int, str]] = []  # what was found as a store ended, and when
+        self._findings: list[_Finding] = []
 
-    def add(self, watch: Watch, owner: object) -> None:
-        """Check the reads of one more store, for the last time when `owner` ends."""
+    def add(self, watch: Watch, owner: object) -> Callable[[], object]:
+        """Check the reads of one more store, until `owner` ends or the result is called."""
         self._watches.append(watch)
-        weakref.finalize(owner, self._retire, watch).atexit = False
+        retire = weakref.finalize(owner, self._retire, watch)
+        retire.atexit = False
+        return retire
 
     def _retire(self, watch: Watch) -> None:
         self._watches.remove(watch)
-        if watch.has_raised:
-            return
+        was_raised = watch.has_raised
         try:
-            watch.check_reads()
+            watch.check_own_reads()
         except DataError as error:
-            self._untold.append((time.monotonic_ns(), str(error)))
+            self._findings.append(_Finding(time.monotonic_ns(), str(error), was_raised))
+
+    def before_run(self) -> None:
+        """Let a program begin anew that has met an error and closed the store."""
+        self._findings = [each for each in self._findings if not each.was_raised]
 
     def check_reads(self, since: int) -> None:
-        """Raise if a row that this rank has read `since` may have come from a changed file."""
-        if self._untold and self._untold[-1][0] >= since:
-            raise DataError(self._untold.pop()[1])
+        """Raise if a row that this node has read `since` may have come from a changed file."""
+        if self._findings and self._findings[-1].when >= since:
+            raise DataError(self._findings.pop().text)
         for watch in list(self._watches):
             watch.check_reads(since)

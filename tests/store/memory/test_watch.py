@@ -1,5 +1,6 @@
 """No row from a file that has changed goes unnoticed, and few looks at files find that out."""
 
+import contextlib
 import os
 
 import numpy as np
@@ -124,3 +125,71 @@ def test_a_zarr_chunk_changes_before_it_is_first_read(tmp_path, change):
     change(tmp_path / "a/c/2")
     with pytest.raises(DataError, match=r"a/c.* since the store was opened"):
         store.take(np.array([25]))
+
+
+@pytest.mark.parametrize("name", ["x.npy", "x.parquet"])
+@pytest.mark.parametrize("written", [False, True])
+def test_a_deleted_file_stops_a_save_only_if_it_was_written_first(tmp_path, name, written):
+    path = aged(tmp_path / name)
+    store = mapped({"x": path})
+    store.take(np.array([0]))
+    if written:
+        write_into(path)
+    path.unlink()
+    with pytest.raises(DataError, match="deleted") if written else contextlib.nullcontext():
+        store.watch.check_reads()
+
+
+def test_an_older_folder_takes_the_place_of_a_folder_of_files(tmp_path):
+    for version in "ab":
+        (tmp_path / version).mkdir()
+        (tmp_path / version / "0.wav").write_text(version * 4)
+    store = mapped({"bytes": tmp_path / "a"})
+    (tmp_path / "a/notes.txt").touch()
+    assert texts(store.take(np.array([0]))["bytes"]) == ["aaaa"]
+    store.watch.check_reads()
+    os.rename(tmp_path / "a", tmp_path / "old")
+    os.rename(tmp_path / "b", tmp_path / "a")
+    with pytest.raises(DataError, match="has changed"):
+        store.take(np.array([0]))
+        store.watch.check_reads()
+
+
+@pytest.mark.mpi
+def test_one_ranks_loader_state_answers_for_its_node(world, folder):
+    path = folder / "x.npy"
+    if world.rank == 0:
+        aged(path)
+    world.barrier()
+    with Store.open(world, path, placement="mapped") as store:
+        loader = Loader(world, store, batch_size=1, workers=0)
+        if world.rank == world.size - 1:
+            store[[0]]
+            write_into(path)
+        world.barrier()
+        if world.node == world.num_nodes - 1:
+            with pytest.raises(DataError, match="has changed"):
+                loader.state_dict()
+
+
+@pytest.mark.parametrize("within_the_run", [False, True])
+def test_a_store_that_failed_and_was_closed_stops_only_its_own_run(alone, tmp_path, within_the_run):
+    path = aged(tmp_path / "x.npy")
+
+    def fail():
+        with Store.open(alone, path, placement="mapped") as store:
+            store[[0]]
+            os.truncate(path, 200)
+            with pytest.raises(DataError) as kept:
+                store[[3999]]
+        return kept  # as a notebook keeps the last error, and all that its frames hold
+
+    errors = [] if within_the_run else [fail()]
+    with (
+        pytest.raises(DataError) if within_the_run else contextlib.nullcontext(),
+        hpcload.Run(alone, tmp_path / "run", state={"w": np.zeros(1)}) as run,
+    ):
+        if within_the_run:
+            errors.append(fail())
+        run.step()
+        run.save()
