@@ -160,3 +160,37 @@ def test_a_bad_cell_stops_only_its_own_field(write):
         assert next(found["a"].pieces(0, 1, found["a"].form.empty)).tolist() == [1]
         with pytest.raises(DataError, match=r"field 'b'.*1e999"):
             next(found["b"].pieces(0, 1, found["b"].form.empty))
+
+
+@pytest.mark.parametrize("rows", ["1,0.5\n2,1.5\n", "x,0.5\ny,1.5\n"])
+def test_a_spreadsheets_padding_is_no_row(write, rows):
+    whole = read(write("a,b\n" + rows + ",\n" * 9))
+    assert len(whole["a"]) == 2
+    assert whole["b"].tolist() == [0.5, 1.5]
+
+
+def test_missing_measurements_at_the_end_are_rows(write):
+    same(one(write("a,b\n1,3\n2,4\n,\n"), "a", dtype="f8"), np.float64([1, 2, NAN]))
+
+
+@pytest.mark.parametrize("code", ["A/5 21171", "85123A", "10001-1234"])
+def test_numbers_among_codes_are_text(write, code):
+    whole = read(write(f"n,t\n1,02134\n2,{code}\n3,373450\n"))
+    assert texts(whole["t"]) == ["02134", code, "373450"]
+    with pytest.raises(DataError, match="no plain number"):
+        read(write(f"n,t\n1,5\n2,{code}\n3,#DIV/0!\n"))
+
+
+@pytest.mark.parametrize(
+    ("rows", "line"), [("a,1\nb,2\nSubtotal,3\nc,4\n", 4), ("Total,3\na,1\nb,2\n", 2)]
+)
+def test_totals_above_the_last_row(tmp_path, rows, line):
+    (tmp_path / "a.csv").write_text("name,n\n" + rows)
+    with pytest.raises(DataError, match=f"line {line} begins with .* row of totals"):
+        read(tmp_path / "a.csv")
+
+
+def test_a_column_of_later_parts_is_named(write):
+    write("a\n1\n", "1.csv")
+    path = write("a,b\n2,3\n", "2.csv")
+    assert list(read(path.parent, warns="'b': only some parts have it")) == ["a"]

@@ -140,3 +140,30 @@ def test_any_records_come_back(tmp_path_factory, pairs, form):
         whole = read({"t": path, "m": path})
     assert texts(whole["t"]) == [text for text, _ in pairs]
     assert texts(whole["m"]) == [json.dumps({"v": v}, ensure_ascii=False) for _, v in pairs]
+
+
+@pytest.mark.parametrize("value", ["1e999", "[-1E+999]", '{"a": [1e999]}'])
+def test_a_number_past_float64_is_refused(tmp_path, value):
+    path = tmp_path / "a.jsonl"
+    path.write_text(f'{{"y": 1e300}}\n{{"x": {value}, "y": Infinity}}\n')
+    with pytest.raises(DataError, match=r"line 2 of column 'x' has .*999, which float64"):
+        one(path, "x", missing=[])
+    assert one(path, "y").tolist() == [1e300, np.inf]
+
+
+def test_nan_among_texts_is_a_null(write):
+    path = write([{"t": "a"}, {"t": np.nan}, {"t": np.nan}])
+    assert texts(one(path, "t", missing="")) == ["a", "", ""]
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        {"a": {"0": 1, "1": 2}, "b": {"0": 3, "1": 4}},
+        {"columns": ["a"], "index": [0, 1], "data": [[1], [2]]},
+    ],
+)
+def test_a_data_frame_in_one_object_is_no_row(tmp_path, frame):
+    (tmp_path / "a.json").write_text(json.dumps(frame))
+    with pytest.raises(DataError, match='orient="records"'):
+        read(tmp_path / "a.json")

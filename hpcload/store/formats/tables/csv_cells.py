@@ -20,7 +20,13 @@ _TRAITS = (
     "exact",  # no whole number that float64 would round
     "grouped",  # numbers whose mark may be of thousands, like 1,234
 )
-_COUNTS = ("filled", "numbers", "digits")  # not null; meant as numbers; numbers, dates and such
+_COUNTS = (
+    "filled",  # not null
+    "numbers",  # meant as numbers
+    "shown",  # of those, the ones that are not plain
+    "digits",  # numbers, dates and such
+    "codes",  # such as PC 17599, 85123A or 10001-1234
+)
 PROFILE = np.dtype([(k, bool) for k in KINDS + _TRAITS] + [(k, np.int64) for k in _COUNTS])
 
 _NULLS = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", r"\N"]
@@ -36,6 +42,7 @@ SHOWN = (
     r"^[\s'(+\-−$€£]*(\d+|\d{1,3}([,'’\s\x{a0}\x{202f}]\d{2,3})+|\d{1,3}(\.\d{3})+)"  # noqa: RUF001
     r"([.,]\d*)?([eE][+-]?\d+)?[\s\x{a0}\x{202f})%$€£-]*$|^#[A-Z/0]+[!?]$|^##+$"
 )
+_CODE = r"^([A-Z][A-Z./ -]*\d[A-Z\d./ -]*|\d{4,}[A-Z]{1,2}|\d{3,}(-\d{3,})+)$"
 _DIGITS = r"^[\s(+-]*\d[\d\s.,/:]*$"
 
 
@@ -179,6 +186,9 @@ def profile(columns: Sequence[Any]) -> NDArray[np.void]:
     other = filled & ~numbers
     found["numbers"] = np.where(numbers, found["filled"], grid.count(other, f"{SHOWN}|{POINT}"))
     found["digits"] = np.where(numbers, found["filled"], grid.count(other, _DIGITS))
+    mixed = other & (found["numbers"] > 0)
+    found["shown"] = np.where(mixed, found["numbers"] - grid.count(mixed, POINT), 0)
+    found["codes"] = grid.count(other, _CODE)
     found[~filled] = blank(1)
     return found
 

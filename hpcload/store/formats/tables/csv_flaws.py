@@ -1,6 +1,5 @@
 """Columns and rows of a CSV file that would give wrong numbers, and the cells that show it."""
 
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +10,10 @@ from hpcload.store.formats.tables import csv_cells
 from hpcload.store.formats.tables.arrow_values import arrow
 from hpcload.store.formats.tables.csv_cells import COMMA, POINT, matches
 
-_TOTAL = re.compile(r"(?i)(grand |sub-?)?(totals?|sum|summe|gesamt|totale|totaal|totalt) ?:?")
+_AS_TEXT = (
+    "or, if the column is text, name the fields in a dict, and give this one dtype=str or "
+    "categories=."
+)
 
 
 class Flaw(NamedTuple):
@@ -24,12 +26,12 @@ class Flaw(NamedTuple):
 NO_NUMBER = Flaw(
     ("point", "comma"),
     "which is no plain number. Save plain numbers, with no marks of thousands and no totals, and "
-    "leave missing cells empty; or, if the column is text, give dtype=str or categories=.",
+    f"leave missing cells empty; {_AS_TEXT}",
 )
 TWO_MARKS = Flaw(
     ("point",),
     "and others with a decimal point. Save numbers with one decimal mark and no marks of "
-    "thousands; or, if the column is text, give dtype=str or categories=.",
+    f"thousands; {_AS_TEXT}",
 )
 ROUNDED = Flaw(
     ("exact",),
@@ -41,6 +43,12 @@ GROUPED = Flaw(
     "whose mark may be of thousands or of decimals. Save it with no thousands marks, or give "
     'dtype="f8" if they are decimals.',
 )
+
+
+def are_codes(total: np.void) -> bool:
+    """Return whether the numbers of a column of text stand among codes, as ticket numbers do."""
+    others = total["filled"] - total["numbers"]
+    return bool(total["codes"] and 2 * total["codes"] >= others and not total["shown"])
 
 
 def flaws_of(kinds: Sequence[str], total: NDArray[np.void], delimiter: str) -> list[Flaw | None]:
@@ -55,7 +63,7 @@ def flaws_of(kinds: Sequence[str], total: NDArray[np.void], delimiter: str) -> l
     for k in np.flatnonzero(np.isin(kinds, ["point", "comma"]) & ~total["exact"]):
         flaws[k] = ROUNDED
     for k in np.flatnonzero(np.array(kinds) == "string"):
-        if 2 * total["numbers"][k] >= total["filled"][k]:
+        if 2 * total["numbers"][k] >= total["filled"][k] and not are_codes(total[k]):
             flaws[k] = NO_NUMBER
     return flaws
 
@@ -83,22 +91,3 @@ def overflow(cells: Any, values: Any) -> int:
     if not infinite.true_count:
         return -1
     return int(pa.compute.and_(infinite, matches(cells, r"\d")).index(True).as_py())
-
-
-def total_label(row: Sequence[str]) -> int | None:
-    """Return the column of a word such as Total, if it is the first value of a row."""
-    first = next((k for k, cell in enumerate(row) if cell.strip()), None)
-    if first is not None and _TOTAL.fullmatch(row[first].strip()):
-        return first
-    return None
-
-
-def sums(columns: Sequence[Any]) -> NDArray[np.float64]:
-    """Return the sum of the numbers in each column of text."""
-    pc = arrow().compute
-    found = []
-    for column in columns:
-        cells = csv_cells.trimmed(column)
-        cells = cells.filter(matches(cells, f"{POINT}|{COMMA}"))
-        found.append(pc.sum(csv_cells.typed(cells, "comma"), min_count=0).as_py())
-    return np.array(found)

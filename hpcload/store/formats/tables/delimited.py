@@ -8,8 +8,8 @@ import numpy as np
 
 from hpcload.errors import DataError
 from hpcload.store.formats.field import Field, as_text, changed, conversion
-from hpcload.store.formats.source import Source
-from hpcload.store.formats.tables import csv_cells, csv_flaws
+from hpcload.store.formats.source import Catalog, Source
+from hpcload.store.formats.tables import csv_cells, csv_flaws, csv_margins
 from hpcload.store.formats.tables.arrow_values import arrow
 from hpcload.store.formats.tables.csv_file import CsvFile
 from hpcload.store.formats.tables.lines import Request, Survey
@@ -39,15 +39,16 @@ class Delimited(CsvFile):
         line = self.line_of(data, at, int(same.argmax()))
         raise DataError(f"its header comes again at line {line:,}. Remove it there.")
 
-    def _check_no_totals(self, data: bytes, at: int, columns: Sequence[Any]) -> None:
+    def _totals(self, data: bytes, at: int, row: int, label: str) -> DataError:
+        return DataError(
+            f"line {self.line_of(data, at, row):,} begins with {label.strip()!r}, and is a row of "
+            "totals, not a sample. Remove it."
+        )
+
+    def _check_last_row(self, data: bytes, at: int, columns: Sequence[Any], last: int) -> None:
         """Refuse a last row that is named as a total, unless it may as well be a sample."""
-        last = len(columns[0]) - 1
-        while last >= 0 and not any(column[last].as_py().strip() for column in columns):
-            last -= 1
-        if last < 0:
-            return
         row = [column[last].as_py() for column in columns]
-        label = csv_flaws.total_label(row)
+        label = csv_margins.total_label(row)
         if label is None:
             return
         sums = np.zeros(len(columns))
@@ -57,25 +58,41 @@ class Delimited(CsvFile):
                 above = self._columns(reader.text(k), place, self.names)
                 if place == at:
                     above = [column[:last] for column in above]
-                sums += csv_flaws.sums(above)
+                sums += csv_margins.sums(above)
                 csv_cells.join(labels, [0], csv_cells.profile([above[label]]))
-        own = csv_flaws.sums([column[last : last + 1] for column in columns])
-        adds_up = np.isclose(own, sums, rtol=1e-3, atol=0) & (own != 0)
-        if adds_up.any() or csv_cells.kinds_of(labels)[0] not in ("string", "null"):
-            raise DataError(
-                f"line {self.line_of(data, at, last):,} begins with {row[label].strip()!r}, and is "
-                "a row of totals, not a sample. Remove it."
-            )
+        adds_up = csv_margins.adds_up([column[last : last + 1] for column in columns], sums)
+        if adds_up or csv_cells.kinds_of(labels)[0] not in ("string", "null"):
+            raise self._totals(data, at, last, row[label])
 
     def survey(self, data: bytes, at: int) -> Survey:
         self.decoded(data, at)
         columns = self._columns(data, at, self.names)
         self._check_quotes(data, at)
+        rows = len(columns[0])
+        empty = 0
         if len(self.names) > 1:
             self._check_header_is_once(data, at, columns)
-            if at == self.places[-2]:
-                self._check_no_totals(data, at, columns)
-        return Survey(len(columns[0]), csv_cells.profile(columns))
+            empty = csv_margins.empty_rows_at_end(columns)
+            if at == self.places[-2] and rows > empty:
+                self._check_last_row(data, at, columns, rows - empty - 1)
+            total = csv_margins.inner_total(columns)
+            if total is not None:
+                raise self._totals(data, at, total, columns[0][total].as_py())
+        return Survey(rows, csv_cells.profile(columns), empty)
+
+    def _drop_padding(self, chunks: Sequence[Survey]) -> None:
+        """End the table above the empty rows that a spreadsheet saves below it."""
+        rows = int(self.bounds[-1])
+        for chunk in reversed(chunks):
+            rows -= chunk.empty
+            if chunk.empty < chunk.rows:
+                break
+        if rows in (0, self.bounds[-1]):
+            return
+        kinds = np.array([self.kinds[name] for name in self.names])
+        filled = np.sum([chunk.columns["filled"] for chunk in chunks], axis=0)
+        if csv_margins.is_padded(kinds.tolist(), kinds[filled == rows].tolist()):
+            self.bounds = np.append(self.bounds[self.bounds < rows], rows)
 
     def settle(self, files: Sequence[Any], surveys: Sequence[Sequence[Survey]]) -> None:
         names = list(dict.fromkeys(name for file in files for name in file.names))
@@ -96,6 +113,14 @@ class Delimited(CsvFile):
             file.flaws = flaws
             file.totals = totals
             file.profiles = [chunk.columns for chunk in chunks]
+            file._drop_padding(chunks)
+
+    def catalog(self) -> Catalog:
+        own = super().catalog()
+        known = {*self.names, *own.keys}
+        others = [key for key, kind in self.kinds.items() if key not in known and kind != "null"]
+        left_out = dict.fromkeys(others, "only some parts have it")
+        return own._replace(left_out={**own.left_out, **left_out})
 
     def source(self, name: Name, field: Field) -> Source:
         source = super().source(name, field)
@@ -144,6 +169,8 @@ class Delimited(CsvFile):
     def remark(self, column: Column) -> str | None:
         total = self.totals.get(column[0])
         if total is None or self.kinds[column[0]] != "string":
+            return None
+        if 2 * total["numbers"] >= total["filled"]:  # among codes, or it would have been refused
             return None
         if 2 * total["digits"] < total["filled"]:
             return None

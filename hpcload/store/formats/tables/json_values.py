@@ -1,8 +1,11 @@
 """What the values of a JSON member are, and the Arrow type that holds them unchanged."""
 
 import collections
+import contextlib
 import itertools
 import json
+import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,6 +36,7 @@ class Values:
         "lengths",
         "low",
         "members",
+        "nans",
         "shown",
     )
 
@@ -42,6 +46,7 @@ class Values:
         self.low = 0  # of the integers
         self.high = 0
         self.shown = 0  # texts that stand for numbers, or for missing ones
+        self.nans = 0  # which stand for nulls among texts, where records come from pandas
         self.lengths: set[int] = set()  # of the lists: the least and the greatest
         self.items: Values | None = None  # of the lists
         self.members: dict[str, Values] = {}  # of the objects
@@ -52,6 +57,8 @@ class Values:
             self.high = max(numbers)
             if max(-self.low, self.high) > _EXACT:
                 self.first["wide"] = place
+        if float in self.counts:
+            self.nans = sum(map(math.isnan, self._only(float, values)))
         if str in self.counts:
             self.first["text"] = place
             short = [text for text in self._only(str, values) if len(text) < 32 and text.isascii()]
@@ -70,10 +77,7 @@ class Values:
         return [value for value in values if type(value) is kind]
 
     def _gather(self, objects: list[dict[str, Any]], place: Place, depth: int) -> None:
-        found = collections.defaultdict(list)
-        for each in objects:
-            for key, value in each.items():
-                found[key].append(value)
+        found = _by_key(objects)
         for key in self._kept({key: len(values) for key, values in found.items()}):
             self.members[key] = Values(found[key], place, depth)
 
@@ -89,6 +93,7 @@ class Values:
         self.low = min(self.low, more.low)
         self.high = max(self.high, more.high)
         self.shown += more.shown
+        self.nans += more.nans
         if more.lengths:
             self.lengths = {min(self.lengths | more.lengths), max(self.lengths | more.lengths)}
         if self.items is None:
@@ -105,7 +110,10 @@ class Values:
     @property
     def types(self) -> set[type]:
         """The Python types of the values that are not null."""
-        return set(self.counts) - {type(None)}
+        types = set(self.counts) - {type(None)}
+        if types == {str, float} and self.nans == self.counts[float]:
+            return {str}
+        return types
 
     @property
     def filled(self) -> int:
@@ -150,9 +158,23 @@ class Values:
     def stray_text_at(self) -> Place | None:
         """Return where there is text, if this is a column of numbers."""
         numbers = self.counts[int] + self.counts[float]
+        if self.types == {str}:
+            return None
         if numbers and self.types <= {int, float, str} and 2 * (numbers + self.shown) > self.filled:
             return self.first.get("text")
         return None
+
+
+def _by_key(objects: list[dict[str, Any]]) -> dict[str, list[Any]]:
+    """Return the values that each key has."""
+    if set(map(len, objects)) == {len(objects[0])}:
+        with contextlib.suppress(KeyError):  # sooner, if all have the same keys
+            return {key: list(map(operator.itemgetter(key), objects)) for key in objects[0]}
+    found = collections.defaultdict(list)
+    for each in objects:
+        for key, value in each.items():
+            found[key].append(value)
+    return found
 
 
 def _items(values: list[Any], place: Place, depth: int) -> Values:
@@ -167,6 +189,27 @@ def is_wide(value: Any) -> bool:
     if type(value) is list:
         return any(map(is_wide, value))
     return type(value) is int and abs(value) > _EXACT
+
+
+class Huge(str):
+    """The digits of a number that float64 would make infinite."""
+
+    __slots__ = ()
+
+
+def float_or_huge(digits: str) -> float | Huge:
+    """Parse a number that has a fraction or an exponent."""
+    value = float(digits)
+    return Huge(digits) if math.isinf(value) else value
+
+
+def huge_in(value: Any) -> Huge | None:
+    """Return the first such number that a value is or holds."""
+    if type(value) is dict:
+        return huge_in(list(value.values()))
+    if type(value) is list:
+        return next(filter(None, map(huge_in, value)), None)
+    return value if type(value) is Huge else None
 
 
 def as_json(values: Sequence[Any]) -> Any:
@@ -187,7 +230,7 @@ def _floats(value: Any) -> Any:
 def as_array(values: Sequence[Any], kind: Any) -> Any:
     """Return values as the type that `Values.arrow_type` gave."""
     try:
-        return arrow().array(values, kind)
+        return arrow().array(values, kind, from_pandas=kind == arrow().string())  # NaN is no text
     except (arrow().ArrowInvalid, OverflowError):  # it rounds no integer, though dtype= asks for it
         return arrow().array(list(map(_floats, values)), kind)
 

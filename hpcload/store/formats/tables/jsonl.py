@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from hpcload.errors import DataError
 from hpcload.extras import require
@@ -12,55 +12,16 @@ from hpcload.store.formats.field import Field, as_text
 from hpcload.store.formats.source import Catalog, Source
 from hpcload.store.formats.tables import json_values, lines
 from hpcload.store.formats.tables.arrow_values import arrow
+from hpcload.store.formats.tables.csv_cells import matches
+from hpcload.store.formats.tables.json_members import Member, catalog_of, members_of
 from hpcload.store.formats.tables.json_values import Place, Values
 from hpcload.store.formats.tables.lines import Block, Lines, Request, Survey
 from hpcload.store.schema import Name
 
 _DEEPEST = 256  # levels of lists and objects. Python's parser gives up at about 1,000
 _decode = json.JSONDecoder().raw_decode
-
-
-class _Member(NamedTuple):
-    """A column: the keys that lead to it, its values, and its Arrow type unless it is JSON."""
-
-    steps: tuple[str, ...]
-    values: Values
-    kind: Any
-
-
-def _members(root: Values) -> dict[str, _Member]:
-    found: dict[str, _Member] = {}
-    level: list[tuple[tuple[str, ...], Values]] = [((k,), v) for k, v in root.members.items()]
-    for steps, values in level:  # it grows, so that a name with a dot comes before a member
-        key = ".".join(steps).encode(errors="backslashreplace").decode()
-        found.setdefault(key, _Member(steps, values, values.arrow_type()))
-        if values.types == {dict}:
-            level += [((*steps, k), v) for k, v in values.members.items()]
-    return found
-
-
-def _catalog(members: Mapping[str, _Member], root: Values) -> Catalog:
-    """An object gives its members. It is a field itself if they do not hold all that it has."""
-
-    def is_optional(values: Values) -> bool:
-        return values.counts.total() < root.filled and values.arrow_type() != arrow().float64()
-
-    keys: list[str] = []
-    optional: list[str] = []
-    left_out = {}
-    for key, (_, values, _) in members.items():
-        if not values.filled:
-            left_out[key] = "it holds only nulls"
-        elif values.types != {dict} or not values.members:
-            (optional if is_optional(values) else keys).append(key)
-        elif values.filled == root.filled:
-            varies = any(each.filled and is_optional(each) for each in values.members.values())
-            if varies or values.crowded:
-                keys.append(key)
-    if root.crowded:
-        left_out["..."] = f"over {json_values.MOST_OPTIONAL:,} keys are in only some rows"
-    chosen = {*keys, *optional}
-    return Catalog([key for key in members if key in chosen], left_out, frozenset(optional))
+_decode_huge = json.JSONDecoder(parse_float=json_values.float_or_huge).raw_decode
+_LONG_EXPONENT = r"\d[eE]\+?\d{3,}\s*[,\]}]"
 
 
 def _column(records: list[Any], steps: Sequence[str]) -> list[Any]:
@@ -75,17 +36,17 @@ class JsonLines(Lines):
     format = "JSON Lines"
     _between = re.compile(r"[ \t\r\n]*")
     _advice = "JSON Lines has an object a line, with no commas or brackets between them."
-    members: Mapping[str, _Member] = {}
+    members: Mapping[str, Member] = {}
     listing = Catalog([])
 
-    def _records(self, data: bytes, at: int) -> Iterator[tuple[int, Any]]:
+    def _records(self, data: bytes, at: int, decode: Any = _decode) -> Iterator[tuple[int, Any]]:
         """Yield the objects of a chunk, each with its place in the decoded text."""
         text = self.decoded(data, at)
         skip: Any = self._between.match
         start = skip(text).end()
         while start < len(text):
             try:
-                record, end = _decode(text, start)
+                record, end = decode(text, start)
                 if type(record) is not dict:
                     raise ValueError("it is no object")
             except RecursionError:
@@ -100,6 +61,15 @@ class JsonLines(Lines):
             yield start, record
             start = skip(text, end).end()
 
+    def _objects(self, data: bytes, at: int) -> list[Any]:
+        """Return the objects of a chunk: in one call, if each has a line of its own."""
+        rows = self.decoded(data, at).rstrip().split("\n")
+        with contextlib.suppress(ValueError, RecursionError):  # `_records` finds the line
+            found: list[Any] = json.loads(f"[{','.join(rows)}]")
+            if len(found) == len(rows) and set(map(type, found)) == {dict}:
+                return found
+        return [record for _, record in self._records(data, at)]
+
     def _too_deep(self, line: int) -> DataError:
         return DataError(
             f"line {line:,} is nested deeper than the limit of {_DEEPEST} levels. Remove or "
@@ -111,7 +81,7 @@ class JsonLines(Lines):
         return self.line_at(at) + self.decoded(data, at).count("\n", 0, start)
 
     def survey(self, data: bytes, at: int) -> Survey:
-        records = [record for _, record in self._records(data, at)]
+        records = self._objects(data, at)
         places, depths = json_values.brackets(data)
         for place in places[depths > _DEEPEST][:1].tolist():
             raise self._too_deep(self.line_at(at + place))
@@ -122,8 +92,8 @@ class JsonLines(Lines):
         for chunks in surveys:
             for chunk in chunks:
                 root.join(chunk.columns)
-        members = _members(root)
-        listing = _catalog(members, root)
+        members = members_of(root)
+        listing = catalog_of(members, root)
         text = arrow().string()
         types = arrow().schema(
             [(k, text if m.kind is None else m.kind) for k, m in members.items()]
@@ -211,8 +181,23 @@ class JsonLines(Lines):
             return [column.combine_chunks() for column in table.columns]
         return None
 
+    def _check_range(self, data: bytes, at: int, keys: Sequence[str]) -> None:
+        """Python's parser makes 1e999 infinite."""
+        if not matches(arrow().scalar(data), _LONG_EXPONENT).as_py():
+            return
+        records = [record for _, record in self._records(data, at, _decode_huge)]
+        for key in keys:
+            values = _column(records, self.members[key].steps)
+            for row, digits in enumerate(map(json_values.huge_in, values)):
+                if digits is not None:
+                    raise DataError(
+                        f"line {self.line_of(data, at, row):,} of column {key!r} has {digits:.80}, "
+                        "which float64 cannot hold. Write it as text, or as Infinity."
+                    )
+
     def _by_python(self, data: bytes, at: int, wanted: Sequence[tuple[str, str]]) -> list[Any]:
-        records = [record for _, record in self._records(data, at)]
+        self._check_range(data, at, [key for key, _ in wanted])
+        records = self._objects(data, at)
         arrays = []
         for key, how in wanted:
             values = _column(records, self.members[key].steps)
@@ -272,6 +257,9 @@ class JsonArray(JsonLines):
                     raise DataError(
                         f"it is truncated: its array is open at line {self.line_at(at):,}."
                     )
+
+    def _objects(self, data: bytes, at: int) -> list[Any]:
+        return [record for _, record in self._records(data, at)]
 
     def _by_arrow(self, data: bytes, wanted: Sequence[tuple[str, str]]) -> None:
         return None

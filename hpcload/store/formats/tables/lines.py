@@ -32,6 +32,7 @@ class Survey(NamedTuple):
 
     rows: int
     columns: Any  # what the format needs to settle their types
+    empty: int = 0  # rows at its end that have no value
 
 
 class Block(NamedTuple):
@@ -175,6 +176,8 @@ class Lines(Table):
 
     def chunk(self, handle: Any, number: int, columns: Sequence[Column], field: Field) -> Any:
         batch = self._parsed(handle, number, self._requests[field, columns[0][0]])
+        if self.bounds[number + 1] == self.bounds[-1]:  # padding may follow the last row
+            batch = batch[: int(self.bounds[-1] - self.bounds[number])]
         if field.missing is None:
             self._refuse_nulls(handle, number, batch, conversion(field))
         return batch
