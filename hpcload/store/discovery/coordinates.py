@@ -5,6 +5,7 @@ paths says that the files are to be taken as they lie.
 """
 
 import itertools
+import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -19,6 +20,11 @@ _AS_THEY_LIE = (
     "If that is meant, as for a forecast's inputs and targets, give the paths of each as a list, "
     "as in Field([path])."
 )
+_ON_ANY_GRID = (
+    "If that is meant, give the paths of each as a list, as in Field([path]). A list of several "
+    "also needs the name of the samples' dimension in along=."
+)
+_SAMPLES = re.compile(r"(n|num)?_?(samples?|examples?|batch|trajector(y|ies))", re.I)
 
 
 class _Array(NamedTuple):
@@ -34,6 +40,11 @@ class _Array(NamedTuple):
     @property
     def has_chosen_rows(self) -> bool:
         return self.parts.field.along != 0
+
+    @property
+    def takes_any_grid(self) -> bool:
+        """A list of several paths, as from `sorted(glob(...))`, says only how the rows follow."""
+        return self.is_listed and (len(self.parts.field.paths) == 1 or self.has_chosen_rows)
 
     def __str__(self) -> str:
         return f"field {self.parts.name!r} ({self.grids[0]})"
@@ -119,7 +130,7 @@ def _check_rows_are_samples(array: _Array, read: _Reader) -> None:
     for name, coordinates in times.items():
         found = read(coordinates)
         are_other_rows = bool(labels) and not repeats
-        if _vary(found) or not (found or are_other_rows):
+        if _vary(found) or not (found or are_other_rows or _SAMPLES.fullmatch(rows.name or "")):
             raise DataError(
                 f"{array}: its parts seem to follow each other in time, but their rows run over "
                 f"{rows.name!r}. Give Field(..., along={name!r}) for a sample at each time, or "
@@ -129,6 +140,7 @@ def _check_rows_are_samples(array: _Array, read: _Reader) -> None:
         raise DataError(
             f"{array}: its rows run over {rows.name!r}, which has the same values in every part. "
             f"Name the dimension of the samples in Field(..., along=), even if it is {rows.name!r}."
+            " If each file is one sample, give along='file'."
         )
 
 
@@ -193,7 +205,12 @@ def _check_row_dimensions(one: _Array, other: _Array) -> None:
 
 
 def _compare(
-    one: _Array, other: _Array, ours: Sequence[Axis], theirs: Sequence[Axis], read: _Reader
+    one: _Array,
+    other: _Array,
+    ours: Sequence[Axis],
+    theirs: Sequence[Axis],
+    read: _Reader,
+    advice: str,
 ) -> None:
     """Compare the coordinates of an axis of each array, which is given for one part or more."""
     names = [(name, name) for name in ours[0].coordinates if name in theirs[0].coordinates]
@@ -207,31 +224,31 @@ def _compare(
         difference = _difference(_joined(read(left)), _joined(read(right)))
         if difference:
             raise DataError(
-                f"{one} and {other} differ in their coordinate {name!r}: {difference}. "
-                + _AS_THEY_LIE
+                f"{one} and {other} differ in their coordinate {name!r}: {difference}. {advice}"
             )
 
 
 def _check_pair(one: _Array, other: _Array, read: _Reader) -> None:
     _check_row_dimensions(one, other)
-    if one.is_listed and other.is_listed:
+    if one.takes_any_grid and other.takes_any_grid:
         return
     ours = one.grids[0]
     theirs = other.grids[0]
     rows = [grid.axes[0] for grid in one.grids]
     other_rows = [grid.axes[0] for grid in other.grids]
-    if rows[0].name == other_rows[0].name or (rows[0].is_time and other_rows[0].is_time):
-        _compare(one, other, rows, other_rows, read)
+    are_alike = rows[0].name == other_rows[0].name or (rows[0].is_time and other_rows[0].is_time)
+    if are_alike and not (one.is_listed and other.is_listed):
+        _compare(one, other, rows, other_rows, read, _AS_THEY_LIE)
     # A stack has one grid. Two fields may differ in size, as inputs and finer targets do.
     are_stacked = one.parts is other.parts
     for place, axis in enumerate(ours.axes[1:], 1):
         for other_place, other_axis in enumerate(theirs.axes[1:], 1):
             is_same = place == other_place if are_stacked else axis.name == other_axis.name
             if is_same and axis.length == other_axis.length:
-                _compare(one, other, [axis], [other_axis], read)
+                _compare(one, other, [axis], [other_axis], read, _ON_ANY_GRID)
     if is_transposed(ours._replace(axes=ours.axes[1:]), theirs._replace(axes=theirs.axes[1:])):
         raise DataError(
-            f"{one} and {other} differ in their order of dimensions. {_AS_THEY_LIE} A list of "
+            f"{one} and {other} differ in their order of dimensions. {_ON_ANY_GRID} A list of "
             "keys in one field puts them in one order."
         )
     if ours.codes.keys() == theirs.codes.keys():
@@ -239,7 +256,7 @@ def _check_pair(one: _Array, other: _Array, read: _Reader) -> None:
             if number != theirs.codes[name]:
                 raise DataError(
                     f"{one} and {other} number their categories differently: {name!r} is "
-                    f"{number} in one and {theirs.codes[name]} in the other. {_AS_THEY_LIE}"
+                    f"{number} in one and {theirs.codes[name]} in the other. {_ON_ANY_GRID}"
                 )
 
 

@@ -14,6 +14,7 @@ from hpcload.store.discovery.names import SPLIT
 from hpcload.store.formats.source import Spread, listed
 
 _SHARD = re.compile(r"(.*?)(?<!\d)(\d+)[-_]of[-_](\d+)(?:-[0-9a-f]{8,})?([^/]*)")
+_SPLIT_SAMPLE = re.compile(rf"/{SPLIT.pattern}[-_. ]?\d+\.\w+$", re.I)
 _LIST_THEM = "To read just these files, list them in Field([...])."
 # A folder with one of these keeps files that are no longer, or not yet, part of its table.
 _LOGS = {
@@ -117,3 +118,14 @@ def check_splits(pattern: str, names: Iterable[str], classes: bool) -> None:
                 "of one, or a glob of its files. To read them as one, list a path or a glob for "
                 "each in Field([...])."
             )
+
+
+def check_sample_names(pattern: str, paths: Iterable[str]) -> None:
+    """Refuse samples such as train_1.jpg beside test_1.jpg.
+
+    Below the folder of a split they pass, since a set that is split anew keeps its names.
+    """
+    if any(SPLIT.search(step) for step in PurePath(pattern).parts[-2:]):
+        return
+    found = filter(None, map(_SPLIT_SAMPLE.search, paths))
+    check_splits(pattern, {each[1].lower(): each[0][1:] for each in found}.values(), classes=True)

@@ -7,7 +7,12 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from hpcload.errors import DataError
-from hpcload.store.discovery.exports import check_not_logged, check_shards, check_splits
+from hpcload.store.discovery.exports import (
+    check_not_logged,
+    check_sample_names,
+    check_shards,
+    check_splits,
+)
 from hpcload.store.discovery.folders import folder_files
 from hpcload.store.formats import registry
 from hpcload.store.formats.listing import Expansion, expand, is_image, is_sample
@@ -55,6 +60,8 @@ def _check_glob(pattern: str, expansion: Expansion, samples: bool, spread: Sprea
     if samples:
         folders = dict.fromkeys(os.path.dirname(path[skipped:]) for path in expansion.paths)
         check_splits(pattern, folders, classes=True)
+        if len(folders) == 1:
+            check_sample_names(pattern, expansion.paths)
         return
     check_not_logged(expansion.paths, spread)
     check_shards(pattern, expansion.paths, spread)
@@ -78,6 +85,8 @@ def _described(expanded: Sequence[Expansion], raw: bool, spread: Spread) -> Sequ
             files = folder_files(folder, raw, spread)
             classes = any(isinstance(file, SampleFolder) for file in files[:1])
             check_splits(folder, _split_names(folder, files), classes)
+            if len(files) == 1 and isinstance(files[0], SampleFolder):
+                check_sample_names(folder, files[0].paths())
             runs.append(files)
     return chain(runs)
 

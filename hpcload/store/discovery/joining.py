@@ -7,6 +7,8 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from hpcload.errors import DataError
 from hpcload.store.discovery import names
 from hpcload.store.discovery.groups import Group
@@ -16,8 +18,9 @@ from hpcload.store.formats.derived import names_in
 from hpcload.store.formats.field import Field
 from hpcload.store.formats.source import alone, blame, listed
 
-_NAMING = re.compile(r"file|path|name|image|img|(?<![a-z])(id|key|uid)(?![a-z])|id$", re.I)
+_NAMING = re.compile(r"file|path|(?<!un)name|image|img|(?<![a-z])(id|key)(?![a-z])|id$", re.I)
 _ID = re.compile(r"(.*[\W_])?(id|ID|uid|uuid|key)|.*[a-z]I[dD]|Id|(file_?)(name|path)?|path")
+_TIME = re.compile(r"date|time|datetime|timestamp", re.I)
 _LABELS = re.compile(r"class|label|categor|target", re.I)
 _STEM = "__key__"  # of a tar's samples
 _OTHER_COLUMNS = 16  # whose names do not speak for them, and that are looked at all the same
@@ -27,7 +30,7 @@ _LIST_THEM = "list the files in the order of the rows, in Field([...])."
 
 
 class _Column:
-    """A column of text or whole numbers."""
+    """A column of text, whole numbers or times."""
 
     def __init__(self, table: Group, key: str) -> None:
         self.key = key
@@ -37,13 +40,15 @@ class _Column:
         self.rows = self._parts.rows
         form = self._parts.form
         self.is_text = self._parts.sources[0].text or form.dtype.kind == "S"
-        if form.shape or not (self.is_text or (form.dtype.kind in "iu" and not form.ragged)):
+        self.is_time = form.dtype.kind == "M"
+        if form.shape or not (self.is_text or (form.dtype.kind in "iuM" and not form.ragged)):
             raise DataError("it holds no names.")
 
-    @property
-    def may_name_files(self) -> bool:
+    def may_name_files(self, group: Group) -> bool:
         """Numbers, such as labels, may equal the files' names by chance, so their name counts."""
-        return self.is_text or bool(_NAMING.search(self.key) and not _LABELS.search(self.key))
+        if self.is_text or self.key == group.parts.name:
+            return True
+        return bool(_NAMING.search(self.key) and not _LABELS.search(self.key))
 
     def __str__(self) -> str:
         return f"column {self.key!r} of {self._table.parts.pattern}"
@@ -51,6 +56,9 @@ class _Column:
     def cells(self, most: int | None = None) -> list[str]:
         parts = self._parts
         pieces = parts.pieces(0, min(parts.rows, most or parts.rows), parts.form.empty)
+        if self.is_time:
+            times = np.concatenate([np.asarray(piece) for piece in pieces])
+            return list(map(str, np.datetime_as_string(times, "auto")))
         return [cell for piece in pieces for cell in names_in(piece)]
 
 
@@ -111,20 +119,37 @@ def _spellings(paths: Sequence[str]) -> Iterator[_Spelling]:
         )
 
 
+def _candidates(group: Group, table: Group) -> list[tuple[_Column, list[str]]]:
+    """Return the columns that are worth a look, with their first cells."""
+    keys = _keys(table)
+    likely = [key for key in keys if _NAMING.search(key) or key == group.parts.name]
+    others = itertools.islice((key for key in keys if key not in likely), _OTHER_COLUMNS)
+    found = _columns(table, [*likely, *others], _FIRST_ROWS)
+    return [(column, cells) for column, cells in found if not column.is_time]
+
+
+def _is_an_attribute(group: Group, column: _Column, cells: list[str]) -> bool:
+    """Tell whether a table has a row a file, and a column's few values only equal some names."""
+    if column.rows != group.count or any(names.stem(cell) != cell for cell in cells):
+        return False
+    return 2 * len(set(column.cells())) <= group.count
+
+
 def _naming_columns(group: Group, table: Group) -> tuple[list[_Column], _Spelling | None]:
     """Return the columns whose first cells name the most files, and how they spell them."""
-    keys = _keys(table)
-    others = itertools.islice((key for key in keys if not _NAMING.search(key)), _OTHER_COLUMNS)
-    columns = list(_columns(table, [*filter(_NAMING.search, keys), *others], _FIRST_ROWS))
-    columns = [(column, cells) for column, cells in columns if column.may_name_files]
+    columns = _candidates(group, table)
+    columns = [(column, cells) for column, cells in columns if column.may_name_files(group)]
+    attributes = functools.cache(lambda k: _is_an_attribute(group, *columns[k]))
     best: list[_Column] = []
     chosen = None
     most = 0
     for spelling in _spellings(group.paths) if columns else ():
-        for column, cells in columns:
+        for place, (column, cells) in enumerate(columns):
             if not (column.is_text or spelling.numbers):
                 continue
             hits = sum(spelling.of_cell(cell) in spelling.files for cell in cells)
+            if not hits or attributes(place):
+                continue
             if hits > most:
                 best = [column]
                 chosen = spelling
@@ -155,6 +180,22 @@ def _order(group: Group, column: _Column, spelling: _Spelling) -> list[int]:
     return order
 
 
+def check_other_numbers(group: Group, table: Group) -> None:
+    """Refuse a column such as `idx` that has the files' numbers in an order of its own."""
+    cores = set(names.cores([os.path.basename(path) for path in group.paths]))
+    own = table.parts.field.key or table.parts.name
+    for column, cells in _candidates(group, table):
+        is_label = column.key == own or _LABELS.search(column.key)
+        if column.is_text or is_label or not cores.issuperset(cells):
+            continue
+        every = column.cells()
+        if len(every) == len(cores) and set(every) == cores and every != sorted(every, key=int):
+            raise DataError(
+                f"{column} has the numbers of the files of field {group}, in another order. If it "
+                f"names them, call that field {column.key!r} too. Or else {_LIST_THEM}"
+            )
+
+
 def join(group: Group, table: Group) -> None:
     """Put files in the order of a table's column that names them, if it has one."""
     columns, spelling = _naming_columns(group, table)
@@ -181,14 +222,16 @@ def join(group: Group, table: Group) -> None:
 def _id_keys(group: Group) -> list[str]:
     if not registry.is_table(group.files[0]) and group.parts.sample_name(0) is None:
         return []
-    return [key for key in _keys(group) if key == _STEM or _ID.fullmatch(key)]
+    return [
+        key for key in _keys(group) if key == _STEM or _ID.fullmatch(key) or _TIME.fullmatch(key)
+    ]
 
 
 def check_ids(one: Group, other: Group) -> None:
-    """Refuse two tables, or tars, that have the same ids in other rows."""
+    """Refuse two tables, or tars, that have the same ids or times in other rows."""
     ours = _id_keys(one)
     theirs = _id_keys(other) if ours else []
-    pairs = [(a, b) for a in ours for b in theirs if a == b or _STEM in (a, b)]
+    pairs = [(a, b) for a in ours for b in theirs if a.lower() == b.lower() or _STEM in (a, b)]
     fault = None
     for our_key, their_key in pairs:
         found = [
@@ -204,7 +247,8 @@ def check_ids(one: Group, other: Group) -> None:
         unique = len(set(left)) == len(left) and len(set(right)) == len(right)
         if unique and left == right:
             return  # whatever other columns say
-        if left != right and (unique or our_key == their_key) and not set(left).isdisjoint(right):
+        is_one_name = our_key.lower() == their_key.lower()
+        if left != right and (unique or is_one_name) and not set(left).isdisjoint(right):
             row = next(k for k in range(len(left)) if left[k] != right[k])
             fault = fault or (
                 f"fields {one} and {other} have their samples in different orders: row {row:,} has "

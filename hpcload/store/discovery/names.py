@@ -56,7 +56,7 @@ def _base_cores(paths: Sequence[str]) -> list[str]:
 
 def _words(paths: Sequence[str]) -> list[str]:
     """Leave out the words that all have, wherever they stand, as in a/x-1 beside a/y-1."""
-    names = [_WORD.findall(name) for name in cores(paths)]
+    names = [_WORD.findall(name.lower()) for name in cores(paths)]
     shared = set(names[0]).intersection(*names)
     shared = {word for word in shared if not word.isdecimal()}
     return [" ".join(word for word in name if word not in shared) for name in names]
@@ -84,6 +84,19 @@ KEYS: tuple[Callable[[Sequence[str]], list[str]], ...] = (
 def first_numbers(paths: Sequence[str]) -> list[str]:
     """Return the first number that tells the files apart, such as the 7 of 7_cat.png."""
     return ["".join(re.findall(r"\d+", core)[:1]) for core in _base_cores(paths)]
+
+
+def in_words_of(paths: Sequence[str], others: Sequence[str]) -> list[str]:
+    """Return names without the words that no other name has, such as a mask in only some."""
+    known = {word for path in others for word in _name_words(path)}
+    return [
+        " ".join(word for word in _name_words(path) if word in known or word.isdecimal())
+        for path in paths
+    ]
+
+
+def _name_words(path: str) -> list[str]:
+    return _WORD.findall(without_zeros(stem(os.path.basename(path))).lower())
 
 
 def numbers(keys: Sequence[str]) -> list[int] | None:

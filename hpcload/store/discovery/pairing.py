@@ -6,27 +6,33 @@ nothing, or where the user has listed the files.
 
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from hpcload.errors import DataError
 from hpcload.store.discovery import names
 from hpcload.store.discovery.groups import Group
-from hpcload.store.discovery.joining import check_ids, join
+from hpcload.store.discovery.joining import check_ids, check_other_numbers, join
 from hpcload.store.formats.source import listed
 from hpcload.store.schema import Indices
 
 _LIST_BOTH = "To pair them by position, list the files of both in Field([...])."
 
 
+def _keys(ours: list[str], theirs: list[str]) -> Iterator[tuple[list[str], list[str]]]:
+    """Yield two fields' names in each way in which they may be the same."""
+    for keys_of in *names.KEYS, names.first_numbers:
+        yield keys_of(ours), keys_of(theirs)
+    yield names.in_words_of(ours, ours), names.in_words_of(theirs, ours)
+    yield names.in_words_of(ours, theirs), names.in_words_of(theirs, theirs)
+
+
 def _same_names(leader: Group, group: Group) -> list[int] | None:
     """Return the number in `group` of each of the leader's files, if their names all match."""
     if leader.count != group.count:
         return None
-    for keys_of in *names.KEYS, names.first_numbers:
-        ours = keys_of(leader.paths)
-        theirs = keys_of(group.paths)
+    for ours, theirs in _keys(leader.paths, group.paths):
         numbers = {key: number for number, key in enumerate(theirs)}
         if len(numbers) == group.count and numbers.keys() == set(ours):
             return [numbers[key] for key in ours]
@@ -164,6 +170,8 @@ def pair(groups: Sequence[Group]) -> list[Indices | None]:
             join(group, table)
     _align(by_file)
     for group, other in itertools.product(by_file, in_bulk):
+        if not (group.settled or group.stated):
+            check_other_numbers(group, other)
         if not (group.samples or group.settled) and other.count > 1:
             _check_unrelated(group, other)
     for one, other in itertools.combinations(groups, 2):

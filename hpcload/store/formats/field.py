@@ -23,6 +23,7 @@ class Field:
     - `dtype` converts while reading, and refuses values that it cannot hold.
     - `missing` is what a null becomes. Floats default to NaN; other nulls are refused without it.
     - `along` is the axis that runs over samples, by number or by the dimension's name.
+      "file" makes each HDF5, NetCDF or Zarr file one sample.
     - `offsets` is the key of the offsets that cut a flat array into ragged rows.
     - `raw` is the dtype of a file that has no header.
     - `categories` is True or a list of names: text becomes codes, numbered once for all parts.

@@ -181,3 +181,32 @@ def test_steps_that_are_one_row_already(tmp_path):
     for k in range(3):
         grid().isel(time=k, y=[1]).to_netcdf(tmp_path / f"{k}.nc")
     same(one(tmp_path / "*", "u"), VALUES[:, 1])
+
+
+def test_lists_of_several_files_say_nothing_of_the_grid(tmp_path):
+    paths = {name: [tmp_path / f"{name}{k}" for k in range(2)] for name in "abc"}
+    for k in range(2):
+        grid(18 * k).to_netcdf(paths["a"][k])
+        grid(18 * k + 6).to_netcdf(paths["b"][k])
+        grid(18 * k, y=(0.3, 0.2, 0.1)).to_netcdf(paths["c"][k])
+    assert len(read({name: Field(paths[name], "u") for name in "ab"})["b"]) == 6
+    with pytest.raises(DataError, match=r"coordinate 'y'.*along="):
+        describe({name: Field(paths[name], "u") for name in "ac"})
+    assert len(read({name: Field(paths[name], "u", along="time") for name in "ac"})["c"]) == 6
+
+
+def test_rows_that_are_called_samples(tmp_path):
+    for k in range(2):
+        xr.Dataset({"u": (("sample", "time"), VALUES[k])}).to_netcdf(tmp_path / f"{k}.nc")
+    same(one(tmp_path), np.concatenate(VALUES[:2]))
+
+
+@formats
+def test_a_sample_a_file_with_no_time(tmp_path, write):
+    for k in range(3):
+        write(grid().isel(time=k, drop=True), tmp_path / f"day{k}")
+    with pytest.raises(DataError, match="along='file'"):
+        describe(tmp_path / "day*")
+    whole = read(Field(tmp_path / "day*", along="file"))
+    assert list(whole) == ["u"]
+    same(whole["u"], VALUES)

@@ -71,3 +71,14 @@ def test_tables_with_a_log(tmp_path, mark, kind):
         with pytest.raises(DataError, match=kind):
             read(tmp_path / path)
     assert read(Field([tmp_path / "t [1]/data/b.parquet"]))["y"].tolist() == [1]
+
+
+def test_splits_that_show_only_in_the_names_of_samples(tmp_path_factory):
+    root = tmp_path_factory.mktemp("plants")
+    files(root, "images/Train_0.jpg", "images/Test_0.jpg", "val/train_1.jpg", "val/test_1.jpg")
+    for path in "images", "images/*.jpg":
+        with pytest.raises(DataError, match="several splits"):
+            read(root / path)
+    assert len(one(root / "images/Train_*")) == 1
+    assert len(one([root / "images/Train_*", root / "images/Test_*"])) == 2
+    assert len(one(root / "val")) == 2

@@ -82,3 +82,38 @@ def test_tables_and_tars_whose_ids_disagree(tmp_path):
     table(tmp_path, "id,y", "5,0", "6,1")
     for other in features, tar:
         assert read({"x": other, "y": labels})["y"].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("column", "cells"), [("covid", "0 1 1 0"), ("patient_id", "2 2 3 3"), ("answer", "2 no no 2")]
+)
+def test_a_column_of_few_values_names_no_files(tmp_path, column, cells):
+    names = [f"x/{k}.png" for k in range(4)]
+    files(tmp_path, *names)
+    labels = table(tmp_path, f"{column},y", *(f"{cell},7" for cell in cells.split()))
+    assert texts(read({"x": tmp_path / "x", "y": labels})["x"]) == names
+
+
+@pytest.mark.parametrize("column", ["idx", "Unnamed: 0"])
+def test_numbers_of_files_under_another_name(tmp_path, column):
+    names = [f"x/{k}.png" for k in range(3)]
+    files(tmp_path, *names)
+    labels = table(tmp_path, f"{column},y", "2,7", "0,7", "1,7")
+    with pytest.raises(DataError, match=f"call that field '{column}'"):
+        read({"x": tmp_path / "x", "y": labels})
+    assert texts(read({column: tmp_path / "x", "y": labels})[column]) == names[2:] + names[:2]
+    assert texts(read({"x": Field([tmp_path / n for n in names]), "y": labels})["x"]) == names
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "cell"), [("Id", "id", "{}"), ("date", "date", "2020-01-0{}")]
+)
+def test_tables_whose_ids_or_dates_disagree(tmp_path, ours, theirs, cell):
+    rows = [f"{cell.format(k)},{k}" for k in (5, 6)]
+    features = table(tmp_path, f"{ours},x", *rows, name="x.csv")
+    labels = table(tmp_path, f"{theirs},y", *reversed(rows))
+    with pytest.raises(DataError, match="different orders"):
+        read({"x": features, "y": labels})
+    assert read({"x": Field([features]), "y": Field([labels])})["y"].tolist() == [6, 5]
+    table(tmp_path, f"{theirs},y", *rows)
+    assert read({"x": features, "y": labels})["y"].tolist() == [5, 6]

@@ -149,3 +149,15 @@ def test_every_rank_pairs_alike(world, folder, placement):
     assert rows["y"].tolist() == numbers
     assert texts(rows["x"]) == [f"x/{k}.jpg" for k in numbers]
     assert texts(rows["m"]) == [f"m/{k}_m.png" for k in numbers]
+
+
+@pytest.mark.parametrize(
+    ("images", "masks"),
+    [("Bee ant cat", "BEE ANT CAT"), ("a_1 a_10 b_1", "a_1_mask a_10_mask b_1")],
+)
+def test_stems_that_differ_in_case_or_in_some_suffixes(tmp_path, images, masks):
+    images = [f"x/{name}.png" for name in images.split()]
+    masks = [f"y/{name}.png" for name in masks.split()]
+    files(tmp_path, *images, *masks)
+    whole = read({"x": tmp_path / "x", "y": tmp_path / "y"})
+    assert texts(whole["x"]) == images and texts(whole["y"]) == masks

@@ -16,7 +16,7 @@ from hpcload.store.formats.arrays.conventions import TimeScale
 from hpcload.store.formats.arrays.coordinates import Coordinates, by_place, is_time
 from hpcload.store.formats.arrays.description import Arrays, Variable, check_limits
 from hpcload.store.formats.field import Field, conversion
-from hpcload.store.formats.grids import Grid, is_transposed
+from hpcload.store.formats.grids import Axis, Grid, is_transposed
 from hpcload.store.formats.source import (
     SMALL_CHUNK,
     Catalog,
@@ -33,6 +33,7 @@ from hpcload.store.ragged import Ragged, join_bytes, join_rows
 from hpcload.store.schema import PIECE_BYTES, FieldInfo, Name, Values, cuts
 
 _RAGGED_CHUNK = 64  # rows, where the file sets no chunks
+_FILE = "file"  # as `along`, makes each file one row
 
 
 class Variables(Arrays):
@@ -153,6 +154,8 @@ class VariableRows(Source):
         self.axis: int | None = None
         axes = [coordinates.axis(number) for number in range(len(variable.shape))]
         step = coordinates.single(along) if isinstance(along, str) else None
+        if along == _FILE and _FILE not in variable.dims:
+            step = Axis(_FILE, 1, False, {})
         if step is not None and not (variable.ragged and variable.shape):
             axes.insert(0, step)
             self.order = list(range(len(axes)))
