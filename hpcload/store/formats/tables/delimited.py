@@ -80,7 +80,7 @@ class Delimited(CsvFile):
                 raise self._totals(data, at, total, columns[0][total].as_py())
         return Survey(rows, csv_cells.profile(columns), empty)
 
-    def _drop_padding(self, chunks: Sequence[Survey]) -> None:
+    def drop_padding(self, chunks: Sequence[Survey]) -> None:
         """End the table above the empty rows that a spreadsheet saves below it."""
         rows = int(self.bounds[-1])
         for chunk in reversed(chunks):
@@ -113,7 +113,7 @@ class Delimited(CsvFile):
             file.flaws = flaws
             file.totals = totals
             file.profiles = [chunk.columns for chunk in chunks]
-            file._drop_padding(chunks)
+            file.drop_padding(chunks)
 
     def catalog(self) -> Catalog:
         own = super().catalog()
