@@ -122,3 +122,13 @@ def test_indexing_shows_progress(tmp_path):
     with progress.reported_to(channel):
         describe(path)
     assert channel.beats >= 50
+
+
+def test_numbered_frames_are_not_the_fields_of_one_sample(tmp_path):
+    path = tmp_path / "a.tar"
+    with tarfile.open(path, "w") as archive:
+        for k in range(1001):
+            archive.addfile(tarfile.TarInfo(f"frame.{k:04}.png"))
+    with pytest.raises(DataError, match="ends at its first dot"):
+        describe(path)
+    assert describe({"x": (path, "0007.png")})[0]["x"].rows == 1

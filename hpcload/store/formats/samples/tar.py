@@ -29,6 +29,7 @@ _INTEGERS = ("cls", "cls2")
 _STEM = "__key__"
 _ABSENT = -(2**63)
 _MOST_SPARSE = 100  # cells of the table of samples and extensions for each member that fills one
+_MOST_KEYS = 1000  # frame.0001.png, frame.0002.png and so on would be one sample
 _DOTS = (
     "A sample's name ends at its first dot, and the rest is the extension. If your names hold "
     "other dots, as in 1700000000.123456.jpg, replace those."
@@ -87,7 +88,8 @@ class Tar(File):
         return os.fsdecode(self.stems[row].tobytes())
 
     def catalog(self) -> Catalog:
-        if len(self.keys) * len(self.stems) > _MOST_SPARSE * self._bounds[-1]:
+        is_sparse = len(self.keys) * len(self.stems) > _MOST_SPARSE * self._bounds[-1]
+        if is_sparse or len(self.keys) > _MOST_KEYS:
             raise DataError(
                 f"its {len(self.stems):,} samples have {len(self.keys):,} different extensions, "
                 f"such as {listed(list(self.keys), 3)}. {_DOTS}"
