@@ -1,17 +1,42 @@
 """Checks for files that a source reads beside its own, which the store checks for it."""
 
 import os
+import time
 from collections.abc import Iterable
 
 from hpcload.errors import DataError
 from hpcload.store import storage
 
 ADVICE = "Leave a store's files as they are for as long as it reads them."
+_FRESH = 10 * 10**9  # nanoseconds
+_MOST_AHEAD = 3600 * 10**9  # a later time is no clock's drift, and would hide writes until then
 
 
 def changed(path: str, how: str = "has changed") -> DataError:
     """Return the error for a file that is no longer as it was."""
     return DataError(f"{path} {how} since the store was opened. {ADVICE}")
+
+
+def present_time(folder: str) -> int:
+    """Return the time now, by a file server's clock if the files below `folder` show it ahead.
+
+    Only files that were just written can show that, so older ones cost no look at each.
+    """
+    now = time.time_ns()
+    places = filter(storage.exists, [folder, os.path.join(folder, "c")])  # Zarr 3's chunks
+    if max(map(storage.touched, places)) < now - _FRESH:
+        return now
+    return min(max(now, _last_touched(folder)), now + _MOST_AHEAD)
+
+
+def _last_touched(folder: str) -> int:
+    last = storage.touched(folder)
+    for entry in storage.entries(folder):
+        if entry.is_dir(follow_symlinks=False):
+            last = max(last, _last_touched(entry.path))
+        elif entry.is_file():
+            last = max(last, storage.touched(entry.path))
+    return last
 
 
 def check_untouched(paths: Iterable[str], since: int) -> None:

@@ -193,3 +193,14 @@ def test_a_store_that_failed_and_was_closed_stops_only_its_own_run(alone, tmp_pa
             errors.append(fail())
         run.step()
         run.save()
+
+
+def test_zarr_that_was_just_written_to_a_server_whose_clock_is_ahead(tmp_path, monkeypatch):
+    touched = storage.touched
+    monkeypatch.setattr(storage, "touched", lambda file: touched(file) + 60 * 10**9)
+    zarr.create_array(tmp_path / "a", data=np.arange(1, 31), chunks=(10,), compressors=None)
+    store = mapped({"x": tmp_path / "a"})
+    assert store.take(np.array([0]))["x"].tolist() == [1]
+    (tmp_path / "a/c/2").write_bytes(bytes(80))
+    with pytest.raises(DataError, match="since the store was opened"):
+        store.take(np.array([25]))

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from hpcload.extras import require
 from hpcload.store import storage
+from hpcload.store.formats import stamps
 from hpcload.store.formats.arrays.conventions import ATTRIBUTES
 from hpcload.store.formats.arrays.description import Variable
 from hpcload.store.formats.arrays.variables import VariableRows, Variables
@@ -174,4 +175,5 @@ class Zarr(Variables):
         if storage.is_folder(folder := os.path.join(self.folder, source.key.strip("/"))):
             source.path = _metadata(folder)
             source.stamp = Stamp.of(source.path)
+        source.described = stamps.present_time(os.path.dirname(source.path))
         return source
