@@ -133,6 +133,11 @@ def touched(file: str | int) -> int:
     return os.stat(file).st_ctime_ns
 
 
+def entry_touched(path: str) -> int:
+    """Return the same as `touched`, or when the link was made if that is later."""
+    return max(touched(path), os.lstat(path).st_ctime_ns)
+
+
 def fresh_stamp(path: str) -> Stamp:
     """Return a stamp that no cache has served: NFS asks its server when a file is opened."""
     with open_unbuffered(path) as file:

@@ -19,6 +19,7 @@ from hpcload.store.formats.source import File, Spread, blame, listed
 _NOTES = re.compile(r"/(readme|licen[cs]e|thumbs\.db|desktop\.ini)[^/]*$", re.I)
 _NEVER_DATA = re.compile(r"\.(md|crc|ya?ml|py|sh|log|ipynb|md5|sha\d+)$", re.I)
 _TEXT = re.compile(r"\.(txt|jsonl?|[ct]sv|xml|html?|pdf|lab|textgrid|srt|vtt)$", re.I)
+_SPARK_PART = re.compile(r"/part-\d{5}[^/]*$")
 _DESCRIBES = re.compile(
     r"meta|label|class|annot|index|manifest|stat(s|istics)|summary|info|schema|submission", re.I
 )
@@ -145,7 +146,25 @@ def _describe_if_data(path: str) -> File | None:
 
 def _may_be_part(path: str) -> bool:
     """Lone JSON files and the like are samples or notes."""
+    if _SPARK_PART.search(path):
+        return True
     return registry.is_named_as_data(path) or not path.lower().endswith((".json", ".txt", ".idx"))
+
+
+def _is_empty_partition(path: str) -> bool:
+    """Spark writes a partition without rows as a text file of no bytes."""
+    return (
+        bool(_SPARK_PART.search(path))
+        and path.endswith((".csv", ".json"))
+        and not storage.size_of(path)
+    )
+
+
+def _without_empty_partitions(root: Folder, paths: list[str], spread: Spread) -> list[str]:
+    if os.path.join(root.path, "_SUCCESS") not in root.others.paths(root.path):
+        return paths  # so an empty file may be one that was never written
+    empty = spread(_is_empty_partition, paths)
+    return [path for path, is_empty in zip(paths, empty, strict=True) if not is_empty]
 
 
 def _readable(paths: list[str], spread: Spread) -> Sequence[File]:
@@ -167,7 +186,7 @@ def folder_files(root: str, raw: bool, spread: Spread) -> Sequence[File]:
         return make_all(registry.describe, saved, spread)
     tree = walk(root, spread)
     _check_finished(tree[0])
-    paths = _candidates(tree)
+    paths = _without_empty_partitions(tree[0], _candidates(tree), spread)
     check_not_logged(paths, spread)
     if raw:
         paths = [path for path in paths if not path.endswith((".idx", ".json"))]

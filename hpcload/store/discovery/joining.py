@@ -17,6 +17,7 @@ from hpcload.store.formats import registry
 from hpcload.store.formats.derived import names_in
 from hpcload.store.formats.field import Field
 from hpcload.store.formats.source import alone, blame, listed
+from hpcload.store.schema import Values
 
 _NAMING = re.compile(r"file|path|(?<!un)name|image|img|(?<![a-z])(id|key)(?![a-z])|id$", re.I)
 _ID = re.compile(r"(.*[\W_])?(id|ID|uid|uuid|key)|.*[a-z]I[dD]|Id|(file_?)(name|path)?|path")
@@ -39,9 +40,9 @@ class _Column:
         self._parts = Parts(key, Field(table.parts.field.paths, key), files, alone)
         self.rows = self._parts.rows
         form = self._parts.form
-        self.is_text = self._parts.sources[0].text or form.dtype.kind == "S"
+        self.is_text = self._parts.sources[0].text or form.dtype.kind in "SU"
         self.is_time = form.dtype.kind == "M"
-        if form.shape or not (self.is_text or (form.dtype.kind in "iuM" and not form.ragged)):
+        if form.shape or not (self.is_text or (form.dtype.kind in "iufM" and not form.ragged)):
             raise DataError("it holds no names.")
 
     def may_name_files(self, group: Group) -> bool:
@@ -59,7 +60,16 @@ class _Column:
         if self.is_time:
             times = np.concatenate([np.asarray(piece) for piece in pieces])
             return list(map(str, np.datetime_as_string(times, "auto")))
+        if parts.form.dtype.kind == "f":  # as pandas saves whole numbers that once had a gap
+            pieces = map(_whole_numbers, pieces)
         return [cell for piece in pieces for cell in names_in(piece)]
+
+
+def _whole_numbers(piece: Values) -> Values:
+    numbers = np.asarray(piece, np.float64)
+    if not ((np.abs(numbers) < 2**53) & (numbers == np.round(numbers))).all():
+        raise DataError("it holds no names.")
+    return numbers.astype(np.int64)
 
 
 def _keys(group: Group) -> list[str]:

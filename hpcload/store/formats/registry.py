@@ -65,7 +65,15 @@ def _megatron(path: str) -> File:
 
 def _is_tar(head: Head) -> bool:
     empty = head.data == bytes(_HEAD_BYTES) and ".tar" in head.path[-8:]
-    return empty or head.data[257:262] == b"ustar"
+    return empty or head.data[257:262] == b"ustar" or _has_tar_checksum(head.data)
+
+
+def _has_tar_checksum(header: bytes) -> bool:
+    """The oldest tars, and GNU's with a label, begin with no magic."""
+    written = re.fullmatch(rb" *([0-7]+)[\0 ]+", header[148:156])
+    if written is None or len(header) < _HEAD_BYTES:
+        return False
+    return int(written[1], 8) == sum(header[:148] + b" " * 8 + header[156:])
 
 
 def _is_hdf5(head: Head) -> bool:

@@ -1,5 +1,6 @@
 """A table's column names the files that its rows belong to."""
 
+import numpy as np
 import pytest
 
 from hpcload import DataError, Field
@@ -117,3 +118,11 @@ def test_tables_whose_ids_or_dates_disagree(tmp_path, ours, theirs, cell):
     assert read({"x": Field([features]), "y": Field([labels])})["y"].tolist() == [6, 5]
     table(tmp_path, f"{theirs},y", *rows)
     assert read({"x": features, "y": labels})["y"].tolist() == [5, 6]
+
+
+def test_names_that_are_floats_or_lie_in_an_archive_of_arrays(tmp_path):
+    files(tmp_path, "x/0.png", "x/1.png", "x/2.png")
+    np.savez(tmp_path / "a.npz", name=["2.png", "0.png", "1.png"], y=[7, 8, 9])
+    for labels in table(tmp_path, "id,y", "2.0,7", "0.0,8", "1.0,9"), tmp_path / "a.npz":
+        whole = read({"x": tmp_path / "x/*.png", "y": labels})
+        assert texts(whole["x"]) == ["x/2.png", "x/0.png", "x/1.png"]

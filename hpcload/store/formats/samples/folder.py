@@ -105,7 +105,9 @@ class _Contents(Source):
 
     def __init__(self, folder: SampleFolder) -> None:
         super().__init__(folder)
-        self.entries, self.rows = folder.entries, len(folder.entries.sizes)
+        self.root = folder.root
+        self.entries = folder.entries
+        self.rows = len(folder.entries.sizes)
 
     def lengths(self, rows: Indices | slice = slice(None)) -> Indices:
         return self.entries.sizes[rows]
@@ -129,9 +131,16 @@ class _Contents(Source):
     def _check_mark(self, row: int, path: str, fd: int) -> None:
         if storage.size_and_mark(fd)[1] == self.entries.marks[row]:
             return
-        # A node's own copy has another mark too, but it is older than the store.
+        # A node's own copy has another mark too, but it and its folders are older than the store.
         if storage.touched(fd) > self.described:
             raise stamps.changed(path)
+        folder = os.path.dirname(path)
+        while len(folder) > len(self.root):
+            if storage.entry_touched(folder) > self.described:
+                raise stamps.changed(path, "lies in a folder that has been replaced")
+            if folder == os.path.dirname(folder):
+                break
+            folder = os.path.dirname(folder)
 
 
 def _commonest_kind(tree: list[Folder]) -> dict[str, Entries]:
