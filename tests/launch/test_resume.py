@@ -90,7 +90,7 @@ def test_kills_at_random_moments_lose_and_corrupt_nothing(start, tmp_path):
     kills, draw = int(os.environ.get("KILLS") or 5), random.Random(0)
     flags = ["--reproducible", "--epochs", 12 * kills]
     published = 0
-    for _ in range(kills):
+    for kill in range(kills):
         # Every step saves, so most kills fall within a save.
         job = start(
             TRAIN,
@@ -99,6 +99,10 @@ def test_kills_at_random_moments_lose_and_corrupt_nothing(start, tmp_path):
         )
         victim = draw.choice(pids(job))
         assert f"from step {published} " in job.output()
+        deadline = time.monotonic() + 60
+        while kill and not any((tmp_path / "cut/checkpoints").glob("*[0-9]")):  # on a busy machine
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
         time.sleep(draw.uniform(0, 0.2))
         job.kill() if draw.random() < 0.5 else os.kill(victim, signal.SIGKILL)
         assert job.wait().err.count("Warning") <= (not published)  # of starting afresh
