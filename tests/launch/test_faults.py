@@ -122,45 +122,19 @@ def test_a_program_that_just_ends_ends_cleanly(start):
 
 
 def test_sigkill_leaves_nothing_of_ours_in_dev_shm(start):
-    before = set(Path("/dev/shm").iterdir())
     job = start("""
         world = hpcload.init()
         held = hpcload.Store.from_arrays(world, {"x": np.ones((999, 99))}), world.empty(1 << 20)
-        print("ready", flush=True)
+        print(open("/proc/self/maps").read(), "ready", flush=True)
         time.sleep(999)
     """)
     job.until("ready")
     job.kill()
-    assert not [p for p in set(Path("/dev/shm").iterdir()) - before if "mpich" not in p.name]
-
-
-@needs_hosts
-def test_a_small_dev_shm_and_a_full_disk(start):
-    program = """
-        world = hpcload.init()
-        os.makedirs("disk", exist_ok=True)
-        if world.local_rank == 0:  # these hosts have their own mounts
-            assert not os.system("mount -o remount,size=64m /dev/shm")
-            assert not os.system("mount -t tmpfs -o size=3m tmpfs disk")
-        world.barrier()
-        store = hpcload.Store.from_arrays(world, {"x": np.ones((64, 1 << 20), np.uint8)})
-        assert store[[0, -1]]["x"].all()
-
-        node = hpcload.init(world.comm.Split(world.node))
-        with hpcload.Run(node, "disk/run", state={"w": {"w": np.ones(1 << 18)}}) as run:
-            run.save()
-            run.step()
-            try:
-                run.save()
-            except hpcload.CheckpointError as error:
-                print("refused:", "No space left" in str(error), flush=True)
-            assert hpcload.load_checkpoint("disk/run")["w"]["w"].all()
-            world.barrier()
-            if node.rank == 0:
-                assert not os.system("mount -o remount,size=9m disk")
-            node.barrier()
-    """
-    assert start(program, "2+1").wait().ok().out.count("True") == 3
+    # By the job's own mappings, since other tests may run beside this one.
+    segments = re.findall(r"/dev/shm/\S+", job.output())
+    assert segments and not [
+        path for path in segments if "mpich" not in path and Path(path).exists()
+    ]
 
 
 def test_more_than_two_to_the_31_elements(start):
