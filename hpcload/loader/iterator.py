@@ -15,22 +15,15 @@ from hpcload.streams.rank_streams import STREAMS
 AWAITED = "the loader"
 
 
-class LoaderIterator:
-    """Delivers an epoch's batches. No generator, so that it outlives an error or a time-out."""
+class Reader:
+    """Makes the batches of a pass, inline or on threads. It moves no position."""
 
     workers: Threads | None = None
+    _pass: Pass
 
-    def __init__(self, pipeline: Pipeline, in_steps: bool = False) -> None:
+    def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         self._closes = pipeline.closes
-        self._finished = False
-        self._pass = pipeline.position.begin(Pass, in_steps)
-        if randomness.applies(pipeline.position):
-            randomness.begin_pass(pipeline.position, self._pass)
-            self._plan()
-            STREAMS.go_on()
-        else:
-            self._plan()
 
     def _plan(self) -> None:
         pipeline = self._pipeline
@@ -52,6 +45,26 @@ class LoaderIterator:
         if (pipeline.device or pipeline.pad) and isinstance(self.workers, GatherThreads | None):
             batch = pipeline.complete(batch, epoch, walk.position, walk.seed, walk.epoch)
         return batch
+
+    def _stop_workers(self) -> None:
+        if self.workers is not None:
+            self._pipeline.stop(self.workers)
+            self.workers = None
+
+
+class LoaderIterator(Reader):
+    """Delivers an epoch's batches. No generator, so that it outlives an error or a time-out."""
+
+    def __init__(self, pipeline: Pipeline, in_steps: bool = False) -> None:
+        super().__init__(pipeline)
+        self._finished = False
+        self._pass = pipeline.position.begin(Pass, in_steps)
+        if randomness.applies(pipeline.position):
+            randomness.begin_pass(pipeline.position, self._pass)
+            self._plan()
+            STREAMS.go_on()
+        else:
+            self._plan()
 
     def __iter__(self) -> Self:
         return self
@@ -111,11 +124,6 @@ class LoaderIterator:
             sparse = samples < feed.size * (pipeline.batching.micro or 1)
             randomness.after_delivery(position, walk, reached, sparse)
         return batch
-
-    def _stop_workers(self) -> None:
-        if self.workers is not None:
-            self._pipeline.stop(self.workers)
-            self.workers = None
 
     def __del__(self) -> None:
         self._stop_workers()

@@ -160,6 +160,7 @@ class Loader:
                     _check_reads, context_of(world).attribute(Gate), time.monotonic_ns()
                 ),
             )
+            self._pipeline.stacks = collate is True
             if pad and not collate:
                 raise ArgumentError(
                     "pad=True adds a field, which collate=False leaves no dict for."
@@ -185,7 +186,6 @@ class Loader:
             check_same(channel, "Loader", data)
         # Under a cost the cuts differ from step to step, so a peeked batch is kept with its place.
         self._costed = cost is not None
-        self._stacks = collate is True
         self._collates = callable(collate)
         self._peeked: _Peeked | None = None
         self._place_workers(workers, pin, pin or timeout is not None)
@@ -235,7 +235,7 @@ class Loader:
 
     def _begin_pass(self, in_steps: bool) -> LoaderIterator:
         if PROBE is not None:
-            return ProbedIterator(PROBE, self._stacks, self._pipeline, in_steps)
+            return ProbedIterator(PROBE, self._pipeline, in_steps)
         return LoaderIterator(self._pipeline, in_steps)
 
     @property
@@ -273,6 +273,13 @@ class Loader:
         pass over the loader reads the epoch's whole order and moves no saved position.
         """
         return loops.steps(self._position, n, lambda: self._begin_pass(in_steps=True))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Have the next pass be of this epoch, for trainers that count epochs themselves.
+
+        The present epoch keeps its position, so a resume goes on. Any other begins at its start.
+        """
+        loops.set_epoch(self._position, integer("epoch", epoch))
 
     def skip(self, n: int) -> None:
         """Pass over the next `n` global batches unread, even into later epochs. Collective.
@@ -419,3 +426,8 @@ class Loader:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def pipeline_of(loader: Loader) -> Pipeline:
+    """Return what makes a loader's batches."""
+    return loader._pipeline  # noqa: SLF001

@@ -27,6 +27,11 @@ Threads = Workers | WatchedWorkers | GatherThreads
 _ALONE = Batching(0, 1, 1, None, False)
 
 
+def one_sample(epoch: Epoch, position: int) -> Epoch:
+    """Return an epoch of one real sample, for a rank that has none in the step at `position`."""
+    return Epoch(np.array([epoch.first_sample(position)]), _ALONE, 0)
+
+
 @dataclass
 class Pipeline:
     """`latest` is the epoch, position and epoch number of the batch just delivered."""
@@ -42,6 +47,7 @@ class Pipeline:
     pad: bool
     threads_asked: bool  # by the user, and not just by default
     check_reads: Callable[[], None]  # raises if a file has changed under the rows delivered
+    stacks: bool = True  # whether the loader collates, and not the user's function
     habits: Habits = field(default_factory=Habits)
     pieces: Pieces | None = None  # of the batch just delivered, if they were collated
     stats: LoaderStats = field(default_factory=LoaderStats)
@@ -133,8 +139,7 @@ class Pipeline:
         """Pad a batch, and send it to the device."""
         if self.pad and not self.builder.pads:
             if not (count := len(epoch.draws(position))):
-                one = Epoch(np.array([epoch.first_sample(position)]), _ALONE, 0)
-                batch = self.builder.build(one, 0, seed, number)
+                batch = self.builder.build(one_sample(epoch, position), 0, seed, number)
             batch = padded(batch, count, epoch.largest_share)
         return self.device.send(batch) if self.device else batch
 

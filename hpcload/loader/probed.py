@@ -8,6 +8,7 @@ from hpcload.probe.draws.draws import DRAWS
 from hpcload.probe.jitter import jitter
 from hpcload.probe.probe import Probe
 from hpcload.store.ragged import Ragged
+from hpcload.store.schema import Indices
 from hpcload.trees import walk
 from hpcload.trees.arrays import is_array
 
@@ -25,16 +26,24 @@ def _fields(batch: Any, count: int) -> dict[str, Any]:
     return found
 
 
-class ProbedIterator(LoaderIterator):
-    """Reports each batch. Its own draws, which no rank count changes, are left as they are.
+def report(probe: Probe, pipeline: Pipeline, batch: Any, samples: Indices) -> None:
+    """Tell the probe of a batch that the program is given.
 
-    Values are reported only if the loader `stacks` the samples. What the program's own `collate`
+    Values are reported only if the loader stacks the samples. What the program's own `collate`
     makes of them may well depend on which share a rank.
     """
+    fields = _fields(batch, len(samples)) if pipeline.stacks else {}
+    probe.deliver(pipeline.position, samples, fields)
+    if probe.plan.control:
+        for rows in fields.values():
+            jitter(rows.values if isinstance(rows, Ragged) else rows)
 
-    def __init__(self, probe: Probe, stacks: bool, pipeline: Pipeline, in_steps: bool) -> None:
+
+class ProbedIterator(LoaderIterator):
+    """Reports each batch. Its own draws, which no rank count changes, are left as they are."""
+
+    def __init__(self, probe: Probe, pipeline: Pipeline, in_steps: bool) -> None:
         self._probe = probe
-        self._stacks = stacks
         with DRAWS.aside():
             super().__init__(pipeline, in_steps)
 
@@ -43,10 +52,5 @@ class ProbedIterator(LoaderIterator):
             batch = super().__next__()
         assert self._pipeline.latest is not None
         epoch, position, _ = self._pipeline.latest
-        samples = epoch.share(position)
-        fields = _fields(batch, len(samples)) if self._stacks else {}
-        self._probe.deliver(self._pipeline.position, samples, fields)
-        if self._probe.plan.control:
-            for rows in fields.values():
-                jitter(rows.values if isinstance(rows, Ragged) else rows)
+        report(self._probe, self._pipeline, batch, epoch.share(position))
         return batch

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
-from hpcload.errors import HpcloadError, integer
+from hpcload.errors import ArgumentError, HpcloadError, integer
 from hpcload.loader.position import randomness
 from hpcload.loader.position.feed import LoopKind
-from hpcload.loader.position.passes import PENDING, Event
+from hpcload.loader.position.passes import PENDING, Event, Place
 from hpcload.loader.position.position import Position, Turn
 from hpcload.loader.position.stored import Marks
 from hpcload.probe.probe import PROBE
@@ -89,6 +89,28 @@ def end_epoch(position: Position, epoch: int) -> None:
     position.feed.pass_over(position)
     position.feed.pass_over_looks()
     randomness.leave_loop(position)
+
+
+def set_epoch(position: Position, epoch: int) -> None:
+    """Go to the start of an epoch, unless that is the present one."""
+    place = position.delivered()
+    if epoch in (place.epoch, position.open_epoch):
+        return
+    if position.loops or (position.is_saved and epoch < place.epoch):
+        raise ArgumentError(
+            f"set_epoch({epoch}) would take the loader out of epoch {place.epoch}, where its loop "
+            "or a Run has put it. Leave the call out, and loop over loader.epochs(n)."
+        )
+    move(position, Place(epoch, batches=place.batches))
+
+
+def move(position: Position, place: Place) -> None:
+    """Put a position that is in no loop at `place`, whatever its passes have delivered."""
+    position.consumed = place
+    position.generation += 1
+    position.latest = None
+    position.marks = Marks()
+    position.feed.pass_over(position)
 
 
 def _take(position: Position) -> None:

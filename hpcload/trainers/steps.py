@@ -1,0 +1,108 @@
+"""One pass over a loader for a trainer, which may fetch as far ahead as it likes."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any, Self
+
+from hpcload.errors import HpcloadError
+from hpcload.loader.batches.collated import Collated, Pieces
+from hpcload.loader.iterator import AWAITED, Reader
+from hpcload.loader.order.epoch import Epoch
+from hpcload.loader.pipeline import Pipeline, one_sample
+from hpcload.loader.position.passes import Pass, Place
+from hpcload.probe.draws.draws import DRAWS
+from hpcload.probe.probe import PROBE
+
+
+@dataclass(slots=True)
+class Step:
+    """This rank's part of a global batch."""
+
+    batch: Any  # never empty: with no rows it is a filler, of one real sample
+    rows: int  # this rank's, which is 0 for a filler
+    total: int  # all ranks'
+    after: Place
+    epoch: Epoch
+    offset: int
+    pieces: Pieces | None
+
+
+def _aside() -> contextlib.AbstractContextManager[object]:
+    """Keep the loader's own draws from `hpcload verify`, since no rank count changes them."""
+    return contextlib.nullcontext() if PROBE is None else DRAWS.aside()
+
+
+class Steps(Reader):
+    """Yields the steps from `start` to the end of its epoch. Collective to make with a sampler.
+
+    It moves no position. `trains` is False for a pass that must leave a user's sampler as it is.
+    """
+
+    def __init__(self, pipeline: Pipeline, start: Place, trains: bool) -> None:
+        super().__init__(pipeline)
+        self._pass = Pass(pipeline.position.seed, start, trains)
+        self._offsets = range(0)
+        if not start.at_end:
+            with _aside():
+                self._plan()
+            self._offsets = range(start.offset, self._epoch.end, self._epoch.stride)
+        self._taken = 0
+
+    def __len__(self) -> int:
+        """Count all its steps, whether or not they have been fetched."""
+        return len(self._offsets)
+
+    def totals(self, first: int, count: int) -> list[int]:
+        """Return the sizes of up to `count` global batches, from its step `first`, unread."""
+        return [self._epoch.total(offset) for offset in self._offsets[first : first + count]]
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Step:
+        pipeline = self._pipeline
+        if self._taken == len(self._offsets):
+            self.close()
+            pipeline.check_reads()
+            raise StopIteration
+        if self._closes != pipeline.closes or self._batching is not pipeline.batching:
+            raise HpcloadError(
+                "The loader was closed, restored or resized while a trainer was in a pass over it. "
+                "Do that between two calls of the trainer."
+            )
+        began = pipeline.timer.begin_wait(AWAITED)
+        try:
+            with _aside():
+                step = self._read()
+        finally:
+            pipeline.timer.end_wait(AWAITED)
+        self._taken += 1
+        pipeline.stats.batches += 1
+        pipeline.stats.wait_seconds += pipeline.timer.deliver(pipeline.position, step.total, began)
+        return step
+
+    def _read(self) -> Step:
+        pipeline = self._pipeline
+        walk = self._pass
+        epoch = self._epoch
+        offset = walk.position
+        batch = self._batch()
+        rows = epoch.rows(offset)
+        if not rows:
+            batch = pipeline.build(one_sample(epoch, offset), 0, walk.seed, walk.epoch)
+        if pipeline.device:
+            pipeline.device.receive(batch)
+        pieces = None
+        if type(batch) is Collated:
+            batch, pieces = pipeline.unwrap(batch)
+        walk.position = min(offset + epoch.stride, epoch.end)
+        walk.batches += 1
+        return Step(batch, rows, epoch.total(offset), walk.place(), epoch, offset, pieces)
+
+    def close(self) -> None:
+        """Stop its threads. It yields no more."""
+        self._taken = len(self._offsets)
+        self._stop_workers()
+
+    def __del__(self) -> None:
+        self._stop_workers()
