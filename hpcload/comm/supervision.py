@@ -1,7 +1,8 @@
 """A rank's side of `hpcload launch`.
 
 The supervisor speaks through the environment, and the ranks through marked lines on standard
-error. Every launcher carries both, so neither a port nor a shared folder is needed.
+error. Every launcher carries both, so neither a port nor a shared folder is needed. A line has the
+job's own random mark, a length, and so much JSON, so that no other output passes for one.
 """
 
 import contextlib
@@ -10,8 +11,8 @@ import json
 import os
 from typing import Any, NotRequired, TypedDict
 
-VARIABLE, MARK = "HPCLOAD_LAUNCH", "\x1ehpcload"
-_LONGEST = 300  # characters of a text: Slurm cuts lines at 1,024 bytes
+VARIABLE = "HPCLOAD_LAUNCH"
+_LONGEST = 400  # bytes of a text, as JSON has it: Slurm cuts lines at 1,024
 
 
 class Restart(TypedDict):
@@ -26,11 +27,16 @@ class Restart(TypedDict):
 
 
 class Launch(TypedDict):
-    """What the supervisor tells a job. `ranks` is how many were asked for, and `size` it has."""
+    """What the supervisor tells a job. `ranks` is how many were asked for, and `size` it has.
+
+    `counts` are its ranks on each host.
+    """
 
     command: list[str]
     ranks: int
     size: int
+    counts: list[int]
+    mark: str
     terminal: bool
     restarts: list[Restart]
 
@@ -50,8 +56,14 @@ def launched_ranks(size: int) -> int:
 
 def news(kind: str, text: str = "", **facts: Any) -> bytes:
     """Return a line for the supervisor, or nothing if there is none."""
-    line = json.dumps({"kind": kind, "text": text[:_LONGEST], **facts})
-    return f"{MARK}{line}\n".encode() if launch() else b""
+    told = launch()
+    if told is None:
+        return b""
+    text = text[:_LONGEST]
+    while len(json.dumps(text)) > _LONGEST:
+        text = text[:-1]
+    line = json.dumps({"kind": kind, "text": text, **facts})
+    return f"{told['mark']}{len(line)}{line}\n".encode()
 
 
 def tell(kind: str, text: str = "", **facts: Any) -> None:

@@ -91,7 +91,7 @@ def supervised(mpi, where, options):
             "--tasks-per-node=2",
             *line,
         ]
-    else:
+    elif "--hosts" not in options:
         line += ["--hosts", "node-a,node-b"]
     return [*map(str, [HERE / "hosts", *line]), "--"], env
 

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
+from hpcload.cli.launch import rank
 from hpcload.cli.launch.launchers import HERE, Launcher, Ranks
 from hpcload.cli.launch.processes import Started
 from hpcload.comm.abort import say
@@ -18,7 +19,8 @@ from hpcload.kernels.shards import Shards
 
 _AT_ONCE = 64
 _FAILURES = 2
-_NAME = re.compile(r"^(?: *\d+: )?Linux (\S+)\n", re.M)
+_ANSWER = re.compile(r"hpcload host (\S+) port (\d+)\n")
+_IP_ADDRESS = re.compile(r"(?!127\.)\d+(\.\d+){3}")
 
 
 def assign(launcher: Launcher, n: int | None, hosts: str | None) -> Ranks:
@@ -46,6 +48,7 @@ class Hosts:
         self._launcher, self._all, self._stop = launcher, ranks, stop
         self.ranks, self.least, self.timeout = ranks, least, timeout
         self._names: dict[str, str] = {}  # what each calls itself
+        self._ports: dict[str, int] = {}  # one that was free when each last answered
         self._failures = Counter[str]()
         self._gone: set[str] = set()
 
@@ -58,6 +61,17 @@ class Hosts:
         """Return the hosts that call themselves `name`."""
         return [host for host in self._names if self._names[host] == name]
 
+    def rendezvous(self) -> tuple[str, int]:
+        """Return the address of the next job's rank 0, and a free port there."""
+        host = self._launcher.first_host(self.ranks)
+        if host == HERE:
+            return "127.0.0.1", rank.free_port()
+        if len(self.ranks) == 1:
+            return "127.0.0.1", self._ports[host]
+        # Any other name that the launcher took may be known only to ssh or the scheduler.
+        address = host if _IP_ADDRESS.fullmatch(host) else self._names[host]
+        return address, self._ports[host]
+
     def _answers(self, host: str, timeout: float) -> bool:
         began, probes = time.monotonic(), list[Started]()
         with tempfile.TemporaryFile("ab+") as out:
@@ -65,12 +79,11 @@ class Hosts:
             while True:
                 # Open MPI's launcher now and then hangs by itself, so a second one has a try.
                 if len(probes) <= (late := 2 * (time.monotonic() - began) / timeout) < 2:
-                    probes.append(
-                        Started(self._launcher, {host: 1}, ["uname", "-sn"], {}, **streams)
-                    )
+                    command = [*rank.SCRIPT, rank.PROBE]
+                    probes.append(Started(self._launcher, {host: 1}, command, {}, **streams))
                 over = all(each.poll() is not None for each in probes)
                 said = os.pread(out.fileno(), 1 << 16, 0).decode(errors="replace")
-                if (name := _NAME.search(said)) or over or late >= 2 or self._stop():
+                if (name := _ANSWER.search(said)) or over or late >= 2 or self._stop():
                     break
                 time.sleep(0.005)
         for each in probes:
@@ -80,6 +93,7 @@ class Hosts:
                 each.end()
         if name:
             self._names[host] = name[1]
+            self._ports[host] = int(name[2])
         elif not self._stop():
             reason = " ".join(said.replace("--", "").split())[:300]
             say(f"{host} does not answer" + (f": {reason}" if over else f" within {timeout:g} s."))

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -15,15 +14,16 @@ from typing import Any, NamedTuple
 from hpcload.cli.launch import rank
 from hpcload.cli.launch.hosts import Hosts
 from hpcload.cli.launch.launchers import Launcher
+from hpcload.cli.launch.news import NewsFilter
 from hpcload.cli.launch.processes import Started
-from hpcload.comm.supervision import MARK, VARIABLE, Launch
+from hpcload.comm.supervision import VARIABLE, Launch
 from hpcload.comm.world import PREEMPTED
 
-_NEWS = re.compile(rb"(?:^ *\d+: )?%b(\{.*\})\n" % MARK.encode(), re.M)  # Slurm may label lines
-_UNFINISHED = re.compile(rb"%b[^\n]{0,4096}\Z" % MARK[0].encode())
 _STOPS = PREEMPTED, 128 + signal.SIGINT, 128 + signal.SIGUSR1
 _KILLS = {128 + number: number.name for number in signal.Signals}
 _CRASHES = _KILLS.keys() - {128 + signal.SIGTERM}  # which is how launchers end the other ranks
+# A process aborts itself. NCCL's watchdog does so on the ranks that wait for a stalled one.
+_ABORTED = 128 + signal.SIGABRT
 _PLAIN = set(range(1, 128)) - {PREEMPTED}
 # Seconds after the first news of a failure in which a launcher should end. A rank that has raised
 # may have more to say, or take some seconds to learn that it is alone.
@@ -42,10 +42,18 @@ class Outcome(NamedTuple):
     blamed: tuple[str, ...] = ()
 
 
+def _show(text: bytes) -> None:
+    with contextlib.suppress(OSError):  # a job outlives its terminal
+        sys.stderr.buffer.write(text)
+        sys.stderr.buffer.flush()
+
+
 class Job:
     """`entered` has the time of each run's entry. `lost` are hosts that fell silent."""
 
-    def __init__(self, launcher: Launcher, hosts: Hosts, told: Launch) -> None:
+    def __init__(
+        self, launcher: Launcher, hosts: Hosts, told: Launch, variables: dict[str, str]
+    ) -> None:
         self._hosts, self._heard = hosts, dict.fromkeys(hosts.ranks, time.monotonic())
         self._failures: list[dict[str, Any]] = []
         self._counts = Counter[str]()  # of each kind of news
@@ -53,31 +61,22 @@ class Job:
         self.entered: dict[str, float] = {}
         self.lost: list[str] = []
         self._signal = 0
-        parent = [sys.executable, "-IS", rank.__file__, VARIABLE, MARK.encode().hex()]
+        self._news = NewsFilter(told["mark"], self._hear)
+        parent = [*rank.SCRIPT, VARIABLE, launcher.rank_variable]
         options = {"stderr": subprocess.PIPE, "preexec_fn": rank.die_with_parent}
-        variables = {VARIABLE: json.dumps(told)}
+        variables = {**variables, VARIABLE: json.dumps(told)}
         self.process = Started(launcher, hosts.ranks, parent, variables, **options)
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 
     def _read(self) -> None:
         assert self.process.stderr is not None
-        held = b""
         with self.process.stderr as pipe:
             while chunk := os.read(pipe.fileno(), 1 << 16):
-                text = _NEWS.sub(self._hear, held + chunk)
-                cut = found.start() if (found := _UNFINISHED.search(text)) else len(text)
-                held = text[cut:]
-                with contextlib.suppress(OSError):  # a job outlives its terminal
-                    sys.stderr.buffer.write(text[:cut])
-                    sys.stderr.buffer.flush()
+                _show(self._news.feed(chunk))
+        _show(self._news.held)
 
-    def _hear(self, line: re.Match[bytes]) -> bytes:
-        try:
-            news = json.loads(line[1])
-        except ValueError:  # the launcher has put another rank's output within it
-            self._counts["done"] += b'"done"' in line[1]
-            return line[0]
+    def _hear(self, news: dict[str, Any]) -> None:
         self._counts[kind := news["kind"]] += 1
         if kind == "alive":
             self._heard.update(dict.fromkeys(self._hosts.named(news["host"]), time.monotonic()))
@@ -90,7 +89,6 @@ class Job:
             if not self._failures and news.get("status") not in _STOPS:
                 self._deadline = time.monotonic() + _GRACE[kind]
             self._failures.append(news)
-        return b""
 
     @property
     def step(self) -> int | None:
@@ -150,6 +148,8 @@ class Job:
             return Outcome(1, first["text"], blamed=tuple(blamed))
         if status in _KILLS:
             cause = f"a rank on {first['host']} was killed by {_KILLS[status]}"
+            if status == _ABORTED:
+                return Outcome(status, cause)
             return Outcome(status, cause, blamed=tuple(self._hosts.named(first["host"])))
         cause = f"a rank on {first['host']} exited with status {status}"
         return Outcome(status, cause, frozenset([] if by_mpi else [(str(status), self.step)]))

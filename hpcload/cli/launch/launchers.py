@@ -10,6 +10,7 @@ from pathlib import Path
 
 import mpi4py
 
+from hpcload.cli.launch.rank import slurm_counts
 from hpcload.comm.launch import library, library_file, outer_launcher, slurm_plugin
 from hpcload.comm.mpi import MPI
 from hpcload.errors import ArgumentError, HpcloadError
@@ -27,6 +28,7 @@ class Launcher:
     """MPICH's mpiexec, which Intel MPI and MVAPICH have too."""
 
     save_signal = signal.SIGTERM  # what a SIGTERM is passed on as
+    rank_variable = "PMI_RANK"
 
     def __init__(self, program: str) -> None:
         self.program, self.environment = program, dict(os.environ)
@@ -43,6 +45,10 @@ class Launcher:
     def default_ranks(self) -> Ranks:
         """Return the hosts and ranks of a job that names neither."""
         return {HERE: 1}
+
+    def first_host(self, ranks: Ranks) -> str:
+        """Return the host that will have rank 0."""
+        return next(iter(ranks))
 
 
 def _with_counts(ranks: Ranks) -> str:
@@ -66,6 +72,7 @@ class OpenMpi(Launcher):
     """Open MPI's mpiexec."""
 
     save_signal = signal.SIGUSR1  # on SIGTERM it kills the ranks before they have saved
+    rank_variable = "OMPI_COMM_WORLD_RANK"
 
     def line(self, ranks: Ranks, variables: Iterable[str]) -> list[str]:
         line = [self.program, "--oversubscribe", "--bind-to", "none"]
@@ -77,16 +84,11 @@ class OpenMpi(Launcher):
         return [*line, "-n", str(sum(ranks.values()))]
 
 
-def _expanded(counts: str) -> list[int]:
-    """Read Slurm's "2(x3),1"."""
-    found = re.findall(r"(\d+)(?:\(x(\d+)\))?", counts)
-    return [int(count) for count, times in found for _ in range(int(times or 1))]
-
-
 class Srun(Launcher):
     """Slurm's srun, within an allocation."""
 
     save_signal = signal.SIGUSR1  # on SIGTERM it kills the ranks
+    rank_variable = "SLURM_PROCID"
 
     def __init__(self, program: str) -> None:
         super().__init__(program)
@@ -94,7 +96,7 @@ class Srun(Launcher):
         line = ["scontrol", "show", "hostnames", env["SLURM_JOB_NODELIST"]]
         hosts = subprocess.run(line, capture_output=True, text=True, check=True).stdout.split()
         self._tasks, self._cpus = (
-            dict(zip(hosts, _expanded(env[name]), strict=True))
+            dict(zip(hosts, slurm_counts(env[name]), strict=True))
             for name in ("SLURM_TASKS_PER_NODE", "SLURM_JOB_CPUS_PER_NODE")
         )
         self._plugin = env.get("SLURM_MPI_TYPE") or slurm_plugin()
@@ -125,6 +127,9 @@ class Srun(Launcher):
 
     def default_ranks(self) -> Ranks:
         return self._tasks
+
+    def first_host(self, ranks: Ranks) -> str:
+        return next(host for host in self._tasks if host in ranks)  # whatever --nodelist's order
 
 
 def _mpiexec(names: tuple[str, ...]) -> str:

@@ -1,4 +1,4 @@
-"""The parent of each rank: it sets the thread count, shows that its host lives, and tells the end.
+"""The parent of each rank: it sets its variables, shows that its host lives, and tells the end.
 
 Launchers differ in what they say of a dead rank, and say nothing of a host that is cut off. This
 runs as a script that imports nothing of hpcload, so that it adds only milliseconds to a start.
@@ -7,11 +7,14 @@ runs as a script that imports nothing of hpcload, so that it adds only milliseco
 import ctypes
 import json
 import os
+import re
 import signal
+import socket
 import sys
+from contextlib import suppress
 
-_LOCAL_RANK = "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"
-_LOCAL_SIZE = "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"
+SCRIPT = sys.executable, "-IS", __file__
+PROBE = "probe"  # the argument on which it only names its host and a free port
 _PR_SET_PDEATHSIG = 1
 # Launchers send these to the whole process group, so the rank has them already.
 _FOR_THE_RANK = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
@@ -22,8 +25,52 @@ def die_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
-def _number(variables: tuple[str, ...], default: int) -> int:
-    return next((int(os.environ[name]) for name in variables if name in os.environ), default)
+def slurm_counts(text: str) -> list[int]:
+    """Read Slurm's "2(x3),1"."""
+    found = re.findall(r"(\d+)(?:\(x(\d+)\))?", text)
+    return [int(count) for count, times in found for _ in range(int(times or 1))]
+
+
+def free_port() -> int:
+    """Return a port that nothing on this host uses."""
+    with socket.socket() as holder:
+        holder.bind(("", 0))
+        return int(holder.getsockname()[1])
+
+
+def _reserve(port: int) -> socket.socket:
+    """Keep the kernel from giving `port` to others. PyTorch's store can still listen on it."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    with suppress(OSError):  # only a program that needs the port should fail for it
+        holder.bind(("", port))
+    return holder
+
+
+def place(rank_variable: str, counts: list[int]) -> dict[str, int]:
+    """Return this rank's place under torchrun's names. `counts` are the ranks of each host."""
+    rank = int(os.environ[rank_variable])
+    if rank_variable == "SLURM_PROCID":  # Slurm has the last word on which ranks go where
+        counts = slurm_counts(os.environ["SLURM_STEP_TASKS_PER_NODE"])
+        node = int(os.environ["SLURM_NODEID"])
+        local_rank = int(os.environ["SLURM_LOCALID"])
+    else:
+        node = 0
+        local_rank = rank
+        while local_rank >= counts[node]:
+            local_rank -= counts[node]
+            node += 1
+    return {
+        "RANK": rank,
+        "WORLD_SIZE": sum(counts),
+        "LOCAL_RANK": local_rank,
+        "LOCAL_WORLD_SIZE": counts[node],
+        "GROUP_RANK": node,
+        "NODE_RANK": node,
+        "GROUP_WORLD_SIZE": len(counts),
+        "ROLE_RANK": rank,
+        "ROLE_WORLD_SIZE": sum(counts),
+    }
 
 
 def _become(command: list[str]) -> None:
@@ -38,21 +85,26 @@ def _become(command: list[str]) -> None:
     os._exit(127)
 
 
-def main(variable: str, mark: str) -> int:
+def main(variable: str, rank_variable: str) -> int:
     """Run the command that the supervisor has put in `variable`, and return its status."""
+    told = json.loads(os.environ[variable])
 
     def tell(kind: str, **facts: int) -> None:
         news = json.dumps({"kind": kind, "host": os.uname().nodename, **facts})
-        os.write(2, f"{bytes.fromhex(mark).decode()}{news}\n".encode())
+        os.write(2, f"{told['mark']}{len(news)}{news}\n".encode())
 
-    threads = max(len(os.sched_getaffinity(0)) // _number(_LOCAL_SIZE, 1), 1)
+    mine = place(rank_variable, told["counts"])
+    os.environ.update({name: str(number) for name, number in mine.items()})
+    threads = max(len(os.sched_getaffinity(0)) // mine["LOCAL_WORLD_SIZE"], 1)
     os.environ.setdefault("OMP_NUM_THREADS", str(threads))
+    if mine["RANK"] == 0:
+        _reserve(int(os.environ["MASTER_PORT"])).detach()  # open until this process ends
     die_with_parent()
     if not (child := os.fork()):
-        _become(json.loads(os.environ[variable])["command"])
+        _become(told["command"])
     signal.pthread_sigmask(signal.SIG_BLOCK, {*_FOR_THE_RANK, signal.SIGCHLD})
     while not (ended := os.waitpid(child, os.WNOHANG))[0]:
-        if _number(_LOCAL_RANK, 0) == 0:
+        if mine["LOCAL_RANK"] == 0:
             tell("alive")
         signal.sigtimedwait([signal.SIGCHLD], 1)
     status = os.waitstatus_to_exitcode(ended[1])
@@ -62,4 +114,7 @@ def main(variable: str, mark: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    if sys.argv[1] == PROBE:
+        print(f"hpcload host {os.uname().nodename} port {free_port()}")
+    else:
+        sys.exit(main(*sys.argv[1:]))

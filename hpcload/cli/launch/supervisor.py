@@ -4,10 +4,12 @@ import json
 import signal
 import sys
 import time
+import uuid
 
 from hpcload.cli.launch.hosts import Hosts, assign
 from hpcload.cli.launch.job import Job
 from hpcload.cli.launch.launchers import Launcher, find_launcher
+from hpcload.cli.launch.news import new_mark
 from hpcload.comm.abort import say
 from hpcload.comm.supervision import Launch, Restart
 from hpcload.comm.world import PREEMPTED
@@ -54,14 +56,30 @@ def _unrecorded(restarts: list[Restart], job: Job, new: Restart) -> list[Restart
     return [*restarts, new][-_UNRECORDED:]
 
 
+def _torchrun_variables(hosts: Hosts, name: str, restart: int, most: int) -> dict[str, str]:
+    """Return those that all ranks share. Each rank's parent adds its place."""
+    address, port = hosts.rendezvous()
+    return {
+        "MASTER_ADDR": address,
+        "MASTER_PORT": str(port),
+        "TORCHELASTIC_RUN_ID": name,  # by which Lightning reads these, and not Slurm's or MPI's
+        "TORCHELASTIC_RESTART_COUNT": str(restart),
+        "TORCHELASTIC_MAX_RESTARTS": str(most),
+        "TORCHELASTIC_USE_AGENT_STORE": "False",  # rank 0 serves the store
+    }
+
+
 def _restart_loop(
     launcher: Launcher, hosts: Hosts, told: Launch, most: int, signals: _Signals
 ) -> int:
     number, faults = 0, set[tuple[str, int | None]]()
+    name = f"hpcload-{uuid.uuid4().hex}"
     while True:
         began = time.time()
         told["size"] = sum(hosts.ranks.values())
-        signals.watch(job := Job(launcher, hosts, told))
+        told["counts"] = list(hosts.ranks.values())
+        job = Job(launcher, hosts, told, _torchrun_variables(hosts, name, number, most))
+        signals.watch(job)
         outcome, ended = job.wait(), time.time()
         if signals.status or not outcome.cause:
             # Outside a Run a signal kills the ranks, and a rerun still goes on from the last save.
@@ -118,8 +136,13 @@ def supervise(
         return 1
     if hosts.left_out:
         say(f"starting {_size(hosts)}.")
-    terminal = sys.stderr.isatty()
     told = Launch(
-        command=command, ranks=sum(ranks.values()), size=0, terminal=terminal, restarts=[]
+        command=command,
+        ranks=sum(ranks.values()),
+        size=0,
+        counts=[],
+        mark=new_mark(),
+        terminal=sys.stderr.isatty(),
+        restarts=[],
     )
     return _restart_loop(launcher, hosts, told, most, signals)

@@ -1,0 +1,54 @@
+"""Part the ranks' news from what else they print. `comm.supervision` has the format."""
+
+import json
+import re
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+_LONGEST = 4096  # bytes of a line of news
+
+
+def new_mark() -> str:
+    """Return what begins one job's news. No data, and no log of another job, will hold it."""
+    return f"\x1e{secrets.token_hex(8)}:"
+
+
+class NewsFilter:
+    """Takes the lines with `mark` out of a stream, and gives their content to `hear`."""
+
+    def __init__(self, mark: str, hear: Callable[[dict[str, Any]], None]) -> None:
+        self._mark = mark.encode()
+        self._hear = hear
+        # Slurm may put the rank's number before a line.
+        self._line = re.compile(rb"(?:^ *\d+: )?%b(\d{1,4})(\{.*)\n" % self._mark, re.M)
+        self.held = b""  # what may be the start of a line of news
+
+    def feed(self, chunk: bytes) -> bytes:
+        """Return the output that is now known not to be news."""
+        text = self._line.sub(self._take, self.held + chunk)
+        start = text.rfind(self._mark[:1], max(len(text) - _LONGEST, 0))
+        tail = text[start:]
+        if start < 0 or b"\n" in tail or not self._mark.startswith(tail[: len(self._mark)]):
+            start = len(text)
+        self.held = text[start:]
+        return text[:start]
+
+    def _take(self, line: re.Match[bytes]) -> bytes:
+        news = _whole(line[2], int(line[1]))
+        if news is not None:
+            self._hear(news)
+            return b""
+        # The launcher has put another rank's output within it.
+        if line[2].startswith(b'{"kind": "done"'):
+            self._hear({"kind": "done"})
+        return line[2] + b"\n"
+
+
+def _whole(text: bytes, length: int) -> dict[str, Any] | None:
+    if len(text) != length:
+        return None
+    try:
+        return dict(json.loads(text))
+    except ValueError:
+        return None
