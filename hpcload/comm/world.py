@@ -8,12 +8,12 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from hpcload.comm.abort import abort_on_uncaught_exception
 from hpcload.comm.broadcast import broadcast
 from hpcload.comm.channel import Channel
 from hpcload.comm.context import Context
-from hpcload.comm.launch import check_launch, check_threads, starting
+from hpcload.comm.launch import starting
 from hpcload.comm.mpi import MPI
+from hpcload.comm.torchrun.joining import start_mpi
 from hpcload.comm.vote import Vote, vote
 from hpcload.errors import ArgumentTypeError, amount, integer
 
@@ -109,10 +109,8 @@ def init(comm: MPI.Intracomm | None = None, *, timeout: float = 1800.0) -> World
     does an uncaught exception on any rank.
     """
     with starting(timeout := amount("timeout", timeout)):
-        check_threads()
-        abort_on_uncaught_exception()
+        start_mpi(comm, timeout)
         if comm is None:
-            check_launch()
             comm = MPI.COMM_WORLD
         elif not isinstance(comm, MPI.Comm) or comm == MPI.COMM_NULL or comm.Is_inter():
             raise ArgumentTypeError(f"comm must be an mpi4py intracommunicator, not {comm!r}.")

@@ -1,0 +1,107 @@
+"""Where a launcher of PyTorch's kind has put this process, if that is the innermost launcher."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import psutil
+
+from hpcload.comm.launch import outer_launcher
+from hpcload.errors import HpcloadError
+
+OTHER_LAUNCHERS = "Start the program with `hpcload launch` or `torchrun`."
+
+_TAKEN = "HPCLOAD_PLACE_TAKEN"
+_ELASTIC = "TORCHELASTIC_RUN_ID"
+_OF_TORCH = "RANK", "WORLD_SIZE", "MASTER_PORT", _ELASTIC
+_OF_MPI = (
+    "OMPI_COMM_WORLD_RANK",
+    "OMPI_COMM_WORLD_SIZE",
+    "PMI_RANK",
+    "PMI_SIZE",
+    "SLURM_PROCID",
+    "SLURM_STEP_ID",
+    "SLURM_STEP_NUM_TASKS",
+)
+
+
+class Place(NamedTuple):
+    """A rank of a job whose store is at `host` and `port`.
+
+    Rank 0 serves that store, unless it is the `agents`. An `elastic` rank is torchrun's.
+    """
+
+    rank: int = 0
+    size: int = 1
+    host: str = ""
+    port: int = 0
+    agents: bool = False
+    elastic: bool = False
+
+    def origin(self) -> str:
+        """Return how messages refer to the launch."""
+        if self.elastic:
+            return f"torchrun started {self.size} processes"
+        return f"WORLD_SIZE says that this is one of {self.size} processes"
+
+
+def _values(names: tuple[str, ...], environment: Mapping[str, str] = os.environ) -> str:
+    return ",".join(environment.get(name, "") for name in names)
+
+
+def _number(name: str, least: int, most: int) -> int:
+    text = os.environ[name].strip()
+    if not text.isdecimal() or not least <= int(text) <= most:
+        raise HpcloadError(f"{name} must be an integer from {least} to {most}, not {text!r}.")
+    return int(text)
+
+
+def _is_within_mpi(size: int, mpi_size: int) -> bool:
+    """Tell whether PyTorch's variables come from a launcher that MPI's launcher has started."""
+    if _ELASTIC not in os.environ and size <= mpi_size:
+        return False  # `hpcload launch` or a job script has set them for the same ranks
+    own = (_ELASTIC,) if _ELASTIC in os.environ else ("WORLD_SIZE",)
+    # A launcher lacks the values that it gives its children.
+    with contextlib.suppress(psutil.Error):  # Slurm's daemon is another user's
+        for parent in psutil.Process().parents():
+            environment = parent.environ()
+            if _values(_OF_MPI, environment) != _values(_OF_MPI):
+                return False
+            if _values(own, environment) != _values(own):
+                return True
+    return False
+
+
+def find_place() -> Place | None:
+    """Return this process's place, or None if MPI knows it better."""
+    if not os.environ.get("WORLD_SIZE"):
+        return None
+    size = _number("WORLD_SIZE", 1, 2**31 - 1)
+    elastic = _ELASTIC in os.environ
+    outer = outer_launcher()
+    if outer and not _is_within_mpi(size, outer[1]):
+        return None
+    if size == 1 or os.environ.get(_TAKEN) == _values(_OF_TORCH):
+        return Place() if elastic or outer else None
+    missing = [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]
+    if missing:
+        raise HpcloadError(
+            f"{Place(size=size).origin()}, but without {' and '.join(missing)} they cannot be "
+            f"joined, so each would train alone. {OTHER_LAUNCHERS} If this process is meant to be "
+            "alone, unset WORLD_SIZE."
+        )
+    return Place(
+        rank=_number("RANK", 0, size - 1),
+        size=size,
+        host=os.environ["MASTER_ADDR"],
+        port=_number("MASTER_PORT", 1, 65535),
+        agents=os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
+        elastic=elastic,
+    )
+
+
+def take_place() -> None:
+    """Tell the programs that this rank starts, which inherit its variables, that they are none."""
+    if "WORLD_SIZE" in os.environ:
+        os.environ[_TAKEN] = _values(_OF_TORCH)
