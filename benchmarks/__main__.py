@@ -32,6 +32,7 @@ JOBS: dict[str, list[tuple[str, str, dict[str, str]]]] = {
         *(("mpich", "2", {"WORK": work}) for work in ("mlp", "large")),
         ("mpich", "1+1", {"WORK": "link", **SLOW}),
     ],
+    "trainers": [("mpich", "2", {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"})],
     "batch_norm": [("mpich", "2", {})],
     "with_horovod": [],
     "traffic": [("mpich", "2+2", {})],

@@ -65,7 +65,7 @@ def _window() -> tuple[int, int, int, int]:
     return 0, 0, WIDTH, HEIGHT
 
 
-def _by_pillow(place: Place) -> np.ndarray[Any, Any]:
+def by_pillow(place: Place) -> np.ndarray[Any, Any]:
     image = Image.open(io.BytesIO(_read(place))).resize((SIDE, SIDE), Image.BILINEAR, _window())
     return np.array(image.transpose(Image.FLIP_LEFT_RIGHT) if random.random() < 0.5 else image)
 
@@ -98,7 +98,7 @@ class _Files:
         if get_worker_info():  # as the default collation does, to save a copy
             batch.set_(torch.UntypedStorage._new_shared(batch.nbytes), 0, batch.shape)
         for row, target in zip(rows, batch, strict=True):
-            image = torch.from_numpy(_by_pillow(self._places[row])).view(SIDE, -1)
+            image = torch.from_numpy(by_pillow(self._places[row])).view(SIDE, -1)
             target.copy_(image) if self._dtype == torch.uint8 else _normalize(image, target)
         return batch
 
@@ -113,7 +113,7 @@ def grain(places: list[Place], threads: int) -> Iterable[Any]:
     """Grain over Pillow, which lets go of the GIL."""
     import grain
 
-    images = grain.MapDataset.source(places).shuffle(0).map(_by_pillow).batch(BATCH)
+    images = grain.MapDataset.source(places).shuffle(0).map(by_pillow).batch(BATCH)
     return images.to_iter_dataset(grain.ReadOptions(threads, prefetch_buffer_size=4))
 
 
@@ -136,7 +136,7 @@ class Spdl:
         import spdl.io
 
         if not self._ffmpeg:
-            return np.stack([*map(_by_pillow, places)])
+            return np.stack([*map(by_pillow, places)])
         return spdl.io.to_numpy(spdl.io.convert_frames([*map(_by_ffmpeg, places)]))
 
     def __iter__(self) -> Iterator[Any]:

@@ -1,7 +1,7 @@
 """Feed and synchronise data-parallel training under MPI.
 
-The names here and in `hpcload.torch`, `hpcload.lightning` and `hpcload.transformers` are public.
-All other modules are private.
+The names here and in `hpcload.torch`, `hpcload.accelerate`, `hpcload.lightning` and
+`hpcload.transformers` are public. All other modules are private.
 """
 
 import importlib as _importlib
@@ -89,6 +89,6 @@ if _PROBE is not None:
 
 
 def __getattr__(name: str) -> _ModuleType:
-    if name in ("torch", "lightning", "transformers"):
+    if name in ("torch", "accelerate", "lightning", "transformers"):
         return _importlib.import_module(f"hpcload.{name}")
     raise AttributeError(f"module 'hpcload' has no attribute {name!r}")

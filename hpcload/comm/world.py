@@ -14,6 +14,7 @@ from hpcload.comm.context import Context
 from hpcload.comm.launch import starting
 from hpcload.comm.mpi import MPI
 from hpcload.comm.torchrun.joining import start_mpi
+from hpcload.comm.rendezvous import offer_address
 from hpcload.comm.vote import Vote, vote
 from hpcload.errors import ArgumentTypeError, amount, integer
 
@@ -112,6 +113,7 @@ def init(comm: MPI.Intracomm | None = None, *, timeout: float = 1800.0) -> World
         start_mpi(comm, timeout)
         if comm is None:
             comm = MPI.COMM_WORLD
+            offer_address(comm)
         elif not isinstance(comm, MPI.Comm) or comm == MPI.COMM_NULL or comm.Is_inter():
             raise ArgumentTypeError(f"comm must be an mpi4py intracommunicator, not {comm!r}.")
         return World(MPI.Intracomm(comm), timeout)

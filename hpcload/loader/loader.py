@@ -39,6 +39,7 @@ from hpcload.loader.prefetch import affinity
 from hpcload.loader.probed import ProbedIterator
 from hpcload.loader.stats import LoaderStats, WorkerStats
 from hpcload.loader.transforms.normalize import normalizers
+from hpcload.loader.unweighed import guard_prepare
 from hpcload.probe.probe import PROBE
 from hpcload.reproducibility import Reproducibility
 from hpcload.store.datasets.agreement import check_same
@@ -179,6 +180,8 @@ class Loader:
         if timeout and timeout > (limit := context_of(world).watchdog.timeout) and world.rank == 0:
             text = f"init(timeout={limit:g}) ends the job before the loader's does. Raise it."
             warnings.warn(text, RuntimeWarning, stacklevel=2)
+        if world.size > 1:
+            guard_prepare(Loader)
         planner.share()
         if isinstance(data, Rows):
             self._identity["fingerprint"] = channel.share("Loader", data.fingerprint)

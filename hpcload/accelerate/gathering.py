@@ -1,0 +1,22 @@
+"""All ranks' rows of a batch's results, for metrics."""
+
+from typing import Any
+
+import torch
+from accelerate.utils import gather, pad_across_processes, recursively_apply
+
+from hpcload.comm.world import World, channel_of
+
+
+def gather_rows(world: World, tensors: Any, is_filler: bool) -> Any:
+    """Join the ranks' tensors in order, however many rows each has, but for fillers. Collective."""
+
+    def join(tensor: torch.Tensor) -> torch.Tensor:
+        tensor = torch.atleast_1d(tensor)
+        if world.size == 1:
+            return tensor
+        counts = channel_of(world).gather("gather_for_metrics", 0 if is_filler else len(tensor))
+        shares = gather(pad_across_processes(tensor, dim=0)).chunk(world.size)
+        return torch.cat([share[:count] for share, count in zip(shares, counts, strict=True)])
+
+    return recursively_apply(join, tensors, error_on_other_type=True)

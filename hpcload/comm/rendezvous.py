@@ -1,0 +1,25 @@
+"""Where `torch.distributed` meets under a launcher that does not say."""
+
+import os
+import socket
+
+from hpcload.comm.mpi import MPI
+
+
+def offer_address(comm: MPI.Intracomm) -> None:
+    """Set MASTER_ADDR and MASTER_PORT unless they are set. Collective. Nothing listens there.
+
+    accelerate sees mpiexec's ranks and needs both as soon as TrainingArguments are made.
+    """
+    if comm.size == 1:
+        return
+    hosts = comm.gather(socket.gethostname())
+    address = None
+    if hosts is not None:
+        with socket.socket() as free:
+            free.bind(("127.0.0.1", 0))
+            port = free.getsockname()[1]
+        address = ("127.0.0.1" if len(set(hosts)) == 1 else hosts[0], port)
+    host, port = comm.bcast(address)
+    os.environ.setdefault("MASTER_ADDR", host)
+    os.environ.setdefault("MASTER_PORT", str(port))

@@ -1,0 +1,61 @@
+"""Packed rows as a causal language model takes them: documents apart, and padding unscored."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from hpcload.errors import ArgumentError, DataError
+
+IGNORED = -100  # the label that Transformers' losses leave out
+FIELDS = ("positions", "segments")
+_LEAST_LEAK = 1e-4  # of what other tokens do to their own document's logits
+
+
+def is_packed(names: Collection[Any]) -> bool:
+    """Tell whether a sample or a batch with these fields is of `store.packed`."""
+    return all(name in names for name in FIELDS)
+
+
+def token_field(names: Collection[Any]) -> Any:
+    """Return which field of packed rows is the model's `input_ids`."""
+    if "input_ids" in names:
+        return "input_ids"
+    others = [name for name in names if name not in (*FIELDS, "labels", "source")]
+    if len(others) != 1:
+        raise DataError(f"Packed rows have the fields {others}. Name the tokens 'input_ids'.")
+    return others[0]
+
+
+def keep_apart(inputs: dict[str, Any], positions: torch.Tensor, segments: torch.Tensor) -> None:
+    """Set the positions and labels. A model finds documents by positions only if it has no mask."""
+    tokens = inputs["input_ids"]
+    if tokens.shape != positions.shape:
+        raise DataError(
+            f"The tokens of packed rows have the shape {tuple(tokens.shape)}, and their positions "
+            f"{tuple(positions.shape)}. Pack one number a token, and let no collator pad them."
+        )
+    inputs.pop("attention_mask", None)
+    inputs["position_ids"] = positions.long()
+    # The model shifts the labels, so a document's first token would be a target of the one before.
+    is_target = (positions > 0) & (segments > 0)
+    inputs["labels"] = inputs.get("labels", tokens).where(is_target, IGNORED)
+    inputs["input_ids"] = tokens.where(segments > 0, 0)  # `pad` may be no token at all
+    inputs["use_cache"] = False  # with a cache, too, the model does not look for documents
+
+
+def check_model(model: torch.nn.Module, device: torch.device) -> None:
+    """Refuse a model in which a document sees the one before it. This leaves it in eval mode."""
+    tokens = torch.tensor([[1, 2, 3, 4], [5, 6, 3, 4]], device=device)
+    positions = torch.tensor([[0, 1, 0, 1], [0, 1, 0, 1]], device=device)
+    model.eval()
+    with torch.no_grad():
+        logits = model(input_ids=tokens, position_ids=positions, use_cache=False)["logits"]
+    change = (logits[0] - logits[1]).abs().float()
+    rounding = max(_LEAST_LEAK, 4 * torch.finfo(logits.dtype).eps)
+    if change[-2:].max() > rounding * change[:-2].max():
+        raise ArgumentError(
+            f"In {type(model).__name__}, a document of a packed row sees the one before it, "
+            "although position_ids restart. Load it with attn_implementation='sdpa' or 'eager'. "
+            "If it has that, it cannot take packed rows: give it one document a row."
+        )

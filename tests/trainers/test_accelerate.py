@@ -1,0 +1,109 @@
+"""hpcload.accelerate.Accelerator on real ranks, against one plain PyTorch process."""
+
+import os
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import mse_loss
+
+import hpcload
+from hpcload.errors import ArgumentError
+
+pytestmark = pytest.mark.mpi
+X = np.random.default_rng(0).normal(size=(13, 3)).astype(np.float32)
+DATA = {"x": X, "y": X[:, :1] ** 2}
+
+
+@pytest.fixture(autouse=True)
+def accelerate(world):
+    """accelerate, whose state, process group and variables end with the test."""
+    with mock.patch.dict(os.environ):
+        import accelerate
+
+        if world.num_nodes == 1:
+            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        yield accelerate
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+        if torch.distributed.is_initialized():
+            torch.distributed.destroy_process_group()
+
+
+def parts():
+    torch.manual_seed(0)
+    model = torch.nn.Linear(3, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
+    return model, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+
+
+def loss_of(model, batch, masked):
+    errors = mse_loss(model(batch["x"]), batch["y"], reduction="none")
+    mask = batch["y"] > 0.2 if masked else torch.ones_like(errors)
+    return (errors * mask).sum() / mask.sum()  # NaN, with its gradient, if none is counted
+
+
+def one_process(alone, size, masked):
+    model, optimizer, scheduler = parts()
+    store = hpcload.Store.from_arrays(alone, DATA)
+    loader = hpcload.Loader(alone, store, global_batch_size=size, device="cpu")
+    for _ in loader.epochs(2):
+        for batch in loader:
+            optimizer.zero_grad()
+            loss_of(model, batch, masked).backward()
+            optimizer.step()
+            scheduler.step()
+    return model
+
+
+@pytest.mark.parametrize(("size", "accumulate", "masked"), [(3, 2, False), (1, 9, True)])
+def test_training_resuming_and_evaluation(world, alone, folder, size, accumulate, masked):
+    own = {name: np.array_split(rows, world.size)[world.rank] for name, rows in DATA.items()}
+    store = hpcload.Store.from_arrays(world, own)
+    expected = one_process(alone, size * accumulate, masked)
+
+    def train(checkpoint=None):
+        accelerator = hpcload.accelerate.Accelerator(
+            world,
+            gradient_accumulation_steps=accumulate,
+            count_items=(lambda batch: (batch["y"] > 0.2).sum()) if masked else None,
+        )
+        model, optimizer, scheduler, loader, test = accelerator.prepare(
+            *parts(),
+            hpcload.Loader(world, store, global_batch_size=size),
+            hpcload.Loader(world, store, global_batch_size=4, shuffle=False),
+        )
+        if checkpoint:
+            accelerator.load_state(checkpoint)
+        saved = []
+        for _ in loader.epochs(2):
+            for batch in loader:
+                assert len(batch["x"])
+                with accelerator.accumulate(model):
+                    accelerator.backward(loss_of(model, batch, masked))
+                    optimizer.step()
+                    scheduler.step()
+                    optimizer.zero_grad()
+                if accelerator.sync_gradients and not checkpoint:
+                    saved.append(accelerator.save_state(folder / str(len(saved))))
+            rows = [accelerator.gather_for_metrics(batch["x"]) for batch in test]
+            np.testing.assert_array_equal(torch.cat(rows), X)
+        weights = accelerator.unwrap_model(model).state_dict()
+        torch.testing.assert_close(weights, expected.state_dict())
+        world.barrier()
+        return saved
+
+    for checkpoint in train()[:-1]:
+        train(checkpoint)
+
+
+def test_what_would_go_unweighed_is_refused(accelerate, world, several):
+    accelerator = hpcload.accelerate.Accelerator(world)
+    loader = hpcload.Loader(world, X, global_batch_size=4)
+    with pytest.raises(ArgumentError, match=r"Use hpcload\.accelerate"):
+        accelerate.Accelerator(cpu=True).prepare(loader)
+    with pytest.raises(ArgumentError, match="within a loop over one"):
+        accelerator.backward(torch.ones(1, requires_grad=True))
+    rows = torch.cat(list(accelerator.prepare(loader)))
+    with pytest.raises(ArgumentError, match="filler"):
+        accelerator.gather_for_metrics(rows)
