@@ -62,7 +62,7 @@ class Meeting:
         """Wait for all ranks, and return the values of all."""
         self._exchanges += 1
         key = f"exchange/{self._exchanges}"
-        self._store.append(key, json.dumps(values) + "\n")
+        self._store.append(key, json.dumps(values) + "\n")  # type: ignore[attr-defined]
         self._store.add(f"{key}/count", 1)
         self._wait(lambda: self._store.add(f"{key}/count", 0) == self._place.size)
         lines = self._store.get(key).splitlines()

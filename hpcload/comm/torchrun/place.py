@@ -46,7 +46,7 @@ class Place(NamedTuple):
         return f"WORLD_SIZE says that this is one of {self.size} processes"
 
 
-def _values(names: tuple[str, ...], environment: Mapping[str, str] = os.environ) -> str:
+def _values(names: tuple[str, ...], environment: Mapping[str, str]) -> str:
     return ",".join(environment.get(name, "") for name in names)
 
 
@@ -66,23 +66,23 @@ def _is_within_mpi(size: int, mpi_size: int) -> bool:
     with contextlib.suppress(psutil.Error):  # Slurm's daemon is another user's
         for parent in psutil.Process().parents():
             environment = parent.environ()
-            if _values(_OF_MPI, environment) != _values(_OF_MPI):
+            if _values(_OF_MPI, environment) != _values(_OF_MPI, os.environ):
                 return False
-            if _values(own, environment) != _values(own):
+            if _values(own, environment) != _values(own, os.environ):
                 return True
     return False
 
 
 def find_place() -> Place | None:
     """Return this process's place, or None if MPI knows it better."""
-    if not os.environ.get("WORLD_SIZE"):
+    if os.environ.get("WORLD_SIZE", "") in ("", "0", "-1"):  # as scripts say "not distributed"
         return None
     size = _number("WORLD_SIZE", 1, 2**31 - 1)
     elastic = _ELASTIC in os.environ
     outer = outer_launcher()
     if outer and not _is_within_mpi(size, outer[1]):
         return None
-    if size == 1 or os.environ.get(_TAKEN) == _values(_OF_TORCH):
+    if size == 1 or os.environ.get(_TAKEN) == _values(_OF_TORCH, os.environ):
         return Place() if elastic or outer else None
     missing = [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]
     if missing:
@@ -104,4 +104,4 @@ def find_place() -> Place | None:
 def take_place() -> None:
     """Tell the programs that this rank starts, which inherit its variables, that they are none."""
     if "WORLD_SIZE" in os.environ:
-        os.environ[_TAKEN] = _values(_OF_TORCH)
+        os.environ[_TAKEN] = _values(_OF_TORCH, os.environ)
