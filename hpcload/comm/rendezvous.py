@@ -1,5 +1,7 @@
 """Where `torch.distributed` meets under a launcher that does not say."""
 
+from __future__ import annotations
+
 import os
 import socket
 
