@@ -73,7 +73,10 @@ def command(mpi, layout):
 
 
 def supervised(mpi, where, options):
-    """Return the like for `hpcload launch`, "here", on the "hosts", or under their "slurm"."""
+    """Return the like for `hpcload launch`, "here", on the "hosts", or under their "slurm".
+
+    Under "pbs", the hosts are left to the test's own $PBS_NODEFILE.
+    """
     line, env = [BIN / "hpcload", "launch", *options], environment(mpi)
     if where == "here":
         return [*map(str, line), "--"], env
@@ -91,7 +94,7 @@ def supervised(mpi, where, options):
             "--tasks-per-node=2",
             *line,
         ]
-    elif "--hosts" not in options:
+    elif where == "hosts" and "--hosts" not in options:
         line += ["--hosts", "node-a,node-b"]
     return [*map(str, [HERE / "hosts", *line]), "--"], env
 

@@ -33,6 +33,17 @@ def test_a_host_that_fails_twice_is_left_out_and_the_report_says_so(start, tmp_p
     assert f"{first['seconds_lost'] + second['seconds_lost']:.1f} s." in page.read_text()
 
 
+def test_ranks_that_abort_while_another_stalls_keep_their_host(start, tmp_path):
+    (program := tmp_path / "stall.py").write_text(
+        "import os, resource, time\n"
+        "resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
+        "if int(os.environ['TORCHELASTIC_RESTART_COUNT']) < 2:\n"
+        "    time.sleep(60) if os.environ['RANK'] == '1' else os.abort()\n"
+    )
+    err = start(program, ("hosts", "-n", 2)).wait().ok().err
+    assert "SIGABRT. Restart 2 of 3, on 2 ranks." in err
+
+
 def test_too_few_hosts_end_it(start):
     layout = "hosts", "-n", 2, "--min-nodes", 2
     result = start(FAULTY, layout, arguments=["run", "host:1:2"]).wait()

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 import time
@@ -130,6 +131,50 @@ def test_launch_takes_uneven_counts_and_the_users_plugin():
     assert call(*line).stdout.count("of 3, node 0 of 2") == 2
     done = call("env", "SLURM_MPI_TYPE=none", *line, check=False)
     assert done.returncode != 0 and "srun --mpi=pmi2" in done.stderr
+
+
+# Each rank says which GPU `set_device(world.local_rank)` would take. Those of node-b then die.
+GPUS = """
+import os, time
+env = os.environ
+visible = env.get("CUDA_VISIBLE_DEVICES", "0,1")  # unset, it hides none
+gpu = visible.split(",")[int(env["LOCAL_RANK"])]
+facts = env["TORCHELASTIC_RESTART_COUNT"], env["SLURMD_NODENAME"], gpu, env["MASTER_ADDR"]
+print("took", *facts, env["LOCAL_WORLD_SIZE"], env["WORLD_SIZE"], flush=True)
+if env["GROUP_WORLD_SIZE"] == "2":
+    time.sleep(1)
+    os.kill(os.getpid(), 9) if env["SLURMD_NODENAME"] == "node-b" else time.sleep(60)
+"""
+
+
+@pytest.mark.parametrize(
+    ("options", "on_b"),
+    [
+        ("--gpus=4 --ntasks-per-node=2 --export=NONE", 2),
+        ("--gpus=4 --ntasks-per-gpu=1", 2),
+        ("--gres=gpu:2 --ntasks-per-gpu=1 --cpus-per-gpu=2 --mem-per-gpu=100", 2),
+        ("--gpus-per-node=2 --ntasks-per-node=2 --distribution=cyclic", 2),
+        ("--gpus-per-task=1 --ntasks=4", 2),
+        ("--gpus-per-task=1 --ntasks=3", 1),
+        ("--gpus=3 --ntasks=3", 1),
+    ],
+)
+def test_each_rank_has_a_gpu_however_they_were_asked_for(tmp_path, options, on_b):
+    (tmp_path / "gpus.py").write_text(GPUS)
+    kept = {name: os.environ.get(name, "") for name in ("SLURM_CONF", "PYTHONPATH")}
+    line = ["env", *(f"{name}={value}" for name, value in kept.items())]
+    line += [launch.BIN / "hpcload", "launch", "--", sys.executable, "gpus.py"]
+    wrap = f"--wrap={shlex.join(map(str, line))}"
+    call("sbatch", "-N2", "--output=out", *options.split(), wrap, cwd=tmp_path)
+    deadline = time.monotonic() + 60
+    while call("squeue", "--noheader", "--name=wrap").stdout and time.monotonic() < deadline:
+        time.sleep(0.1)
+    expected = ["2 node-a 0 127.0.0.1 2 2", "2 node-a 1 127.0.0.1 2 2"]
+    for restart in 0, 1:
+        for host, count in ("node-a", 2), ("node-b", on_b):
+            expected += [f"{restart} {host} {k} node-a {count} {2 + on_b}" for k in range(count)]
+    output = (tmp_path / "out").read_text()
+    assert sorted(re.findall("took (.*)", output)) == sorted(expected), output
 
 
 def test_a_cancelled_job_saves_and_stays_cancelled(submit):

@@ -74,13 +74,14 @@ class Hosts:
 
     def _answers(self, host: str, timeout: float) -> bool:
         began, probes = time.monotonic(), list[Started]()
+        launcher = self._launcher.for_probe()
         with tempfile.TemporaryFile("ab+") as out:
             streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": out}
             while True:
                 # Open MPI's launcher now and then hangs by itself, so a second one has a try.
                 if len(probes) <= (late := 2 * (time.monotonic() - began) / timeout) < 2:
                     command = [*rank.SCRIPT, rank.PROBE]
-                    probes.append(Started(self._launcher, {host: 1}, command, {}, **streams))
+                    probes.append(Started(launcher, {host: 1}, command, {}, **streams))
                 over = all(each.poll() is not None for each in probes)
                 said = os.pread(out.fileno(), 1 << 16, 0).decode(errors="replace")
                 if (name := _ANSWER.search(said)) or over or late >= 2 or self._stop():

@@ -115,6 +115,6 @@ def main(variable: str, rank_variable: str) -> int:
 
 if __name__ == "__main__":
     if sys.argv[1] == PROBE:
-        print(f"hpcload host {os.uname().nodename} port {free_port()}")
+        os.write(2, f"hpcload host {os.uname().nodename} port {free_port()}\n".encode())
     else:
         sys.exit(main(*sys.argv[1:]))

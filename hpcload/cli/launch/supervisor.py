@@ -6,9 +6,10 @@ import sys
 import time
 import uuid
 
+from hpcload.cli.launch.choice import find_launcher
 from hpcload.cli.launch.hosts import Hosts, assign
 from hpcload.cli.launch.job import Job
-from hpcload.cli.launch.launchers import Launcher, find_launcher
+from hpcload.cli.launch.launchers import Launcher
 from hpcload.cli.launch.news import new_mark
 from hpcload.comm.abort import say
 from hpcload.comm.supervision import Launch, Restart

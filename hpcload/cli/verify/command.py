@@ -8,7 +8,8 @@ import tempfile
 from pathlib import Path
 from typing import NoReturn
 
-from hpcload.cli.launch.launchers import Srun, find_launcher
+from hpcload.cli.launch.choice import find_launcher
+from hpcload.cli.launch.launchers import HERE
 from hpcload.cli.verify.launching import Program
 from hpcload.cli.verify.verification import AGREE, UNVERIFIED, Verdict, Verification
 from hpcload.errors import ArgumentError, HpcloadError, amount, integer
@@ -45,7 +46,7 @@ def _verify(command: list[str], ranks: int, steps: int, timeout: float, parent: 
     launcher = find_launcher("verify")
     threads = max(len(os.sched_getaffinity(0)) // ranks, 1)
     program = Program(launcher, command, threads, amount("--timeout", timeout))
-    if parent is None and isinstance(launcher, Srun):  # the ranks may be on another host
+    if parent is None and HERE not in launcher.default_ranks():  # ranks on other hosts
         parent = os.getcwd()
     for number in _SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN:

@@ -1,0 +1,51 @@
+"""Which launcher fits the MPI and the scheduler at hand."""
+
+import os
+import shutil
+from pathlib import Path
+
+import mpi4py
+
+from hpcload.cli.launch.launchers import Launcher, OpenMpi, Pals, open_mpi_defaults
+from hpcload.cli.launch.slurm import Srun
+from hpcload.comm.launch import library, library_file, outer_launcher
+from hpcload.errors import ArgumentError, HpcloadError
+
+
+def _mpiexec(names: tuple[str, ...]) -> str:
+    """Return the one beside the library, since the first on PATH may be another MPI's."""
+    folders = [str(folder / "bin") for folder in Path(library_file()).parents[1:3]]
+    for folder in [*folders, *os.get_exec_path()]:
+        for name in names:
+            if found := shutil.which(name, path=folder):
+                return found
+    raise HpcloadError(f"{library()} has no mpiexec beside it, and there is none on PATH.")
+
+
+def mpich_launcher(program: str) -> Launcher:
+    """Tell PALS from Hydra, which has the same name, by its folder, such as /opt/cray/pals."""
+    if "pals" in Path(program).resolve().parts:
+        return Pals(program)
+    return Launcher(program)
+
+
+def find_launcher(command: str = "launch") -> Launcher:
+    """Return the launcher of the MPI that mpi4py loads here, without starting that."""
+    if outer := outer_launcher():
+        raise ArgumentError(
+            f"{outer[0]} has started {outer[1]} of this command, and each would start a job. "
+            f"Run `hpcload {command}` by itself."
+        )
+    mpi4py.rc.initialize = mpi4py.rc.finalize = False
+    try:
+        defaults = open_mpi_defaults()
+    except RuntimeError as error:
+        raise HpcloadError(str(error)) from error
+    if "SLURM_JOB_NODELIST" in os.environ:
+        launcher: Launcher = Srun("srun")
+    elif defaults:
+        launcher = OpenMpi(_mpiexec(("mpiexec.openmpi", "mpiexec")))
+    else:
+        launcher = mpich_launcher(_mpiexec(("mpiexec.hydra", "mpiexec")))
+    launcher.environment = defaults | launcher.environment
+    return launcher
