@@ -39,6 +39,10 @@ class Batches:
         """Count the steps of a whole epoch."""
         return len(self.loader)
 
+    def begin_epoch(self, epoch: int) -> None:
+        """Go to the start of an epoch, even if that is the present one."""
+        loops.move(self._position, Place(epoch, batches=self._position.consumed.batches))
+
     def train(self, epoch: int) -> Steps:
         """Return the steps of an epoch that have not been trained on, which may be none.
 

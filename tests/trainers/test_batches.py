@@ -25,7 +25,9 @@ def make(world, kind):
     data = hpcload.Store.from_arrays(world, {"x": np.arange(13)[world.rank :: world.size]})
     options = {}
     if kind == "mixture":
-        other = hpcload.Store.from_arrays(world, {"x": np.arange(100, 105)[world.rank :: world.size]})
+        other = hpcload.Store.from_arrays(
+            world, {"x": np.arange(100, 105)[world.rank :: world.size]}
+        )
         data = hpcload.mix({"a": data, "b": other}, {"a": 1, "b": 1})
         options = {"drop_last": True}
     elif kind == "sampler":
