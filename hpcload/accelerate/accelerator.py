@@ -32,7 +32,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             joining.start_group(world, as_theirs["cpu"])
         super().__init__(**as_theirs)
         with channel.together("Accelerator") as details:
-            joining.check_ranks(world)
+            joining.confirm(world)
             self._check_plugins()
             details["gradient_accumulation_steps"] = self.gradient_accumulation_steps
         self._world = world

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from accelerate import PartialState
 
+from hpcload.comm.torchrun.place import take_place
 from hpcload.comm.world import World
 from hpcload.errors import ArgumentError
 from hpcload.torch.process_group import init_process_group
@@ -26,8 +27,9 @@ def has_no_gpu() -> bool:
     return not torch.cuda.is_available()
 
 
-def check_ranks(world: World) -> None:
-    """Refuse processes that are not the world's, among which gradients would go astray."""
+def confirm(world: World) -> None:
+    """Call this once accelerate has started. Refuse processes that are not the world's."""
+    take_place()  # RANK and WORLD_SIZE may be new
     state = PartialState()
     if (state.process_index, state.num_processes) != (world.rank, world.size):
         raise ArgumentError(

@@ -13,8 +13,8 @@ from hpcload.comm.channel import Channel
 from hpcload.comm.context import Context
 from hpcload.comm.launch import starting
 from hpcload.comm.mpi import MPI
-from hpcload.comm.torchrun.joining import start_mpi
 from hpcload.comm.rendezvous import offer_address
+from hpcload.comm.torchrun.joining import start_mpi
 from hpcload.comm.vote import Vote, vote
 from hpcload.errors import ArgumentTypeError, amount, integer
 

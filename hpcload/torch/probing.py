@@ -65,6 +65,8 @@ class _PlainOptimizers:
         if module in self._seen:
             return
         self._seen[module] = True
+        if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+            module = module.module  # accelerate does not wrap a model on one rank
         for name, param in module.named_parameters():
             self._names.setdefault(param, name)
 

@@ -61,7 +61,7 @@ def adopt(world: World, args: Any) -> None:
         del args._setup_devices  # noqa: SLF001 - a cached property, which now looks again
         _ = args.device
     with channel.together("Trainer"):
-        joining.check_ranks(world)
+        joining.confirm(world)
     # Each batch's loss is its own mean, and is weighed afterwards.
     args.average_tokens_across_devices = False
 

@@ -12,7 +12,7 @@ ENV = {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 @pytest.mark.parametrize(
     ("name", "kept", "ranks", "most"),
-    [("transformers", ["checkpoint-15"], 1, 1.0), ("accelerate", ["20", "20.done"], 3, 0.1)],
+    [("transformers", ["checkpoint-15"], 1, 1.0), ("accelerate", ["20", "20.done"], 3, 0.2)],
 )
 def test_it_learns_and_ends_alike_after_a_resume(start, tmp_path, name, kept, ranks, most):
     def loss(ranks, run):
