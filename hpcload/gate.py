@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from hpcload.comm.channel import Channel
+from hpcload.comm.context import Context
 
 _WHAT = "saving a checkpoint"
 _read: contextvars.ContextVar[list[object] | None] = contextvars.ContextVar("read", default=None)
@@ -95,6 +96,19 @@ class Gate:
         # Raises if a file has changed that this rank has read since a `time.monotonic_ns()`.
         self.check_reads: Callable[[int], None] = _no_reads
         self._numbers = itertools.count()
+        self.context: Context | None = None  # see `gate_of`
+
+    def of_parts(self) -> list[tuple[Channel, "Gate"]]:
+        """Return the gates of the world's parts, at any depth, each with its channel."""
+        parts = [] if self.context is None else self.context.family()[1:]
+        return [(each.channel, each.attribute(Gate)) for each in parts]
+
+    def family(self) -> list["Gate"]:
+        """Return this gate and those of the world's parts."""
+        return [self, *(gate for _, gate in self.of_parts())]
+
+    def _everyone(self) -> list[Participant]:
+        return [each for gate in self.family() for each in gate._watched.values()]  # noqa: SLF001
 
     def watch(self, participant: Participant) -> None:
         """Ask `participant` for as long as it lives. All ranks watch theirs in the same order."""
@@ -102,17 +116,17 @@ class Gate:
 
     def before_run(self) -> None:
         """Tell them that a Run begins."""
-        for each in list(self._watched.values()):
+        for each in self._everyone():
             each.before_run()
 
     def after_restore(self) -> None:
         """Tell them that a Run has restored its state."""
-        for each in list(self._watched.values()):
+        for each in self._everyone():
             each.after_restore()
 
     def discard(self) -> None:
         """Have them drop what is half done."""
-        for each in list(self._watched.values()):
+        for each in self._everyone():
             each.discard()
 
     def is_open(self, channel: Channel, found: Iterable[Participant], collect: bool) -> bool:
@@ -126,7 +140,7 @@ class Gate:
         return bool(channel.agree(_WHAT, ready and self._at_boundary())[0])
 
     def _at_boundary(self) -> bool:
-        return all(each.at_boundary() for each in self._watched.values())
+        return all(each.at_boundary() for each in self._everyone())
 
     def before_save(self, channel: Channel, found: Iterable[Participant]) -> None:
         """Have them make ready. Collective."""
@@ -136,3 +150,12 @@ class Gate:
             each.before_save()
         with channel.together(_WHAT):
             self.check_reads(0)
+            for part, gate in self.of_parts():
+                gate.before_save(part, ())
+
+
+def gate_of(context: Context) -> Gate:
+    """Return a world's gate for a Run, so that it also asks what is in the world's parts."""
+    gate = context.attribute(Gate)
+    gate.context = context
+    return gate

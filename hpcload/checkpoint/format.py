@@ -192,6 +192,20 @@ class Checkpoint:
     def _file(self, part: str) -> Path:
         return self._open.get(part, self.path / part)
 
+    @property
+    def groups(self) -> list[list[int]]:
+        """The ranks of each part of the world that saved it, in the order of their colors."""
+        return self.manifest.get("groups") or [list(range(self.manifest["ranks"]))]
+
+    @property
+    def stages(self) -> list[int]:
+        """One rank of each part, or else of each model that the ranks had."""
+        return self.manifest.get("stages") or [0]
+
+    def _owner(self, rank: int) -> int:
+        """Return the rank whose file has what is `rank`'s own."""
+        return rank if part_name(rank) in self.manifest["parts"] else rank - rank % GROUP
+
     def _place(self, key: str, rank: int) -> str:
         """Return the file of a stored array that was `rank`'s to write."""
         place: str = self.manifest["places"].get(key, part_name(rank))
@@ -229,14 +243,20 @@ class Checkpoint:
         """Return each entry in its JSON form, as `rank` had it, and what finds its arrays."""
         part = functools.cache(lambda file: _NamedPart(self._file(file), self.path / file))
         trees, homes = dict(self.manifest["trees"]), self.manifest["homes"]
-        own: set[str] = set()
-        owner = rank if part_name(rank) in self.manifest["parts"] else rank - rank % GROUP
-        if rank and part_name(owner) in self.manifest["parts"]:
-            changes = json.loads(part(part_name(owner))["__metadata__"]["own"]).get(str(rank), {})
-            trees.update(changes.get("trees", {}))
-            own = set(changes.get("arrays", ()))
+        changes = {}
+        if rank and part_name(self._owner(rank)) in self.manifest["parts"]:
+            metadata = part(part_name(self._owner(rank)))["__metadata__"]
+            changes = json.loads(metadata["own"]).get(str(rank), {})
+        trees.update(changes.get("trees", {}))
+        for key in changes.get("absent", ()):
+            del trees[key]
+        own = dict.fromkeys(changes.get("arrays", ()), rank)
+        if changes.get("borrowed"):
+            first = next(ranks[0] for ranks in self.groups if rank in ranks)
+            own.update(dict.fromkeys(changes["borrowed"], first))
 
         def load(name: str, kind: str) -> Stored:
+            name = changes.get("sharded", {}).get(name, name)
             if name not in own and (found := self.manifest["sharded"].get(name)):
                 sources = []
                 for home, offset, shape in found["pieces"]:
@@ -246,7 +266,12 @@ class Checkpoint:
                 stored = Stored(name, kind, found["dtype"], tuple(found["shape"]), sources)
                 stored.in_pieces = True
                 return stored
-            home, key = (owner, own_name(rank, name)) if name in own else (homes[name], name)
+            if name in own:
+                home = self._owner(own[name])
+                key = own_name(own[name], name)
+            else:
+                home = homes[name]
+                key = name
             file = part(self._place(key, home))
             shape = tuple(file[key]["shape"])
             whole = Source(Box((0,) * len(shape), shape), file, key)

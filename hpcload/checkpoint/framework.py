@@ -59,6 +59,9 @@ class Framework(Protocol):
     def frozen(self, leaves: Leaves) -> list[str]:
         """Return the names of the models' parameters that are not trained."""
 
+    def weights_digest(self, leaves: Leaves) -> int:
+        """Hash the models' weights, if the framework may have divided them among the ranks."""
+
     def is_model(self, value: Any) -> bool:
         """Tell whether an object is to be loaded before the others, and locally."""
 

@@ -89,6 +89,10 @@ class Outline:
             return {"class": type(value.bit_generator).__name__}
         return {"class": type(value).__name__}
 
+    def hash_of(self, paths: list[walk.Path]) -> str:
+        """Hash the signatures that the objects at `paths` began with."""
+        return _hash(sorted(repr((path, self._signatures.get(path))) for path in paths))
+
     def retyped(self, live: Mapping[str, Any]) -> list[str]:
         """Name the containers that the program has replaced by ones of another kind."""
         return [

@@ -1,6 +1,6 @@
 """State that differs between the ranks that saved it, on a resume with another number of them."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -64,17 +64,48 @@ def _within(path: walk.Path, roots: Collection[walk.Path]) -> walk.Path | None:
     return next((path[:n] for n in range(1, len(path) + 1) if path[:n] in roots), None)
 
 
+def contrast(
+    first: Any, other: Any, leaves: Leaves, from_first_rank: set[walk.Path]
+) -> tuple[set[walk.Path], set[walk.Path]]:
+    """Return the random streams in which two ranks' entries differ, and the values that matter."""
+    generators = {path for path, each in leaves.items() if is_generator(each)}
+    settled = {path for path, x in leaves.items() if isinstance(participant_of(x), JobWide)}
+    settled |= from_first_rank
+    streams: set[walk.Path] = set()
+    values: set[walk.Path] = set()
+    for path in _differences(first, other):
+        if path[0] is GLOBAL:
+            streams.add(path[:2])
+        elif _within(path, generators):
+            streams.add(_within(path, generators) or path)
+        elif all(_is_key(value_at(x, path)) for x in (first, other)):
+            streams.add(path)
+        elif not _within(path, settled) and MARKS not in path:  # one rank may look
+            values.add(path)
+    return streams, values
+
+
+def listing(paths: Collection[walk.Path]) -> str:
+    """Name the first few of `paths`."""
+    names = sorted(repr(walk.name_of(path)) for path in paths)
+    listed = ", ".join(names[:5])
+    if len(names) > 5:
+        listed += f" and {len(names) - 5:,} more"
+    return listed
+
+
 class Regrouping:
     """Decides what each rank gets of a checkpoint that another number of ranks has saved.
 
     A random stream that was a rank's own goes back to that rank, and a new rank gets a new one.
+    In a split world this is about one part, and `savers` are the ranks of the part that it takes.
     """
 
-    def __init__(self, channel: Channel, manifest: Mapping[str, Any], read: Read) -> None:
+    def __init__(self, channel: Channel, savers: Sequence[int], step: int, read: Read) -> None:
         self._channel = channel
-        self._savers: int = manifest["ranks"]
-        self._step: int = manifest["step"]
-        self._read = read
+        self._savers = len(savers)
+        self._step = step
+        self._read: Read = lambda rank, name: read(savers[rank], name)
         self._own_streams: set[walk.Path] = set()
 
     def find_own_streams(
@@ -94,33 +125,21 @@ class Regrouping:
             own = {path for path, each in first_streams.items() if first.get(path) != each}
             self._own_streams = self._channel.merge(WHAT, own, set.union)
             return
-        generators = {path for path, each in leaves.items() if is_generator(each)}
-        settled = {path for path, x in leaves.items() if isinstance(participant_of(x), JobWide)}
-        settled |= from_first_rank
         others: set[walk.Path] = set()
         with self._channel.together(WHAT):
             first_entries = {name: self._read(0, name) for name in (GLOBAL, *names)}
             for rank in range(1 + self._channel.rank, self._savers, self._channel.size):
                 entries = {name: self._read(rank, name) for name in first_entries}
-                for path in _differences(first_entries, entries):
-                    if path[0] is GLOBAL:
-                        self._own_streams.add(path[:2])
-                    elif _within(path, generators):
-                        self._own_streams.add(_within(path, generators) or path)
-                    elif all(_is_key(value_at(x, path)) for x in (first_entries, entries)):
-                        self._own_streams.add(path)
-                    elif not _within(path, settled) and MARKS not in path:  # one rank may look
-                        others.add(path)
+                streams, values = contrast(first_entries, entries, leaves, from_first_rank)
+                self._own_streams |= streams
+                others |= values
         self._own_streams = self._channel.merge(WHAT, self._own_streams, set.union)
         others = self._channel.merge(WHAT, others, set.union)
         if others:
             raise shared_by_all(self._refusal(others))
 
     def _refusal(self, paths: set[walk.Path]) -> CheckpointError:
-        names = sorted(repr(walk.name_of(path)) for path in paths)
-        listed = ", ".join(names[:5])
-        if len(names) > 5:
-            listed += f" and {len(names) - 5:,} more"
+        listed = listing(paths)
         return CheckpointError(
             f"{listed} differed between the {self._savers} ranks that saved the checkpoint, so "
             f"{self._channel.size} cannot take it over. Resume on {self._savers} ranks. To resume "

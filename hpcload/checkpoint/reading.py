@@ -7,16 +7,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from hpcload.checkpoint import encoding, folders
-from hpcload.checkpoint.format import STATE, Checkpoint, DamageError
-from hpcload.errors import CheckpointError
+from hpcload.checkpoint import folders, stages
+from hpcload.checkpoint.format import Checkpoint, DamageError
+from hpcload.errors import CheckpointError, integer
 from hpcload.probe.probe import PROBE
 
 
-def load_checkpoint(path: str | os.PathLike[str], *, best: bool = False) -> dict[str, Any]:
+def load_checkpoint(
+    path: str | os.PathLike[str], *, best: bool = False, part: int | None = None
+) -> dict[str, Any]:
     """Return rank 0's `state` from a run's newest checkpoint, or its `best`. Needs no MPI.
 
     `path` is a run's directory, or one checkpoint's. Objects come as their state dicts.
+    The stages of a pipeline are joined. An entry in which they clash raises `CheckpointError` when
+    it is looked up, and `part`, counted from 0, gives one stage's state alone.
     """
     given = Path(path)
     if PROBE is not None:
@@ -29,7 +33,7 @@ def load_checkpoint(path: str | os.PathLike[str], *, best: bool = False) -> dict
 
     while listed := next_two():
         try:
-            return _load(listed[0], best)
+            return _load(listed[0], best, part)
         except CheckpointError as error:
             if next_two()[:1] != listed[:1]:  # a live run has saved, and pruned what we read
                 continue
@@ -48,16 +52,17 @@ def _candidates(given: Path) -> Iterator[Path]:
         yield from folders.states(folder)
 
 
-def _load(path: Path, best: bool) -> dict[str, Any]:
+def _load(path: Path, best: bool, part: int | None) -> dict[str, Any]:
     checkpoint = Checkpoint(path)
     if best:
         name = checkpoint.manifest["best"]
         if name is None:
             raise CheckpointError(f"The run of {path} has no best checkpoint: see run.save(loss).")
         checkpoint = Checkpoint(checkpoint.folder.with_name(name))
-    parts = checkpoint.parts_of_first_rank()
+    ranks = checkpoint.stages
+    if part is not None:
+        ranks = [ranks[integer("part", part, 0, len(ranks) - 1)]]
+    parts = checkpoint.parts_of_first_rank() if ranks == [0] else checkpoint.manifest["parts"]
     with checkpoint.held_open(parts):
         checkpoint.verify(parts)
-        trees, load = checkpoint.reader()
-        users = {k.removeprefix(STATE): tree for k, tree in trees.items() if k.startswith(STATE)}
-        return {name: encoding.decode(tree, load) for name, tree in users.items()}
+        return stages.read(checkpoint, ranks)

@@ -7,18 +7,19 @@ from typing import Any
 
 from hpcload.checkpoint import encoding, loading, migrations
 from hpcload.checkpoint.branching import describe_branch
+from hpcload.checkpoint.division import Division
 from hpcload.checkpoint.fit import compare, compare_keys
 from hpcload.checkpoint.format import STATE, Checkpoint
 from hpcload.checkpoint.framework import Restore
-from hpcload.checkpoint.ranks import GLOBAL, WHAT, Regrouping
+from hpcload.checkpoint.ranks import GLOBAL, WHAT, Regrouping, contrast, listing
 from hpcload.checkpoint.stage import NodeStage
 from hpcload.checkpoint.state import State
 from hpcload.checkpoint.stored import Stored
 from hpcload.comm.abort import say
-from hpcload.comm.channel import Channel
-from hpcload.comm.world import World, channel_of, context_of
+from hpcload.comm.channel import Channel, shared_by_all
+from hpcload.comm.world import World, context_of
 from hpcload.errors import CheckpointError
-from hpcload.gate import Gate
+from hpcload.gate import Gate, gate_of
 from hpcload.generators import capture_generators, is_generator, restore_generators
 from hpcload.trees import walk
 
@@ -36,6 +37,7 @@ def restore(
     found: Checkpoint,
     state: State,
     *,
+    division: Division | None = None,
     branching: bool = False,
     kept: Mapping[walk.Path, Any] | None = None,
 ) -> dict[str, Any]:
@@ -45,13 +47,56 @@ def restore(
     `kept` marks a second restore within one job, and gives values that take the place of saved
     ones. Raises `CheckpointError`, before anything is changed, if the checkpoint does not fit.
     """
-    channel = channel_of(world)
-    gate = context_of(world).attribute(Gate)
+    context = context_of(world)
+    division = division or Division(context, context)
+    if len(found.groups) != len(division.groups):
+        _require_alike_parts(division, found, state)
+    gate = gate_of(context)
+    savers = division.savers(found.groups)
+    # Each part restores by itself, since stages have other entries.
+    with division.whole.together(WHAT):
+        source = _Source(division.part, found, savers, state)
+        return _restore_part(division.part, gate, source, state, branching, kept)
+
+
+def _require_alike_parts(division: Division, found: Checkpoint, state: State) -> None:
+    """Raise unless any of the saved parts can stand for all, as those of sharded arrays can."""
+    channel = division.whole
+    groups = found.groups
+    names = [key.removeprefix(STATE) for key in found.manifest["differing"]]
+    paths: set[walk.Path] = set()
+    with channel.together(WHAT):
+        source = _Source(channel, found, groups[0], state)
+        pairs = [pair for ranks in groups[1:] for pair in zip(groups[0], ranks, strict=True)]
+        for pair in pairs[channel.rank :: channel.size]:
+            first, other = ({name: source.entry(rank, name) for name in names} for rank in pair)
+            paths |= contrast(first, other, {}, set())[1]
+    streams = {path for path, each in state.leaves().items() if is_generator(each)}
+    paths = {path for path in paths if not any(path[: len(x)] == x for x in streams)}
+    paths = channel.merge(WHAT, paths, set.union)
+    if paths:
+        text = (
+            f"{listing(paths)} differed between the {len(groups)} parts that saved the checkpoint, "
+            f"as the stages of a pipeline do, so {len(division.groups)} cannot take it over. "
+            f"Resume on {len(groups)} parts, of any size. For another layout, begin a new run "
+            "with the weights from load_checkpoint."
+        )
+        raise shared_by_all(CheckpointError(text))
+
+
+def _restore_part(
+    channel: Channel,
+    gate: Gate,
+    source: "_Source",
+    state: State,
+    branching: bool,
+    kept: Mapping[walk.Path, Any] | None,
+) -> dict[str, Any]:
+    manifest = source.manifest
     again = kept is not None
     regrouping = None
     with channel.together(WHAT):
         state.find_weights(gate)
-        source = _Source(channel, found, state)
         layout = source.layout()
         saved = source.state()
     with channel.together(WHAT):
@@ -68,8 +113,8 @@ def restore(
         for name, framework in state.frameworks.items():
             framework.prepare(restores[name])
     if not source.same_ranks:
-        regrouping = Regrouping(channel, found.manifest, source.entry)
-        names = [key.removeprefix(STATE) for key in found.manifest["differing"]]
+        regrouping = Regrouping(channel, source.savers, manifest["step"], source.entry)
+        names = [key.removeprefix(STATE) for key in manifest["differing"]]
         names = [name for name in names if name in saved or not branching]
         from_first_rank: set[walk.Path] = set()
         for name, framework in state.frameworks.items():
@@ -87,7 +132,7 @@ def restore(
     state.updated_in_place.update(layout["updated_in_place"])
     with channel.together(WHAT):
         if regrouping is None:
-            restore_generators(loading.read(source.entry(channel.rank, GLOBAL)))
+            restore_generators(loading.read(source.entry(source.saver, GLOBAL)))
         else:
             regrouping.restore_global_generators(loading.read)
         facts = source.facts()
@@ -99,12 +144,17 @@ def restore(
 class _Source:
     """Decodes the entries of a checkpoint, for the program that has `state`."""
 
-    def __init__(self, channel: Channel, found: Checkpoint, state: State) -> None:
+    def __init__(
+        self, channel: Channel, found: Checkpoint, savers: list[int], state: State
+    ) -> None:
         self._channel = channel
         self._found = found
         self._classes = state.outline.classes
         self._reader = functools.lru_cache(4)(self._open)
-        self.same_ranks: bool = found.manifest["ranks"] == channel.size
+        self.manifest = found.manifest
+        self.savers = savers  # the ranks whose state this channel's ranks take
+        self.same_ranks = len(savers) == channel.size
+        self.saver = savers[channel.rank if self.same_ranks else 0]
 
     def _open(self, rank: int) -> tuple[dict[str, Any], encoding.Load]:
         trees, load = self._found.reader(rank)
@@ -124,15 +174,15 @@ class _Source:
 
     def layout(self) -> dict[str, Any]:
         """Return what `State.layout` gave."""
-        trees, load = self._reader(self._channel.rank if self.same_ranks else 0)
+        trees, load = self._reader(self.saver)
         names = trees.keys() & {"layout", "outline"}
         found = {k: encoding.decode(trees[k], load) for k in names}
         return migrations.migrate_layout(found, self._found.manifest["version"])
 
     def state(self) -> dict[str, Any]:
-        """Return this rank's entries, or rank 0's on another rank count. Reading is collective."""
+        """Return this rank's entries, or the first saver's on another count. Collective to read."""
         channel = self._channel
-        trees, load = self._reader(channel.rank if self.same_ranks else 0)
+        trees, load = self._reader(self.saver)
         stage = NodeStage(channel, WHAT) if channel.topology.lanes > 1 else None
         apart = self._found.manifest["differing"] if self.same_ranks else ()
 

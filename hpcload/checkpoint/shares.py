@@ -1,21 +1,20 @@
 """Which rank writes what: a share of the replicated arrays, its pieces, and what is its own."""
 
 import json
-import math
-from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import xxhash
 
 from hpcload.checkpoint import encoding
+from hpcload.checkpoint.division import Division
 from hpcload.checkpoint.format import STATE, own_name, piece_name
-from hpcload.comm.channel import Channel, shared_by_all
-from hpcload.errors import CheckpointError
-from hpcload.trees.arrays import replica_digest
+from hpcload.checkpoint.wholes import WHAT, find_wholes
+from hpcload.trees.arrays import digest, replica_digest
 from hpcload.trees.pieces import Box, Sharded
 
-WHAT = "saving a checkpoint"
+__all__ = ["WHAT", "Share", "divide"]
+
 _PART_BYTES = 1 << 24  # less is not worth a file that every node must open
 _MAX_WRITERS = 64
 
@@ -39,26 +38,30 @@ def _homes(arrays: dict[str, Any], size: int) -> dict[str, int]:
     return homes
 
 
-def _check_pieces(channel: Channel, arrays: dict[str, Sharded]) -> dict[str, Any]:
-    """Return each sharded array's dtype and shape, if the ranks' pieces make it up. Collective."""
-    held = Counter[Any]()
-    for name, each in arrays.items():
-        held[name, each.dtype, each.shape] = sum(math.prod(p.values.shape) for p in each.pieces)
-    held = channel.merge(WHAT, held, lambda a, b: Counter({k: a[k] + b[k] for k in {**a, **b}}))
-    found: dict[str, Any] = {}
-    for (name, dtype, shape), count in held.items():
-        if name in found or count != math.prod(shape):
-            text = (
-                f"The ranks' pieces of {name!r} do not make up one array of shape {shape}. Give "
-                "arrays that are sharded over different groups of ranks different names."
-            )
-            raise shared_by_all(CheckpointError(text))
-        found[name] = {"dtype": dtype, "shape": shape, "pieces": []}
-    return found
+def _digests(division: Division, arrays: dict[str, Any]) -> dict[str, int]:
+    if division.whole.size == 1:
+        return {}
+    found = {name: replica_digest(array) for name, array in arrays.items()}
+    if not division.is_split:
+        return found
+    # That is 0 for what a node shares, but each part shares memory of its own.
+    return {name: each or digest(arrays[name]) for name, each in found.items()}
 
 
-def divide(channel: Channel, entries: Callable[[], dict[str, Any]]) -> tuple[Share, dict[str, Any]]:
+def _borrowed(division: Division, digests: dict[str, int], own: set[str]) -> set[str]:
+    """Return those of `own` that the first rank of this part writes as its own. Collective."""
+    part = division.part
+    if not division.is_split:
+        return set()
+    first = part.share(WHAT, lambda: digests)
+    return {name for name in own if part.rank and first.get(name) == digests[name]}
+
+
+def divide(
+    division: Division, entries: Callable[[], dict[str, Any]]
+) -> tuple[Share, dict[str, Any]]:
     """Return this rank's share of what `entries` gives, and the manifest's part. Collective."""
+    channel = division.whole
     rank, found, trees, names = channel.rank, encoding.Arrays(), {}, {}
     with channel.together(WHAT):
         for key, value in entries().items():
@@ -67,25 +70,36 @@ def divide(channel: Channel, entries: Callable[[], dict[str, Any]]) -> tuple[Sha
         sharded = {k: each for k, each in found.by_name.items() if isinstance(each, Sharded)}
         arrays = {k: each for k, each in found.by_name.items() if k not in sharded}
         hashes = {k: xxhash.xxh3_64_intdigest(json.dumps(t).encode()) for k, t in trees.items()}
-        digests = {k: replica_digest(array) for k, array in arrays.items() if channel.size > 1}
+        digests = _digests(division, arrays)
     first_hashes, first_digests, homes = channel.share(
         WHAT, lambda: (hashes, digests, _homes(arrays, channel.size))
     )
     own = {key for key, each in digests.items() if first_digests.get(key) != each}
+    borrowed = _borrowed(division, digests, own)
+    wholes = find_wholes(division, sharded)
+    renamed = {name: stored for name, stored in wholes.names.items() if name != stored}
     # A writer whose copy differs from rank 0's leaves that array to rank 0.
     unable = {k for k, home in homes.items() if home == rank > 0 and (k in own or k not in arrays)}
     changed = {key: trees[key] for key in trees if first_hashes.get(key) != hashes[key]}
-    apart = {key for key in trees if key in changed or not own.isdisjoint(names[key])}
-    apart |= first_hashes.keys() - trees.keys()
+    absent = first_hashes.keys() - trees.keys()
+    other = own | renamed.keys()
+    apart = {key for key in trees if key in changed or not other.isdisjoint(names[key])} | absent
     unable, apart = channel.merge(WHAT, (unable, apart), lambda a, b: (a[0] | b[0], a[1] | b[1]))
     homes |= dict.fromkeys(unable, 0)
-    changes = {rank: {"trees": changed, "arrays": sorted(own)}} if changed or own else {}
+    change = {
+        "trees": changed,
+        "arrays": sorted(own - borrowed),
+        "borrowed": sorted(borrowed),
+        "sharded": renamed,
+        "absent": sorted(absent),
+    }
+    changes = {rank: change} if any(change.values()) else {}
     share = Share({key: arrays[key] for key, home in homes.items() if home == rank}, {}, changes)
-    share.arrays.update({own_name(rank, key): arrays[key] for key in sorted(own)})
-    for name, each in sharded.items():
-        for offset, values in each.pieces:
-            share.arrays[key := piece_name(name, offset)] = values
-            share.pieces[key] = name, Box(offset, tuple(values.shape))
+    share.arrays.update({own_name(rank, key): arrays[key] for key in sorted(own - borrowed)})
+    for name in wholes.to_write:
+        for offset, values in sharded[name].pieces:
+            key = piece_name(wholes.names[name], offset)
+            share.arrays[key] = values
+            share.pieces[key] = wholes.names[name], Box(offset, tuple(values.shape))
     differing = sorted(key for key in apart if key.startswith(STATE))
-    facts = {"trees": trees, "homes": homes, "differing": differing}
-    return share, facts | {"sharded": _check_pieces(channel, sharded)}
+    return share, {"trees": trees, "homes": homes, "differing": differing, "sharded": wholes.listed}

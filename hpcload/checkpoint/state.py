@@ -16,7 +16,7 @@ from hpcload.checkpoint.weights import Weights
 from hpcload.comm.channel import Channel
 from hpcload.comm.world import World, context_of
 from hpcload.errors import ArgumentTypeError
-from hpcload.gate import Gate, reading
+from hpcload.gate import Gate, gate_of, reading
 from hpcload.generators import generator_state, is_generator
 from hpcload.trees import walk
 from hpcload.trees.arrays import is_array, state_of
@@ -42,6 +42,10 @@ def contents_of(entries: Mapping[str, Any]) -> dict[str, Any]:
 
 def _arrays(leaves: Leaves) -> dict[walk.Path, Any]:
     return {path: each for path, each in leaves.items() if is_array(each)}
+
+
+def _trainers(gate: Gate) -> list[object]:
+    return [trainer for each in gate.family() for trainer in each.trainers]
 
 
 def _can_be_restored_in_place(value: Any) -> bool:
@@ -119,6 +123,15 @@ class State:
             "frameworks": frameworks,
         }
 
+    def models_digest(self) -> str:
+        """Return what is equal on ranks that hold the same models, and not stages or slices."""
+        leaves = self.leaves()
+        found = []
+        for each in self.frameworks.values():
+            found.append(self.outline.hash_of([k for k, x in leaves.items() if each.is_model(x)]))
+            found.append(str(each.weights_digest(leaves)))
+        return " ".join(found)
+
     def flags_digest(self) -> Hashable:
         """Summarise which parameters are frozen and which layers are in evaluation mode."""
         leaves = self.leaves()
@@ -142,32 +155,38 @@ class State:
 
     def find_weights(self, gate: Gate) -> None:
         """Note where the arrays of each `Gradients` lie. Call it before a restore replaces them."""
-        for trainer in gate.trainers:
+        for trainer in _trainers(gate):
             if isinstance(trainer, Trained) and trainer not in self._weights:
                 self._weights[trainer] = Weights(trainer, _arrays(self.leaves()))
 
     @contextlib.contextmanager
     def watching(self, world: World, clock: Callable[[], int]) -> Iterator[None]:
         """Hear of what trains within this block, for `check`. Enter it after the first restore."""
-        gate = context_of(world).attribute(Gate)
+        gate = gate_of(context_of(world))
+        self._gate = gate
+        self._clock = clock
+        self.find_weights(gate)
+        with self._watches:
+            for framework in self.frameworks.values():
+                self._watches.enter_context(framework.watching(_trainers(gate), clock))
+            for each in gate.family():
+                self._watches.enter_context(self._hearing(each))
+            yield
+
+    @contextlib.contextmanager
+    def _hearing(self, gate: Gate) -> Iterator[None]:
         outer = gate.on_training
 
         def on_training(trainer: object) -> None:
             self._on_training(trainer)
             outer(trainer)
 
-        self._gate = gate
-        self._clock = clock
-        self.find_weights(gate)
-        with self._watches:
-            for framework in self.frameworks.values():
-                self._watches.enter_context(framework.watching(gate.trainers, clock))
-            gate.on_training = on_training
-            try:
-                yield
-            finally:
-                gate.on_training = outer
-                gate.unchecked = False
+        gate.on_training = on_training
+        try:
+            yield
+        finally:
+            gate.on_training = outer
+            gate.unchecked = False
 
     def _on_training(self, trainer: object) -> None:
         if isinstance(trainer, Trained):
@@ -213,17 +232,22 @@ class State:
             doubts = [each.check(leaves, captured) for each in self.frameworks.values()]
             for trained, weights in list(self._weights.items()):
                 doubts.append(weights.check(trained, arrays, captured, self.updated_in_place))
-        self._compare_weights(channel, arrays)
+        self._compare_weights(channel, self._gate, arrays)
+        with channel.together(_WHAT):
+            for part, gate in self._gate.of_parts():
+                self._compare_weights(part, gate, arrays)
         _, in_doubt = channel.agree(_WHAT, any(doubts))
         self._rechecks = _RECHECKS if in_doubt else max(self._rechecks - 1, 0)
         self._gate.unchecked = self._rechecks > 0
 
-    def _compare_weights(self, channel: Channel, arrays: dict[walk.Path, Any]) -> None:
+    def _compare_weights(self, channel: Channel, gate: Gate, arrays: dict[walk.Path, Any]) -> None:
         """Raise if weights that have just been updated by a mean differ. Collective."""
         if channel.size == 1:
             return
         groups: list[dict[Any, int]] = []
         for trained, weights in list(self._weights.items()):
+            if trained not in gate.trainers:
+                continue
             # Between two means, ranks may take steps of their own.
             if weights.mean_at >= self._clock() - 1 and not trained.are_buffers:
                 groups += weights.candidates(arrays)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from hpcload.checkpoint import folders, links
 from hpcload.checkpoint import format as checkpoint
 from hpcload.checkpoint.claim import Claim
+from hpcload.checkpoint.division import Division
 from hpcload.checkpoint.retention import Reason, Retention
 from hpcload.checkpoint.shares import WHAT, Share, divide
 from hpcload.checkpoint.snapshot import Snapshots
@@ -41,12 +42,14 @@ class Writer:
     def __init__(
         self,
         world: World,
+        division: Division,
         directory: Path,
         keep: int | None,
         claim: Claim | None,
         earlier: links.Earlier,
     ) -> None:
         self._channel = channel_of(world)
+        self._division = division
         self._directory = directory
         self._retention = Retention(directory, keep)
         self._claim = claim
@@ -71,7 +74,7 @@ class Writer:
         Unless it is `waited_for`, it writes a copy. Without room for one, it writes at once.
         `frozen` names arrays that will hardly change. It is a hint: digests show what has.
         """
-        share, contents = divide(self._channel, entries)
+        share, contents = divide(self._division, entries)
         manifest = {**facts, "ranks": self._channel.size, **contents}
         arrays = share.arrays if waited_for else self.snapshots.take(share.arrays)
         in_place = arrays is None

@@ -9,7 +9,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -27,17 +27,49 @@ _FOLLOW_WAIT = 3.0  # seconds in which ranks that are left waiting can say where
 _open: list[Context] = []
 
 
-class Context:
-    """Collective to make. `began` is when, on the monotonic clock."""
+class Origin(NamedTuple):
+    """The world that a part was split from, and the color of each of its ranks."""
 
-    def __init__(self, comm: MPI.Intracomm, timeout: float) -> None:
+    parent: Context
+    colors: list[int]
+
+
+class Context:
+    """Collective to make. `began` is when `init` was called, on the monotonic clock.
+
+    `root` is the world that `init` made, and `parts` are the open ones split from this one.
+    """
+
+    def __init__(self, comm: MPI.Intracomm, timeout: float, origin: Origin | None = None) -> None:
         _close_all_at_exit()
-        self.channel = Channel(comm, Topology(comm))
+        self.origin = origin
+        self.root: Context = self
+        self.parts: list[Context] = []
+        topology = Topology(comm)
+        if origin is not None:
+            topology.place_within(origin.parent.channel.topology, origin.colors)
+        self.channel = Channel(comm, topology)
         self.allreducer, self.watchdog = Allreducer(self.channel), Watchdog(self.channel, timeout)
         self.began, self.exit_code = time.monotonic(), 1
         self._closers: dict[Callable[[], None], weakref.ref[Any] | None] = {}
         self._attributes: dict[type, Any] = {}
+        if origin is not None:
+            self.root = origin.parent.root
+            self.began = self.root.began
+            self.watchdog.join(origin.parent.watchdog)
+            origin.parent.parts.append(self)
         _open.append(self)
+
+    def family(self) -> list[Context]:
+        """Return this world and its open parts at any depth, each before its own parts."""
+        return [self, *(each for part in self.parts for each in part.family())]
+
+    def colors_within(self, whole: Context) -> tuple[int, ...]:
+        """Return the colors of the splits that lead from `whole` to this part."""
+        if self is whole or self.origin is None:
+            return ()
+        parent, colors = self.origin
+        return *parent.colors_within(whole), colors[parent.channel.rank]
 
     def attribute(self, kind: type[T]) -> T:
         """Return this world's one `kind`. Higher layers cache theirs here, as on a communicator."""
@@ -70,11 +102,14 @@ class Context:
 
     def expect_failure(self, code: int) -> None:
         """Note that this rank is exiting with `code`, perhaps alone."""
-        self.exit_code, self.watchdog.timeout = code, min(self.watchdog.timeout, _FAILED_EXIT_WAIT)
+        for each in self.root.family():  # at exit it may wait in any of them
+            each.exit_code = code
+            each.watchdog.timeout = min(each.watchdog.timeout, _FAILED_EXIT_WAIT)
 
     def close(self) -> None:
-        """Wait for every rank, then `free`. Collective."""
-        _leave([self] if self in _open else [])
+        """Wait for every rank, then `free` the parts and the world. Collective."""
+        family = self.family()
+        _leave([each for each in reversed(_open) if each in family])
 
     def free(self) -> None:
         """Release all that the world holds, once every rank has left."""
@@ -83,6 +118,8 @@ class Context:
         self.watchdog.close()
         self.channel.topology.node_comm.Free()
         self.channel.free()
+        if self.origin is not None:
+            self.origin.parent.parts.remove(self)
 
 
 def open_contexts() -> list[Context]:

@@ -34,6 +34,15 @@ class Topology:
         self._hosts = everyone["host"][self.leaders]
         self.by_node = np.argsort(node_of, kind="stable")
         self.firsts = np.cumsum(self.counts) - self.counts  # of each node, in `by_node`
+        self.is_part = False
+        self.node_fraction = 1.0  # of the whole world's ranks on this node, that are in this one
+        self._numbers = np.arange(self.size)  # in the whole world
+
+    def place_within(self, outer: Topology, colors: list[int]) -> None:
+        """Note that these are the ranks of `outer` that have this rank's color."""
+        self.is_part = True
+        self.node_fraction = outer.node_fraction * self.local_size / outer.local_size
+        self._numbers = outer._numbers[np.equal(colors, colors[outer.rank])]
 
     def lane(self, lane: int) -> list[int]:
         """Return the rank of each node that carries `lane`. Smaller nodes carry several a rank."""
@@ -44,8 +53,8 @@ class Topology:
         return str(self._hosts[self.node_of[rank]].decode())
 
     def name(self, rank: int) -> str:
-        """Return how messages refer to `rank`."""
-        return f"rank {rank} on {self.host(rank)}"
+        """Return how messages refer to `rank`: by its number in the whole world."""
+        return f"rank {self._numbers[rank]} on {self.host(rank)}"
 
     def names(self, ranks: Iterable[int], most: int = 8) -> str:
         """Return how messages refer to several ranks."""

@@ -53,6 +53,7 @@ class Watchdog:
         self._topology, self._comm = channel.topology, channel.comm.Dup()
         self._channels = {0: channel}
         self._made = 1
+        self._family = [channel]  # the main channels of a world and of all its parts
         self._main = threading.get_ident()
         self.stopping: Callable[[], Wait | None] = lambda: None
         self._waits: dict[int, tuple[Wait, float, float]] = {}
@@ -74,6 +75,11 @@ class Watchdog:
         live = {key: each for key, each in self._channels.items() if not each.broken or not key}
         self._channels = {**live, self._made: channel}
         self._made += 1
+
+    def join(self, parent: Watchdog) -> None:
+        """Count work in a part as a sign of life in the world, and the other way round."""
+        self._family = parent._family
+        self._family.append(self._channels[0])
 
     @property
     def _warn_after(self) -> float:
@@ -100,8 +106,10 @@ class Watchdog:
             while not self._stop.wait(_TICK):
                 backstop.beat()
                 self._listen()
-                if self._channels[0].beats != self._beats:
-                    self._beats, self._beaten = self._channels[0].beats, self._now()
+                beats = sum(each.beats for each in tuple(self._family))
+                if beats != self._beats:
+                    self._beats = beats
+                    self._beaten = self._now()
                 for key in _STOP, *self._channels, _OWN:
                     self._look(key, self._now())
 
@@ -219,4 +227,5 @@ class Watchdog:
         """Stop the thread. Collective."""
         self._stop.set()
         self._thread.join()
+        self._family.remove(self._channels[0])
         self._comm.Free()

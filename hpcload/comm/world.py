@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from hpcload.comm.broadcast import broadcast
 from hpcload.comm.channel import Channel
-from hpcload.comm.context import Context
+from hpcload.comm.context import Context, Origin
 from hpcload.comm.launch import starting
 from hpcload.comm.mpi import MPI
 from hpcload.comm.rendezvous import offer_address
@@ -30,8 +30,8 @@ class World:
     `node` and `num_nodes` count nodes. `comm` is an mpi4py communicator for your own use.
     """
 
-    def __init__(self, comm: MPI.Intracomm, timeout: float) -> None:
-        self._context = context = Context(comm, timeout)
+    def __init__(self, comm: MPI.Intracomm, timeout: float, origin: Origin | None = None) -> None:
+        self._context = context = Context(comm, timeout, origin)
         self._channel, self._allreducer = context.channel, context.allreducer
         context.channel.world = self
         topology = context.channel.topology
@@ -87,6 +87,23 @@ class World:
         Ranks that name a key must name the same.
         """
         return vote(self._channel, yes, key, proposal)
+
+    def split(self, color: int) -> World:
+        """Return a world of the ranks that pass the same `color`, in their order. Collective.
+
+        `color` is an integer from 0. The part has this world's timeout, and closes with it at the
+        latest. Its `local_rank` counts only its own ranks, so choose a GPU by the whole world's.
+        """
+        channel = self._channel
+        with channel.together("world.split"):
+            color = integer("color", color)
+        colors = channel.gather("world.split", color)
+        with channel:
+            comm = channel.comm.Split(sorted(set(colors)).index(color), self.rank)
+            origin = Origin(self._context, colors)
+            part = World(MPI.Intracomm(comm), self._context.watchdog.timeout, origin)
+        context_of(part).on_close(comm.free)
+        return part
 
     def close(self) -> None:
         """Wait for every rank, then free what the world holds. Collective; automatic at exit."""

@@ -40,6 +40,7 @@ from hpcload.loader.probed import ProbedIterator
 from hpcload.loader.stats import LoaderStats, WorkerStats
 from hpcload.loader.transforms.normalize import normalizers
 from hpcload.loader.unweighed import guard_prepare
+from hpcload.probe.parts import refuse_parts
 from hpcload.probe.probe import PROBE
 from hpcload.reproducibility import Reproducibility
 from hpcload.store.datasets.agreement import check_same
@@ -122,6 +123,7 @@ class Loader:
         self._channel = channel = channel_of(world)
         self._reproducibility = context_of(world).attribute(Reproducibility)
         with channel.together("Loader") as details:
+            refuse_parts(context_of(world))
             n = check_dataset(data)
             self._length = n
             data = rows_of(data) if isinstance(data, Store) else data

@@ -58,6 +58,11 @@ class Sampler:
         self._identity = {"length": self._n, "fingerprint": None, "shuffle": shuffle}
         self._order = _Order(self._n, self._shuffle, self._batching)
 
+    @property
+    def __batching__(self) -> Batching:
+        """For a Run, which finds the part of the world that this is for by its rank and size."""
+        return self._batching
+
     def __len__(self) -> int:
         return -(-Epoch(InOrder(self._n), self._batching, 0).end // self._batching.total)
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from hpcload.checkpoint import encoding, folders, links, restore, resume
 from hpcload.checkpoint.claim import Claim
+from hpcload.checkpoint.division import Division
 from hpcload.checkpoint.format import Checkpoint
 from hpcload.checkpoint.migrations import migrate_facts
 from hpcload.checkpoint.retention import Reason, stronger
@@ -72,7 +73,7 @@ class Checkpointer:
         self._state = state
         self._keep = keep
         self._start_from = start_from
-        self._reproducibility = context_of(world).attribute(Reproducibility)
+        self.division = Division(context_of(world), context_of(world))  # a Run may set another
         self._claim: Claim | None = None
         self._claim_can_be_lost = False
         self._writer: Writer | None = None
@@ -85,6 +86,10 @@ class Checkpointer:
         self._last: _Last | None = None
         self._best = _Best()
         self._best_written = _Best()
+
+    @property
+    def _reproducibility(self) -> Reproducibility:
+        return self.division.context.attribute(Reproducibility)
 
     def rehearse(self) -> None:
         """Raise if the state could not be saved."""
@@ -119,7 +124,9 @@ class Checkpointer:
             if news and channel.rank == 0:
                 say(news)
         self._take_stock(own)
-        self._writer = Writer(self._world, self._directory, self._keep, self._claim, earlier)
+        self._writer = Writer(
+            self._world, self.division, self._directory, self._keep, self._claim, earlier
+        )
         return resumed
 
     def _on_first_rank(self, action: Callable[[], T]) -> T:
@@ -136,9 +143,13 @@ class Checkpointer:
     def _restore(self, found: Checkpoint) -> Resumed:
         manifest = found.manifest
         same_ranks = manifest["ranks"] == self._channel.size
-        if not same_ranks and self._channel.size > 1:
-            self._copies = Copies(self._channel, self._state, manifest["ranks"])
-        facts = resume.restore(self._world, found, self._state, branching=self._branched)
+        part = self.division.part
+        savers = len(self.division.savers(found.groups))
+        if savers != part.size and part.size > 1:
+            self._copies = Copies(part, self._state, savers)
+        facts = resume.restore(
+            self._world, found, self._state, division=self.division, branching=self._branched
+        )
         if self._copies is not None:
             self._copies.note_restore()
         self._reproducibility.resume(manifest["conditions"])
@@ -190,13 +201,19 @@ class Checkpointer:
         """Restore what `open` did once more, but for `kept`. Collective, and before any `save`."""
         assert self._restored is not None
         resume.restore(
-            self._world, self._restored, self._state, branching=self._branched, kept=kept
+            self._world,
+            self._restored,
+            self._state,
+            division=self.division,
+            branching=self._branched,
+            kept=kept,
         )
 
     def check_copies(self) -> None:
         """Raise if a value that a resume has copied to all ranks is each rank's own. Collective."""
         if self._copies is not None:
-            self._copies.check()
+            with self._channel.together(WHAT):
+                self._copies.check()
 
     @property
     def best_loss(self) -> float | None:
@@ -265,6 +282,7 @@ class Checkpointer:
             "best": best.name,
             "best_loss": best.loss,
             "conditions": self._reproducibility.conditions,
+            **self.division.describe(self._state.models_digest),
         }
         mine = facts if self._channel.rank == 0 else {}
         self._last = None  # if this fails, nothing older may be confirmed in its place

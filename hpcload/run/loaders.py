@@ -60,6 +60,10 @@ class Loaders:
     def __contains__(self, position: object) -> bool:
         return position in self._names
 
+    def holder(self, position: Position) -> Loader | Sampler | None:
+        """Return the loader or sampler that has a position, unless it is hidden in an object."""
+        return self._objects.get(self._names[position])
+
     def name(self, position: Position) -> str:
         """Return the name of one of them."""
         return self._names[position]

@@ -31,10 +31,10 @@ from hpcload.errors import (
     real,
 )
 from hpcload.exchange.replicas import differences
-from hpcload.gate import Gate, JobWide, participant_of
+from hpcload.gate import JobWide, gate_of, participant_of
 from hpcload.loader.position.feed import feed_of
 from hpcload.probe.probe import PROBE
-from hpcload.run import inbox, news, probing
+from hpcload.run import inbox, news, probing, sharing
 from hpcload.run.checkpointer import Checkpointer, Resumed
 from hpcload.run.evaluation import Evaluations, Preemptible
 from hpcload.run.hyperparameters import Change
@@ -122,15 +122,16 @@ class Run:
                 self._directory = PROBE.redirect(self._directory)
             self._checkpointer = Checkpointer(world, self._directory, self._state, kept, origin)
             interval = SaveInterval(save_seconds, world.rank, self._checkpointer.cpu_seconds)
-            details.update(directory=os.fspath(directory), state=list(state), trace=bool(trace))
+            details.update(directory=os.fspath(directory), trace=bool(trace))
+            if not context_of(world).parts:  # else stages may differ: see `sharing.divide`
+                details.update(state=list(state))
             details.update(save_every=periods[0], keep_every=periods[1])
             details.update(check_every=self._check_every, save_seconds=save_seconds)
             details.update(start_from=start_from and os.fspath(start_from))
         context = context_of(world)
         self._live = state
-        self._gate = context.attribute(Gate)
-        self._feed = feed_of(context)
-        self._unhandled = context.attribute(Unhandled)
+        self._gate = gate_of(context)
+        self._unhandled = context.root.attribute(Unhandled)
         self._preemption = Preemption(context.began, time_limit, self._unhandled.signal)
         self._monitor = Monitor(channel, self._directory)
         self._changes = LiveChanges(self._directory, self._monitor)
@@ -148,7 +149,6 @@ class Run:
             self._monitor,
             self._changes,
         )
-        self._loop = Loop(self._saver, self._feed)
         self._closers = contextlib.ExitStack()
         self._phase = "new"
         self._unchecked = False  # replicas, though that was due
@@ -216,8 +216,17 @@ class Run:
         gate.before_run()
         with self._channel.together("entering a Run"):
             self._loaders.find()
+        context = context_of(self._world)
+        division = sharing.divide(context, self._loaders, list(self._live))
+        self._checkpointer.division = division
+        self._feed = feed_of(division.context)
+        self._loop = Loop(self._saver, self._feed)
         self._closers.enter_context(self._feed.watched(self._loop, self._loaders))
-        self._channel.timer.training = self._loaders.timed  # evaluation would make it swing
+        if division.is_split:
+            self._closers.enter_context(sharing.lending(division, context))
+            self._monitor.timers.append(division.part.timer)
+        for timer in self._monitor.timers:
+            timer.training = self._loaders.timed  # evaluation would make it swing
         resumed = self._checkpointer.open(final)
         if resumed is not None:
             self._saver.restore(resumed)
@@ -285,7 +294,8 @@ class Run:
         # Within an update, buffers are not yet averaged.
         if self._unchecked and self._saver.may_save(collect=False):
             self._unchecked = False
-            self._check_replicas()
+            with self._channel.together(_STEP.what):
+                self._check_replicas()
         check_at = step + 1 if self._unchecked else step - step % every + every
         self._review_at = min(self._review_at, check_at)
 
@@ -293,7 +303,7 @@ class Run:
         def own(_: walk.Path, each: Any) -> Any:
             return None if isinstance(participant_of(each), JobWide) else each
 
-        channel = self._channel
+        channel = self._checkpointer.division.part
         found = differences(
             channel, _STEP.what, walk.map_leaves(own, self._state.declared(), parts)
         )
@@ -433,7 +443,8 @@ class Run:
     def _close(self) -> None:
         stopping = bool(self._policy.stopping)
         self._phase = "closed"
-        self._channel.timer.training = []
+        for timer in self._monitor.timers:
+            timer.training = []
         self._unhandled.signal = "" if stopping else self._preemption.signalled
         with contextlib.ExitStack() as stack:
             stack.callback(self._preemption.release, stopping)

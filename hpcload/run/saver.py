@@ -20,6 +20,7 @@ from hpcload.run.loaders import Loaders
 from hpcload.run.preemption import Preemption
 from hpcload.run.reentry import Reentry
 from hpcload.run.save_policy import SavePolicy
+from hpcload.run.sharing import check_in_step
 from hpcload.run.telemetry.monitor import Monitor
 
 WHAT = "saving a checkpoint"
@@ -68,6 +69,7 @@ class Saver:
         """Raise if the state would not resume."""
         with self.channel.together(WHAT):
             self.loaders.check_unreplaced()
+        check_in_step(self.checkpointer.division, self.loaders)
         self.state.check(self.channel)
         self.checkpointer.check_copies()
 

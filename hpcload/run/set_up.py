@@ -68,7 +68,8 @@ class SetUp:
         record = {**saver.set_up, "changed": sorted(names.union(saver.set_up.get("changed", ())))}
         if stretch.is_first:  # setting a value to what it is shows no change until a rerun
             settings = {k: each for k, each in stretch.after.items() if _is_setting(k)}
-            record["results"] = " ".join(digests.name_of(*pair) for pair in settings.items())
+            results = " ".join(digests.name_of(*pair) for pair in settings.items())
+            record["results"] = " ".join(saver.checkpointer.division.of_each_part(_WHAT, results))
         saver.set_up = record
 
     def is_repeat(self, path: walk.Path, stretch: Stretch) -> bool:

@@ -15,7 +15,7 @@ from hpcload.torch.flags import Flags
 from hpcload.torch.matching import Matching, group_names
 from hpcload.torch.stepping import Stepping
 from hpcload.trees import walk
-from hpcload.trees.arrays import describe
+from hpcload.trees.arrays import describe, is_sharded, replica_digest
 
 _NO_FLAGS: dict[str, Any] = {"requires_grad": {}, "training": {}, "first_known": True}
 _NO_LAYOUT: dict[str, Any] = {
@@ -135,6 +135,14 @@ class Adapter:
             for name, parameter in module.named_parameters()
             if not parameter.requires_grad
         ]
+
+    def weights_digest(self, leaves: Leaves) -> int:
+        """With no process group, ranks whose weights differ are a federation of whole models."""
+        if not _uses_process_group():
+            return 0
+        params = names.parameters(leaves).values()
+        plain = [x for x in params if not (is_sharded(x) or torch.nn.parameter.is_lazy(x))]
+        return hash(tuple(replica_digest(each) for each in plain if not each.is_sparse))
 
     def is_model(self, value: Any) -> bool:
         return names.is_module(value)

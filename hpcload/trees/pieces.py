@@ -83,6 +83,7 @@ class Sharded(Partial):
 
     note: Any = None  # as `ArrayKind.to_host` gives
     identity: Hashable = None  # equal for arrays that are tied
+    group: int | None = None  # equal on the ranks that make up one array, if its library tells
 
     def __init__(self, kind: str, dtype: str, shape: Shape, pieces: list[Piece]) -> None:
         super().__init__(kind, dtype, shape)

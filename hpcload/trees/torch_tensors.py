@@ -180,6 +180,7 @@ def sharded(x: Any) -> Sharded | None:
     a_copy = any(k and each.is_replicate() for k, each in zip(where, x.placements, strict=False))
     found = Sharded(NAME, dtype_name(x), tuple(x.shape), [piece] if piece and not a_copy else [])
     found.identity = identity(x.detach().to_local()), found.shape
+    found.group = int(x.device_mesh.mesh.min())
     return found
 
 

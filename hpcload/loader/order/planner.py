@@ -176,7 +176,9 @@ class Planner:
             costs, node = self._shared["costs"], self._node(walk)
             return BalancedEpoch(order, batching, start, rows, costs, self._budget, node)
         # Micro-batches must not depend on the placement, so they are not assigned by locality.
-        if data is not None and topology.num_nodes > 1 and not batching.micro:
+        # Nor must the shares of a split world's parts, which may lie differently on the nodes.
+        is_fixed = batching.micro or topology.is_part
+        if data is not None and topology.num_nodes > 1 and not is_fixed:
             if isinstance(order, BlockOrder) and data.cached_blocks is not None:
                 return LaneEpoch(order, batching, start, topology)
             if data.remote:

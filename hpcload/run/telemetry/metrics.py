@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import ArgumentError, ArgumentTypeError, amount, integer, real
 from hpcload.gate import JobWide
-from hpcload.run.telemetry import gathering
+from hpcload.run.telemetry import gathering, parts
 from hpcload.run.telemetry.exact import compact, total
 from hpcload.steps import Share, Updates
 from hpcload.trees.arrays import numbers
@@ -107,6 +107,26 @@ def _union(one: dict[str, _Tally], other: dict[str, _Tally]) -> dict[str, _Tally
     return one | {name: one[name] | each if name in one else each for name, each in other.items()}
 
 
+_ByPart = dict[tuple[int, ...], dict[str, _Tally]]  # by the colors of a part, or () for all ranks
+
+
+def _union_by_part(one: _ByPart, other: _ByPart) -> _ByPart:
+    return {key: _union(one.get(key, {}), other.get(key, {})) for key in one | other}
+
+
+def _count_once(by_part: _ByPart) -> dict[str, _Tally]:
+    """Take each name from the first of the parts that have it, since they share their samples."""
+    unshared = by_part.pop((), {})
+    shared: dict[str, _Tally] = {}
+    for colors in sorted(by_part):
+        for name, tally in by_part[colors].items():
+            first = shared.setdefault(name, tally).summary()
+            other = tally.summary()
+            plain = name.removesuffix(NO_ROWS)
+            parts.require_same(plain, (first.mean, first.weight), (other.mean, other.weight))
+    return _union(unshared, shared)
+
+
 def check_name(name: Any) -> None:
     """Refuse a metric's name that is no text."""
     if not isinstance(name, str):
@@ -122,7 +142,9 @@ class Metrics:
     def __init__(self, world: World, *, history: int = 1000) -> None:
         self._channel = channel_of(world)
         self.history: deque[dict[str, Summary]] = deque(maxlen=integer("history", history))
-        self._updates = context_of(world).attribute(Updates)
+        self._context = self._source = context_of(world)
+        self._colors: dict[str, tuple[int, ...]] = {}  # of the part whose batches a name is of
+        self._updates = self._context.attribute(Updates)
         self._left_over = self._updates.newest_share()  # of a look, or a loop that was broken off
         self._share: Share | None = None
         self._on_share = defaultdict[str, list[float]](list)  # which are to divide its rows
@@ -139,6 +161,8 @@ class Metrics:
         """
         if type(name) is not str:
             check_name(name)
+        if self._context.parts:
+            self._note_source(name)
         if type(value) is not float and (
             getattr(value, "ndim", False) or isinstance(value, list | np.ma.MaskedArray)
         ):
@@ -157,6 +181,11 @@ class Metrics:
             self._add_on_share(name, number)
         else:
             self._add_number(name, number, weight, weight)
+
+    def _note_source(self, name: str) -> None:
+        self._source = parts.feeding(self._context, self._source)
+        self._updates = self._source.attribute(Updates)
+        self._colors[name] = self._source.colors_within(self._context)
 
     def _add_number(self, name: str, number: float, weight: float, given: float) -> None:
         recent = self._recent[name]
@@ -224,8 +253,14 @@ class Metrics:
     def _settle(self, what: str) -> None:
         """Make the adds so far common to all ranks. Collective."""
         self._fold()
-        self._common = _union(self._common, self._channel.merge(what, self._mine, _union))
+        mine: _ByPart = {}
+        for name, tally in self._mine.items():
+            colors = self._colors.get(name.removesuffix(NO_ROWS), ())
+            mine.setdefault(colors, {})[name] = tally
+        everyones = self._channel.merge(what, mine, _union_by_part)
         self._mine = {}
+        self._colors = {}
+        self._common = _union(self._common, _count_once(everyones))
 
     @property
     def __participant__(self) -> JobWide:

@@ -29,6 +29,7 @@ class Monitor:
         self._progress: Progress | None = None
         self._timing: Timing | None = None
         self._length = 0
+        self.timers = [channel.timer]  # the last is that of the world that the loaders are on
 
     def state(self) -> dict[str, Any]:
         """Return what a checkpoint keeps. Follows `flush`."""
@@ -63,8 +64,10 @@ class Monitor:
                 self.logs.event("start", step, hosts=hosts)
                 self._progress = Progress(step, total) if progress else None
         with self.writing():
-            self._timing = Timing(channel, step, self._directory / TRACE if trace else None)
-        self._read_at = time.monotonic(), channel.timer.samples, step
+            self._timing = Timing(
+                channel, self.timers, step, self._directory / TRACE if trace else None
+            )
+        self._read_at = time.monotonic(), self.timers[-1].samples, step
 
     def _reading(self, step: int) -> tuple[float, float]:
         """Return rank 0's throughput, or 0 if no step has passed, and the node's memory use."""
@@ -72,8 +75,8 @@ class Monitor:
         since, samples, then = self._read_at
         if step == then:
             return 0.0, 0.0
-        self._read_at = now, channel.timer.samples, step
-        throughput = (channel.timer.samples - samples or step - then) / (now - since)
+        self._read_at = now, self.timers[-1].samples, step
+        throughput = (self.timers[-1].samples - samples or step - then) / (now - since)
         if channel.topology.local_rank:
             return 0.0, 0.0
         room = node_memory(channel.topology)

@@ -16,14 +16,17 @@ _END = b"\n]\n"
 
 
 class Timing:
-    """Reads the channel's timer from `step` on. Make it right after a sync point."""
+    """Reads a world's and its part's `timers` from `step` on. Make it right after a sync point."""
 
-    def __init__(self, channel: Channel, step: int, trace: Path | None) -> None:
+    def __init__(
+        self, channel: Channel, timers: list[timer.Timer], step: int, trace: Path | None
+    ) -> None:
         self._channel, self._timer, self._trace = channel, channel.timer, trace
+        self._timers = timers
         # The ranks' clocks differ, but they left that sync point together.
         self._began = self._since = self._traced = timer.now()
-        self._booked, self._step = dict(self._timer.seconds), step
-        self._samples = self._timer.samples
+        self._booked, self._step = self._seconds(), step
+        self._samples = timers[-1].samples
         if trace is not None:
             self._timer.spans = []
             if channel.rank == 0:
@@ -33,6 +36,9 @@ class Timing:
                 ]
                 trace.write_bytes(json.dumps(names)[:-1].encode() + _END)
 
+    def _seconds(self) -> dict[str, float]:
+        return {k: sum(each.seconds[k] for each in self._timers) for k in self._timer.seconds}
+
     def due(self) -> bool:
         """Tell whether to record. Records grow rarer with the run's age and the rank count."""
         now = timer.now()
@@ -40,7 +46,7 @@ class Timing:
 
     def record(self, step: int) -> dict[str, Any] | None:
         """Return on rank 0 all ranks' seconds since the last record. Follows a sync point."""
-        now, seconds = timer.now(), dict(self._timer.seconds)
+        now, seconds = timer.now(), self._seconds()
         spent = {kind: seconds[kind] - self._booked[kind] for kind in seconds}
         spent["computing"] = max(now - self._since - sum(spent.values()), 0)
         mine, channel = np.array([spent[kind] for kind in KINDS]), self._channel
@@ -50,11 +56,11 @@ class Timing:
         facts = {
             "seconds": now - self._since,
             "steps": step - self._step,
-            "samples": self._timer.samples - self._samples,
+            "samples": self._timers[-1].samples - self._samples,
             "ranks": dict(zip(KINDS, everyone.T.round(5).tolist(), strict=True)),
         }
         self._since, self._booked = now, seconds
-        self._step, self._samples = step, self._timer.samples
+        self._step, self._samples = step, self._timers[-1].samples
         return None if channel.rank else facts
 
     def gather_spans(self) -> bytes:

@@ -54,12 +54,16 @@ def choose(channel: Channel, what: str, held: Indices, unmappable: int | None) -
     nodes = [room for room in rooms if room is not None]
     free = np.array([room.free for room in nodes])
     shares = np.bincount(topology.node_of, held).astype(np.int64)
-    if total <= _FILL * free.min():
+    # The other parts of a split world may be filling the same nodes at this moment.
+    ours = free * np.array(channel.gather(what, topology.node_fraction))[topology.leaders]
+    if total <= _FILL * ours.min():
         return "replicated"
-    if (shares <= _FILL * free).all():
+    if (shares <= _FILL * ours).all():
         return "sharded"
     if unmappable is not None and unmappable <= _FILL * free.min():
         return "mapped"
+    if (shares <= _FILL * free).all():
+        return "sharded"
     node = int((shares - free).argmax())
     raise shared_by_all(
         CapacityError(
