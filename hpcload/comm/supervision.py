@@ -12,6 +12,7 @@ import os
 from typing import Any, NotRequired, TypedDict
 
 VARIABLE = "HPCLOAD_LAUNCH"
+RUN_ID_PREFIX = "hpcload-"  # of the TORCHELASTIC_RUN_ID that the supervisor sets
 _LONGEST = 400  # bytes of a text, as JSON has it: Slurm cuts lines at 1,024
 
 

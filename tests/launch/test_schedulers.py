@@ -9,6 +9,7 @@ from hpcload.cli.launch.choice import mpich_launcher
 from hpcload.cli.launch.hosts import Hosts
 from hpcload.cli.launch.job import Job
 from hpcload.cli.launch.news import new_mark
+from hpcload.comm.torchrun.place import find_place
 from hpcload.errors import ArgumentError, HpcloadError
 
 PALS = """
@@ -59,6 +60,13 @@ def test_pals_starts_each_rank_on_its_host(tmp_path):
     assert (tmp_path / "out").read_text() == "a 0 0 0\na 1 1 0\nb 2 0 1\n"
     with pytest.raises(ArgumentError, match="multiple of 3"):
         launcher.line({"a": 2, "b": 1, "c": 1}, [])
+
+
+def test_under_pals_init_leaves_the_ranks_to_mpi(monkeypatch):
+    variables = {"PALS_RANKID": "1", "RANK": "1", "WORLD_SIZE": "2", "MASTER_PORT": "29500"}
+    variables |= {"MASTER_ADDR": "127.0.0.1", "TORCHELASTIC_RUN_ID": "hpcload-0a1b"}
+    monkeypatch.setattr("os.environ", variables)
+    assert find_place() is None
 
 
 @pytest.mark.parametrize("mpi", ["mpich", "openmpi"])

@@ -12,7 +12,7 @@ from hpcload.cli.launch.job import Job
 from hpcload.cli.launch.launchers import Launcher
 from hpcload.cli.launch.news import new_mark
 from hpcload.comm.abort import say
-from hpcload.comm.supervision import Launch, Restart
+from hpcload.comm.supervision import RUN_ID_PREFIX, Launch, Restart
 from hpcload.comm.world import PREEMPTED
 from hpcload.errors import ArgumentError, amount, integer
 
@@ -74,7 +74,7 @@ def _restart_loop(
     launcher: Launcher, hosts: Hosts, told: Launch, most: int, signals: _Signals
 ) -> int:
     number, faults = 0, set[tuple[str, int | None]]()
-    name = f"hpcload-{uuid.uuid4().hex}"
+    name = RUN_ID_PREFIX + uuid.uuid4().hex
     while True:
         began = time.time()
         told["size"] = sum(hosts.ranks.values())

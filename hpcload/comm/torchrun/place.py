@@ -8,6 +8,7 @@ from typing import NamedTuple
 import psutil
 
 from hpcload.comm.launch import outer_launcher
+from hpcload.comm.supervision import RUN_ID_PREFIX
 from hpcload.errors import HpcloadError
 
 OTHER_LAUNCHERS = "Start the program with `hpcload launch` or `torchrun`."
@@ -84,6 +85,8 @@ def find_place() -> Place | None:
         return None
     if size == 1 or os.environ.get(_TAKEN) == _values(_OF_TORCH, os.environ):
         return Place() if elastic or outer else None
+    if not outer and os.environ.get(_ELASTIC, "").startswith(RUN_ID_PREFIX):
+        return None  # `hpcload launch` has used a launcher, such as PALS, that MPI alone knows
     missing = [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]
     if missing:
         raise HpcloadError(
