@@ -35,6 +35,7 @@ JOBS: dict[str, list[tuple[str, str, dict[str, str]]]] = {
     "trainers": [("mpich", "2", {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"})],
     "batch_norm": [("mpich", "2", {})],
     "with_horovod": [],
+    "with_lightning": [("mpich", ranks, {}) for ranks in "12"],
     "traffic": [("mpich", "2+2", {})],
     "bookkeeping": [("mpich", "2", {})],
     "streaming": [(mpi, "1+1", env) for env in ({}, SLOW, {"MEMORY": "1"}) for mpi in BOTH],
