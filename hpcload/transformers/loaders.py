@@ -24,7 +24,7 @@ def has_packed_rows(feed: Feed) -> bool:
     return feed.latest is not None and packed.is_packed(feed.latest.step.batch)
 
 
-def feed_for(world: World, trainer: Any, data: Any, **options: Any) -> Feed:
+def feed_for(world: World, trainer: Any, data: Any, processes: int = 0, **options: Any) -> Feed:
     """Return a feed of `data`. `options` are for a new `Loader`, if it is none. Collective."""
     args = trainer.args
     names = None
@@ -37,7 +37,6 @@ def feed_for(world: World, trainer: Any, data: Any, **options: Any) -> Feed:
         return Feed(data, samples, arguments.of_stacked, shifts, owns_loader=False)
     if _only_stacks(data, trainer.data_collator):
         return Feed(Loader(world, data, **options), data, arguments.of_stacked, shifts)
-    processes = args.dataloader_num_workers
     loader = Loader(world, data, collate=arguments.collate, processes=processes, **options)
     return Feed(loader, data, arguments.of_collated, shifts)
 

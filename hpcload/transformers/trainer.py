@@ -110,6 +110,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             self._world,
             self,
             self.train_dataset,
+            processes=args.dataloader_num_workers,
             seed=args.seed if args.data_seed is None else args.data_seed,
             shuffle=args.train_sampling_strategy == "random",
             drop_last=args.dataloader_drop_last,
