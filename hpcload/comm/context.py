@@ -48,7 +48,7 @@ class Context:
         topology = Topology(comm)
         if origin is not None:
             topology.place_within(origin.parent.channel.topology, origin.colors)
-        self.channel = Channel(comm, topology)
+        self.channel: Channel = Channel(comm, topology)
         self.allreducer, self.watchdog = Allreducer(self.channel), Watchdog(self.channel, timeout)
         self.began, self.exit_code = time.monotonic(), 1
         self._closers: dict[Callable[[], None], weakref.ref[Any] | None] = {}

@@ -32,7 +32,7 @@ from hpcload.errors import (
 )
 from hpcload.exchange.replicas import differences
 from hpcload.gate import JobWide, gate_of, participant_of
-from hpcload.loader.position.feed import feed_of
+from hpcload.loader.position.feed import Feed, feed_of
 from hpcload.probe.probe import PROBE
 from hpcload.run import inbox, news, probing, sharing
 from hpcload.run.checkpointer import Checkpointer, Resumed
@@ -219,8 +219,8 @@ class Run:
         context = context_of(self._world)
         division = sharing.divide(context, self._loaders, list(self._live))
         self._checkpointer.division = division
-        self._feed = feed_of(division.context)
-        self._loop = Loop(self._saver, self._feed)
+        self._feed: Feed[Any] = feed_of(division.context)
+        self._loop: Loop = Loop(self._saver, self._feed)
         self._closers.enter_context(self._feed.watched(self._loop, self._loaders))
         if division.is_split:
             self._closers.enter_context(sharing.lending(division, context))
