@@ -12,7 +12,8 @@ def gather_rows(world: World, tensors: Any, is_filler: bool) -> Any:
     """Join the ranks' tensors in order, however many rows each has, but for fillers. Collective."""
 
     def join(tensor: torch.Tensor) -> torch.Tensor:
-        tensor = torch.atleast_1d(tensor)
+        if not tensor.ndim:
+            tensor = tensor[None]
         if world.size == 1:
             return tensor
         counts = channel_of(world).gather("gather_for_metrics", 0 if is_filler else len(tensor))

@@ -219,7 +219,7 @@ opt = torch.optim.Adam(model.parameters())
 """
     output = verify(1, torch_program(before=before, backward="loss.backward()"), "-n", 2)
     assert "at step 1 on 1 rank" in output
-    assert "the gradient of 'module." in output
+    assert "the gradient of '" in output and "'module." not in output
 
 
 def test_a_loader_on_a_part_of_the_world_is_not_verified(verify):
