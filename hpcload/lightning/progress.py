@@ -126,6 +126,9 @@ class Progress(Callback):
     # Lightning's hooks
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._steps = None
+        if not isinstance(trainer.train_dataloader, TrainingAdapter):
+            self._restored = None  # it would go stale
         if self._restored is None:
             self._batches = None
             self._mark = Mark(trainer.current_epoch - 1, trainer.fit_loop.total_batch_idx + 1, True)

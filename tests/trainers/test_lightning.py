@@ -223,6 +223,31 @@ def test_a_resume_from_any_moment_goes_on_exactly(pl, world, alone, folder, limi
         assert module.validations == (1 if moment in ("validated", "end") else 2), moment
 
 
+def test_a_sampler_resumes_from_model_checkpoint_with_another_batch_size(pl, world, alone, folder):
+    class Recording(module_class(pl)):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            mine = self.trainer.train_dataloader.indices.tolist()
+            self.evaluated += world.comm.allreduce(mine)
+
+    def sampled(world, size):
+        generator = torch.Generator().manual_seed(1)
+        sampler = torch.utils.data.RandomSampler(SAMPLES, generator=generator)
+        return loader_of(world, global_batch_size=size, sampler=sampler)
+
+    def fit(size, path):
+        module = Recording()
+        saver = pl.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=7)
+        stopper = pl.callbacks.EarlyStopping("val_loss", patience=9)
+        trainer = trainer_of(pl, world, max_epochs=3, callbacks=[saver, stopper])
+        trainer.fit(module, sampled(world, size), loader_of(world), ckpt_path=path)
+        return module.evaluated
+
+    loader = sampled(alone, 5)
+    expected = [k for _ in range(3) for batch in loader for k in batch[2].tolist()]
+    assert fit(5, None) == expected
+    assert fit(4, folder / "step=7.ckpt") == expected[21 + 10 :]
+
+
 def test_a_second_trainer_begins_the_loader_anew(pl, world, alone):
     loader = loader_of(world)
     for _ in range(2):
