@@ -209,6 +209,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         """Fetch a step's batches, and count its items over all ranks. Collective."""
         if not isinstance(epoch_iterator, Shares):
             raise ArgumentError(_OWN_LOADER.format("get_train_dataloader"))
+        if self.state.global_step >= self.state.max_steps:  # the loop asks only after a step
+            self.control.should_training_stop = True
+            return [], None
         shares = epoch_iterator.take(num_batches)
         fillers = sum(not share.step.rows for share in shares)
         window = weights.weigh(self._world, [share.items for share in shares], fillers)

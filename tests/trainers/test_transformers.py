@@ -179,6 +179,7 @@ def test_a_resume_from_each_step_goes_on_exactly(hf, world, folder):
     whole = train(True, save_strategy="steps", save_steps=1)
     for step in 1, 3, 4:
         assert_same(train(folder / f"checkpoint-{step}"), whole)
+    assert_same(train(folder / "checkpoint-4", max_steps=4), train(None, max_steps=4))
     with pytest.raises(CheckpointError, match="Keep the product"):
         train(True, size=4)
     if world.rank == 0:  # as a kill leaves it
