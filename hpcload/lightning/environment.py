@@ -1,6 +1,6 @@
 """A world, as Lightning asks about it."""
 
-from lightning.pytorch.plugins.environments import ClusterEnvironment
+from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
 
 from hpcload.comm.world import World
 from hpcload.errors import HpcloadError

@@ -19,7 +19,7 @@ class Adapter:
     """
 
     def __init__(self, loader: Loader, on_fetch: Callable[[Batches, Step], None]) -> None:
-        self.batches = Batches(loader)
+        self.batches: Batches = Batches(loader)
         self._on_fetch = on_fetch
         pipeline = pipeline_of(loader)
         self._host = Device("cpu") if pipeline.stacks and not pipeline.device else None

@@ -54,7 +54,7 @@ class Progress(Callback):
                 "Training takes one Loader, since a step's loss is weighed by one batch's rows. "
                 "Pass it alone, and join several stores with hpcload.mix."
             )
-        batches = adapter.batches
+        batches: Batches = adapter.batches
         counted = trainer.fit_loop.epoch_loop.batch_progress.current
         restored = self._restored
         self._restored = None
@@ -92,7 +92,7 @@ class Progress(Callback):
             batches.load_state_dict(restored["loader"])
         except ArgumentError:
             # A program that reloads its loaders may have other data in each epoch.
-            if goes_on or not trainer.reload_dataloaders_every_n_epochs:
+            if goes_on or not vars(trainer)["reload_dataloaders_every_n_epochs"]:
                 raise
 
     def _window(self, trainer: Trainer, batch_idx: int) -> range:
