@@ -7,7 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import hpcload
+import hpcload.accelerate
+import hpcload.lightning
 import hpcload.torch
+import hpcload.transformers
 from hpcload.exchange.relay import StreamProgress
 from hpcload.exchange.server.client import Push
 from hpcload.exchange.server.rounds import ServerStats
@@ -18,6 +21,12 @@ from hpcload.store.memory.stored_rows import StoreStats
 # Calls hand these out, and users never make them.
 RESULTS = Change, LoaderStats, Push, ServerStats, StoreStats, StreamProgress, WorkerStats
 NOT_MADE = *RESULTS, hpcload.Store, hpcload.Summary, hpcload.Vote, hpcload.World
+# Their methods are the trainers' own, and those libraries describe them.
+ADAPTERS = {
+    "lightning.Strategy": hpcload.lightning.Strategy,
+    "transformers.Trainer": hpcload.transformers.Trainer,
+    "accelerate.Accelerator": hpcload.accelerate.Accelerator,
+}
 
 
 def _call(name: str, thing: Any) -> str:
@@ -52,9 +61,10 @@ def surface() -> Iterator[tuple[str, list[tuple[str, str]]]]:
     """Yield each public name, with the signatures and docstrings of it and its members."""
     things = {name: getattr(hpcload, name) for name in hpcload.__all__}
     things |= {f"torch.{name}": getattr(hpcload.torch, name) for name in hpcload.torch.__all__}
+    things |= ADAPTERS
     things = dict(sorted(things.items(), key=lambda item: item[0].endswith("Error")))
     for name, thing in (things | {each.__name__: each for each in RESULTS}).items():
-        members = _members(thing) if isinstance(thing, type) else ()
+        members = _members(thing) if isinstance(thing, type) and name not in ADAPTERS else ()
         yield name, [(_head(name, thing), inspect.getdoc(thing) or ""), *members]
 
 
