@@ -43,6 +43,7 @@ JOBS: dict[str, list[tuple[str, str, dict[str, str]]]] = {
     "formats": [("mpich", "1", env) for env in ({}, {"ONE_CORE": "1"})],
     "format_peers": [("mpich", "1", {})],
     "blocks": [("mpich", "1", {}), ("mpich", "3", {}), ("mpich", "3", APART)],
+    "opening": [("mpich", "1", {})],
     "larger": [("mpich", "1", {})],
     "decoding": [("mpich", "1", {"PART": part}) for part in ("folder", "tars", "peers", "memory")],
     "processes": [("mpich", "1", {})],
