@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import os
 import shutil
 import tempfile
 import textwrap
@@ -14,6 +15,9 @@ import hpcload
 from tests.cluster import launch
 
 pytest_plugins = ["tests.cluster.ranks", "tests.launch.builds", "tests.stores"]
+
+# PyTorch's TCPStore asks DNS for the name of any address. With this, glibc sends no query.
+os.environ["RES_OPTIONS"] = "attempts:0"
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60)
 hypothesis.settings.load_profile("quick")

@@ -1,14 +1,18 @@
 """Start `torch.distributed` from an MPI world."""
 
+import contextlib
 import datetime
 import functools
+import itertools
+import os
 import socket
+import tempfile
 import weakref
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed import TCPStore  # type: ignore[attr-defined]
+from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import ArgumentError, choice
@@ -22,9 +26,45 @@ def _timeout(world: World) -> datetime.timedelta:
     return datetime.timedelta(seconds=context_of(world).watchdog.timeout)
 
 
-def _store(world: World, what: str) -> TCPStore:
+class _NodeStore:
+    """That of a world on one node. A TCPStore would open a port, and ask DNS even for 127.0.0.1."""
+
+    def __init__(self) -> None:
+        self.store: Store | None = None
+        self.groups = itertools.count()
+
+
+def _file_store(world: World, what: str) -> Store:
+    """Return a store in a file with no name, which a killed job cannot leave behind. Collective."""
+    channel = channel_of(world)
+    with contextlib.ExitStack() as stack:
+
+        def make() -> str:
+            file = tempfile.NamedTemporaryFile(prefix="hpcload-", dir="/dev/shm")  # noqa: SIM115
+            return stack.enter_context(file).name
+
+        path = channel.share(what, make)
+        with channel.together(what):
+            # Never closed: PyTorch opens the path anew each time, for as long as it has the store.
+            descriptor = os.open(path, os.O_RDWR)
+            store = FileStore(f"/proc/self/fd/{descriptor}", -1)
+            store.set_timeout(_timeout(world))
+    return store
+
+
+def _store(world: World, what: str) -> Store:
     """Return where a group's ranks find each other. Collective."""
-    channel, host = channel_of(world), "127.0.0.1" if world.num_nodes == 1 else socket.gethostname()
+    if world.num_nodes > 1:
+        return _tcp_store(world, what)
+    shared = context_of(world).attribute(_NodeStore)
+    if shared.store is None:
+        shared.store = _file_store(world, what)
+    return PrefixStore(str(next(shared.groups)), shared.store)
+
+
+def _tcp_store(world: World, what: str) -> TCPStore:
+    channel = channel_of(world)
+    host = socket.gethostname()
     with channel.together(what):
         if world.rank == 0:  # port 0 takes a free one, so jobs on one node never collide
             store = TCPStore(host, 0, world.size, True, _timeout(world), wait_for_workers=False)
