@@ -92,6 +92,8 @@ class Gate:
         self.final: Path | None = None  # the last save, if that was within a window
         self.unchecked = False  # whether something new has trained since a Run checked its state
         self.trainers: weakref.WeakSet[object] = weakref.WeakSet()  # all that call `on_training`
+        # Of each trainer, the options that take its gradients for those of the whole model.
+        self.model_wide = weakref.WeakKeyDictionary[object, list[str]]()
         self.on_training: Callable[[object], None] = _ignore  # an open Run's listener
         # Raises if a file has changed that this rank has read since a `time.monotonic_ns()`.
         self.check_reads: Callable[[int], None] = _no_reads

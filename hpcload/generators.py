@@ -70,10 +70,11 @@ def seed_global_generator(name: str, seed: int) -> None:
 def capture_generators() -> dict[str, Any]:
     """Return the state of the global random number generators, as it is outside a step."""
     with STREAMS.common():
-        return _global_states() | {"steps": STREAMS.state()}
+        return global_states() | {"steps": STREAMS.state()}
 
 
-def _global_states() -> dict[str, Any]:
+def global_states() -> dict[str, Any]:
+    """Return the states of the global generators, as they are now."""
     version, words, gauss = random.getstate()
     found: dict[str, Any] = {
         "python": (version, np.array(words, np.uint32), gauss),
@@ -91,6 +92,11 @@ def _global_states() -> dict[str, Any]:
 def restore_generators(saved: Mapping[str, Any]) -> None:
     """Undo `capture_generators`."""
     STREAMS.restore(saved.get("steps"))
+    set_global_states(saved)
+
+
+def set_global_states(saved: Mapping[str, Any]) -> None:
+    """Undo `global_states`."""
     version, words, gauss = saved["python"]
     random.setstate((version, tuple(words.tolist()), gauss))
     np.random.set_state(saved["numpy"])

@@ -71,6 +71,7 @@ class Gradients:
         self._review = Review(channel_of(world), self._window.updates, "grads.reduce")
         self._gate = context_of(world).attribute(Gate)
         self._gate.trainers.add(self._trained)
+        self._gate.model_wide[self] = options.model_wide()
         if PROBE is not None:
             PROBE.add_trainer()
         STREAMS.add_trainer(self)

@@ -28,6 +28,11 @@ class Options(NamedTuple):
         max_norm = None if self.max_norm is None else amount("max_norm", self.max_norm)
         return self._replace(max_norm=max_norm, reproducible=bool(self.reproducible))
 
+    def model_wide(self) -> list[str]:
+        """Name those in use that must see all of a model's gradients."""
+        used = {"max_norm": self.max_norm is not None, 'nonfinite="skip"': self.nonfinite == "skip"}
+        return [name for name, is_used in used.items() if is_used]
+
     def clip(self, norm: float) -> float:
         """Return the factor that brings `norm` within `max_norm`."""
         return 1.0 if self.max_norm is None or norm <= self.max_norm else self.max_norm / norm

@@ -1,6 +1,7 @@
 """A Run over a whole world whose loaders are on its parts, so that ranks share their batches."""
 
 import contextlib
+import gc
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +9,8 @@ from hpcload.checkpoint.division import Division
 from hpcload.comm.channel import shared_by_all
 from hpcload.comm.context import Context
 from hpcload.errors import ArgumentError, CheckpointError
+from hpcload.gate import Gate
+from hpcload.generators import global_states, set_global_states
 from hpcload.loader.loader import Loader
 from hpcload.loader.position.feed import Feed
 from hpcload.loader.position.position import Position
@@ -15,6 +18,7 @@ from hpcload.loader.sampler import Sampler
 from hpcload.probe.parts import refuse_parts
 from hpcload.run.loaders import Loaders
 from hpcload.steps import Updates
+from hpcload.streams.rank_streams import STREAMS
 
 _WHAT = "entering a Run"
 _HOOKS = "on_update", "share", "weighed_share", "on_trainer"
@@ -76,7 +80,35 @@ def divide(context: Context, loaders: Loaders, names: list[str]) -> Division:
     if division.is_split:
         terms = {"the rank count": division.part.size, **_terms(loaders)}
         _require_equal(division, terms, ArgumentError)
+        _refuse_model_wide_options(division)
     return division
+
+
+def _refuse_model_wide_options(division: Division) -> None:
+    if len(division.groups) == 1:
+        return
+    trainers = division.context.attribute(Gate).model_wide
+    with division.whole.together(_WHAT):
+        if any(trainers.values()):
+            gc.collect()  # one that was dropped may live on in a reference cycle
+        if names := sorted({name for each in trainers.values() for name in each}):
+            raise ArgumentError(
+                f"With {' and '.join(names)}, each of the Run's {len(division.groups)} parts would "
+                "go by its own gradients, and not by the whole model's. Leave that out, or use a "
+                "plain optimizer and sum the parts' squared norms with world.allreduce. If the "
+                "parts are separate models, give each a Run of its own."
+            )
+
+
+def align_generators(division: Division) -> None:
+    """Give ranks that share a batch the global generators of the first of them. Collective."""
+    if not division.is_split:
+        return
+    with division.whole, STREAMS.common():
+        sharers = division.whole.comm.Split(division.part.rank, division.index)
+        states = sharers.bcast(global_states())
+        sharers.free()
+        set_global_states(states)
 
 
 def _require_equal(division: Division, terms: dict[str, Any], kind: type[Exception]) -> None:
@@ -93,11 +125,12 @@ def _require_equal(division: Division, terms: dict[str, Any], kind: type[Excepti
 
 
 def check_in_step(division: Division, loaders: Loaders) -> None:
-    """Raise if the parts have not trained on the same batches. Collective."""
+    """Raise if the parts have not trained as one model, on the same batches. Collective."""
     if division.is_split:
         trained = [each for each in loaders if each.role.trains]
         places = {f"the place of {loaders.name(x)!r}": x.consumed[:3] for x in trained}
         _require_equal(division, places, CheckpointError)
+        _refuse_model_wide_options(division)  # of an optimizer that was made within the Run
 
 
 @contextlib.contextmanager

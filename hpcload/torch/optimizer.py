@@ -125,6 +125,7 @@ class DistributedOptimizer(compat.Scaled):
         self._any_zeroed = False  # also by other code, at the last reduction
         self._gate = context_of(world).attribute(Gate)
         self._gate.trainers.add(self)
+        self._gate.model_wide[self] = options.model_wide()
         STREAMS.add_trainer(self)
         if reproducible:
             context_of(world).attribute(reproducibility.Reproducibility).reseed = _reseed
@@ -383,6 +384,7 @@ class DistributedOptimizer(compat.Scaled):
         if not self._closed:
             self._closed = True
             STREAMS.remove_trainer(self)
+            self._gate.model_wide.pop(self, None)
             self._replicas.is_closed = True
             self._bare_steps.close()
             self.zero_grad()

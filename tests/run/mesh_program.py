@@ -21,7 +21,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import hpcload
 
-KINDS = "tensor", "stages", "named", "renumbered", "sharded", "fsdp"
+KINDS = "tensor", "named", "sharded", "fsdp"  # are preempted, and "stages" is killed
 ROWS, BATCH, EPOCHS = 23, 5, 2  # so that the shares are uneven
 X = np.random.default_rng(0).normal(size=(ROWS, 4))
 Y = np.tanh(X[:, ::-1])
@@ -129,6 +129,7 @@ def train(world, mesh, data, kind, folder, at_step=lambda step: None, **options)
     metrics = {"world": hpcload.Metrics(world), "data": hpcload.Metrics(data)}
     state = {**parallel.state, "loader": loader, "all": metrics["world"], "part": metrics["data"]}
     draws = {}
+    torch.manual_seed(world.rank)  # ranks that share a batch must draw alike all the same
     with hpcload.Run(world, folder, state=state, progress=False, check_every=2, **options) as run:
         for _ in loader.epochs(EPOCHS):
             for batch in loader:
@@ -158,7 +159,7 @@ def check(world, mesh, data, kind, folder, expected):
     saved = hpcload.load_checkpoint(folder)
     parts = [hpcload.load_checkpoint(folder, part=k) for k in range(2)]
     assert saved["loader"]["batches"] == len(losses)
-    if kind in ("renumbered", "sharded"):
+    if kind == "sharded":
         with pytest.raises(hpcload.CheckpointError, match=r"'model/0.weight' differs .* part=k"):
             saved["model"]
         found = {
@@ -207,7 +208,7 @@ def second(world, mesh, data):
     expected = reference(data)
     flat = {"model": whole_model(), "loader": loader_on(world)}
     with pytest.raises(hpcload.CheckpointError, match="Resume on 2 parts"):
-        hpcload.Run(world, "flat", state=flat, start_from="stages").__enter__()
+        hpcload.Run(world, "flat", state=flat, start_from="killed").__enter__()
     with hpcload.Run(world, "flat", state=flat, start_from="unbroken"):
         torch.testing.assert_close(flat["model"].state_dict(), expected[0])
     for kind in KINDS:

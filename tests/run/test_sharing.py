@@ -53,13 +53,29 @@ def test_stages_resume_their_own_weights_and_never_save_half_an_update(world, pa
 
 
 def test_ranks_that_share_a_samplers_batches_draw_alike(world, part, folder):
-    random.seed(0)
+    random.seed(world.rank)
+    np.random.seed(world.rank)
     sampler = Sampler(12, part.rank, part.size, batch_size=4)
     with Run(world, folder, state={"sampler": sampler}) as run:
         for batch in sampler:
-            mine = batch, random.random()
+            mine = batch, random.random(), np.random.random()
             assert world.broadcast(mine) == mine
             run.step()
+
+
+@pytest.mark.parametrize("options", [{"max_norm": 1.0}, {"nonfinite": "skip"}])
+def test_options_that_would_see_one_stage_are_refused(world, part, folder, options):
+    params = {"w": np.zeros(1)}
+    state = {"params": params, "loader": Loader(part, DATA, batch_size=4)}
+    refusal = pytest.raises(ArgumentError, match=f"With {next(iter(options))}.* whole model's")
+    with refusal, Run(world, folder, state=state) as run:
+        grads = Gradients(part, params, **(options if world.rank == 1 else {}))
+        run.save()
+    with refusal:
+        Run(world, folder, state=state).__enter__()
+    del grads
+    with Run(world, folder, state=state):
+        pass
 
 
 def test_parts_that_would_get_other_batches_are_refused(world, part, folder):
