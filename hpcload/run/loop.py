@@ -33,6 +33,7 @@ class Loop:
     def __init__(self, saver: Saver, feed: Feed[Position]) -> None:
         self.replay: Replay | None = None
         self.evaluates = False  # whether an evaluation may stop the job
+        self.awaits_completion = False  # of a `run.save` that waits
         self._saver = saver
         self._policy = saver.policy
         self._loaders = saver.loaders
@@ -111,6 +112,7 @@ class Loop:
         walk = unconfirmed.walk
         if self._saver.channel.agree(WHAT, walk.followed or walk.state is State.TRAINED)[0]:
             self._saver.confirm(unconfirmed.step)
+            self._await_completion()
             self._feed.alert = False
             self._saver.stop_if_told()
 
@@ -258,9 +260,17 @@ class Loop:
         if walk is not None:
             self._unconfirmed = _Unconfirmed(walk, saver.step)
             return
+        self._await_completion()
         self._unconfirmed = None
         self._feed.alert = False
         saver.stop_if_told()
+
+    def _await_completion(self) -> None:
+        if self.awaits_completion:
+            self.awaits_completion = False
+            timer = self._saver.channel.timer
+            with timer.booking("saving", "checkpoint"), timer.awaiting("a save"):
+                self._saver.checkpointer.wait()
 
     # The program's own saves
 

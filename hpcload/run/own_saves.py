@@ -86,6 +86,7 @@ class OwnSaves:
             saver.stop_if_told()
         if not (is_whole and has_no_loader):
             saver.policy.owe(Reason.TIMED)
+        loop.awaits_completion = wait and not is_whole
         loop.after_own_save(self._stepless_passes())
         return path
 

@@ -219,6 +219,7 @@ class Run:
         context = context_of(self._world)
         division = sharing.divide(context, self._loaders, list(self._live))
         self._checkpointer.division = division
+        sharing.align_generators(division)
         self._feed: Feed[Any] = feed_of(division.context)
         self._loop: Loop = Loop(self._saver, self._feed)
         self._closers.enter_context(self._feed.watched(self._loop, self._loaders))
@@ -334,9 +335,10 @@ class Run:
     def save(self, loss: float | None = None, *, wait: bool = True) -> Path:
         """Save now, and return the checkpoint's path, which stays until it is pruned. Collective.
 
-        In a loop over a loader, a rerun can resume from it once the loop has asked for its next
-        batch or epoch. The checkpoint with the lowest `loss` is kept as the best, so all ranks that
-        give one must give the same. After `preempted` was true, the job exits with status 75.
+        In a loop over a loader, a rerun can resume from it once the loop has got its next batch,
+        or at the end of a pass a step later. Without `wait`, the writing may take longer still.
+        The checkpoint with the lowest `loss` is kept as the best, so all ranks that give one must
+        give the same. After `preempted` was true, the job exits with status 75.
         """
         self._require_open()
         with self._channel.together("run.save") as details:

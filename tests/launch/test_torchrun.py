@@ -80,8 +80,6 @@ def test_two_hosts_within_mpiexec_resume_after_a_rank_is_killed(shell):
                 show("from step", run.global_step)
                 for batch in loader:
                     if run.global_step == 3 and world.rank == 2 and not again:
-                        while not list(Path("run").glob("*/0*/completion-1/manifest.json")):
-                            time.sleep(0.01)
                         Path("killed").touch()
                         os.kill(os.getpid(), signal.SIGKILL)
                     state["seen"] += world.allreduce(np.bincount(batch, minlength=24))
