@@ -16,7 +16,13 @@ import mpi4py
 from hpcload.comm.abort import abort_on_uncaught_exception
 from hpcload.comm.launch import check_launch, check_threads, fitting_plugin, library
 from hpcload.comm.mpi import MPI
-from hpcload.comm.torchrun.place import OTHER_LAUNCHERS, Place, find_place, take_place
+from hpcload.comm.torchrun.place import (
+    OTHER_LAUNCHERS,
+    Place,
+    find_place,
+    note_rank_process,
+    take_place,
+)
 from hpcload.errors import HpcloadError
 from hpcload.extras import require
 
@@ -127,6 +133,7 @@ def start_mpi(comm: object, timeout: float) -> None:
             _join(place, timeout)
     check_threads()
     abort_on_uncaught_exception()
+    note_rank_process()
     if MPI.COMM_WORLD.size > 1:
         take_place()
     elif comm is not MPI.COMM_SELF:  # which asks to be alone

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from hpcload.errors import HpcloadError
 OTHER_LAUNCHERS = "Start the program with `hpcload launch` or `torchrun`."
 
 _TAKEN = "HPCLOAD_PLACE_TAKEN"
+_RANK_PROCESS = "HPCLOAD_RANK_PROCESS"
 _ELASTIC = "TORCHELASTIC_RUN_ID"
 _OF_TORCH = "RANK", "WORLD_SIZE", "MASTER_PORT", _ELASTIC
 _OF_MPI = (
@@ -74,17 +76,34 @@ def _is_within_mpi(size: int, mpi_size: int) -> bool:
     return False
 
 
+def _process(pid: int) -> str:
+    return f"{socket.gethostname()}:{pid}"
+
+
+def _place_under_mpi() -> Place | None:
+    """A rank's child is alone. It has the rank's variables, but the launcher would not answer."""
+    if os.environ.get(_RANK_PROCESS) == _process(os.getppid()):
+        return Place()
+    return None
+
+
+def note_rank_process() -> None:
+    """Let this process's children know that MPI's launcher has started it, and not them."""
+    if _place_under_mpi() is None and not os.environ.keys().isdisjoint(_OF_MPI):
+        os.environ[_RANK_PROCESS] = _process(os.getpid())
+
+
 def find_place() -> Place | None:
     """Return this process's place, or None if MPI knows it better."""
     if os.environ.get("WORLD_SIZE", "") in ("", "0", "-1"):  # as scripts say "not distributed"
-        return None
+        return _place_under_mpi()
     size = _number("WORLD_SIZE", 1, 2**31 - 1)
     elastic = _ELASTIC in os.environ
     outer = outer_launcher()
     if outer and not _is_within_mpi(size, outer[1]):
-        return None
+        return _place_under_mpi()
     if size == 1 or os.environ.get(_TAKEN) == _values(_OF_TORCH, os.environ):
-        return Place() if elastic or outer else None
+        return Place() if elastic or outer else _place_under_mpi()
     if not outer and os.environ.get(_ELASTIC, "").startswith(RUN_ID_PREFIX):
         return None  # `hpcload launch` has used a launcher, such as PALS, that MPI alone knows
     missing = [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]
