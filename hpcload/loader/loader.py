@@ -39,7 +39,7 @@ from hpcload.loader.prefetch import affinity
 from hpcload.loader.probed import ProbedIterator
 from hpcload.loader.stats import LoaderStats, WorkerStats
 from hpcload.loader.transforms.normalize import normalizers
-from hpcload.loader.unweighed import guard_prepare
+from hpcload.loader.unweighed import guard_prepare, guard_strategies
 from hpcload.probe.parts import refuse_parts
 from hpcload.probe.probe import PROBE
 from hpcload.reproducibility import Reproducibility
@@ -184,6 +184,7 @@ class Loader:
             warnings.warn(text, RuntimeWarning, stacklevel=2)
         if world.size > 1:
             guard_prepare(Loader)
+            guard_strategies(_is_shared)
         planner.share()
         if isinstance(data, Rows):
             self._identity["fingerprint"] = channel.share("Loader", data.fingerprint)
@@ -431,6 +432,10 @@ class Loader:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _is_shared(loader: object) -> bool:
+    return isinstance(loader, Loader) and pipeline_of(loader).batching.size > 1
 
 
 def pipeline_of(loader: Loader) -> Pipeline:

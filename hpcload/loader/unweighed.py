@@ -1,7 +1,8 @@
-"""Refuse a loader in accelerate's own `prepare`, which would hand it back and weigh nothing."""
+"""Refuse a loader in other projects' own trainers, which would take it and weigh nothing."""
 
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from hpcload.errors import ArgumentError
@@ -27,3 +28,25 @@ def guard_prepare(loader_type: type) -> None:
 
     setattr(guarded, _MARK, True)
     accelerator.prepare = guarded
+
+
+def guard_strategies(is_shared: Callable[[object], bool]) -> None:
+    """Have Lightning's own strategies refuse what `is_shared` between ranks. Ours overrides this."""
+    for package in "lightning.pytorch", "pytorch_lightning":
+        strategy = getattr(sys.modules.get(f"{package}.strategies"), "Strategy", None)
+        if strategy is not None and not hasattr(strategy.process_dataloader, _MARK):
+            strategy.process_dataloader = _refusing(strategy.process_dataloader, is_shared)
+
+
+def _refusing(process: Callable[..., Any], is_shared: Callable[[object], bool]) -> Any:
+    @functools.wraps(process)
+    def guarded(self: Any, dataloader: object) -> Any:
+        if is_shared(dataloader):
+            raise ArgumentError(
+                f"Lightning's {type(self).__name__} would not weigh the ranks' shares of this "
+                "Loader's batches. Use lightning.Trainer(strategy=hpcload.lightning.Strategy(world))."
+            )
+        return process(self, dataloader)
+
+    setattr(guarded, _MARK, True)
+    return guarded
