@@ -188,7 +188,12 @@ class Verification:
             return
         if len(saveable) < 2:
             why = "fewer than two steps were counted by run.step()"
-            self._notes.append(f"No resume was tried: {why if leader.runs else 'there is no Run'}.")
+            if not leader.runs:
+                why = (
+                    "there is no Run. Only a Run can be told to stop and to save in a scratch "
+                    "folder, so a trainer's own checkpoints are not checked"
+                )
+            self._notes.append(f"No resume was tried: {why}.")
             if leader.method:
                 self._check_repeat()
             return
