@@ -21,8 +21,8 @@ def no_gradients(module: torch.nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def replaced(owner: object, name: str, hook: Callable[..., None]) -> Iterator[None]:
-    """Have Lightning find `hook` in place of a method of a module or a callback."""
+def replaced(owner: object, name: str, hook: Callable[..., Any]) -> Iterator[None]:
+    """Have Lightning find `hook` in place of a method of a module, a metric or a callback."""
     own = vars(owner).get(name)
     vars(owner)[name] = hook
     try:

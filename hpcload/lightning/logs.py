@@ -10,6 +10,7 @@ from lightning.pytorch import LightningModule
 from torchmetrics import Metric
 
 from hpcload.comm.channel import Channel
+from hpcload.lightning.step_metrics import State, StepMetrics, set_step_value
 
 # The group of a value that is the same on all ranks, which `Strategy.reduce` leaves as it is.
 REDUCED = "reduced by hpcload"
@@ -20,6 +21,7 @@ class _Entry(NamedTuple):
     value: float | None  # times the weight, for a mean. None stands for a `Metric`
     weight: float
     options: dict[str, Any]
+    states: list[State]  # of a `Metric` that is logged on_step
 
 
 _Entries = dict[tuple[str, int], _Entry]  # by name, and by how often that was logged before
@@ -35,10 +37,12 @@ def _merged(first: _Entries, second: _Entries) -> _Entries:
     for key in first.keys() & second.keys():
         ours = first[key]
         theirs = second[key]
-        if ours.value is not None and theirs.value is not None:
+        if ours.value is None or theirs.value is None:
+            merged[key] = ours._replace(states=ours.states + theirs.states)
+        else:
             combine: Any = {"min": min, "max": max}.get(_reduction(ours.options), sum)
             value = combine([ours.value, theirs.value])
-            merged[key] = _Entry(value, ours.weight + theirs.weight, ours.options)
+            merged[key] = _Entry(value, ours.weight + theirs.weight, ours.options, [])
     return merged
 
 
@@ -56,6 +60,7 @@ class Log:
         self._held: list[tuple[str, Any, dict[str, Any]]] = []
         self._holds = False
         self._names: dict[int, str] = {}  # of metrics
+        self.metrics = StepMetrics()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Give a copy of the module its plain `log`."""
@@ -70,6 +75,7 @@ class Log:
         """Hear that the batch's last hook has run."""
         self._rows = None
         self._held = []
+        self.metrics.forget()
 
     def __call__(self, name: str, value: Any, *arguments: Any, **options: Any) -> None:
         options.update(zip(_OPTIONS, arguments, strict=False))
@@ -94,6 +100,10 @@ class Log:
         options["metric_attribute"] = self._names.get(id(value), options.get("metric_attribute"))
         return id(value) in self._names
 
+    def _is_on_step(self, options: dict[str, Any]) -> bool:
+        given = options.get("on_step")
+        return self._module.trainer.training if given is None else bool(given)
+
     def _entries(self) -> _Entries:
         entries: _Entries = {}
         seen = Counter[str]()
@@ -101,9 +111,12 @@ class Log:
             weight = float(options.pop("batch_size", None) or self._rows or 0)
             options.update(sync_dist=True, sync_dist_group=REDUCED)
             number = None
+            states = []
             if not isinstance(value, Metric):
                 number = float(value) * (weight if _reduction(options) == "mean" else 1)
-            entries[name, seen[name]] = _Entry(number, weight, options)
+            elif self._is_on_step(options):
+                states = self.metrics.states(value)
+            entries[name, seen[name]] = _Entry(number, weight, options, states)
             seen[name] += 1
         return entries
 
@@ -113,10 +126,12 @@ class Log:
         self._held = []
         self._holds = False
         for key in sorted(entries):  # metrics are computed in this order, and that is collective
-            value, weight, options = entries[key]
+            value, weight, options, states = entries[key]
             logged: Any = value
             if value is None:
                 logged = self._module.get_submodule(options["metric_attribute"])
+                if self._is_on_step(options):
+                    set_step_value(key[0], logged, states)
             elif _reduction(options) == "mean":
                 logged = value / weight
             self._log(key[0], logged, batch_size=round(weight), **options)

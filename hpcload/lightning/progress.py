@@ -12,6 +12,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from hpcload.errors import ArgumentError, CheckpointError
+from hpcload.lightning.epoch_logs import EpochLogs
 from hpcload.lightning.loaders import TrainingAdapter
 from hpcload.trainers.batches import Batches
 from hpcload.trainers.steps import Step, Steps
@@ -44,6 +45,7 @@ class Progress(Callback):
         self._first = 0  # the `batch_idx` of the first of those
         self._is_new = False  # whether no batch has begun since a resume
         self._owes_plateau = False
+        self._logs = EpochLogs()
 
     # Steps
 
@@ -66,6 +68,7 @@ class Progress(Callback):
                 "The checkpoint holds no position of a Loader, so its epoch cannot be finished. "
                 "Load its weights with load_from_checkpoint, and fit without ckpt_path."
             )
+        self._logs.begin_epoch(trainer, restored["logs"] if restored and goes_on else {})
         if not goes_on:
             batches.begin_epoch(epoch)
         self._steps = steps = batches.train(epoch)
@@ -111,13 +114,15 @@ class Progress(Callback):
         """Hear that a batch has ended, before anything can save."""
         if batch_idx + 1 == self._window(trainer, batch_idx).stop:
             batches.trained(step)
+            self._logs.release()
             self._batches = batches
             is_last = batch_idx + 1 == trainer.num_training_batches
             self._mark = Mark(trainer.current_epoch, trainer.fit_loop.total_batch_idx + 1, is_last)
 
     def begin_batch(self, trainer: Trainer) -> None:
-        """After a resume, set the step that loggers are given, which may be one out."""
-        if self._is_new:
+        """Hear that a batch begins."""
+        self._logs.hold(trainer)
+        if self._is_new:  # the step that loggers are given may be one out
             self._is_new = False
             is_automatic = trainer.lightning_module.automatic_optimization
             step = trainer.global_step if is_automatic else trainer.fit_loop.total_batch_idx
@@ -146,6 +151,8 @@ class Progress(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert self._mark is not None
+        if self._steps is not None:
+            self._logs.end_epoch(trainer)
         if not trainer.should_stop and trainer.global_step != trainer.max_steps:
             self._mark.ends_epoch = True  # a hook may have skipped the rest
         self._owes_plateau = trainer.fit_loop.restarting and self._mark.ends_epoch
@@ -162,6 +169,7 @@ class Progress(Callback):
                 "mark": asdict(self._mark),
                 "loader": None if self._batches is None else self._batches.state_dict(),
                 "metrics": {name: float(value) for name, value in metrics if _is_scalar(value)},
+                "logs": self._logs.state(trainer),
                 "owes_plateau": self._owes_plateau,
             }
 

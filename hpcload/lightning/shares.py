@@ -28,6 +28,7 @@ class Shares(Callback):
         self.step: Step | None = None
         self.weight = 1.0  # of the loss that Lightning passes to `backward`
         self._log: Log | None = None
+        self._is_watching = False
         self._layers: list[torch.nn.Module] | None = None
         self._until_batch_end = contextlib.ExitStack()
         # The module's own hook comes after all callbacks, so this lasts until the next event.
@@ -49,7 +50,9 @@ class Shares(Callback):
         self._settle()
         self._fetched = []
         self._layers = None
+        self._is_watching = False
         if self._log is not None:
+            self._log.metrics.close()
             vars(module).pop("log", None)
 
     def on_fetch(self, batches: Batches, step: Step) -> None:
@@ -75,9 +78,12 @@ class Shares(Callback):
         self._batches, self.step = self._fetched.pop()
         self._batches.begin(self.step, trainer.training)
         if self._log is not None and not trainer.predicting:
+            if not self._is_watching:
+                self._is_watching = True
+                self._log.metrics.watch(module)
             self._log.begin(self.step.rows)
             self._until_settled.callback(self._log.end)
-        if self.is_filler and not (trainer.evaluating or trainer.sanity_checking):
+        if self.is_filler and trainer.training:
             callbacks = vars(trainer)["callbacks"]
             self._until_settled.enter_context(fillers.no_metrics(module, callbacks))
 
@@ -140,18 +146,12 @@ class Shares(Callback):
         self._begin_evaluating(trainer, pl_module, "test")
 
     def _begin_evaluating(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
-        """No gradient is exchanged, so none of the program's hooks need see a filler."""
         self._begin(trainer, module)
         if self.step is None or self._log is None:
             return
-        start = f"on_{stage}_batch_start"
         end = f"on_{stage}_batch_end"
-        until_settled = self._until_settled.enter_context
         if self.is_filler:
-            until_settled(fillers.skipped(module, f"{stage}_step"))
-            for owner in module, *vars(trainer)["callbacks"]:
-                until_settled(fillers.skipped(owner, start))
-                until_settled(fillers.skipped(owner, end))
+            self._skip_hooks(trainer, module, stage)
         last_hook = getattr(module, end)
 
         def finish(*arguments: Any, **options: Any) -> None:
@@ -159,7 +159,15 @@ class Shares(Callback):
             self._end()
             self._settle()
 
-        until_settled(fillers.replaced(module, end, finish))
+        self._until_settled.enter_context(fillers.replaced(module, end, finish))
+
+    def _skip_hooks(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        """No gradient is exchanged, so none of the program's hooks need see a filler."""
+        until_settled = self._until_settled.enter_context
+        until_settled(fillers.skipped(module, f"{stage}_step"))
+        for owner in module, *vars(trainer)["callbacks"]:
+            until_settled(fillers.skipped(owner, f"on_{stage}_batch_start"))
+            until_settled(fillers.skipped(owner, f"on_{stage}_batch_end"))
 
     # Prediction
 
@@ -177,6 +185,7 @@ class Shares(Callback):
         self._begin(trainer, pl_module)
         if self.is_filler:
             self._predicted_fillers[dataloader_idx].append(batch_idx)
+            self._skip_hooks(trainer, pl_module, "predict")
 
     def on_predict_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._settle()

@@ -20,7 +20,6 @@ from hpcload.lightning.logs import REDUCED
 from hpcload.lightning.probing import Probing
 from hpcload.lightning.progress import Progress
 from hpcload.lightning.shares import Shares
-from hpcload.loader.batches.empty import emptied
 from hpcload.loader.loader import Loader, pipeline_of
 from hpcload.probe.probe import PROBE
 from hpcload.torch.process_group import init_process_group
@@ -159,7 +158,7 @@ class Strategy(DDPStrategy):
     def predict_step(self, *arguments: Any, **options: Any) -> Any:
         with self._stepping():
             prediction = super().predict_step(*arguments, **options)
-        return emptied(prediction) if self._shares.is_filler else prediction
+        return [] if self._shares.is_filler else prediction  # Lightning would warn of None
 
     def backward(self, closure_loss: torch.Tensor, *arguments: Any, **options: Any) -> torch.Tensor:
         if self._shares.weight != 1:

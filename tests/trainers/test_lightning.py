@@ -83,6 +83,8 @@ def module_class(pl):
             self.count = torchmetrics.SumMetric()
             self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3)
             self.evaluated = []
+            self.predicted = []
+            self.epoch_losses = {}
             self.validations = 0
 
         def training_step(self, batch, batch_idx):
@@ -108,10 +110,15 @@ def module_class(pl):
             self.evaluated += outputs.tolist()
             self.log("least", outputs.min().float() + 1, reduce_fx="min")
 
+        def on_train_epoch_end(self):
+            loss = self.trainer.callback_metrics["loss_epoch"]
+            self.epoch_losses[self.current_epoch] = loss.item()
+
         def on_validation_end(self):
             self.validations += 1
 
         def predict_step(self, batch):
+            self.predicted += batch[2].tolist()
             return batch[2]
 
         def configure_optimizers(self):
@@ -161,7 +168,35 @@ def test_weights_logs_and_predictions_are_those_of_one_process(pl, world, alone,
     predictions = trainer.predict(module, ordered)
     assert all(map(len, predictions))
     assert sorted(world.comm.allreduce(torch.cat(predictions).tolist())) == list(range(21))
+    assert sorted(world.comm.allreduce(module.predicted)) == list(range(21))
     assert "log" not in vars(module)
+
+
+def test_a_metric_logged_on_step_is_that_of_the_global_batch(pl, world, alone):
+    import torchmetrics
+
+    def metrics():
+        f1 = torchmetrics.F1Score("multiclass", num_classes=3, average="macro")
+        auroc = torchmetrics.AUROC("multiclass", num_classes=3)  # whose states are lists
+        return torchmetrics.MetricCollection({"f1": f1, "auroc": auroc})
+
+    class Scoring(module_class(pl)):
+        def training_step(self, batch, batch_idx):
+            self.metrics(batch[0][:, 0], batch[1])
+            self.log_dict(self.metrics, on_epoch=True)
+            return super().training_step(batch, batch_idx)
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.evaluated.append({k: self.trainer.callback_metrics[k] for k in self.metrics})
+
+    module = Scoring()
+    module.metrics = metrics()
+    trainer = trainer_of(pl, world, max_epochs=1, limit_val_batches=0)
+    trainer.fit(module, loader_of(world))
+    plain = metrics()
+    expected = [plain(x[:, 0], y) for x, y, _ in loader_of(alone, device="cpu")]
+    torch.testing.assert_close(module.evaluated, expected)
+    torch.testing.assert_close(trainer.callback_metrics["f1_epoch"], plain.compute()["f1"])
 
 
 def test_manual_optimization_from_a_data_module(pl, world, alone):
@@ -215,11 +250,14 @@ def test_a_resume_from_any_moment_goes_on_exactly(pl, world, alone, folder, limi
         return module
 
     expected = reference(alone, 3, 3)
-    assert_same(fit(callbacks=[Saver()], **limit), expected)
+    whole = fit(callbacks=[Saver()], **limit)
+    assert_same(whole, expected)
     fit(max_steps=3).trainer.save_checkpoint(folder / "stopped.ckpt")
     for moment in "start", 2, 3, 4, "validated", "end", "stopped":
         module = fit(folder / f"{moment}.ckpt", **limit)
         assert_same(module, expected)
+        for epoch, loss in module.epoch_losses.items():
+            assert loss == pytest.approx(whole.epoch_losses[epoch], rel=1e-5), moment
         assert module.validations == (1 if moment in ("validated", "end") else 2), moment
 
 
@@ -279,3 +317,7 @@ def test_what_cannot_be_right_is_refused(pl, world, several):
     for cause, (module, loader) in cases.items():
         with pytest.raises(hpcload.ArgumentError, match=cause):
             trainer_of(pl, world, max_epochs=1, limit_val_batches=0).fit(module, loader)
+
+    plain = pl.Trainer(accelerator="cpu", devices=1, barebones=True, max_epochs=1)
+    with pytest.raises(hpcload.ArgumentError, match=r"hpcload\.lightning\.Strategy"):
+        plain.fit(module_class(pl)(), loader_of(world))
