@@ -13,6 +13,7 @@ from hpcload.accelerate.prepared import Hooks, PreparedLoader, Turn
 from hpcload.comm.world import World, channel_of
 from hpcload.errors import ArgumentError
 from hpcload.loader.loader import Loader
+from hpcload.trainers import batch_norm
 
 
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
@@ -38,8 +39,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self._world = world
         self._count_items = count_items
         self._turns: dict[PreparedLoader, Turn] = {}  # of unfinished passes, the newest last
-        self._had_filler = False  # in the last pass that has ended
+        self._had_filler = False  # on this rank, in the last pass that has ended
         self._checked_models = 0
+        self._batch_norms: list[torch.nn.Module] = []
+        self._normalising = contextlib.ExitStack()
 
     def _check_plugins(self) -> None:
         kind = self.distributed_type.value
@@ -88,21 +91,36 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         prepared.split_batches = True
         return prepared
 
+    def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
+        """Return the loader, which `load_state` has put after these batches already."""
+        if not isinstance(dataloader, PreparedLoader):
+            raise ArgumentError("skip_first_batches takes a loader that has been prepared.")
+        dataloader.go_on_after(num_batches)
+        return dataloader
+
     def _begin_turn(self, turn: Turn) -> None:
         self._turns.pop(turn.loader, None)
         self._turns[turn.loader] = turn
-        self._count_towards(turn)
+        self._turn_to(turn)
 
-    def _count_towards(self, turn: Turn) -> None:
-        """Have `accumulate` end its window with the loader's, which may be short."""
+    def _turn_to(self, turn: Turn) -> None:
+        # `accumulate` is to end its window with the loader's, which may be short.
         self.step = self.gradient_accumulation_steps - 1 if turn.ends_window else 0
+        if self._world.size > 1 and self._checked_models != len(self._models):
+            self._batch_norms = batch_norm.layers_of(torch.nn.ModuleList(self._models))
+            self._checked_models = len(self._models)
+        if self._batch_norms:
+            self._normalising.close()
+            normalising = batch_norm.over_all_ranks(self._batch_norms, not turn.step.rows)
+            self._normalising.enter_context(normalising)
 
     def _end_pass(self, loader: PreparedLoader, had_filler: bool) -> None:
         self._turns.pop(loader, None)
         self._had_filler = had_filler
+        self._normalising.close()
         turn = self._turn()
         if turn is not None:  # an evaluation has run within its batch
-            self._count_towards(turn)
+            self._turn_to(turn)
 
     def _turn(self) -> Turn | None:
         return next(reversed(self._turns.values()), None)
@@ -115,13 +133,11 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 "backward weighs the loss by the batch in hand, so call it within a loop over one "
                 "loader that this accelerator has prepared. Join several with hpcload.mix."
             )
-        if turn.has_filler or self._checked_models != len(self._models):
-            for model in self._models:
-                weights.check_batch_norm(self._world, model, turn.has_filler)
-            self._checked_models = len(self._models)
-        silence = contextlib.nullcontext() if turn.weight else weights.no_gradients(self._models)
+        is_silent = weights.reaches_no_gradient(
+            turn.weight, turn.step.rows, bool(self._batch_norms)
+        )
         weight = turn.weight * self.gradient_accumulation_steps  # by which accelerate divides
-        with silence:
+        with weights.no_gradients(self._models) if is_silent else contextlib.nullcontext():
             super().backward(weights.weighted(loss, weight), **kwargs)
         turn.loader.train_on(turn)
 
@@ -129,7 +145,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         """Return all ranks' results for the batch in hand, in order, with no filler. Collective."""
         turn = self._turn()
         is_within_pass = turn is not None and turn.loader.is_open
-        if self._had_filler and not is_within_pass:
+        channel = channel_of(self._world)
+        if not is_within_pass and any(channel.gather("gather_for_metrics", self._had_filler)):
             raise ArgumentError(
                 "A rank was given a filler in the last pass, which these results may hold. Call "
                 "gather_for_metrics on each batch's results, within the loop."
@@ -137,7 +154,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         is_filler = turn is not None and is_within_pass and not turn.step.rows
         if use_gather_object or not _has_only_tensors(input_data):
             own = [] if is_filler else list(input_data)
-            shares = channel_of(self._world).gather("gather_for_metrics", own)
+            shares = channel.gather("gather_for_metrics", own)
             return [each for share in shares for each in share]
         return gather_rows(self._world, input_data, is_filler)
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from accelerate.utils import gather, pad_across_processes, recursively_apply
+from accelerate.utils import gather, recursively_apply
 
 from hpcload.comm.world import World, channel_of
 
@@ -17,7 +17,9 @@ def gather_rows(world: World, tensors: Any, is_filler: bool) -> Any:
         if world.size == 1:
             return tensor
         counts = channel_of(world).gather("gather_for_metrics", 0 if is_filler else len(tensor))
-        shares = gather(pad_across_processes(tensor, dim=0)).chunk(world.size)
+        padded = tensor.new_zeros((max(*counts, 1), *tensor.shape[1:]))
+        padded[: len(tensor)] = tensor.detach()[: len(padded)]
+        shares = gather(padded).chunk(world.size)
         return torch.cat([share[:count] for share, count in zip(shares, counts, strict=True)])
 
     return recursively_apply(join, tensors, error_on_other_type=True)

@@ -1,5 +1,6 @@
 """A loader as `Accelerator.prepare` returns it."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from accelerate.utils import recursively_apply, send_to_device
 
 from hpcload.accelerate import weights
 from hpcload.comm.world import World
-from hpcload.errors import integer
+from hpcload.errors import ArgumentError, integer
 from hpcload.loader.loader import Loader, pipeline_of
 from hpcload.probe.probe import PROBE
 from hpcload.trainers.batches import Batches
@@ -26,7 +27,6 @@ class Turn:
     step: Step
     weight: float
     ends_window: bool
-    has_filler: bool  # on any rank, in its window
 
 
 class Hooks(NamedTuple):
@@ -35,7 +35,7 @@ class Hooks(NamedTuple):
     accumulation: Callable[[], int]
     count_items: Callable[[Any], int] | None
     begin_turn: Callable[[Turn], None]
-    end_pass: Callable[["PreparedLoader", bool], None]  # with whether any rank had a filler
+    end_pass: Callable[["PreparedLoader", bool], None]  # with whether this rank had a filler
 
 
 def _is_numbers(value: Any) -> bool:
@@ -74,6 +74,19 @@ class PreparedLoader:
             self.set_epoch(epoch)
             yield epoch
 
+    def go_on_after(self, count: int) -> None:
+        """Have the next pass be the rest of the epoch of which `count` batches were trained on."""
+        place = pipeline_of(self._batches.loader).position.consumed
+        with contextlib.closing(self._batches.train(place.epoch)) as steps:
+            trained = len(self) - len(steps)
+        if count == trained:
+            self.set_epoch(place.epoch)
+        elif count != 0 or not place.at_end:
+            raise ArgumentError(
+                f"The loader stands after {trained} batches of epoch {place.epoch}, not {count}. "
+                "load_state puts it after the last whole step, so leave skip_first_batches out."
+            )
+
     def __iter__(self) -> Iterator[Any]:
         steps = self._batches.train(self.epoch if self._epoch is None else self._epoch)
         self._epoch = None
@@ -86,7 +99,7 @@ class PreparedLoader:
                 if not window:
                     break
                 for batch, turn in self._weigh(window):
-                    has_filler |= turn.has_filler
+                    has_filler |= not turn.step.rows
                     self._batches.begin(turn.step, trains=False)
                     if PROBE is not None:
                         PROBE.begin_batch()
@@ -105,14 +118,16 @@ class PreparedLoader:
         ]
         items = [step.rows for step in window]
         count = self._hooks.count_items
-        if count is not None:
+        if count is None:
+            weighed = weights.weigh(self._world, items, sum(step.total for step in window))
+        else:
             pairs = zip(batches, items, strict=True)
             items = [int(count(batch)) if rows else 0 for batch, rows in pairs]
-        weighed = weights.weigh(self._world, items, sum(not step.rows for step in window))
+            weighed = weights.weigh(self._world, items)
         for batch, step, weight in zip(batches, window, weighed.weights, strict=True):
             if self._device is not None:
                 batch = send_to_device(batch, self._device)
-            yield batch, Turn(self, step, weight, step is window[-1], weighed.has_filler)
+            yield batch, Turn(self, step, weight, step is window[-1])
 
     def train_on(self, turn: Turn) -> None:
         """Hear of a backward pass."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 from hpcload.loader.loader import Loader
 from hpcload.trainers.batches import Batches
 from hpcload.trainers.steps import Step, Steps
-from hpcload.transformers.inputs import count_items
+from hpcload.transformers.inputs import Scoring
 
 
 class Share(NamedTuple):
@@ -18,14 +18,14 @@ class Share(NamedTuple):
 
 
 class Feed:
-    """Yields a loader's batches as a model's arguments. `shifts` is as for `count_items`."""
+    """Yields a loader's batches as a model's arguments."""
 
     def __init__(
         self,
         loader: Loader,
         dataset: Any,
         convert: Callable[[Any], dict[str, Any]],
-        shifts: bool,
+        scoring: Scoring,
         owns_loader: bool = True,
     ) -> None:
         self.batches = Batches(loader)
@@ -34,7 +34,7 @@ class Feed:
         self.latest: Share | None = None
         self.epoch: int | None = None  # in training
         self._convert = convert
-        self._shifts = shifts
+        self._scoring = scoring
 
     def __len__(self) -> int:
         return len(self.batches)
@@ -51,7 +51,7 @@ class Feed:
     def share(self, step: Step) -> Share:
         """Convert a step's batch, which becomes the `latest`."""
         inputs = self._convert(step.batch)
-        items = count_items(inputs, step.rows, self._shifts) if step.rows else 0
+        items = self._scoring.count_items(inputs, step.rows) if step.rows else 0
         self.latest = Share(inputs, step, items)
         return self.latest
 

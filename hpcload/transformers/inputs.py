@@ -2,16 +2,18 @@
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from hpcload.errors import DataError
+from hpcload.errors import ArgumentError, DataError
 from hpcload.transformers import packed
 
 _LABELS = ("label", "label_ids")  # which Transformers' collators rename
+_BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")  # which kernels take as int32
 _CAUSAL = frozenset(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
 
 
@@ -26,32 +28,54 @@ def argument_names(model: Any, label_names: list[str]) -> set[str]:
     return {*inspect.signature(_base(model).forward).parameters, *_LABELS, *label_names}
 
 
-def shifts_labels(model: Any) -> bool:
-    """Tell whether each position is scored on the next label, so that the first is no target."""
-    base = _base(model)
+def _shifts_labels(base: Any) -> bool:
     if getattr(getattr(base, "config", None), "is_encoder_decoder", False):
         return False
     is_listed = any(kind.__name__ in _CAUSAL for kind in type(base).__mro__)
-    return is_listed or getattr(base, "loss_type", None) == "ForCausalLM"
+    return is_listed or LOSS_MAPPING.get(getattr(base, "loss_type", None)) is ForCausalLMLoss
 
 
-def count_items(inputs: Mapping[str, Any], rows: int, shifts: bool) -> int:
-    """Return the labels that are scored, or the rows of a batch that has no tensor of labels."""
-    labels = inputs.get("shift_labels", inputs.get("labels"))
-    if not isinstance(labels, torch.Tensor):
-        return rows
-    if labels.is_floating_point():
-        return labels.numel()
-    if shifts and "shift_labels" not in inputs:
-        labels = labels[..., 1:]
-    return int(labels.ne(packed.IGNORED).count_nonzero())
+class Scoring(NamedTuple):
+    """What a model's loss is a mean over."""
+
+    shifts: bool  # each position is scored on the next label, so that the first is no target
+    ignored: int  # the label that is left out
+    by_rows: bool
+
+    def count_items(self, inputs: Mapping[str, Any], rows: int) -> int:
+        """Return the labels that are scored, or the rows of a batch with no tensor of labels."""
+        labels = inputs.get("shift_labels", inputs.get("labels"))
+        if self.by_rows or not isinstance(labels, torch.Tensor):
+            return rows
+        if labels.is_floating_point():
+            return labels.numel()
+        if self.shifts and "shift_labels" not in inputs:
+            labels = labels[..., 1:]
+        return int(labels.ne(self.ignored).count_nonzero())
+
+
+def scoring_of(model: Any) -> Scoring:
+    """Return how a model scores, or refuse a loss that is no mean."""
+    base = _base(model)
+    config = getattr(base, "config", None)
+    tasks = tuple(kind.__name__ for kind in type(base).__mro__)
+    is_ctc = any(name.endswith("ForCTC") for name in tasks)
+    if is_ctc and getattr(config, "ctc_loss_reduction", "mean") != "mean":
+        raise ArgumentError(
+            "hpcload's Trainer weighs mean losses, but this model returns a sum. Load it with "
+            "ctc_loss_reduction='mean'."
+        )
+    ignored = packed.IGNORED
+    if any(name.endswith("ForSemanticSegmentation") for name in tasks):
+        ignored = getattr(config, "semantic_loss_ignore_index", ignored)
+    return Scoring(_shifts_labels(base), ignored, by_rows=is_ctc)
 
 
 def _tensor(name: str, value: Any) -> Any:
     """Embeddings and losses take int64, whatever the files hold. Pixels stay bytes."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         value = torch.from_numpy(value)
-    if not isinstance(value, torch.Tensor):
+    if not isinstance(value, torch.Tensor) or name in _BOUNDS:
         return value
     if value.is_floating_point() or value.is_complex() or value.dtype == torch.bool:
         return value

@@ -31,14 +31,14 @@ def feed_for(world: World, trainer: Any, data: Any, processes: int = 0, **option
     if args.remove_unused_columns:
         names = inputs.argument_names(trainer.model, trainer.label_names)
     arguments = inputs.Inputs(trainer.data_collator, names)
-    shifts = inputs.shifts_labels(trainer.model)
+    scoring = inputs.scoring_of(trainer.model)
     if isinstance(data, Loader):
         samples = range(data.state_dict()["length"])
-        return Feed(data, samples, arguments.of_stacked, shifts, owns_loader=False)
+        return Feed(data, samples, arguments.of_stacked, scoring, owns_loader=False)
     if _only_stacks(data, trainer.data_collator):
-        return Feed(Loader(world, data, **options), data, arguments.of_stacked, shifts)
+        return Feed(Loader(world, data, **options), data, arguments.of_stacked, scoring)
     loader = Loader(world, data, collate=arguments.collate, processes=processes, **options)
-    return Feed(loader, data, arguments.of_collated, shifts)
+    return Feed(loader, data, arguments.of_collated, scoring)
 
 
 def check_own_loader(global_batch_size: int | None, data_collator: Any) -> None:

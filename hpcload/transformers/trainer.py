@@ -15,6 +15,7 @@ from hpcload.comm.world import World, channel_of
 from hpcload.errors import ArgumentError, integer
 from hpcload.loader.loader import Loader
 from hpcload.probe.probe import PROBE
+from hpcload.trainers import batch_norm
 from hpcload.transformers import arguments, hooks, loaders, packed, position, probing
 from hpcload.transformers.evaluation import Evaluation
 from hpcload.transformers.feed import Feed, Share, Shares
@@ -73,6 +74,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self._window: collections.deque[tuple[Share, float]] = collections.deque()
         self._window_size = 0
         self._is_checked = False
+        self._batch_norms: list[torch.nn.Module] = []
         if args is None:
             args = transformers.TrainingArguments("tmp_trainer")
         arguments.adopt(world, args)
@@ -213,26 +215,26 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             self.control.should_training_stop = True
             return [], None
         shares = epoch_iterator.take(num_batches)
-        fillers = sum(not share.step.rows for share in shares)
-        window = weights.weigh(self._world, [share.items for share in shares], fillers)
+        window = weights.weigh(self._world, [share.items for share in shares])
         self._window.clear()
         self._window.extend(zip(shares, window.weights, strict=True))
         self._window_size = len(shares)
-        if window.has_filler or not self._is_checked:
-            self._check_model(window.has_filler)
+        if not self._is_checked:
+            self._check_model()
         batches = [share.inputs for share in shares]
         is_taken = self.model_accepts_loss_kwargs or self.compute_loss_func is not None
         if is_taken and batches and "labels" in batches[0]:
             return batches, torch.tensor(window.items, device=device)
         return batches, None
 
-    def _check_model(self, has_filler: bool) -> None:
+    def _check_model(self) -> None:
         assert self._feed is not None
         with self._channel.together("train"):
-            if not self._is_checked and loaders.has_packed_rows(self._feed):
+            if loaders.has_packed_rows(self._feed):
                 packed.check_model(self.model, self.args.device)
             self.model.train()
-            weights.check_batch_norm(self._world, self.model, has_filler)
+            if self._world.size > 1:
+                self._batch_norms = batch_norm.layers_of(self.model)
         self._is_checked = True
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
@@ -243,10 +245,15 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self._feed.batches.begin(share.step)
         self.current_gradient_accumulation_steps = 1  # the weight has that in it
         compute_loss = hooks.mean_loss(self.compute_loss, share.items, weight)
-        silence = contextlib.nullcontext() if weight else weights.no_gradients([model])
-        with hooks.replaced(self, "compute_loss", compute_loss), silence:
+        rows = share.step.rows
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(hooks.replaced(self, "compute_loss", compute_loss))
+            if self._batch_norms:
+                stack.enter_context(batch_norm.over_all_ranks(self._batch_norms, not rows))
+            if weights.reaches_no_gradient(weight, rows, bool(self._batch_norms)):
+                stack.enter_context(weights.no_gradients([model]))
             loss = super().training_step(model, inputs, num_items_in_batch)
-        if not share.step.rows:
+        if not rows:
             _remove_rows(share.inputs)
         if not self._window:
             self._count_step(self._feed, share)

@@ -97,6 +97,44 @@ def test_training_resuming_and_evaluation(world, alone, folder, size, accumulate
         train(checkpoint)
 
 
+def test_batch_norm_and_a_resume_that_skips_batches(world, alone, folder):
+    images = np.random.default_rng(1).normal(size=(7, 2, 5)).astype(np.float32)
+
+    def network():
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Conv1d(2, 2, 1), torch.nn.BatchNorm1d(2))
+        return model, torch.optim.SGD(model.parameters(), 0.1)
+
+    expected, optimizer = network()
+    loader = hpcload.Loader(alone, images, global_batch_size=3, device="cpu")
+    for _ in loader.epochs(2):
+        for batch in loader:
+            optimizer.zero_grad()
+            mse_loss(expected(batch), batch).backward()
+            optimizer.step()
+
+    for start in 0, 2, 3:
+        done = start
+        accelerator = hpcload.accelerate.Accelerator(world)
+        loader = hpcload.Loader(world, images, global_batch_size=3)
+        model, optimizer, loader = accelerator.prepare(*network(), loader)
+        if done:
+            accelerator.load_state(folder / str(done))
+        with pytest.raises(ArgumentError, match=f"after {done} batches"):
+            accelerator.skip_first_batches(loader, 1)
+        for batches in accelerator.skip_first_batches(loader, done), loader:
+            for batch in batches:
+                optimizer.zero_grad()
+                accelerator.backward(mse_loss(model(batch), batch))
+                optimizer.step()
+                done += 1
+                if not start:
+                    accelerator.save_state(folder / str(done))
+        world.barrier()
+        weights = accelerator.unwrap_model(model).state_dict()
+        torch.testing.assert_close(weights, expected.state_dict())
+
+
 def test_what_would_go_unweighed_is_refused(accelerate, world, several):
     accelerator = hpcload.accelerate.Accelerator(world)
     loader = hpcload.Loader(world, X, global_batch_size=4)

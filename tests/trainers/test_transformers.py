@@ -135,6 +135,49 @@ def test_weights_logs_and_evaluation_equal_one_process(
     assert trainer.evaluate(store)["eval_loss"] == pytest.approx(whole.loss.item(), abs=1e-4)
 
 
+def speech_model(hf, reduction):
+    sizes = {"conv_dim": [4], "conv_stride": [2], "conv_kernel": [2]}
+    config = hf.Wav2Vec2Config(**TINY, **sizes, num_conv_pos_embedding_groups=2)
+    config.ctc_loss_reduction = reduction
+    config.num_conv_pos_embeddings = 2
+    config.mask_time_prob = config.layerdrop = 0.0
+    config.hidden_dropout = config.attention_dropout = 0.0
+    config.activation_dropout = config.final_dropout = 0.0
+    return hf.Wav2Vec2ForCTC(config)
+
+
+@pytest.mark.parametrize("kind", ["batch norm", "speech", "segmentation"])
+def test_models_of_images_and_speech_equal_one_process(hf, world, alone, folder, kind):
+    torch.manual_seed(0)
+    rng = np.random.default_rng(0)
+    data = {"pixel_values": rng.normal(size=(5, 3, 16, 16))}
+    if kind == "batch norm":
+        config = hf.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1])
+        model = hf.ResNetForImageClassification(config)
+        data["labels"] = np.array([0, 1, -100, 1, 0])
+    elif kind == "speech":
+        model = speech_model(hf, "mean")
+        data = {"input_values": rng.normal(size=(5, 20)), "labels": rng.integers(1, 20, (5, 3))}
+        data["labels"][::2, 1:] = -100
+    else:
+        config = hf.SegformerConfig(num_encoder_blocks=1, hidden_sizes=[4], sr_ratios=[1])
+        config.update({"drop_path_rate": 0.0, "classifier_dropout_prob": 0.0})
+        config.decoder_hidden_size = 4
+        model = hf.SegformerForSemanticSegmentation(config)
+        data["labels"] = rng.integers(0, 2, (5, 16, 16))
+        data["labels"][::2, 4:] = 255
+    data = {k: v if k == "labels" else v.astype(np.float32) for k, v in data.items()}
+    expected, _ = one_process(alone, model, 5, plain_loss(data), 4, 1)
+    hpcload.transformers.Trainer(
+        world,
+        model,
+        arguments(hf, folder),
+        train_dataset=store_of(world, data),
+        global_batch_size=4,
+    ).train()
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), atol=2e-4, rtol=1e-3)
+
+
 def test_a_collator_and_a_loss_of_the_users_own(hf, world, alone, folder):
     model, data = make(hf, "causal")
     texts = [{"input_ids": row[: 2 + k % 5], "id": k} for k, row in enumerate(data["input_ids"])]
@@ -240,7 +283,5 @@ def test_what_cannot_be_right_is_refused(hf, world, folder):
     bloom = hf.BloomConfig(vocab_size=20, hidden_size=8, n_layer=1, n_head=2)
     with pytest.raises(ArgumentError, match="sees the one before"):
         train(hf.BloomForCausalLM(bloom), documents(world))
-    if world.size > 1:
-        model.norm = torch.nn.BatchNorm1d(2)
-        with pytest.raises(ArgumentError, match="BatchNorm layer 'norm'"):
-            train()
+    with pytest.raises(ArgumentError, match="ctc_loss_reduction"):
+        train(speech_model(hf, "sum"))
