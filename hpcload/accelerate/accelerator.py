@@ -70,6 +70,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             lambda: self.gradient_accumulation_steps,
             self._count_items,
             self._begin_turn,
+            self._normalise,
             self._end_pass,
         )
         prepared = PreparedLoader(self._world, loader, self.device if is_placed else None, hooks)
@@ -101,26 +102,32 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def _begin_turn(self, turn: Turn) -> None:
         self._turns.pop(turn.loader, None)
         self._turns[turn.loader] = turn
-        self._turn_to(turn)
-
-    def _turn_to(self, turn: Turn) -> None:
-        # `accumulate` is to end its window with the loader's, which may be short.
-        self.step = self.gradient_accumulation_steps - 1 if turn.ends_window else 0
+        self._count_towards(turn)
         if self._world.size > 1 and self._checked_models != len(self._models):
             self._batch_norms = batch_norm.layers_of(torch.nn.ModuleList(self._models))
             self._checked_models = len(self._models)
-        if self._batch_norms:
-            self._normalising.close()
-            normalising = batch_norm.over_all_ranks(self._batch_norms, not turn.step.rows)
-            self._normalising.enter_context(normalising)
+        self._normalise()
+
+    def _count_towards(self, turn: Turn) -> None:
+        """Have `accumulate` end its window with the loader's, which may be short."""
+        self.step = self.gradient_accumulation_steps - 1 if turn.ends_window else 0
+
+    def _normalise(self) -> None:
+        """Make BatchNorm global for the batch in hand, and plain outside all loops."""
+        if not self._batch_norms:
+            return
+        self._normalising.close()
+        turns = [turn for loader, turn in self._turns.items() if loader.is_open]
+        if turns:
+            is_filler = not turns[-1].step.rows
+            self._normalising.enter_context(batch_norm.over_all_ranks(self._batch_norms, is_filler))
 
     def _end_pass(self, loader: PreparedLoader, had_filler: bool) -> None:
         self._turns.pop(loader, None)
         self._had_filler = had_filler
-        self._normalising.close()
         turn = self._turn()
         if turn is not None:  # an evaluation has run within its batch
-            self._turn_to(turn)
+            self._count_towards(turn)
 
     def _turn(self) -> Turn | None:
         return next(reversed(self._turns.values()), None)
@@ -132,6 +139,11 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             raise ArgumentError(
                 "backward weighs the loss by the batch in hand, so call it within a loop over one "
                 "loader that this accelerator has prepared. Join several with hpcload.mix."
+            )
+        if self._batch_norms and not turn.loader.is_open:
+            raise ArgumentError(
+                "BatchNorm has the global batch's statistics only while a pass is under way. Keep "
+                "the loader's iterator until backward has run."
             )
         is_silent = weights.reaches_no_gradient(
             turn.weight, turn.step.rows, bool(self._batch_norms)

@@ -35,6 +35,7 @@ class Hooks(NamedTuple):
     accumulation: Callable[[], int]
     count_items: Callable[[Any], int] | None
     begin_turn: Callable[[Turn], None]
+    leave_pass: Callable[[], None]  # at its end or before
     end_pass: Callable[["PreparedLoader", bool], None]  # with whether this rank had a filler
 
 
@@ -109,6 +110,7 @@ class PreparedLoader:
                     self._batches.trained(window[-1])
         finally:
             self.is_open = False
+            self._hooks.leave_pass()
         self._hooks.end_pass(self, has_filler)
 
     def _weigh(self, window: list[Step]) -> Iterator[tuple[Any, Turn]]:

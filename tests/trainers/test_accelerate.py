@@ -1,5 +1,6 @@
 """hpcload.accelerate.Accelerator on real ranks, against one plain PyTorch process."""
 
+import io
 import os
 from unittest import mock
 
@@ -133,6 +134,10 @@ def test_batch_norm_and_a_resume_that_skips_batches(world, alone, folder):
         world.barrier()
         weights = accelerator.unwrap_model(model).state_dict()
         torch.testing.assert_close(weights, expected.state_dict())
+
+    for _ in loader:
+        break
+    torch.save(accelerator.unwrap_model(model), io.BytesIO())  # no hook is left on it
 
 
 def test_what_would_go_unweighed_is_refused(accelerate, world, several):
