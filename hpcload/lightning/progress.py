@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from hpcload.comm.channel import Channel
 from hpcload.errors import ArgumentError, CheckpointError
 from hpcload.lightning.epoch_logs import EpochLogs
 from hpcload.lightning.loaders import TrainingAdapter
@@ -37,7 +39,7 @@ def _counts(begun: int, done: int) -> dict[str, int]:
 class Progress(Callback):
     """Follows the optimizer steps of a `fit`."""
 
-    def __init__(self) -> None:
+    def __init__(self, channel: Channel) -> None:
         self._mark: Mark | None = None
         self._batches: Batches | None = None
         self._restored: dict[str, Any] | None = None  # until the first epoch begins
@@ -45,7 +47,7 @@ class Progress(Callback):
         self._first = 0  # the `batch_idx` of the first of those
         self._is_new = False  # whether no batch has begun since a resume
         self._owes_plateau = False
-        self._logs = EpochLogs()
+        self._logs = EpochLogs(channel)
 
     # Steps
 
@@ -68,7 +70,7 @@ class Progress(Callback):
                 "The checkpoint holds no position of a Loader, so its epoch cannot be finished. "
                 "Load its weights with load_from_checkpoint, and fit without ckpt_path."
             )
-        self._logs.begin_epoch(trainer, restored["logs"] if restored and goes_on else {})
+        self._logs.begin_epoch(trainer, restored["logs"] if restored and goes_on else None)
         if not goes_on:
             batches.begin_epoch(epoch)
         self._steps = steps = batches.train(epoch)
@@ -121,7 +123,8 @@ class Progress(Callback):
 
     def begin_batch(self, trainer: Trainer) -> None:
         """Hear that a batch begins."""
-        self._logs.hold(trainer)
+        if trainer.accumulate_grad_batches > 1:  # a save may come before the window ends
+            self._logs.hold(trainer)
         if self._is_new:  # the step that loggers are given may be one out
             self._is_new = False
             is_automatic = trainer.lightning_module.automatic_optimization
@@ -149,12 +152,15 @@ class Progress(Callback):
             if config.reduce_on_plateau and is_due and value is not None:
                 pl_module.lr_scheduler_step(config.scheduler, value)
 
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._logs.hold(trainer)  # its own metrics are not to be saved
+
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert self._mark is not None
-        if self._steps is not None:
-            self._logs.end_epoch(trainer)
         if not trainer.should_stop and trainer.global_step != trainer.max_steps:
             self._mark.ends_epoch = True  # a hook may have skipped the rest
+        if self._steps is not None:
+            self._logs.end_epoch(trainer, self._mark.ends_epoch)
         self._owes_plateau = trainer.fit_loop.restarting and self._mark.ends_epoch
 
     def on_save_checkpoint(
@@ -190,6 +196,12 @@ class Progress(Callback):
         is_unstepped = mark.ends_epoch and epochs["completed"] < epochs["processed"]
         self._owes_plateau = stored["owes_plateau"] or is_unstepped
         loops.update(_counters(loops, mark))
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        if not isinstance(exception, SIGTERMException):
+            self._logs.forget_metrics()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._steps is not None:

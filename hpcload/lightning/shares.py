@@ -86,6 +86,8 @@ class Shares(Callback):
         if self.is_filler and trainer.training:
             callbacks = vars(trainer)["callbacks"]
             self._until_settled.enter_context(fillers.no_metrics(module, callbacks))
+            # Once more, before a callback can read or save them.
+            self._until_batch_end.enter_context(fillers.no_metrics(module, callbacks))
 
     def _end(self) -> None:
         self._until_batch_end.close()

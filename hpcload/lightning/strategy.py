@@ -11,7 +11,7 @@ import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 
-from hpcload.comm.world import World, context_of
+from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import ArgumentError
 from hpcload.lightning import fillers
 from hpcload.lightning.environment import Environment
@@ -40,7 +40,7 @@ class Strategy(DDPStrategy):
             raise ArgumentError("The ranks have been started already, so leave start_method out.")
         super().__init__(cluster_environment=Environment(world), **options)
         self._world = world
-        self._progress = Progress()
+        self._progress = Progress(channel_of(world))
         self._shares = Shares(world, self._progress)
         self._callbacks: list[Callback] = [self._shares, self._progress]
         if PROBE is not None:

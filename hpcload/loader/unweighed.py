@@ -31,7 +31,7 @@ def guard_prepare(loader_type: type) -> None:
 
 
 def guard_strategies(is_shared: Callable[[object], bool]) -> None:
-    """Have Lightning's own strategies refuse what `is_shared` between ranks. Ours overrides this."""
+    """Have Lightning's own strategies refuse a loader that `is_shared`. Ours overrides this."""
     for package in "lightning.pytorch", "pytorch_lightning":
         strategy = getattr(sys.modules.get(f"{package}.strategies"), "Strategy", None)
         if strategy is not None and not hasattr(strategy.process_dataloader, _MARK):
@@ -44,7 +44,7 @@ def _refusing(process: Callable[..., Any], is_shared: Callable[[object], bool]) 
         if is_shared(dataloader):
             raise ArgumentError(
                 f"Lightning's {type(self).__name__} would not weigh the ranks' shares of this "
-                "Loader's batches. Use lightning.Trainer(strategy=hpcload.lightning.Strategy(world))."
+                "Loader's batches. Give the Trainer strategy=hpcload.lightning.Strategy(world)."
             )
         return process(self, dataloader)
 

@@ -84,7 +84,7 @@ def module_class(pl):
             self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3)
             self.evaluated = []
             self.predicted = []
-            self.epoch_losses = {}
+            self.epoch_logs = {}
             self.validations = 0
 
         def training_step(self, batch, batch_idx):
@@ -111,8 +111,8 @@ def module_class(pl):
             self.log("least", outputs.min().float() + 1, reduce_fx="min")
 
         def on_train_epoch_end(self):
-            loss = self.trainer.callback_metrics["loss_epoch"]
-            self.epoch_losses[self.current_epoch] = loss.item()
+            logged = self.trainer.callback_metrics
+            self.epoch_logs[self.current_epoch] = float(logged["loss_epoch"]), int(logged["count"])
 
         def on_validation_end(self):
             self.validations += 1
@@ -256,8 +256,8 @@ def test_a_resume_from_any_moment_goes_on_exactly(pl, world, alone, folder, limi
     for moment in "start", 2, 3, 4, "validated", "end", "stopped":
         module = fit(folder / f"{moment}.ckpt", **limit)
         assert_same(module, expected)
-        for epoch, loss in module.epoch_losses.items():
-            assert loss == pytest.approx(whole.epoch_losses[epoch], rel=1e-5), moment
+        for epoch, logs in module.epoch_logs.items():
+            assert logs == pytest.approx(whole.epoch_logs[epoch], rel=1e-5), moment
         assert module.validations == (1 if moment in ("validated", "end") else 2), moment
 
 
