@@ -179,7 +179,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 self._resumed = position.read(checkpoint)
         self._is_checked = False
         try:
-            return super().train(checkpoint, *others, **options)
+            output = super().train(checkpoint, *others, **options)
+            return output._replace(training_loss=output.metrics["train_loss"])
         finally:
             if self._feed is not None:
                 self._feed.batches.loader.close()
@@ -266,6 +267,13 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if epoch != feed.epoch:
             batches = 0
         self._trained = (feed.epoch, batches + self._window_size)
+
+    def log(self, logs: dict[str, float], *others: Any, **options: Any) -> None:
+        """Log. In the summary of training, steps since the last log have only this rank's part."""
+        if self.is_in_train and {"train_loss", "train_runtime"} <= logs.keys():
+            losses = self._channel.gather("train", logs["train_loss"])
+            logs["train_loss"] = sum(losses) / len(losses)
+        super().log(logs, *others, **options)
 
     def evaluation_loop(self, dataloader: Any, *others: Any, **options: Any) -> Any:
         """Count each sample once. The loss is the mean over all items. Collective."""

@@ -198,10 +198,13 @@ def test_a_collator_and_a_loss_of_the_users_own(hf, world, alone, folder):
     def loss_of(model, rows):
         return model(**collate([texts[k] for k in rows])).loss
 
-    expected, _ = one_process(alone, model, 13, loss_of, 2 * world.size, 2)
+    expected, losses = one_process(alone, model, 13, loss_of, 2 * world.size, 2)
     args = arguments(hf, folder, per_device_train_batch_size=2, gradient_accumulation_steps=2)
-    Summing(world, model, args, train_dataset=texts, data_collator=collate).train()
+    args.logging_steps = 500
+    output = Summing(world, model, args, train_dataset=texts, data_collator=collate).train()
     assert_same(model, expected)
+    assert output.training_loss == pytest.approx(np.mean(losses), abs=1e-4)
+    assert output.metrics["train_loss"] == output.training_loss
 
 
 def test_a_resume_from_each_step_goes_on_exactly(hf, world, folder):
