@@ -83,7 +83,7 @@ def set_step_value(name: str, metric: Metric, states: list[State]) -> None:
             f"{name!r} is made of other metrics, so its value for one step would be one rank's. "
             "Log it with on_step=False, on_epoch=True."
         )
-    value = None
+    value: Any = None
     if states:
         own = metric.metric_state
         for key, reduce in metric._reductions.items():  # noqa: SLF001
