@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,9 +16,18 @@ from hpcload.kernels.gather import copy_spans
 from hpcload.kernels.shards import Shards
 from hpcload.store.coding import Coding
 from hpcload.store.ragged import offsets_of
-from hpcload.store.schema import FieldInfo, Indices, Name, Values, raw
+from hpcload.store.schema import FieldInfo, Indices, Name, Values, cuts, raw
 
 FINGERPRINT_ROWS = 32
+_BATCH_BYTES = 1 << 28  # of fixed fields, above which a scan gives fewer rows than it was asked for
+
+
+class Stretch(NamedTuple):
+    """Rows that one rank goes through in order. The division does not depend on the rank count."""
+
+    number: int  # its place among the stretches, from 0
+    size: int  # for balance and progress: rows, or packed bytes where the rows are not counted yet
+    label: str  # for messages: "rows 0 to 65,535", or the file's name
 
 
 class Blend(NamedTuple):
@@ -82,6 +92,42 @@ class Rows(abc.ABC):
     def lengths(self, name: Name, indices: Indices | None = None) -> Indices:
         """Return the lengths of a ragged field's rows: of all, or of those at `indices`."""
         raise NotImplementedError("Rows that can have a ragged field must tell its lengths.")
+
+    def stretches(self, batch_size: int) -> Sequence[Stretch]:
+        """Divide the rows, in order, for `scan`. The same on every rank, and not collective."""
+        spans = cuts(0, len(self), self._scan_steps(batch_size)[1])
+        return [
+            Stretch(number, stop - start, f"rows {start:,} to {stop - 1:,}")
+            for number, (start, stop) in enumerate(spans)
+        ]
+
+    def scan(
+        self, stretch: Stretch, batch_size: int, skip: int = 0
+    ) -> Iterator[dict[Name, Values]]:
+        """Yield copies of a stretch's rows, 1 to `batch_size` at a time, from its batch `skip` on.
+
+        Any rank may scan any stretch, and always gets the same batches. Not collective.
+        """
+        batch_rows, stretch_rows = self._scan_steps(batch_size)
+        first = stretch.number * stretch_rows
+        for start, stop in cuts(first + skip * batch_rows, first + stretch.size, batch_rows):
+            yield self.take(np.arange(start, stop), counted=False)
+
+    def _scan_steps(self, batch_size: int) -> tuple[int, int]:
+        """Return the rows of a batch and of a stretch. Results of `map` rely on them."""
+        width = sum(info.width for info in self.schema.values() if not info.ragged)
+        batch_rows = max(min(batch_size, _BATCH_BYTES // max(width, 1)), 1)
+        # Enough stretches for many ranks, and few enough that each can have files of its own.
+        batches = max(math.isqrt(len(self) // batch_rows) // 4, 1)
+        return batch_rows, batch_rows * batches
+
+    def origin(self) -> Any:
+        """Return JSON that is equal in two jobs only if the rows are. Not collective.
+
+        It has the files' names, sizes and times, their options and the views' parameters. None says
+        that only the rows can tell. Where origins differ, `map` compares the rows themselves.
+        """
+        return None
 
     def edges(self) -> Indices:
         """Return the rows before which a view has left something out, in rising order."""

@@ -1,6 +1,7 @@
 """What the views of one parent have in common."""
 
 import abc
+from typing import Any
 
 from hpcload.store.rows import Rows
 from hpcload.store.schema import Indices
@@ -26,6 +27,12 @@ class View(Rows):
 
     def places(self, indices: Indices) -> Indices:
         return self._parent.places(self.select(indices))
+
+    def origin(self) -> Any:
+        below = self._parent.origin()
+        if below is None:
+            return None
+        return {"view": [repr(self), self.parameters], "of": below}
 
     def _set_block(self, rows: int, parent_rows: int) -> None:
         """Make the unit of reading `rows` of ours, which draw on so many of the parent's."""
