@@ -29,7 +29,7 @@ from hpcload.store.sources.dataset import from_dataset
 from hpcload.store.sources.files import from_files
 from hpcload.store.sources.inputs import Inputs
 from hpcload.store.views.mixture import Mixture
-from hpcload.store.views.packed import Packing, pack
+from hpcload.store.views.packed import pack
 from hpcload.store.views.split import split
 from hpcload.store.views.subset import Subset, selection
 from hpcload.store.views.windows import Windows
@@ -214,24 +214,27 @@ class Store:
 
     def packed(
         self,
-        name: Name,
+        name: Name | Sequence[Name],
         length: int,
         *,
         method: str = "best-fit",
         overlap: int = 0,
-        separator: int | None = None,
-        pad: int = 0,
+        separator: float | Mapping[Any, float] | None = None,
+        pad: float | Mapping[Any, float] = 0,
     ) -> Store:
-        """Return a view of the documents in field `name` as rows of `length` tokens. Collective.
+        """Return a view of documents as rows of `length` tokens. Collective.
 
-        "best-fit" splits only documents that no row can hold. "concat" cuts the joined stream, or a
-        flat array of tokens, into rows that share `overlap` tokens. `separator` follows every
-        document, and `pad` fills what is left. The fields are `name`; "positions", from 0 in each
-        piece of a document; and "segments", which numbers a row's pieces from 1, and padding 0.
-        Other fields are left out.
+        `name` is a field, or a list of fields that are cut alike. A field with one number a
+        document is repeated for each token. The view adds "positions", from 0 in each piece of a
+        document, and "segments", which numbers a row's pieces from 1, and padding 0.
+
+        "best-fit" splits only documents that no row can hold. "concat" cuts the joined stream, or
+        flat arrays of tokens, into rows that share `overlap` tokens. `separator` follows every
+        document, and `pad` fills what is left. Each is a number for the tokens, or a dict by field.
+        Tokens and masks are padded with 0, and a document's number with -1. Labels need a `pad`.
         """
-        packing = Packing(name, length, method, overlap, separator, pad)
-        return Store(pack(channel_of(self._world), self._rows, packing), *self._stored)
+        arguments = name, length, method, overlap, separator, pad
+        return Store(pack(channel_of(self._world), self._rows, *arguments), *self._stored)
 
     def map(
         self,

@@ -5,7 +5,6 @@ The documents, each with its separator, make one stream. A row is some pieces of
 
 import abc
 import math
-import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,68 +13,25 @@ import xxhash
 from numpy.typing import NDArray
 
 from hpcload.comm.channel import Channel
-from hpcload.errors import ArgumentError, choice, integer
 from hpcload.kernels.gather import copy_spans
 from hpcload.kernels.packing import best_fit, fill_rows, find_pieces, number_pieces
 from hpcload.store.per_node import once_a_node
-from hpcload.store.ragged import holds, offsets_of, spread
+from hpcload.store.ragged import offsets_of, spread
 from hpcload.store.rows import Rows
 from hpcload.store.schema import FieldInfo, Indices, Name, Values, raw
-from hpcload.store.views.subset import Subset
+from hpcload.store.views.packed_arguments import (
+    NUMBERING,
+    PackedField,
+    Packing,
+    checked_packing,
+    is_scalar,
+)
+from hpcload.store.views.packed_scan import scan_offsets
 from hpcload.store.views.view import View
 
-_NUMBERS = "positions", "segments"
-_LONGEST = 1 << 24  # tokens a row
 # Best-fit packs this many rows' worth of documents at a time, and leaves part of a row unused in
 # each such run. Stored loader states depend on it.
 _RUN_ROWS = 1024
-
-
-class Packing(NamedTuple):
-    """The arguments of `Store.packed`."""
-
-    name: Name
-    length: int
-    method: str
-    overlap: int
-    separator: Any
-    pad: Any
-
-    def checked(self, parent: Rows) -> "Packing":
-        """Return them as plain values, or refuse them."""
-        parent.check_unmixed()
-        name = choice("The field to pack", self.name, parent.schema)
-        info, length = parent.schema[name], integer("length", self.length, 1, _LONGEST)
-        method = choice("method", self.method, ("best-fit", "concat"))
-        overlap = integer("overlap", self.overlap, 0, length - 1)
-        if name in _NUMBERS:
-            raise ArgumentError(f"packed adds the field {name!r}. Give the tokens another name.")
-        if info.dtype.kind not in "biuf":
-            raise ArgumentError(f"Tokens are numbers, but {name!r} is {info}.")
-        if overlap and method != "concat":
-            raise ArgumentError(f'overlap={overlap} is for method="concat", not "{method}".')
-        if _is_flat(info) and (method != "concat" or self.separator is not None):
-            raise ArgumentError(
-                f'{name!r} has one token a row and no documents, so it takes method="concat" and '
-                "no separator. Field(offsets=) cuts a flat file into documents."
-            )
-        if _is_flat(info) and isinstance(parent, Subset) and parent.shuffled:
-            raise ArgumentError(
-                f"{name!r} has one token a row, so a random split has shuffled the tokens. Pack "
-                "and then split, or take stretches with subset(slice(start, stop))."
-            )
-        separator = None if self.separator is None else _token("separator", self.separator, info)
-        return Packing(name, length, method, overlap, separator, _token("pad", self.pad, info))
-
-
-def _is_flat(info: FieldInfo) -> bool:
-    return not info.ragged and not info.shape
-
-
-def _token(what: str, value: Any, info: FieldInfo) -> Any:
-    if not isinstance(value, numbers.Real) or not holds(info.dtype, value):
-        raise ArgumentError(f"{what} must be a number that {info.dtype} holds, not {value!r}.")
-    return info.dtype.type(value).item()
 
 
 class _Pieces(NamedTuple):
@@ -90,17 +46,26 @@ class Packed(View):
 
     def __init__(self, parent: Rows, packing: Packing, offsets: Indices) -> None:
         super().__init__(parent)
-        self._packing, self._offsets, info = packing, offsets, parent.schema[packing.name]
-        shape = (packing.length, *(info.shape if info.ragged else info.shape[1:]))
-        self.schema = {packing.name: info._replace(shape=shape, ragged=False)}
-        self.schema |= dict.fromkeys(_NUMBERS, FieldInfo(np.dtype(np.int32), shape[:1]))
-        marks = np.empty((2, math.prod(shape[1:])), info.dtype)
-        marks[0], marks[1] = packing.pad, 0 if packing.separator is None else packing.separator
-        self._marks = marks.view(np.uint8)
-        self.parameters += f"packed{tuple(packing)} of {xxhash.xxh3_64_hexdigest(offsets.data)};"
+        self._packing = packing
+        self._offsets = offsets
+        self._fields = {field.name: field for field in packing.fields}
+        self._marks: dict[Name, NDArray[np.uint8]] = {}  # the bytes of the pad and the separator
+        schema = {}
+        for name, field in self._fields.items():
+            info = parent.schema[name]
+            token_shape = info.shape if info.ragged else info.shape[1:]
+            schema[name] = info._replace(shape=(packing.length, *token_shape), ragged=False)
+            marks = np.zeros((2, math.prod(token_shape)), info.dtype)
+            marks[0] = field.pad
+            if field.separator is not None:
+                marks[1] = field.separator
+            self._marks[name] = marks.view(np.uint8)
+        numbers = FieldInfo(np.dtype(np.int32), (packing.length,))
+        self.schema = schema | dict.fromkeys(NUMBERING, numbers)
+        self.parameters += f"packed{packing.key()} of {xxhash.xxh3_64_hexdigest(offsets.data)};"
 
     def __repr__(self) -> str:
-        return f"{self._packing} of {self._parent!r}"
+        return f"packed{self._packing.key()} of {self._parent!r}"
 
     def _follow_chunks(self, least: int) -> None:
         """Make a block the rows that a chunk of the parent gives, and `least` at least."""
@@ -118,39 +83,57 @@ class Packed(View):
     def _pieces(self, indices: Indices) -> _Pieces: ...
 
     def _fill(
-        self, out: NDArray[np.uint8], pieces: _Pieces, values: NDArray[Any], stored: Indices
+        self, name: Name, out: NDArray[Any], pieces: _Pieces, values: NDArray[Any], stored: Indices
     ) -> None:
         """Write `stored` of the `values` for each piece, and the separators and the padding."""
-        layout = pieces.firsts, pieces.lengths, stored, self._marks, self._packing.length
-        fill_rows(out, raw(values), *layout)
+        layout = pieces.firsts, pieces.lengths, stored, self._marks[name], self._packing.length
+        fill_rows(raw(out), raw(values), *layout)
 
-    def _read(self, out: NDArray[np.uint8], pieces: _Pieces, counted: bool) -> None:
-        parent, name, (firsts, documents, starts, stored) = self._parent, self._packing.name, pieces
-        if self._packing.separator is not None:
+    def _read(self, name: Name, out: NDArray[Any], pieces: _Pieces, counted: bool) -> None:
+        """Write the rows of a field that has a value for each token."""
+        parent = self._parent
+        firsts, documents, starts, stored = pieces
+        if self._packing.is_separated:
             stored = stored - (starts + stored == self._offsets[documents + 1])
         starts = starts - self._offsets[documents]
-        if not parent.schema[name].ragged or (arrays := parent.arrays()) is None:
-            self._fill(out, pieces, parent.spans(name, documents, starts, stored, counted), stored)
+        arrays = parent.arrays() if parent.schema[name].ragged else None
+        if arrays is None:
+            values = parent.spans(name, documents, starts, stored, counted)
+            self._fill(name, out, pieces, values, stored)
             return
         # This node has the tokens, so they go straight to their places, over the marks.
-        (table, heap), width, ends = arrays[name], self._marks.shape[1], offsets_of(pieces.lengths)
+        table, heap = arrays[name]
+        width = self._marks[name].shape[1]
+        ends = offsets_of(pieces.lengths)
         padding = np.arange(len(firsts) - 1) * self._packing.length - ends[firsts[:-1]]
         places = ends[:-1] + padding.repeat(firsts[1:] - firsts[:-1])
-        self._fill(out, pieces, heap, np.zeros_like(stored))
+        self._fill(name, out, pieces, heap, np.zeros_like(stored))
         starts = table[parent.places(documents), 0] + starts * width
-        copy_spans(heap, starts, out, places * width, stored * width)
+        copy_spans(heap, starts, raw(out), places * width, stored * width)
         parent.take(documents, counted, [])  # only counts them
+
+    def _rows(self, field: PackedField, pieces: _Pieces, counted: bool) -> NDArray[Any]:
+        name = field.name
+        rows = self.schema[name].empty(len(pieces.firsts) - 1)
+        if field.repeated:
+            values: Any = self._parent.take(pieces.documents, counted, [name])[name]
+            self._fill(name, rows, pieces, values.repeat(pieces.lengths), pieces.lengths)
+        else:
+            self._read(name, rows, pieces, counted)
+        return rows
 
     def take(
         self, indices: Indices, counted: bool = True, names: Sequence[Name] | None = None
     ) -> dict[Name, Values]:
-        packing, pieces = self._packing, self._pieces(indices)
-        numbered = number_pieces(pieces.firsts, pieces.lengths, packing.length)
-        batch: dict[Name, Values] = dict(zip(_NUMBERS, numbered, strict=True))
-        if names is None or packing.name in names:
-            rows = batch[packing.name] = self.schema[packing.name].empty(len(indices))
-            self._read(raw(rows), pieces, counted)
-        return {name: batch[name] for name in (self.schema if names is None else names)}
+        names = list(self.schema) if names is None else names
+        pieces = self._pieces(indices)
+        numbered = number_pieces(pieces.firsts, pieces.lengths, self._packing.length)
+        batch: dict[Name, Values] = dict(zip(NUMBERING, numbered, strict=True))
+        for name in names:
+            if name in self._fields:
+                batch[name] = self._rows(self._fields[name], pieces, counted)
+                counted = False  # a piece counts once, however many fields it has
+        return {name: batch[name] for name in names}
 
 
 class _BestFit(Packed):
@@ -207,29 +190,25 @@ class _Flat(_Concatenated):
     def select(self, indices: Indices) -> Indices:
         return indices * self._step
 
-    def _read(self, out: NDArray[np.uint8], pieces: _Pieces, counted: bool) -> None:
-        name, tokens = self._packing.name, spread(pieces.starts, pieces.lengths)
+    def _read(self, name: Name, out: NDArray[Any], pieces: _Pieces, counted: bool) -> None:
+        tokens = spread(pieces.starts, pieces.lengths)
         values: Any = self._parent.take(tokens, counted, [name])[name]
-        self._fill(out, pieces, values, pieces.lengths)
+        self._fill(name, out, pieces, values, pieces.lengths)
 
 
-def pack(channel: Channel, parent: Rows, packing: Packing) -> Packed:
-    """Plan a packing from the documents' lengths. Collective."""
+def pack(channel: Channel, parent: Rows, *arguments: Any) -> Packed:
+    """Plan a packing from the documents' lengths, given `Store.packed`'s arguments. Collective."""
     what = "store.packed"
     with channel.together(what) as details:
-        packing = packing.checked(parent)
-        details.update(packing._asdict(), data=parent)
-    if _is_flat(info := parent.schema[packing.name]):
-        return _Flat(parent, packing, np.array([0, len(parent)]))
-
-    def plan() -> list[Indices]:
-        lengths = (
-            parent.lengths(packing.name) if info.ragged else np.full(len(parent), info.shape[0])
-        )
-        offsets = offsets_of(lengths + (packing.separator is not None))
-        if packing.method == "concat":
-            return [offsets]
-        return [offsets, *best_fit(offsets, packing.length, _RUN_ROWS * packing.length)]
-
-    kind = _Concatenated if packing.method == "concat" else _BestFit
-    return kind(parent, packing, *once_a_node(channel, what, plan))
+        packing = checked_packing(parent, *arguments)
+        details.update(length=packing.length, method=packing.method, overlap=packing.overlap)
+        details.update(fields=repr(packing.fields), data=parent)
+        count = len(parent)
+    if is_scalar(parent.schema[packing.tokens.name]):
+        return _Flat(parent, packing, np.array([0, count]))
+    offsets = scan_offsets(channel, what, parent, packing)
+    if packing.method == "concat":
+        return _Concatenated(parent, packing, offsets)
+    run_tokens = _RUN_ROWS * packing.length
+    plan = once_a_node(channel, what, lambda: best_fit(offsets, packing.length, run_tokens))
+    return _BestFit(parent, packing, offsets, *plan)
