@@ -33,6 +33,7 @@ class Found(NamedTuple):
 
     files: Sequence[File]
     listed: bool
+    root: str | None = None  # their common folder, while they are yet to be indexed
 
 
 def _sample_key(paths: Sequence[str], spread: Spread) -> str | None:
@@ -114,5 +115,11 @@ def find_files(matches: Matches, spread: Spread) -> Found:
     files = _described(expanded, matches.raw, spread)
     if not files:
         raise DataError(f"{matches.patterns[0]}: it holds no data files.")
-    registry.index(models(files), root, spread)
-    return Found(files, listed)
+    return Found(files, listed, root)
+
+
+def indexed(found: Found, spread: Spread) -> Found:
+    """Return files that are ready to be read. Collective."""
+    if found.root is not None:
+        registry.index(models(found.files), found.root, spread)
+    return found._replace(root=None)

@@ -12,7 +12,7 @@ from hpcload.errors import DataError
 from hpcload.store.discovery import classes
 from hpcload.store.discovery.coordinates import check_coordinates
 from hpcload.store.discovery.exports import check_splits
-from hpcload.store.discovery.files import Found, Matches, find_files
+from hpcload.store.discovery.files import Found, Matches, find_files, indexed
 from hpcload.store.discovery.groups import Group
 from hpcload.store.discovery.pairing import pair
 from hpcload.store.discovery.parts import Parts
@@ -24,7 +24,7 @@ from hpcload.store.formats.source import Catalog, File, Spread, alone, blame
 from hpcload.store.schema import Indices, Name
 
 SAME_ROWS = "Every field needs one row a sample."
-_EXTENSION = re.compile(r"(\.\w+)?(\.gz)?$")
+_EXTENSION = re.compile(r"(\.\w+)?(\.gz|\.zstd?)?$")
 _PART_NUMBER = re.compile(r"[\W_]*(\d+-of-)?\d+$")
 
 
@@ -62,11 +62,21 @@ class Finder:
         self._stems: dict[Matches, dict[str, Indices]] = {}
         self.warnings: list[str] = []
 
-    def _find(self, field: Field) -> Found:
+    def listed(self, field: Field) -> Found:
+        """Return a field's files, of which no more than the heads need have been read."""
         matches = _matches(field)
         if matches not in self._files:
             self._files[matches] = find_files(matches, self._spread)
         return self._files[matches]
+
+    def assume(self, field: Field, found: Found) -> None:
+        """Take these for the files that a field's paths mean."""
+        self._files[_matches(field)] = found
+
+    def _find(self, field: Field) -> Found:
+        found = indexed(self.listed(field), self._spread)
+        self.assume(field, found)
+        return found
 
     def _named(self, field: Field) -> dict[str, Indices]:
         matches = _matches(field)

@@ -6,7 +6,7 @@ import string
 from collections.abc import Callable, Sequence
 
 SPLIT = re.compile(r"(?<![a-z])(train|val|dev|test|eval)(?:ing|id|idation)?(?![a-z])", re.I)
-_EXTENSION = re.compile(r"\.[a-z]\w*(\.gz)?$", re.I)
+_EXTENSION = re.compile(r"\.[a-z]\w*(\.gz|\.zstd?)?$", re.I)
 _LEADING_ZEROS = re.compile(r"(?<!\d)0+(?=\d)")
 # What Spark, pyarrow and Hugging Face add to a part's number, and differs from export to export.
 _WRITERS_MARKS = re.compile(r"-of-\d+|-tid-.*|[0-9a-f]{8}(-[0-9a-f]{4}){3}-.*|[0-9a-f]{16,}")

@@ -23,7 +23,7 @@ from hpcload.store.formats.tables.read_ahead import reading_ahead
 from hpcload.store.formats.tables.table import Table, set_partitions
 
 _HEAD_BYTES = 512
-_GZIP = b"\x1f\x8b\x08"
+_PACKED = re.compile(r"\.(gz|zstd?)$")
 
 
 class Head(NamedTuple):
@@ -38,14 +38,14 @@ class Format(NamedTuple):
     """A file is of this format if it `matches`, or else if it is `named` with an extension.
 
     In a folder, a file with one of the `extensions` must be readable. The reader is given the path,
-    and if the format may come in `gzip`, also whether it does.
+    and if the format may be `packed` by gzip or Zstandard, also whether it is.
     """
 
     reader: Callable[..., File]
     extensions: str
     matches: Callable[[Head], bool] | None = None
     named: str = ""
-    gzip: bool = False
+    packed: bool = False
 
 
 def _begins(pattern: bytes) -> Callable[[Head], bool]:
@@ -88,23 +88,23 @@ def _is_idx(head: Head) -> bool:
 # The first that fits is taken. A folder is Zarr, and `raw=` is never recognised.
 _BINARY = (
     Format(_megatron, "", _is_megatron),
-    Format(Npy, "npy", _begins(rb"\x93NUMPY"), gzip=True),
-    Format(Tar, "tar tgz", _is_tar, gzip=True),
+    Format(Npy, "npy", _begins(rb"\x93NUMPY"), packed=True),
+    Format(Tar, "tar tgz", _is_tar, packed=True),
     Format(Npz, "npz", _begins(rb"PK(\x03\x04|\x05\x06)")),
     Format(Parquet, "parquet pq", _begins(rb"PAR1")),
     Format(ipc.ArrowFile, "arrow feather", _begins(ipc.FILE_MAGIC)),
     Format(ipc.ArrowStream, "arrow", _begins(ipc.STREAM_MAGIC + rb"(?s:..)[\0-\x0f]\0")),
     Format(ClassicNetcdf, "nc", _begins(rb"CDF[\x01\x02\x05]")),
     Format(Hdf5, "h5 hdf5 nc nc4", _is_hdf5),
-    Format(idx.Idx, "", _is_idx, gzip=True),
+    Format(idx.Idx, "", _is_idx, packed=True),
 )
 _TEXT = (
-    Format(Delimited, "csv tsv", named="csv tsv tab", gzip=True),
-    Format(JsonArray, "", _begins(rb"(\xef\xbb\xbf)?\s*\[\s*\{"), gzip=True),
+    Format(Delimited, "csv tsv", named="csv tsv tab", packed=True),
+    Format(JsonArray, "", _begins(rb"(\xef\xbb\xbf)?\s*\[\s*\{"), packed=True),
     Format(JsonLines, "jsonl ndjson", _begins(rb'(\xef\xbb\xbf)?\s*\{ *"'), "jsonl ndjson", True),
 )
 _OTHER_FORMATS = {
-    rb"\x28\xb5\x2f\xfd|BZh\d1AY|\xfd7zXZ|\x04\x22\x4d\x18": "packed, but not by gzip. Unpack it",
+    rb"BZh\d1AY|\xfd7zXZ|\x04\x22\x4d\x18": "packed, but not by gzip or Zstandard. Unpack it",
     rb"\x80[\x02-\x05]": "a pickle, which hpcload never loads. Save its arrays as .npy",
     rb"\x0e\x03\x13\x01": "HDF4. Convert it with h4toh5",
     rb"GRIB": "GRIB. Convert it to NetCDF or Zarr",
@@ -124,7 +124,7 @@ UNKNOWN = (
     "all else."
 )
 _EXTENSIONS = "|".join(each for kind in _BINARY + _TEXT for each in kind.extensions.split())
-_DATA = re.compile(rf"\.({_EXTENSIONS})(\.\w+)?$", re.I)
+_DATA = re.compile(rf"\.({_EXTENSIONS})(\.\w+)?$|\.json\.(gz|zstd?)$", re.I)
 
 
 def is_named_as_data(path: str) -> bool:
@@ -135,14 +135,14 @@ def is_named_as_data(path: str) -> bool:
 def _head(path: str) -> Head:
     with storage.open_unbuffered(path) as file:
         data = file.read(_HEAD_BYTES)
-    if not data.startswith(_GZIP) or _is_megatron(Head(path, data, False)):
+    if not storage.is_zipped(data) or _is_megatron(Head(path, data, False)):
         return Head(path, data, False)
     with storage.open_bytes(path, True) as file:
         return Head(path, file.read(_HEAD_BYTES), True)
 
 
 def _first_fit(formats: Sequence[Format], head: Head) -> Format | None:
-    name = head.path.lower().removesuffix(".gz")
+    name = _PACKED.sub("", head.path.lower())
     for kind in formats:
         if kind.matches is not None and kind.matches(head):
             return kind
@@ -155,7 +155,7 @@ def _recognise(head: Head) -> Format | str:
     """Return a file's format, or why it has none. Contents count for more than names."""
     kind = _first_fit(_BINARY, head)
     if kind is not None:
-        return "it must be unpacked from gzip first." if head.zipped and not kind.gzip else kind
+        return "it must be unpacked first." if head.zipped and not kind.packed else kind
     for magic, what in _OTHER_FORMATS.items():
         if re.match(magic, head.data):
             return f"it is {what}."
@@ -177,7 +177,7 @@ def describe(path: str, must: bool = True) -> File | None:
         head = _head(path)
         kind = _recognise(head)
         if not isinstance(kind, str):
-            return kind.reader(path, head.zipped) if kind.gzip else kind.reader(path)
+            return kind.reader(path, head.zipped) if kind.packed else kind.reader(path)
         if must:
             raise DataError(kind)
     return None

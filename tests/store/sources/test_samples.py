@@ -175,7 +175,7 @@ def zipped():
         (pickle.dumps([1]), "a pickle"),
         (zipped(), "no .npy arrays"),
         (b"version https://git-lfs.github.com/spec/v1", "Git LFS"),
-        (b"\x28\xb5\x2f\xfd....", "not by gzip"),
+        (b"\xfd7zXZ....", "not by gzip"),
     ],
 )
 def test_the_true_cause(tmp_path, data, message):

@@ -37,7 +37,7 @@ class CsvFile(Lines):
     def __init__(self, path: str, zipped: bool) -> None:
         super().__init__(path, zipped)
         lines = self._first_lines()
-        self.delimiter = _delimiter(lines) or ("," if ".csv" in path[-7:].lower() else "\t")
+        self.delimiter = _delimiter(lines) or ("," if ".csv" in path[-9:].lower() else "\t")
         header = find_header(lines, self.delimiter)
         if header is None:
             raise DataError(f"it has no header within its first {_HEAD_BYTES >> 20} MiB.")
@@ -81,6 +81,9 @@ class CsvFile(Lines):
     def _row_starts(self, data: bytes) -> list[int]:
         ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord(self.line_end))
         return [0, *(ends[~Quotes(data, self.delimiter).within(ends)] + 1).tolist()]
+
+    def row_ends(self, data: bytes) -> list[int]:
+        return self._row_starts(data)[1:]
 
     def line_of(self, data: bytes, at: int, row: int) -> int:
         starts = self._row_starts(data)

@@ -53,13 +53,12 @@ class Delimited(CsvFile):
             return
         sums = np.zeros(len(columns))
         labels = csv_cells.blank(1)
-        with self.open() as reader:
-            for k, place in enumerate(self.places[:-1].tolist()):
-                above = self._columns(reader.text(k), place, self.names)
-                if place == at:
-                    above = [column[:last] for column in above]
-                sums += csv_margins.sums(above)
-                csv_cells.join(labels, [0], csv_cells.profile([above[label]]))
+        for text in self.texts():
+            above = self._columns(text.data, text.at, self.names)
+            if text.is_last:
+                above = [column[: len(column) - len(columns[0]) + last] for column in above]
+            sums += csv_margins.sums(above)
+            csv_cells.join(labels, [0], csv_cells.profile([above[label]]))
         adds_up = csv_margins.adds_up([column[last : last + 1] for column in columns], sums)
         if adds_up or csv_cells.kinds_of(labels)[0] not in ("string", "null"):
             raise self._totals(data, at, last, row[label])
@@ -72,8 +71,10 @@ class Delimited(CsvFile):
         empty = 0
         if len(self.names) > 1:
             self._check_header_is_once(data, at, columns)
-            empty = csv_margins.empty_rows_at_end(columns)
-            if at == self.places[-2] and rows > empty:
+            may_end = self.held is None or self.held.is_last
+            if may_end:
+                empty = csv_margins.empty_rows_at_end(columns)
+            if may_end and at == self.places[-2] and rows > empty:
                 self._check_last_row(data, at, columns, rows - empty - 1)
             total = csv_margins.inner_total(columns)
             if total is not None:
@@ -91,8 +92,28 @@ class Delimited(CsvFile):
             return
         kinds = np.array([self.kinds[name] for name in self.names])
         filled = np.sum([chunk.columns["filled"] for chunk in chunks], axis=0)
-        if csv_margins.is_padded(kinds.tolist(), kinds[filled == rows].tolist()):
+        complete = filled == rows
+        if self.held is not None and self.held.at > self.start:
+            complete &= self._complete_above()
+        if csv_margins.is_padded(kinds.tolist(), kinds[complete].tolist()):
             self.bounds = np.append(self.bounds[self.bounds < rows], rows)
+
+    def _complete_above(self) -> Any:
+        """Return which columns have a value in all rows above the last chunk."""
+        complete = np.ones(len(self.names), bool)
+        for text in self.texts():
+            if not text.is_last:
+                columns = self._columns(text.data, text.at, self.names)
+                complete &= [not csv_cells.trimmed(column).null_count for column in columns]
+        return complete
+
+    def presumed(self, key: str, field: Field) -> list[Survey]:
+        if self.kinds.get(key) != "null" or key not in self.names:
+            return []
+        if field.dtype is not None or not isinstance(field.missing, str):
+            return []
+        cells = [arrow().array(["text" * (name == key)]) for name in self.names]
+        return [Survey(0, csv_cells.profile(cells))]
 
     def settle(self, files: Sequence[Any], surveys: Sequence[Sequence[Survey]]) -> None:
         names = list(dict.fromkeys(name for file in files for name in file.names))

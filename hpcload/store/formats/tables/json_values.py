@@ -17,7 +17,7 @@ from hpcload.store.schema import Indices
 
 MOST_OPTIONAL = 1000  # keys that only some objects have. Past that, none of them is a column
 _DEEPEST_MEMBER = 32  # below which objects are only read whole
-_EXACT = 2**53  # up to which float64 has every whole number
+EXACT = 2**53  # up to which float64 has every whole number
 
 Place = tuple[str, int]  # a file, and the byte at which a chunk begins
 
@@ -53,23 +53,32 @@ class Values:
         self.crowded = False  # so that only the members of all objects are kept
         if int in self.counts:
             numbers = self._only(int, values)
-            self.low = min(numbers)
-            self.high = max(numbers)
-            if max(-self.low, self.high) > _EXACT:
-                self.first["wide"] = place
+            self.note_integers(min(numbers), max(numbers), place)
         if float in self.counts:
             self.nans = sum(map(math.isnan, self._only(float, values)))
         if str in self.counts:
-            self.first["text"] = place
             short = [text for text in self._only(str, values) if len(text) < 32 and text.isascii()]
-            cells = trimmed(arrow().array(short, arrow().string()))
-            self.shown = cells.null_count + matches(cells, SHOWN).true_count
+            self.note_texts(arrow().array(short, arrow().string()), place)
         if list in self.counts:
             lists = self._only(list, values)
             self.lengths = {min(map(len, lists)), max(map(len, lists))}
-            self.items = _items(list(itertools.chain.from_iterable(lists)), place, depth + 1)
+            self.items = items_of(list(itertools.chain.from_iterable(lists)), place, depth + 1)
         if dict in self.counts and depth < _DEEPEST_MEMBER:
             self._gather(self._only(dict, values), place, depth + 1)
+
+    def note_integers(self, low: int, high: int, place: Place) -> None:
+        """Take in the range of the integers."""
+        self.low = low
+        self.high = high
+        if max(-low, high) > EXACT:
+            self.first["wide"] = place
+
+    def note_texts(self, short: Any, place: Place) -> None:
+        """Take in that there are texts, of which these are short enough to stand for numbers."""
+        self.first["text"] = place
+        if len(short):
+            cells = trimmed(short.filter(arrow().compute.string_is_ascii(short)))
+            self.shown = cells.null_count + matches(cells, SHOWN).true_count
 
     def _only(self, kind: type, values: list[Any]) -> list[Any]:
         if len(self.counts) == 1:
@@ -177,7 +186,7 @@ def _by_key(objects: list[dict[str, Any]]) -> dict[str, list[Any]]:
     return found
 
 
-def _items(values: list[Any], place: Place, depth: int) -> Values:
+def items_of(values: list[Any], place: Place, depth: int) -> Values:
     """Summarise the items of lists, which are JSON text as soon as one is no number or list."""
     if depth >= _DEEPEST_MEMBER or not {str, dict}.isdisjoint(map(type, values)):
         return Values([{}], place, _DEEPEST_MEMBER)
@@ -188,7 +197,7 @@ def is_wide(value: Any) -> bool:
     """Return whether a value is, or its lists hold, an integer that float64 may round."""
     if type(value) is list:
         return any(map(is_wide, value))
-    return type(value) is int and abs(value) > _EXACT
+    return type(value) is int and abs(value) > EXACT
 
 
 class Huge(str):

@@ -1,21 +1,22 @@
 """JSON Lines, with an object a line, and JSON files that are one array of objects."""
 
 import contextlib
+import functools
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from hpcload.errors import DataError
 from hpcload.extras import require
 from hpcload.store.formats.field import Field, as_text
 from hpcload.store.formats.source import Catalog, Source
-from hpcload.store.formats.tables import json_values, lines
+from hpcload.store.formats.tables import json_arrow, json_values, lines
 from hpcload.store.formats.tables.arrow_values import arrow
 from hpcload.store.formats.tables.csv_cells import matches
 from hpcload.store.formats.tables.json_members import Member, catalog_of, members_of
 from hpcload.store.formats.tables.json_values import Place, Values
-from hpcload.store.formats.tables.lines import Block, Lines, Request, Survey
+from hpcload.store.formats.tables.lines import Block, Lines, Request, Survey, Text
 from hpcload.store.schema import Name
 
 _DEEPEST = 256  # levels of lists and objects. Python's parser gives up at about 1,000
@@ -38,6 +39,38 @@ class JsonLines(Lines):
     _advice = "JSON Lines has an object a line, with no commas or brackets between them."
     members: Mapping[str, Member] = {}
     listing = Catalog([])
+    # Of an excerpt, which is parsed only once:
+    _keys: Sequence[str] | None = None
+    _structs: Any = None
+    _dicts: list[Any] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_structs": None, "_dicts": None}
+
+    def excerpt(self, text: Text, keys: Sequence[str] | None = None) -> Self:
+        other = super().excerpt(text)
+        other._keys = keys  # noqa: SLF001 - of this class
+        return other
+
+    def _is_wanted(self, name: str) -> bool:
+        return any(key == name or key.startswith(f"{name}.") for key in self._keys or ())
+
+    def presumed(self, key: str, field: Field) -> list[Survey]:
+        member = self.members.get(key)
+        if key in self.partition or (member is not None and member.values.filled):
+            return []
+        value: Any = 0
+        if as_text(field) or (field.dtype is None and isinstance(field.missing, str)):
+            value = ""
+        elif field.dtype is None or (member is None and field.missing is None):
+            return []
+        elif isinstance(field.missing, list):
+            value = []
+        if member is None and field.missing is None:  # it is more likely misspelt
+            return []
+        for step in reversed(key.split(".") if member is None else member.steps):
+            value = {step: value}
+        return [Survey(0, Values([value], ("", 0)))]
 
     def _records(self, data: bytes, at: int, decode: Any = _decode) -> Iterator[tuple[int, Any]]:
         """Yield the objects of a chunk, each with its place in the decoded text."""
@@ -81,10 +114,22 @@ class JsonLines(Lines):
         return self.line_at(at) + self.decoded(data, at).count("\n", 0, start)
 
     def survey(self, data: bytes, at: int) -> Survey:
+        self.decoded(data, at)
+        is_wanted = None if self._keys is None else functools.cache(self._is_wanted)
+        regular = self.has_lines and json_arrow.surveyed(data, (self.path, at), is_wanted)
+        if regular:
+            structs, values = regular
+            if self.held is not None:
+                self._structs = structs
+            return Survey(len(structs), values)
         records = self._objects(data, at)
         places, depths = json_values.brackets(data)
         for place in places[depths > _DEEPEST][:1].tolist():
             raise self._too_deep(self.line_at(at + place))
+        if is_wanted is not None:
+            records = [{k: v for k, v in each.items() if is_wanted(k)} for each in records]
+        if self.held is not None:
+            self._dicts = records
         return Survey(len(records), Values(records, (self.path, at)))
 
     def settle(self, files: Sequence[Any], surveys: Sequence[Sequence[Survey]]) -> None:
@@ -114,6 +159,8 @@ class JsonLines(Lines):
             for key in keys:
                 self._check_numbers(key, field)
         self.expect(keys, field)
+        spellings = {f"spelling of {key!r}": self.read_as(key, field) for key in keys}
+        source.meaning = {**source.meaning, **spellings}
         return source
 
     def _check_numbers(self, key: str, field: Field) -> None:
@@ -138,7 +185,7 @@ class JsonLines(Lines):
         self, key: str, place: Place | None, shows: Callable[[Any], bool], advice: str
     ) -> None:
         """Raise for the first value that `shows` a flaw, if its place is in this file."""
-        if place is None or place[0] != self.path:
+        if place is None or place[0] != self.path or place[1] not in self.places[:-1]:
             return
         at = place[1]
         with self.open() as reader:
@@ -156,12 +203,32 @@ class JsonLines(Lines):
 
     def parse(self, data: bytes, at: int, requests: Sequence[Request]) -> list[Any]:
         wanted = list(dict.fromkeys(each for request in requests for each in request))
-        arrays = self._by_arrow(data, wanted) or self._by_python(data, at, wanted)
+        arrays = self._from_survey(wanted)
+        if arrays is None and self._dicts is None:
+            arrays = self._by_arrow(data, wanted)
+        if arrays is None:
+            arrays = self._by_python(data, at, wanted)
         found = dict(zip(wanted, arrays, strict=True))
         return [
             arrow().RecordBatch.from_arrays([found[each] for each in it], [key for key, _ in it])
             for it in requests
         ]
+
+    def _from_survey(self, wanted: Sequence[tuple[str, str]]) -> list[Any] | None:
+        """Return the columns of an excerpt, if pyarrow has parsed them all as they are wanted."""
+        if self._structs is None:
+            return None
+        arrays = []
+        for key, how in wanted:
+            array = self._structs
+            for step in self.members[key].steps:
+                if not arrow().types.is_struct(array.type) or array.type.get_field_index(step) < 0:
+                    return None
+                array = array.field(step)
+            if how == "json" or array.type != self.members[key].kind:
+                return None
+            arrays.append(array)
+        return arrays
 
     def _by_arrow(self, data: bytes, wanted: Sequence[tuple[str, str]]) -> list[Any] | None:
         """Parse plain columns without the GIL, if pyarrow can."""
@@ -197,7 +264,7 @@ class JsonLines(Lines):
 
     def _by_python(self, data: bytes, at: int, wanted: Sequence[tuple[str, str]]) -> list[Any]:
         self._check_range(data, at, [key for key, _ in wanted])
-        records = self._objects(data, at)
+        records = self._dicts or self._objects(data, at)
         arrays = []
         for key, how in wanted:
             values = _column(records, self.members[key].steps)

@@ -3,8 +3,9 @@
 import abc
 import codecs
 import contextlib
+import copy
 from collections.abc import Iterator, Sequence
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -43,6 +44,15 @@ class Block(NamedTuple):
     filled: int  # where its last line that is not empty ends, or 0
 
 
+class Text(NamedTuple):
+    """Whole rows, as a file that is read from its start gives them."""
+
+    data: bytes
+    at: int
+    line: int
+    is_last: bool
+
+
 class Reader(contextlib.ExitStack):
     """A text file that is opened when it is first read."""
 
@@ -59,6 +69,8 @@ class Reader(contextlib.ExitStack):
 
     def text(self, number: int) -> bytes:
         """Return a chunk as it is in the file."""
+        if self._file.held is not None:
+            return self._file.held.data
         start, stop = self._file.places[number : number + 2].tolist()
         progress.beat()
         self.stream().seek(start)
@@ -72,6 +84,7 @@ class Lines(Table):
     untyped = True
     line_end = b"\n"
     has_lines = True  # at which it can be cut without reading all that comes before
+    held: Text | None = None  # all the rows of an excerpt
 
     def __init__(self, path: str, zipped: bool) -> None:
         super().__init__(path)
@@ -113,6 +126,61 @@ class Lines(Table):
     def block(self, data: bytes, at: int) -> Block:
         """Describe the whole lines that begin at byte `at`."""
         return Block((at + len(data), None), (False, False), 0)
+
+    def row_ends(self, data: bytes) -> list[int]:
+        """Return the places at which a chunk may be cut."""
+        ends: list[int] = (np.flatnonzero(np.frombuffer(data, np.uint8) == 10) + 1).tolist()
+        return ends
+
+    def texts(self) -> Iterator[Text]:
+        """Yield all rows in chunks, in one pass. It needs no index."""
+        at = self.start
+        line = self.line_at(at)
+        waiting = b""
+        for data in self._whole_rows():
+            # Blank lines and empty cells stay with the rows above, since they may end the table.
+            if waiting and (data.strip(b' \t\r\n,;|"') or len(waiting) > LONGEST_ROW):
+                yield Text(waiting, at, line, is_last=False)
+                at += len(waiting)
+                line += waiting.count(self.line_end)
+                waiting = b""
+            waiting += data
+        yield Text(waiting.rstrip(b"\r\n"), at, line, is_last=True)
+
+    def _whole_rows(self) -> Iterator[bytes]:
+        begun = b""
+        quoted = False
+        with self.open() as reader:
+            for at, data in self._whole_lines(reader.stream(), range(_ALL)):
+                progress.beat()
+                block = self.block(data, at)
+                cut = block.cuts[quoted]
+                quoted = block.ends_quoted[quoted]
+                if cut is not None:
+                    yield begun + data[: cut - at]
+                    begun = data[cut - at :]
+                    continue
+                begun += data
+                if len(begun) > LONGEST_ROW:
+                    raise self.too_long(at + len(data) - len(begun))
+        yield begun
+
+    def excerpt(self, text: Text, keys: Sequence[str] | None = None) -> Self:
+        """Return a table of only these rows, yet to be settled. It may lack all but `keys`."""
+        other = self.unindexed()
+        other.held = text
+        other.places = np.unique([text.at, text.at + len(text.data)])
+        return other
+
+    def unindexed(self) -> Self:
+        """Return a copy that can be indexed on its own."""
+        other = copy.copy(self)
+        other._requests = {}  # noqa: SLF001 - of this class
+        return other
+
+    def presumed(self, key: str, field: Field) -> list[Survey]:
+        """Return a survey of a value that `field` expects, if the rows so far have shown none."""
+        return []
 
     def _whole_lines(self, stream: IO[bytes], numbers: range) -> Iterator[tuple[int, bytes]]:
         begin = self.start + numbers.start * CHUNK_BYTES
@@ -224,6 +292,8 @@ class Lines(Table):
 
     def line_at(self, at: int) -> int:
         """Return the number of the line at a byte, for a message."""
+        if self.held is not None and 0 <= at - self.held.at <= len(self.held.data):
+            return self.held.line + self.held.data.count(self.line_end, 0, at - self.held.at)
         with self.open() as reader:
             sizes = [*[CHUNK_BYTES] * (at // CHUNK_BYTES), at % CHUNK_BYTES]
             return 1 + sum(reader.stream().read(size).count(self.line_end) for size in sizes)
