@@ -100,6 +100,8 @@ class Inputs:
             used["input_ids"] = used.pop(packed.token_field(used))
             for name in packed.FIELDS:
                 del used[name]
+            if self._names is not None:
+                packed.check_dropped(used, self._names)
         if self._names is None:
             return used
         if not any(name in self._names for name in used):
@@ -117,6 +119,9 @@ class Inputs:
         if packed.is_packed(samples[0]):
             for name in packed.FIELDS:
                 batch[name] = np.stack([sample[name] for sample in samples])
+            if "labels" in samples[0]:
+                labels = np.stack([sample["labels"] for sample in samples])
+                batch["labels"] = packed.keep_ignored(batch.get("labels"), labels)
         return batch
 
     def of_collated(self, batch: Mapping[str, Any]) -> dict[str, Any]:

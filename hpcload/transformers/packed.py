@@ -19,12 +19,37 @@ def is_packed(names: Collection[Any]) -> bool:
 
 def token_field(names: Collection[Any]) -> Any:
     """Return which field of packed rows is the model's `input_ids`."""
-    if "input_ids" in names:
-        return "input_ids"
+    for name in "input_ids", "tokens":
+        if name in names:
+            return name
     others = [name for name in names if name not in (*FIELDS, "labels", "source")]
     if len(others) != 1:
         raise DataError(f"Packed rows have the fields {others}. Name the tokens 'input_ids'.")
     return others[0]
+
+
+def check_dropped(names: Collection[Any], kept: Collection[str]) -> None:
+    """Refuse to drop a mask that was packed in place of labels, since every token would count."""
+    masks = [name for name in names if name not in kept and str(name).endswith(("mask", "masks"))]
+    if masks and "labels" not in names:
+        raise DataError(
+            f"The model does not take the packed field {masks[0]!r}, so it would train on every "
+            f"token. Pack 'labels', with {IGNORED} where no loss is wanted."
+        )
+
+
+def keep_ignored(collated: Any, labels: Any) -> torch.Tensor:
+    """Return a collator's labels without what the packed ones leave out. Some copy the tokens."""
+    labels = torch.as_tensor(labels).long()
+    if collated is None:
+        return labels
+    collated = torch.as_tensor(collated).long()
+    if collated.shape != labels.shape:
+        raise DataError(
+            f"The collator has made labels of shape {tuple(collated.shape)} from packed ones of "
+            f"{tuple(labels.shape)}. Let no collator pad or cut packed rows."
+        )
+    return collated.where(labels != IGNORED, IGNORED)
 
 
 def keep_apart(inputs: dict[str, Any], positions: torch.Tensor, segments: torch.Tensor) -> None:
@@ -35,10 +60,12 @@ def keep_apart(inputs: dict[str, Any], positions: torch.Tensor, segments: torch.
             f"The tokens of packed rows have the shape {tuple(tokens.shape)}, and their positions "
             f"{tuple(positions.shape)}. Pack one number a token, and let no collator pad them."
         )
-    inputs.pop("attention_mask", None)
     inputs["position_ids"] = positions.long()
     # The model shifts the labels, so a document's first token would be a target of the one before.
     is_target = (positions > 0) & (segments > 0)
+    attended = inputs.pop("attention_mask", None)
+    if attended is not None and attended.shape == tokens.shape:
+        is_target &= attended != 0  # documents that were padded before they were packed
     inputs["labels"] = inputs.get("labels", tokens).where(is_target, IGNORED)
     inputs["input_ids"] = tokens.where(segments > 0, 0)  # `pad` may be no token at all
     inputs["use_cache"] = False  # with a cache, too, the model does not look for documents

@@ -268,6 +268,29 @@ def test_lora_on_packed_rows_equals_single_documents(hf, world, alone, folder):
     assert_same(model, expected)
 
 
+def test_packed_labels_say_what_is_scored(hf, world):
+    from hpcload.transformers.inputs import Inputs
+
+    def copy_tokens(samples):  # as DataCollatorForLanguageModeling does
+        tokens = torch.tensor(np.stack([sample["input_ids"] for sample in samples]))
+        return {"input_ids": tokens, "labels": tokens}
+
+    texts = [
+        {"tokens": [1, 2, 3], "labels": [-100, -100, 3], "mask": [0, 0, 1], "number": 0},
+        {"tokens": [4, 5], "labels": [4, 5], "mask": [1, 1], "number": 1},
+    ]
+    store = hpcload.Store.from_dataset(
+        world, [{name: np.array(value) for name, value in text.items()} for text in texts]
+    )
+    rows = store.packed(["tokens", "labels", "number"], 6, pad={"labels": 0})
+    inputs = Inputs(copy_tokens, {"input_ids", "labels"})
+    for made in inputs.of_stacked(rows[:]), inputs.of_collated(inputs.collate([rows[0]])):
+        assert made["labels"].tolist() == [[-100, -100, 3, -100, 5, -100]]
+        assert "number" not in made
+    with pytest.raises(hpcload.DataError, match="would train on every token"):
+        inputs.of_stacked(store.packed(["tokens", "mask"], 6)[:])
+
+
 def test_what_cannot_be_right_is_refused(hf, world, folder):
     model, data = make(hf, "causal")
     store = store_of(world, data)
