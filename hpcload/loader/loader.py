@@ -122,6 +122,8 @@ class Loader:
     ) -> None:
         self._channel = channel = channel_of(world)
         self._reproducibility = context_of(world).attribute(Reproducibility)
+        if isinstance(data, Store):
+            rows_of(data).load()
         with channel.together("Loader") as details:
             refuse_parts(context_of(world))
             n = check_dataset(data)

@@ -64,6 +64,13 @@ class Rows(abc.ABC):
     ) -> dict[Name, Values]:
         """Return copies of the rows, with all fields or `names`. Our own are not `counted`."""
 
+    def load(self) -> None:
+        """Make ready to give any row at any time, if that was put off. Collective."""
+        if self.blend is not None:
+            for source in self.blend.sources:
+                source.load()
+            self.remote = any(source.remote for source in self.blend.sources)
+
     def check_unmixed(self) -> None:
         """Refuse to make other rows from a mixture, since they would lose its weights."""
         if self.blend is not None:

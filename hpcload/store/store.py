@@ -21,12 +21,13 @@ from hpcload.store.memory.build import build
 from hpcload.store.memory.codec import COMPRESSIONS
 from hpcload.store.memory.placement import PLACEMENTS
 from hpcload.store.memory.stored_rows import StoredRows, StoreStats
+from hpcload.store.memory.streamed_rows import StreamedRows
 from hpcload.store.moments import moments
 from hpcload.store.rows import Rows
 from hpcload.store.schema import FieldInfo, Indices, Name, Values
 from hpcload.store.sources.arrays import from_arrays
 from hpcload.store.sources.dataset import from_dataset
-from hpcload.store.sources.files import from_files
+from hpcload.store.sources.files import Streamed, from_files
 from hpcload.store.sources.inputs import Inputs
 from hpcload.store.views.mixture import Mixture
 from hpcload.store.views.packed import pack
@@ -51,7 +52,7 @@ class Store:
     part of the node's cache of chunks if the store is mapped, where 0 chooses a size.
     """
 
-    def __init__(self, rows: Rows, *stored: StoredRows) -> None:
+    def __init__(self, rows: Rows, *stored: StoredRows | StreamedRows) -> None:
         self._rows, self._stored = rows, stored  # only a mixture has several
         self._world = stored[0].world
 
@@ -59,7 +60,7 @@ class Store:
     def _make(
         cls,
         world: World,
-        inputs: Callable[..., Inputs],
+        inputs: Callable[..., Inputs | Streamed],
         data: Any,
         placement: str,
         shards: str,
@@ -75,6 +76,9 @@ class Store:
             cache_bytes = integer("cache_bytes", cache_bytes)
         try:
             given = inputs(channel, data)
+            if isinstance(given, Streamed):
+                streamed = StreamedRows(world, given, cache_bytes)
+                return cls(streamed, streamed)
             built = build(channel, given, placement, shards, compression, cache_bytes)
         finally:
             kept.close_all()
@@ -98,8 +102,13 @@ class Store:
 
         `fields` maps a name to a path, a glob of parts, a folder, (any of these, key in the file),
         or a `Field`. One path, glob or folder in its place gives every field that it holds.
+
+        Large compressed JSON Lines and CSV are "streamed": `map` reads them as they are, and they
+        are counted or loaded only when that is needed.
         """
-        return cls._make(world, from_files, fields, placement, shards, compression, cache_bytes)
+        held = shards != "block" or compression is not None
+        inputs = functools.partial(from_files, placement=placement, held=held)
+        return cls._make(world, inputs, fields, placement, shards, compression, cache_bytes)
 
     @classmethod
     def from_arrays(
@@ -135,7 +144,7 @@ class Store:
 
     @property
     def placement(self) -> str:
-        """Where the rows lie: "replicated", "sharded" or "mapped". A mixture lists all it has."""
+        """Where the rows lie: "replicated", "sharded", "mapped" or "streamed", or several."""
         return ", ".join(sorted({each.placement for each in self._stored}))
 
     @property
@@ -158,6 +167,8 @@ class Store:
 
     def __repr__(self) -> str:
         fields = "; ".join(f"{name}: {form}" for name, form in self._rows.schema.items())
+        if self._rows is self._stored[0] and self.placement == "streamed":
+            return f"<Store: streamed; {fields}>"  # to count its rows would read them all
         return f"<Store: {len(self):,} samples, {self.placement}; {fields}>"
 
     def __getitem__(self, indices: Any) -> dict[Any, Any]:
@@ -233,6 +244,7 @@ class Store:
         document, and `pad` fills what is left. Each is a number for the tokens, or a dict by field.
         Tokens and masks are padded with 0, and a document's number with -1. Labels need a `pad`.
         """
+        self._rows.load()
         arguments = name, length, method, overlap, separator, pad
         return Store(pack(channel_of(self._world), self._rows, *arguments), *self._stored)
 
@@ -260,6 +272,7 @@ class Store:
         `keep` lists the axes of a row that stay, and the results broadcast against a row. Where
         values are constant, std is 1; where all are NaN, the mean is 0 too.
         """
+        self._rows.load()
         return moments(channel_of(self._world), self._rows, name, keep)
 
     def stats(self, *, total: bool = False) -> StoreStats:
@@ -295,10 +308,11 @@ def mix(
     if not isinstance(sources, Mapping) or not sources:
         given = "an empty one" if isinstance(sources, Mapping) else f"a {type(sources).__name__}"
         raise ArgumentTypeError(f"mix takes a dict of stores by name, not {given}.")
-    stored: dict[StoredRows, None] = {}
+    stored: dict[StoredRows | StreamedRows, None] = {}
     for name, store in sources.items():
         if not isinstance(name, str) or not isinstance(store, Store):
             raise ArgumentTypeError(f"mix takes stores by name, not {name!r}: {store!r:.80}.")
+        len(store)  # which settles the fields of a streamed one
         stored |= dict.fromkeys(store._stored)  # noqa: SLF001 - a constructor of Store
     if len({each.world for each in stored}) > 1:
         raise ArgumentError("The sources of a mixture must be stores of one world.")

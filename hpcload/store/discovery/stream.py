@@ -1,5 +1,6 @@
 """The fields of compressed text, read file by file with the types that the first rows show."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -84,6 +85,19 @@ class Stream:
         """A field with no key and another name means the only column."""
         keys = self._heads.files[0].catalog().keys
         return keys if len(keys) == 1 else []
+
+    def least_bytes(self) -> int:
+        """Return the files' size, times the part of their first rows that the fields take."""
+        taken = 0
+        text = next(self._heads.texts(0))
+        excerpt = self._heads.excerpt(0, text, self._keys)
+        for name, head in self.heads.items():
+            with contextlib.suppress(DataError):  # loading will tell of it
+                parts = Parts(name, head.field, [excerpt], alone)
+                for rows in parts.pieces(0, parts.rows, parts.form.empty):
+                    taken += len(parts.form.to_bytes(rows).values)
+        size = sum(file.stamp.size for file in self.files)
+        return size * min(taken, len(text.data)) // max(len(text.data), 1)
 
     def finder(self, spread: Spread) -> Finder:
         """Return a finder that indexes the very files of this stream, and so reads them all."""

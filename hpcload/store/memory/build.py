@@ -63,7 +63,8 @@ class _Sized:
                     raise CapacityError(
                         f"One rank's share of field {self.name!r} needs over "
                         f"{size_text(self.spool.nbytes)}, but {room.source} leaves "
-                        f"{size_text(room.free)} free. Use more nodes or memory."
+                        f"{size_text(room.free)} free. Use more nodes or memory, or leave the rows "
+                        "on disk with store.map(function, to=folder)."
                     )
 
     def heaps(self, channel: Channel, what: str, shards: Shards, first_row: int) -> Indices:
@@ -87,7 +88,7 @@ def _check_mapped(fields: list[_Sized], compression: str | None) -> None:
             where = each.field.parts.pattern if each.field.parts else "in memory"
             raise ArgumentError(
                 f"field {each.name!r} ({where}) cannot be mapped: only files that can be read in "
-                "pieces can stay on disk, which .npz and gzip files cannot."
+                "pieces can stay on disk, which .npz, gzip and Zstandard files cannot."
             )
 
 

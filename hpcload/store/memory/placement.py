@@ -70,6 +70,7 @@ def choose(channel: Channel, what: str, held: Indices, unmappable: int | None) -
             f"The data needs {size_text(total)}. Sharded, {size_text(shares[node])} would go to "
             f"{topology.host(topology.leaders[node])}, where {nodes[node].source} leaves "
             f"{size_text(free[node])} free, of which a store takes at most {_FILL:.0%}. Use more "
-            "nodes or memory, or files that can stay on disk: any but .npz and gzip."
+            "nodes or memory, or files that can stay on disk: any but .npz, gzip and Zstandard. "
+            "store.map(function, to=folder) makes such files of compressed text."
         )
     )

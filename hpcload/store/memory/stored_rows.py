@@ -15,6 +15,7 @@ from hpcload.kernels.shards import locate
 from hpcload.store.memory.build import Built
 from hpcload.store.memory.cache import Cache
 from hpcload.store.memory.columns import SPAN, Column, Cut
+from hpcload.store.memory.origins import parts_origin
 from hpcload.store.memory.remote import Remote
 from hpcload.store.memory.watch import Watches
 from hpcload.store.ragged import Ragged
@@ -84,6 +85,9 @@ class StoredRows(Rows):
 
     def __repr__(self) -> str:
         return "the stored rows"
+
+    def origin(self) -> Any:
+        return parts_origin(self._parts)
 
     def owners(self, indices: Indices) -> Indices:
         return locate(self.shards, indices)[0]

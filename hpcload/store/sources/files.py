@@ -1,22 +1,24 @@
 """Fields from files."""
 
+import contextlib
 import functools
 import os
 import pickle
 import time
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from hpcload.comm.channel import Channel, shared_by_all
 from hpcload.comm.mpi import MAX_COUNT, MPI
 from hpcload.comm.shared import aligned, allocate
-from hpcload.errors import ArgumentTypeError, HpcloadError, printable
+from hpcload.errors import ArgumentError, ArgumentTypeError, HpcloadError, printable
 from hpcload.kernels.shards import block
 from hpcload.store import progress
 from hpcload.store.discovery.finder import Finder
+from hpcload.store.discovery.stream import Given, Stream, is_stream
 from hpcload.store.formats import crashes
 from hpcload.store.formats.field import Field, as_field
 from hpcload.store.ragged import offsets_of
@@ -64,14 +66,20 @@ def _spread(channel: Channel, function: Callable[[T], U], items: Sequence[T]) ->
     return results
 
 
-def from_files(channel: Channel, fields: Any) -> Inputs:
-    """Have the ranks share the look at the files, and give each a block to read. Collective."""
+class Streamed(NamedTuple):
+    """Compressed text, of which only the heads have been read, from the time `began` on."""
+
+    stream: Stream
+    began: int
+    warned: Sequence[str]
+
+
+def _given(channel: Channel, fields: Any) -> Given:
     whole = None
-    began = time.time_ns()
-    crashes.report_crashes()
     with channel.together(_WHAT) as details:
         if isinstance(fields, str | os.PathLike | Field):
-            details["path"] = repr(whole := as_field("", fields))
+            whole = as_field("", fields)
+            details["path"] = repr(whole)
         elif isinstance(fields, list | tuple):
             raise ArgumentTypeError(
                 f"fields must be a dict by name, a path or a Field, not a {type(fields).__name__}. "
@@ -81,17 +89,69 @@ def from_files(channel: Channel, fields: Any) -> Inputs:
             check_fields(fields)
             specs = {name: as_field(name, spec) for name, spec in fields.items()}
             details.update({f"field {name!r}": repr(spec) for name, spec in specs.items()})
-    finder = Finder(functools.partial(_spread, channel))
+    if whole is not None:
+        return whole
+    return {name: specs[name] for name in channel.share(_WHAT, lambda: list(specs))}  # as on rank 0
+
+
+@contextlib.contextmanager
+def _on_all_ranks() -> Iterator[None]:
+    """A finder comes to the same errors on every rank."""
     try:
-        if whole is None:  # in rank 0's order
-            found = finder.match({k: specs[k] for k in channel.share(_WHAT, lambda: list(specs))})
-        else:
-            found = finder.match(finder.fields(whole))
+        yield
     except HpcloadError as error:
         raise shared_by_all(error) from error.__cause__
+
+
+def _warn(channel: Channel, texts: Sequence[str]) -> None:
     with channel.together(_WHAT):
-        for text in finder.warnings if channel.rank == 0 else ():
-            warnings.warn(printable(text), RuntimeWarning, stacklevel=4)
+        for text in texts if channel.rank == 0 else ():
+            warnings.warn(printable(text), RuntimeWarning, stacklevel=6)
+
+
+def _inputs(
+    channel: Channel, finder: Finder, given: Given, began: int, warned: Sequence[str] = ()
+) -> Inputs:
+    with _on_all_ranks():
+        found = finder.match(finder.fields(given) if isinstance(given, Field) else given)
+    _warn(channel, [text for text in finder.warnings if text not in warned])
     loading = Loading(channel, began, *block(found[0].rows, channel.size, channel.rank))
-    given = {f.name: InputField(f.form, functools.partial(loading.pieces, f), f) for f in found}
-    return Inputs(_WHAT, given, block_counts(found[0].rows, channel.size))
+    fields = {f.name: InputField(f.form, functools.partial(loading.pieces, f), f) for f in found}
+    return Inputs(_WHAT, fields, block_counts(found[0].rows, channel.size))
+
+
+def _streamed(channel: Channel, finder: Finder, given: Given, began: int) -> Streamed:
+    with _on_all_ranks():
+        stream = Stream(given, finder, functools.partial(_spread, channel))
+    _warn(channel, finder.warnings)
+    return Streamed(stream, began, finder.warnings)
+
+
+def from_files(channel: Channel, fields: Any, placement: str, held: bool) -> Inputs | Streamed:
+    """Have the ranks share the look at the files, and give each a block to read. Collective.
+
+    Much compressed text is left as a stream, unless `placement` or a way that it is to be `held`
+    in memory asks for it now.
+    """
+    began = time.time_ns()
+    crashes.report_crashes()
+    given = _given(channel, fields)
+    spread = functools.partial(_spread, channel)
+    finder = Finder(spread)
+    with _on_all_ranks():
+        streams = placement in ("auto", "mapped") and not held and is_stream(given, finder, spread)
+        if streams and placement == "mapped":
+            raise ArgumentError(
+                "Compressed text cannot be mapped, since it can only be read from its start. Leave "
+                "out placement=, and prepare it with store.map(function, to=folder), whose result "
+                "stays on disk."
+            )
+    if streams:
+        return _streamed(channel, finder, given, began)
+    return _inputs(channel, finder, given, began)
+
+
+def from_stream(channel: Channel, streamed: Streamed) -> Inputs:
+    """Index a stream's files after all, and give each rank a block to read. Collective."""
+    finder = streamed.stream.finder(functools.partial(_spread, channel))
+    return _inputs(channel, finder, streamed.stream.given, streamed.began, streamed.warned)

@@ -7,7 +7,7 @@ from hpcload.comm.channel import Channel
 from hpcload.store import progress, storage
 from hpcload.store.discovery.parts import Parts
 from hpcload.store.formats import crashes, stamps
-from hpcload.store.formats.source import Into, Source, blame
+from hpcload.store.formats.source import File, Into, Source, blame
 from hpcload.store.schema import Values
 
 
@@ -36,18 +36,20 @@ class Loading:
             yield piece
         yield from pieces  # the last reader ends, and may test a checksum
         for part in read:
-            self._check(part)
+            check_unchanged(self.channel, self.began, part)
 
-    def _check(self, part: Source) -> None:
-        if not any(part.stamp):  # a folder, whose files are checked as they are read
+
+def check_unchanged(channel: Channel, began: int, part: Source | File) -> None:
+    """Refuse a file that has changed since the look at it, which `began` at that time."""
+    if not any(part.stamp):  # a folder, whose files are checked as they are read
+        return
+    channel.beats += 1
+    with blame(part.path):
+        now = storage.Stamp.of(part.path)
+        if now == part.stamp:
             return
-        self.channel.beats += 1
-        with blame(part.path):
-            now = storage.Stamp.of(part.path)
-            if now == part.stamp:
-                return
-            # Nodes may have copies of their own, whose times and inodes differ.
-            may_be_copy = not self.channel.one_node and now.size == part.stamp.size
-            if may_be_copy and storage.touched(part.path) < self.began:
-                return
-        raise stamps.changed(part.path)
+        # Nodes may have copies of their own, whose times and inodes differ.
+        may_be_copy = not channel.one_node and now.size == part.stamp.size
+        if may_be_copy and storage.touched(part.path) < began:
+            return
+    raise stamps.changed(part.path)

@@ -22,6 +22,10 @@ class View(Rows):
     def select(self, indices: Indices) -> Indices:
         """Return the parent's row at which each of ours lies."""
 
+    def load(self) -> None:
+        self._parent.load()
+        self.remote = self._parent.remote
+
     def owners(self, indices: Indices) -> Indices:
         return self._parent.owners(self.select(indices))
 

@@ -1,0 +1,32 @@
+"""What tells, without reading any rows, that two jobs have opened the same files."""
+
+from collections.abc import Iterable, Mapping
+
+import xxhash
+
+from hpcload.store.discovery.parts import Parts
+from hpcload.store.formats.field import Field
+from hpcload.store.formats.source import File, Source
+from hpcload.store.schema import Name
+
+# The rows of HDF5, Zarr, Megatron and folders depend on other files than those with stamps.
+_SELF_CONTAINED = ("CSV", "JSON Lines", "JSON", "Arrow", "Parquet", "raw", "IDX", ".npy", "tar")
+
+
+def files_origin(field: Field, files: Iterable[File | Source]) -> dict[str, str]:
+    """Return a field's options, and a hash of its files' names, sizes and times."""
+    digest = xxhash.xxh3_128()
+    for file in files:
+        digest.update(ascii((file.path, file.stamp.size, file.stamp.modified)).encode())
+    options = {name: value for name, value in vars(field).items() if name != "paths"}
+    return {"paths": field.paths[0], "options": repr(options), "files": digest.hexdigest()}
+
+
+def parts_origin(fields: Mapping[Name, Parts]) -> dict[str, object] | None:
+    """Return the same for all fields of a store, or None if their stamps do not tell enough."""
+    if not fields or any(parts.format not in _SELF_CONTAINED for parts in fields.values()):
+        return None
+    return {
+        repr(name): [files_origin(parts.field, parts.sources), repr(parts.form)]
+        for name, parts in fields.items()
+    }

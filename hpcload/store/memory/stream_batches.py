@@ -1,0 +1,62 @@
+"""Cut the chunks of a stream into batches of one size."""
+
+import collections
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from hpcload.store.discovery.stream import Flaw
+from hpcload.store.ragged import Ragged, offsets_of
+from hpcload.store.schema import Name, Values, unchecked_ragged
+
+Chunk = tuple[int, dict[Name, list[Values] | Flaw]]  # a row count, and each field in pieces
+
+
+class _FlawedBatch(collections.UserDict[Name, Any]):
+    """Rows of which some fields could not be read. Only to ask for one of those is an error."""
+
+    def __getitem__(self, name: Name) -> Any:
+        rows = super().__getitem__(name)
+        if callable(rows):
+            raise rows()
+        return rows
+
+
+def joined(pieces: Sequence[Any]) -> Values:
+    """Return a copy of some rows, end to end."""
+    if not isinstance(pieces[0], Ragged):
+        return np.concatenate(pieces)
+    lengths = np.concatenate([piece.lengths for piece in pieces])
+    values = np.concatenate([piece.values for piece in pieces])
+    return unchecked_ragged(values, offsets_of(lengths))
+
+
+def _batch(slices: dict[Name, list[Any]]) -> dict[Name, Values]:
+    rows: dict[Name, Any] = {}
+    for name, pieces in slices.items():
+        rows[name] = next(filter(callable, pieces), None) or joined(pieces)
+    if any(map(callable, rows.values())):
+        return cast(dict[Name, Values], _FlawedBatch(rows))
+    return rows
+
+
+def batches(chunks: Iterable[Chunk], size: int) -> Iterator[dict[Name, Values]]:
+    """Yield batches of `size` rows, and then the rest."""
+    slices: dict[Name, list[Any]] = collections.defaultdict(list)
+    room = size
+    for count, fields in chunks:
+        whole = {name: each if callable(each) else joined(each) for name, each in fields.items()}
+        start = 0
+        while start < count:
+            stop = min(start + room, count)
+            for name, rows in whole.items():
+                slices[name].append(rows if callable(rows) else rows[start:stop])
+            room -= stop - start
+            start = stop
+            if not room:
+                yield _batch(slices)
+                slices.clear()
+                room = size
+    if slices:
+        yield _batch(slices)

@@ -1,0 +1,201 @@
+"""The rows of compressed text, which are read no sooner than they are needed.
+
+`map` scans the files as they are. What needs any row at any time, as a loader does, has all ranks
+`load` them as any other store. Before that, a rank that asks by itself indexes them by itself.
+"""
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcload.comm.channel import shared_by_all
+from hpcload.comm.shared import node_room
+from hpcload.comm.world import World, channel_of
+from hpcload.errors import CapacityError, HpcloadError, size_text
+from hpcload.kernels.shards import Shards, locate, of_counts
+from hpcload.store import progress
+from hpcload.store.memory.build import build
+from hpcload.store.memory.origins import files_origin
+from hpcload.store.memory.stored_rows import StoredRows, StoreStats
+from hpcload.store.memory.stream_batches import Chunk, batches
+from hpcload.store.memory.stream_index import PREPARE, StreamIndex
+from hpcload.store.rows import Rows, Stretch
+from hpcload.store.schema import PIECE_ROWS, FieldInfo, Indices, Name, Values, cuts
+from hpcload.store.sources.files import Streamed, from_stream
+from hpcload.store.sources.inputs import block_counts
+from hpcload.store.sources.loading import check_unchanged
+
+_WHAT = "loading a Store"
+
+
+class StreamedRows(Rows):
+    """A store over a stream. Its schema is that of the first rows, until all have been seen."""
+
+    whole = True
+
+    def __init__(self, world: World, streamed: Streamed, cache_bytes: int) -> None:
+        self.world = world
+        self._channel = channel_of(world)
+        self._streamed = streamed
+        self._stream = streamed.stream
+        self._cache_bytes = cache_bytes
+        self._schema = {name: head.form for name, head in self._stream.heads.items()}
+        self.schema = self._schema
+        self._stats = StoreStats()
+        self._lock = threading.RLock()
+        self._index: StreamIndex | None = None
+        self._loaded: StoredRows | None = None
+        self._closed = False
+
+    @property
+    def placement(self) -> str:
+        """Where the rows lie."""
+        return "streamed" if self._loaded is None else self._loaded.placement
+
+    @property
+    def stats(self) -> StoreStats:
+        """What has been read."""
+        return self._stats
+
+    @property
+    def shards(self) -> Shards:  # type: ignore[override]
+        """The blocks that the ranks have, or will have."""
+        return of_counts(block_counts(len(self), self.world.size))
+
+    def __repr__(self) -> str:
+        return "the stored rows"
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise HpcloadError("The store has been closed.")
+
+    def _adopt(self, schema: Mapping[Name, FieldInfo]) -> None:
+        self._schema.clear()  # in place, since views share it
+        self._schema.update(schema)
+
+    def stretches(self, batch_size: int) -> Sequence[Stretch]:
+        files = self._stream.files
+        return [Stretch(number, file.stamp.size, file.path) for number, file in enumerate(files)]
+
+    def scan(
+        self, stretch: Stretch, batch_size: int, skip: int = 0
+    ) -> Iterator[dict[Name, Values]]:
+        self._check_open()
+        return itertools.islice(batches(self._chunks(stretch.number), batch_size), skip, None)
+
+    def _chunks(self, number: int) -> Iterator[Chunk]:
+        for chunk in self._stream.chunks(number):
+            check_unchanged(self._channel, self._streamed.began, self._stream.files[number])
+            yield chunk
+        check_unchanged(self._channel, self._streamed.began, self._stream.files[number])
+
+    def origin(self) -> Any:
+        return {
+            repr(name): files_origin(head.field, self._stream.files)
+            for name, head in self._stream.heads.items()
+        }
+
+    def _check_room(self) -> None:
+        """Refuse at once what could not fit even if it were no larger unpacked."""
+        topology = self._channel.topology
+        mine = 0 if topology.local_rank else node_room(topology).free
+        free = sum(self._channel.gather(_WHAT, mine))
+        least = self._channel.share(_WHAT, self._stream.least_bytes)
+        if least > free:
+            raise shared_by_all(
+                CapacityError(
+                    f"{self._stream.files[0].path}: to give any row at any time, this store must "
+                    f"be in memory. It needs over {size_text(least)}, and the job has "
+                    f"{size_text(free)} free. {PREPARE}"
+                )
+            )
+
+    def load(self) -> None:
+        self._check_open()
+        if self._loaded is not None:
+            return
+        self._drop_index()
+        self._check_room()
+        inputs = from_stream(self._channel, self._streamed)
+        built = build(self._channel, inputs, "auto", "block", None, self._cache_bytes)
+        loaded = StoredRows(self.world, built, self._cache_bytes)
+        loaded.stats = self._stats
+        self._adopt(loaded.schema)
+        self.remote = loaded.remote
+        self.block_rows = loaded.block_rows
+        self._loaded = loaded
+
+    def _drop_index(self) -> None:
+        with self._lock:
+            if self._index is not None:
+                self._index.close()
+            self._index = None
+
+    @contextlib.contextmanager
+    def _indexed(self) -> Iterator[StreamIndex]:
+        self._check_open()
+        with self._lock, progress.reported_to(self._channel):
+            if self._index is None:
+                self._index = StreamIndex(self._channel, self._streamed)
+                self._adopt(self._index.schema)
+            yield self._index
+
+    def __len__(self) -> int:
+        if self._loaded is not None:
+            return len(self._loaded)
+        with self._indexed() as index:
+            return index.rows
+
+    def take(
+        self, indices: Indices, counted: bool = True, names: Sequence[Name] | None = None
+    ) -> dict[Name, Values]:
+        if self._loaded is not None:
+            return self._loaded.take(indices, counted, names)
+        with self._indexed() as index:
+            self._stats.local_samples += len(indices) * counted
+            names = list(index.schema) if names is None else names
+            return {name: index.take(name, indices) for name in names}
+
+    def spans(
+        self, name: Name, indices: Indices, starts: Indices, lengths: Indices, counted: bool = True
+    ) -> NDArray[Any]:
+        if self._loaded is not None:
+            return self._loaded.spans(name, indices, starts, lengths, counted)
+        return super().spans(name, indices, starts, lengths, counted)
+
+    def lengths(self, name: Name, indices: Indices | None = None) -> Indices:
+        if self._loaded is not None:
+            return self._loaded.lengths(name, indices)
+        indices = np.arange(len(self)) if indices is None else indices
+        order = indices.argsort()
+        lengths = np.empty_like(indices)
+        for start, stop in cuts(0, len(order), PIECE_ROWS // 16):
+            rows: Any = self.take(indices[order[start:stop]], False, [name])[name]
+            lengths[order[start:stop]] = rows.lengths
+        return lengths
+
+    def owners(self, indices: Indices) -> Indices:
+        if self._loaded is not None:
+            return self._loaded.owners(indices)
+        return locate(self.shards, indices)[0]
+
+    def tables(self) -> Mapping[Name, NDArray[Any]] | None:
+        return None if self._loaded is None else self._loaded.tables()
+
+    def arrays(self) -> Mapping[Name, Sequence[NDArray[Any]]] | None:
+        return None if self._loaded is None else self._loaded.arrays()
+
+    def slots(self, indices: Indices) -> Indices | None:
+        return None if self._loaded is None else self._loaded.slots(indices)
+
+    def close(self) -> None:
+        """Let go of the memory. Collective if other nodes read it."""
+        self._closed = True
+        self._drop_index()
+        if self._loaded is not None:
+            self._loaded.close()
