@@ -6,6 +6,7 @@ import copy
 import functools
 import math
 import os
+import reprlib
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -195,6 +196,7 @@ class Loader:
         # Under a cost the cuts differ from step to step, so a peeked batch is kept with its place.
         self._costed = cost is not None
         self._collates = callable(collate)
+        self._has_processes = processes > 0
         self._peeked: _Peeked | None = None
         self._place_workers(workers, pin, pin or timeout is not None)
 
@@ -397,11 +399,15 @@ class Loader:
         """Resume from `state_dict`, with its seed, on any rank count and batch size.
 
         A `resize` comes back too, if this loader was made with the same global size as that one.
+        A mixture may have other sources and weights: see `mix`.
         """
         pipeline = self._pipeline
         count = functools.partial(pipeline.planner.steps_before, pipeline.batching)
-        saved = stored.decode(state, self._identity, count)
-        pipeline.planner.restore(state, saved.place)
+        state = pipeline.planner.adapt(state, pipeline.batching)
+        restored = pipeline.planner.restore(state, stored.decode(state, self._identity, count))
+        self._position.source_changes = restored.changes
+        if restored.codes is not None:
+            self._keep_source_codes(restored.codes)
         size = integer("first_size", state.get("first_size", self._first_size), 1)
         if self._lost_ranks and size != self._first_size:  # as with batch_size=n // world.size
             self._first_size, self._pipeline.batching = size, self._resized(size)
@@ -412,7 +418,16 @@ class Loader:
             self._pipeline.batching = self._resized(integer("resized", total, 1))
         if not self._position.is_saved:  # a Run restores within the loop, whose passes go on
             self.close()
-        resuming.restore(self._position, saved)
+        resuming.restore(self._position, restored.saved)
+
+    def _keep_source_codes(self, names: tuple[str, ...]) -> None:
+        if self._has_processes:  # any that have started hold a copy of the mixture
+            self.close()
+        if self._channel.rank == 0:
+            say(
+                'the field "source" keeps the codes that were saved, so from here on '
+                f'mixture.fields["source"].categories is {reprlib.repr(names)}.'
+            )
 
     def stats(self) -> LoaderStats:
         """Return what this rank's loader has done so far."""

@@ -242,6 +242,10 @@ class Run:
                 saved_at = 0.0 if resumed is None else resumed.facts["time"]
                 for facts in take_restarts(self.directory, saved_at):
                     self._monitor.event("restart", step, **facts)
+                for each in self._loaders:
+                    if each.source_changes:
+                        name = self._loaders.name(each)
+                        self._monitor.event("sources", step, loader=name, **each.source_changes)
                 tell_step(self.directory, step)
 
     def _require_open(self) -> None:

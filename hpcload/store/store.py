@@ -303,7 +303,10 @@ def mix(
 
     Its rows are those of `sources` in turn, and the field "source" numbers those from 0. An epoch
     has `samples` rows, by default as many as the sources. Each source goes through its own order,
-    and repeats nothing until it is used up, across epochs too. A resume may have other weights.
+    and repeats nothing until it is used up, across epochs too.
+
+    A resume may have other weights, and may add, drop, rename or reorder sources. Each goes on from
+    its place, and keeps its code in "source". One whose data has changed raises ArgumentError.
     """
     if not isinstance(sources, Mapping) or not sources:
         given = "an empty one" if isinstance(sources, Mapping) else f"a {type(sources).__name__}"

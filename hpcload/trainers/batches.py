@@ -5,6 +5,7 @@ from typing import Any
 
 from hpcload.errors import ArgumentError
 from hpcload.loader.loader import Loader, pipeline_of
+from hpcload.loader.order.mixture import WITHIN
 from hpcload.loader.position import loops
 from hpcload.loader.position.passes import Place
 from hpcload.loader.probed import report
@@ -12,6 +13,11 @@ from hpcload.probe.probe import PROBE
 from hpcload.trainers.steps import Step, Steps
 
 _AT_END = "at_end"
+
+
+def mixture_at(state: Mapping[str, Any], epoch: int, offset: int) -> dict[str, Any]:
+    """Return a mixture's state under another epoch and offset. The same samples come next."""
+    return {**state, "epoch": epoch, "position": offset, "within": WITHIN, _AT_END: False}
 
 
 class Batches:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from transformers.trainer import TRAINER_STATE_NAME
 
 from hpcload.errors import CheckpointError
+from hpcload.trainers.batches import mixture_at
 
 _NAME = "hpcload_position.json"
 
@@ -35,6 +36,18 @@ class Position(NamedTuple):
                 f"samples, and these would have {accumulation} x {global_batch_size}. Keep the "
                 "product of gradient_accumulation_steps and global_batch_size."
             )
+
+    def recounted(self, steps_an_epoch: int) -> "Position":
+        """Return a mixture's position, put where the Trainer will count its way to.
+
+        Other sources give the epochs another length. They go on from their places in any epoch.
+        """
+        if "mixture" not in self.loader:
+            return self
+        epoch, steps = divmod(self.global_step, max(steps_an_epoch, 1))
+        batches = steps * self.accumulation
+        loader = mixture_at(self.loader, epoch, batches * self.global_batch_size)
+        return self._replace(loader=loader, epoch=epoch, batches=batches)
 
     def check_count(self, steps_an_epoch: int) -> None:
         """Refuse a position other than the one that the Trainer will count its way to."""

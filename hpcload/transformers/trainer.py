@@ -128,9 +128,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         accumulation = self.args.gradient_accumulation_steps
         self._trained = (0, 0)
         if saved is not None:
+            steps_an_epoch = -(-len(feed) // accumulation)
+            saved = saved.recounted(steps_an_epoch)
             feed.batches.load_state_dict(saved.loader)
             saved.check_step(feed.batches.loader.global_batch_size, accumulation)
-            saved.check_count(-(-len(feed) // accumulation))
+            saved.check_count(steps_an_epoch)
             steps = -(-saved.batches // saved.accumulation)
             self._trained = (saved.epoch, steps * accumulation)
         elif self._start is not None:

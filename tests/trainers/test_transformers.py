@@ -237,6 +237,26 @@ def test_a_resume_from_each_step_goes_on_exactly(hf, world, folder):
         train(folder / "checkpoint-1")
 
 
+def test_a_resume_may_change_a_mixtures_sources(hf, world, folder):
+    _, data = make(hf, "causal")
+    store = store_of(world, data)
+    sources = {"a": store.subset(slice(9)), "b": store.subset(slice(9, 13))}
+    for names, steps in ("a", 2), ("ba", 5), ("b", 7):  # with 2, 3 and 1 steps an epoch
+        mixture = hpcload.mix({name: sources[name] for name in names}, dict.fromkeys(names, 1))
+        loader = hpcload.Loader(world, mixture, global_batch_size=3)
+        args = arguments(
+            hf, folder, max_steps=steps, gradient_accumulation_steps=2, save_strategy="epoch"
+        )
+        trainer = hpcload.transformers.Trainer(
+            world, make(hf, "causal")[0], args, train_dataset=loader
+        )
+        assert trainer.train(True).global_step == steps
+        world.barrier()
+    taken = {each["name"]: each["taken"] for each in loader.state_dict()["mixture"]["sources"]}
+    assert sum(taken.values()) == 9 + (1 + 6 + 6) + 2 * 4
+    assert taken["a"] in (9 + 6, 9 + 7)
+
+
 def documents(world):
     rng = np.random.default_rng(1)
     texts = [rng.integers(1, 20, 2 + k % 6).astype(np.uint16) for k in range(15)]

@@ -10,7 +10,7 @@ Stored loader states depend on every step here.
 """
 
 import heapq
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,6 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from hpcload.errors import ArgumentError, integer
 from hpcload.kernels.interleave import descend
 from hpcload.kernels.keyed_random import keys
 from hpcload.loader.order.epoch import as_draws
@@ -27,11 +26,18 @@ from hpcload.store.ragged import offsets_of
 from hpcload.store.rows import Blend
 from hpcload.store.schema import Indices, runs_of
 
+WITHIN = "a mixture"  # what an offset in its epoch depends on
 _SOURCE_ORDER = 2**32 + 3  # a purpose that no transform's random numbers have
 
 
 def _nearest(counts: Any, shares: Any) -> Any:
     return np.floor(counts * shares + 0.5).astype(np.int64)
+
+
+def weights_digest(numbers: Iterable[int], shares: Iterable[float]) -> str:
+    """Return a name for the interleaving of sources that have these numbers and shares."""
+    drawn = sorted(pair for pair in zip(numbers, shares, strict=True) if pair[1])
+    return xxhash.xxh3_64_hexdigest(np.array(drawn, "<f8").tobytes())
 
 
 class Interleaving:
@@ -65,39 +71,98 @@ class Interleaving:
         return counts[: self._leaves]
 
 
+class _Streams:
+    """The sources' endless orders, interleaved. Immutable, since threads read it.
+
+    A source's entry in `numbers` seeds its order and breaks ties between weights, so its place in
+    the user's dict does neither. `taken` has its rows before position `since`.
+    """
+
+    def __init__(
+        self,
+        blend: Blend,
+        shuffles: Sequence[Shuffle],
+        numbers: Indices,
+        taken: Indices,
+        since: int,
+    ) -> None:
+        self._shuffles = shuffles
+        self._numbers = numbers
+        self._source_of_leaf = numbers.argsort()
+        self._leaf_of_source = self._source_of_leaf.argsort()
+        self._interleaving = Interleaving([blend.shares[k] for k in self._source_of_leaf])
+        self.sizes = np.array([len(rows) for rows in blend.sources])
+        self._bounds = offsets_of(self.sizes)
+        self._before = taken - self._interleaving.counts(since)[self._leaf_of_source]
+
+    def taken(self, position: int) -> Indices:
+        """Return each source's rows before a position."""
+        return self._before + self._interleaving.counts(position)[self._leaf_of_source]
+
+    def draws(self, seed: int, positions: Indices) -> Indices:
+        """Return the draws at some positions."""
+        leaves, counts = self._interleaving.locate(positions)
+        sources = self._source_of_leaf[leaves]
+        passes, draws = np.divmod(counts + self._before[sources], self.sizes[sources])
+        seeds = keys(seed, 0, _SOURCE_ORDER, self._numbers)
+        for _, chosen in runs_of(passes * len(self.sizes) + sources):
+            first = chosen[0]
+            order = self._shuffles[sources[first]].order(
+                int(seeds[sources[first]]), int(passes[first]) % 2**64
+            )
+            draws[chosen] = order[draws[chosen]]
+        return as_draws(draws + self._bounds[sources], passes, int(self._bounds[-1]))
+
+
 @dataclass
 class _Order:
     """One epoch, of draws. It begins at position `origin` of the interleaving."""
 
-    mixer: "Mixer"
+    streams: _Streams
     seed: int
-    before: Indices
     origin: int
+    length: int
 
     def __len__(self) -> int:
-        return self.mixer.samples
+        return self.length
 
     def __getitem__(self, positions: Indices) -> Indices:
-        draws = self.mixer.draws(self.seed, self.before, self.origin + positions.reshape(-1))
+        draws = self.streams.draws(self.seed, self.origin + positions.reshape(-1))
         return draws.reshape(positions.shape)
 
 
 class Mixer:
     """A loader's way through a mixture. One interleaving runs on through all epochs.
 
-    New weights begin a new one, from where each source stands.
+    New weights or sources begin a new one, from where each source stands.
     """
 
     def __init__(self, blend: Blend, shuffles: Sequence[Shuffle]) -> None:
-        self.samples, self._names, self._shuffles = blend.samples, blend.names, shuffles
-        self._interleaving = Interleaving(blend.shares)
-        self._weights = xxhash.xxh3_64_hexdigest(np.array(blend.shares).data)
-        self._sizes = np.array([len(rows) for rows in blend.sources])
-        self._bounds = offsets_of(self._sizes)
-        self._before: Indices = np.zeros_like(
-            self._sizes
-        )  # each source's rows under earlier weights
-        self._origins = {0: 0}  # where some epochs begin in the interleaving
+        self.samples = blend.samples
+        self._blend = blend
+        self._shuffles = shuffles
+        by_name = sorted(range(len(blend.names)), key=blend.names.__getitem__)
+        self.restore(np.argsort(by_name).tolist(), [0] * len(by_name), 0, 0, 0)
+
+    def restore(
+        self, numbers: list[int], taken: list[int], since: int, epoch: int, position: int
+    ) -> None:
+        """Put a position of an epoch at `since` in the interleaving, with `taken` rows before."""
+        self.numbers = numbers
+        self._streams = _Streams(
+            self._blend, self._shuffles, np.array(numbers), np.array(taken), since
+        )
+        self._origins = {epoch: since - position}  # where some epochs begin in the interleaving
+        self._closed: dict[int, int] = {}  # the length of an epoch that `close` has ended
+
+    def close(self, epoch: int, length: int) -> None:
+        """End an epoch after `length` samples, whatever the others have."""
+        self._closed = {epoch: length}
+        self.note_end(epoch, length, True)
+
+    def length(self, epoch: int) -> int:
+        """Return the samples of an epoch."""
+        return self._closed.get(epoch, self.samples)
 
     def _origin(self, epoch: int) -> int:
         known = max((k for k in self._origins if k <= epoch), default=min(self._origins))
@@ -105,7 +170,7 @@ class Mixer:
 
     def order(self, seed: int, epoch: int) -> _Order:
         """Return the order of an epoch."""
-        return _Order(self, seed, self._before, self._origin(epoch))
+        return _Order(self._streams, seed, self._origin(epoch), self.length(epoch))
 
     def note_end(self, epoch: int, end: int, final: bool) -> None:
         """Have the next epoch go on from position `end`, so that `drop_last` loses no rows."""
@@ -114,40 +179,15 @@ class Mixer:
             kept = {k: each for k, each in self._origins.items() if epoch - 1 <= k <= epoch}
             self._origins = kept | {epoch: origin, epoch + 1: origin + end}
 
-    def draws(self, seed: int, before: Indices, positions: Indices) -> Indices:
-        """Return the draws at some positions of the interleaving."""
-        sources, counts = self._interleaving.locate(positions)
-        passes, draws = np.divmod(counts + before[sources], self._sizes[sources])
-        seeds = keys(seed, 0, _SOURCE_ORDER, np.arange(len(self._sizes)))
-        for _, chosen in runs_of(passes * len(self._sizes) + sources):
-            first = chosen[0]
-            order = self._shuffles[sources[first]].order(
-                int(seeds[sources[first]]), int(passes[first]) % 2**64
-            )
-            draws[chosen] = order[draws[chosen]]
-        return as_draws(draws + self._bounds[sources], passes, int(self._bounds[-1]))
+    def since(self, epoch: int, position: int) -> int:
+        """Return how far the present interleaving has come at a position."""
+        return self._origin(epoch) + position
 
-    def _taken(self, epoch: int, position: int) -> Indices:
-        return self._before + self._interleaving.counts(self._origin(epoch) + position)
+    def taken(self, epoch: int, position: int) -> Indices:
+        """Return how many rows each source has given, up to a position."""
+        return self._streams.taken(self.since(epoch, position))
 
     def passes(self, epoch: int, position: int) -> dict[str, float]:
         """Return how often each source has been through, up to a position."""
-        passes = self._taken(epoch, position) / np.maximum(self._sizes, 1)
-        return dict(zip(self._names, passes.tolist(), strict=True))
-
-    def state(self, epoch: int, position: int) -> dict[str, Any]:
-        """Return each source's place, and how far the present weights have come."""
-        taken, since = self._taken(epoch, position).tolist(), self._origin(epoch) + position
-        return {"taken": taken, "weights": self._weights, "since": since}
-
-    def restore(self, state: Any, epoch: int, position: int) -> None:
-        """Undo `state`."""
-        taken = state.get("taken") if isinstance(state, Mapping) else None
-        if not isinstance(taken, list | tuple) or len(taken) != len(self._sizes):
-            raise ArgumentError(f"The state lacks the places of the {len(self._sizes):,} sources.")
-        since = integer("since", state.get("since"), -(2**62))
-        if state.get("weights") != self._weights:
-            since = 0
-        places = np.array([integer("A source's place", count, -(2**62)) for count in taken])
-        self._before = places - self._interleaving.counts(since)
-        self._origins = {epoch: since - position}
+        passes = self.taken(epoch, position) / np.maximum(self._streams.sizes, 1)
+        return dict(zip(self._blend.names, passes.tolist(), strict=True))

@@ -18,13 +18,17 @@ from hpcload.kernels.shards import Shards, bounds_of
 from hpcload.loader.order.balanced import BalancedEpoch, Cost
 from hpcload.loader.order.blocks import BlockOrder, LaneEpoch, warn_of_cost
 from hpcload.loader.order.epoch import Batching, Epoch, InOrder, LocalEpoch, LocalityEpoch, Order
-from hpcload.loader.order.mixture import Mixer
+from hpcload.loader.order.mixture import WITHIN, Mixer
+from hpcload.loader.order.mixture_migration import from_version_2
+from hpcload.loader.order.mixture_state import MixtureState, Restored
 from hpcload.loader.order.node_plans import RING_BYTES, Node
 from hpcload.loader.order.per_sample import digest, per_sample
 from hpcload.loader.order.shuffle import Shuffle
 from hpcload.loader.order.user_order import UserOrder
 from hpcload.loader.order.weighted import WeightedOrder, running_sums
-from hpcload.loader.position.passes import Pass, Place
+from hpcload.loader.position.passes import Pass
+from hpcload.loader.position.stored import Saved
+from hpcload.store.mixed_rows import MixedRows
 from hpcload.store.per_node import once_a_node
 from hpcload.store.rows import Rows
 from hpcload.store.schema import Indices, cuts
@@ -88,6 +92,8 @@ class Planner:
         self._shared: dict[str, NDArray[Any]] = {}
         self._shuffles = [Shuffle(each, shuffle) for each in (blend.sources if blend else [data])]
         self._mixer = Mixer(blend, self._shuffles) if blend else None
+        self._mixture = data if isinstance(data, MixedRows) else None
+        self._mixture_state: MixtureState | None = None
         # The shards of another world's store say nothing of our ranks.
         self._rows = data if isinstance(data, Rows) and data.shards.size == channel.size else None
         self.kind = (
@@ -105,6 +111,9 @@ class Planner:
             [self._shared["costs"]] = once_a_node(channel, "Loader", lambda: [cost.values()])
         if cost is not None or (self._rows is not None and self._rows.remote):
             self._shared["plans"] = allocate_rows(channel, RING_BYTES, "Loader").view(np.int64)
+        if self._mixture is not None and self._mixer is not None:
+            hashes = channel.share("Loader", self._mixture.source_fingerprints)
+            self._mixture_state = MixtureState(self._mixture, self._mixer, self._shuffles, hashes)
         self._weights = self._cost = None  # the user's arrays may go
 
     def check(self, batching: Batching) -> Batching:
@@ -160,7 +169,7 @@ class Planner:
             sample = self._sampler.order if walk.moves else self._sampler.peek
             order, name = sample(walk.epoch, walk.within if walk.position else None)
         elif self._mixer:
-            order, name = self._mixer.order(walk.seed, walk.epoch), "a mixture"
+            order, name = self._mixer.order(walk.seed, walk.epoch), WITHIN
         elif self.weights_name:
             order = WeightedOrder(self._shared["sums"], walk.seed, walk.epoch)
             name = self.weights_name
@@ -188,7 +197,7 @@ class Planner:
 
     def _node(self, walk: Pass) -> Node:
         """Return the ranks that share plans, and a name for everything that sets a pass's order."""
-        mixed = self._mixer.state(walk.epoch, 0) if self._mixer else None
+        mixed = self._mixture_state.save(walk.epoch, 0) if self._mixture_state else None
         order = walk.seed, walk.epoch, walk.within, mixed, [each.blocks for each in self._shuffles]
         return Node(sorted(self._channel.topology.pids), self._shared["plans"], repr(order))
 
@@ -221,23 +230,28 @@ class Planner:
     def state(self, epoch: int, position: int) -> dict[str, Any]:
         """Return what the order needs in a loader's state, beside the position."""
         state = {} if self._sampler is None else self._sampler.state(epoch, position)
-        if self._mixer:
-            state["mixture"] = self._mixer.state(epoch, position)
-        if self.kind == "blocks":  # two counts for each source
-            state["blocks"] = [count for each in self._shuffles for count in each.blocks or ()]
+        if self._mixture_state:
+            state["mixture"] = self._mixture_state.save(epoch, position)
+        elif self.kind == "blocks":
+            state["blocks"] = [*(self._shuffles[0].blocks or ())]
         return state
 
-    def restore(self, state: Mapping[str, Any], place: Place) -> None:
-        """Undo `state`, given a whole one, whose `place` has been checked."""
+    def adapt(self, state: Mapping[str, Any], batching: Batching) -> Mapping[str, Any]:
+        """Return a state that can be checked as a whole. `restore` checks a mixture's sources."""
+        if not (self._mixture_state and isinstance(state, Mapping) and "mixture" in state):
+            return state
+        if state.get("version") == 2:
+            state = from_version_2(state, self._mixture_state, batching.total)
+        return {**state, "length": self._n}
+
+    def restore(self, state: Mapping[str, Any], saved: Saved) -> Restored:
+        """Undo `state`, given a whole one, from which `saved` has been decoded."""
+        if self._mixture_state:
+            return self._mixture_state.restore(state.get("mixture"), saved)
         if self.weights_name and state["position"]:
             _check_within(state["within"], self.weights_name)
         if self._sampler is not None:
             self._sampler.restore(state)
         if self.kind == "blocks":
-            counts = state.get("blocks")
-            for k, each in enumerate(self._shuffles):
-                each.restore(counts[2 * k : 2 * k + 2] if isinstance(counts, list) else counts)
-        if self._mixer:
-            self._mixer.restore(state.get("mixture"), place.epoch, place.offset)
-            if place.at_end:
-                self._mixer.note_end(place.epoch, place.offset, True)
+            self._shuffles[0].restore(state.get("blocks"))
+        return Restored(saved, {})

@@ -51,6 +51,7 @@ class Position:
         self.role = Role()
         self.ordinals = Ordinals()
         self.marks = Marks()  # from a checkpoint, for as long as they hold
+        self.source_changes: dict[str, object] = {}  # of a mixture, since the restored state
         self._second: Pass | None = None  # a second pass that has delivered since `latest`
 
     @property

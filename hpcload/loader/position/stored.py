@@ -2,7 +2,7 @@
 
 Version 1 fixes the keys of the identity and the place, Permutation's order, and Rows.fingerprint.
 Version 2 adds the keys of `Planner.state`. Version 3 adds "batches" and a checkpoint's marks, and
-keeps a user's sampler by its state.
+keeps a user's sampler by its state, and a mixture's sources by their names.
 """
 
 from collections.abc import Callable, Mapping
@@ -80,8 +80,11 @@ def decode(
 
 
 def _from_version_2(state: Mapping[str, Any], count: Callable[[int, int], int]) -> dict[str, Any]:
-    """Version 1 has the same keys of the position. Neither counted batches."""
-    return {**state, "batches": count(state["epoch"], state["position"])}
+    """Version 1 has the same keys of the position. Neither counted batches.
+
+    A mixture's migration has counted them, if its epochs had another length.
+    """
+    return {"batches": count(state["epoch"], state["position"]), **state}
 
 
 def _check(state: Mapping[str, Any], identity: Mapping[str, Any]) -> None:

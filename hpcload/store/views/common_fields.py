@@ -96,9 +96,9 @@ class CommonFields:
             if own != common[: len(own)]:
                 self._tables[number, field] = np.array([codes[name] for name in own], np.int64)
 
-    def renumbering(self) -> list[tuple[int, Name, list[int]]]:
-        """Return the new codes of each source's field whose codes change."""
-        return [(*key, table.tolist()) for key, table in self._tables.items()]
+    def renumbered_fields(self, source: int) -> list[Name]:
+        """Return a source's fields whose codes change."""
+        return [field for field in self.schema if (source, field) in self._tables]
 
     def renumber(self, source: int, field: Name, rows: Values) -> Values:
         """Return a source's rows with the mixture's codes. Negative ones mean none, and stay."""

@@ -8,14 +8,13 @@ import numpy as np
 import xxhash
 
 from hpcload.errors import ArgumentError, ArgumentTypeError, amount, integer
+from hpcload.store.mixed_rows import SOURCE, MixedRows, hashed_rows
 from hpcload.store.ragged import offsets_of
-from hpcload.store.rows import FINGERPRINT_ROWS, Blend, Rows
+from hpcload.store.rows import Blend, Rows
 from hpcload.store.schema import FieldInfo, Indices, Name, Values, runs_of
 from hpcload.store.views.common_fields import CommonFields
 
-SOURCE = "source"
 _MOST_SAMPLES = 2**48  # an epoch: the interleaving counts in float64
-_HASHED_ROWS = 1024  # over all sources, though at least two of each
 
 
 def _shares(sources: Mapping[str, Rows], weights: Any) -> tuple[float, ...]:
@@ -36,8 +35,8 @@ def _shares(sources: Mapping[str, Rows], weights: Any) -> tuple[float, ...]:
     return tuple(weight / most / total for weight in given)
 
 
-class Mixture(Rows):
-    """The rows of `sources` in turn, each with the number of its source."""
+class Mixture(MixedRows):
+    """The rows of `sources` in turn, each with the code of its source."""
 
     def __init__(self, sources: Mapping[str, Rows], weights: Any, samples: int | None) -> None:
         for rows in sources.values():
@@ -56,6 +55,7 @@ class Mixture(Rows):
             **self._common.schema,
             SOURCE: FieldInfo(np.dtype(np.int64), (), False, (*sources,)),
         }
+        self._codes = np.arange(len(every))
         self.shards, self.remote = every[0].shards, any(rows.remote for rows in every)
         self._name = xxhash.xxh3_64_hexdigest(repr((self.blend, self._bounds.tolist())).encode())
 
@@ -84,7 +84,7 @@ class Mixture(Rows):
             for name in own:
                 pieces[name].append((chosen, self._common.renumber(number, name, batch[name])))
         taken = {name: self.schema[name].merge(pieces[name], len(indices)) for name in own}
-        taken[SOURCE] = self._numbers(indices)
+        taken[SOURCE] = self._codes[self._numbers(indices)]
         return {name: taken[name] for name in names}
 
     def lengths(self, name: Name, indices: Indices | None = None) -> Indices:
@@ -105,10 +105,40 @@ class Mixture(Rows):
         rows, _, some = next(self._parts(np.array([index])))
         return None if name == SOURCE else rows.sample_name(name, int(some[0]))
 
-    def fingerprint(self, hashed: int = FINGERPRINT_ROWS) -> str:
-        assert self.blend is not None
-        hashed = min(max(_HASHED_ROWS // len(self._sources), 2), hashed)
-        each = [(len(rows), rows.fingerprint(hashed)) for rows in self._sources]
-        # A model has learnt the codes, so other ones are other data.
-        described = (self.blend.names, each, *self._common.renumbering())
-        return xxhash.xxh3_64_hexdigest(repr(described).encode())
+    def code_sources(self, names: tuple[str, ...]) -> bool:
+        code_of = {name: code for code, name in enumerate(names)}
+        codes = np.array([code_of[name] for name in self.blend.names])
+        has_moved = not np.array_equal(codes, self._codes)
+        self._codes = codes
+        self.schema = {**self.schema, SOURCE: self.schema[SOURCE]._replace(categories=names)}
+        return has_moved
+
+    def renumbered_fields(self, number: int) -> list[Name]:
+        return self._common.renumbered_fields(number)
+
+    def source_fingerprints(self) -> list[str]:
+        levels = hashed_rows(len(self._sources)).bit_length()
+        return [self._source_fingerprint(k, levels) for k in range(len(self._sources))]
+
+    def _source_fingerprint(self, number: int, levels: int) -> str:
+        rows = self._sources[number]
+        names = sorted(rows.schema, key=str)
+        digest = xxhash.xxh32(rows.parameters.encode())
+        for name in names:
+            info = rows.schema[name]
+            digest.update(f"{name}:{info.dtype.str}:{info.shape}:{info.ragged};".encode())
+        if not len(rows):
+            return digest.hexdigest()
+        chain = ""
+        for level in range(levels):
+            parts = 2**level
+            steps = range(1, parts, 2) if level else range(2)
+            indices = np.array([step * (len(rows) - 1) // parts for step in steps])
+            # With the mixture's codes, which stay when a source is given a longer list of names.
+            taken = self.take(self._bounds[number] + indices, counted=False, names=names)
+            for name in names:
+                encoded = rows.schema[name].to_bytes(taken[name])
+                digest.update(np.diff(encoded.offsets).astype("<i8").data)
+                digest.update(encoded.values.data)
+            chain += digest.hexdigest()
+        return chain

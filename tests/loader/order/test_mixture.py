@@ -126,10 +126,6 @@ def test_what_is_refused(alone):
     ]:
         with pytest.raises((ArgumentError, ArgumentTypeError), match=text):
             call()
-    state = Loader(alone, mixture, batch_size=1).state_dict()
-    swapped = mix(dict(reversed(stores.items())), WEIGHTS)
-    with pytest.raises(ArgumentError, match="another data set"):
-        Loader(alone, swapped, batch_size=1).load_state_dict(state)
 
 
 @pytest.mark.mpi

@@ -85,7 +85,8 @@ def test_a_loader_never_takes_the_plans_of_another_order(world, joined, cost):
         data = mix(halves, {"a": 2, "b": 1}, samples=240)
         loader = Loader(world, data, global_batch_size=12, cost=cost)
         state, seen = loader.state_dict(), []
-        moved = state | {"mixture": state["mixture"] | {"taken": [5, 9]}}
+        places = [each | {"taken": 5} for each in state["mixture"]["sources"]]
+        moved = state | {"mixture": state["mixture"] | {"sources": places}}
         for each in state, moved, state | {"seed": 1}, state | {"epoch": 1}:
             fresh = Loader(world, data, global_batch_size=12, cost=cost)
             for one in loader, fresh:
