@@ -8,6 +8,7 @@ import numpy as np
 from hpcload.errors import DataError, printable, size_text
 from hpcload.store.discovery.finder import Finder
 from hpcload.store.discovery.parts import Parts
+from hpcload.store.discovery.stream import Stream, is_stream
 from hpcload.store.formats.crashes import call_naming_file, report_crashes
 from hpcload.store.formats.field import Field
 from hpcload.store.formats.source import listed
@@ -47,11 +48,30 @@ def _in_turn(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
     return [call_naming_file(function, item) for item in items]
 
 
+def _stream_lines(path: str, finder: Finder) -> list[str]:
+    stream = Stream(Field(path), finder, _in_turn)
+    count = len(stream.files)
+    size = size_text(sum(file.stamp.size for file in stream.files))
+    what = ", ".join(f"{name!r}: {_spelled(head.field)}" for name, head in stream.heads.items())
+    return [
+        f"{printable(path)}: compressed {stream.files[0].format} in {count:,} "
+        f"part{'s' * (count > 1)}, {size} packed. The first rows have:",
+        "",
+        *(printable(f"{name}: {head.form}") for name, head in stream.heads.items()),
+        "",
+        *(f"Note: {printable(text)}" for text in finder.warnings),
+        "If it is larger than memory, prepare it with store.map(function, to=folder).",
+        f"store = hpcload.Store.open(world, {{{what}}})",
+    ]
+
+
 def inspect(path: str, raw: str | None) -> list[str]:
     """Return the lines to print."""
     report_crashes()
     finder = Finder(_in_turn)
     whole = Field(path, raw=raw)
+    if is_stream(whole, finder, _in_turn):
+        return _stream_lines(path, finder)
     fields, found = finder.fields(whole), dict[Name, Parts]()
     for name, field in fields.items():
         try:

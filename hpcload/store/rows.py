@@ -79,6 +79,10 @@ class Rows(abc.ABC):
                 "pack its sources, and then mix those."
             )
 
+    def peek(self, indices: Any) -> dict[Name, Values] | None:
+        """Return the rows that a user's index means, if that can spare counting them all."""
+        return None
+
     def column(self, name: Name) -> Any:
         """Return a copy of a whole field."""
         return self.take(np.arange(len(self)), names=[name])[name]

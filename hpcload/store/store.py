@@ -176,6 +176,9 @@ class Store:
             raise ArgumentTypeError(
                 f"A store takes row numbers, not {indices!r}. For a field, use column({indices!r})."
             )
+        first = self._rows.peek(indices)
+        if first is not None:
+            return first
         chosen = as_indices(indices, len(self))
         if chosen.ndim > 1:
             raise ArgumentError(f"Indices must have one axis, not shape {chosen.shape}.")

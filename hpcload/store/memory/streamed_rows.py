@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from hpcload.comm.channel import shared_by_all
 from hpcload.comm.shared import node_room
 from hpcload.comm.world import World, channel_of
-from hpcload.errors import CapacityError, HpcloadError, size_text
+from hpcload.errors import CapacityError, DataError, HpcloadError, size_text
 from hpcload.kernels.shards import Shards, locate, of_counts
 from hpcload.store import progress
 from hpcload.store.memory.build import build
@@ -31,6 +31,16 @@ from hpcload.store.sources.inputs import block_counts
 from hpcload.store.sources.loading import check_unchanged
 
 _WHAT = "loading a Store"
+_FIRST_ROWS = 1024
+
+
+def _last_of_first(indices: Any) -> int | None:
+    """Return the last row of an index such as 0 or :10, if it is among the very first."""
+    if type(indices) is slice and indices.start in (None, 0) and indices.step is None:
+        indices = indices.stop - 1 if type(indices.stop) is int else None
+    if type(indices) is int and 0 <= indices < _FIRST_ROWS:
+        return indices
+    return None
 
 
 class StreamedRows(Rows):
@@ -150,6 +160,18 @@ class StreamedRows(Rows):
             return len(self._loaded)
         with self._indexed() as index:
             return index.rows
+
+    def peek(self, indices: Any) -> dict[Name, Values] | None:
+        last = _last_of_first(indices)
+        if last is None or self._loaded is not None or self._index is not None:
+            return None
+        self._check_open()
+        with contextlib.suppress(DataError):  # all rows together may tell better types
+            batch = dict(next(batches(self._chunks(0), last + 1), {}))
+            if batch and all(len(rows) > last for rows in batch.values()):
+                self._stats.local_samples += np.arange(last + 1)[indices].size
+                return {name: rows[indices] for name, rows in batch.items()}
+        return None
 
     def take(
         self, indices: Indices, counted: bool = True, names: Sequence[Name] | None = None

@@ -9,19 +9,18 @@ import pytest
 import zstandard
 
 from hpcload import CapacityError, DataError, Field, Loader, Ragged, Store, mix
+from hpcload.cli.inspect import inspect
 from hpcload.comm.limits import Room
 from hpcload.store import storage
 from hpcload.store.discovery.finder import Finder
 from hpcload.store.discovery.stream import Stream, is_stream
 from hpcload.store.formats import streams
 from hpcload.store.formats.source import alone as in_turn
-from hpcload.store.formats.tables import lines
+from hpcload.store.formats.tables import json_arrow, json_values, lines
 from hpcload.store.memory.stream_batches import batches
 
 SKIPPABLE = b"\x50\x2a\x4d\x18\x03\0\0\0abc"
-ROWS = [
-    {"text": f'd\u00e9j\u00e0 "{k}",\n' * (k % 4 + 1), "n": k, "x": k + 0.5} for k in range(40)
-]
+ROWS = [{"text": f'd\u00e9j\u00e0 "{k}",\n' * (k % 4 + 1), "n": k, "x": k + 0.5} for k in range(40)]
 
 
 @pytest.fixture(autouse=True)
@@ -170,6 +169,31 @@ def test_a_row_of_totals_at_the_end_is_refused(tmp_path):
         scan(Field(shard(tmp_path, rows, table)))
 
 
+def test_inspect_reads_only_the_heads(tmp_path):
+    (tmp_path / "a.json.gz").write_bytes(gzip.compress(jsonl(ROWS) + b"no JSON\n"))
+    assert "n: int64 of shape ()" in inspect(str(tmp_path), None)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_pyarrow_surveys_as_python_does(seed):
+    random = np.random.default_rng(seed)
+    members = {"t": ["12", "a", ""], "x": [1, 0.5], "l": [[], [1, 2]], "s": [["a"]], "b": [True]}
+    members["m"] = [{"n": -4}, {"n": 2**60, "o": {"p": [[1.5]]}}]
+
+    def row():
+        return {k: v[random.integers(len(v))] for k, v in members.items() if random.random() < 0.9}
+
+    def seen(values):
+        below = {key: seen(each) for key, each in values.members.items()}
+        facts = values.arrow_type(), values.filled, values.first, values.shown, values.lengths
+        return facts, list(below.items())
+
+    rows = [row() for _ in range(60)]
+    _, summary = json_arrow.surveyed(jsonl(rows), ("", 0), None)
+    assert seen(summary) == seen(json_values.Values(rows, ("", 0)))
+    assert json_arrow.surveyed(jsonl([*rows, {"t": None}]), ("", 0), None) is None
+
+
 @pytest.fixture
 def corpus(world, folder):
     if world.rank == 0:
@@ -186,6 +210,9 @@ def test_a_streamed_store_behaves_as_any(world, corpus):
     mapped = store.map(lambda rows: {"size": rows["text"].lengths})
     assert mapped.column("size").tolist() == [len(row["text"].encode()) for row in ROWS]
     if world.rank == world.size - 1:  # none of these is collective
+        assert store[3]["n"] == 3
+        assert listed(store[:2]["text"]) == [row["text"] for row in ROWS[:2]]
+        assert store[:12]["n"].tolist() == list(range(12))
         assert listed(store[[33, 2, 33]]["text"]) == [ROWS[k]["text"] for k in (33, 2, 33)]
         assert len(store) == 40
         assert len(store[[]]["text"]) == len(store[[]]["n"]) == 0

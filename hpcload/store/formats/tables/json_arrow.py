@@ -1,44 +1,59 @@
-"""Survey JSON Lines with pyarrow, where all rows have the keys and the types of the first."""
+"""Survey JSON Lines with pyarrow, where the first rows show all keys and their types."""
 
 import collections
+import functools
 import json
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from hpcload.extras import require
 from hpcload.store.formats.tables import json_values
 from hpcload.store.formats.tables.arrow_values import arrow
+from hpcload.store.formats.tables.csv_cells import matches
 from hpcload.store.formats.tables.json_values import Place, Values
 
 _DEEPEST = 8
+_FIRST_ROWS = 16
+_NULL = r"[:,\[]\s*null"  # or a text that looks like one
 
 
 class _IrregularError(ValueError):
     """Only Python's parser tells enough of these rows."""
 
 
-def _type_of(value: Any, depth: int = 0) -> Any:
+def _type_of(values: list[Any], depth: int = 0) -> Any:
     pa = arrow()
-    plain = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
-    if type(value) in plain:
-        return plain[type(value)]
-    if not value or depth > _DEEPEST:
+    types = set(map(type, values))
+    if types == {int, float}:
+        return pa.float64()
+    if len(types) != 1 or depth > _DEEPEST:
         raise _IrregularError
-    if type(value) is list:
-        return pa.list_(_type_of(value[0], depth + 1))
-    return pa.struct([(key, _type_of(each, depth + 1)) for key, each in value.items()])
+    if types == {list}:
+        return pa.list_(_type_of([item for each in values for item in each], depth + 1))
+    if types == {dict}:
+        members = json_values.by_key(values)
+        if not 0 < len(members) <= json_values.MOST_OPTIONAL:
+            raise _IrregularError
+        return pa.struct([(key, _type_of(each, depth + 1)) for key, each in members.items()])
+    if types == {type(None)}:
+        raise _IrregularError
+    return {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}[types.pop()]
 
 
-def _summary(array: Any, place: Place) -> Values:
+def _summary(array: Any, place: Place, has_null: Callable[[], bool]) -> Values:
     pa = arrow()
-    if array.null_count:  # pyarrow does not tell a null from an absent key
-        raise _IrregularError
+    if array.null_count:
+        if has_null():  # pyarrow does not tell a null from an absent key
+            raise _IrregularError
+        array = array.drop_null()
     values = Values([], place)
     kind: type = bool
     if pa.types.is_struct(array.type):
         kind = dict
         for field, member in zip(array.type, array.flatten(), strict=True):
-            values.members[field.name] = _summary(member, place)
+            values.members[field.name] = _summary(member, place, has_null)
     elif pa.types.is_list(array.type):
         kind = list
         values.lengths = set(pa.compute.min_max(array.value_lengths()).as_py().values())
@@ -46,7 +61,7 @@ def _summary(array: Any, place: Place) -> Values:
         if pa.types.is_struct(items.type) or pa.types.is_string(items.type):
             values.items = json_values.items_of([{}], place, 0)
         else:
-            values.items = _summary(items, place)
+            values.items = _summary(items, place, has_null)
     elif pa.types.is_string(array.type):
         kind = str
         values.note_texts(array.filter(pa.compute.less(pa.compute.binary_length(array), 32)), place)
@@ -72,28 +87,28 @@ def surveyed(
     pa = arrow()
     reader = require("pyarrow.json", "parquet")
     data = data.rstrip()
-    end = data.find(b"\n")
-    first = data[:end] if end >= 0 else data
-    lines = data.count(b"\n") + 1
-    between = b"}\r\n{" if first.endswith(b"\r") else b"}\n{"
-    if not data.startswith(b"{") or data.count(between) != lines - 1:
+    text = np.frombuffer(data, np.uint8)
+    ends = np.flatnonzero(text == ord("\n"))
+    if not data.startswith(b"{") or (text[ends + 1] != ord("{")).any():
         return None
     try:
-        record = json.loads(first)
+        first = data[: ends[_FIRST_ROWS]] if len(ends) > _FIRST_ROWS else data
+        records = list(map(json.loads, first.split(b"\n")))
         if is_wanted is not None:
-            record = {key: value for key, value in record.items() if is_wanted(key)}
+            records = [{k: v for k, v in each.items() if is_wanted(k)} for each in records]
         table = reader.read_json(
             pa.BufferReader(data),
             reader.ReadOptions(use_threads=False, block_size=len(data) + 1),
             reader.ParseOptions(
-                explicit_schema=pa.schema(list(_type_of(record))),
+                explicit_schema=pa.schema(list(_type_of(records))),
                 unexpected_field_behavior="error" if is_wanted is None else "ignore",
             ),
         )
         table.validate(full=True)
-        if len(table) != lines:
+        if len(table) != len(ends) + 1:
             return None
         rows = table.to_struct_array().chunk(0)
-        return rows, _summary(rows, place)
+        has_null = functools.cache(lambda: matches(pa.scalar(data), _NULL).as_py())
+        return rows, _summary(rows, place, has_null)
     except (ValueError, RecursionError, pa.ArrowException):
         return None

@@ -86,7 +86,7 @@ class Values:
         return [value for value in values if type(value) is kind]
 
     def _gather(self, objects: list[dict[str, Any]], place: Place, depth: int) -> None:
-        found = _by_key(objects)
+        found = by_key(objects)
         for key in self._kept({key: len(values) for key, values in found.items()}):
             self.members[key] = Values(found[key], place, depth)
 
@@ -174,7 +174,7 @@ class Values:
         return None
 
 
-def _by_key(objects: list[dict[str, Any]]) -> dict[str, list[Any]]:
+def by_key(objects: list[dict[str, Any]]) -> dict[str, list[Any]]:
     """Return the values that each key has."""
     if set(map(len, objects)) == {len(objects[0])}:
         with contextlib.suppress(KeyError):  # sooner, if all have the same keys

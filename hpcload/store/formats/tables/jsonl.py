@@ -1,5 +1,6 @@
 """JSON Lines, with an object a line, and JSON files that are one array of objects."""
 
+import collections
 import contextlib
 import functools
 import json
@@ -29,6 +30,20 @@ def _column(records: list[Any], steps: Sequence[str]) -> list[Any]:
     for step in steps:
         records = [None if each is None else each.get(step) for each in records]
     return records
+
+
+def _member(structs: Any, name: str) -> Any:
+    return structs.flatten()[structs.type.get_field_index(name)]  # with the structs' own nulls
+
+
+def _struct_of(members: Sequence[tuple[Sequence[str], Any]]) -> Any:
+    """Return the type that has just these members, each given by its steps and its type."""
+    groups = collections.defaultdict(list)
+    for steps, kind in members:
+        if not steps:
+            return kind
+        groups[steps[0]].append((steps[1:], kind))
+    return arrow().struct([(name, _struct_of(group)) for name, group in groups.items()])
 
 
 class JsonLines(Lines):
@@ -224,7 +239,7 @@ class JsonLines(Lines):
             for step in self.members[key].steps:
                 if not arrow().types.is_struct(array.type) or array.type.get_field_index(step) < 0:
                     return None
-                array = array.field(step)
+                array = _member(array, step)
             if how == "json" or array.type != self.members[key].kind:
                 return None
             arrays.append(array)
@@ -234,18 +249,20 @@ class JsonLines(Lines):
         """Parse plain columns without the GIL, if pyarrow can."""
         pa = arrow()
         members = [self.members[key] for key, _ in wanted]
-        for (key, how), member in zip(wanted, members, strict=True):
-            if how == "json" or member.steps != (key,) or re.search("null|fixed", str(member.kind)):
+        for (_, how), member in zip(wanted, members, strict=True):
+            if how == "json" or re.search("null|fixed", str(member.kind)):
                 return None
         reader = require("pyarrow.json", "parquet")
-        schema = pa.schema([(member.steps[0], member.kind) for member in members])
+        schema = pa.schema(list(_struct_of([(member.steps, member.kind) for member in members])))
         with contextlib.suppress(pa.ArrowInvalid):  # at a repeated key or half a surrogate pair
             table = reader.read_json(
                 pa.BufferReader(data),
                 reader.ReadOptions(use_threads=False, block_size=len(data) + 1),
                 reader.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
             )
-            return [column.combine_chunks() for column in table.columns]
+            table.validate(full=True)
+            structs = table.to_struct_array().combine_chunks()
+            return [functools.reduce(_member, member.steps, structs) for member in members]
         return None
 
     def _check_range(self, data: bytes, at: int, keys: Sequence[str]) -> None:
