@@ -196,7 +196,7 @@ def job(world, folder, names, kind, stop, **options):
     batches = loader.steps(99)
     if kind == "epochs":
         batches = (batch for _ in loader.epochs(99) for batch in loader)
-    with pytest.raises(KilledError), Run(world, folder, state=state, **options) as run:  # noqa: PT012
+    with pytest.raises(KilledError), Run(world, folder, state=state, **options) as run:
         for batch in batches:
             if run.global_step == stop:
                 raise KilledError
