@@ -13,13 +13,14 @@ class Share(NamedTuple):
 
     serial: int  # tells batches and micro-batches apart; a batch's is equal on all ranks
     rows: int  # this rank's real rows, in the batch or the micro-batch
-    total: int  # of the whole global batch
+    total: int  # of the whole global batch, which is 0 if all its samples were bad
     micro: int | None = None  # this micro-batch's number among those of the global batch
     micro_batches: int = 0  # in the global batch, or 0 if the loader makes none
     stepped: bool = False  # a step has been taken since it was delivered
     mixed: bool = False  # a zipped loader gave this rank another fraction of its batch
     ahead: bool = False  # the program reads ahead, so it may be at work on an earlier batch
     unsure: bool = False  # it may be at work on other rows, and the ranks' shares are uneven
+    earlier: "Share | None" = None  # if `total` is 0, that of the last batch that had rows
 
 
 class Listener(Protocol):

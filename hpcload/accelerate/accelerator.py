@@ -114,11 +114,11 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def _normalise(self) -> None:
         """Make BatchNorm global for the batch in hand, and plain outside all loops."""
-        if not self._batch_norms:
-            return
         self._normalising.close()
         turns = [turn for loader, turn in self._turns.items() if loader.is_open]
-        if turns:
+        if turns and not turns[-1].step.total:
+            self._normalising.enter_context(batch_norm.at_rest(torch.nn.ModuleList(self._models)))
+        if turns and self._batch_norms:
             is_filler = not turns[-1].step.rows
             self._normalising.enter_context(batch_norm.over_all_ranks(self._batch_norms, is_filler))
 

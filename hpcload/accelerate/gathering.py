@@ -15,7 +15,7 @@ def gather_rows(world: World, tensors: Any, is_filler: bool) -> Any:
         if not tensor.ndim:
             tensor = tensor[None]
         if world.size == 1:
-            return tensor
+            return tensor[:0] if is_filler else tensor
         counts = channel_of(world).gather("gather_for_metrics", 0 if is_filler else len(tensor))
         padded = tensor.new_zeros((max(*counts, 1), *tensor.shape[1:]))
         padded[: len(tensor)] = tensor.detach()[: len(padded)]

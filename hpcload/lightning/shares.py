@@ -105,12 +105,17 @@ class Shares(Callback):
         self._progress.begin_batch(trainer)
         # DDP divides by the ranks, and Lightning by the batches of a full window.
         divisor = self._world.size * trainer.accumulate_grad_batches
-        self.weight = divisor * self.step.rows / self._progress.window_total(trainer, batch_idx)
+        total = self._progress.window_total(trainer, batch_idx)  # 0 if all its samples are bad
+        self.weight = divisor * self.step.rows / max(total, 1)
         if self._layers is None:
             self._layers = self._check_model(trainer, pl_module)
         if self._layers:
             normalising = batch_norm.over_all_ranks(self._layers, self.is_filler)
             self._until_batch_end.enter_context(normalising)
+        if not self.step.total:
+            self._until_batch_end.enter_context(batch_norm.at_rest(pl_module))
+            if self._log is None:
+                self._until_settled.enter_context(fillers.skipped(pl_module, "log"))
 
     def _check_model(self, trainer: Trainer, module: LightningModule) -> list[torch.nn.Module]:
         """Refuse what would depend on the rank count, and return the layers that need help."""
@@ -149,7 +154,7 @@ class Shares(Callback):
 
     def _begin_evaluating(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         self._begin(trainer, module)
-        if self.step is None or self._log is None:
+        if self.step is None or (self._log is None and not self.is_filler):
             return
         end = f"on_{stage}_batch_end"
         if self.is_filler:

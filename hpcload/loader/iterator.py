@@ -5,6 +5,9 @@ from typing import Any, Self
 from hpcload.errors import HpcloadError
 from hpcload.loader.batches.collate import nbytes
 from hpcload.loader.batches.collated import Collated
+from hpcload.loader.batches.tolerant import Short
+from hpcload.loader.ledger import Ledger
+from hpcload.loader.order.epoch import Epoch
 from hpcload.loader.pipeline import Pipeline, Threads
 from hpcload.loader.position import randomness
 from hpcload.loader.position.delivery import Delivery
@@ -30,6 +33,7 @@ class Reader:
         self._stop_workers()
         self._batching = pipeline.batching
         self._measured = False
+        self._held: list[Any] = []  # a batch that is made, until all ranks have theirs
         self._epoch = pipeline.plan(self._pass)
         self.workers = pipeline.start(self._pass, self._epoch)
 
@@ -45,6 +49,27 @@ class Reader:
         if (pipeline.device or pipeline.pad) and isinstance(self.workers, GatherThreads | None):
             batch = pipeline.complete(batch, epoch, walk.position, walk.seed, walk.epoch)
         return batch
+
+    def _agreed_batch(self, ledger: Ledger) -> tuple[Any, Epoch, float]:
+        """Return the batch, its step without the bad samples, and when the wait began. Collective.
+
+        An error on any rank raises on all, and the next call is for the same batch.
+        """
+        pipeline = self._pipeline
+        ledger.check_thread()
+        try:
+            began = pipeline.timer.begin_wait(AWAITED)
+            try:
+                self._held = self._held or [self._batch()]
+            finally:
+                pipeline.timer.end_wait(AWAITED)
+            if type(self._held[0]) is Short:
+                pipeline.check_reads()  # a file that has changed may look like a bad sample
+        except Exception as error:
+            ledger.fail(error)
+        batch, epoch = ledger.settle(self._held[0], self._epoch, self._pass.position)
+        self._held = []
+        return batch, epoch, began
 
     def _stop_workers(self) -> None:
         if self.workers is not None:
@@ -99,11 +124,15 @@ class LoaderIterator(Reader):
             if has_peers:
                 randomness.after_end(position, walk)
             raise StopIteration
-        began = pipeline.timer.begin_wait(AWAITED)
-        try:
-            batch = self._batch()
-        finally:
-            pipeline.timer.end_wait(AWAITED)
+        if pipeline.ledger is None:
+            began = pipeline.timer.begin_wait(AWAITED)
+            try:
+                batch = self._batch()
+            finally:
+                pipeline.timer.end_wait(AWAITED)
+        else:
+            batch, epoch, began = self._agreed_batch(pipeline.ledger)
+            walk.was_uneven |= epoch is not self._epoch
         if pipeline.device:
             pipeline.device.receive(batch)
         if type(batch) is Collated:
@@ -113,6 +142,8 @@ class LoaderIterator(Reader):
             reached = epoch.end
         position.deliver(walk, reached)
         walk.delivery = position.delivery = Delivery(epoch, offset, feed.clock)
+        if pipeline.ledger is not None and walk.moves:
+            self._link(walk.delivery)
         pipeline.latest = epoch, offset, walk.epoch
         for listener in updates.on_indices:
             listener(epoch.share(offset))
@@ -122,8 +153,16 @@ class LoaderIterator(Reader):
         stats.wait_seconds += pipeline.timer.deliver(position, samples, began)
         if has_peers:
             sparse = samples < feed.size * (pipeline.batching.micro or 1)
+            sparse |= epoch is not self._epoch
             randomness.after_delivery(position, walk, reached, sparse)
         return batch
+
+    def _link(self, delivery: Delivery) -> None:
+        """A step after a batch with no good sample may still have gradients of earlier ones."""
+        if delivery.cuts.total(delivery.offset):
+            self._pipeline.last_with_rows = delivery
+        else:
+            delivery.earlier = self._pipeline.last_with_rows
 
     def __del__(self) -> None:
         self._stop_workers()

@@ -27,10 +27,13 @@ from hpcload.loader.batches.device import Device, idle_gpus
 from hpcload.loader.batches.from_rows import WORTH_QUEUEING
 from hpcload.loader.batches.padding import VALID, check_fields
 from hpcload.loader.batches.processes.in_processes import threads_for
+from hpcload.loader.batches.tolerant import Short, Tolerant
 from hpcload.loader.iterator import AWAITED, LoaderIterator
+from hpcload.loader.ledger import Ledger, SkipLog
 from hpcload.loader.order.balanced import Cost
 from hpcload.loader.order.epoch import Batching, Epoch, InOrder, global_size
 from hpcload.loader.order.planner import Planner
+from hpcload.loader.order.thinned import Thinned
 from hpcload.loader.pipeline import Pipeline
 from hpcload.loader.position import loops, resuming, skipping, stored
 from hpcload.loader.position.feed import feed_of
@@ -92,6 +95,8 @@ class Loader:
       so that the ranks' costs are even, and their numbers of rows may differ.
     - `micro_batch_cost` first groups it into micro-batches of similar `cost`, whose rows times
       their greatest cost stay within this. A costlier sample goes alone.
+    - `skip_bad` is how many different samples may fail to be decoded or transformed, in all jobs.
+      Each is logged and left out of its batch. Asking for a batch is then collective.
     """
 
     def __init__(
@@ -120,6 +125,7 @@ class Loader:
         micro_batch_cost: float | None = None,
         processes: int = 0,
         ragged: Mapping[Any, bool] | None = None,
+        skip_bad: int = 0,
     ) -> None:
         self._channel = channel = channel_of(world)
         self._reproducibility = context_of(world).attribute(Reproducibility)
@@ -182,6 +188,8 @@ class Loader:
             details.update(normalize=sorted(map(repr, normalizers(normalize).items())))
             details.update(data=data if isinstance(data, Rows) else "a data set")
             details.update(weights=planner.weights_name, cost=cost)
+            details["skip_bad"] = skip_bad = integer("skip_bad", skip_bad)
+            details["skips"] = skips = skip_bad > 0 and self._pipeline.builder.may_fail
         if timeout and timeout > (limit := context_of(world).watchdog.timeout) and world.rank == 0:
             text = f"init(timeout={limit:g}) ends the job before the loader's does. Raise it."
             warnings.warn(text, RuntimeWarning, stacklevel=2)
@@ -193,8 +201,15 @@ class Loader:
             self._identity["fingerprint"] = channel.share("Loader", data.fingerprint)
         else:
             check_same(channel, "Loader", data)
-        # Under a cost the cuts differ from step to step, so a peeked batch is kept with its place.
-        self._costed = cost is not None
+        blend = data.blend if isinstance(data, Rows) else None
+        name = f"{self._identity['fingerprint'] or type(data).__name__}/{n}"
+        log = context_of(world).root.attribute(SkipLog)
+        self._ledger = Ledger(channel, skip_bad, blend, name, log)
+        if skips:
+            self._pipeline.builder = Tolerant(self._pipeline.builder, n, skip_bad)
+            self._pipeline.ledger = self._ledger
+        # Where the cuts differ from step to step, a peeked batch is kept with its place.
+        self._cuts_vary = cost is not None or skips
         self._collates = callable(collate)
         self._has_processes = processes > 0
         self._peeked: _Peeked | None = None
@@ -315,12 +330,15 @@ class Loader:
                 pipeline.builder.prepare()
                 with pipeline.timer.awaiting(AWAITED):
                     batch = pipeline.build(epoch, walk.position, walk.seed, walk.epoch)
+                if type(batch) is Short:
+                    epoch = Thinned(epoch, batch.kept)
+                    batch = batch.batch
                 if pipeline.device:
                     pipeline.device.receive(batch)
                 pieces = None
                 if type(batch) is Collated:
                     batch, pieces = pipeline.unwrap(batch)
-                if self._costed or self._collates:
+                if self._cuts_vary or self._collates:
                     self._peeked = _Peeked(batch, (epoch, walk.position, walk.epoch), pieces)
                 return batch
         raise HpcloadError("The loader has no batch to peek at: its epochs are empty.")
@@ -392,6 +410,7 @@ class Loader:
         saved = resuming.save(self._position, for_a_run)
         state = stored.encode(saved, self._identity)
         state |= self._pipeline.planner.state(saved.place.epoch, saved.place.offset)
+        state |= self._ledger.state()
         state |= {"first_size": self._first_size} if launch() else {}
         return state | ({"resized": sizes} if sizes[0] != sizes[1] else {})
 
@@ -408,6 +427,7 @@ class Loader:
         self._position.source_changes = restored.changes
         if restored.codes is not None:
             self._keep_source_codes(restored.codes)
+        self._ledger.restore(state)
         size = integer("first_size", state.get("first_size", self._first_size), 1)
         if self._lost_ranks and size != self._first_size:  # as with batch_size=n // world.size
             self._first_size, self._pipeline.batching = size, self._resized(size)

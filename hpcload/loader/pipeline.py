@@ -4,8 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from hpcload.errors import ArgumentError
 from hpcload.kernels.timer import Timer
 from hpcload.loader.batches.builder import Builder, Work
@@ -14,8 +12,11 @@ from hpcload.loader.batches.device import Device
 from hpcload.loader.batches.empty import emptied
 from hpcload.loader.batches.from_rows import WORTH_SHARING, FromRows
 from hpcload.loader.batches.padding import padded
+from hpcload.loader.batches.tolerant import Short
+from hpcload.loader.ledger import Ledger
 from hpcload.loader.order.epoch import Batching, Epoch
 from hpcload.loader.order.planner import Planner
+from hpcload.loader.position.delivery import Delivery
 from hpcload.loader.position.passes import Pass
 from hpcload.loader.position.position import Position
 from hpcload.loader.prefetch.gather_threads import GatherThreads
@@ -24,12 +25,6 @@ from hpcload.loader.prefetch.workers import Workers
 from hpcload.loader.stats import LoaderStats
 
 Threads = Workers | WatchedWorkers | GatherThreads
-_ALONE = Batching(0, 1, 1, None, False)
-
-
-def one_sample(epoch: Epoch, position: int) -> Epoch:
-    """Return an epoch of one real sample, for a rank that has none in the step at `position`."""
-    return Epoch(np.array([epoch.first_sample(position)]), _ALONE, 0)
 
 
 @dataclass
@@ -47,6 +42,8 @@ class Pipeline:
     pad: bool
     threads_asked: bool  # by the user, and not just by default
     check_reads: Callable[[], None]  # raises if a file has changed under the rows delivered
+    ledger: Ledger | None = None  # if the builder may leave samples out
+    last_with_rows: Delivery | None = None  # kept only with a ledger
     stacks: bool = True  # whether the loader collates, and not the user's function
     habits: Habits = field(default_factory=Habits)
     pieces: Pieces | None = None  # of the batch just delivered, if they were collated
@@ -137,10 +134,25 @@ class Pipeline:
 
     def complete(self, batch: Any, epoch: Epoch, position: int, seed: int, number: int) -> Any:
         """Pad a batch, and send it to the device."""
+        if type(batch) is Short:
+            count = int(batch.kept.sum())
+            done = self._complete(batch.batch, count, epoch, position, seed, number)
+            return batch._replace(batch=done)
+        count = len(epoch.draws(position)) if self.pad else 0
+        return self._complete(batch, count, epoch, position, seed, number)
+
+    def _complete(
+        self, batch: Any, count: int, epoch: Epoch, position: int, seed: int, number: int
+    ) -> Any:
         if self.pad and not self.builder.pads:
-            if not (count := len(epoch.draws(position))):
-                batch = self.builder.build(one_sample(epoch, position), 0, seed, number)
+            if not count:
+                batch = self.builder.filler(epoch, position, seed, number)
             batch = padded(batch, count, epoch.largest_share)
+        return self.device.send(batch) if self.device else batch
+
+    def filler(self, epoch: Epoch, position: int, seed: int, number: int) -> Any:
+        """Return a batch of one real sample on the device, for a trainer's rank that has none."""
+        batch = self.builder.filler(epoch, position, seed, number)
         return self.device.send(batch) if self.device else batch
 
     def unwrap(self, made: Collated) -> tuple[Any, Pieces | None]:

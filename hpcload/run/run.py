@@ -32,6 +32,7 @@ from hpcload.errors import (
 )
 from hpcload.exchange.replicas import differences
 from hpcload.gate import JobWide, gate_of, participant_of
+from hpcload.loader.ledger import SkipLog
 from hpcload.loader.position.feed import Feed, feed_of
 from hpcload.probe.probe import PROBE
 from hpcload.run import inbox, news, probing, sharing
@@ -247,6 +248,9 @@ class Run:
                         name = self._loaders.name(each)
                         self._monitor.event("sources", step, loader=name, **each.source_changes)
                 tell_step(self.directory, step)
+        skips = context_of(self._world).root.attribute(SkipLog)
+        skips.listen(lambda record: self._monitor.skipped(self._saver.step, record))
+        self._closers.callback(skips.listen, None)
 
     def _require_open(self) -> None:
         if self._phase != "open":

@@ -38,7 +38,7 @@ class ModuleWeights:
         else:
             share = passes.share()
             self.refusal = self.refusal or passes.refusal(share)
-            factor = 1.0 if share is None else passes.size * share.rows / share.total
+            factor = 1.0 if share is None else passes.size * share.rows / max(share.total, 1)
             self.has_rows |= factor > 0
         if grad is None or factor == 1:
             return None

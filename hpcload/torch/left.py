@@ -37,6 +37,7 @@ class Left:
         self._review = review
         self._is_partial = accumulates or world.size > 1
         self._has_spent = False
+        self._last_serial: int | None = None  # of the share that last weighted a step
         self._followers: list[Follower] = []
         self._set: set[Follower] = set()
         self._modules: list[ModuleWeights] = []
@@ -136,16 +137,30 @@ class Left:
             share = passes.updates.share()
             if followed:
                 self._review.note(passes.weighed)
+            if share is None and followed and not self._modules:
+                share = passes.last_share
+            if share is not None and not share.total:
+                # All its samples were bad, so the step is of the batches before it, if any are new.
+                share = share.earlier
+                if share is None or share.serial == self._last_serial:
+                    return self._drop(exchange)
+            self._last_serial = None if share is None else share.serial
             if self._modules:
                 return self._weigh_shards(share)
-            if share is None and followed:
-                share = passes.last_share
             return self._weigh_parts(exchange, followed, share)
         finally:
             for follower in followed:
                 follower.fraction = None
             for module in self._modules:
                 module.forget()
+
+    @staticmethod
+    def _drop(exchange: Exchange) -> tuple[None, float]:
+        """Discard gradients that are of no rows."""
+        for stage in exchange.stages:
+            if stage.is_new():
+                stage.param.grad = None
+        return None, 1.0
 
     def _weigh_shards(self, share: Share | None) -> tuple[float, float]:
         """FSDP has formed the weighted mean already, which these two leave as it is."""
@@ -161,10 +176,7 @@ class Left:
         fraction = self._passes.fraction(share)
         common = fraction or max((each.fraction or 0.0 for each in followed), default=0.0)
         if not common:
-            for stage in exchange.stages:
-                if stage.is_new():
-                    stage.param.grad = None
-            return None, 1.0
+            return self._drop(exchange)
         for follower in followed:
             follower.convert(common)
         if share is None:

@@ -83,6 +83,8 @@ class Passes:
 
     def fraction(self, share: Share | None) -> float:
         """Return how much of the global batch this rank has."""
+        if share is not None and not share.total:  # all its samples were bad
+            return 0.0
         if self.size == 1 or share is None:
             return 1 / self.size
         return share.rows / share.total

@@ -35,6 +35,26 @@ def layers_of(model: nn.Module) -> list[nn.Module]:
 
 
 @contextlib.contextmanager
+def at_rest(model: nn.Module) -> Iterator[None]:
+    """Have the layers learn nothing from a step in which every rank has only a filler."""
+    were_training = []
+
+    def enter(layer: nn.Module, *_: object) -> None:
+        were_training.append(layer.training)
+        layer.training = False
+
+    def leave(layer: nn.Module, *_: object) -> None:
+        layer.training = were_training.pop()
+
+    with contextlib.ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, _BatchNorm):
+                hooks.enter_context(layer.register_forward_pre_hook(enter))
+                hooks.enter_context(layer.register_forward_hook(leave, always_call=True))
+        yield
+
+
+@contextlib.contextmanager
 def over_all_ranks(layers: list[nn.Module], is_filler: bool) -> Iterator[None]:
     """Within the block, a call of one of the layers is collective in the default process group.
 

@@ -1,6 +1,7 @@
 """One pass over a loader for a trainer, which may fetch as far ahead as it likes."""
 
 import contextlib
+from collections import deque
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -8,7 +9,7 @@ from hpcload.errors import HpcloadError
 from hpcload.loader.batches.collated import Collated, Pieces
 from hpcload.loader.iterator import AWAITED, Reader
 from hpcload.loader.order.epoch import Epoch
-from hpcload.loader.pipeline import Pipeline, one_sample
+from hpcload.loader.pipeline import Pipeline
 from hpcload.loader.position.passes import Pass, Place
 from hpcload.probe.draws.draws import DRAWS
 from hpcload.probe.probe import PROBE
@@ -20,7 +21,7 @@ class Step:
 
     batch: Any  # never empty: with no rows it is a filler, of one real sample
     rows: int  # this rank's, which is 0 for a filler
-    total: int  # all ranks'
+    total: int  # all ranks', which is 0 if all samples were bad
     after: Place
     epoch: Epoch
     offset: int
@@ -47,14 +48,23 @@ class Steps(Reader):
                 self._plan()
             self._offsets = range(start.offset, self._epoch.end, self._epoch.stride)
         self._taken = 0
+        self._ahead: deque[Step] = deque()  # read for `totals`, and not yet taken
+        self._totals: dict[int, int] = {}  # by offset, of the steps that have lost samples
 
     def __len__(self) -> int:
         """Count all its steps, whether or not they have been fetched."""
         return len(self._offsets)
 
     def totals(self, first: int, count: int) -> list[int]:
-        """Return the sizes of up to `count` global batches, from its step `first`, unread."""
-        return [self._epoch.total(offset) for offset in self._offsets[first : first + count]]
+        """Return the sizes of up to `count` global batches, from its step `first`.
+
+        Only reading a batch shows its bad samples, so with `skip_bad` this is collective.
+        """
+        offsets = self._offsets[first : first + count]
+        if self._pipeline.ledger is not None:
+            while self._taken + len(self._ahead) < first + len(offsets):
+                self._ahead.append(self._fetch())
+        return [self._totals.get(offset, self._epoch.total(offset)) for offset in offsets]
 
     def __iter__(self) -> Self:
         return self
@@ -65,31 +75,41 @@ class Steps(Reader):
             self.close()
             pipeline.check_reads()
             raise StopIteration
+        step = self._ahead.popleft() if self._ahead else self._fetch()
+        self._taken += 1
+        return step
+
+    def _fetch(self) -> Step:
+        pipeline = self._pipeline
         if self._closes != pipeline.closes or self._batching is not pipeline.batching:
             raise HpcloadError(
                 "The loader was closed, restored or resized while a trainer was in a pass over it. "
                 "Do that between two calls of the trainer."
             )
-        began = pipeline.timer.begin_wait(AWAITED)
-        try:
-            with _aside():
-                step = self._read()
-        finally:
-            pipeline.timer.end_wait(AWAITED)
-        self._taken += 1
+        with _aside():
+            if pipeline.ledger is None:
+                epoch = self._epoch
+                began = pipeline.timer.begin_wait(AWAITED)
+                try:
+                    step = self._step(self._batch(), epoch)
+                finally:
+                    pipeline.timer.end_wait(AWAITED)
+            else:
+                batch, epoch, began = self._agreed_batch(pipeline.ledger)
+                step = self._step(batch, epoch)
+        if epoch is not self._epoch:
+            self._totals[step.offset] = step.total
         pipeline.stats.batches += 1
         pipeline.stats.wait_seconds += pipeline.timer.deliver(pipeline.position, step.total, began)
         return step
 
-    def _read(self) -> Step:
+    def _step(self, batch: Any, epoch: Epoch) -> Step:
         pipeline = self._pipeline
         walk = self._pass
-        epoch = self._epoch
         offset = walk.position
-        batch = self._batch()
         rows = epoch.rows(offset)
         if not rows:
-            batch = pipeline.build(one_sample(epoch, offset), 0, walk.seed, walk.epoch)
+            batch = pipeline.filler(epoch, offset, walk.seed, walk.epoch)
         if pipeline.device:
             pipeline.device.receive(batch)
         pieces = None
@@ -102,6 +122,7 @@ class Steps(Reader):
     def close(self) -> None:
         """Stop its threads. It yields no more."""
         self._taken = len(self._offsets)
+        self._ahead.clear()
         self._stop_workers()
 
     def __del__(self) -> None:

@@ -253,6 +253,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             stack.enter_context(hooks.replaced(self, "compute_loss", compute_loss))
             if self._batch_norms:
                 stack.enter_context(batch_norm.over_all_ranks(self._batch_norms, not rows))
+            if not share.step.total:
+                stack.enter_context(batch_norm.at_rest(model))
             if weights.reaches_no_gradient(weight, rows, bool(self._batch_norms)):
                 stack.enter_context(weights.no_gradients([model]))
             loss = super().training_step(model, inputs, num_items_in_batch)

@@ -150,3 +150,30 @@ def test_what_would_go_unweighed_is_refused(accelerate, world, several):
     rows = torch.cat(list(accelerator.prepare(loader)))
     with pytest.raises(ArgumentError, match="filler"):
         accelerator.gather_for_metrics(rows)
+
+
+def test_bad_samples_count_in_no_window_or_result(world):
+    good = [0, 2, 8, 9, 10, 11, 12]  # none of the second batch, and one of the third
+
+    def check(sample, rng):
+        if sample["k"] not in good:
+            raise ValueError("bad")
+        return sample
+
+    samples = [{"x": X[k], "y": DATA["y"][k], "k": k} for k in range(len(X))]
+    options = {"global_batch_size": 3, "shuffle": False, "transform": check, "skip_bad": 6}
+    accelerator = hpcload.accelerate.Accelerator(world, gradient_accumulation_steps=5)
+    model, optimizer, _, loader = accelerator.prepare(
+        *parts(), hpcload.Loader(world, samples, **options)
+    )
+    seen = []
+    for batch in loader:
+        with accelerator.accumulate(model):
+            accelerator.backward(loss_of(model, batch, False))
+            optimizer.step()
+        seen += accelerator.gather_for_metrics(batch["k"]).tolist()
+    assert seen == good
+    expected, optimizer, _ = parts()
+    loss_of(expected, {name: torch.tensor(x[good]) for name, x in DATA.items()}, False).backward()
+    optimizer.step()
+    torch.testing.assert_close(accelerator.unwrap_model(model).state_dict(), expected.state_dict())

@@ -321,3 +321,35 @@ def test_what_cannot_be_right_is_refused(pl, world, several):
     plain = pl.Trainer(accelerator="cpu", devices=1, barebones=True, max_epochs=1)
     with pytest.raises(hpcload.ArgumentError, match=r"hpcload\.lightning\.Strategy"):
         plain.fit(module_class(pl)(), loader_of(world))
+
+
+def test_bad_samples_count_in_no_window_statistic_or_score(pl, world, alone):
+    bad = {1, 5, 6, 7, 8, 9, 10, 11, 12}  # all of one batch, and a share of the next
+
+    def check(sample, rng):
+        if sample[2] in bad:
+            raise ValueError("bad")
+        return sample
+
+    good = [k for k in range(21) if k not in bad]
+    expected = types.SimpleNamespace(net=network(nn.BatchNorm1d))
+    optimizer, _ = optimizer_of(expected.net)
+    x = torch.tensor(X)
+    y = torch.tensor(Y)
+    for window in (0, 1, 2), (3, 4):
+        batches = list(filter(None, ([k for k in good if k // 5 == each] for each in window)))
+        losses = [
+            functional.cross_entropy(expected.net(x[rows]), y[rows], reduction="sum")
+            for rows in batches
+        ]
+        optimizer.zero_grad()
+        (sum(losses) / sum(map(len, batches))).backward()
+        optimizer.step()
+    score = functional.cross_entropy(expected.net.eval()(x[good]), y[good]).item()
+    module = module_class(pl)(nn.BatchNorm1d)
+    trainer = trainer_of(pl, world, max_epochs=1, accumulate_grad_batches=3)
+    options = {"shuffle": False, "transform": check, "skip_bad": len(bad)}
+    trainer.fit(module, loader_of(world, **options), loader_of(world, **options))
+    assert_same(module, expected)
+    logged = [float(trainer.callback_metrics[name]) for name in ("count", "rows", "val_loss")]
+    assert logged == pytest.approx([len(good), len(good), score], rel=1e-5)

@@ -4,11 +4,10 @@ import abc
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from hpcload.errors import DataError
-from hpcload.loader.order.epoch import Epoch
+import numpy as np
+
+from hpcload.loader.order.epoch import Batching, Epoch
 from hpcload.store.datasets.seeding import Generators
-from hpcload.store.rows import Rows
-from hpcload.store.samples import failure
 from hpcload.store.schema import Name
 
 
@@ -25,6 +24,7 @@ class Builder(abc.ABC):
     """Makes the batch of a step."""
 
     even = False  # whether no batch is larger than the first
+    may_fail = True  # whether a sample can be bad, which one that is only copied cannot
     pads = False  # whether it does the padding itself
     generators: Generators | None = None  # that the user's code in this process may draw from
     ragged: Sequence[Name] = ()  # the fields that are known to be
@@ -45,10 +45,11 @@ class Builder(abc.ABC):
         work.run(0, work.rows)
         return work.finish()
 
+    def filler(self, epoch: Epoch, position: int, seed: int, number: int) -> Any:
+        """Make a batch of one real sample, for a rank that has none in the step at `position`."""
+        return self.build(one_sample(epoch.first_sample(position)), 0, seed, number)
 
-def sample_failure(data: Any, field: Name | None, index: int, error: BaseException) -> DataError:
-    """Return the error for a sample, with the file behind `field`, or any field, if it has one."""
-    told = failure(index, error)
-    names = () if not isinstance(data, Rows) else [field] if field in data.schema else data.schema
-    file = next(filter(None, (data.sample_name(name, int(index)) for name in names)), None)
-    return told if file is None else DataError(f"{file}: {told}")
+
+def one_sample(sample: int) -> Epoch:
+    """Return an epoch whose only step is of this sample."""
+    return Epoch(np.array([sample]), Batching(0, 1, 1, None, False), 0)

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from hpcload.kernels.buffers import Buffers
 from hpcload.kernels.gather import gather
-from hpcload.loader.batches.builder import Builder, Work, sample_failure
+from hpcload.loader.batches.builder import Builder, Work
+from hpcload.loader.batches.faults import sample_failure
 from hpcload.loader.order.epoch import Epoch
 from hpcload.loader.transforms.chains import Chain
 from hpcload.loader.transforms.normalize import Normalizer, Tables, gather_for
@@ -57,6 +58,7 @@ class FromRows(Builder):
         self._rows, self._normalizers = rows, normalizers
         self._fields: dict[Name, _Field] = {}
         self._plain = not chains
+        self.may_fail = bool(chains)
         by_field = {chain.field: chain for chain in chains}
         self.ragged = [k for k, form in rows.schema.items() if form.ragged and k not in by_field]
         self.row_bytes, self.even = 0, not self.ragged
@@ -94,12 +96,10 @@ class FromRows(Builder):
             batch[name] = field.gather(tables[name], rows, field.buffers.take(count), field.tables)
         return batch
 
-    def _probe(
-        self, field: _Field, table: Values, row: int, index: int, seed: int, number: int
-    ) -> None:
+    def _probe(self, field: _Field, table: Values, row: int, index: int, key: np.uint64) -> None:
         assert field.chain is not None and field.transform is not None
         try:
-            field.transform.probe(table, row, field.chain.keys(seed, number, np.array([index]))[0])
+            field.transform.probe(table, row, key)
         except Exception as error:
             raise sample_failure(self._rows, field.name, index, error) from error
         field.settle(field.transform.form)
@@ -117,12 +117,14 @@ class FromRows(Builder):
         rows = np.arange(len(indices)) if slots is None else slots
         batch, todo = dict(tables), []
         for name, field in self._fields.items():
-            if field.form is None and len(rows):
-                self._probe(field, tables[name], rows[0], indices[0], seed, number)
-            elif field.form is None:
-                index = epoch.first_sample(position)
-                example: Any = self._rows.take(np.array([index]), False)
-                self._probe(field, example[name], 0, index, seed, number)
+            if field.form is None and field.chain and len(rows):
+                key = field.chain.keys(seed, number, drawn[:1])[0]
+                self._probe(field, tables[name], rows[0], indices[0], key)
+            elif field.form is None and field.chain:
+                first = np.array([epoch.first_sample(position)])
+                example: Any = self._rows.take(first, False)
+                key = field.chain.keys(seed, number, first)[0]
+                self._probe(field, example[name], 0, first[0], key)
             if slots is not None or field.chain or field.normalizer:
                 batch[name] = field.buffers.take(len(rows))
                 todo.append(field)

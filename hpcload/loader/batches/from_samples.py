@@ -8,8 +8,9 @@ import numpy as np
 
 from hpcload.errors import DataError
 from hpcload.loader.batches import collate
-from hpcload.loader.batches.builder import Builder, Work, sample_failure
+from hpcload.loader.batches.builder import Builder, Work
 from hpcload.loader.batches.collated import Collated, copied
+from hpcload.loader.batches.faults import sample_failure
 from hpcload.loader.batches.padding import with_valid
 from hpcload.loader.batches.ragged_fields import RaggedFields
 from hpcload.loader.order.epoch import Epoch

@@ -35,13 +35,14 @@ class Delivery:
     `clock` is the feed's count of steps, at the delivery of the batch or its latest micro-batch.
     """
 
-    __slots__ = ("_micro", "_whole", "clock", "cuts", "offset", "thread")
+    __slots__ = ("_micro", "_whole", "clock", "cuts", "earlier", "offset", "thread")
 
     def __init__(self, cuts: Cuts, offset: int, clock: int) -> None:
         self.cuts = cuts
         self.offset = offset
         self.clock = clock
         self.thread = get_ident()
+        self.earlier: Delivery | None = None  # if all its samples were bad, the last with rows
         self._whole: Share | None = None
         self._micro: Share | None = None
 
@@ -54,6 +55,8 @@ class Delivery:
             serial = hash((self.clock, offset, cuts.stride, cuts.end))
             count = cuts.count_micro_batches(offset)
             self._whole = Share(serial, cuts.rows(offset), cuts.total(offset), None, count)
+            if self.earlier is not None:
+                self._whole = self._whole._replace(earlier=self.earlier.whole())
         return self._whole
 
     def share(self) -> Share:

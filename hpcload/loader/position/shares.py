@@ -80,7 +80,7 @@ class Shares:
         stepped = leader.delivery.clock != clock
         mixed = len(candidates) > 1 and self._is_mixed(leader, candidates)
         if stepped or mixed:
-            share = Share(*share[:5], stepped, mixed)
+            share = Share(*share[:5], stepped, mixed, earlier=share.earlier)
         if weighs:
             return self.doubts.judge(leader.walk, share, clock)
         return share

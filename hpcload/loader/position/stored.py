@@ -2,7 +2,8 @@
 
 Version 1 fixes the keys of the identity and the place, Permutation's order, and Rows.fingerprint.
 Version 2 adds the keys of `Planner.state`. Version 3 adds "batches" and a checkpoint's marks, and
-keeps a user's sampler by its state, and a mixture's sources by their names.
+keeps a user's sampler by its state, and a mixture's sources by their names. It has "skipped"
+once a sample has been left out.
 """
 
 from collections.abc import Callable, Mapping

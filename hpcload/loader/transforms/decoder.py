@@ -40,12 +40,12 @@ class Decoder:
 
     def damaged(self, cause: object) -> DataError:
         """Return the error for a file that begins as an image."""
-        return DataError(f"the image is truncated or damaged ({cause}). Replace or remove it.")
+        return DataError(f"the image is truncated or damaged ({cause}).")
 
     def _too_large(self, found: object) -> DataError:
         return DataError(
             f"an image may have {self.most_pixels:,} pixels, and its header says more ({found}). "
-            "Cut it into tiles, or remove it."
+            "Cut it into tiles."
         )
 
     def __call__(self, data: bytes) -> NDArray[Any]:
@@ -62,7 +62,7 @@ class Decoder:
         except self._pillow.UnidentifiedImageError:
             raise DataError(
                 f"its {len(data):,} bytes, which begin {data[:12]!r}, have no whole header of any "
-                f"of {', '.join(_FORMATS)}. Replace or remove it."
+                f"of {', '.join(_FORMATS)}."
             ) from None
         except (
             self._pillow.DecompressionBombError,

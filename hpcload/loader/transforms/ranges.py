@@ -23,6 +23,10 @@ class RowError(Exception):
         self.row = row
 
 
+class OtherShapeError(Exception):
+    """The cause of an error about a result whose shape is not that of the others."""
+
+
 class RangeTransform:
     """A chain that `takes_whole`. It learns the `form` of its results from `probe`."""
 
@@ -112,4 +116,6 @@ class RangeTransform:
 
 
 def _other_shape(form: FieldInfo) -> DataError:
-    return DataError(f"its shape is not {form.shape}, as other samples' is.")
+    error = DataError(f"its shape is not {form.shape}, as other samples' is.")
+    error.__cause__ = OtherShapeError(form.shape)
+    return error

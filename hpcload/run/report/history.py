@@ -39,6 +39,7 @@ class History:
     jobs: list[Job]
     changes: list[dict[str, Any]]
     curves: dict[str, tuple[list[int], list[float]]]
+    skipped: list[tuple[int, str, int, str, str]] = field(default_factory=list)  # see `_skip`
 
     @property
     def timed(self) -> Job | None:
@@ -62,6 +63,11 @@ def _add(job: Job, record: dict[str, Any]) -> None:
             job.rates.append((record["step"], next(rates), next(rates)))
 
 
+def _skip(record: dict[str, Any]) -> tuple[int, str, int, str, str]:
+    file = record["file"] or ""
+    return record["step"], record["source"], record["sample"], file, record["cause"]
+
+
 def read_history(directory: Path) -> History:
     """Read the logs of a finished, live or crashed run."""
     history = History([], [], defaultdict(lambda: ([], [])))
@@ -75,6 +81,8 @@ def read_history(directory: Path) -> History:
                 continue
             if history.jobs:  # or else a crash has lost the start
                 _add(history.jobs[-1], record)
+            if record["event"] == "skip":
+                history.skipped.append(_skip(record))
             history.changes += [record] * (record["event"] == "change")
         for record in logs.read(directory / logs.METRICS):
             for name, value in record["metrics"].items():

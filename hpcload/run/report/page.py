@@ -14,6 +14,7 @@ from hpcload.run.report.verdict import verdicts
 from hpcload.run.telemetry.timing import KINDS
 
 _RANKS_LISTED, _CURVES_DRAWN, _ROWS = 8, 60, 50
+_SKIPS_LISTED = 1000
 _LABELS = {"data": "waiting for data", "exchange": "exchanging", "waiting": "waiting for ranks"}
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c1c1c; background: white;
@@ -97,6 +98,16 @@ def _jobs(history: History) -> Iterator[str]:
         yield _table(["version", *keys[1:]], changes)
 
 
+def _skipped(history: History) -> Iterator[str]:
+    count = len(history.skipped)
+    if not count:
+        return
+    yield f"<h2>Bad samples left out: {count:,}</h2>"
+    yield _table(["step", "source", "sample", "file", "cause"], history.skipped[:_SKIPS_LISTED])
+    if count > _SKIPS_LISTED:
+        yield f"<p class=note>{count - _SKIPS_LISTED:,} more are in events.jsonl.</p>"
+
+
 def write_report(directory: Path, output: Path) -> list[str]:
     """Write the page, and return its verdicts."""
     history, title = read_history(directory), escape(directory.resolve().name)
@@ -112,6 +123,7 @@ def write_report(directory: Path, output: Path) -> list[str]:
             f"{job.seconds.sum(0).mean():,.1f} s on {len(job.hosts):,} ranks</p>"
         )
     parts += [f"<p class=verdict>{escape(line)}</p>" for line in findings]
-    parts += [*(_time(job) if job else ()), *_curves(history), *_jobs(history), "</html>"]
+    parts += [*(_time(job) if job else ()), *_curves(history), *_jobs(history)]
+    parts += [*_skipped(history), "</html>"]
     output.write_text("\n".join(parts), "utf-8", "backslashreplace")
     return findings

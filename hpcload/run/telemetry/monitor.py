@@ -12,11 +12,15 @@ from hpcload.comm.shared import node_memory
 from hpcload.errors import CheckpointError
 from hpcload.run.telemetry.advice import Advisor
 from hpcload.run.telemetry.log_buffer import LogBuffer, union
-from hpcload.run.telemetry.logs import Logs
+from hpcload.run.telemetry.logs import EVENTS, Logs, read
 from hpcload.run.telemetry.progress import Progress
 from hpcload.run.telemetry.timing import TRACE, Timing
 
 _WHAT = "writing the run's logs"
+
+
+def _sample_of(record: dict[str, Any]) -> tuple[Any, ...]:
+    return record["data"], record["source"], record["sample"], record["file"]
 
 
 class Monitor:
@@ -29,6 +33,7 @@ class Monitor:
         self._progress: Progress | None = None
         self._timing: Timing | None = None
         self._length = 0
+        self._skipped: set[tuple[Any, ...]] | None = None  # what the events have, once asked
         self.timers = [channel.timer]  # the last is that of the world that the loaders are on
 
     def state(self) -> dict[str, Any]:
@@ -109,6 +114,17 @@ class Monitor:
         """Record something that happened, on rank 0."""
         if self.logs is not None:
             self.logs.event(kind, step, **facts)
+
+    def skipped(self, step: int, record: dict[str, Any]) -> None:
+        """Record a bad sample, unless an earlier job has, as after its last checkpoint."""
+        if self.logs is None:
+            return
+        if self._skipped is None:
+            events = read(self._directory / EVENTS)
+            self._skipped = {_sample_of(each) for each in events if each["event"] == "skip"}
+        if _sample_of(record) not in self._skipped:
+            self._skipped.add(_sample_of(record))
+            self.logs.event("skip", step, **record)
 
     def finish(self, step: int, epoch: int | None) -> None:
         """Write the last step's metrics. A resume takes the line back, and may add to it."""

@@ -122,7 +122,7 @@ def _earliest(batch: GlobalBatch, requests: Sequence[Forward]) -> Forward:
         """A rank gets ahead by having no rows, so a batch whose rows are all here is earlier."""
         if each.share is None or each.share.stepped:
             return (each.moment.steps,)
-        absent = 1 - rows[each.moment] / each.share.total
+        absent = 1 - rows[each.moment] / max(each.share.total, 1)
         return each.moment.steps, absent > 0, each.with_grad, absent
 
     moment = min(requests, key=lateness).moment

@@ -10,6 +10,7 @@ import mpi4py
 
 from hpcload.comm.mpi import MPI
 from hpcload.errors import DataError, HpcloadError
+from hpcload.loader.batches.faults import copy_findings
 from hpcload.loader.batches.from_samples import FromSamples, Task
 from hpcload.loader.batches.processes.connection import Connection, mapped
 from hpcload.loader.batches.processes.pickling import pack, unpack
@@ -49,6 +50,7 @@ def _failed(what: str, error: BaseException) -> Reply:
     assert isinstance(told, HpcloadError)
     trace = "".join(traceback.format_exception(error.__cause__ or error))
     told.add_note(f"In the loader's process:\n{trace}")
+    copy_findings(error, told)
     return Reply(error=told)
 
 
