@@ -25,7 +25,7 @@ class Numbers:
         return N
 
     def __getitem__(self, k):
-        noise = np.random.normal()  # noqa: NPY002
+        noise = np.random.normal()
         if k in self.bad:
             raise ValueError(f"<b>no\x1b {k}")
         return {"id": k, "x": noise}

@@ -88,5 +88,5 @@ def test_reproducible_mode_gives_the_same_bits(world, alone):
             opt.zero_grad()
         results.append(nn.utils.parameters_to_vector(net.parameters()))
         good = [k for rows in GOOD for k in rows]
-        assert metrics.reduce()["y"] == pytest.approx(float(Y[good].mean()))
+        assert metrics.reduce()["y"].mean == pytest.approx(float(Y[good].mean()))
     assert torch.equal(*results)
