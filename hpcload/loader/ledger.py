@@ -29,26 +29,10 @@ _Place = tuple[str, int]  # a mixture's source, or "", and a row of that
 
 
 class SkipLog:
-    """Takes a job's records of bad samples to its Run. They wait here while none is open."""
+    """An open Run listens here. It hears of a sample each time that one is left out."""
 
     def __init__(self) -> None:
-        self._listener: Callable[[Record], None] | None = None
-        self._waiting: list[Record] = []
-
-    def add(self, record: Record) -> None:
-        """Call this on the loop's thread, once for each sample."""
-        if self._listener is None:
-            self._waiting.append(record)
-        else:
-            self._listener(record)
-
-    def listen(self, listener: Callable[[Record], None] | None) -> None:
-        """Give `listener` the records that wait, and all later ones."""
-        self._listener = listener
-        waiting = self._waiting
-        self._waiting = []
-        for record in waiting:
-            self.add(record)
+        self.listener: Callable[[Record], None] | None = None
 
 
 class Ledger:
@@ -63,7 +47,7 @@ class Ledger:
         self._name = name
         self._log = log
         self._skipped: set[_Place] = set()
-        self._told: set[_Place] = set()  # by this job, which a restore does not take back
+        self._told: set[_Place] = set()  # on standard error, which no restore takes back
         self._thread = threading.get_ident()
 
     def check_thread(self) -> None:
@@ -128,22 +112,21 @@ class Ledger:
                 f"{self._describe(last)}"
             )
             raise shared_by_all(DataError(text))
-        for place, each in new.items():
-            self._skipped.add(place)
-            if place not in self._told:
-                self._told.add(place)
-                self._tell(place, each)
+        for each in bad:
+            self._skipped.add(self._place(each.sample))
+            if self._channel.rank == 0:
+                self._tell(each)
 
-    def _tell(self, place: _Place, bad: BadSample) -> None:
-        if self._channel.rank != 0:
-            return
-        tally = f"{len(self._skipped):,} of skip_bad={self._limit}"
-        say(f"left out ({tally}) {self._describe(bad)}")
-        source, row = place
-        data = "" if source else self._name
-        self._log.add(
-            {"data": data, "source": source, "sample": row, "file": bad.file, "cause": bad.cause}
-        )
+    def _tell(self, bad: BadSample) -> None:
+        place = self._place(bad.sample)
+        if place not in self._told:
+            self._told.add(place)
+            tally = f"{len(self._skipped):,} of skip_bad={self._limit}"
+            say(f"left out ({tally}) {self._describe(bad)}")
+        if self._log.listener is not None:
+            source, row = place
+            data = "" if source else self._name
+            self._log.listener({**bad._asdict(), "sample": row, "source": source, "data": data})
 
     def state(self) -> dict[str, Any]:
         """Return what it adds to the loader's state, which is nothing while no sample is bad."""
@@ -159,3 +142,4 @@ class Ledger:
             for source, rows in state.get(_KEY, ())
             for row in rows
         }
+        self._told |= self._skipped

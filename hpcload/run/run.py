@@ -249,8 +249,8 @@ class Run:
                         self._monitor.event("sources", step, loader=name, **each.source_changes)
                 tell_step(self.directory, step)
         skips = context_of(self._world).root.attribute(SkipLog)
-        skips.listen(lambda record: self._monitor.skipped(self._saver.step, record))
-        self._closers.callback(skips.listen, None)
+        self._closers.callback(setattr, skips, "listener", skips.listener)
+        skips.listener = lambda record: self._monitor.skipped(self._saver.step, record)
 
     def _require_open(self) -> None:
         if self._phase != "open":

@@ -211,6 +211,23 @@ def test_the_limit_spans_jobs_and_each_sample_is_logged_once(world, folder, caps
     assert "&lt;b&gt;no" in page
 
 
+def test_a_file_that_has_changed_under_a_data_set_is_no_bad_sample(alone, tmp_path):
+    np.save(tmp_path / "x.npy", np.arange(8))
+    store = Store.open(alone, {"x": tmp_path / "x.npy"}, placement="mapped")
+
+    class Rows:
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, k):
+            return 1 // int(store[[k]]["x"][0] >= 0)
+
+    loader = Loader(alone, Rows(), batch_size=4, workers=0, skip_bad=8)
+    np.save(tmp_path / "x.npy", -np.ones(9, np.int64))
+    with pytest.raises(DataError, match=r"x\.npy"):
+        next(iter(loader))
+
+
 def test_a_state_of_a_loader_that_skipped_nothing_resumes(alone):
     strict = Loader(alone, Numbers({5}), batch_size=4, shuffle=False)
     batches = iter(strict)

@@ -116,7 +116,7 @@ class Monitor:
             self.logs.event(kind, step, **facts)
 
     def skipped(self, step: int, record: dict[str, Any]) -> None:
-        """Record a bad sample, unless an earlier job has, as after its last checkpoint."""
+        """Record a bad sample, unless this job or an earlier one has."""
         if self.logs is None:
             return
         if self._skipped is None:
