@@ -11,9 +11,18 @@ def find_pieces(
     offsets: NDArray[np.int64],
     length: int,
 ) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]: ...
+def cut_pieces(
+    offsets: NDArray[np.int64],
+    documents: NDArray[np.int64],
+    starts: NDArray[np.int64],
+    lengths: NDArray[np.int64],
+    separated: bool,
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]: ...
 def fill_rows(
     out: NDArray[np.uint8],
+    rows: NDArray[np.int64],
     values: NDArray[np.uint8],
+    sources: NDArray[np.int64] | None,
     firsts: NDArray[np.int64],
     lengths: NDArray[np.int64],
     stored: NDArray[np.int64],
@@ -21,5 +30,9 @@ def fill_rows(
     length: int,
 ) -> None: ...
 def number_pieces(
-    firsts: NDArray[np.int64], lengths: NDArray[np.int64], length: int
-) -> tuple[NDArray[np.int32], NDArray[np.int32]]: ...
+    out: NDArray[np.int32],
+    rows: NDArray[np.int64],
+    firsts: NDArray[np.int64],
+    lengths: NDArray[np.int64],
+    by_piece: bool,
+) -> None: ...

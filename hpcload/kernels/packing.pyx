@@ -4,13 +4,18 @@ Stored loader states depend on the plan, so it never changes.
 """
 
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
 import numpy as np
 
 
 cdef extern from * nogil:
     int lowest_bit "__builtin_ctzll"(uint64_t word)
+    void prefetch "__builtin_prefetch"(const void *address)
+
+
+cdef enum:
+    AHEAD = 4  # pieces
 
 
 # The open rows by the room that they have left. A row is known by the document that opened it.
@@ -145,50 +150,92 @@ def find_pieces(
     return bounds.base, found.base[0], found.base[1], found.base[2]
 
 
+def cut_pieces(
+    const int64_t[::1] offsets,
+    const int64_t[::1] documents,
+    const int64_t[::1] starts,
+    const int64_t[::1] lengths,
+    bint separated,
+):
+    """Return where pieces of the stream begin in their documents, and their lengths there."""
+    cdef int64_t k, n = documents.shape[0]
+    found = np.empty((2, n), np.int64)
+    cdef int64_t[:, ::1] cuts = found
+    for k in range(n):
+        cuts[0, k] = starts[k] - offsets[documents[k]]
+        cuts[1, k] = lengths[k]
+        if separated and starts[k] + lengths[k] == offsets[documents[k] + 1]:
+            cuts[1, k] -= 1
+    return found[0], found[1]
+
+
+cdef inline void _pad(uint8_t *out, const uint8_t *pad, int64_t width, int64_t size) noexcept nogil:
+    cdef int64_t done = min(width, size)
+    memcpy(out, pad, done)
+    while done < size:
+        memcpy(out + done, out, min(done, size - done))
+        done *= 2
+
+
 def fill_rows(
     uint8_t[::1] out,
+    const int64_t[::1] rows,
     const uint8_t[::1] values,
+    const int64_t[::1] sources,
     const int64_t[::1] firsts,
     const int64_t[::1] lengths,
     const int64_t[::1] stored,
     const uint8_t[:, ::1] marks,
     int64_t length,
 ):
-    """Write rows whose pieces have `lengths`, and begin at `firsts` among them.
+    """Write `rows` of `out`, whose pieces have `lengths`, and begin at `firsts` among them.
 
-    `values` holds `stored` tokens of each piece, and a separator is the rest. `marks` has the bytes
-    of the padding token and of the separator.
+    `values` holds `stored` tokens of each piece, and a separator is the rest. They begin at the
+    bytes `sources`, or with None lie end to end. `marks` has the bytes of the padding token and
+    of the separator.
     """
-    cdef int64_t width = marks.shape[1], row, piece, at = 0, read = 0
+    cdef int64_t width = marks.shape[1], count = lengths.shape[0], row, piece, at, read = 0
+    cdef bint scattered = sources is not None
+    cdef uint8_t *target
     with nogil:
-        for row in range(firsts.shape[0] - 1):
-            for piece in range(firsts[row], firsts[row + 1]):
-                memcpy(&out[at * width], &values[read * width], stored[piece] * width)
-                at, read = at + lengths[piece], read + stored[piece]
-                if stored[piece] < lengths[piece]:
-                    memcpy(&out[(at - 1) * width], &marks[1, 0], width)
-            while at < (row + 1) * length:
-                memcpy(&out[at * width], &marks[0, 0], width)
-                at += 1
-
-
-def number_pieces(const int64_t[::1] firsts, const int64_t[::1] lengths, int64_t length):
-    """Return the positions and the segments of the rows that `fill_rows` writes."""
-    cdef int64_t rows = firsts.shape[0] - 1, row, piece, at, k
-    cdef int32_t[:, ::1] positions = np.empty((rows, length), np.int32)
-    cdef int32_t[:, ::1] segments = np.empty((rows, length), np.int32)
-    cdef int32_t *position
-    cdef int32_t *segment
-    cdef int32_t number
-    with nogil:
-        for row in range(rows):
+        for row in range(rows.shape[0]):
+            target = &out[rows[row] * length * width]
             at = 0
             for piece in range(firsts[row], firsts[row + 1]):
-                position, segment = &positions[row, at], &segments[row, at]
-                number = piece - firsts[row] + 1
-                for k in range(lengths[piece]):
-                    position[k], segment[k] = k, number
+                if scattered:
+                    read = sources[piece]
+                    prefetch(&values[sources[min(piece + AHEAD, count - 1)]])
+                memcpy(target + at * width, &values[read], stored[piece] * width)
+                read += stored[piece] * width
                 at += lengths[piece]
-            for k in range(at, length):
-                positions[row, k] = segments[row, k] = 0
-    return positions.base, segments.base
+                if stored[piece] < lengths[piece]:
+                    memcpy(target + (at - 1) * width, &marks[1, 0], width)
+            _pad(target + at * width, &marks[0, 0], width, (length - at) * width)
+
+
+def number_pieces(
+    int32_t[:, ::1] out,
+    const int64_t[::1] rows,
+    const int64_t[::1] firsts,
+    const int64_t[::1] lengths,
+    bint by_piece,
+):
+    """Write the positions of the rows that `fill_rows` writes, or `by_piece` their segments."""
+    cdef int64_t row, piece, at
+    cdef int32_t *target
+    cdef int32_t k, size, number
+    with nogil:
+        for row in range(rows.shape[0]):
+            at = 0
+            for piece in range(firsts[row], firsts[row + 1]):
+                target = &out[rows[row], at]
+                size = lengths[piece]
+                number = piece - firsts[row] + 1
+                if by_piece:
+                    for k in range(size):
+                        target[k] = number
+                else:
+                    for k in range(size):
+                        target[k] = k
+                at += size
+            memset(&out[rows[row], at], 0, (out.shape[1] - at) * sizeof(int32_t))

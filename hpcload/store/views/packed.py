@@ -5,7 +5,7 @@ The documents, each with its separator, make one stream. A row is some pieces of
 
 import abc
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,15 +13,13 @@ import xxhash
 from numpy.typing import NDArray
 
 from hpcload.comm.channel import Channel
-from hpcload.kernels.gather import copy_spans
-from hpcload.kernels.packing import best_fit, fill_rows, find_pieces, number_pieces
+from hpcload.kernels.packing import best_fit, cut_pieces, fill_rows, find_pieces, number_pieces
 from hpcload.store.per_node import once_a_node
 from hpcload.store.ragged import offsets_of, spread
 from hpcload.store.rows import Rows
 from hpcload.store.schema import FieldInfo, Indices, Name, Values, raw
 from hpcload.store.views.packed_arguments import (
     NUMBERING,
-    PackedField,
     Packing,
     checked_packing,
     is_scalar,
@@ -39,6 +37,12 @@ class _Pieces(NamedTuple):
     documents: Indices
     starts: Indices  # in the stream
     lengths: Indices
+
+
+class _Tokens(NamedTuple):
+    values: NDArray[Any]
+    stored: Indices  # how many of them each piece has, which is all but a separator
+    sources: Indices | None = None  # each piece's first byte, unless they lie end to end
 
 
 class Packed(View):
@@ -82,58 +86,45 @@ class Packed(View):
     @abc.abstractmethod
     def _pieces(self, indices: Indices) -> _Pieces: ...
 
-    def _fill(
-        self, name: Name, out: NDArray[Any], pieces: _Pieces, values: NDArray[Any], stored: Indices
-    ) -> None:
-        """Write `stored` of the `values` for each piece, and the separators and the padding."""
-        layout = pieces.firsts, pieces.lengths, stored, self._marks[name], self._packing.length
-        fill_rows(raw(out), raw(values), *layout)
-
-    def _read(self, name: Name, out: NDArray[Any], pieces: _Pieces, counted: bool) -> None:
-        """Write the rows of a field that has a value for each token."""
+    def _read(self, name: Name, pieces: _Pieces, counted: bool) -> _Tokens:
+        """Return the pieces' values in a field."""
         parent = self._parent
-        firsts, documents, starts, stored = pieces
-        if self._packing.is_separated:
-            stored = stored - (starts + stored == self._offsets[documents + 1])
-        starts = starts - self._offsets[documents]
+        documents = pieces.documents
+        if self._fields[name].repeated:
+            values: Any = parent.take(documents, counted, [name])[name]
+            return _Tokens(values.repeat(pieces.lengths), pieces.lengths)
+        separated = self._packing.is_separated
+        starts, stored = cut_pieces(self._offsets, *pieces[1:], separated)
         arrays = parent.arrays() if parent.schema[name].ragged else None
         if arrays is None:
-            values = parent.spans(name, documents, starts, stored, counted)
-            self._fill(name, out, pieces, values, stored)
-            return
-        # This node has the tokens, so they go straight to their places, over the marks.
+            return _Tokens(parent.spans(name, documents, starts, stored, counted), stored)
+        # This node has the tokens, so they go straight to their places.
         table, heap = arrays[name]
-        width = self._marks[name].shape[1]
-        ends = offsets_of(pieces.lengths)
-        padding = np.arange(len(firsts) - 1) * self._packing.length - ends[firsts[:-1]]
-        places = ends[:-1] + padding.repeat(firsts[1:] - firsts[:-1])
-        self._fill(name, out, pieces, heap, np.zeros_like(stored))
-        starts = table[parent.places(documents), 0] + starts * width
-        copy_spans(heap, starts, raw(out), places * width, stored * width)
+        sources = table[parent.places(documents), 0] + starts * self._marks[name].shape[1]
         parent.take(documents, counted, [])  # only counts them
+        return _Tokens(heap, stored, sources)
 
-    def _rows(self, field: PackedField, pieces: _Pieces, counted: bool) -> NDArray[Any]:
-        name = field.name
-        rows = self.schema[name].empty(len(pieces.firsts) - 1)
-        if field.repeated:
-            values: Any = self._parent.take(pieces.documents, counted, [name])[name]
-            self._fill(name, rows, pieces, values.repeat(pieces.lengths), pieces.lengths)
-        else:
-            self._read(name, rows, pieces, counted)
-        return rows
+    def take_into(
+        self, out: Mapping[Name, NDArray[Any]], places: Indices, indices: Indices, counted: bool
+    ) -> None:
+        """Write the rows at `indices` to `places` of each array in `out`."""
+        pieces = self._pieces(indices)
+        for name, rows in out.items():
+            if name in NUMBERING:
+                number_pieces(rows, places, pieces.firsts, pieces.lengths, name == "segments")
+                continue
+            values, stored, sources = self._read(name, pieces, counted)
+            layout = pieces.firsts, pieces.lengths, stored, self._marks[name], self._packing.length
+            fill_rows(raw(rows), places, raw(values), sources, *layout)
+            counted = False  # a piece counts once, however many fields it has
 
     def take(
         self, indices: Indices, counted: bool = True, names: Sequence[Name] | None = None
     ) -> dict[Name, Values]:
         names = list(self.schema) if names is None else names
-        pieces = self._pieces(indices)
-        numbered = number_pieces(pieces.firsts, pieces.lengths, self._packing.length)
-        batch: dict[Name, Values] = dict(zip(NUMBERING, numbered, strict=True))
-        for name in names:
-            if name in self._fields:
-                batch[name] = self._rows(self._fields[name], pieces, counted)
-                counted = False  # a piece counts once, however many fields it has
-        return {name: batch[name] for name in names}
+        out = {name: self.schema[name].empty(len(indices)) for name in names}
+        self.take_into(out, np.arange(len(indices)), indices, counted)
+        return dict(out)
 
 
 class _BestFit(Packed):
@@ -190,10 +181,10 @@ class _Flat(_Concatenated):
     def select(self, indices: Indices) -> Indices:
         return indices * self._step
 
-    def _read(self, name: Name, out: NDArray[Any], pieces: _Pieces, counted: bool) -> None:
+    def _read(self, name: Name, pieces: _Pieces, counted: bool) -> _Tokens:
         tokens = spread(pieces.starts, pieces.lengths)
         values: Any = self._parent.take(tokens, counted, [name])[name]
-        self._fill(name, out, pieces, values, pieces.lengths)
+        return _Tokens(values, pieces.lengths)
 
 
 def pack(channel: Channel, parent: Rows, *arguments: Any) -> Packed:
