@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from hpcload.checkpoint import folders
-from hpcload.checkpoint.claim import LOCK
 from hpcload.checkpoint.format import Checkpoint, DamageError
 from hpcload.comm.channel import Channel, shared_by_all
+from hpcload.comm.claim import LOCK
 from hpcload.errors import CheckpointError
 
 WHAT = "entering a Run"

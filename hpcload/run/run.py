@@ -19,6 +19,7 @@ from hpcload.checkpoint.state import State
 from hpcload.comm.abort import abort, say
 from hpcload.comm.call import Call
 from hpcload.comm.channel import shared_by_all
+from hpcload.comm.preemption import Preemption, Stopped, Unhandled
 from hpcload.comm.supervision import tell
 from hpcload.comm.world import PREEMPTED, World, channel_of, context_of
 from hpcload.errors import (
@@ -43,7 +44,6 @@ from hpcload.run.live_changes import LiveChanges
 from hpcload.run.loaders import Loaders
 from hpcload.run.loop import Loop
 from hpcload.run.own_saves import OwnSaves
-from hpcload.run.preemption import Preemption, Unhandled
 from hpcload.run.restarts import take_restarts, tell_step
 from hpcload.run.save_interval import SaveInterval
 from hpcload.run.save_policy import SavePolicy
@@ -464,6 +464,8 @@ class Run:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         signal = self._preemption.arrived() if isinstance(error, Exception) else ""
+        if isinstance(error, Stopped):
+            signal = error.reason
         try:
             if error is None:
                 self._leave()
@@ -478,7 +480,7 @@ class Run:
             self._close()
         if PROBE is not None and (error is None or self._saver.stopped):
             PROBE.leave_run(self._saver.stopped)
-        if signal and error is not None:
+        if signal and isinstance(error, Exception):
             self._exit_after(signal, error)
 
     def _leave(self) -> None:

@@ -11,13 +11,13 @@ from hpcload.checkpoint.retention import Reason
 from hpcload.checkpoint.state import State
 from hpcload.comm.abort import say
 from hpcload.comm.channel import Channel
+from hpcload.comm.preemption import Preemption
 from hpcload.comm.world import PREEMPTED
 from hpcload.gate import Gate, Participant, participant_of
 from hpcload.run.checkpointer import Checkpointer, Resumed
 from hpcload.run.hyperparameters import Change
 from hpcload.run.live_changes import LiveChanges
 from hpcload.run.loaders import Loaders
-from hpcload.run.preemption import Preemption
 from hpcload.run.reentry import Reentry
 from hpcload.run.save_policy import SavePolicy
 from hpcload.run.sharing import check_in_step

@@ -10,8 +10,8 @@ import sys
 import pytest
 
 from hpcload import CheckpointError
-from hpcload.checkpoint import claim
 from hpcload.checkpoint.claim import Claim
+from hpcload.comm import claim
 from tests.checkpoint.jobs import job, on_first, steps_kept
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -50,9 +50,9 @@ def test_a_second_job_is_refused_until_the_first_has_ended(tmp_path, monkeypatch
 
 def test_a_killed_job_on_this_host_is_not_waited_for(tmp_path, monkeypatch):
     source = (
-        "import os, sys, pathlib; from hpcload.checkpoint import claim;"
+        "import os, sys, pathlib; from hpcload.comm import claim;"
         "claim._take_lock = lambda *_: False;"
-        "held = claim.Claim(pathlib.Path(sys.argv[1])); os.kill(os.getpid(), 9)"
+        "held = claim.Claim(pathlib.Path(sys.argv[1]), OSError); os.kill(os.getpid(), 9)"
     )
     assert subprocess.run([sys.executable, "-c", source, tmp_path], timeout=60).returncode == -9
     monkeypatch.setattr(claim, "_SILENCE", float("inf"))

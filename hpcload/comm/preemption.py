@@ -7,10 +7,11 @@ import threading
 import time
 from typing import Any
 
+from hpcload.comm import children
+from hpcload.comm.children import SIGNALS
 from hpcload.comm.watchdog import Wait, Watchdog
+from hpcload.comm.world import PREEMPTED
 from hpcload.kernels.alarm import forget_signal, note_signal, noted_signal
-from hpcload.run import children
-from hpcload.run.children import SIGNALS
 
 _MARGIN = 30.0  # seconds, or a tenth of the time if that is less
 _listening: list["Preemption"] = []
@@ -29,6 +30,19 @@ class Unhandled:
     """A world's signal that came too late for one Run, and so stops the next."""
 
     signal = ""
+
+
+class Stopped(SystemExit):
+    """The exit of work that has stopped itself on all ranks, and that a rerun takes up."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(PREEMPTED)
+        self.reason = reason
+
+
+def listener() -> "Preemption | None":
+    """Return what catches the signals now, such as an open Run's."""
+    return _listening[-1] if _listening else None
 
 
 class Preemption:
