@@ -1,5 +1,6 @@
 """What became of category codes in `map`, so that `mix` can give each name one code."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -41,11 +42,36 @@ class Coding:
     kept: dict[Name, tuple[str, ...]]
     lookups: dict[Pair, Lookup]
 
+    def to_json(self) -> dict[str, Any]:
+        """Return plain values, in which names may be integers."""
+        lookups = [
+            [*pair, lookup.categories, sorted(lookup.hashes.items())]
+            for pair, lookup in self.lookups.items()
+        ]
+        return {"kept": list(self.kept.items()), "lookups": lookups}
+
+    @classmethod
+    def from_json(cls, given: dict[str, Any]) -> "Coding":
+        """Undo `to_json`."""
+        lookups = {
+            (name, source): Lookup(tuple(categories), dict(hashes))
+            for name, source, categories, hashes in given["lookups"]
+        }
+        return cls({name: tuple(categories) for name, categories in given["kept"]}, lookups)
+
 
 def _flat(values: Values) -> NDArray[Any]:
     if isinstance(values, Ragged):
         return values.values.ravel()
     return values.ravel()
+
+
+def _is_picked(made: NDArray[Any], given: NDArray[Any]) -> bool:
+    """Tell whether values are those given, in order, with some left out or repeated."""
+    if made.dtype.kind not in "iuf":
+        return False
+    rest = iter(given.tolist())
+    return all(code in rest for code, _ in itertools.groupby(made.tolist()))
 
 
 def _add(hashes: dict[int, int], code: int, row: int) -> bool:
@@ -67,8 +93,25 @@ class CodeWatch:
         """Return copies of the fields of codes, since the function may write to its rows."""
         return {name: _flat(given[name]).copy() for name in self._categories}
 
-    def see(self, codes: Mapping[Name, Values], name: Name, made: Values) -> None:
-        """Note the rows of field `name` that one call has made of `codes`."""
+    def see_batch(
+        self, codes: Mapping[Name, Values], rows: int, made: Mapping[Name, Values]
+    ) -> None:
+        """Note what one call has made of so many `rows`, which had `codes`."""
+        for name, values in made.items():
+            if len(values) == rows:
+                self._see(codes, name, values)
+            elif len(values):
+                self._see_other_rows(codes, name, values)
+
+    def _see_other_rows(self, codes: Mapping[Name, Values], name: Name, made: Values) -> None:
+        """Rows that do not pair up tell little, so codes count only under their own name."""
+        for source, given in codes.items():
+            pair = (name, source)
+            was_copy = self.copies.get(pair, True) and name == source
+            self.copies[pair] = was_copy and _is_picked(_flat(made), _flat(given))
+            self.lookups.setdefault(pair, {})
+
+    def _see(self, codes: Mapping[Name, Values], name: Name, made: Values) -> None:
         for source, given in codes.items():
             pair = (name, source)
             if self.copies.get(pair, True):
@@ -94,10 +137,21 @@ class CodeWatch:
             for code, at in zip(distinct, first, strict=True)
         )
 
+    def to_json(self) -> list[Any]:
+        """Return what it has seen, as plain values."""
+        tables = {pair: each and sorted(each.items()) for pair, each in self.lookups.items()}
+        return [[*pair, copied, tables[pair]] for pair, copied in self.copies.items()]
+
+    def load_json(self, given: list[Any]) -> None:
+        """Go on from what `to_json` gave."""
+        for name, source, copied, table in given:
+            self.copies[name, source] = copied
+            self.lookups[name, source] = None if table is None else dict(table)
+
     def conclude(self, watches: Sequence["CodeWatch"]) -> Coding:
         """Return what holds for the calls of all ranks."""
         coding = Coding({}, {})
-        for pair in watches[0].copies:
+        for pair in dict.fromkeys(pair for watch in watches for pair in watch.copies):
             name, source = pair
             categories = self._categories[source]
             if all(watch.copies.get(pair, True) for watch in watches):

@@ -13,6 +13,7 @@ class Listener(Protocol):
 
 
 _listener: contextvars.ContextVar[Listener | None] = contextvars.ContextVar("beats", default=None)
+_packed_place = contextvars.ContextVar("packed place", default=0)
 
 
 @contextlib.contextmanager
@@ -30,3 +31,14 @@ def beat() -> None:
     listener = _listener.get()
     if listener is not None:
         listener.beats += 1
+
+
+def note_packed_place(place: int) -> None:
+    """Note how far this thread has read in a compressed file."""
+    _packed_place.set(place)
+    beat()
+
+
+def packed_place() -> int:
+    """Return what this thread noted last."""
+    return _packed_place.get()

@@ -28,6 +28,13 @@ class Stretch(NamedTuple):
     number: int  # its place among the stretches, from 0
     size: int  # for balance and progress: rows, or packed bytes where the rows are not counted yet
     label: str  # for messages: "rows 0 to 65,535", or the file's name
+    first_row: int | None = None  # if the rows are counted
+
+    def describe(self, start: int, count: int) -> str:
+        """Name `count` of its rows, from its row `start` on."""
+        first = start + (self.first_row or 0)
+        rows = f"rows {first:,} to {first + count - 1:,}"
+        return f"{rows} of {self.label}" if self.first_row is None else rows
 
 
 class Blend(NamedTuple):
@@ -108,7 +115,7 @@ class Rows(abc.ABC):
         """Divide the rows, in order, for `scan`. The same on every rank, and not collective."""
         spans = cuts(0, len(self), self._scan_steps(batch_size)[1])
         return [
-            Stretch(number, stop - start, f"rows {start:,} to {stop - 1:,}")
+            Stretch(number, stop - start, f"rows {start:,} to {stop - 1:,}", start)
             for number, (start, stop) in enumerate(spans)
         ]
 
@@ -123,6 +130,10 @@ class Rows(abc.ABC):
         first = stretch.number * stretch_rows
         for start, stop in cuts(first + skip * batch_rows, first + stretch.size, batch_rows):
             yield self.take(np.arange(start, stop), counted=False)
+
+    def covered(self, stretch: Stretch, rows: int) -> int:
+        """Return about how much of a stretch's size this rank's scan has passed with `rows`."""
+        return rows
 
     def _scan_steps(self, batch_size: int) -> tuple[int, int]:
         """Return the rows of a batch and of a stretch. Results of `map` rely on them."""

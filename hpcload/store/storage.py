@@ -40,8 +40,9 @@ class _Packed(io.FileIO):
     """A compressed file, in which one seek may read for minutes."""
 
     def read(self, size: int | None = -1) -> bytes:
-        progress.beat()
-        return super().read(size)
+        data = super().read(size)
+        progress.note_packed_place(self.tell())
+        return data
 
 
 class _Gzip(gzip.GzipFile):

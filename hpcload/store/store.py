@@ -10,13 +10,20 @@ from typing import Any, Self
 
 import numpy as np
 
-from hpcload.comm.world import World, channel_of
-from hpcload.errors import ArgumentError, ArgumentTypeError, HpcloadError, choice, integer
+from hpcload.comm.world import World, channel_of, context_of
+from hpcload.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    CapacityError,
+    HpcloadError,
+    choice,
+    integer,
+)
 from hpcload.kernels.permutation import as_indices
 from hpcload.kernels.shards import KINDS
-from hpcload.store.derive import derive
 from hpcload.store.formats import kept
 from hpcload.store.formats.field import Field
+from hpcload.store.mapping.inputs import Request, from_map
 from hpcload.store.memory.build import build
 from hpcload.store.memory.codec import COMPRESSIONS
 from hpcload.store.memory.placement import PLACEMENTS
@@ -255,6 +262,8 @@ class Store:
         self,
         function: Callable[[dict[Any, Any]], Mapping[Any, Any]],
         *,
+        to: str | os.PathLike[str] | None = None,
+        batch_size: int = 1024,
         placement: str = "auto",
         shards: str = "block",
         compression: str | None = None,
@@ -262,12 +271,23 @@ class Store:
     ) -> Store:
         """Return a new store of what `function` makes of the rows, on all ranks. Collective.
 
-        It is given a dict of many rows, and returns a dict of as many, as `from_arrays` takes them.
-        Text comes as UTF-8 bytes. Which rows come together does not depend on the rank count.
+        It is given a dict of up to `batch_size` rows, with text as UTF-8 bytes. It returns a dict
+        of any number of rows, as arrays, tensors or lists. Which rows come together does not depend
+        on the rank count.
+
+        With `to`, the result is written to that folder and stays on disk. A stopped job goes on
+        where it was, and a later one reuses the folder. One that was made from other data or by
+        another function raises `DataError`. SIGTERM or SIGUSR1 ends the job with status 75.
         """
-        inputs = functools.partial(derive, function=function)
+        request = Request(function, to, batch_size, placement, compression is not None)
+        inputs = functools.partial(from_map, request=request, context=context_of(self._world))
         options = placement, shards, compression, cache_bytes
-        return self._make(self._world, inputs, self._rows, *options)
+        try:
+            return self._make(self._world, inputs, self._rows, *options)
+        except CapacityError as error:
+            if to is None:
+                error.args = (f"{error} Or give map to=folder: the result then stays on disk.",)
+            raise
 
     def moments(self, name: Name, keep: int | Sequence[int] = ()) -> tuple[Any, Any]:
         """Return a field's (mean, std) in float64, without NaN, for `normalize`. Collective.

@@ -14,6 +14,7 @@ from hpcload.store.discovery.exports import (
     check_splits,
 )
 from hpcload.store.discovery.folders import folder_files
+from hpcload.store.discovery.results import check_not_within_result
 from hpcload.store.formats import registry
 from hpcload.store.formats.listing import Expansion, expand, is_image, is_sample
 from hpcload.store.formats.samples.folder import SampleFolder, sample_list
@@ -108,6 +109,7 @@ def find_files(matches: Matches, spread: Spread) -> Found:
     if not has_folders and not matches.raw:
         key = _sample_key(paths, spread)
     for pattern, expansion in zip(matches.patterns, expanded, strict=True):
+        check_not_within_result(pattern, expansion.paths, spread)
         if expansion.globbed:
             _check_glob(pattern, expansion, key is not None, spread)
     if key is not None:

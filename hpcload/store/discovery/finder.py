@@ -105,7 +105,7 @@ class Finder:
                 f"{files[0].path}: some keys are left out ({reasons}). Give Store.open a dict to "
                 "choose the fields yourself; Field(offsets=) cuts a flat array into rows."
             )
-        return {key.replace("*/", ""): changed(whole, key=key) for key in keys}
+        return {files[0].field_name(key): changed(whole, key=key) for key in keys}
 
     def _by_name(self, whole: Field) -> dict[Name, Field]:
         """Files with no keys are the parts of one field, unless they are like x-0 and y-0."""

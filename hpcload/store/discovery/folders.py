@@ -10,6 +10,7 @@ from hpcload.errors import DataError
 from hpcload.store import storage
 from hpcload.store.discovery.exports import check_not_logged, check_shards
 from hpcload.store.discovery.names import family
+from hpcload.store.discovery.results import check_not_within_result, result_parts
 from hpcload.store.formats import registry
 from hpcload.store.formats.listing import Folder, is_other_image, is_sample, natural, walk
 from hpcload.store.formats.samples.folder import sample_folders
@@ -181,6 +182,9 @@ def _readable(paths: list[str], spread: Spread) -> Sequence[File]:
 
 def folder_files(root: str, raw: bool, spread: Spread) -> Sequence[File]:
     """Describe the parts that a folder holds, in order. Collective."""
+    [result] = spread(result_parts, [root])
+    if result is not None:
+        return result
     saved = spread(_saved_parts, [root])[0]
     if saved is not None:
         return make_all(registry.describe, saved, spread)
@@ -188,6 +192,7 @@ def folder_files(root: str, raw: bool, spread: Spread) -> Sequence[File]:
     _check_finished(tree[0])
     paths = _without_empty_partitions(tree[0], _candidates(tree), spread)
     check_not_logged(paths, spread)
+    check_not_within_result(root, paths, spread)
     if raw:
         paths = [path for path in paths if not path.endswith((".idx", ".json"))]
         check_shards(root, paths, spread)

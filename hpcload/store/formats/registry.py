@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from hpcload.errors import DataError
 from hpcload.store import storage
-from hpcload.store.formats.arrays import idx, megatron
+from hpcload.store.formats.arrays import idx, map_parts, megatron
 from hpcload.store.formats.arrays.hdf5 import Hdf5, is_hdf5
 from hpcload.store.formats.arrays.netcdf import ClassicNetcdf
 from hpcload.store.formats.arrays.npy import Npy, Npz
@@ -187,6 +187,11 @@ def describe_raw(path: str) -> File:
     """Return the reader of a file of bare values."""
     with blame(path):
         return Raw(path)
+
+
+def describe_result(folder: str) -> list[File]:
+    """Return the readers of a folder that `map` has finished."""
+    return map_parts.parts_of(folder)
 
 
 def location(file: File) -> str:

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcload.errors import DataError, HpcloadError
+from hpcload.store.coding import Coding
 from hpcload.store.formats.decoder import Decoder
 from hpcload.store.formats.field import Field
 from hpcload.store.formats.grids import Grid
@@ -62,6 +63,16 @@ class Spans(NamedTuple):
     stops: Indices
 
 
+class Offsets(NamedTuple):
+    """Ragged rows that lie end to end from byte `offset` on. Another file has their offsets."""
+
+    dtype: np.dtype[Any]
+    offset: int
+    path: str
+    stamp: Stamp
+    offsets_at: int  # of int64 counts of elements
+
+
 class Batches(NamedTuple):
     """Rows that lie plainly in each of a file's batches, which begin at the rows `firsts`."""
 
@@ -98,6 +109,10 @@ class File(abc.ABC):
         """List what the file holds, if the samples run along that axis."""
         return self.catalog()
 
+    def field_name(self, key: str) -> Name:
+        """Return what a key's field is called when the file is opened whole."""
+        return key.replace("*/", "")
+
     @abc.abstractmethod
     def source(self, name: Name, field: Field) -> "Source":
         """Describe the field `name`."""
@@ -118,11 +133,12 @@ class Source(abc.ABC):
     chunk_rows = 1
     by_row = False
     reopens = False  # each read opens files anew, so the stamp is compared each time
-    layout: Strided | Spans | Batches | None = None
+    layout: Strided | Spans | Offsets | Batches | None = None
     decoder = Decoder()  # from the values of the layout to those of the field
     meaning: Mapping[str, str] = {}  # what parts must agree on, such as the units
     grids: Sequence[Grid] = ()  # one for each key, if the format names its axes
     remark: str | None = None  # to warn of
+    coding: Coding | None = None  # of the fields of its folder, if `map` has written it
 
     def __init__(self, file: "File | Source") -> None:
         self.path: str = file.path

@@ -134,6 +134,8 @@ def build(
 ) -> Built:
     """Load the fields. Collective."""
     what, topology = inputs.what, channel.topology
+    if placement == "auto" and inputs.is_prepared and compression is None:
+        placement = "mapped"
     with channel.together(what):
         codec = Codec(compression) if compression else None
         fields = [_Sized(name, field, codec) for name, field in inputs.fields.items()]

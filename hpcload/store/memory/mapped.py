@@ -18,6 +18,7 @@ from hpcload.store.formats.series import paths_of
 from hpcload.store.formats.source import Spans, Strided, blame
 from hpcload.store.memory.chunked import Chunked, chunk_bounds
 from hpcload.store.memory.direct import ByRow, Direct, DiskColumn, InBatches, span_reader
+from hpcload.store.memory.offsets import ByOffsets, offset_stamps
 from hpcload.store.memory.readers import Readers
 from hpcload.store.memory.watch import COLUMNS, Watch, fill_table
 from hpcload.store.schema import LANES, Indices, Name, Values
@@ -40,6 +41,8 @@ def _kind(parts: Parts) -> type[DiskColumn]:
     """Return the fastest way to read all parts of a field."""
     if all(isinstance(part.layout, Strided | Spans) for part in parts.kinds):
         return Direct
+    if ByOffsets.fits(parts):
+        return ByOffsets
     if InBatches.fits(parts):
         return InBatches
     return ByRow if all(part.by_row for part in parts.sources) else Chunked
@@ -51,6 +54,8 @@ class _Plan:
     def __init__(self, fields: Sequence[Parts]) -> None:
         self.fields = fields
         self.stamps = {part.path: part.stamp for parts in fields for part in parts.sources}
+        for parts in fields:
+            self.stamps |= offset_stamps(parts)
         self.bounds = {parts: chunk_bounds(parts) for parts in fields if _kind(parts) is Chunked}
         self.chunks = sum(len(bounds) - 1 for bounds in self.bounds.values())
         self.table_bytes = aligned(8 * COLUMNS * len(self.stamps))
@@ -97,6 +102,8 @@ class MappedFields:
                     *given, self._readers, cache, bounds, first, blocks
                 )
                 first += len(bounds) - 1
+            elif _kind(parts) is ByOffsets:
+                self.columns[parts.name] = ByOffsets(*given, maps, numbers)
             elif _kind(parts) is ByRow:
                 self.columns[parts.name] = ByRow(*given)
             else:

@@ -10,7 +10,18 @@ from hpcload.store.formats.source import File, Source
 from hpcload.store.schema import Name
 
 # The rows of HDF5, Zarr, Megatron and folders depend on other files than those with stamps.
-_SELF_CONTAINED = ("CSV", "JSON Lines", "JSON", "Arrow", "Parquet", "raw", "IDX", ".npy", "tar")
+_SELF_CONTAINED = (
+    "CSV",
+    "JSON Lines",
+    "JSON",
+    "Arrow",
+    "Parquet",
+    "raw",
+    "IDX",
+    ".npy",
+    "tar",
+    "map",
+)
 
 
 def files_origin(field: Field, files: Iterable[File | Source]) -> dict[str, str]:

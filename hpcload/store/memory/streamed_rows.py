@@ -61,6 +61,7 @@ class StreamedRows(Rows):
         self._index: StreamIndex | None = None
         self._loaded: StoredRows | None = None
         self._closed = False
+        self._scanned = 0  # bytes of the file that is being scanned
 
     @property
     def placement(self) -> str:
@@ -100,9 +101,13 @@ class StreamedRows(Rows):
 
     def _chunks(self, number: int) -> Iterator[Chunk]:
         for chunk in self._stream.chunks(number):
+            self._scanned = progress.packed_place()
             check_unchanged(self._channel, self._streamed.began, self._stream.files[number])
             yield chunk
         check_unchanged(self._channel, self._streamed.began, self._stream.files[number])
+
+    def covered(self, stretch: Stretch, rows: int) -> int:
+        return min(self._scanned, stretch.size)
 
     def origin(self) -> Any:
         return {

@@ -23,7 +23,13 @@ from hpcload.store.formats import crashes
 from hpcload.store.formats.field import Field, as_field
 from hpcload.store.ragged import offsets_of
 from hpcload.store.schema import cuts
-from hpcload.store.sources.inputs import InputField, Inputs, block_counts, check_fields
+from hpcload.store.sources.inputs import (
+    InputField,
+    Inputs,
+    block_counts,
+    check_fields,
+    written_coding,
+)
 from hpcload.store.sources.loading import Loading
 
 T = TypeVar("T")
@@ -117,7 +123,7 @@ def _inputs(
     _warn(channel, [text for text in finder.warnings if text not in warned])
     loading = Loading(channel, began, *block(found[0].rows, channel.size, channel.rank))
     fields = {f.name: InputField(f.form, functools.partial(loading.pieces, f), f) for f in found}
-    return Inputs(_WHAT, fields, block_counts(found[0].rows, channel.size))
+    return Inputs(_WHAT, fields, block_counts(found[0].rows, channel.size), written_coding(fields))
 
 
 def _streamed(channel: Channel, finder: Finder, given: Given, began: int) -> Streamed:

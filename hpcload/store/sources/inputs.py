@@ -34,6 +34,32 @@ class Inputs:
     counts: list[int]
     coding: Coding | None = None  # of fields that `map` made
 
+    @property
+    def is_prepared(self) -> bool:
+        """Whether `map` has written all fields, in files made to be read where they lie."""
+        return all(_written_coding(field) is not None for field in self.fields.values())
+
+
+def _written_coding(field: InputField) -> Coding | None:
+    return field.parts.sources[0].coding if field.parts else None
+
+
+def written_coding(fields: Mapping[Name, InputField]) -> Coding | None:
+    """Return what became of category codes, in those of the fields that `map` has written."""
+    coding = None
+    for name, field in fields.items():
+        theirs = _written_coding(field)
+        if theirs is None or field.parts is None:
+            continue
+        coding = coding or Coding({}, {})
+        key = field.parts.field.key or str(name)
+        if field.form.categories is not None:
+            coding.kept[name] = field.form.categories
+        for (made, source), lookup in theirs.lookups.items():
+            if str(made) == key:
+                coding.lookups[name, source] = lookup
+    return coding
+
 
 def progress_bar(channel: Channel, text: str, total: int) -> "tqdm[Any]":
     """Return a bar that rank 0 shows on a terminal if the work takes a while."""

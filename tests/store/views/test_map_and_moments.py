@@ -16,7 +16,7 @@ def test_map_runs_once_over_all_ranks(world, spread):
         return {"ids": ids, "twice": rows["k"][:, None] * [2.0], "text": rows["text"]}
 
     store = spread({"text": TEXTS, "k": np.arange(100)}).subset(slice(90))
-    with store.map(tokenise, placement="sharded") as mapped:
+    with store.map(tokenise, batch_size=16, placement="sharded") as mapped:
         assert [row.tolist() for row in mapped[:]["ids"]] == [[*map(ord, t)] for t in TEXTS[:90]]
         assert mapped[:]["twice"].tolist() == [[2 * k] for k in range(90)]
         assert (
@@ -29,7 +29,7 @@ def test_map_runs_once_over_all_ranks(world, spread):
     ("function", "text"),
     [
         (lambda rows: {"y": [1 // int(k - 70) for k in rows["k"]]}, "rows 64 to 79: ZeroDivision"),
-        (lambda rows: {"y": rows["k"][1:]}, "has 15 rows, not the 16 given"),
+        (lambda rows: {"k": rows["k"], "y": rows["k"][1:]}, "has 15 rows but 'k' has 16"),
         (lambda rows: rows["k"], "must be a dict"),
         (lambda rows: {int(rows["k"][0] > 90): rows["k"]}, "gave the fields"),
         (lambda rows: {"y": np.zeros((len(rows["k"]),) * 2)}, "for earlier rows"),
@@ -37,7 +37,7 @@ def test_map_runs_once_over_all_ranks(world, spread):
 )
 def test_a_failing_map_fails_on_every_rank(spread, function, text):
     with pytest.raises(DataError, match=text):
-        spread({"k": np.arange(100 + 16)}).map(function)
+        spread({"k": np.arange(100 + 16)}).map(function, batch_size=16)
 
 
 def test_a_function_that_takes_text_for_str_is_told_of_the_bytes(spread):

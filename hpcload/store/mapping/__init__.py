@@ -1,0 +1,1 @@
+"""`Store.map`: new rows that a user's function makes, in memory or in a folder."""

@@ -1,0 +1,151 @@
+"""Hashes of a function's code that leave out its comments, its layout and its place in the file."""
+
+import ast
+import dis
+import linecache
+import sys
+import types
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import xxhash
+
+PYTHON = sys.implementation.cache_tag
+_Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+# Defaults and decorators count by their values, and the rest does nothing.
+_IGNORED = {"annotation", "returns", "type_comment", "type_params", "kind", "ctx"}
+
+
+class Names(NamedTuple):
+    """What some code, and the code within it, refers to."""
+
+    globals: set[str]
+    assigned: set[str]  # globals and cells, which are thus its own state
+    attributes: set[str]
+    texts: set[str]
+
+
+def _within(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _within(constant)
+
+
+def names_in(code: types.CodeType) -> Names:
+    """Return the names that a function uses."""
+    names = Names(set(), set(), set(), set())
+    for each in _within(code):
+        for step in dis.get_instructions(each):
+            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+                names.globals.add(step.argval)
+            elif step.opname in ("STORE_GLOBAL", "STORE_DEREF"):
+                names.assigned.add(step.argval)
+            elif step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
+                names.attributes.add(step.argval)
+            elif step.opcode in dis.hasconst and isinstance(step.argval, str):
+                names.texts.add(step.argval)
+    return names
+
+
+def _constant(value: Any) -> str:
+    if isinstance(value, types.CodeType):
+        return bytecode_hash(value)
+    if isinstance(value, frozenset):  # whose order changes from one process to the next
+        return ascii(sorted(map(_constant, value)))
+    return ascii(value)
+
+
+def _argument(code: types.CodeType, step: dis.Instruction) -> Any:
+    if step.opcode in dis.hasconst:  # `argval` lacks the names of keywords
+        return code.co_consts[step.arg or 0]
+    return step.argval
+
+
+def bytecode_hash(code: types.CodeType) -> str:
+    """Hash what runs. It can be compared only within one version of Python."""
+    steps = [
+        (step.opname, _constant(_argument(code, step)))
+        for step in dis.get_instructions(code)
+        if step.opname != "NOP"
+    ]
+    arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return xxhash.xxh3_64_hexdigest(ascii((arguments, steps)).encode())
+
+
+def _is_remark(node: Any) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+
+
+def _spelled(node: Any) -> str:
+    """Spell a syntax tree alike in all versions of Python, as `ast.dump` does not."""
+    if isinstance(node, list):
+        return f"[{','.join(_spelled(each) for each in node if not _is_remark(each))}]"
+    if not isinstance(node, ast.AST):
+        return ascii(node)
+    fields = [
+        f"{name}={_spelled(value)}"
+        for name, value in ast.iter_fields(node)
+        if name not in _IGNORED and value is not None and value != []
+    ]
+    return f"{type(node).__name__}({','.join(fields)})"
+
+
+def _first_line(node: _Definition) -> int:
+    return min(each.lineno for each in [node, *getattr(node, "decorator_list", [])])
+
+
+def _holds(node: _Definition, code: types.CodeType) -> bool:
+    """Tell which of the lambdas on one line some code is of."""
+    if not isinstance(node, ast.Lambda):
+        return node.name == code.co_name
+    body = node.body
+    start = body.lineno, body.col_offset
+    stop = body.end_lineno or 0, body.end_col_offset or 0
+    places = [
+        ((line, column), (last_line, last_column))
+        for line, last_line, column, last_column in code.co_positions()
+        if line and last_line and column is not None and last_column
+    ]
+    return code.co_name == "<lambda>" and any(start <= a and b <= stop for a, b in places)
+
+
+class Sources:
+    """Finds the text of functions, and parses each file once."""
+
+    def __init__(self) -> None:
+        self._files: dict[str, tuple[ast.Module, types.CodeType] | None] = {}
+
+    def _parsed(self, function: types.FunctionType) -> tuple[ast.Module, types.CodeType] | None:
+        path = function.__code__.co_filename
+        if path not in self._files:
+            text = "".join(linecache.getlines(path, function.__globals__))
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    self._files[path] = ast.parse(text), compile(text, path, "exec", 0, True)
+            except (SyntaxError, ValueError):
+                self._files[path] = None
+        return self._files[path]
+
+    def hash(self, function: types.FunctionType) -> str | None:
+        """Hash a function's syntax, unless its file is gone, or is no longer what runs."""
+        code = function.__code__
+        parsed = self._parsed(function)
+        if parsed is None:
+            return None
+        tree, compiled = parsed
+        there = [each for each in _within(compiled) if each.co_firstlineno == code.co_firstlineno]
+        if bytecode_hash(code) not in map(bytecode_hash, there):
+            return None
+        found = [
+            node
+            for node in ast.walk(tree)
+            if isinstance(node, _Definition)
+            and _first_line(node) == code.co_firstlineno
+            and _holds(node, code)
+        ]
+        if len(found) != 1:
+            return None
+        arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        return xxhash.xxh3_64_hexdigest(f"{arguments}{_spelled(found[0].body)}".encode())
