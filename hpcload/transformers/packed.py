@@ -40,16 +40,16 @@ def check_dropped(names: Collection[Any], kept: Collection[str]) -> None:
 
 def keep_ignored(collated: Any, labels: Any) -> torch.Tensor:
     """Return a collator's labels without what the packed ones leave out. Some copy the tokens."""
-    labels = torch.as_tensor(labels).long()
+    ours = torch.as_tensor(labels).long()
     if collated is None:
-        return labels
-    collated = torch.as_tensor(collated).long()
-    if collated.shape != labels.shape:
+        return ours
+    theirs = torch.as_tensor(collated).long()
+    if theirs.shape != ours.shape:
         raise DataError(
-            f"The collator has made labels of shape {tuple(collated.shape)} from packed ones of "
-            f"{tuple(labels.shape)}. Let no collator pad or cut packed rows."
+            f"The collator has made labels of shape {tuple(theirs.shape)} from packed ones of "
+            f"{tuple(ours.shape)}. Let no collator pad or cut packed rows."
         )
-    return collated.where(labels != IGNORED, IGNORED)
+    return theirs.where(ours != IGNORED, IGNORED)
 
 
 def keep_apart(inputs: dict[str, Any], positions: torch.Tensor, segments: torch.Tensor) -> None:
