@@ -331,3 +331,30 @@ def test_what_cannot_be_right_is_refused(hf, world, folder):
         train(hf.BloomForCausalLM(bloom), documents(world))
     with pytest.raises(ArgumentError, match="ctc_loss_reduction"):
         train(speech_model(hf, "sum"))
+
+
+def test_bad_samples_count_in_no_step_or_prediction(hf, world, folder):
+    model, data = make(hf, "rows")
+    good = [0, 2, 8, 9, 10, 11, 12]  # none of the second batch, and one of the third
+
+    class Samples:
+        def __len__(self):
+            return 13
+
+        def __getitem__(self, k):
+            return {name: rows[good[good.index(k)]] for name, rows in data.items()}
+
+    def loader():
+        return hpcload.Loader(world, Samples(), global_batch_size=3, shuffle=False, skip_bad=6)
+
+    expected = copy.deepcopy(model)
+    plain_loss(data)(expected, good).backward()
+    torch.optim.SGD(expected.parameters(), RATE).step()
+    args = arguments(hf, folder, gradient_accumulation_steps=5, num_train_epochs=1)
+    trainer = hpcload.transformers.Trainer(world, model, args, train_dataset=loader())
+    trainer.train()
+    assert_same(model, expected)
+    output = trainer.predict(loader())
+    np.testing.assert_array_equal(output.label_ids, data["labels"][good])
+    wanted = plain_loss(data)(expected, good).item()
+    assert output.metrics["test_loss"] == pytest.approx(wanted, abs=1e-4)

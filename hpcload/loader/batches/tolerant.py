@@ -70,6 +70,7 @@ class Tolerant(Builder):
     """Gives a `Short` where `builder` would raise for bad samples, of which `limit` are allowed."""
 
     def __init__(self, builder: Builder, length: int, limit: int) -> None:
+        self.even = builder.even
         self.pads = builder.pads
         self.generators = builder.generators
         self.ragged = builder.ragged
