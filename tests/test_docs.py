@@ -60,6 +60,9 @@ def texts(folder):
         pyarrow.parquet.write_table(table, folder / f"tokens/part-{part}.parquet")
         lines = [json.dumps({"text": "to be " * (k % 30 + 1)}) for k in range(100)]
         (folder / f"corpus/{name}-0.jsonl").write_text("\n".join(lines))
+    for name in "web", "code", "books":
+        with pyarrow.output_stream(folder / f"corpus/{name}-0.jsonl.zst") as shard:
+            shard.write("\n".join(lines).encode())
     tokenizer = Tokenizer(models.WordLevel({"<|endoftext|>": 0, "to": 1, "be": 2}))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.save(str(folder / "tokenizer.json"))
