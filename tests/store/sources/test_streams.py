@@ -263,3 +263,23 @@ def test_a_shard_that_changes_is_an_error(world, corpus):
     world.barrier()
     with pytest.raises(DataError, match=r"3\.jsonl\.zst has changed"):
         store.map(lambda rows: {"n": rows["n"]})
+
+
+@pytest.mark.mpi
+def test_messy_shards_are_mapped_to_a_folder_once(world, folder):
+    if world.rank == 0:
+        for k in range(3):
+            rows = [{**row, "id": n if n < 30 else "x"} for n, row in enumerate(ROWS)]
+            (folder / f"{k}.json.gz").write_bytes(members(jsonl(rows)))
+    world.barrier()
+
+    def sizes(rows):
+        return {"size": rows["text"].lengths}
+
+    for _ in range(2):
+        store = Store.open(world, folder / "*.json.gz")
+        made = store.map(sizes, to=folder / "made", batch_size=7)
+        assert made.column("size").tolist() == [len(row["text"].encode()) for row in ROWS] * 3
+        assert store.placement == "streamed"
+    with pytest.raises(DataError, match=r"'id' .*json\.gz.*line 31"):
+        store.map(lambda rows: {"id": rows["id"]}, to=folder / "ids")
