@@ -49,6 +49,7 @@ JOBS: dict[str, list[tuple[str, str, dict[str, str]]]] = {
     "processes": [("mpich", "1", {})],
     "draws": [("mpich", "1", {})],
     "packing": [("mpich", "1", {})],
+    "prepared": [("mpich", "1", {})],
     "orders": [("mpich", "1", {})],
     "windows": [("mpich", ranks, {}) for ranks in ("1", "1+1")],
     "language_model": [("mpich", "2", {})],
