@@ -50,6 +50,7 @@ JOBS: dict[str, list[tuple[str, str, dict[str, str]]]] = {
     "draws": [("mpich", "1", {})],
     "packing": [("mpich", "1", {})],
     "prepared": [("mpich", "1", {})],
+    "corpus": [("mpich", "2", {})],
     "orders": [("mpich", "1", {})],
     "windows": [("mpich", ranks, {}) for ranks in ("1", "1+1")],
     "language_model": [("mpich", "2", {})],

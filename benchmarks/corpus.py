@@ -24,7 +24,7 @@ from benchmarks.corpus_peers import text_batches, token_arrays, token_lists
 from benchmarks.measure import OURS, Figure, speed_up
 from hpcload.store.formats import streams
 
-MEGABYTES = float(os.environ.get("MEGABYTES", "50"))
+MEGABYTES = float(os.environ.get("MEGABYTES", "64"))
 SHARDS = 8
 ALONE = "the tokenizer"
 
@@ -41,14 +41,15 @@ def write_shard(path: Path, words: np.ndarray, nbytes: float) -> None:
 
 
 def write_corpus(world: hpcload.World, folder: Path, tokenizer: str, megabytes: float) -> None:
-    """Each rank writes some shards."""
+    """Each rank writes some shards. Less text has fewer, so that its batches are as full."""
+    count = max(round(SHARDS * megabytes / MEGABYTES), world.size)
     vocabulary = Tokenizer.from_file(tokenizer).get_vocab()
     tokens = sorted(vocabulary, key=vocabulary.get)
     bare = [token.removeprefix("Ġ") for token in tokens]
     words = np.array([word for word in bare if word.isascii() and word.isalpha()], object)
     folder.mkdir(exist_ok=True)
-    for number in range(world.rank, SHARDS, world.size):
-        write_shard(folder / f"{number}.jsonl.zst", words, megabytes * 1e6 / SHARDS)
+    for number in range(world.rank, count, world.size):
+        write_shard(folder / f"{number}.jsonl.zst", words, megabytes * 1e6 / count)
     world.barrier()
 
 

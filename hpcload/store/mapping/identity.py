@@ -103,7 +103,10 @@ class _Walk:
         return self._spell_object(path, value, depth)
 
     def _spell_items(self, path: str, items: Any, depth: int) -> str:
-        if isinstance(items, dict):
+        if not isinstance(items, dict) and set(map(type, items)) <= {str, int}:  # perhaps millions
+            texts = list(map(ascii, items))
+            spelled = sorted(texts) if isinstance(items, set | frozenset) else texts
+        elif isinstance(items, dict):
             named = [key for key in items if isinstance(key, str) and key in self.texts]
             keys = named if named and len(items) <= _SETTINGS else items
             spelled = []

@@ -26,7 +26,7 @@ def _block(stretches: Sequence[Stretch], channel: Channel) -> list[Stretch]:
     """Return the stretches whose middles lie in this rank's share of the size."""
     edges = offsets_of([stretch.size for stretch in stretches])
     ranks = (edges[:-1] + edges[1:]) / 2 / (edges[-1] + 1) * channel.size
-    return [stretches[k] for k in np.flatnonzero(ranks.astype(int) == channel.rank)]
+    return [stretches[k] for k in np.flatnonzero(ranks.astype(int) == channel.rank).tolist()]
 
 
 def _room(channel: Channel, placement: str) -> int:

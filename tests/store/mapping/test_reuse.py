@@ -154,3 +154,24 @@ def test_a_second_job_is_refused_while_the_first_writes(world, spread, folder, m
 
 def test_shards_of_unlike_size_are_balanced():
     assert shares_by_size({0: 1, 1: 9, 2: 4, 3: 2, 4: 3}, 2) == [[1, 0], [2, 4, 3]]
+
+
+@mpi
+def test_a_model_gives_tensors_and_is_known_by_its_weights(spread, folder):
+    torch = pytest.importorskip("torch")
+    model = torch.nn.Linear(3, 2)
+    torch.nn.init.constant_(model.weight, 0.5)
+    torch.nn.init.zeros_(model.bias)
+
+    def embed(rows):
+        y = model(torch.from_numpy(rows["x"]))
+        return {"y": y, "low": y.bfloat16(), "some": [row[: k % 3] for k, row in enumerate(y)]}
+
+    source = spread({"x": X})
+    for _ in range(2):
+        made = source.map(embed, to=folder, batch_size=48)
+        np.testing.assert_allclose(made.column("y")[:, 0], X.sum(1) / 2, atol=1e-6)
+    assert made.fields["low"].dtype == np.float32 and made.lengths("some")[:3].tolist() == [0, 1, 2]
+    torch.nn.init.constant_(model.bias, 1e-7)
+    with pytest.raises(DataError, match=r"`model\.parameters\(\)` was"):
+        source.map(embed, to=folder, batch_size=48)

@@ -8,16 +8,17 @@ PROGRAM = """
     import contextlib, signal
 
     def tokenise(rows):
-        if 40 in rows["k"] and "SIGNAL" in os.environ:
+        if 42 in rows["k"] and "SIGNAL" in os.environ:
             os.kill(os.getpid(), getattr(signal, os.environ["SIGNAL"]))
-        if 90 in rows["k"] and "KILL" in os.environ:
+        if 88 in rows["k"] and "KILL" in os.environ:
             os.kill(os.getpid(), signal.SIGKILL)
         os.write(1, b"call\\n")
         return {"tokens": [list(range(k % 7)) for k in rows["k"] if k % 3]}
 
     world = hpcload.init()
     source = hpcload.Store.from_arrays(world, {"k": np.arange(128 * (world.rank == 0))})
-    with hpcload.Run(world, "run", {}) if "RUN" in os.environ else contextlib.nullcontext():
+    run = hpcload.Run(world, "run", state={"w": np.zeros(1)})
+    with run if "RUN" in os.environ else contextlib.nullcontext():
         source.map(tokenise, to="out", batch_size=2)
     source.map(tokenise, to="unbroken", batch_size=2)
 """
@@ -25,9 +26,9 @@ PROGRAM = """
 
 def test_a_stopped_map_goes_on_with_any_rank_count(start, tmp_path):
     stopped = start(PROGRAM, 2, env={"SIGNAL": "SIGUSR1", "RUN": ""}).wait()
-    assert stopped.status == 75 and "stopping for SIGUSR1" in stopped.err, stopped
+    assert stopped.status == 75 and "stopping for SIGUSR1" in stopped.err, str(stopped)
     assert not (tmp_path / "unbroken").exists()
-    (tmp_path / "out").rename(tmp_path / "signalled")
+    (tmp_path / "out").rename(tmp_path / "signalled")  # how far it got is up to chance
     assert start(PROGRAM, 1, env={"SIGNAL": "SIGTERM"}).wait().status == 75
     assert start(PROGRAM, 1, env={"KILL": ""}).wait().status not in (0, 75)
     assert not (tmp_path / "out" / "hpcload-map.json").exists()
@@ -50,6 +51,6 @@ def test_a_long_map_goes_on_and_a_stuck_one_ends(start, stuck):
     """
     result = start(program, 2).wait()
     if stuck:
-        assert result.status and "on a batch of map, in rows 8 to 8" in result.err, result
+        assert result.status and "on a batch of map, in rows 8 to 8" in result.err, str(result)
     else:
         assert "warning" not in result.ok().err and "rows and" in result.err
