@@ -53,7 +53,7 @@ def require_names(functions: list[dict] | None, text: str) -> None:
     for each in functions or []:
         name = each.get("function", each)["name"]
         if name not in text:
-            raise ValueError(f"The template leaves out the tool {name!r}. Give a --template.")
+            raise hpcload.DataError(f"The template leaves out the tool {name!r}. Give --template.")
 
 
 def documents(tokenizer, messages: list[dict], tools: list[dict]) -> Iterator[tuple[str, list]]:
@@ -74,7 +74,7 @@ def documents(tokenizer, messages: list[dict], tools: list[dict]) -> Iterator[tu
             replies = []
         text = tokenizer.apply_chat_template(messages[: k + 1], **options).rstrip()
         if not text.startswith(prompt):
-            raise ValueError(
+            raise hpcload.DataError(
                 f"The template's reply does not follow its prompt, which ends in {prompt[-40:]!r}. "
                 "Give a --template in which it does."
             )
@@ -134,7 +134,8 @@ def require_documents_apart(model) -> None:
         first, second = model(tokens, position_ids=positions, use_cache=False).logits
     change = (first - second).abs()
     if change[2:].max() > 1e-4 * change[:2].max():
-        raise ValueError(f"{type(model).__name__} lets packed documents see each other.")
+        name = type(model).__name__
+        raise ValueError(f"In {name}, packed documents see each other. Give another --model.")
 
 
 def loss_of(model, batch: dict[str, torch.Tensor]) -> tuple[torch.Tensor, int]:
@@ -188,7 +189,7 @@ def train(world: hpcload.World, model, stores: list[hpcload.Store], args: argpar
 def export(model, tokenizer, args: argparse.Namespace) -> None:
     """Write the best checkpoint as folders that `AutoModelForCausalLM.from_pretrained` loads."""
     model.load_state_dict(hpcload.load_checkpoint(args.run, best=True)["model"])
-    model.save_pretrained(args.run / "adapter")
+    model.save_pretrained(args.run / "adapter", save_embedding_layers=False)
     tokenizer.save_pretrained(args.run / "adapter")
     if args.merge:
         model.merge_and_unload().save_pretrained(args.run / "model")

@@ -190,7 +190,7 @@ def test_a_template_that_rewrites_earlier_turns_gives_a_document_a_reply(example
 def test_a_template_that_would_teach_another_text_is_refused(example, tokenizer, old, new, message):
     tokenizer.chat_template = TEMPLATE.replace(old, new)
     messages = list(map(example.for_template, chat(0)[0]["messages"]))
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(hpcload.DataError, match=message):
         list(example.documents(tokenizer, messages, TOOLS))
 
 
