@@ -39,7 +39,8 @@ class MixedRows(Rows):
         """Make `names` the categories of the field "source", and tell whether any code has moved.
 
         A loader calls it on the loop's thread as it resumes, since a model may have learnt the
-        codes. Batches that were made ahead must then be made again.
+        codes. Batches that were made ahead must then be made again. Mixtures with the same names
+        in the same order, as for validation, take the codes too, unless they have been resumed.
         """
 
     @abc.abstractmethod

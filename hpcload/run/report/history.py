@@ -40,6 +40,7 @@ class History:
     changes: list[dict[str, Any]]
     curves: dict[str, tuple[list[int], list[float]]]
     skipped: list[tuple[int, str, int, str, str]] = field(default_factory=list)  # see `_skip`
+    sources: list[tuple[int, str, str, str]] = field(default_factory=list)  # see `_source_changes`
 
     @property
     def timed(self) -> Job | None:
@@ -68,6 +69,15 @@ def _skip(record: dict[str, Any]) -> tuple[int, str, int, str, str]:
     return record["step"], record["source"], record["sample"], file, record["cause"]
 
 
+def _source_changes(record: dict[str, Any]) -> list[tuple[int, str, str, str]]:
+    names = {kind: record.get(kind) for kind in ("added", "dropped", "returned")}
+    names["renamed"] = [f"{old} to {new}" for old, new in record.get("renamed", {}).items()]
+    changes = [(kind, ", ".join(each)) for kind, each in names.items() if each]
+    if record.get("reordered"):
+        changes.append(("reordered", ""))
+    return [(record["step"], record["loader"], kind, text) for kind, text in changes]
+
+
 def read_history(directory: Path) -> History:
     """Read the logs of a finished, live or crashed run."""
     history = History([], [], defaultdict(lambda: ([], [])))
@@ -83,6 +93,8 @@ def read_history(directory: Path) -> History:
                 _add(history.jobs[-1], record)
             if record["event"] == "skip":
                 history.skipped.append(_skip(record))
+            if record["event"] == "sources":
+                history.sources += _source_changes(record)
             history.changes += [record] * (record["event"] == "change")
         for record in logs.read(directory / logs.METRICS):
             for name, value in record["metrics"].items():

@@ -96,6 +96,9 @@ def _jobs(history: History) -> Iterator[str]:
         yield "<h2>Hyperparameter changes</h2>"
         changes = [[change[key] for key in keys] for change in history.changes[-_ROWS:]]
         yield _table(["version", *keys[1:]], changes)
+    if history.sources:
+        yield "<h2>Changes to a mixture</h2>"
+        yield _table(["step", "loader", "change", "sources"], history.sources[-_ROWS:])
 
 
 def _skipped(history: History) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Several stores end to end, and the shares in which a loader is to draw on them."""
 
 import math
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from hpcload.store.schema import FieldInfo, Indices, Name, Values, runs_of
 from hpcload.store.views.common_fields import CommonFields
 
 _MOST_SAMPLES = 2**48  # an epoch: the interleaving counts in float64
+_unresumed: "weakref.WeakSet[Mixture]" = weakref.WeakSet()
 
 
 def _shares(sources: Mapping[str, Rows], weights: Any) -> tuple[float, ...]:
@@ -56,6 +58,7 @@ class Mixture(MixedRows):
             SOURCE: FieldInfo(np.dtype(np.int64), (), False, (*sources,)),
         }
         self._codes = np.arange(len(every))
+        _unresumed.add(self)
         self.shards, self.remote = every[0].shards, any(rows.remote for rows in every)
         self._name = xxhash.xxh3_64_hexdigest(repr((self.blend, self._bounds.tolist())).encode())
 
@@ -106,6 +109,13 @@ class Mixture(MixedRows):
         return None if name == SOURCE else rows.sample_name(name, int(some[0]))
 
     def code_sources(self, names: tuple[str, ...]) -> bool:
+        _unresumed.discard(self)
+        for other in list(_unresumed):
+            if other.blend.names == self.blend.names:
+                other._take_codes(names)  # noqa: SLF001 - of this class
+        return self._take_codes(names)
+
+    def _take_codes(self, names: tuple[str, ...]) -> bool:
         code_of = {name: code for code, name in enumerate(names)}
         codes = np.array([code_of[name] for name in self.blend.names])
         has_moved = not np.array_equal(codes, self._codes)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from hpcload import ArgumentError, Field, Loader, Run, Store, mix
+from hpcload.run.report.page import write_report
 
 STORED = Path(__file__).parents[2] / "stored/mixture-states.json"
 ROWS = {"a": range(23), "b": range(100, 111), "c": range(200, 217), "d": range(300, 305)}
@@ -76,6 +77,15 @@ def test_the_mixture_tells_the_codes_that_it_keeps(alone, capfd):
     assert data.fields["source"].categories == ("a", "b", "c")
     assert data.column("source").tolist() == [2] * 17 + [1] * 11
     assert "('a', 'b', 'c')" in capfd.readouterr().err
+
+
+def test_a_validation_mixture_keeps_the_codes_of_the_one_that_is_resumed(alone):
+    validation = Loader(alone, mixture(alone, "cb"), batch_size=8)
+    unlike = mixture(alone, "bc")
+    loader_of(alone, "cb", loader_of(alone, "ab").state_dict())
+    for batch in validation:
+        assert (batch["source"] == batch["y"] // 100).all()
+    assert unlike.fields["source"].categories == ("b", "c")
 
 
 def test_processes_that_have_started_get_the_codes(alone, tmp_path):
@@ -218,6 +228,8 @@ def test_a_run_goes_on_and_records_the_change(alone, tmp_path, kind, first):
     assert [each["step"] for each in events] == [first, first + 4, first + 8]
     assert events[0]["added"] == ["c"] and events[0]["reordered"]
     assert events[1]["dropped"] == ["c", "a"] and events[2]["returned"] == ["a"]
+    write_report(tmp_path / "run", tmp_path / "report.html")
+    assert "c, a" in (tmp_path / "report.html").read_text().partition("Changes to a mixture")[2]
     branch = job(alone, tmp_path / "branch", "dc", kind, first + 22, start_from=tmp_path / "run")
     assert branch[: len(ys)] == ys and own(branch, "d")
     check_orders(alone, branch)
