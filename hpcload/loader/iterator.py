@@ -5,6 +5,7 @@ from typing import Any, Self
 from hpcload.errors import HpcloadError
 from hpcload.loader.batches.collate import nbytes
 from hpcload.loader.batches.collated import Collated
+from hpcload.loader.batches.faults import with_retries
 from hpcload.loader.batches.tolerant import Short
 from hpcload.loader.ledger import Ledger
 from hpcload.loader.order.epoch import Epoch
@@ -127,7 +128,7 @@ class LoaderIterator(Reader):
         if pipeline.ledger is None:
             began = pipeline.timer.begin_wait(AWAITED)
             try:
-                batch = self._batch()
+                batch = with_retries(self._batch)
             finally:
                 pipeline.timer.end_wait(AWAITED)
         else:

@@ -21,7 +21,6 @@ from hpcload.loader.order.thinned import Thinned
 from hpcload.store.rows import Blend
 
 WHAT = "next(loader), which skip_bad makes collective"
-_CALL = Call(WHAT)
 _KEY = "skipped"
 
 Record = dict[str, Any]
@@ -46,6 +45,8 @@ class Ledger:
         self._blend = blend
         self._name = name
         self._log = log
+        # Or one rank's validation batch would pass for the others' training batch.
+        self._call = Call(WHAT, {"data": name})
         self._skipped: set[_Place] = set()
         self._told: set[_Place] = set()  # on standard error, which no restore takes back
         self._thread = threading.get_ident()
@@ -73,7 +74,7 @@ class Ledger:
         bad = made.bad if is_short else []
         batch = made.batch if is_short else made
         if self._channel.size > 1:
-            if not self._channel.synchronize(_CALL, len(bad))[1]:
+            if not self._channel.synchronize(self._call, len(bad))[1]:
                 return batch, epoch
             bad = [each for ranks in self._channel.gather(WHAT, bad) for each in ranks]
         if not bad:
@@ -135,10 +136,10 @@ class Ledger:
             rows.setdefault(source, []).append(row)
         return {_KEY: [[source, each] for source, each in rows.items()]} if rows else {}
 
-    def restore(self, state: Mapping[str, Any]) -> None:
-        """Undo `state`, whatever the limit was then."""
+    def restore(self, state: Mapping[str, Any], renamed: Mapping[str, str]) -> None:
+        """Undo `state`, whatever the limit was then. `renamed` has the new names of sources."""
         self._skipped = {
-            (str(source), integer(_KEY, row))
+            (renamed.get(source, str(source)), integer(_KEY, row))
             for source, rows in state.get(_KEY, ())
             for row in rows
         }

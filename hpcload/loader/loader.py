@@ -206,7 +206,7 @@ class Loader:
         log = context_of(world).root.attribute(SkipLog)
         self._ledger = Ledger(channel, skip_bad, blend, name, log)
         if skips:
-            self._pipeline.builder = Tolerant(self._pipeline.builder, n, skip_bad)
+            self._pipeline.builder = Tolerant(self._pipeline.builder, n)
             self._pipeline.ledger = self._ledger
         # Where the cuts differ from step to step, a peeked batch is kept with its place.
         self._cuts_vary = cost is not None or skips
@@ -427,7 +427,7 @@ class Loader:
         self._position.source_changes = restored.changes
         if restored.codes is not None:
             self._keep_source_codes(restored.codes)
-        self._ledger.restore(state)
+        self._ledger.restore(state, restored.changes.get("renamed", {}))
         size = integer("first_size", state.get("first_size", self._first_size), 1)
         if self._lost_ranks and size != self._first_size:  # as with batch_size=n // world.size
             self._first_size, self._pipeline.batching = size, self._resized(size)

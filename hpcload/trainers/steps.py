@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from hpcload.errors import HpcloadError
 from hpcload.loader.batches.collated import Collated, Pieces
+from hpcload.loader.batches.faults import with_retries
 from hpcload.loader.iterator import AWAITED, Reader
 from hpcload.loader.order.epoch import Epoch
 from hpcload.loader.pipeline import Pipeline
@@ -91,7 +92,7 @@ class Steps(Reader):
                 epoch = self._epoch
                 began = pipeline.timer.begin_wait(AWAITED)
                 try:
-                    step = self._step(self._batch(), epoch)
+                    step = self._step(with_retries(self._batch), epoch)
                 finally:
                     pipeline.timer.end_wait(AWAITED)
             else:

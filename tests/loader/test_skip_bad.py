@@ -10,7 +10,7 @@ from PIL import Image
 
 import hpcload
 from hpcload import DataError, Loader, Store
-from hpcload.loader.batches import tolerant
+from hpcload.loader.batches import faults
 from hpcload.run.report.page import write_report
 
 N = 22
@@ -129,7 +129,7 @@ def test_the_default_is_an_error_that_names_the_option(alone):
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_failed_read_is_tried_again_and_is_no_bad_sample(alone, monkeypatch, workers):
-    monkeypatch.setattr(tolerant, "_PAUSES", (0, 0))
+    monkeypatch.setattr(faults, "_PAUSES", (0, 0))
     errors = {3: [OSError(errno.EIO, "away"), ConnectionError("away")]}
 
     class Photos:
@@ -154,7 +154,7 @@ def test_a_failed_read_is_tried_again_and_is_no_bad_sample(alone, monkeypatch, w
 
 @pytest.mark.mpi
 def test_one_ranks_failed_read_raises_on_all_and_loses_no_batch(world, monkeypatch):
-    monkeypatch.setattr(tolerant, "_PAUSES", ())
+    monkeypatch.setattr(faults, "_PAUSES", ())
     is_down = True
 
     def fetch(row, rng):
@@ -178,6 +178,10 @@ def test_a_mixtures_samples_count_by_source(alone):
     loader = Loader(alone, mixed, batch_size=4, transform=jitter({2, 5}), skip_bad=2)
     assert {k for _ in range(3) for batch in loader for k in batch["id"]} == {0, 1, 3, 7}
     assert loader.state_dict()["skipped"] == [["a", [2]], ["b", [1]]]
+    mixed = hpcload.mix({"z": first, "b": second.subset([3, 1])}, {"z": 1, "b": 1})
+    renamed = Loader(alone, mixed, batch_size=4, transform=jitter({2, 5}), skip_bad=2)
+    renamed.load_state_dict(loader.state_dict())
+    assert {k for _ in range(3) for batch in renamed for k in batch["id"]} == {0, 1, 3, 7}
 
 
 @pytest.mark.mpi
@@ -238,3 +242,41 @@ def test_a_state_of_a_loader_that_skipped_nothing_resumes(alone):
     loader = Loader(alone, Numbers({5}), batch_size=4, shuffle=False, skip_bad=1)
     loader.load_state_dict(state)
     assert next(iter(loader))["id"].tolist() == [4, 6, 7]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_failed_read_is_tried_again_by_default(alone, monkeypatch, workers):
+    monkeypatch.setattr(faults, "_PAUSES", (0, 0))
+    errors = [OSError(errno.EIO, "away"), TimeoutError("away")]
+
+    def fetch(k, rng):
+        if k == 1 and errors:
+            raise errors.pop()
+        return k
+
+    options = {"batch_size": 4, "shuffle": False, "workers": workers}
+    loader = Loader(alone, list(range(N)), transform=fetch, **options)
+    assert [k for batch in loader for k in batch] == [*range(N)]
+
+
+def test_a_transform_that_always_fails_raises_soon_under_any_limit(alone):
+    tried = []
+
+    def broken(k, rng):
+        tried.append(k)
+        raise KeyError("lable")
+
+    loader = Loader(alone, range(10**6), batch_size=4, transform=broken, workers=0, skip_bad=10**6)
+    with pytest.raises(DataError, match=r"Every sample .* 'lable'"):
+        next(iter(loader))
+    assert len(tried) < 3000
+
+
+@pytest.mark.mpi
+def test_ranks_that_ask_different_loaders_raise_at_once(world):
+    if world.size == 1:
+        pytest.skip("It takes two ranks to differ.")
+    options = {"batch_size": 1, "workers": 0, "transform": lambda k, rng: k, "skip_bad": 1}
+    loaders = [Loader(world, range(n), **options) for n in (8, 9)]
+    with pytest.raises(hpcload.MismatchError, match="skip_bad"):
+        next(iter(loaders[world.rank == 0]))

@@ -2,11 +2,12 @@
 
 import gzip
 import http.client
+import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from hpcload.errors import DataError, HpcloadError
+from hpcload.errors import DataError, DeadlineError, HpcloadError
 from hpcload.loader.transforms.ranges import OtherShapeError
 from hpcload.store.rows import Rows
 from hpcload.store.samples import failure
@@ -22,6 +23,7 @@ _READERS = (
 # Which of two shapes is the odd one depends on the sample that a rank saw first.
 _NOT_OF_A_SAMPLE = MemoryError, ImportError, SystemExit, OtherShapeError
 _NO_MEMORY = "out of memory", "can't allocate memory"  # as Pillow and PyTorch say it
+_PAUSES = 0.05, 0.25, 1.0  # seconds before each further attempt at a read
 _MOST_CHARACTERS = 1000  # of a cause, which may quote a whole sample
 
 
@@ -70,6 +72,18 @@ def _blames_no_sample(error: BaseException) -> bool:
 def is_failed_read(error: BaseException) -> bool:
     """Tell whether another attempt may succeed."""
     return hasattr(error, "is_failed_read") or any(map(_is_of_reading, _causes(error)))
+
+
+def with_retries(make: Callable[[], Any]) -> Any:
+    """Return what `make` does, with a few more attempts if a read fails."""
+    for pause in _PAUSES:
+        try:
+            return make()
+        except Exception as error:
+            if isinstance(error, DeadlineError) or not is_failed_read(error):
+                raise
+        time.sleep(pause)
+    return make()
 
 
 def bad_sample_of(error: BaseException) -> BadSample | None:

@@ -5,7 +5,6 @@ random numbers, so which are bad does not depend on the others that a rank has.
 """
 
 import functools
-import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -14,13 +13,12 @@ from numpy.typing import NDArray
 
 from hpcload.errors import DataError
 from hpcload.loader.batches.builder import Builder, Work, one_sample
-from hpcload.loader.batches.faults import BadSample, bad_sample_of, is_failed_read
+from hpcload.loader.batches.faults import BadSample, bad_sample_of, is_failed_read, with_retries
 from hpcload.loader.order.epoch import Epoch
 from hpcload.loader.order.thinned import Thinned
 
-_PAUSES = 0.05, 0.25, 1.0  # seconds before each further attempt at a read
 _ROUNDS = 4  # of trying samples alone, for those that fail only now and then
-_SPARE_EXAMPLES = 1024  # to try, beyond as many as may be bad
+_MOST_EXAMPLES = 1024  # to try, before it is plain that the program is at fault and not the data
 
 Make = Callable[[Epoch], Any]
 
@@ -47,14 +45,10 @@ class _Trial(Thinned):
 
 def _attempt(make: Make, epoch: Epoch) -> tuple[Any, Exception | None]:
     """Return the batch or else the error, after a few more attempts if a read has failed."""
-    pauses = list(_PAUSES)
-    while True:
-        try:
-            return make(epoch), None
-        except Exception as error:
-            if not (pauses and is_failed_read(error)):
-                return None, error
-        time.sleep(pauses.pop(0))
+    try:
+        return with_retries(functools.partial(make, epoch)), None
+    except Exception as error:
+        return None, error
 
 
 def _try_alone(make: Make, trial: _Trial) -> BadSample | None:
@@ -67,16 +61,15 @@ def _try_alone(make: Make, trial: _Trial) -> BadSample | None:
 
 
 class Tolerant(Builder):
-    """Gives a `Short` where `builder` would raise for bad samples, of which `limit` are allowed."""
+    """Gives a `Short` where `builder` would raise for bad samples, of data of this `length`."""
 
-    def __init__(self, builder: Builder, length: int, limit: int) -> None:
+    def __init__(self, builder: Builder, length: int) -> None:
         self.even = builder.even
         self.pads = builder.pads
         self.generators = builder.generators
         self.ragged = builder.ragged
         self._builder = builder
         self._length = length
-        self._limit = limit
         self._example: int | None = None  # the last that has served
 
     def prepare(self) -> None:
@@ -162,8 +155,10 @@ class Tolerant(Builder):
     def _examples(self, first: int) -> Iterator[int]:
         if self._example is not None:
             yield self._example
-        for step in range(min(self._length, self._limit + _SPARE_EXAMPLES)):
-            yield (first + step) % self._length
+        yield first
+        # From all over the data, since bad samples often lie together.
+        count = min(self._length, _MOST_EXAMPLES)
+        yield from np.random.default_rng(0).choice(self._length, count, replace=False).tolist()
 
     def _of_good_example(self, make: Make, step_of: Callable[[int], Epoch], first: int) -> Any:
         """Make a batch that needs some real sample. One that fails here is not counted."""

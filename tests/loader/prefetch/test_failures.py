@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from hpcload import DataError, Loader, Store
+from hpcload.loader.batches import faults
 
 
 def loader_threads():
@@ -14,7 +15,8 @@ def loader_threads():
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("kind", ["store", "data set"])
-def test_an_outage_fails_one_request(alone, workers, kind):
+def test_an_outage_fails_one_request(alone, monkeypatch, workers, kind):
+    monkeypatch.setattr(faults, "_PAUSES", (0,))
     is_down = False
 
     def fetch(row, rng=None):
