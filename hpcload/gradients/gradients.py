@@ -128,14 +128,25 @@ class Gradients:
         if not found:
             if any(self._window.used):
                 return None
-            raise shared_by_all(
-                ArgumentError("No rank has added a gradient with a weight above 0 to reduce.")
-            )
+            return self._of_no_adds()
         if self._window.norm:
             self._trained.means += 1
             self._gate.on_training(self._trained)
             self._drift.check()
         if PROBE is not None:
             PROBE.update(self, self._means, self.norm)
-        means = self._means | {k: each(self._means[k]) for k, each in self._converters.items()}
+        return self._shaped(self._means)
+
+    def _of_no_adds(self) -> Any:
+        """Return zeros if `skip_bad` has left no rank a row. Otherwise the program is at fault."""
+        share = self._window.updates.share()
+        if share is None or share.total:
+            raise shared_by_all(
+                ArgumentError("No rank has added a gradient with a weight above 0 to reduce.")
+            )
+        self._window.norm = 0.0
+        return self._shaped({name: np.zeros_like(mean) for name, mean in self._means.items()})
+
+    def _shaped(self, means: dict[Any, NDArray[Any]]) -> Any:
+        means = means | {k: each(means[k]) for k, each in self._converters.items()}
         return means if self._tree is None else walk.fill(self._tree, means)

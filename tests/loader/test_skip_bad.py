@@ -280,3 +280,15 @@ def test_ranks_that_ask_different_loaders_raise_at_once(world):
     loaders = [Loader(world, range(n), **options) for n in (8, 9)]
     with pytest.raises(hpcload.MismatchError, match="skip_bad"):
         next(iter(loaders[world.rank == 0]))
+
+
+@pytest.mark.mpi
+def test_the_mean_gradient_of_a_step_with_no_good_sample_is_0(world):
+    loader = Loader(world, Numbers(BAD), global_batch_size=8, shuffle=False, skip_bad=len(BAD))
+    grads = hpcload.Gradients(world, {"w": np.zeros(1)})
+    means = []
+    for batch in loader:
+        if len(batch["id"]):
+            grads.add({"w": batch["id"].mean(keepdims=True)})
+        means.append(grads.reduce()["w"].item())
+    assert means == pytest.approx([23 / 6, 0, 18])
