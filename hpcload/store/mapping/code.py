@@ -15,6 +15,8 @@ PYTHON = sys.implementation.cache_tag
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 # Defaults and decorators count by their values, and the rest does nothing.
 _IGNORED = {"annotation", "returns", "type_comment", "type_params", "kind", "ctx"}
+_ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"}
+_VALUE_LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", *_ATTRIBUTE_LOADS}
 
 
 class Names(NamedTuple):
@@ -24,6 +26,13 @@ class Names(NamedTuple):
     assigned: set[str]  # globals and cells, which are thus its own state
     attributes: set[str]
     texts: set[str]
+    subscripted: set[str]  # variables and attributes, as in `x["key"]` or `x.get("key")`
+    used_whole: set[str]  # those that are used in any other way
+
+    @classmethod
+    def empty(cls) -> "Names":
+        """Return those of no code."""
+        return cls(*(set() for _ in cls._fields))
 
 
 def _within(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -33,18 +42,36 @@ def _within(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _within(constant)
 
 
+def _takes_key(following: list[dis.Instruction]) -> bool:
+    """Tell whether what follows the load of a value takes one fixed key from it."""
+    if len(following) < 2:
+        return False
+    first, second = following
+    if first.opname in _ATTRIBUTE_LOADS and first.argval == "get":
+        return _is_text(second)
+    return _is_text(first) and (second.opname == "BINARY_SUBSCR" or second.argrepr == "[]")
+
+
+def _is_text(step: dis.Instruction) -> bool:
+    return step.opcode in dis.hasconst and isinstance(step.argval, str)
+
+
 def names_in(code: types.CodeType) -> Names:
     """Return the names that a function uses."""
-    names = Names(set(), set(), set(), set())
+    names = Names.empty()
     for each in _within(code):
-        for step in dis.get_instructions(each):
+        steps = [step for step in dis.get_instructions(each) if step.opname != "EXTENDED_ARG"]
+        for k, step in enumerate(steps):
+            if step.opname in _VALUE_LOADS:
+                is_keyed = _takes_key(steps[k + 1 : k + 3])
+                (names.subscripted if is_keyed else names.used_whole).add(step.argval)
             if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
                 names.globals.add(step.argval)
             elif step.opname in ("STORE_GLOBAL", "STORE_DEREF"):
                 names.assigned.add(step.argval)
-            elif step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
+            elif step.opname in _ATTRIBUTE_LOADS:
                 names.attributes.add(step.argval)
-            elif step.opcode in dis.hasconst and isinstance(step.argval, str):
+            elif _is_text(step):
                 names.texts.add(step.argval)
     return names
 

@@ -1,8 +1,8 @@
 """Describe a function, so that a later job can tell whether it has the same one.
 
 The description has the user's own code that the function reaches by name, and the plain values that
-this code names. A library's objects count only by their class, so making batches again must show
-the rest.
+this code names. Of a library's objects it has only a model's weights and a tokenizer's settings, so
+making batches again must show the rest.
 """
 
 import argparse
@@ -13,20 +13,19 @@ import re
 import sys
 import sysconfig
 import types
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from hpcload.store.mapping import code
+from hpcload.store.mapping import code, tokenizers
 from hpcload.store.schema import raw
 from hpcload.trees.arrays import kind_of
 
 Description = dict[str, Any]
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, np.generic, np.dtype)
-_SETTINGS = 256  # a dict of up to so many holds settings, of which only those named count
 _DEEPEST = 16
 _SAMPLED = 4096  # elements of a tensor, or of an array that is too large to hash whole
 _LARGEST_ARRAY = 1 << 28
@@ -61,24 +60,35 @@ def _is_tensor(value: Any) -> bool:
     return bool(value.layout == torch.strided and not value.is_meta and not value.is_quantized)
 
 
+def _settings_of(tokenizer: Any) -> dict[str, str]:
+    """Spell each setting whole. A vocabulary is too large to be walked."""
+    texts = {}
+    for name, value in tokenizers.settings(tokenizer).items():
+        texts[name] = ascii(sorted(value.items()) if isinstance(value, dict) else value)
+    return texts
+
+
+def _shortened(text: str, noun: str) -> str:
+    if len(text) <= 60:
+        return text
+    return f"a {noun} with the hash {xxhash.xxh3_64_hexdigest(ascii(text).encode())}"
+
+
 class _Walk:
     """Follows names from a function. An attribute counts if any code that is reached names it."""
 
-    def __init__(self, attributes: set[str], texts: set[str], sources: code.Sources) -> None:
-        self.attributes = set(attributes)
-        self.texts = set(texts)
+    def __init__(self, names: code.Names, sources: code.Sources) -> None:
+        self.names = names  # it grows, and the next walk begins with it
         self.code: dict[str, list[str | None]] = {}
         self.values: dict[str, str] = {}
         self._sources = sources
         self._seen: dict[int, Any] = {}
+        self.tokenizers: dict[str, Any] = {}
 
     def add(self, path: str, value: Any, depth: int = 0) -> None:
         """Describe a value under the name by which it was reached."""
         text = self._spell(path, value, depth + 1)
-        if len(text) > 60:
-            digest = xxhash.xxh3_64_hexdigest(ascii(text).encode())
-            text = f"a {type(value).__name__} with the hash {digest}"
-        self.values[path] = text
+        self.values[path] = _shortened(text, type(value).__name__)
 
     def _spell(self, path: str, value: Any, depth: int) -> str:
         if isinstance(value, enum.Enum):
@@ -89,6 +99,8 @@ class _Walk:
             return ascii((value.pattern, value.flags))
         if (isinstance(value, np.ndarray) and not value.dtype.hasobject) or _is_tensor(value):
             return _array_hash(value)
+        if type(value) is tuple and set(map(type, value)) <= {str, int, bytes}:  # as an n-gram is
+            return f"[{', '.join(map(ascii, value))}]"
         if depth > _DEEPEST or id(value) in self._seen:
             return "an object"
         if isinstance(value, list | tuple | set | frozenset | dict):
@@ -107,10 +119,8 @@ class _Walk:
             texts = list(map(ascii, items))
             spelled = sorted(texts) if isinstance(items, set | frozenset) else texts
         elif isinstance(items, dict):
-            named = [key for key in items if isinstance(key, str) and key in self.texts]
-            keys = named if named and len(items) <= _SETTINGS else items
             spelled = []
-            for key in keys:
+            for key in self._keys(path, items):
                 name = self._spell(path, key, _DEEPEST + 1)
                 spelled.append(f"{name}: {self._spell(f'{path}[{name}]', items[key], depth + 1)}")
             spelled.sort()
@@ -120,12 +130,19 @@ class _Walk:
             spelled = [self._spell(f"{path}[{k}]", each, depth + 1) for k, each in enumerate(items)]
         return f"[{', '.join(spelled)}]"
 
+    def _keys(self, path: str, items: dict[Any, Any]) -> Iterable[Any]:
+        """Of a dict that is only used as in `settings["length"]`, the other keys do not count."""
+        name = re.findall(r"\w+", path)[-1]
+        if name in self.names.subscripted and name not in self.names.used_whole:
+            return [key for key in items if key in self.names.texts]
+        return items
+
     def _add_function(self, path: str, function: types.FunctionType, depth: int) -> None:
         compiled = function.__code__
         self.code[path] = [code.bytecode_hash(compiled), self._sources.hash(function)]
         names = code.names_in(compiled)
-        self.attributes |= names.attributes
-        self.texts |= names.texts
+        for known, more in zip(self.names, names, strict=True):
+            known.update(more)
         reached = {
             name: function.__globals__[name] for name in names.globals & function.__globals__.keys()
         }
@@ -145,7 +162,10 @@ class _Walk:
     def _members(self, value: Any) -> Mapping[str, Any]:
         """Return what to follow from an object, without running any code of its own."""
         if isinstance(value, functools.partial):
-            return {"func": value.func, "args": value.args, **value.keywords}
+            given = {"func": value.func, "args": value.args, "keywords": sorted(value.keywords)}
+            return {**value.keywords, **given}
+        if isinstance(value, types.BuiltinMethodType) and tokenizers.is_one(value.__self__):
+            return {"__self__": value.__self__}
         if isinstance(value, types.MethodType):
             return {"__func__": value.__func__, "__self__": value.__self__}
         if isinstance(value, staticmethod | classmethod):
@@ -183,13 +203,15 @@ class _Walk:
         return members
 
     def _named(self, members: Mapping[str, Any]) -> dict[str, Any]:
-        return {k: members[k] for k in (self.attributes | _ENTRIES) & members.keys()}
+        return {k: members[k] for k in (self.names.attributes | _ENTRIES) & members.keys()}
 
     def _spell_object(self, path: str, value: Any, depth: int) -> str:
         self._seen[id(value)] = value
         members = self._members(value)
         for name in sorted(members):
             self.add(f"{path}.{name}", members[name], depth)
+        if tokenizers.is_one(value):
+            self.tokenizers[path] = value
         torch = sys.modules.get("torch")
         if torch is not None and isinstance(value, torch.nn.Module):
             self.add(f"{path}.parameters()", list(value.parameters()), depth)
@@ -202,13 +224,17 @@ class _Walk:
 def describe(function: Any) -> Description:
     """Return JSON for `code_difference` and `value_difference`."""
     sources = code.Sources()
-    walk = _Walk(set(), set(), sources)
+    names = code.Names.empty()
     while True:
-        known = len(walk.attributes), len(walk.texts)
-        walk = _Walk(walk.attributes, walk.texts, sources)
+        known = sum(map(len, names))
+        walk = _Walk(names, sources)
         walk.add("function", function)
-        if known == (len(walk.attributes), len(walk.texts)):
-            return {"python": code.PYTHON, "code": walk.code, "values": walk.values, "state": []}
+        if known == sum(map(len, names)):
+            break
+    for path, tokenizer in walk.tokenizers.items():
+        for name, text in _settings_of(tokenizer).items():
+            walk.values[f"{path}.{name}"] = _shortened(text, "value")
+    return {"python": code.PYTHON, "code": walk.code, "values": walk.values, "state": []}
 
 
 def noting_state(before: Description, function: Any) -> Description:

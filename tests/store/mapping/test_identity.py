@@ -1,5 +1,6 @@
 """Which changes of a program make its function another."""
 
+import functools
 import json
 import linecache
 import runpy
@@ -18,6 +19,8 @@ SPACES = re.compile(" +")
 settings = {"length": 128, "rate": 0.1}
 args = argparse.Namespace(shift=1, epochs=2)
 count = 0
+GRAMS = {("a", "b")}
+FLOORS = {"length": 1, "fr": 2}
 
 @functools.cache
 def helper(x, times=2):
@@ -37,9 +40,10 @@ class Tokeniser:
 def make(width):
     tokenise = Tokeniser(end=9)
     first, last = (lambda x: x[:1]), (lambda x: x[-1:])
-    def run(rows, *, side):
+    def run(rows, *, side, cut=None):
         global count
         count += 1
+        rows = [row for row in rows if row not in GRAMS and FLOORS[row]]
         x = tokenise(helper(rows)) + last(rows)
         return x[: settings["length"]], args.shift, STOP, TABLE, SPACES, width, side, np.sin
     return run
@@ -81,6 +85,9 @@ def difference(old, new):
         ("make(3)", "make(4)"),
         ('"left"', '"right"'),
         ("np.sin", "np.cos"),
+        ('("a", "b")', '("a", "c")'),
+        ('"fr": 2', '"fr": 3'),
+        ('side="left"', 'side="left", cut=512'),
     ],
 )
 def test_what_the_function_reaches_counts(described, old, new):
@@ -126,3 +133,24 @@ def test_a_file_that_was_edited_after_the_start_is_not_believed(tmp_path, descri
     running = runpy.run_path(str(path), run_name="__main__")["function"]
     path.write_text("def function(x):\n    return x + 2\n")
     assert difference(identity.describe(running), described(path.read_text()))
+
+
+@pytest.mark.parametrize(
+    "holding",
+    [
+        lambda tokenizer: lambda rows: tokenizer.encode_batch(rows),
+        lambda tokenizer: functools.partial(map, tokenizer.encode),
+    ],
+)
+def test_a_tokenizer_is_known_by_its_vocabulary_and_settings(holding):
+    tokenizers = pytest.importorskip("tokenizers")
+
+    def described(change):
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1}, "a"))
+        change(tokenizer)
+        return identity.describe(holding(tokenizer))
+
+    before = described(id)
+    assert not difference(before, described(id))
+    assert "get_vocab" in difference(before, described(lambda it: it.add_tokens(["<rare>"])))
+    assert "truncation" in difference(before, described(lambda it: it.enable_truncation(9000)))
