@@ -86,6 +86,7 @@ class CodeWatch:
         self._categories = {
             name: info.categories for name, info in schema.items() if info.categories is not None
         }
+        self._tried: set[tuple[Name, int]] = set()
         self.copies: dict[Pair, bool] = {}
         self.lookups: dict[Pair, dict[int, int] | None] = {}
 
@@ -102,6 +103,22 @@ class CodeWatch:
                 self._see(codes, name, values)
             elif len(values):
                 self._see_other_rows(codes, name, values)
+
+    def untried(self, codes: Mapping[Name, Values]) -> list[tuple[Name, int]]:
+        """Return the codes that may still keep their names, and that `see_trial` has not seen."""
+        return [
+            (name, code)
+            for name, given in codes.items()
+            if self.copies.get((name, name), True)
+            for code in np.unique(_flat(given)).tolist()
+            if code < _WATCHED_CODES and (name, code) not in self._tried
+        ]
+
+    def see_trial(self, name: Name, code: int, made: Mapping[Name, Values]) -> None:
+        """Note what a call has made of rows that all had one code."""
+        self._tried.add((name, code))
+        if name in made and (_flat(made[name]) != code).any():
+            self.copies[name, name] = False
 
     def _see_other_rows(self, codes: Mapping[Name, Values], name: Name, made: Values) -> None:
         """Rows that do not pair up tell little, so codes count only under their own name."""

@@ -12,6 +12,7 @@ from hpcload.errors import CapacityError, DataError, size_text
 from hpcload.store.coding import CodeWatch
 from hpcload.store.mapping.batches import WHAT, Batch, Forms, Mapper, form_of, row_count
 from hpcload.store.mapping.pulse import Pulse, Totals
+from hpcload.store.mapping.trials import Trials
 from hpcload.store.ragged import offsets_of
 from hpcload.store.rows import Stretch
 from hpcload.store.schema import Name
@@ -60,11 +61,10 @@ class _Made:
         self.spools: dict[Name, Spool] = {}
         self.rows = 0
 
-    def add(self, codes: Batch, given_rows: int, made: Batch) -> int:
+    def add(self, made: Batch) -> int:
         """Keep the rows of one call, and return their bytes."""
         if not row_count(made):
             return 0
-        self.watch.see_batch(codes, given_rows, made)
         self.rows += row_count(made)
         nbytes = 0
         for name, rows in made.items():
@@ -85,9 +85,11 @@ def _work(
         counted = 0
         for batch in mapper.rows.scan(stretch, mapper.batch_size):
             count = row_count(batch)
-            codes = made.watch.codes_of(batch)
+            trials = Trials(made.watch, batch)
             result = mapper.call(batch, stretch, first_row, made.forms)
-            nbytes = made.add(codes, count, result)
+            if row_count(result):
+                trials.see(result, mapper, stretch)
+            nbytes = made.add(result)
             first_row += count
             covered = mapper.rows.covered(stretch, first_row)
             pulse.add(covered - counted, row_count(result), nbytes)

@@ -11,6 +11,7 @@ from hpcload.store.mapping.batches import Batch, Forms, Mapper, row_count
 from hpcload.store.mapping.folder import ResultFolder
 from hpcload.store.mapping.part import Mark, PartWriter, hash_batch
 from hpcload.store.mapping.pulse import Pulse
+from hpcload.store.mapping.trials import Trials
 from hpcload.store.rows import Stretch
 
 # A mark waits for the disk. Marks get this share of the time, within these gaps in seconds.
@@ -69,10 +70,10 @@ class Writing:
         count = row_count(batch)
         # Before the call, since the function may write to its rows.
         source_hash = hash_batch(batch, tally.source_hash)
-        codes = mark.watch.codes_of(batch)
+        trials = Trials(mark.watch, batch)
         made = self._call(batch, stretch, mark)
         mark.forms.see(made)
-        mark.watch.see_batch(codes, count, made)
+        trials.see(made, self._mapper, stretch)
         with durable.writing_to(self._folder.path):
             nbytes = writer.add(made)
         if not tally.batches:

@@ -105,6 +105,16 @@ def test_a_filter_keeps_the_names_of_categories(world, folder):
     assert made["y"].categories == ("cat", "dog", "fox") and made["x"].categories is None
 
 
+def test_a_filter_that_swaps_codes_loses_their_names(world, folder):
+    if world.rank == 0:
+        (folder / "a.csv").write_text("y\n" + "cat\ndog\n" * 8)
+    world.barrier()
+    source = Store.open(world, {"y": Field(folder / "a.csv", "y", categories=True)})
+    for to in None, folder / "out":
+        made = source.map(lambda rows: {"y": 1 - rows["y"][:5]}, to=to)
+        assert made.fields["y"].categories is None
+
+
 def test_shards_are_streamed_into_a_folder(world, folder, monkeypatch):
     monkeypatch.setattr(streams, "SMALL_BYTES", 0)
     texts = [["a" * k for k in range(count)] for count in (30, 2, 11)]
