@@ -7,12 +7,14 @@ from hpcload.errors import DataError
 from hpcload.store.formats import manifest, registry
 from hpcload.store.formats.source import File, Spread
 
+_IN_SOURCE = "If it lies within its source's folder, move it out, or name the source by a glob."
+
 
 def _check_finished(folder: str) -> None:
     if manifest.is_begun(folder) and not manifest.is_whole(folder):
         raise DataError(
             f"{folder}: it is unfinished: map is writing it, or was stopped. Run that map again, "
-            "which goes on where it was."
+            f"which goes on where it was. {_IN_SOURCE}"
         )
 
 
@@ -42,5 +44,5 @@ def check_not_within_result(pattern: str, paths: Iterable[str], spread: Spread) 
     if results and len(kinds) > 1:
         raise DataError(
             f"{pattern}: it has files of {results[0]}, which map has written. Open that folder "
-            "itself, or a list or a glob of such folders."
+            f"itself, or a list or a glob of such folders. {_IN_SOURCE}"
         )

@@ -58,22 +58,19 @@ class Stream:
                 self._heads.presume(key, field)
         self.heads: dict[Name, Parts] = {}
         for name, field in fields.items():
-            self._describe(name, field, finder, is_last=name == list(fields)[-1])
+            self._describe(name, field, finder)
         self._keys = [key for name in self.heads for key in self._keys_of(name)]
 
-    def _describe(self, name: Name, field: Field, finder: Finder, is_last: bool) -> None:
+    def _describe(self, name: Name, field: Field, finder: Finder) -> None:
         try:
             self.heads[name] = finder.parts(name, field)
         except DataError as error:
-            if self.is_whole and (self.heads or not is_last):
-                finder.warnings.append(f"A key is left out: {error}")
-            elif "The keys are" in str(error):
+            if "The keys are" in str(error):
                 raise DataError(
                     f"{error} Those are of the first rows. For a key that first shows later, give "
                     "Field(..., dtype=, missing=)."
                 ) from None
-            else:
-                raise
+            raise
 
     def _keys_of(self, name: Name) -> list[str]:
         field = self.heads[name].field

@@ -129,6 +129,18 @@ def test_shards_are_streamed_into_a_folder(world, folder, monkeypatch):
     assert source.placement == "streamed"
 
 
+def test_a_dirty_cell_in_the_first_rows_raises_as_in_a_plain_file(world, folder, monkeypatch):
+    monkeypatch.setattr(streams, "SMALL_BYTES", 0)
+    text = b"a,b\n" + b"1,2\n" * 200 + b"3,oops\n"
+    if world.rank == 0:
+        (folder / "a.csv").write_bytes(text)
+        (folder / "a.csv.gz").write_bytes(gzip.compress(text))
+    world.barrier()
+    for name in "a.csv", "a.csv.gz":
+        with pytest.raises(DataError, match="oops"):
+            Store.open(world, folder / name)
+
+
 def test_version_1_opens(world):
     assert listed(Store.open(world, STORED)[:]) == listed(pieces({"k": range(7, 12)}))
 
