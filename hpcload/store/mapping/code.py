@@ -62,6 +62,9 @@ def names_in(code: types.CodeType) -> Names:
     for each in _within(code):
         steps = [step for step in dis.get_instructions(each) if step.opname != "EXTENDED_ARG"]
         for k, step in enumerate(steps):
+            if _is_text(step) and _takes_key(steps[k : k + 2]):  # as in `x["data"]["key"]`
+                is_keyed = _takes_key(steps[k + 2 : k + 4])
+                (names.subscripted if is_keyed else names.used_whole).add(step.argval)
             if step.opname in _VALUE_LOADS:
                 is_keyed = _takes_key(steps[k + 1 : k + 3])
                 (names.subscripted if is_keyed else names.used_whole).add(step.argval)

@@ -16,7 +16,7 @@ LIMIT = 5
 STOP = {"a", "the"}
 TABLE = np.arange(4)
 SPACES = re.compile(" +")
-settings = {"length": 128, "rate": 0.1}
+settings = {"data": {"length": 128, "rate": 0.1}, "epochs": 4}
 args = argparse.Namespace(shift=1, epochs=2)
 count = 0
 GRAMS = {("a", "b")}
@@ -45,7 +45,8 @@ def make(width):
         count += 1
         rows = [row for row in rows if row not in GRAMS and FLOORS[row]]
         x = tokenise(helper(rows)) + last(rows)
-        return x[: settings["length"]], args.shift, STOP, TABLE, SPACES, width, side, np.sin
+        x = x[: settings["data"]["length"]]
+        return x, args.shift, STOP, TABLE, SPACES, width, side, np.sin
     return run
 
 function = functools.partial(make(3), side="left")
@@ -106,6 +107,7 @@ def test_what_the_function_reaches_counts(described, old, new):
         ("def finish(self, x)", "def finish(self, x: list) -> list"),
         ("0.1", "0.2"),
         ("epochs=2", "epochs=3"),
+        ('"epochs": 4', '"epochs": 5'),
         ("count = 0", "count = 7"),
         ('"old"', '"new"'),
         ('"other"', '"else"'),
