@@ -20,7 +20,8 @@ from hpcload.store.schema import FieldInfo, Name, Values
 RANDOM = (
     "gives other rows each time, so the result would depend on the rank count and on kills. Put a "
     "model in eval mode, and draw random numbers from a generator that the function seeds by its "
-    'rows, such as np.random.default_rng(rows["id"]).'
+    'rows, such as np.random.default_rng(rows["id"]). It must not remember earlier batches, as '
+    "a set of the texts seen does: map to hashes, and choose a subset by those."
 )
 # Of the values' standard deviation: what other threads or another device may change.
 _NOISE = 1e-3

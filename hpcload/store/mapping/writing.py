@@ -37,20 +37,24 @@ class Writing:
         self._preemption = preemption
         self._forms = forms
         self._generators: Generators | None = Generators({"function": mapper.function})
+        self._has_repeated = False
         self._mark_at = 0.0
 
     def _call(self, batch: Batch, stretch: Stretch, mark: Mark) -> Batch:
-        """Call the function, and refuse it if random numbers change what it gives."""
+        """Call the function, and refuse it if a second call gives other rows.
+
+        It is called twice for this rank's first rows, and when it first draws random numbers.
+        """
         mapper = self._mapper
         tally = mark.tally
-        if self._generators is None:
-            return mapper.call(batch, stretch, tally.source_rows, self._forms)
-        before = self._generators.look()
+        generators = self._generators
+        before = None if generators is None else generators.look()
         made = mapper.call(batch, stretch, tally.source_rows, self._forms)
-        if not changed(before, self._generators.look()):
+        if generators is not None and before is not None and changed(before, generators.look()):
+            self._generators = None  # it may have seeded them itself, or only have built a model
+        elif self._has_repeated or not row_count(made):
             return made
-        # It may have seeded the generator itself, or only have built a model.
-        self._generators = None
+        self._has_repeated |= row_count(made) > 0
         made = reuse.copy_of(made)
         again = reuse.make_again(mapper, stretch, tally.batches, tally.source_rows)
         if reuse.difference(made, again) is not None:

@@ -104,9 +104,21 @@ def test_random_numbers_must_be_seeded_by_the_rows(spread, folder):
     def unseeded(rows):
         return {"y": np.random.default_rng().random(8)}
 
-    source.map(unseeded, to=folder / "b")
     with pytest.raises(DataError, match="gives other rows each time"):
         source.map(unseeded, to=folder / "b")
+
+
+@mpi
+def test_a_function_that_remembers_earlier_batches_is_refused(spread, folder):
+    seen = set()
+
+    def deduplicate(rows):
+        new = sorted(set(rows["k"].tolist()) - seen)
+        seen.update(new)
+        return {"k": new}
+
+    with pytest.raises(DataError, match="must not remember"):
+        spread({"k": np.arange(8) % 4}).map(deduplicate, to=folder, batch_size=4)
 
 
 @mpi
@@ -136,7 +148,7 @@ def test_a_full_disk_loses_only_the_last_batches(world, spread, folder, monkeypa
             source.map(ragged(calls), to=folder / "out", batch_size=1)
     calls.clear()
     source.map(ragged(calls), to=folder / "out", batch_size=1)
-    assert world.comm.allreduce(len(calls)) <= 64 - 6 + 3
+    assert world.comm.allreduce(len(calls)) <= 64 - 5 + 3 + world.size
     assert contents(folder / "out") == contents(folder / "whole")
 
 

@@ -34,7 +34,7 @@ def test_a_stopped_map_goes_on_with_any_rank_count(start, tmp_path):
     assert not (tmp_path / "out" / "hpcload-map.json").exists()
     last = start(PROGRAM, 3).wait().ok()
     assert "goes on from 68.8%" in last.err
-    assert last.out.count("call") == 3 + 20 + 64
+    assert last.out.count("call") == 3 + 20 + 64 + 2 * 3  # each rank repeats a batch of each map
     assert contents(tmp_path / "out") == contents(tmp_path / "unbroken")
 
 
