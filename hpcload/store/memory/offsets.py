@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from hpcload.errors import DataError
+from hpcload.kernels.offset_pairs import find_pairs, first_damaged
 from hpcload.store.discovery.parts import Parts
 from hpcload.store.formats.source import Offsets, blame
 from hpcload.store.memory.direct import DiskColumn, SpanReader
 from hpcload.store.memory.watch import Watch
-from hpcload.store.ragged import Ragged, offsets_of
-from hpcload.store.schema import Indices, Values
+from hpcload.store.ragged import offsets_of
+from hpcload.store.schema import Indices, Values, unchecked_ragged
 from hpcload.store.storage import Stamp
 
 _WORTH_A_SWEEP = 256  # consecutive rows
@@ -39,6 +40,14 @@ class ByOffsets(DiskColumn):
         self._values_at = layouts[0].offset
         self._offsets_at = layouts[0].offsets_at
         self._offset_files = np.array([numbers[layout.path] for layout in layouts])
+        self._part_files = np.column_stack([files, self._offset_files])
+        self._bounds = np.ascontiguousarray(parts.bounds)
+        self._room = np.full(len(watch.paths), np.iinfo(np.int64).max)  # elements, by file
+        if self._width:
+            self._room = (watch.stamps[:, 0] - self._values_at) // self._width
+        self._decoder = parts.sources[0].decoder
+        # These parts' decoders only convert and fill.
+        self._is_plain = self.form.dtype == self._dtype and self._decoder.missing is None
 
     @staticmethod
     def fits(parts: Parts) -> bool:
@@ -47,51 +56,51 @@ class ByOffsets(DiskColumn):
         kinds = {(each.dtype, each.offset) for each in layouts if isinstance(each, Offsets)}
         return len(kinds) == 1 and all(isinstance(each, Offsets) for each in layouts)
 
-    def _offsets(self, numbers: Indices, rows: Indices, counts: Indices) -> Indices:
-        files = self._offset_files[numbers]
-        self._watch.check_due(files)
-        return self._maps.read(files, self._offsets_at + 8 * rows, 8 * counts).view("<i8")
+    def _damaged(self, file: int) -> DataError:
+        return DataError(f"{self._watch.paths[file]}: its offsets are damaged.")
 
-    def _refuse_damage(self, numbers: Indices, damaged: Any) -> None:
-        if damaged.any():
-            path = self._watch.paths[self._offset_files[numbers[damaged][0]]]
-            raise DataError(f"{path}: its offsets are damaged.")
+    def _find(self, indices: Indices) -> tuple[Indices, Indices, Indices]:
+        """Return each row's file, and where it starts and stops among the elements there."""
+        found = find_pairs(indices, self._bounds, self._part_files, self._offsets_at)
+        self._watch.check_due(found[:2].ravel())
+        files = found[0]
+        pairs = self._maps.read(found[1], found[2], found[3]).view("<i8")
+        damaged = first_damaged(pairs, files, self._room)
+        if damaged is not None:
+            raise self._damaged(found[1, damaged])
+        return files, pairs[0::2], pairs[1::2]
 
-    def _bounds(self, indices: Indices) -> tuple[Indices, Indices, Indices]:
-        """Return each row's file, its first element there, and its length."""
-        numbers, rows = self._locate(indices)
-        pairs = self._offsets(numbers, rows, np.full_like(rows, 2))
-        starts = pairs[0::2]
-        stops = pairs[1::2]
-        files = self._files[numbers]
-        room = (self._watch.stamps[files, 0] - self._values_at) // max(self._width, 1)
-        beyond = (stops > room) & (self._width > 0)
-        self._refuse_damage(numbers, (starts < 0) | (stops < starts) | beyond)
-        return files, starts, stops - starts
-
-    def _read(self, files: Indices, starts: Indices, lengths: Indices) -> Ragged:
+    def _read(self, files: Indices, starts: Indices, lengths: Indices) -> Values:
         data = self._maps.read(files, self._values_at + starts * self._width, lengths * self._width)
         offsets = offsets_of(lengths)
         values = np.ndarray((offsets[-1], *self.form.shape), self._dtype, data)
-        with blame(self.parts.pattern, self.parts.name):
-            return Ragged(self.parts.sources[0].decoder(values), offsets)
+        if not self._is_plain:
+            with blame(self.parts.pattern, self.parts.name):
+                values = self._decoder(values)
+        return unchecked_ragged(values, offsets)
 
     def take(self, indices: Indices) -> Values:
-        return self._read(*self._bounds(indices))
+        files, starts, stops = self._find(indices)
+        return self._read(files, starts, stops - starts)
 
     def spans(self, indices: Indices, starts: Indices, lengths: Indices) -> Values:
-        files, firsts, _ = self._bounds(indices)
+        files, firsts, _ = self._find(indices)
         return self._read(files, firsts + starts, lengths)
 
     def lengths(self, indices: Indices) -> Indices:
         if len(indices) < _WORTH_A_SWEEP or (np.diff(indices) != 1).any():
-            return self._bounds(indices)[2]
-        bounds = self.parts.bounds
+            _, starts, stops = self._find(indices)
+            return stops - starts
+        bounds = self._bounds
         first, last = bounds.searchsorted(indices[[0, -1]], "right") - 1
         numbers = np.arange(first, last + 1)
         starts = np.maximum(bounds[numbers], indices[0])
         counts = np.minimum(bounds[numbers + 1], indices[-1] + 1) - starts
-        steps = np.diff(self._offsets(numbers, starts - bounds[numbers], counts + 1))
+        files = self._offset_files[numbers]
+        self._watch.check_due(files)
+        places = self._offsets_at + 8 * (starts - bounds[numbers])
+        steps = np.diff(self._maps.read(files, places, 8 * (counts + 1)).view("<i8"))
         lengths = np.delete(steps, np.cumsum(counts + 1)[:-1] - 1)  # those from part to part
-        self._refuse_damage(numbers.repeat(counts), lengths < 0)
+        if (lengths < 0).any():
+            raise self._damaged(files.repeat(counts)[lengths.argmin()])
         return lengths
