@@ -78,6 +78,13 @@ class Rows(abc.ABC):
                 source.load()
             self.remote = any(source.remote for source in self.blend.sources)
 
+    def take_into(
+        self, out: Mapping[Name, NDArray[Any]], places: Indices, indices: Indices, counted: bool
+    ) -> None:
+        """Write the rows at `indices` to `places` of contiguous arrays, for fields of one shape."""
+        for name, rows in self.take(indices, counted, list(out)).items():
+            out[name][places] = rows
+
     def check_unmixed(self) -> None:
         """Refuse to make other rows from a mixture, since they would lose its weights."""
         if self.blend is not None:

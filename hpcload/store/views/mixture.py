@@ -81,14 +81,35 @@ class Mixture(MixedRows):
     ) -> dict[Name, Values]:
         names = list(self.schema) if names is None else names
         own = [name for name in names if name != SOURCE]
-        pieces: dict[Name, list[tuple[Indices, Values]]] = {name: [] for name in own}
-        for number, chosen in runs_of(self._numbers(indices)):
-            batch = self._sources[number].take(indices[chosen] - self._bounds[number], counted, own)
-            for name in own:
-                pieces[name].append((chosen, self._common.renumber(number, name, batch[name])))
-        taken = {name: self.schema[name].merge(pieces[name], len(indices)) for name in own}
-        taken[SOURCE] = self._codes[self._numbers(indices)]
+        numbers = self._numbers(indices)
+        runs = list(runs_of(numbers))
+        if len(runs) > 1 and not any(self.schema[name].ragged for name in own):
+            taken = self._take_in_place(indices, runs, own, counted)
+        else:
+            taken = self._take_and_merge(indices, runs, own, counted)
+        taken[SOURCE] = self._codes[numbers]
         return {name: taken[name] for name in names}
+
+    def _take_in_place(
+        self, indices: Indices, runs: list[tuple[int, Indices]], names: list[Name], counted: bool
+    ) -> dict[Name, Values]:
+        out = {name: self.schema[name].empty(len(indices)) for name in names}
+        for number, chosen in runs:
+            own = indices[chosen] - self._bounds[number]
+            self._sources[number].take_into(out, chosen, own, counted)
+            for name in out.keys() & self._common.renumbered_fields(number):
+                out[name][chosen] = self._common.renumber(number, name, out[name][chosen])
+        return dict(out)
+
+    def _take_and_merge(
+        self, indices: Indices, runs: list[tuple[int, Indices]], names: list[Name], counted: bool
+    ) -> dict[Name, Values]:
+        pieces: dict[Name, list[tuple[Indices, Values]]] = {name: [] for name in names}
+        for number, chosen in runs:
+            own = indices[chosen] - self._bounds[number]
+            for name, rows in self._sources[number].take(own, counted, names).items():
+                pieces[name].append((chosen, self._common.renumber(number, name, rows)))
+        return {name: self.schema[name].merge(pieces[name], len(indices)) for name in names}
 
     def lengths(self, name: Name, indices: Indices | None = None) -> Indices:
         if indices is None:

@@ -107,7 +107,6 @@ class Packed(View):
     def take_into(
         self, out: Mapping[Name, NDArray[Any]], places: Indices, indices: Indices, counted: bool
     ) -> None:
-        """Write the rows at `indices` to `places` of each array in `out`."""
         pieces = self._pieces(indices)
         for name, rows in out.items():
             if name in NUMBERING:

@@ -5,7 +5,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from hpcload import ArgumentError, DataError, Loader, Ragged, Store, mix
+from hpcload import ArgumentError, DataError, Field, Loader, Ragged, Store, mix
 from hpcload.store.ragged import offsets_of
 from hpcload.store.store import rows_of
 
@@ -168,3 +168,36 @@ def test_fingerprints(alone):
     names = ["tokens", "labels"]
     assert fingerprint(names, pad={"labels": -1}) == fingerprint(names[::-1], pad={"labels": -1})
     assert fingerprint(names, pad={"labels": -1}) != fingerprint(names, pad={"labels": -2})
+
+
+def test_a_mixture_of_folders_and_other_rows_gives_each_source_s_own(alone, tmp_path):
+    store = Store.from_arrays(alone, FIELDS)
+    store.map(lambda rows: rows, to=tmp_path / "made").close()
+    on_disk = Store.open(alone, tmp_path / "made").packed(list(FIELDS), 16, **MARKS)
+    wanted = store.packed(list(FIELDS), 16, **MARKS)[:]
+    sources = {"disk": on_disk, "arrays": Store.from_arrays(alone, wanted)}
+    mixture = mix(sources, {"disk": 1, "arrays": 1})
+    indices = np.random.default_rng(0).permutation(len(mixture))
+    rows = mixture[indices]
+    for name, values in wanted.items():
+        assert np.array_equal(rows[name], values[indices % len(on_disk)])
+
+
+def test_a_folder_is_packed_in_the_dtype_asked_for(alone, tmp_path):
+    Store.from_arrays(alone, {"t": TOKENS}).map(lambda rows: rows, to=tmp_path / "made").close()
+    store = Store.open(alone, {"t": Field(tmp_path / "made", "t", dtype="f8")}, placement="mapped")
+    tokens = store.packed("t", 16, method="concat")[:]["t"]
+    assert np.array_equal(tokens.ravel()[: OFFSETS[-1]], TOKENS.values)
+
+
+@pytest.mark.parametrize("offset", [-1, 2**40])
+def test_damaged_offsets_are_not_followed(alone, tmp_path, offset):
+    Store.from_arrays(alone, {"t": TOKENS}).map(lambda rows: rows, to=tmp_path / "made").close()
+    path = next((tmp_path / "made").rglob("*offsets*"))
+    offsets = np.load(path)
+    offsets[5] = offset
+    np.save(path, offsets)
+    store = Store.open(alone, tmp_path / "made")
+    for read in lambda: store[4], lambda: store.packed("t", 16):
+        with pytest.raises(DataError, match=f"{path.name}: its offsets are damaged"):
+            read()
