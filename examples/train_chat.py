@@ -105,13 +105,14 @@ def tokenise(tokenizer, rows: dict[str, hpcload.Ragged]) -> dict[str, list]:
 def open_chats(world: hpcload.World, path: str) -> hpcload.Store:
     """Return the messages, and the tools if any row has them."""
     messages = {"messages": (path, "messages")}
-    tools = {"tools": hpcload.Field(path, "tools", missing="")}
+    tools = {"tools": hpcload.Field(path, "tools", dtype=str, missing="")}  # any value will do
     try:
         return hpcload.Store.open(world, messages | tools)
     except hpcload.DataError as error:
-        if "no key 'tools'" not in str(error):
-            raise
-    return hpcload.Store.open(world, messages)
+        chats = hpcload.Store.open(world, messages)  # a fault of the files is raised again here
+        if world.rank == 0:
+            print(f"Going on without tools: {error}")
+        return chats
 
 
 def prepare(world: hpcload.World, tokenizer, args: argparse.Namespace) -> list[hpcload.Store]:

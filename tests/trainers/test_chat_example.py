@@ -161,9 +161,10 @@ def test_stopped_and_resumed_it_gives_one_process_s_model(example, tokenizer, wo
         assert hf.AutoTokenizer.from_pretrained(folder / "cut" / name).chat_template == TEMPLATE
 
 
-def test_a_file_needs_no_tools(example, tokenizer, world, folder):
+@pytest.mark.parametrize("tools", [{}, {"tools": None}, {"tools": []}], ids=str)
+def test_a_file_needs_no_tools(example, tokenizer, world, folder, tools):
     row, pieces = chat(1)
-    write_chats(world, folder / "chats.jsonl", [row])
+    write_chats(world, folder / "chats.jsonl", [row | tools])
     made = example.tokenise(tokenizer, example.open_chats(world, str(folder / "chats.jsonl"))[:])
     assert (tuple(made["tokens"][0]), tuple(made["labels"][0])) == expected(tokenizer, pieces)
 
