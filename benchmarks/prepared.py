@@ -53,16 +53,20 @@ def _peer_times(peer: str) -> dict[str, float]:
     return json.loads(output.splitlines()[-1]) if output else {}
 
 
+def _batches(folder: Path, **options: Any) -> hpcload.Loader:
+    """Open the folders anew, as the peers do, so that no run finds their pages mapped."""
+    stores = {name: hpcload.Store.open(world, folder / name) for name in WEIGHTS}
+    sources = {name: store.packed("tokens", LENGTH) for name, store in stores.items()}
+    return hpcload.Loader(world, hpcload.mix(sources, WEIGHTS), batch_size=BATCH, **options)
+
+
 def rate(folder: Path) -> None:
     """Ours keeps documents whole, and shuffles all rows. The peers get their cheapest ways."""
-    sources = {}
     for name in WEIGHTS:
         with hpcload.Store.from_arrays(world, {"tokens": hpcload.Ragged(*corpus(name))}) as source:
             source.map(lambda rows: rows, to=folder / name).close()
-        sources[name] = hpcload.Store.open(world, folder / name).packed("tokens", LENGTH)
-    mixture = hpcload.mix(sources, WEIGHTS)
     ours = {
-        work: best_seconds(partial(hpcload.Loader, world, mixture, batch_size=BATCH, **options))
+        work: best_seconds(partial(_batches, folder, **options))
         for work, options in (("Packed and mixed", {}), ("The same, workers=0", {"workers": 0}))
     }
     for work, taken in ours.items():
