@@ -92,7 +92,7 @@ def _other_length(
     text = (
         f"document {documents[at]:,} has {lengths[at]:,} values in {packing.tokens.name!r} but "
         f"{theirs[at]:,} in {field.name!r}. A packed field needs one value a token, or a single "
-        "number a document."
+        "number a document. Field(categories=True) makes a number of a text."
     )
     return [(int(documents[at]), text)]
 
