@@ -17,9 +17,21 @@ def _refusal(cause: str) -> Exception:
     return shared_by_all(ArgumentError(f"{_WHAT} cannot hold: {cause}"))
 
 
+def _libraries(blas: str) -> set[tuple[str, ...]]:
+    words = blas.split()
+    return {tuple(words[k : k + 3]) for k in range(0, len(words), 3)}
+
+
+def _agree(key: str, ours: str, theirs: str) -> bool:
+    if key != "BLAS":
+        return ours == theirs
+    # Importing SciPy loads a second BLAS, and leaves NumPy's as it was.
+    return _libraries(ours) <= _libraries(theirs) or _libraries(theirs) <= _libraries(ours)
+
+
 def _contrast(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
     """Say how two sets of conditions differ, or nothing."""
-    keys = [key for key in ours if theirs.get(key, ours[key]) != ours[key]]
+    keys = [key for key in ours if not _agree(key, ours[key], theirs.get(key, ours[key]))]
     return "; ".join(f"{key} {ours[key]} against {theirs[key]}" for key in keys)
 
 
