@@ -110,7 +110,7 @@ def test_statistics_are_counted(world, nodes):
 
 def test_the_cache_drops_the_least_recently_used(world, nodes):
     mine = np.zeros((10, 1000), np.uint8)
-    with Store.from_arrays(world, {"x": mine}, placement="sharded", cache_bytes=2600) as store:
+    with Store.from_arrays(world, {"x": mine}, placement="sharded", cache_bytes=3000) as store:
         a, b, c = range(3) if world.node else range(-3, 0)
         hits = [(store[[k]], store.stats().cache_hits)[1] for k in (a, b, a, c, a, b)]
         assert hits == [0, 0, 1, 1, 2, 2]
