@@ -10,7 +10,7 @@ from hpcload.errors import DataError
 from hpcload.store import storage
 from hpcload.store.discovery.exports import check_not_logged, check_shards
 from hpcload.store.discovery.names import family
-from hpcload.store.discovery.results import check_not_within_result, result_parts
+from hpcload.store.discovery.results import check_not_within_result, result_parts, without_results
 from hpcload.store.formats import registry
 from hpcload.store.formats.listing import Folder, is_other_image, is_sample, natural, walk
 from hpcload.store.formats.samples.folder import sample_folders
@@ -188,7 +188,7 @@ def folder_files(root: str, raw: bool, spread: Spread) -> Sequence[File]:
     saved = spread(_saved_parts, [root])[0]
     if saved is not None:
         return make_all(registry.describe, saved, spread)
-    tree = walk(root, spread)
+    tree = without_results(walk(root, spread), spread)
     _check_finished(tree[0])
     paths = _without_empty_partitions(tree[0], _candidates(tree), spread)
     check_not_logged(paths, spread)

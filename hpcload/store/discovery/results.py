@@ -5,9 +5,11 @@ from collections.abc import Iterable, Sequence
 
 from hpcload.errors import DataError
 from hpcload.store.formats import manifest, registry
+from hpcload.store.formats.listing import Folder, is_sample
 from hpcload.store.formats.source import File, Spread
 
-_IN_SOURCE = "If it lies within its source's folder, move it out, or name the source by a glob."
+_PACKED = (".gz", ".zst", ".zstd")
+_IN_SOURCE = "If the source's glob matches it, narrow that glob."
 
 
 def _check_finished(folder: str) -> None:
@@ -22,6 +24,36 @@ def result_parts(folder: str) -> list[File] | None:
     """Return the parts of a whole result, or None if the folder is something else."""
     _check_finished(folder)
     return registry.describe_result(folder) if manifest.is_whole(folder) else None
+
+
+def _was_written(folder: str) -> bool:
+    return manifest.is_begun(folder) or manifest.is_whole(folder)
+
+
+def without_results(tree: list[Folder], spread: Spread) -> list[Folder]:
+    """Leave out what `map` has written within a folder of other data. Collective."""
+    paths = [folder.path for folder in tree[1:]]
+    if not paths:
+        return tree
+    written = spread(_was_written, paths)
+    results = tuple(f"{path}/" for path, it in zip(paths, written, strict=True) if it)
+    rest = [folder for folder in tree if not f"{folder.path}/".startswith(results)]
+    if not results or not any(map(_holds_data, rest)):
+        return tree
+    return [
+        folder._replace(folders=[path for path in folder.folders if f"{path}/" not in results])
+        for folder in rest
+    ]
+
+
+def _holds_data(folder: Folder) -> bool:
+    if folder.zarr or len(folder.images.sizes):
+        return True
+    paths = folder.others.paths(folder.path)
+    return any(
+        registry.is_named_as_data(path) or is_sample(path) or path.endswith(_PACKED)
+        for path in paths
+    )
 
 
 def _is_result(folder: str) -> bool:

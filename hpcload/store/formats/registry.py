@@ -98,10 +98,14 @@ _BINARY = (
     Format(Hdf5, "h5 hdf5 nc nc4", _is_hdf5),
     Format(idx.Idx, "", _is_idx, packed=True),
 )
+_JSON_LINES = Format(
+    JsonLines, "jsonl ndjson", _begins(rb'(\xef\xbb\xbf)?\s*\{ *"'), "jsonl ndjson", True
+)
+_JSON = re.compile(r"\.(jsonl?|ndjson)\.\w+$", re.I)
 _TEXT = (
     Format(Delimited, "csv tsv", named="csv tsv tab", packed=True),
     Format(JsonArray, "", _begins(rb"(\xef\xbb\xbf)?\s*\[\s*\{"), packed=True),
-    Format(JsonLines, "jsonl ndjson", _begins(rb'(\xef\xbb\xbf)?\s*\{ *"'), "jsonl ndjson", True),
+    _JSON_LINES,
 )
 _OTHER_FORMATS = {
     rb"BZh\d1AY|\xfd7zXZ|\x04\x22\x4d\x18": "packed, but not by gzip or Zstandard. Unpack it",
@@ -159,8 +163,8 @@ def _recognise(head: Head) -> Format | str:
     for magic, what in _OTHER_FORMATS.items():
         if re.match(magic, head.data):
             return f"it is {what}."
-    if not head.data:
-        return "it is empty."
+    if not head.data:  # a packed file was finished, so it is a shard that a filter has emptied
+        return _JSON_LINES if head.zipped and _JSON.search(head.path) else "it is empty."
     kind = _first_fit(_TEXT, head)
     if kind is not None:
         return kind

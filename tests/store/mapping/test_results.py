@@ -191,3 +191,16 @@ def test_a_result_that_will_not_fit_is_refused_early(world, spread, monkeypatch)
     with pytest.raises(CapacityError, match=r"16\.0 MiB.*to="):
         spread({"k": np.arange(4096)}).map(grow, batch_size=4)
     assert len(calls) < 10
+
+
+@pytest.mark.parametrize("small", [0, 1 << 20])
+def test_a_corpus_with_empty_shards_opens_again_around_its_result(
+    world, folder, monkeypatch, small
+):
+    monkeypatch.setattr(streams, "SMALL_BYTES", small)
+    for k, text in enumerate(["", '{"k": 1}\n{"k": 2}\n', "", '{"k": 3}\n'] * (world.rank == 0)):
+        (folder / f"web-{k}.jsonl.gz").write_bytes(gzip.compress(text.encode()))
+    world.barrier()
+    for _ in range(2):
+        made = Store.open(world, folder).map(lambda rows: {"y": rows["k"] * 2}, to=folder / "made")
+        assert made.column("y").tolist() == [2, 4, 6]
