@@ -366,7 +366,7 @@ class Loader:
             whole = length(batch)
             real = int(batch[VALID].sum()) if pipeline.pad else whole
             pieces = epoch.micro_batches(position, real)
-            parts = [batch if b - a >= whole else rows(batch, a, b) for a, b, *_ in pieces]
+            parts = [batch if a == 0 and b >= whole else rows(batch, a, b) for a, b, *_ in pieces]
             if record.conditions:  # reproducible mode
                 parts = [aligned(part) for part in parts]
         record.last_pieces = len(pieces)
