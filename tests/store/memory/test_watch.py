@@ -163,6 +163,8 @@ def test_one_ranks_loader_state_answers_for_its_node(world, folder):
     world.barrier()
     with Store.open(world, path, placement="mapped") as store:
         loader = Loader(world, store, batch_size=1, workers=0)
+        loader.state_dict()  # or the fingerprint's reads would stop a later run on the first node
+        world.barrier()
         if world.rank == world.size - 1:
             store[[0]]
             write_into(path)
