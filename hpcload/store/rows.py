@@ -61,6 +61,7 @@ class Rows(abc.ABC):
     parameters = ""  # of the views that made it, for the fingerprint
     blend: Blend | None = None  # of a mixture
     coding: Coding | None = None  # of fields that `map` made
+    ahead_bytes = 0  # how much one rank may have expected and not yet taken; 0 if it is no use
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -70,6 +71,15 @@ class Rows(abc.ABC):
         self, indices: Indices, counted: bool = True, names: Sequence[Name] | None = None
     ) -> dict[Name, Values]:
         """Return copies of the rows, with all fields or `names`. Our own are not `counted`."""
+
+    def expect(self, indices: Indices) -> int:
+        """Begin to bring in rows that will be taken soon, and return about how many bytes that is.
+
+        Any thread may call it, if `ahead_bytes` is not 0. It waits for no read. It is only a hint,
+        so a row that cannot be read raises when it is taken. Neighbours are read together if they
+        come in one call. Bytes that were already at hand or on their way need not count.
+        """
+        return 0
 
     def load(self) -> None:
         """Make ready to give any row at any time, if that was put off. Collective."""

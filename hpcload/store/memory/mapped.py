@@ -17,7 +17,8 @@ from hpcload.store.discovery.parts import Parts
 from hpcload.store.formats.series import paths_of
 from hpcload.store.formats.source import Spans, Strided, blame
 from hpcload.store.memory.chunked import Chunked, chunk_bounds
-from hpcload.store.memory.direct import ByRow, Direct, DiskColumn, InBatches, span_reader
+from hpcload.store.memory.direct import ByRow, Direct, DiskColumn, InBatches
+from hpcload.store.memory.maps import span_reader
 from hpcload.store.memory.offsets import ByOffsets, offset_stamps
 from hpcload.store.memory.readers import Readers
 from hpcload.store.memory.watch import COLUMNS, Watch, fill_table
@@ -89,6 +90,7 @@ class MappedFields:
         _await_tick(max(part.described for parts in plan.fields for part in parts.kinds))
         self._readers = Readers(watch)
         maps = span_reader(watch)
+        self.ahead_bytes = maps.ahead_bytes
         first = 0
         cache = ChunkCache(memory[plan.table_bytes :], plan.chunks, ranks, rank)
         capacity = len(memory) - plan.table_bytes - index_bytes(plan.chunks, ranks)
@@ -114,6 +116,10 @@ class MappedFields:
     def chunks_read(self) -> int:
         """How many chunks this process has read from the files."""
         return self._readers.chunks_read
+
+    def expect(self, indices: Indices) -> int:
+        """Do as `Rows.expect` says."""
+        return sum(column.expect(indices) for column in self.columns.values())
 
     def take(self, indices: Indices, names: Iterable[Name] | None = None) -> dict[Name, Values]:
         """Return copies of rows."""

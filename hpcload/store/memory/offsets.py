@@ -9,7 +9,8 @@ from hpcload.errors import DataError
 from hpcload.kernels.offset_pairs import find_pairs, first_damaged
 from hpcload.store.discovery.parts import Parts
 from hpcload.store.formats.source import Offsets, blame
-from hpcload.store.memory.direct import DiskColumn, SpanReader
+from hpcload.store.memory.direct import DiskColumn
+from hpcload.store.memory.maps import SpanReader
 from hpcload.store.memory.watch import Watch
 from hpcload.store.ragged import offsets_of
 from hpcload.store.schema import Indices, Values, unchecked_ragged

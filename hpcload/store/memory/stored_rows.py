@@ -59,6 +59,7 @@ class StoredRows(Rows):
         if self._parts:
             self.block_rows = max(self._parts.values(), key=lambda parts: parts.nbytes).chunk_rows
         self.cached_blocks = self.mapped.cached_blocks if self.mapped else None
+        self.ahead_bytes = self.mapped.ahead_bytes if self.mapped else 0
         self.stats, self._lock, self._closed = StoreStats(), threading.Lock(), False
         self._cache = Cache(cache_bytes) if cache_bytes else None
         # Where every field is a plain table, the loader gathers straight from the node's memory.
@@ -116,6 +117,10 @@ class StoredRows(Rows):
     def _check_open(self) -> None:
         if self._closed:
             raise HpcloadError("The store has been closed.")
+
+    def expect(self, indices: Indices) -> int:
+        mapped = self.mapped  # another thread may close the store
+        return 0 if mapped is None else mapped.expect(indices)
 
     def take(
         self, indices: Indices, counted: bool = True, names: Sequence[Name] | None = None

@@ -30,6 +30,8 @@ class _Descriptor:
 class Unmapped:
     """Stands in for `Maps`, at the cost of a system call a span."""
 
+    ahead_bytes = 0
+
     def __init__(self, watch: Watch) -> None:
         self._watch = watch
         self._lock = threading.Lock()
@@ -53,6 +55,10 @@ class Unmapped:
             if not count:
                 raise self._watch.changed(file, "has been truncated")
             done += count
+
+    def expect(self, files: Indices, starts: Indices, lengths: Indices) -> int:
+        """Begin to bring in spans, and return the bytes. Any thread may call it."""
+        return 0
 
     def read(self, files: Indices, starts: Indices, lengths: Indices) -> NDArray[np.uint8]:
         """Return spans of files, end to end."""
