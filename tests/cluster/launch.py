@@ -1,4 +1,7 @@
-"""Start jobs under either MPI, on one node ("3") or on two ("2+1"), within a time limit."""
+"""Start jobs under either MPI, on one node ("3") or on two ("2+1"), within a time limit.
+
+Nodes are the two of tests/cluster/hosts. Where those cannot serve, they are MPICH's cliques.
+"""
 
 import contextlib
 import functools
@@ -18,10 +21,25 @@ ROOT = HERE.parents[1]
 OPENMPI = ROOT / ".venv-openmpi"
 DEBIAN = Path("/usr/bin/mpiexec.openmpi")  # Open MPI 4.1, which the tests call "debian"
 BIN = Path(sys.executable).parent
+CLOUD = "HPCLOAD_TEST_CLOUD"  # set by tests/cluster/cloud: the folder of its servers
+
+
+def in_cloud():
+    """Return whether this runs within tests/cluster/cloud, with no network but loopback."""
+    if CLOUD not in os.environ or not Path(os.environ[CLOUD]).is_dir():
+        return False
+    return [name for name, link in psutil.net_if_stats().items() if link.isup] == ["lo"]
+
+
+@functools.cache
+def have_cloud():
+    return subprocess.run([HERE / "cloud", "true"], capture_output=True, timeout=90).returncode == 0
 
 
 @functools.cache
 def have_hosts():
+    if in_cloud():  # they could not reach its servers
+        return False
     return subprocess.run([HERE / "hosts", "true"], capture_output=True, timeout=30).returncode == 0
 
 
@@ -35,7 +53,7 @@ def unavailable(mpi, layout):
         layout[0] != "here" if isinstance(layout, tuple) else mpi != "mpich" and "+" in str(layout)
     )
     if apart and not have_hosts():
-        return "namespaces cannot be made here"
+        return "hosts cannot be made of namespaces here"
     return None
 
 
@@ -64,10 +82,10 @@ def command(mpi, layout):
         across = ["-launcher", "ssh", "-launcher-exec", HERE / "ssh", "-hosts", hosts]
         if len(counts) > 1:
             env |= {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp"}
-    if len(counts) > 1 and have_hosts():
+    if len(counts) == 2 and have_hosts():
         line = [HERE / "hosts", *line, *across]
     elif len(counts) > 1:
-        env |= {"MPIR_CVAR_NUM_CLIQUES": "2", "MPIR_CVAR_CLIQUES_BY_BLOCK": "1"}
+        env |= {"MPIR_CVAR_NUM_CLIQUES": str(len(counts)), "MPIR_CVAR_CLIQUES_BY_BLOCK": "1"}
         env |= {"FI_TCP_IFACE": "lo"}
     return [*map(str, line), "-n", str(sum(counts))], env
 
