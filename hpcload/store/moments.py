@@ -15,7 +15,7 @@ from hpcload.comm.channel import Channel, shared_by_all
 from hpcload.errors import ArgumentError, ArgumentTypeError, DataError, choice, integer
 from hpcload.kernels.shards import block
 from hpcload.store.ragged import Ragged
-from hpcload.store.rows import Rows
+from hpcload.store.rows import Rows, Walk
 from hpcload.store.schema import FieldInfo, Name
 
 _PIECE_VALUES, _PIECE_RAGGED_ROWS = 1 << 18, 256
@@ -86,15 +86,15 @@ def moments(channel: Channel, rows: Rows, name: Name, keep: Any) -> tuple[Any, A
     step = max(_PIECE_VALUES * info.dtype.itemsize // max(info.width, 1), 1)
     step = _PIECE_RAGGED_ROWS if info.ragged else step
 
-    def of_piece(piece: int) -> _Moments:
+    def of_piece(piece: int, walk: Walk) -> _Moments:
         channel.beats += 1
-        indices = np.arange(piece * step, min(piece * step + step, len(rows)))
-        taken = rows.take(indices, False, [name])[name]
+        taken = rows.take(walk.next(step), False, [name])[name]
         return _Moments.of(piece, taken.values if isinstance(taken, Ragged) else taken, axes)
 
     with channel.together(what):
         pieces = range(*block(max(-(-len(rows) // step), 1), channel.size, channel.rank))
-        mine = _extend([], map(of_piece, pieces))
+        walk = Walk(rows, range(len(rows))[pieces.start * step : pieces.stop * step], [name])
+        mine = _extend([], (of_piece(piece, walk) for piece in pieces))
     whole = functools.reduce(_Moments.__or__, channel.merge(what, mine, _extend))
     if not whole.values.any():
         raise shared_by_all(DataError(f"field {name!r} has no values but NaN, so no moments."))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import math
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,11 +16,16 @@ from hpcload.errors import ArgumentError
 from hpcload.kernels.gather import copy_spans
 from hpcload.kernels.shards import Shards
 from hpcload.store.coding import Coding
-from hpcload.store.ragged import offsets_of
-from hpcload.store.schema import FieldInfo, Indices, Name, Values, cuts, raw
+from hpcload.store.ragged import offsets_of, spread
+from hpcload.store.schema import PIECE_ROWS, FieldInfo, Indices, Name, Values, cuts, raw
 
 FINGERPRINT_ROWS = 32
 _BATCH_BYTES = 1 << 28  # of fixed fields, above which a scan gives fewer rows than it was asked for
+_RAGGED_PIECE = 1024  # rows
+# Rows that one call expects after a call that cost nothing, which says nothing of their size.
+BLIND_ROWS = 1024
+_LEAD = 4  # times the rows taken so far, so that a walk that is soon left wastes little
+_MOST_AHEAD = 1 << 20  # rows
 
 
 class Stretch(NamedTuple):
@@ -61,7 +67,14 @@ class Rows(abc.ABC):
     parameters = ""  # of the views that made it, for the fingerprint
     blend: Blend | None = None  # of a mixture
     coding: Coding | None = None  # of fields that `map` made
-    ahead_bytes = 0  # how much one rank may have expected and not yet taken; 0 if it is no use
+
+    @property
+    def ahead_bytes(self) -> int:
+        """How much one rank may have expected and not yet taken.
+
+        It is 0 while that is no use, and changes as local files prove cold or warm.
+        """
+        return 0
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -72,14 +85,23 @@ class Rows(abc.ABC):
     ) -> dict[Name, Values]:
         """Return copies of the rows, with all fields or `names`. Our own are not `counted`."""
 
-    def expect(self, indices: Indices) -> int:
+    def expect(self, indices: Indices, names: Sequence[Name] | None = None) -> int:
         """Begin to bring in rows that will be taken soon, and return about how many bytes that is.
 
-        Any thread may call it, if `ahead_bytes` is not 0. It waits for no read. It is only a hint,
-        so a row that cannot be read raises when it is taken. Neighbours are read together if they
-        come in one call. Bytes that were already at hand or on their way need not count.
+        Any thread may call it, if `ahead_bytes` is not 0. It waits for no read but that of ragged
+        rows' offsets. It is only a hint, so a row that cannot be read raises when it is taken.
+        Neighbours are read together if they come in one call. Bytes that were already at hand or
+        on their way need not count.
         """
         return 0
+
+    def expect_spans(self, name: Name, indices: Indices, starts: Indices, lengths: Indices) -> int:
+        """Do as `expect` does, for what `spans` will read."""
+        return self.expect(np.unique(indices), [name])
+
+    def expect_runs(self, name: Name, firsts: Indices, counts: Indices) -> int:
+        """Do as `expect` does, for a field's runs of consecutive rows. None of them is empty."""
+        return self.expect(spread(firsts, counts), [name])
 
     def load(self) -> None:
         """Make ready to give any row at any time, if that was put off. Collective."""
@@ -109,7 +131,15 @@ class Rows(abc.ABC):
 
     def column(self, name: Name) -> Any:
         """Return a copy of a whole field."""
-        return self.take(np.arange(len(self)), names=[name])[name]
+        indices = np.arange(len(self))
+        if not (self.ahead_bytes and len(indices)):
+            return self.take(indices, names=[name])[name]
+        indices = self.places(indices).argsort(kind="stable")  # so that a chunk is read once
+        info = self.schema[name]
+        walk = Walk(self, indices, [name])
+        pieces = map(np.sort, walk.pieces(_RAGGED_PIECE if info.ragged else info.piece_rows))
+        found = [(some, self.take(some, names=[name])[name]) for some in pieces]
+        return info.merge(found, len(indices))
 
     def spans(
         self, name: Name, indices: Indices, starts: Indices, lengths: Indices, counted: bool = True
@@ -145,8 +175,9 @@ class Rows(abc.ABC):
         """
         batch_rows, stretch_rows = self._scan_steps(batch_size)
         first = stretch.number * stretch_rows
-        for start, stop in cuts(first + skip * batch_rows, first + stretch.size, batch_rows):
-            yield self.take(np.arange(start, stop), counted=False)
+        walk = Walk(self, range(first + skip * batch_rows, first + stretch.size))
+        for indices in walk.pieces(batch_rows):
+            yield self.take(indices, counted=False)
 
     def covered(self, stretch: Stretch, rows: int) -> int:
         """Return about how much of a stretch's size this rank's scan has passed with `rows`."""
@@ -210,3 +241,51 @@ class Rows(abc.ABC):
             for name, info in fields:
                 digest.update(info.to_bytes(rows[name]).values.data)
         return digest.hexdigest()
+
+
+class Walk:
+    """Hands out `indices` in turn, and has `rows` expect those that follow. For one thread."""
+
+    def __init__(
+        self, rows: Rows, indices: range | Indices, names: Sequence[Name] | None = None
+    ) -> None:
+        self._rows = rows
+        self._indices = indices
+        self._names = names
+        self._given = 0
+        self._expected = 0
+        self._count = 64  # rows of the next call
+        self._calls: deque[tuple[int, int]] = deque()  # where each ends, and its bytes
+        self._bytes = 0  # of those calls
+
+    def _part(self, start: int, stop: int) -> Indices:
+        some = self._indices[start:stop]
+        return np.arange(some.start, some.stop) if isinstance(some, range) else some
+
+    def _expect(self, stop: int, most: int) -> None:
+        while self._calls and self._calls[0][0] <= self._given:
+            self._bytes -= self._calls.popleft()[1]
+        self._expected = max(self._expected, self._given)
+        stop = min(stop + min(_LEAD * self._given, _MOST_AHEAD), len(self._indices))
+        while self._expected < stop and self._bytes < most * 3 // 4:
+            some = self._part(self._expected, self._expected + self._count)
+            cost = self._rows.expect(some, self._names)
+            self._expected += len(some)
+            self._calls.append((self._expected, cost))
+            self._bytes += cost
+            fitting = len(some) * (most // 8) // cost if cost else BLIND_ROWS
+            self._count = max(min(2 * self._count, fitting, PIECE_ROWS), 1)
+
+    def next(self, count: int) -> Indices:
+        """Return up to `count` more indices, once the rows of all earlier ones have been taken."""
+        start = self._given
+        most = self._rows.ahead_bytes
+        if most:
+            self._expect(start + count, most)
+        self._given += count
+        return self._part(start, start + count)
+
+    def pieces(self, count: int) -> Iterator[Indices]:
+        """Yield the rest, `count` at a time."""
+        while self._given < len(self._indices):
+            yield self.next(count)

@@ -14,7 +14,7 @@ from hpcload.store.formats.source import Batches, Spans, Strided, blame
 from hpcload.store.memory.columns import Cut
 from hpcload.store.memory.maps import SpanReader
 from hpcload.store.memory.watch import Watch
-from hpcload.store.ragged import Ragged, offsets_of
+from hpcload.store.ragged import Ragged, offsets_of, spread
 from hpcload.store.schema import Indices, Values, runs_of
 
 
@@ -35,8 +35,16 @@ class DiskColumn(abc.ABC):
         """Return the rows at `indices`."""
 
     def expect(self, indices: Indices) -> int:
-        """Do as `Rows.expect` says."""
+        """Do as `Rows.expect` says. It may raise, as may the next two: `StoredRows` drops that."""
         return 0
+
+    def expect_spans(self, indices: Indices, starts: Indices, lengths: Indices) -> int:
+        """Expect what `spans` would read, or the whole rows where that gives None."""
+        return self.expect(indices)
+
+    def expect_runs(self, firsts: Indices, counts: Indices) -> int:
+        """Expect runs of consecutive rows."""
+        return self.expect(spread(firsts, counts))
 
     def spans(self, indices: Indices, starts: Indices, lengths: Indices) -> Values | None:
         """Return a stretch of each ragged row, if that can be read without the rest."""
@@ -108,29 +116,66 @@ class Direct(DiskColumn):
         with blame(self.parts.pattern, self.parts.name):
             return self.parts.sources[like].decoder(values)
 
-    def _read(self, like: int, numbers: Indices, rows: Indices, cut: Cut | None = None) -> Values:
-        layout, files = self.parts.sources[like].layout, self._files[numbers]
+    def expect(self, indices: Indices) -> int:
+        numbers, rows = self._locate(indices)
+        if self._groups is None:
+            return self._maps.expect(*self._spans(0, numbers, rows))
+        runs = runs_of(self._groups[numbers])
+        return sum(self._maps.expect(*self._spans(k, numbers[at], rows[at])) for k, at in runs)
+
+    def expect_spans(self, indices: Indices, starts: Indices, lengths: Indices) -> int:
+        layout = self.parts.sources[0].layout
+        if self._groups is not None or not isinstance(layout, Spans):
+            return self.expect(indices)
+        cut = starts * layout.dtype.itemsize, lengths * layout.dtype.itemsize
+        return self._maps.expect(*self._spans(0, *self._locate(indices), cut))
+
+    def expect_runs(self, firsts: Indices, counts: Indices) -> int:
+        layout = self.parts.sources[0].layout
+        if self._groups is not None or not isinstance(layout, Strided) or layout.runs > 1:
+            return super().expect_runs(firsts, counts)
+        bounds = self.parts.bounds
+        first_parts = self._locate(firsts)[0]
+        pieces = bounds.searchsorted(firsts + counts) - first_parts  # one for each part of a run
+        numbers = spread(first_parts, pieces)
+        begins = np.maximum(firsts.repeat(pieces), bounds[numbers])
+        ends = np.minimum((firsts + counts).repeat(pieces), bounds[numbers + 1])
+        files, starts, sizes = self._spans(0, numbers, begins - bounds[numbers])
+        return self._maps.expect(files, starts, sizes * (ends - begins))
+
+    def _spans(
+        self, like: int, numbers: Indices, rows: Indices, cut: Cut | None = None
+    ) -> tuple[Indices, Indices, Indices]:
+        """Return the file, the first byte and the size of each span of some rows."""
+        layout = self.parts.sources[like].layout
+        files = self._files[numbers]
         if isinstance(layout, Spans):
             starts, stops = np.empty((2, len(rows)), np.int64)
             for k, chosen in runs_of(numbers):
                 spans: Any = self.parts.sources[k].layout
-                starts[chosen], stops[chosen] = (
-                    spans.starts[rows[chosen]],
-                    spans.stops[rows[chosen]],
-                )
+                starts[chosen] = spans.starts[rows[chosen]]
+                stops[chosen] = spans.stops[rows[chosen]]
             if cut:
-                starts, stops = starts + cut[0], starts + cut[0] + cut[1]
-            values = self._maps.read(files, starts, stops - starts).view(layout.dtype)
-            offsets = offsets_of(stops - starts) // layout.dtype.itemsize
-            return Ragged(self._decode(like, values), offsets)
+                return files, starts + cut[0], cut[1]
+            return files, starts, stops - starts
         assert isinstance(layout, Strided)
-        shape, runs = self.form.shape, max(layout.runs, 1)
+        runs = max(layout.runs, 1)
         size = self.form.width // max(self.form.dtype.itemsize, 1) * layout.dtype.itemsize // runs
         starts = self._offsets[numbers] + rows * size
         if runs > 1:
             starts = (starts[:, None] + self._gaps[numbers, None] * np.arange(runs)).reshape(-1)
             files = files.repeat(runs)
-        data = self._maps.read(files, starts, np.full(len(starts), size))
+        return files, starts, np.full(len(starts), size)
+
+    def _read(self, like: int, numbers: Indices, rows: Indices, cut: Cut | None = None) -> Values:
+        layout = self.parts.sources[like].layout
+        files, starts, sizes = self._spans(like, numbers, rows, cut)
+        data = self._maps.read(files, starts, sizes)
+        if isinstance(layout, Spans):
+            offsets = offsets_of(sizes) // layout.dtype.itemsize
+            return Ragged(self._decode(like, data.view(layout.dtype)), offsets)
+        assert isinstance(layout, Strided)
+        shape = self.form.shape
         values = np.ndarray((len(rows), *shape[:: -1 if layout.fortran else 1]), layout.dtype, data)
         if layout.fortran:
             values = np.ascontiguousarray(values.transpose(0, *range(len(shape), 0, -1)))
@@ -160,17 +205,18 @@ class InBatches(DiskColumn):
         }
         return len(kinds) == 1 and None not in kinds
 
-    def _spans(self, indices: Indices) -> tuple[Indices, Indices, Indices]:
-        """Return each row's file, first byte, and number of elements."""
+    def _spans(self, indices: Indices, early: bool = False) -> tuple[Indices, Indices, Indices]:
+        """Return each row's file, first byte, and number of elements. `early` is for a hint."""
         files = self._files[self._locate(indices)[0]]
         batches = self._firsts.searchsorted(indices, "right") - 1
         rows = indices - self._firsts[batches]
         if not self.form.ragged:
             return files, self._values[batches] + rows * self._width, np.ones_like(rows)
         size = self._size
-        pairs = self._maps.read(
-            files, self._offsets[batches] + rows * size, np.full_like(rows, 2 * size)
-        )
+        places = files, self._offsets[batches] + rows * size, np.full_like(rows, 2 * size)
+        if early:
+            self._maps.expect(*places)
+        pairs = self._maps.read(*places)
         low, high = pairs.view(f"i{size}").reshape(-1, 2).T.astype(np.int64)
         starts, ends = (self._values[batches] + each * self._width for each in (low, high))
         if (bad := (low < 0) | (high < low) | (ends > self._watch.stamps[files, 0])).any():
@@ -179,6 +225,11 @@ class InBatches(DiskColumn):
 
     def lengths(self, indices: Indices) -> Indices:
         return self._spans(indices)[2]
+
+    def expect(self, indices: Indices) -> int:
+        """Only their offsets say where ragged rows lie, so this waits for those."""
+        files, starts, counts = self._spans(indices, early=True)
+        return self._maps.expect(files, starts, counts * self._width)
 
     def take(self, indices: Indices) -> Values:
         files, starts, counts = self._spans(indices)

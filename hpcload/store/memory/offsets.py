@@ -60,11 +60,13 @@ class ByOffsets(DiskColumn):
     def _damaged(self, file: int) -> DataError:
         return DataError(f"{self._watch.paths[file]}: its offsets are damaged.")
 
-    def _find(self, indices: Indices) -> tuple[Indices, Indices, Indices]:
+    def _find(self, indices: Indices, early: bool = False) -> tuple[Indices, Indices, Indices]:
         """Return each row's file, and where it starts and stops among the elements there."""
         found = find_pairs(indices, self._bounds, self._part_files, self._offsets_at)
         self._watch.check_due(found[:2].ravel())
         files = found[0]
+        if early:
+            self._maps.expect(found[1], found[2], found[3])
         pairs = self._maps.read(found[1], found[2], found[3]).view("<i8")
         damaged = first_damaged(pairs, files, self._room)
         if damaged is not None:
@@ -79,6 +81,19 @@ class ByOffsets(DiskColumn):
             with blame(self.parts.pattern, self.parts.name):
                 values = self._decoder(values)
         return unchecked_ragged(values, offsets)
+
+    def _expect(self, files: Indices, starts: Indices, lengths: Indices) -> int:
+        width = self._width
+        return self._maps.expect(files, self._values_at + starts * width, lengths * width)
+
+    def expect(self, indices: Indices) -> int:
+        """Only their offsets say where the rows lie, so this waits for those."""
+        files, starts, stops = self._find(indices, early=True)
+        return self._expect(files, starts, stops - starts)
+
+    def expect_spans(self, indices: Indices, starts: Indices, lengths: Indices) -> int:
+        files, firsts, _ = self._find(indices, early=True)
+        return self._expect(files, firsts + starts, lengths)
 
     def take(self, indices: Indices) -> Values:
         files, starts, stops = self._find(indices)

@@ -15,11 +15,12 @@ from hpcload.kernels.shards import locate
 from hpcload.store.memory.build import Built
 from hpcload.store.memory.cache import Cache
 from hpcload.store.memory.columns import SPAN, Column, Cut
+from hpcload.store.memory.mapped import MappedFields
 from hpcload.store.memory.origins import parts_origin
 from hpcload.store.memory.remote import Remote
 from hpcload.store.memory.watch import Watches
 from hpcload.store.ragged import Ragged
-from hpcload.store.rows import Rows
+from hpcload.store.rows import Rows, Walk
 from hpcload.store.schema import PIECE_BYTES, PIECE_ROWS, Indices, Name, Values, cuts
 
 
@@ -59,7 +60,6 @@ class StoredRows(Rows):
         if self._parts:
             self.block_rows = max(self._parts.values(), key=lambda parts: parts.nbytes).chunk_rows
         self.cached_blocks = self.mapped.cached_blocks if self.mapped else None
-        self.ahead_bytes = self.mapped.ahead_bytes if self.mapped else 0
         self.stats, self._lock, self._closed = StoreStats(), threading.Lock(), False
         self._cache = Cache(cache_bytes) if cache_bytes else None
         # Where every field is a plain table, the loader gathers straight from the node's memory.
@@ -118,9 +118,38 @@ class StoredRows(Rows):
         if self._closed:
             raise HpcloadError("The store has been closed.")
 
-    def expect(self, indices: Indices) -> int:
+    @property
+    def ahead_bytes(self) -> int:
         mapped = self.mapped  # another thread may close the store
-        return 0 if mapped is None else mapped.expect(indices)
+        return 0 if mapped is None else mapped.ahead_bytes
+
+    def _hint(self, name: Name | None, expect: Callable[[MappedFields], int]) -> int:
+        """Give a hint about a field, or about all, if it is on disk."""
+        mapped = self.mapped
+        if mapped is None or (name is not None and name not in mapped.columns):
+            return 0
+        try:
+            return expect(mapped)
+        except Exception:  # taking the rows meets it again, and raises it at the right batch
+            return 0
+
+    def expect(self, indices: Indices, names: Sequence[Name] | None = None) -> int:
+        if not len(indices):
+            return 0
+        if names is None or self.schema.keys() <= set(names):
+            return self._hint(None, lambda mapped: mapped.expect(indices))
+        return sum(self._expect_field(name, indices) for name in names)
+
+    def _expect_field(self, name: Name, indices: Indices) -> int:
+        return self._hint(name, lambda mapped: mapped.columns[name].expect(indices))
+
+    def expect_spans(self, name: Name, indices: Indices, starts: Indices, lengths: Indices) -> int:
+        return self._hint(
+            name, lambda mapped: mapped.columns[name].expect_spans(indices, starts, lengths)
+        )
+
+    def expect_runs(self, name: Name, firsts: Indices, counts: Indices) -> int:
+        return self._hint(name, lambda mapped: mapped.columns[name].expect_runs(firsts, counts))
 
     def take(
         self, indices: Indices, counted: bool = True, names: Sequence[Name] | None = None
@@ -218,8 +247,9 @@ class StoredRows(Rows):
             return found
         # Nothing holds them but the rows themselves.
         lengths, order, start, step = np.empty_like(indices), indices.argsort(), 0, 16
+        walk = Walk(self, indices[order], [name])
         while len(some := order[start : start + step]):
-            rows: Any = self.take(indices[some], False, [name])[name]
+            rows: Any = self.take(walk.next(step), False, [name])[name]
             lengths[some], start = rows.lengths, start + step
             step = max(min(2 * step, step * PIECE_BYTES // (rows.values.nbytes + 1)), 1)
         return lengths

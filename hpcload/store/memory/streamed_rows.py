@@ -188,6 +188,13 @@ class StreamedRows(Rows):
             names = list(index.schema) if names is None else names
             return {name: index.take(name, indices) for name in names}
 
+    @property
+    def ahead_bytes(self) -> int:
+        return 0 if self._loaded is None else self._loaded.ahead_bytes
+
+    def expect(self, indices: Indices, names: Sequence[Name] | None = None) -> int:
+        return 0 if self._loaded is None else self._loaded.expect(indices, names)
+
     def spans(
         self, name: Name, indices: Indices, starts: Indices, lengths: Indices, counted: bool = True
     ) -> NDArray[Any]:

@@ -76,6 +76,16 @@ class Mixture(MixedRows):
         for k, chosen in runs_of(self._numbers(indices)):
             yield self._sources[k], chosen, indices[chosen] - self._bounds[k]
 
+    @property
+    def ahead_bytes(self) -> int:
+        """The least of the sources that have any, since one source may have nearly all rows."""
+        return min(filter(None, (rows.ahead_bytes for rows in self._sources)), default=0)
+
+    def expect(self, indices: Indices, names: Sequence[Name] | None = None) -> int:
+        own = [name for name in (self.schema if names is None else names) if name != SOURCE]
+        parts = self._parts(indices)
+        return sum(rows.expect(some, own) for rows, _, some in parts if rows.ahead_bytes)
+
     def take(
         self, indices: Indices, counted: bool = True, names: Sequence[Name] | None = None
     ) -> dict[Name, Values]:

@@ -104,6 +104,18 @@ class Packed(View):
         parent.take(documents, counted, [])  # only counts them
         return _Tokens(heap, stored, sources)
 
+    def _expect(self, name: Name, pieces: _Pieces) -> int:
+        """Expect what `_read` will read."""
+        if self._fields[name].repeated:
+            return self._parent.expect(pieces.documents, [name])
+        starts, stored = cut_pieces(self._offsets, *pieces[1:], self._packing.is_separated)
+        return self._parent.expect_spans(name, pieces.documents, starts, stored)
+
+    def expect(self, indices: Indices, names: Sequence[Name] | None = None) -> int:
+        pieces = self._pieces(indices)
+        wanted = [name for name in self._fields if names is None or name in names]
+        return sum(self._expect(name, pieces) for name in wanted)
+
     def take_into(
         self, out: Mapping[Name, NDArray[Any]], places: Indices, indices: Indices, counted: bool
     ) -> None:
@@ -184,6 +196,9 @@ class _Flat(_Concatenated):
         tokens = spread(pieces.starts, pieces.lengths)
         values: Any = self._parent.take(tokens, counted, [name])[name]
         return _Tokens(values, pieces.lengths)
+
+    def _expect(self, name: Name, pieces: _Pieces) -> int:
+        return self._parent.expect_runs(name, pieces.starts, pieces.lengths)
 
 
 def pack(channel: Channel, parent: Rows, *arguments: Any) -> Packed:

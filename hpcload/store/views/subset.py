@@ -72,6 +72,17 @@ class Subset(View):
     ) -> NDArray[Any]:
         return self._parent.spans(name, self.select(indices), starts, lengths, counted)
 
+    def expect(self, indices: Indices, names: Sequence[Name] | None = None) -> int:
+        return self._parent.expect(self.select(indices), names)
+
+    def expect_spans(self, name: Name, indices: Indices, starts: Indices, lengths: Indices) -> int:
+        return self._parent.expect_spans(name, self.select(indices), starts, lengths)
+
+    def expect_runs(self, name: Name, firsts: Indices, counts: Indices) -> int:
+        if isinstance(self._kept, range) and self._kept.step == 1 and self._shuffle is None:
+            return self._parent.expect_runs(name, self.select(firsts), counts)
+        return super().expect_runs(name, firsts, counts)
+
     def lengths(self, name: Name, indices: Indices | None = None) -> Indices:
         every = np.arange(len(self)) if indices is None else indices
         return self._parent.lengths(name, self.select(every))

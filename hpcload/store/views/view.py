@@ -22,6 +22,10 @@ class View(Rows):
     def select(self, indices: Indices) -> Indices:
         """Return the parent's row at which each of ours lies."""
 
+    @property
+    def ahead_bytes(self) -> int:
+        return self._parent.ahead_bytes
+
     def load(self) -> None:
         self._parent.load()
         self.remote = self._parent.remote

@@ -215,6 +215,17 @@ class Windows(View):
         field, anchor = self._fields[name], self.select(np.array([index]))[0]
         return self._parent.sample_name(field.source, int(anchor + self._offsets[field.start]))
 
+    def expect(self, indices: Indices, names: Sequence[Name] | None = None) -> int:
+        rows = self._anchors.rows(indices, self._offsets, self._bounds)
+        wanted: dict[Name, list[Indices]] = {}
+        for name in self._fields if names is None else names:
+            field = self._fields[name]
+            wanted.setdefault(field.source, []).append(field.part(rows, len(indices)))
+        return sum(
+            self._parent.expect(np.unique(np.concatenate(parts)), [source])
+            for source, parts in wanted.items()
+        )
+
     def take(
         self, indices: Indices, counted: bool = True, names: Sequence[Name] | None = None
     ) -> dict[Name, Values]:
