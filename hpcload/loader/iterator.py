@@ -14,9 +14,11 @@ from hpcload.loader.position import randomness
 from hpcload.loader.position.delivery import Delivery
 from hpcload.loader.position.passes import Pass
 from hpcload.loader.prefetch.gather_threads import GatherThreads
+from hpcload.loader.prefetch.look_ahead import LookAhead
 from hpcload.streams.rank_streams import STREAMS
 
 AWAITED = "the loader"
+_RETRY_STEPS = 32  # at most, between two looks at whether the data has become worth expecting
 
 
 class Reader:
@@ -36,10 +38,26 @@ class Reader:
         self._measured = False
         self._held: list[Any] = []  # a batch that is made, until all ranks have theirs
         self._epoch = pipeline.plan(self._pass)
+        self._look: LookAhead | None = None
+        self._look_gap = 1  # steps
+        self._look_at = 0  # the position of the next look
+        self._look_ahead()
         self.workers = pipeline.start(self._pass, self._epoch)
+
+    def _look_ahead(self) -> None:
+        walk = self._pass
+        if self._look is None or self._look.is_closed:
+            self._look = self._pipeline.look_ahead(walk, self._epoch)
+        if self._look is not None:
+            self._look.advance(walk)
+            return
+        self._look_at = walk.position + self._look_gap * self._epoch.stride
+        self._look_gap = min(2 * self._look_gap, _RETRY_STEPS)
 
     def _batch(self) -> Any:
         pipeline, walk, epoch = self._pipeline, self._pass, self._epoch
+        if walk.position >= self._look_at:
+            self._look_ahead()
         if self.workers is None:
             batch = pipeline.builder.build(epoch, walk.position, walk.seed, walk.epoch)
             if not self._measured:

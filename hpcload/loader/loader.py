@@ -171,6 +171,7 @@ class Loader:
                 functools.partial(
                     _check_reads, context_of(world).attribute(Gate), time.monotonic_ns()
                 ),
+                data if isinstance(data, Rows) else None,
             )
             self._pipeline.stacks = collate is True
             if pad and not collate:
@@ -289,6 +290,7 @@ class Loader:
 
         Within one of them, a second pass repeats that epoch's order and moves no saved position.
         """
+        self._pipeline.epochs = n
         return loops.epochs(self._position, n)
 
     def steps(self, n: int) -> Iterator[Any]:
@@ -436,6 +438,7 @@ class Loader:
         first, total = state.get("resized", (None, None))
         if first == self._first_size:
             self._pipeline.batching = self._resized(integer("resized", total, 1))
+        pipeline.stop_looking()
         if not self._position.is_saved:  # a Run restores within the loop, whose passes go on
             self.close()
         resuming.restore(self._position, restored.saved)

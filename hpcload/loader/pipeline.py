@@ -20,9 +20,11 @@ from hpcload.loader.position.delivery import Delivery
 from hpcload.loader.position.passes import Pass
 from hpcload.loader.position.position import Position
 from hpcload.loader.prefetch.gather_threads import GatherThreads
+from hpcload.loader.prefetch.look_ahead import LookAhead
 from hpcload.loader.prefetch.watched import Habits, Makers, WatchedWorkers
 from hpcload.loader.prefetch.workers import Workers
 from hpcload.loader.stats import LoaderStats
+from hpcload.store.rows import Rows
 
 Threads = Workers | WatchedWorkers | GatherThreads
 
@@ -42,6 +44,7 @@ class Pipeline:
     pad: bool
     threads_asked: bool  # by the user, and not just by default
     check_reads: Callable[[], None]  # raises if a file has changed under the rows delivered
+    rows: Rows | None  # the data, if it is a store
     ledger: Ledger | None = None  # if the builder may leave samples out
     last_with_rows: Delivery | None = None  # kept only with a ledger
     stacks: bool = True  # whether the loader collates, and not the user's function
@@ -51,6 +54,8 @@ class Pipeline:
     latest: tuple[Epoch, int, int] | None = None
     running: list[Threads] = field(default_factory=list)  # for unfinished passes
     closes: int = 0  # how often those passes have been told to stop
+    ahead: LookAhead | None = None  # the latest, which the next pass may take over
+    epochs: int | None = None  # that the latest loop over `epochs` goes up to
 
     def copier(self, most: int = WORTH_SHARING) -> FromRows | None:
         """Return the builder if a rank's batches are mere copies of under `most` bytes."""
@@ -68,6 +73,23 @@ class Pipeline:
         walk.planned = True
         return epoch
 
+    def look_ahead(self, walk: Pass, epoch: Epoch) -> LookAhead | None:
+        """Return what has the rows expect a planned pass's steps, if that is of use now."""
+        if self.rows is None or not self.rows.ahead_bytes:
+            return None
+        if self.ahead is None or not self.ahead.leads_to(walk, self.batching):
+            self.stop_looking()
+            self.ahead = LookAhead(self.rows, self.planner, self.batching, walk, epoch)
+        if walk.epoch + 1 != self.epochs:
+            self.ahead.go_beyond(walk)
+        return self.ahead
+
+    def stop_looking(self) -> None:
+        """End the look-ahead, as when the order may have changed."""
+        if self.ahead is not None:
+            self.ahead.close()
+        self.ahead = None
+
     def stop(self, threads: Threads) -> None:
         """End the threads of one pass."""
         if threads in self.running:
@@ -77,6 +99,7 @@ class Pipeline:
     def close(self) -> None:
         """End all threads and processes. Unfinished passes cannot go on."""
         self.closes += 1
+        self.stop_looking()
         self.builder.close()
         for threads in list(self.running):
             self.stop(threads)

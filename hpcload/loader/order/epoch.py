@@ -1,6 +1,7 @@
 """One epoch's steps as one rank sees them: pure functions of a position, needing no MPI."""
 
 import abc
+import copy
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
@@ -91,6 +92,10 @@ class Epoch:
         self.end = start + (left - left % self.stride if batching.drop_last else left)
         self._ahead: tuple[int, list[Indices]] = 0, []
 
+    def detached(self) -> "Epoch":
+        """Return the same steps, for a thread that goes through them at a pace of its own."""
+        return copy.copy(self)  # its caches are replaced, and never changed in place
+
     def samples_of(self, draws: Indices) -> Indices:
         """Return the sample of each draw."""
         return draws % self._rows if self._rows else draws
@@ -163,10 +168,15 @@ class AssignedEpoch(Epoch, abc.ABC):
         self, order: Order, batching: Batching, start: int, rows: int, node: Node | None
     ) -> None:
         super().__init__(order, batching, start, rows)
-        node = node or Node([batching.rank], np.empty((1, 0), np.int64), "")
+        node = node or Node.of_one(batching.rank)
         positions, name = range(start, self.end, self.stride), f"{self.stride} {batching.micro}"
         words = self._WORDS * (self.largest_share + 16)  # small shares by cost vary the most
         self._plans = Plans(node, batching.rank, positions, words, name)
+
+    def detached(self) -> Epoch:
+        other = copy.copy(self)
+        other._plans = self._plans.alone()  # noqa: SLF001 - of this class
+        return other
 
     @abc.abstractmethod
     def _assign(self, position: int, ranks: Sequence[int]) -> list[Indices]:

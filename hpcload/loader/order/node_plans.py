@@ -8,6 +8,7 @@ torn or of another pass is simply missing, and a rank that misses its plan assig
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import xxhash
 
 from hpcload.store.schema import Indices
@@ -26,6 +27,11 @@ class Node(NamedTuple):
     memory: Indices
     order: str  # a name for all that the plans depend on, beside the batching
 
+    @classmethod
+    def of_one(cls, rank: int) -> "Node":
+        """Return a node whose one rank shares no plans."""
+        return cls([rank], np.empty((1, 0), np.int64), "")
+
 
 class Plans:
     """One rank's plans for the steps at `positions`. Plans of over `words` are not shared."""
@@ -39,6 +45,11 @@ class Plans:
         )
         # Half the ring is left for ranks that lag.
         self._turns, self._lead = (min(n, self._slots // 4) for n in (len(node.ranks), _LEAD))
+
+    def alone(self) -> "Plans":
+        """Return the same plans without the ring, in which far steps would displace near ones."""
+        rank = self._ranks[self._local]
+        return Plans(Node.of_one(rank), rank, self._positions, 0, "")
 
     def _checksum(self, position: int, local: int, plan: Indices) -> int:
         hashed = xxhash.xxh3_64(f"{self._name} {position} {local} ".encode())

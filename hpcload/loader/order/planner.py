@@ -26,12 +26,13 @@ from hpcload.loader.order.per_sample import digest, per_sample
 from hpcload.loader.order.shuffle import Shuffle
 from hpcload.loader.order.user_order import UserOrder
 from hpcload.loader.order.weighted import WeightedOrder, running_sums
-from hpcload.loader.position.passes import Pass
+from hpcload.loader.position.passes import Pass, Place
 from hpcload.loader.position.stored import Saved
 from hpcload.store.mixed_rows import MixedRows
 from hpcload.store.per_node import once_a_node
+from hpcload.store.ragged import offsets_of
 from hpcload.store.rows import Rows
-from hpcload.store.schema import Indices, cuts
+from hpcload.store.schema import Indices, cuts, runs_of
 
 _SHARD_ORDER = 2**32  # a purpose that no transform's random numbers have
 
@@ -91,6 +92,8 @@ class Planner:
         self._budget = cost.budget if cost else None
         self._shared: dict[str, NDArray[Any]] = {}
         self._shuffles = [Shuffle(each, shuffle) for each in (blend.sources if blend else [data])]
+        self._shares = blend.shares if blend else (1.0,)
+        self._bounds = offsets_of([len(each) for each in (blend.sources if blend else [data])])
         self._mixer = Mixer(blend, self._shuffles) if blend else None
         self._mixture = data if isinstance(data, MixedRows) else None
         self._mixture_state: MixtureState | None = None
@@ -151,16 +154,45 @@ class Planner:
 
     def epoch(self, walk: Pass, batching: Batching) -> Epoch:
         """Return the steps that a pass has left. Collective once an epoch with a user's sampler."""
+        epoch = self._epoch(walk, batching)
+        if self._mixer:
+            self._mixer.note_end(walk.epoch, epoch.end, walk.moves)
+        return epoch
+
+    def foresee(self, walk: Pass, batching: Batching) -> Epoch | None:
+        """Return the epoch after that of a planned pass, changing nothing. Not collective.
+
+        A user's sampler tells its order only by being iterated, so with one this gives None.
+        """
+        if self._sampler is not None:
+            return None
+        return self._epoch(Pass(walk.seed, Place(walk.epoch + 1), False), batching)
+
+    def block_round(self) -> int:
+        """Return the positions in which each lane goes through a block, or 0 if there are none."""
+        rounds = [
+            each.blocks.rows * each.blocks.lanes / share
+            for each, share in zip(self._shuffles, self._shares, strict=True)
+            if each.blocks and share
+        ]
+        return int(min(max(rounds, default=0), self._mixer.samples if self._mixer else self._n))
+
+    def block_numbers(self, samples: Indices) -> Indices:
+        """Return numbers that are equal for the samples of one block. Any thread may call it."""
+        numbers = np.empty_like(samples)
+        for k, chosen in runs_of(self._bounds.searchsorted(samples, "right") - 1):
+            first = self._bounds[k]
+            numbers[chosen] = first + self._shuffles[k].block_starts(samples[chosen] - first)
+        return numbers
+
+    def _epoch(self, walk: Pass, batching: Batching) -> Epoch:
         if self.kind == "local":
             pick, counts, name = self._shard
             self._pin(walk, name)
             seed = int(keys(walk.seed, 0, _SHARD_ORDER, np.array([batching.rank]))[0])
             order = _Shuffled(pick, Permutation(int(counts[batching.rank]), seed, walk.epoch))
             return LocalEpoch(order, batching, walk.position, counts)
-        epoch = self._assigned(*self._order(walk), batching, walk)
-        if self._mixer:
-            self._mixer.note_end(walk.epoch, epoch.end, walk.moves)
-        return epoch
+        return self._assigned(*self._order(walk), batching, walk)
 
     def _order(self, walk: Pass) -> tuple[Order, int]:
         """Return the job's order, and the number of rows if it is of draws, or else 0."""
