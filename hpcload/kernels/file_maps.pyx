@@ -3,10 +3,14 @@
 from libc.errno cimport errno
 from libc.stdint cimport int64_t, uint8_t
 from libc.stdlib cimport calloc, free
-from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, mmap, munmap
+from posix.mman cimport MADV_WILLNEED, MAP_FAILED, MAP_SHARED, PROT_READ, madvise, mmap, munmap
+from posix.resource cimport getrusage, rusage
+from posix.types cimport off_t
 
 import os
 import sys
+
+import numpy as np
 
 
 cdef extern from "guard.h" nogil:
@@ -21,6 +25,18 @@ cdef extern from "guard.h" nogil:
     )
 
 
+cdef extern from "<fcntl.h>" nogil:
+    enum: POSIX_FADV_WILLNEED
+    int posix_fadvise(int fd, off_t start, off_t length, int advice)
+
+
+cdef extern from "<sys/resource.h>" nogil:
+    enum: RUSAGE_THREAD
+
+
+cdef int64_t PAGE = os.sysconf("SC_PAGE_SIZE")
+# Linux cuts advice short at the device's read-ahead, which by default is this.
+cdef int64_t AT_ONCE = max(1 << 17, PAGE)
 cdef bint guarded = False
 cdef int64_t in_use = 0
 
@@ -28,6 +44,56 @@ cdef int64_t in_use = 0
 def maps_in_use():
     """Return how many files this process has mapped."""
     return in_use
+
+
+def disk_reads():
+    """Return a count that rises whenever this thread makes the kernel read from storage."""
+    cdef rusage usage
+    getrusage(RUSAGE_THREAD, &usage)
+    return usage.ru_inblock + usage.ru_majflt
+
+
+def total(const int64_t[::1] lengths):
+    """Return their sum. For one batch, NumPy's call costs too much."""
+    cdef int64_t i, result = 0
+    for i in range(lengths.shape[0]):
+        result += lengths[i]
+    return result
+
+
+def page_runs(const int64_t[:] files, const int64_t[:] starts, const int64_t[:] lengths):
+    """Return three rows: the files, starts and lengths of the whole pages that hold some spans.
+
+    A span is joined to the one before if it goes on from that.
+    """
+    cdef int64_t i, start, stop, last = -1
+    result = np.empty((3, files.shape[0]), np.int64)
+    cdef int64_t[:, ::1] runs = result
+    for i in range(files.shape[0]):
+        if lengths[i] <= 0:
+            continue
+        start = starts[i] // PAGE * PAGE
+        stop = (starts[i] + lengths[i] + PAGE - 1) // PAGE * PAGE
+        if last >= 0 and runs[0, last] == files[i] and 0 <= start - runs[1, last] <= runs[2, last]:
+            runs[2, last] = max(runs[2, last], stop - runs[1, last])
+        else:
+            last += 1
+            runs[0, last] = files[i]
+            runs[1, last] = start
+            runs[2, last] = stop - start
+    return result[:, : last + 1]
+
+
+def will_need(int fd, const int64_t[::1] starts, const int64_t[::1] lengths):
+    """Have the kernel begin to read runs of pages of an open file."""
+    cdef int64_t i, at, stop
+    with nogil:
+        for i in range(starts.shape[0]):
+            at = starts[i]
+            stop = at + lengths[i]
+            while at < stop:
+                posix_fadvise(fd, at, min(stop - at, AT_ONCE), POSIX_FADV_WILLNEED)
+                at += AT_ONCE
 
 
 cdef class FileMaps:
@@ -71,6 +137,21 @@ cdef class FileMaps:
     def unmapped(self, const int64_t[::1] files):
         """Return those of `files` that have not been added."""
         return {files[i] for i in range(files.shape[0]) if self.maps[files[i]].data == NULL}
+
+    def will_need(
+        self, const int64_t[::1] files, const int64_t[::1] starts, const int64_t[::1] lengths
+    ):
+        """Have the kernel begin to read runs of pages. A fault on those reads nothing around."""
+        cdef int64_t i, at, stop
+        cdef hl_map *mapped
+        with nogil:
+            for i in range(files.shape[0]):
+                mapped = &self.maps[files[i]]
+                at = starts[i]
+                stop = min(at + lengths[i], mapped.size)
+                while at < stop:
+                    madvise(<void *>(mapped.data + at), min(stop - at, AT_ONCE), MADV_WILLNEED)
+                    at += AT_ONCE
 
     def copy(
         self,

@@ -90,7 +90,7 @@ class MappedFields:
         _await_tick(max(part.described for parts in plan.fields for part in parts.kinds))
         self._readers = Readers(watch)
         maps = span_reader(watch)
-        self.ahead_bytes = maps.ahead_bytes
+        self._maps = maps
         first = 0
         cache = ChunkCache(memory[plan.table_bytes :], plan.chunks, ranks, rank)
         capacity = len(memory) - plan.table_bytes - index_bytes(plan.chunks, ranks)
@@ -111,6 +111,11 @@ class MappedFields:
             else:
                 kind = Direct if _kind(parts) is Direct else InBatches
                 self.columns[parts.name] = kind(*given, maps)
+
+    @property
+    def ahead_bytes(self) -> int:
+        """As `Rows.ahead_bytes`. It changes as local files prove cold or warm."""
+        return self._maps.ahead_bytes
 
     @property
     def chunks_read(self) -> int:

@@ -1,15 +1,16 @@
 """Spans of local files, copied from their mappings."""
 
 import functools
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hpcload.comm.limits import address_space, most_mappings
-from hpcload.kernels.file_maps import FileMaps, maps_in_use
+from hpcload.kernels.file_maps import FileMaps, disk_reads, maps_in_use, page_runs, total
 from hpcload.store import storage
 from hpcload.store.formats.source import blame
+from hpcload.store.memory.coldness import Coldness
 from hpcload.store.memory.unmapped import Unmapped
 from hpcload.store.memory.watch import Watch
 from hpcload.store.ragged import offsets_of
@@ -27,10 +28,15 @@ def _most_maps() -> int:
 class Maps:
     """A store's files, each mapped when it is first read."""
 
-    ahead_bytes = 0
-
     def __init__(self, watch: Watch) -> None:
-        self._watch, self._kept = watch, FileMaps(len(watch.paths))
+        self._watch = watch
+        self._kept = FileMaps(len(watch.paths))
+        self._coldness = Coldness()
+
+    @property
+    def ahead_bytes(self) -> int:
+        """How much is worth expecting, which is nothing while the files are in the page cache."""
+        return self._coldness.ahead_bytes
 
     def _add(self, maps: FileMaps, files: set[int]) -> None:
         for file in files:
@@ -43,26 +49,52 @@ class Maps:
                 with blame(self._watch.paths[file]):
                     raise
 
+    def _mapped(self, files: Indices) -> Iterator[tuple[FileMaps, slice]]:
+        """Yield mappings, with the part of `files` that they hold."""
+        new = self._kept.unmapped(files)
+        if not new or maps_in_use() + len(new) <= _most_maps():
+            self._add(self._kept, new)
+            yield self._kept, slice(0, len(files))
+            return
+        for first, last in cuts(0, len(files), _AT_ONCE):
+            maps = FileMaps(len(self._watch.paths))
+            self._add(maps, maps.unmapped(files[first:last]))
+            yield maps, slice(first, last)
+
     def expect(self, files: Indices, starts: Indices, lengths: Indices) -> int:
         """Begin to bring in spans, and return the bytes. Any thread may call it."""
-        return 0
+        runs = page_runs(files, starts, lengths)
+        nbytes = self._coldness.count(runs)
+        before = disk_reads()
+        for maps, some in self._mapped(runs[0]):
+            maps.will_need(*runs[:, some])
+        self._coldness.note(before)
+        return nbytes
 
     def read(self, files: Indices, starts: Indices, lengths: Indices) -> NDArray[np.uint8]:
         """Return spans of files, end to end."""
-        out, new = np.empty(lengths.sum(), np.uint8), self._kept.unmapped(files)
-        if not new or maps_in_use() + len(new) <= _most_maps():
-            self._add(self._kept, new)
+        out = np.empty(total(lengths), np.uint8)
+        if not self._kept.unmapped(files):
             self._copy(self._kept, files, starts, lengths, out)
             return out
         places = offsets_of(lengths)
-        for first, last in cuts(0, len(files), _AT_ONCE):
-            maps, some = FileMaps(len(self._watch.paths)), slice(first, last)
-            self._add(maps, maps.unmapped(files[some]))
-            self._copy(maps, files[some], starts[some], lengths[some], out[places[first] :])
+        for maps, some in self._mapped(files):
+            self._copy(maps, files[some], starts[some], lengths[some], out[places[some.start] :])
         return out
 
-    def _copy(self, maps: FileMaps, files: Indices, *spans: Any) -> None:
-        file = maps.copy(files, *spans)
+    def _copy(
+        self,
+        maps: FileMaps,
+        files: Indices,
+        starts: Indices,
+        lengths: Indices,
+        out: NDArray[np.uint8],
+    ) -> None:
+        before = disk_reads()
+        if self._coldness.advises:
+            maps.will_need(*self._coldness.wanted(files, starts, lengths))
+        file = maps.copy(files, starts, lengths, out)
+        self._coldness.note(before)
         self._watch.note_read(files)
         if file is not None:
             self._watch.check(file)

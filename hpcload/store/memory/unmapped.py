@@ -1,5 +1,6 @@
 """Rows read with `pread`, from files that `ulimit -v` leaves no room to map."""
 
+import contextlib
 import os
 import resource
 import threading
@@ -9,8 +10,10 @@ import numpy as np
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
+from hpcload.kernels.file_maps import disk_reads, page_runs, will_need
 from hpcload.store import storage
 from hpcload.store.formats.source import blame
+from hpcload.store.memory.coldness import Coldness
 from hpcload.store.memory.watch import Watch
 from hpcload.store.ragged import offsets_of
 from hpcload.store.schema import Indices, runs_of
@@ -30,13 +33,17 @@ class _Descriptor:
 class Unmapped:
     """Stands in for `Maps`, at the cost of a system call a span."""
 
-    ahead_bytes = 0
-
     def __init__(self, watch: Watch) -> None:
         self._watch = watch
         self._lock = threading.Lock()
         most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8, _MOST_OPEN)
         self._open: LRUCache[int, _Descriptor] = LRUCache(most)
+        self._coldness = Coldness()
+
+    @property
+    def ahead_bytes(self) -> int:
+        """How much is worth expecting, which is nothing while the files are in the page cache."""
+        return self._coldness.ahead_bytes
 
     def _descriptor(self, file: int) -> _Descriptor:
         with self._lock:
@@ -56,14 +63,28 @@ class Unmapped:
                 raise self._watch.changed(file, "has been truncated")
             done += count
 
+    def _will_need(self, runs: Indices) -> None:
+        for file, chosen in runs_of(runs[0]):
+            with contextlib.suppress(OSError):  # reading the file will tell
+                opened = self._descriptor(file)
+                will_need(opened.fd, runs[1][chosen], runs[2][chosen])
+
     def expect(self, files: Indices, starts: Indices, lengths: Indices) -> int:
         """Begin to bring in spans, and return the bytes. Any thread may call it."""
-        return 0
+        runs = page_runs(files, starts, lengths)
+        nbytes = self._coldness.count(runs)
+        before = disk_reads()
+        self._will_need(runs)
+        self._coldness.note(before)
+        return nbytes
 
     def read(self, files: Indices, starts: Indices, lengths: Indices) -> NDArray[np.uint8]:
         """Return spans of files, end to end."""
         places = offsets_of(lengths)
         out = np.empty(places[-1], np.uint8)
+        before = disk_reads()
+        if self._coldness.advises:  # so that the disk has all spans at once
+            self._will_need(self._coldness.wanted(files, starts, lengths))
         for file, chosen in runs_of(files):
             try:
                 opened = self._descriptor(file)
@@ -73,5 +94,6 @@ class Unmapped:
                 self._watch.check(file)
                 with blame(self._watch.paths[file]):
                     raise
+        self._coldness.note(before)
         self._watch.note_read(files)
         return out

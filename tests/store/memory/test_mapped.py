@@ -185,8 +185,8 @@ def test_a_deleted_zarr_array_gives_no_fill_values(tmp_path):
 def test_more_parts_than_may_be_open_or_mapped(tmp_path, monkeypatch, name):
     for k in range(300):
         write(tmp_path / f"{k}.{name}", np.array([k]))
-    monkeypatch.setattr("hpcload.store.memory.direct._most_maps", lambda: 0)
-    monkeypatch.setattr("hpcload.store.memory.direct._AT_ONCE", 64)
+    monkeypatch.setattr("hpcload.store.memory.maps._most_maps", lambda: 0)
+    monkeypatch.setattr("hpcload.store.memory.maps._AT_ONCE", 64)
     before = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (200, before[1]))
     try:

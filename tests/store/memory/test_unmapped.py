@@ -29,7 +29,7 @@ def test_a_file_larger_than_ulimit_v_stays_on_disk(alone, tmp_path):
 
 
 def test_rows_are_the_same_without_mappings(tmp_path, monkeypatch):
-    monkeypatch.setattr("hpcload.store.memory.direct.address_space", lambda: Room(0, 0, ""))
+    monkeypatch.setattr("hpcload.store.memory.maps.address_space", lambda: Room(0, 0, ""))
     values = np.arange(60).reshape(10, 2, 3)
     np.save(tmp_path / "x-0.npy", values[:4])
     np.save(tmp_path / "x-1.npy", np.asfortranarray(values[4:]))
