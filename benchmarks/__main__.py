@@ -72,6 +72,11 @@ JOBS: dict[str, list[tuple[str, str, dict[str, str]]]] = {
     "startup": [("mpich", "2", {})] * 3,
     "restart": [("mpich", "1", {})],
     "scale": [("mpich", "1", {})],
+    # These run within tests/cluster/cloud.
+    "cloud_epoch": [("mpich", ranks, {}) for ranks in ("1", "1+1+1")],
+    "cloud_loaders": [("mpich", "1", {"PART": part}) for part in ("jpegs", "Parquet", "Zarr")],
+    "cloud_cache": [("mpich", "1", {})],
+    "cloud_restart": [("mpich", "1", {})],
 }
 # The jobs of --quick: all of a module's, or so many of its first.
 QUICK: dict[str, int | None] = dict.fromkeys(["allreduce", "gradients", "epoch", "packing"])
@@ -93,15 +98,22 @@ def _horovod() -> Iterator[str]:
 def _outputs(name: str, most: int | None) -> Iterator[str]:
     if name == "with_horovod":
         yield from _horovod()
+    within = []
+    if name.startswith("cloud_"):
+        if not launch.have_cloud():
+            print(f"{name} is left out: it needs namespaces, nginx and MinIO.")
+            return
+        within = [launch.HERE / "cloud"]
     for mpi, layout, env in JOBS[name][:most]:
-        across = "+" in layout
+        across = "+" in layout and not within
         if across and not launch.have_hosts():
             print(f"{name} on {layout} ranks is left out: namespaces cannot be made here.")
             continue
         env = {**env, "PYTHONPATH": "examples", "GLOO_SOCKET_IFNAME": "eth0" if across else "lo"}
         with tempfile.TemporaryDirectory() as scratch:
             env |= {"SCRATCH": scratch, "LAUNCHED": str(time.time())}
-            yield launch.Job(["-m", f"benchmarks.{name}"], layout, mpi, env).wait(LIMIT).ok().out
+            job = launch.Job(["-m", f"benchmarks.{name}"], layout, mpi, env, within=within)
+            yield job.wait(LIMIT).ok().out
 
 
 def _processor() -> str:

@@ -16,7 +16,8 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, get_worker_info
 
-COUNT, BATCH, SIDE, WIDTH, HEIGHT = 1024, 64, 224, 500, 375
+COUNT = int(os.environ.get("IMAGES", 1024))
+BATCH, SIDE, WIDTH, HEIGHT = 64, 224, 500, 375
 MEAN, STD = np.float32([123.675, 116.28, 103.53]), np.float32([58.395, 57.12, 57.375])
 _LINE_MEAN, _LINE_SCALE = (torch.from_numpy(np.tile(each, SIDE)) for each in (MEAN, 1 / STD))
 _PHOTOS = "astronaut.png", "chelsea.png", "coffee.png", "motorcycle_left.png", "rocket.jpg"
@@ -65,9 +66,14 @@ def _window() -> tuple[int, int, int, int]:
     return 0, 0, WIDTH, HEIGHT
 
 
-def by_pillow(place: Place) -> np.ndarray[Any, Any]:
-    image = Image.open(io.BytesIO(_read(place))).resize((SIDE, SIDE), Image.BILINEAR, _window())
+def cropped(data: bytes) -> np.ndarray[Any, Any]:
+    """Decode, random resized crop and flip."""
+    image = Image.open(io.BytesIO(data)).resize((SIDE, SIDE), Image.BILINEAR, _window())
     return np.array(image.transpose(Image.FLIP_LEFT_RIGHT) if random.random() < 0.5 else image)
+
+
+def by_pillow(place: Place) -> np.ndarray[Any, Any]:
+    return cropped(_read(place))
 
 
 def _normalize(image: Any, out: torch.Tensor) -> None:

@@ -135,15 +135,18 @@ class Result:
 
 
 class Job:
-    """Runs `python *arguments` on every rank. A tuple for `layout` goes to `supervised`."""
+    """Runs `python *arguments` on every rank. A tuple for `layout` goes to `supervised`.
 
-    def __init__(self, arguments, layout=2, mpi="mpich", env=None, cwd=ROOT):
+    `within` is a command to run the launcher in, such as tests/cluster/cloud.
+    """
+
+    def __init__(self, arguments, layout=2, mpi="mpich", env=None, cwd=ROOT, within=()):
         by_us = isinstance(layout, tuple)
         line, needed = supervised(mpi, layout[0], layout[1:]) if by_us else command(mpi, layout)
         self._files = [tempfile.TemporaryFile("a+", errors="replace") for _ in range(2)]  # noqa: SIM115
         self._began = time.monotonic()
         self.process = subprocess.Popen(
-            [*line, sys.executable, *map(str, arguments)],
+            [*within, *line, sys.executable, *map(str, arguments)],
             stdin=subprocess.DEVNULL,
             stdout=self._files[0],
             stderr=self._files[1],
