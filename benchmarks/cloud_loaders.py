@@ -1,6 +1,8 @@
 """A first epoch from S3, beside the usual loader of each format. PART is jpegs, Parquet or Zarr.
 
-A peer is raced if it imports, also from the folders that PEERS lists. IMAGES sets the JPEGs' count.
+A peer is raced if it imports, also from the folders that PEERS lists; `datasets` needs s3fs.
+IMAGES sets the number of JPEGs, a multiple of 256. With few, the start of a peer's workers weighs
+much, so quote figures from 8,192 or more.
 """
 
 import contextlib

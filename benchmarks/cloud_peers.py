@@ -22,6 +22,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from benchmarks import jpegs
@@ -104,10 +105,13 @@ def litdata(url: str) -> Settings:
     """Convert the JPEGs first, as they are, for the caller to upload. Each job's cache is empty."""
     os.environ["DATA_OPTIMIZER_CACHE_FOLDER"] = str(SCRATCH / "chunks")
     os.environ["DATA_OPTIMIZER_DATA_CACHE_FOLDER"] = str(SCRATCH / "data")
+    import boto3
+    import obstore.store  # noqa: F401  Each worker would else import it in every job.
     from litdata import StreamingDataLoader, StreamingDataset, optimize
     from litdata.streaming import downloader
 
     downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # it has no setting for that
+    boto3.client("s3")  # which imports more
     files = sorted(SCRATCH.glob("folder/*/*"))
     optimize(
         lambda k: _labelled(files[k]),
@@ -199,6 +203,7 @@ def main(name: str, url: str) -> None:
     os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
     os.environ["HF_HOME"] = str(SCRATCH / "huggingface")
     torch.set_num_threads(1)
+    Image.preinit()  # before the workers are forked
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # what a peer prints is no answer
 
