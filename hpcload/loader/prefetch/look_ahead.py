@@ -77,7 +77,6 @@ class _Budget:
         self._owed: list[tuple[int, int]] = []  # a heap of steps, with the bytes that each frees
         self._bytes = 0
         self._rows = 0
-        self._largest = 0  # call, as when all lanes begin a chunk at once
 
     def rows_in(self, nbytes: int) -> int | None:
         """Return about how many rows cost so much, or None if none has cost anything."""
@@ -87,17 +86,19 @@ class _Budget:
         """Count a call, given its rows' steps in rising order."""
         self._bytes += cost
         self._rows += len(steps)
-        self._largest = max(self._largest, cost)
         if cost:
             for k in range(1, _CALLS + 1):
                 last = int(steps[(len(steps) * k - 1) // _CALLS])
                 heapq.heappush(self._owed, (last, -(-cost // _CALLS)))
 
     def ready_at(self, rows: int, delivered: int, most: int) -> int:
-        """Return how many steps must be delivered before a call of `rows` keeps within `most`."""
+        """Return how many steps must be delivered before a call of `rows` keeps within `most`.
+
+        It goes by the mean cost of a row. A call that begins new chunks may cost more, and pass it.
+        """
         while self._owed and self._owed[0][0] < delivered:
             heapq.heappop(self._owed)
-        cost = max(rows * self._bytes // max(self._rows, 1), self._largest)
+        cost = rows * self._bytes // max(self._rows, 1)
         owed = sum(nbytes for _, nbytes in self._owed)
         ready = delivered
         if owed + cost > most:

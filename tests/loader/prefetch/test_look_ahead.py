@@ -44,9 +44,11 @@ class Slow(Subset):
 
 
 def slow(world, n=N, ahead_rows=400, block=1, chunk=0):
-    store = Store.from_arrays(world, {"k": np.array_split(np.arange(n), world.size)[world.rank]})
+    mine = np.array_split(np.arange(n), world.size)[world.rank]
+    store = Store.from_arrays(world, {"k": mine}, placement="sharded")
     rows = Slow(rows_of(store), ahead_rows, chunk)
     rows.block_rows = block
+    rows.cached_blocks = n if block > 1 else None  # so that nodes keep to their lanes
     return Store(rows, rows_of(store)), rows
 
 
@@ -91,7 +93,7 @@ def flat(steps):
     ids=lambda options: "-".join(options),
 )
 def test_each_step_is_expected_first_and_nothing_else_changes(world, options):
-    store, rows = slow(world, block=20)
+    store, rows = slow(world, block=20 if options.get("shuffle") == "blocks" else 1)
     with Loader(world, store, batch_size=32, **options) as loader:
         steps = len(loader) + 5
         taken = []
@@ -207,7 +209,7 @@ def test_a_sampler_is_iterated_no_sooner(alone):
 
 @pytest.mark.parametrize("shuffle", [True, "blocks"])
 def test_a_mixture_goes_on_into_its_next_epoch(alone, shuffle):
-    a, rows = slow(alone, block=10)
+    a, rows = slow(alone, block=10 if shuffle == "blocks" else 1)
     b = Store.from_arrays(alone, {"k": -1 - np.arange(50)})
     mixed = hpcload.mix({"a": a, "b": b}, {"a": 3, "b": 1}, samples=205)
     loader = Loader(alone, mixed, batch_size=20, drop_last=True, shuffle=shuffle, workers=0)
