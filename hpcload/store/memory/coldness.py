@@ -4,8 +4,6 @@ The sign is that a thread's own reads have caused I/O. `mincore` would not do, s
 page resident of a file that the user may not write to.
 """
 
-from collections import deque
-
 from hpcload.kernels.file_maps import disk_reads, page_runs, total
 from hpcload.store.schema import Indices
 
@@ -24,32 +22,28 @@ class Coldness:
         self.advises = True  # whether a read should ask for its pages first
         self.ahead_bytes = 0  # which it stays until the files prove cold
         self._left = _FIRST_TRIAL
-        self._ends: deque[tuple[int, int]] = deque(maxlen=_STREAMS)
+        self._ends: list[tuple[int, int]] = []  # the file and byte of each read in order
 
-    def wanted(self, files: Indices, starts: Indices, lengths: Indices) -> Indices:
-        """Return the `page_runs` that a read should ask for.
+    def wanted(self, files: Indices, starts: Indices, lengths: Indices) -> tuple[Indices, int]:
+        """Return the `page_runs` to ask for of spans that will be read, and all their pages' bytes.
 
-        A read that goes on from a recent one has none: the kernel's read-ahead serves it better.
+        Spans that go on from recent ones have none: the kernel's read-ahead serves them better.
         """
         runs = page_runs(files, starts, lengths)
-        self.count(runs)
-        if runs.shape[1] != 1:
-            return runs
-        file, start, length = runs[:, 0].tolist()
-        ends = self._ends.copy()
-        self._ends.append((file, start + length))
-        if any(file == other and abs(start - end) <= _NEAR for other, end in ends):
-            return runs[:, :0]
-        return runs
-
-    def count(self, runs: Indices) -> int:
-        """Note that `page_runs` are about to be read, and return their bytes."""
         nbytes = total(runs[2])
         self._left -= nbytes
         if self._left <= 0:
             self.advises = False
             self.ahead_bytes = 0
-        return nbytes
+        if runs.shape[1] == 1 and self._goes_on(*runs[:, 0].tolist()):
+            return runs[:, :0], nbytes
+        return runs, nbytes
+
+    def _goes_on(self, file: int, start: int, length: int) -> bool:
+        ends = self._ends  # a list is never changed, since other threads may be in it
+        others = [end for end in ends if end[0] != file or abs(start - end[1]) > _NEAR]
+        self._ends = [(file, start + length), *others[: _STREAMS - 1]]
+        return len(others) < len(ends)
 
     def note(self, before: int) -> None:
         """Call this after a read or advice, with what `disk_reads` gave before it."""

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcload.comm.limits import address_space, most_mappings
-from hpcload.kernels.file_maps import FileMaps, disk_reads, maps_in_use, page_runs, total
+from hpcload.kernels.file_maps import FileMaps, disk_reads, maps_in_use, total
 from hpcload.store import storage
 from hpcload.store.formats.source import blame
 from hpcload.store.memory.coldness import Coldness
@@ -63,8 +63,7 @@ class Maps:
 
     def expect(self, files: Indices, starts: Indices, lengths: Indices) -> int:
         """Begin to bring in spans, and return the bytes. Any thread may call it."""
-        runs = page_runs(files, starts, lengths)
-        nbytes = self._coldness.count(runs)
+        runs, nbytes = self._coldness.wanted(files, starts, lengths)
         before = disk_reads()
         for maps, some in self._mapped(runs[0]):
             maps.will_need(*runs[:, some])
@@ -92,7 +91,7 @@ class Maps:
     ) -> None:
         before = disk_reads()
         if self._coldness.advises:
-            maps.will_need(*self._coldness.wanted(files, starts, lengths))
+            maps.will_need(*self._coldness.wanted(files, starts, lengths)[0])
         file = maps.copy(files, starts, lengths, out)
         self._coldness.note(before)
         self._watch.note_read(files)

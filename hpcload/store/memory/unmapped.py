@@ -10,7 +10,7 @@ import numpy as np
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
-from hpcload.kernels.file_maps import disk_reads, page_runs, will_need
+from hpcload.kernels.file_maps import disk_reads, will_need
 from hpcload.store import storage
 from hpcload.store.formats.source import blame
 from hpcload.store.memory.coldness import Coldness
@@ -71,8 +71,7 @@ class Unmapped:
 
     def expect(self, files: Indices, starts: Indices, lengths: Indices) -> int:
         """Begin to bring in spans, and return the bytes. Any thread may call it."""
-        runs = page_runs(files, starts, lengths)
-        nbytes = self._coldness.count(runs)
+        runs, nbytes = self._coldness.wanted(files, starts, lengths)
         before = disk_reads()
         self._will_need(runs)
         self._coldness.note(before)
@@ -84,7 +83,7 @@ class Unmapped:
         out = np.empty(places[-1], np.uint8)
         before = disk_reads()
         if self._coldness.advises:  # so that the disk has all spans at once
-            self._will_need(self._coldness.wanted(files, starts, lengths))
+            self._will_need(self._coldness.wanted(files, starts, lengths)[0])
         for file, chosen in runs_of(files):
             try:
                 opened = self._descriptor(file)
