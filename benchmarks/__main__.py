@@ -44,6 +44,7 @@ JOBS: dict[str, list[tuple[str, str, dict[str, str]]]] = {
     "format_peers": [("mpich", "1", {})],
     "blocks": [("mpich", "1", {}), ("mpich", "3", {}), ("mpich", "3", APART)],
     "opening": [("mpich", "1", {})],
+    "cold_disk": [("mpich", "1", {})],
     "larger": [("mpich", "1", {})],
     "decoding": [("mpich", "1", {"PART": part}) for part in ("folder", "tars", "peers", "memory")],
     "processes": [("mpich", "1", {})],
