@@ -1,21 +1,17 @@
 """Say what some files hold, and how to open them. It needs no MPI."""
 
-from collections.abc import Callable, Sequence
-from typing import TypeVar
-
 import numpy as np
 
 from hpcload.errors import DataError, printable, size_text
+from hpcload.store import storage
 from hpcload.store.discovery.finder import Finder
 from hpcload.store.discovery.parts import Parts
 from hpcload.store.discovery.stream import Stream, is_stream
-from hpcload.store.formats.crashes import call_naming_file, report_crashes
+from hpcload.store.formats.crashes import report_crashes
 from hpcload.store.formats.field import Field
 from hpcload.store.formats.source import listed
 from hpcload.store.schema import Name
-
-T = TypeVar("T")
-U = TypeVar("U")
+from hpcload.store.sources.mounting import CacheOptions, call_each, mount_for
 
 
 def _cells(parts: Parts) -> list[str]:
@@ -44,12 +40,8 @@ def _spelled(field: Field) -> str:
     return repr(field.paths[0] if field.key is None else (field.paths[0], field.key))
 
 
-def _in_turn(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
-    return [call_naming_file(function, item) for item in items]
-
-
 def _stream_lines(path: str, finder: Finder) -> list[str]:
-    stream = Stream(Field(path), finder, _in_turn)
+    stream = Stream(Field(path), finder, call_each)
     count = len(stream.files)
     size = size_text(sum(file.stamp.size for file in stream.files))
     what = ", ".join(f"{name!r}: {_spelled(head.field)}" for name, head in stream.heads.items())
@@ -68,9 +60,14 @@ def _stream_lines(path: str, finder: Finder) -> list[str]:
 def inspect(path: str, raw: str | None) -> list[str]:
     """Return the lines to print."""
     report_crashes()
-    finder = Finder(_in_turn)
     whole = Field(path, raw=raw)
-    if is_stream(whole, finder, _in_turn):
+    with storage.mounted(mount_for([whole], CacheOptions())):
+        return _lines(whole.paths[0] if storage.is_url(whole.paths[0]) else path, whole)
+
+
+def _lines(path: str, whole: Field) -> list[str]:
+    finder = Finder(call_each)
+    if is_stream(whole, finder, call_each):
         return _stream_lines(path, finder)
     fields, found = finder.fields(whole), dict[Name, Parts]()
     for name, field in fields.items():

@@ -49,6 +49,7 @@ from hpcload.run.save_interval import SaveInterval
 from hpcload.run.save_policy import SavePolicy
 from hpcload.run.saver import Saver
 from hpcload.run.telemetry.monitor import Monitor
+from hpcload.store.storage import urls
 from hpcload.trees import walk
 
 _STEP = Call(news.WHAT)
@@ -65,6 +66,12 @@ def _period(name: str, steps: int | None) -> int:
 
 
 def _absolute(path: str | os.PathLike[str]) -> Path:
+    if urls.looks_like_url(os.fspath(path)):
+        raise ArgumentError(
+            f"A run's checkpoints need a file system, not the URL "
+            f"{urls.without_secrets(os.fspath(path))!r}. Give a folder that the nodes share, and "
+            "copy checkpoints to and from the bucket."
+        )
     return Path(path).expanduser().absolute()
 
 

@@ -36,6 +36,7 @@ from hpcload.store.sources.arrays import from_arrays
 from hpcload.store.sources.dataset import from_dataset
 from hpcload.store.sources.files import Streamed, from_files
 from hpcload.store.sources.inputs import Inputs
+from hpcload.store.sources.mounting import CacheOptions
 from hpcload.store.views.mixture import Mixture
 from hpcload.store.views.packed import pack
 from hpcload.store.views.split import split
@@ -104,17 +105,24 @@ class Store:
         shards: str = "block",
         compression: str | None = None,
         cache_bytes: int = 0,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_dir_bytes: int = 0,
     ) -> Self:
         """Read files, with the rows divided among the ranks. Collective.
 
         `fields` maps a name to a path, a glob of parts, a folder, (any of these, key in the file),
         or a `Field`. One path, glob or folder in its place gives every field that it holds.
+        A path may be an s3://, gs://, az:// or http(s):// URL.
+
+        `cache_dir` is a folder on each node's own disk. It keeps what is read and the files'
+        indexes for later epochs and jobs, within `cache_dir_bytes`: by default half of the room.
 
         Large compressed JSON Lines and CSV are "streamed": `map` reads them as they are, and they
         are counted or loaded only when that is needed.
         """
         held = shards != "block" or compression is not None
-        inputs = functools.partial(from_files, placement=placement, held=held)
+        cache = CacheOptions(cache_dir, cache_dir_bytes)
+        inputs = functools.partial(from_files, placement=placement, held=held, cache=cache)
         return cls._make(world, inputs, fields, placement, shards, compression, cache_bytes)
 
     @classmethod

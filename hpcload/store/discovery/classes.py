@@ -2,7 +2,6 @@
 
 import glob
 import itertools
-import os
 import re
 from collections.abc import Sequence
 
@@ -12,6 +11,7 @@ from hpcload.store.discovery.names import SPLIT
 from hpcload.store.formats.source import listed
 
 _LEVELS = 3  # of a path's last steps, in which the name of a split may stand
+_BUCKET_STEPS = 3  # in s3://bucket
 _TRAIN = "[Tt][Rr][Aa][Ii][Nn]*"
 
 
@@ -31,17 +31,20 @@ def _twins(steps: list[str], places: Sequence[int], ours: str) -> list[str]:
     for place in places:
         unnumbered = re.sub(r"[0-9a-f]{16,}|\d+", "*", steps[place])
         patterns[place] = re.sub(r"\*+", "*", SPLIT.sub(_TRAIN, unnumbered))
-    return sorted(path for path in storage.matches("/".join(patterns)) if _shape(path) == ours)
+    return sorted(
+        path for path in storage.visible_matches("/".join(patterns)) if _shape(path) == ours
+    )
 
 
 def training_twins(pattern: str) -> list[str]:
     """Return the files or folders of the training data that lies beside another split's."""
-    pattern = os.path.abspath(pattern)
+    pattern = storage.absolute(pattern)
     if storage.exists(pattern):
         pattern = glob.escape(pattern)
     steps = pattern.split("/")
-    places = [k for k in reversed(range(len(steps))[-_LEVELS:]) if _is_held_out(steps[k])]
-    ours = storage.matches(pattern) if places else []
+    first = _BUCKET_STEPS if storage.is_url(pattern) else 0  # another bucket may be anybody's
+    places = [k for k in reversed(range(first, len(steps))[-_LEVELS:]) if _is_held_out(steps[k])]
+    ours = storage.visible_matches(pattern) if places else []
     if not ours:
         return []
     for count in range(1, len(places) + 1):

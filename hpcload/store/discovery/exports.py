@@ -28,7 +28,7 @@ _LOGS = {
 
 def _log_in(folder: str) -> str | None:
     for mark in _LOGS:
-        if storage.matches(os.path.join(glob.escape(folder), mark)):
+        if storage.visible_matches(os.path.join(glob.escape(folder), mark)):
             return mark
     return None
 
@@ -36,7 +36,7 @@ def _log_in(folder: str) -> str | None:
 def check_not_logged(paths: Iterable[str], spread: Spread) -> None:
     """Refuse files of a table whose log, and not its folder, says what it holds. Collective."""
     inner = {os.path.dirname(path) for path in paths if path.endswith(".parquet")}
-    folders = sorted(inner | {str(above) for each in inner for above in PurePath(each).parents})
+    folders = sorted(inner | {above for each in inner for above in storage.folders_above(each)})
     if not folders:
         return
     for folder, mark in zip(folders, spread(_log_in, folders), strict=True):
@@ -86,7 +86,7 @@ def check_shards(pattern: str, paths: Iterable[str], spread: Spread) -> None:
         absent = _absent_shards([path for _, _, path in shards], total, first)
         beside = [os.path.join(glob.escape(folder), name) for name in absent[:2]]
         # A glob that passes over shards which are there has chosen to.
-        if glob.has_magic(pattern) and any(spread(storage.matches, beside)):
+        if glob.has_magic(pattern) and any(spread(storage.visible_matches, beside)):
             continue
         raise DataError(
             f"{pattern}: it has only {len(shards):,} of the {total:,} shards that the name of "

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from hpcload.errors import DataError
+from hpcload.store import storage
 from hpcload.store.discovery.exports import (
     check_not_logged,
     check_sample_names,
@@ -101,7 +102,7 @@ def find_files(matches: Matches, spread: Spread) -> Found:
             braces = re.search(r"\{.*(,|\.\.).*\}", pattern)
             advice = " Braces are not expanded: write a glob, or a list in Field([...])."
             raise DataError(f"{pattern}: no such file.{advice if braces else ''}")
-    root = os.path.commonpath(list({each.root for each in expanded}))
+    root = storage.common_folder(each.root for each in expanded)
     paths = [path for each in expanded for path in each.paths]
     has_folders = any(each.folders for each in expanded)
     listed = not has_folders and not any(each.globbed for each in expanded)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hpcload.errors import DataError
+from hpcload.store import storage
 from hpcload.store.discovery import names
 from hpcload.store.discovery.groups import Group
 from hpcload.store.discovery.parts import Parts
@@ -113,7 +114,7 @@ def _stem(depth: int, path: str) -> str:
 
 def _spellings(paths: Sequence[str]) -> Iterator[_Spelling]:
     """Yield the spellings in which no two files are the same, from the fullest on."""
-    root = os.path.commonpath(list({os.path.dirname(path) for path in paths}))
+    root = storage.common_folder(map(os.path.dirname, paths))
     deepest = max(path.count("/") for path in paths) - root.rstrip("/").count("/")
     for depth in range(deepest + 1, 0, -1):
         tail = functools.partial(_tail, depth)

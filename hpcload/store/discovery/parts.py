@@ -1,10 +1,12 @@
 """The parts of a field, checked against each other and read as one array."""
 
+import collections
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from hpcload.errors import DataError
+from hpcload.store import storage
 from hpcload.store.formats import registry
 from hpcload.store.formats.derived import NULL_TEXT, Coded, Cut, Stacked, names_in
 from hpcload.store.formats.field import Field, as_text, changed
@@ -12,8 +14,11 @@ from hpcload.store.formats.series import make_all, models, pick, rows_of
 from hpcload.store.formats.source import File, Into, Source, Spread, blame, listed
 from hpcload.store.ragged import offsets_of
 from hpcload.store.schema import FieldInfo, Name, Values, cuts
+from hpcload.store.storage import Extent
 
 _SCAN_ROWS = 1 << 20  # that a rank searches for categories at a time
+_AHEAD_BYTES = 1 << 26
+_LEAST_COST = 1 << 13  # of an extent, since whole pages are fetched
 
 
 def _source(file: File, name: Name, field: Field) -> Source:
@@ -70,6 +75,31 @@ def _coded(files: Sequence[File], name: Name, field: Field, spread: Spread) -> S
     return [Coded(part, coded, codes, field.missing) for part in parts]
 
 
+def _with_read_ahead(
+    pieces: Iterator[Values], steps: Iterator[tuple[int, list[Extent]]]
+) -> Iterator[Values]:
+    """Yield pieces, while the bytes of the steps to come are on their way."""
+    expected = collections.deque[tuple[int, int]]()  # the last row and the cost of each step
+    cost = 0
+    rows_expected = 0
+    rows_done = 0
+    while True:
+        while expected and expected[0][0] <= rows_done:
+            cost -= expected.popleft()[1]
+        while cost < _AHEAD_BYTES and (step := next(steps, None)) is not None:
+            rows, extents = step
+            storage.expect(extents)
+            rows_expected += rows
+            nbytes = sum(max(each.stop - each.start, _LEAST_COST) for each in extents)
+            expected.append((rows_expected, nbytes + _LEAST_COST))
+            cost += expected[-1][1]
+        piece = next(pieces, None)
+        if piece is None:
+            return
+        rows_done += len(piece)
+        yield piece
+
+
 class Parts:
     """The parts of one field, in order. Collective to make, and then free of MPI."""
 
@@ -120,14 +150,31 @@ class Parts:
 
     def pieces(self, start: int, stop: int, into: Into) -> Iterator[Values]:
         """Yield rows `start` to `stop` in order."""
+        pieces = self._pieces(start, stop, into)
+        if storage.is_supplied(self.sources[0].path):
+            return _with_read_ahead(pieces, self._extents(start, stop))
+        return pieces
+
+    def _pieces(self, start: int, stop: int, into: Into) -> Iterator[Values]:
+        for part, low, high in self._stretches(start, stop):
+            with blame(part.path, self.name):
+                yield from part.pieces(low, high, into)
+
+    def _extents(self, start: int, stop: int) -> Iterator[tuple[int, list[Extent]]]:
+        """Yield the row count and the bytes of each step."""
+        for part, low, high in self._stretches(start, stop):
+            with blame(part.path, self.name):
+                for first, last in part.steps(low, high):
+                    yield last - first, part.extents(first, last)
+
+    def _stretches(self, start: int, stop: int) -> Iterator[tuple[Source, int, int]]:
         begin = int(self.bounds.searchsorted(start, "right")) - 1
         for k in range(begin, min(int(self.bounds.searchsorted(stop)), len(self.sources))):
             part = self.sources[k]
             first = int(self.bounds[k])
             low, high = max(start - first, 0), min(stop - first, part.rows)
             if low < high:
-                with blame(part.path, self.name):
-                    yield from part.pieces(low, high, into)
+                yield part, low, high
 
     def sample_name(self, row: int) -> str | None:
         """Return the file or archive member that holds just this row, if there is one."""

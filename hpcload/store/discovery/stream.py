@@ -1,6 +1,7 @@
 """The fields of compressed text, read file by file with the types that the first rows show."""
 
 import contextlib
+import contextvars
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -121,7 +122,9 @@ class Stream:
         with registry.loading():
             for name, parts in described.items():
                 if self._differs(parts):
-                    found[name] = functools.partial(self._change, number, text, parts)
+                    found[name] = functools.partial(
+                        contextvars.copy_context().run, self._change, number, text, parts
+                    )
                     continue
                 try:
                     found[name] = list(parts.pieces(0, parts.rows, parts.form.empty))

@@ -14,6 +14,7 @@ from hpcload.store.formats.decoder import null_value
 from hpcload.store.formats.source import SMALL_CHUNK, Into, Source, listed
 from hpcload.store.ragged import Ragged
 from hpcload.store.schema import FieldInfo, Indices, Values
+from hpcload.store.storage import Extent
 
 NULL_TEXT = "\0null\0"  # stands for a null between a text source and its codes
 
@@ -28,6 +29,9 @@ class _Derived(Source):
 
     def open(self) -> contextlib.AbstractContextManager[Any]:
         return self.inner.open()
+
+    def extents(self, start: int, stop: int) -> list[Extent]:
+        return self.inner.extents(start, stop)
 
 
 def shared_categories(
@@ -88,6 +92,9 @@ class Stacked(_Derived):
         with contextlib.ExitStack() as stack:
             yield [stack.enter_context(each.open()) for each in self.members]
 
+    def extents(self, start: int, stop: int) -> list[Extent]:
+        return [extent for each in self.members for extent in each.extents(start, stop)]
+
     def read(self, handle: Any, start: int, stop: int, out: NDArray[Any] | None = None) -> Values:
         out = self.form.empty(stop - start) if out is None else out
         for k, each in enumerate(self.members):
@@ -125,6 +132,10 @@ class Cut(_Derived):
 
     def lengths(self, rows: Indices | slice = slice(None)) -> Indices:
         return self.offsets[1:][rows] - self.offsets[:-1][rows]
+
+    def extents(self, start: int, stop: int) -> list[Extent]:
+        low, high = self.offsets[[start, stop]].tolist()
+        return self.inner.extents(low, high) if low < high else []
 
     def read(self, handle: Any, start: int, stop: int, out: NDArray[Any] | None = None) -> Values:
         low, high = self.offsets[[start, stop]].tolist()

@@ -1,7 +1,7 @@
 """Where a field lies in the user's files, and how to read it."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,15 +9,20 @@ from numpy.typing import DTypeLike
 
 from hpcload.errors import ArgumentError, ArgumentTypeError, DataError, integer
 from hpcload.store.schema import Name
+from hpcload.store.storage import urls
 
 Path = str | os.PathLike[str]
 _DEFAULTS = {"along": 0}
+_SAME_NAME = (
+    "{} is given with different queries or users. Those may be secret, so they cannot tell files "
+    "apart. Give one address for each file."
+)
 
 
 class Field:
     """One field of `Store.open`, with options for reading it.
 
-    - `paths` is a path, a glob or a folder, or a list of them.
+    - `paths` is a path, a glob or a folder, or a list of them. Each may be a URL.
     - `key` names the array or column. "image.bytes" reaches into a struct, "*/image" takes one
       HDF5 group a sample, and a list of keys gives one matrix.
     - `dtype` converts while reading, and refuses values that it cannot hold.
@@ -44,10 +49,12 @@ class Field:
         several: Any = paths if isinstance(paths, list | tuple) else [paths]
         if not several or not all(isinstance(path, str | os.PathLike) for path in several):
             raise ArgumentTypeError(
-                f"paths must be a path, a glob, a folder or a list of them, not {paths!r:.80}. "
+                f"paths must be a path, a glob, a folder or a list of them, not {_shown(paths)}. "
                 "Arrays in memory go to Store.from_arrays."
             )
-        self.paths: tuple[str, ...] = tuple(os.path.expanduser(path) for path in several)
+        self.paths, self._secrets = _parsed(several)
+        if isinstance(key, str) and "://" in key and urls.looks_like_url(key):
+            raise ArgumentError("A URL is given as a key. Several paths go in Field([...]).")
         self.key = key if isinstance(key, str | None) else _names("key", key, "a name")
         self.dtype, self.raw = _dtype("dtype", dtype), _dtype("raw", raw)
         if self.dtype is not None and self.dtype.kind not in "biufcmM" and not as_text(self):
@@ -65,12 +72,48 @@ class Field:
             self.categories = categories is True or _names("categories", categories, "True")
 
     def __repr__(self) -> str:
-        rest = [(k, v) for k, v in vars(self).items() if k not in ("paths", "key", "listed")]
+        rest = [(k, v) for k, v in options_of(self).items() if k not in ("key", "listed")]
         shown = [repr(list(self.paths) if self.listed or len(self.paths) > 1 else self.paths[0])]
         shown += [] if self.key is None else [repr(self.key)]
         given = [(k, v) for k, v in rest if v is not None and (k != "along" or v != 0)]
         shown += [f"{k}={str(v) if isinstance(v, np.dtype) else v!r}" for k, v in given]
         return f"Field({', '.join(shown)})"
+
+
+def _shown(value: Any) -> str:
+    return urls.without_secrets(repr(value))[:80]
+
+
+def _parsed(given: Sequence[Path]) -> tuple[tuple[str, ...], dict[str, urls.Secret]]:
+    """Return the names of some paths or URLs, and the secrets that were in them."""
+    paths = []
+    secrets: dict[str, urls.Secret] = {}
+    for each in given:
+        path, secret = urls.parse(os.fspath(each))
+        paths.append(path)
+        if secret is not None and secrets.setdefault(path, secret) != secret:
+            raise ArgumentError(_SAME_NAME.format(path))
+    if len({urls.split(path)[0][:4] if urls.is_url(path) else "" for path in paths}) > 1:
+        raise ArgumentError(
+            "The paths of one field must all be local, or all be URLs of one scheme. Open each "
+            "kind as a store of its own, and join those with hpcload.mix."
+        )
+    return tuple(paths), secrets
+
+
+def secrets_of(fields: Iterable[Field]) -> dict[str, urls.Secret]:
+    """Return the passwords and queries that were in some fields' URLs."""
+    secrets: dict[str, urls.Secret] = {}
+    for field in fields:
+        for path, secret in field._secrets.items():  # noqa: SLF001 - kept from users' sight
+            if secrets.setdefault(path, secret) != secret:
+                raise ArgumentError(_SAME_NAME.format(path))
+    return secrets
+
+
+def options_of(field: Field) -> dict[str, Any]:
+    """Return all that describes a field, but for where it lies."""
+    return {name: value for name, value in vars(field).items() if name not in ("paths", "_secrets")}
 
 
 def _is_empty_list(value: Any) -> bool:
@@ -107,7 +150,7 @@ def as_field(name: Name, spec: Any) -> Field:
     if not isinstance(key, str | list | tuple | None):
         raise ArgumentTypeError(
             f"field {name!r}: in (path, key) the key must be the name of an array or column, not "
-            f"{key!r}. Several paths go in Field([...])."
+            f"{_shown(key)}. Several paths go in Field([...])."
         )
     return Field(path, key)
 
@@ -124,7 +167,7 @@ def conversion(field: Field) -> np.dtype[Any] | None:
 
 def changed(field: Field, **options: Any) -> Field:
     """Return a copy of `field` with other options."""
-    given = vars(field) | options
+    given: dict[str, Any] = options_of(field) | {"paths": field.paths} | options
     listed = given.pop("listed")
     copy = Field(**given)
     copy.listed = listed

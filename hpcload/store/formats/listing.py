@@ -1,5 +1,6 @@
 """Find the files that a path, a glob or a folder means. The ranks share the walk through a tree."""
 
+import functools
 import glob
 import itertools
 import os
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import safetensors.numpy
 
 from hpcload.errors import DataError
 from hpcload.store import storage
@@ -67,6 +69,8 @@ class Expansion(NamedTuple):
 
 def expand(pattern: str) -> Expansion:
     """Return what a path, a glob or a folder matches."""
+    if storage.is_url(pattern):
+        return _expand_url(pattern)
     root = pattern if storage.is_folder(pattern) else os.path.dirname(pattern)
     globbed = False
     if storage.exists(pattern):
@@ -79,9 +83,31 @@ def expand(pattern: str) -> Expansion:
             root = os.path.dirname(root)
         found = storage.matches(glob.escape(root) + pattern[len(root) :])
         paths = sorted(found or storage.matches(pattern), key=natural)
-    paths = [os.path.abspath(path) for path in paths]
+    return _expansion(root, paths, globbed)
+
+
+def _expand_url(pattern: str) -> Expansion:
+    """Each look is a request here, so a glob is tried first as a glob."""
+    root = os.path.dirname(pattern)
+    if glob.has_magic(pattern.partition("://")[2].partition("/")[2]):
+        found = storage.matches(pattern)
+        if found:
+            root = next(each for each in storage.folders_above(pattern) if not glob.has_magic(each))
+            return _expansion(root, sorted(found, key=natural), globbed=True)
+    if storage.is_file(pattern):
+        return _expansion(root, [pattern], globbed=False)
+    if storage.is_folder(pattern):
+        return _expansion(pattern, [pattern], globbed=False)
+    if storage.is_file(pattern + ".bin") and storage.is_file(pattern + ".idx"):
+        return _expansion(root, [pattern + ".bin"], globbed=False)
+    storage.check_reachable(pattern)
+    return Expansion(root, [], [], globbed=False)
+
+
+def _expansion(root: str, paths: list[str], globbed: bool) -> Expansion:
+    paths = [storage.absolute(path) for path in paths]
     folders = [path for path in paths if storage.is_folder(path) and not is_zarr(path)]
-    return Expansion(os.path.abspath(root), paths, folders, globbed)
+    return Expansion(storage.absolute(root), paths, folders, globbed)
 
 
 class Entries(NamedTuple):
@@ -123,26 +149,55 @@ def _entries(found: list[_Entry]) -> Entries:
     return Entries(names, sizes, np.array([mark for _, _, mark in found], np.int64))
 
 
+def _dump(folder: Folder) -> bytes:
+    names = [os.fsencode(os.path.basename(path)) for path in folder.folders]
+    arrays = {"folders": np.frombuffer(b"/".join(names), np.uint8), "zarr": np.array([folder.zarr])}
+    for kind, entries in ("images", folder.images), ("others", folder.others):
+        arrays[f"{kind} names"] = entries.names.values
+        arrays[f"{kind} offsets"] = entries.names.offsets
+        arrays[f"{kind} sizes"] = entries.sizes
+        arrays[f"{kind} marks"] = entries.marks
+    return safetensors.numpy.save(arrays)
+
+
+def _load(path: str, data: bytes) -> Folder:
+    arrays = safetensors.numpy.load(data)
+
+    def entries(kind: str) -> Entries:
+        names = Ragged(arrays[f"{kind} names"], arrays[f"{kind} offsets"])
+        return Entries(names, arrays[f"{kind} sizes"], arrays[f"{kind} marks"])
+
+    names = filter(None, os.fsdecode(arrays["folders"].tobytes()).split("/"))
+    folders = [os.path.join(path, name) for name in names]
+    return Folder(path, folders, entries("images"), entries("others"), bool(arrays["zarr"][0]))
+
+
+def _indexed(path: str) -> Folder:
+    with blame(path):
+        codec = _dump, functools.partial(_load, path)
+        return storage.kept_index("folder 1", path, None, lambda: _scan(path), codec)
+
+
 def _scan(path: str) -> Folder:
     folders, images, others = [], list[_Entry](), list[_Entry]()
-    with blame(path):
-        zarr, real = is_zarr(path), storage.resolved(path)
-        for entry in [] if zarr else sorted(storage.entries(path), key=lambda entry: entry.name):
-            if entry.name.startswith("."):
-                continue
-            if not entry.is_dir():
-                kind = images if is_image(entry.name) else others
-                kind.append((os.fsencode(entry.name), *storage.size_and_mark(entry.path)))
-            elif entry.is_symlink() and f"{real}/".startswith(f"{storage.resolved(entry.path)}/"):
-                raise DataError(f"{entry.name} is a link to a folder that holds it.")
-            else:
-                folders.append(entry.path)
+    storage.list_ahead(path)
+    zarr, real = is_zarr(path), storage.resolved(path)
+    for entry in [] if zarr else sorted(storage.entries(path), key=lambda entry: entry.name):
+        if entry.name.startswith("."):
+            continue
+        if not entry.is_dir():
+            kind = images if is_image(entry.name) else others
+            kind.append((os.fsencode(entry.name), *storage.size_and_mark(entry.path)))
+        elif entry.is_symlink() and f"{real}/".startswith(f"{storage.resolved(entry.path)}/"):
+            raise DataError(f"{entry.name} is a link to a folder that holds it.")
+        else:
+            folders.append(entry.path)
     return Folder(path, folders, _entries(images), _entries(others), zarr)
 
 
 def class_folders(folder: str) -> tuple[str, ...]:
     """Return the classes that a folder of samples has, without a look into them."""
-    if not storage.is_folder(folder):
+    if not storage.can_list(folder) or not storage.is_folder(folder):
         return ()
     with blame(folder):
         names = [entry.name for entry in storage.entries(folder) if entry.is_dir()]
@@ -153,7 +208,7 @@ def walk(root: str, spread: Spread) -> list[Folder]:
     """Return a folder and all below it. Collective."""
     found, level = [], [root]
     while level:
-        scanned = spread(_scan, level)
+        scanned = spread(_indexed, level)
         found += scanned
         level = [path for folder in scanned for path in folder.folders]
     return found

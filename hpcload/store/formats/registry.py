@@ -15,7 +15,7 @@ from hpcload.store.formats.arrays.raw import Raw
 from hpcload.store.formats.arrays.zarr import Zarr
 from hpcload.store.formats.samples.tar import Tar
 from hpcload.store.formats.source import File, Spread, blame
-from hpcload.store.formats.tables import ipc, lines
+from hpcload.store.formats.tables import ipc, line_index, lines
 from hpcload.store.formats.tables.delimited import Delimited
 from hpcload.store.formats.tables.jsonl import JsonArray, JsonLines
 from hpcload.store.formats.tables.parquet import Parquet
@@ -116,6 +116,9 @@ _OTHER_FORMATS = {
     rb"FEA1": "Feather of version 1. Save it again as version 2",
     rb"PARE": "encrypted Parquet. Decrypt it",
     rb"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
+    rb"(?i)\s*<(!doctype )?html": (
+        "a web page, and not data. Give the address of each file itself, in Field([...])"
+    ),
     rb"version https://git-lfs": "a Git LFS pointer, and not the data. Run `git lfs pull`",
     rb"\xff\xd8\xff|\x89PNG": (
         "an image. Name a folder of images, or only files that end in .jpg, .png and the like"
@@ -137,7 +140,7 @@ def is_named_as_data(path: str) -> bool:
 
 
 def _head(path: str) -> Head:
-    with storage.open_unbuffered(path) as file:
+    with storage.open_bytes(path) as file:
         data = file.read(_HEAD_BYTES)
     if not storage.is_zipped(data) or _is_megatron(Head(path, data, False)):
         return Head(path, data, False)
@@ -224,7 +227,7 @@ def index(files: Sequence[File], root: str, spread: Spread) -> None:
     """Settle what the parts of a data set below `root` have in common. Collective."""
     texts = list(dict.fromkeys(file for file in files if isinstance(file, lines.Lines)))
     for kind in dict.fromkeys(map(type, texts)):
-        lines.index([file for file in texts if type(file) is kind], spread)
+        line_index.index([file for file in texts if type(file) is kind], spread)
     set_partitions([file for file in files if isinstance(file, Table)], root)
 
 

@@ -12,6 +12,7 @@ from typing import Any, Self, TypeVar, overload
 
 import numpy as np
 
+from hpcload.store import storage
 from hpcload.store.formats.source import Spread
 from hpcload.store.ragged import join_bytes, offsets_of
 from hpcload.store.schema import Indices, cuts
@@ -115,6 +116,8 @@ def make_all(function: Any, items: Sequence[Any], spread: Spread) -> Sequence[An
     """Return what `function` makes of each item, packed if they are many and can be. Collective."""
 
     def make_block(some: Iterable[Any]) -> _Block | list[Any]:
+        some = list(some)
+        storage.expect_heads(getattr(item, "path", item) for item in some)
         made = [function(item) for item in some]
         if all(isinstance(each, Packable) for each in made):
             return _Block(made)

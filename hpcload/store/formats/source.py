@@ -6,6 +6,7 @@ Neither holds an open file, so one rank can describe them to all.
 import abc
 import contextlib
 import gzip
+import math
 import time
 import zipfile
 import zlib
@@ -16,13 +17,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcload.errors import DataError, HpcloadError
+from hpcload.store import storage
 from hpcload.store.coding import Coding
 from hpcload.store.formats.decoder import Decoder
 from hpcload.store.formats.field import Field
 from hpcload.store.formats.grids import Grid
 from hpcload.store.ragged import Ragged
 from hpcload.store.schema import PIECE_BYTES, FieldInfo, Indices, Name, Values, cuts
-from hpcload.store.storage import Stamp
+from hpcload.store.storage import Extent, Stamp
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -99,7 +101,7 @@ class File(abc.ABC):
     indexed = False  # `source` reads nothing, so each rank calls it for itself
 
     def __init__(self, path: str) -> None:
-        self.path, self.stamp = path, Stamp.of(path)
+        self.path, self.stamp = path, storage.stamp_of(path)
 
     @abc.abstractmethod
     def catalog(self) -> Catalog:
@@ -183,10 +185,36 @@ class Source(abc.ABC):
         """Return any rows of a source that is read `by_row`."""
         raise NotImplementedError
 
+    def extents(self, start: int, stop: int) -> list[Extent]:
+        """Return the bytes that `read` will ask for, as far as they are known with no request.
+
+        It is called only for a supplied file, from any thread. What it leaves out is fetched late.
+        """
+        layout = self.layout
+        if isinstance(layout, Spans):
+            return self.extents_at(layout.starts[start:stop], layout.stops[start:stop])
+        if not isinstance(layout, Strided):
+            return []
+        runs = max(layout.runs, 1)
+        size = math.prod(self.form.shape) * layout.dtype.itemsize // runs
+        firsts = layout.offset + layout.gap * np.arange(runs)
+        return self.extents_at(firsts + start * size, firsts + stop * size)
+
+    def extents_at(self, starts: Indices, stops: Indices) -> list[Extent]:
+        """Return spans of this file as extents."""
+        version = storage.version_of(self.path, self.stamp)
+        return [
+            Extent(version, *span) for span in zip(starts.tolist(), stops.tolist(), strict=True)
+        ]
+
+    def row_extents(self, rows: Indices) -> list[Extent]:
+        """Return the same for `take`."""
+        return []
+
     def pieces(self, start: int, stop: int, into: Into) -> Iterator[Values]:
         """Yield rows `start` to `stop` in order, a few megabytes at a time if the file allows."""
         with self.open() as handle:
-            for first, last in self._steps(start, stop):
+            for first, last in self.steps(start, stop):
                 if self.form.ragged:
                     yield self.read(handle, first, last)
                     continue
@@ -195,7 +223,8 @@ class Source(abc.ABC):
                     out[...] = values
                 yield out
 
-    def _steps(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+    def steps(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        """Cut rows into pieces to be read one after another."""
         if self.form.ragged and self.lengths(slice(0)) is not None:
             for first, last in cuts(start, stop, 1 << 16):
                 ends = np.cumsum(cast(Indices, self.lengths(slice(first, last)))) * self.form.width
@@ -233,7 +262,7 @@ def blame(path: str, name: Name | None = None) -> Iterator[None]:
         yield
     except Exception as error:
         if isinstance(error, HpcloadError):
-            cause = str(error)
+            cause = str(error).removeprefix(f"{path}: ")
         elif isinstance(error, MemoryError):
             cause = f"the memory, or what `ulimit -v` allows, is too little to read it. {error}"
         elif isinstance(error, gzip.BadGzipFile | zipfile.BadZipFile | zlib.error):

@@ -4,17 +4,11 @@ import os
 import time
 from collections.abc import Iterable
 
-from hpcload.errors import DataError
 from hpcload.store import storage
+from hpcload.store.storage.versions import changed as changed
 
-ADVICE = "Leave a store's files as they are for as long as it reads them."
 _FRESH = 10 * 10**9  # nanoseconds
 _MOST_AHEAD = 3600 * 10**9  # a later time is no clock's drift, and would hide writes until then
-
-
-def changed(path: str, how: str = "has changed") -> DataError:
-    """Return the error for a file that is no longer as it was."""
-    return DataError(f"{path} {how} since the store was opened. {ADVICE}")
 
 
 def present_time(folder: str) -> int:
@@ -23,6 +17,8 @@ def present_time(folder: str) -> int:
     Only files that were just written can show that, so older ones cost no look at each.
     """
     now = time.time_ns()
+    if storage.is_url(folder):  # whose objects are pinned to their versions instead
+        return now
     places = filter(storage.exists, [folder, os.path.join(folder, "c")])  # Zarr 3's chunks
     if max(map(storage.touched, places)) < now - _FRESH:
         return now
@@ -45,6 +41,8 @@ def check_untouched(paths: Iterable[str], since: int) -> None:
     `since` is `Source.described`. A file may be absent, unless its folder has changed since then.
     """
     for path in paths:
+        if storage.is_url(path):
+            return
         try:
             if storage.touched(path) > since:
                 raise changed(path, "has been written, moved or given other permissions")

@@ -1,7 +1,6 @@
 """From what `Store.map` is given to the fields of a new store."""
 
 import os
-import re
 from typing import Any, NamedTuple
 
 from hpcload.comm.channel import Channel
@@ -13,8 +12,7 @@ from hpcload.store.mapping.on_disk import FolderMap
 from hpcload.store.rows import Rows
 from hpcload.store.sources.files import Streamed, from_files
 from hpcload.store.sources.inputs import Inputs
-
-_URL = re.compile(r"[A-Za-z][\w+.-]*://|(s3|gs|az|https?):/")  # Path drops the second slash
+from hpcload.store.storage import urls
 
 
 class Request(NamedTuple):
@@ -35,10 +33,10 @@ def _folder(to: Any) -> str | None:
         raise ArgumentTypeError(f"to must be the path of a folder, not {to!r:.80}.")
     if not path:
         raise ArgumentError("to must be the path of a folder, not ''.")
-    if _URL.match(path):
+    if urls.looks_like_url(path):
         raise ArgumentError(
-            f"to must be a folder on a file system, not the URL {path!r}. Write to a disk that "
-            "the nodes share, and upload the finished folder."
+            f"to must be a folder on a file system, not the URL {urls.without_secrets(path)!r}. "
+            "Write to a disk that the nodes share, and upload the finished folder."
         )
     return os.path.abspath(os.path.expanduser(path))
 

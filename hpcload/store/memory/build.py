@@ -10,6 +10,7 @@ from hpcload.comm.mpi import MPI
 from hpcload.comm.shared import aligned, allocate, node_room
 from hpcload.errors import ArgumentError, CapacityError, size_text
 from hpcload.kernels.shards import Shards, bounds_of, locate, of_counts
+from hpcload.store import storage
 from hpcload.store.discovery.parts import Parts
 from hpcload.store.formats import registry
 from hpcload.store.memory.codec import WORTH_COMPRESSING, Codec
@@ -123,7 +124,6 @@ def _choose(channel: Channel, what: str, fields: list[_Sized], shards: Shards, m
     return decide()
 
 
-@registry.loading()
 def build(
     channel: Channel,
     inputs: Inputs,
@@ -133,6 +133,21 @@ def build(
     cache_bytes: int,
 ) -> Built:
     """Load the fields. Collective."""
+    with registry.loading(), storage.mounted(inputs.mount):
+        built = _build(channel, inputs, placement, kind, compression, cache_bytes)
+    if inputs.mount is not None and built.mapped is None:
+        inputs.mount.supply.clear()
+    return built
+
+
+def _build(
+    channel: Channel,
+    inputs: Inputs,
+    placement: str,
+    kind: str,
+    compression: str | None,
+    cache_bytes: int,
+) -> Built:
     what, topology = inputs.what, channel.topology
     if placement == "auto" and inputs.is_prepared and compression is None:
         placement = "mapped"

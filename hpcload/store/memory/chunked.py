@@ -2,16 +2,20 @@
 
 import bisect
 import collections
+import functools
+import itertools
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 
 from hpcload.errors import DataError
 from hpcload.kernels.chunk_cache import ChunkCache
+from hpcload.store import storage
 from hpcload.store.discovery.parts import Parts
-from hpcload.store.formats.source import blame
+from hpcload.store.formats.source import Source, blame
 from hpcload.store.memory.direct import DiskColumn
+from hpcload.store.memory.loads_ahead import LoadsAhead
 from hpcload.store.memory.readers import Readers
 from hpcload.store.memory.watch import Watch
 from hpcload.store.ragged import Ragged
@@ -45,8 +49,12 @@ class Chunked(DiskColumn):
         bounds: Indices,
         first: int,
         capacity: int,
+        ahead: LoadsAhead | None,
     ) -> None:
         super().__init__(parts, files, watch)
+        self._ahead = ahead  # if the files are supplied
+        self._mount = ahead.mount if ahead else None
+        self._row_bytes = parts.nbytes / max(parts.rows, 1) + 8 * self.form.ragged
         self._readers, self._cache, self._bounds, self._first = readers, cache, bounds, first
         self._starts: list[int] = parts.bounds.tolist()
         self._width = self.form.width
@@ -55,9 +63,44 @@ class Chunked(DiskColumn):
     def take(self, indices: Indices) -> Values:
         rows, missing = self._gather(indices)
         if rows is None and len(missing) <= self._room:
+            if len(missing) > 1:
+                self._begin(missing)
             collections.deque(self._fetch(missing), 0)
             rows, _ = self._gather(indices)
         return self._take_by_chunk(indices) if rows is None else rows
+
+    def lengths(self, indices: Indices) -> Indices | None:
+        with storage.mounted(self._mount):
+            return super().lengths(indices)
+
+    def expect(self, indices: Indices) -> int:
+        if self._ahead is None:
+            return 0
+        chunks = self._bounds.searchsorted(indices, "right") - 1
+        chunks, firsts = np.unique(chunks, return_index=True)
+        return self._begin(chunks[firsts.argsort()].tolist())
+
+    def _begin(self, chunks: Iterable[int]) -> int:
+        """Have those chunks loaded that nobody has claimed, and return their bytes in the cache.
+
+        More than the cache holds would overwrite each other, so the last may be left for later.
+        """
+        if self._ahead is None or not self._ahead.is_open:
+            return 0
+        rows = 0
+        unclaimed = (chunk for chunk in chunks if self._cache.claim(self._first + chunk))
+        for chunk in itertools.islice(unclaimed, self._room):
+            part, _, start, stop = self._place(chunk)
+            release = functools.partial(self._cache.release, self._first + chunk)
+            try:
+                with storage.mounted(self._mount):
+                    extents = part.extents(start, stop)
+            except Exception:  # it comes again when the rows are taken
+                release()
+                continue
+            self._ahead.begin(extents, functools.partial(self._load, chunk), release)
+            rows += stop - start
+        return int(rows * self._row_bytes)
 
     def _gather(self, indices: Indices) -> tuple[Values | None, Collection[int]]:
         """Return rows from the cache, or else None and the chunks that it lacks."""
@@ -83,7 +126,7 @@ class Chunked(DiskColumn):
                 else:
                     waiting.append(chunk)
             if len(waiting) == len(chunks):
-                time.sleep(1e-4)
+                time.sleep(1e-4 if self._ahead is None else 1e-3)
             else:
                 deadline = time.monotonic() + _PATIENCE
             chunks = waiting
@@ -99,14 +142,19 @@ class Chunked(DiskColumn):
             found.append((places[chunk], rows))
         return self.form.merge(found, len(indices))
 
-    def _load(self, chunk: int) -> Values:
+    def _place(self, chunk: int) -> tuple[Source, int, int, int]:
+        """Return a chunk's part, that part's number in the watch, and its rows there."""
         start, stop = self._bounds[chunk : chunk + 2].tolist()
         k = bisect.bisect(self._starts, start) - 1  # searchsorted would give up the GIL
-        part, file = self.parts.sources[k], self._files[k]
-        start, stop = start - self._starts[k], stop - self._starts[k]
+        first = self._starts[k]
+        return self.parts.sources[k], self._files[k], start - first, stop - first
+
+    def _load(self, chunk: int) -> Values:
+        part, file, start, stop = self._place(chunk)
         try:
             self._watch.check_if_due(file)  # what is cached is still right
-            rows = self._readers.read(part, file, start, stop)
+            with storage.mounted(self._mount):
+                rows = self._readers.read(part, file, start, stop)
             if len(rows) != stop - start:
                 raise DataError(f"rows {start:,} to {stop - 1:,} are no longer all there.")
             values, offsets = rows, _NOTHING

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcload.errors import DataError
-from hpcload.store import storage
 from hpcload.store.discovery.parts import Parts
 from hpcload.store.formats.source import Batches, Spans, Strided, blame
 from hpcload.store.memory.columns import Cut
@@ -58,22 +57,6 @@ class DiskColumn(abc.ABC):
                 return None
             lengths[chosen] = found
         return lengths
-
-
-class ByRow(DiskColumn):
-    """A file a row, or rows that an index holds."""
-
-    def __init__(self, parts: Parts, files: Indices, watch: Watch) -> None:
-        super().__init__(parts, files, watch)
-        self._in_folder = watch.stamps[files, 0] == storage.FOLDER_SIZE
-
-    def take(self, indices: Indices) -> Values:
-        (numbers, rows), found = self._locate(indices), []
-        for k, chosen in runs_of(numbers):
-            with blame((part := self.parts.sources[k]).path, self.parts.name):
-                found.append((chosen, part.take(rows[chosen])))
-        self._watch.note_read(self._files[numbers[self._in_folder[numbers]]])
-        return self.form.merge(found, len(indices))
 
 
 class Direct(DiskColumn):

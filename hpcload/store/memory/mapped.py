@@ -1,9 +1,9 @@
 """The fields that a store leaves on disk."""
 
+import contextlib
 import itertools
 import time
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,16 +16,22 @@ from hpcload.store import storage
 from hpcload.store.discovery.parts import Parts
 from hpcload.store.formats.series import paths_of
 from hpcload.store.formats.source import Spans, Strided, blame
+from hpcload.store.memory.by_row import ByRow
 from hpcload.store.memory.chunked import Chunked, chunk_bounds
-from hpcload.store.memory.direct import ByRow, Direct, DiskColumn, InBatches
-from hpcload.store.memory.maps import span_reader
+from hpcload.store.memory.direct import Direct, DiskColumn, InBatches
+from hpcload.store.memory.loads_ahead import LoadsAhead
+from hpcload.store.memory.maps import SpanReader, span_reader
 from hpcload.store.memory.offsets import ByOffsets, offset_stamps
 from hpcload.store.memory.readers import Readers
+from hpcload.store.memory.supplied import SuppliedSpans
 from hpcload.store.memory.watch import COLUMNS, Watch, fill_table
 from hpcload.store.schema import LANES, Indices, Name, Values
 from hpcload.store.storage import Stamp
+from hpcload.store.storage.mount import current
+from hpcload.store.storage.supply import AHEAD_BYTES
 
 _DEFAULT_CACHE = 1 << 26  # bytes a rank
+_SUPPLIED_CACHE = 1 << 28  # a third of it is read ahead
 _SMALL_CACHE = 1 << 22
 _COARSE_CLOCK = 5  # Linux's CLOCK_REALTIME_COARSE, by which files get their times
 _LONGEST_TICK = 10  # milliseconds
@@ -54,6 +60,7 @@ class _Plan:
 
     def __init__(self, fields: Sequence[Parts]) -> None:
         self.fields = fields
+        self.mount = current.get()
         self.stamps = {part.path: part.stamp for parts in fields for part in parts.sources}
         for parts in fields:
             self.stamps |= offset_stamps(parts)
@@ -71,7 +78,8 @@ class _Plan:
 
     def memory_bytes(self, cache_bytes: int, ranks: int, free: int) -> int:
         """Return what a node needs. By default a lane of a block shuffle can hold 3 chunks."""
-        default = min(max(_DEFAULT_CACHE * ranks, 3 * LANES * self.block_bytes), free // 4)
+        least = _DEFAULT_CACHE if self.mount is None else _SUPPLIED_CACHE
+        default = min(max(least * ranks, 3 * LANES * self.block_bytes), free // 4)
         cache = min(
             cache_bytes * ranks or default, self.all_bytes + _SMALL_CACHE * bool(self.chunks)
         )
@@ -79,52 +87,67 @@ class _Plan:
 
 
 class MappedFields:
-    """A rank's way to fields on disk. `memory` is its node's.
-
-    It needs no MPI. A pickled copy serves another process of the node, with a cache of its own.
-    """
+    """A rank's way to fields on disk. `memory` is its node's. It needs no MPI."""
 
     def __init__(self, plan: _Plan, memory: NDArray[np.uint8], ranks: int, rank: int) -> None:
-        self._plan, self._share = plan, len(memory) // ranks
-        self.watch = watch = Watch(list(plan.stamps), plan.table(memory), rank / ranks)
+        self._plan = plan
+        self.watch = Watch(list(plan.stamps), plan.table(memory), rank / ranks)
         _await_tick(max(part.described for parts in plan.fields for part in parts.kinds))
-        self._readers = Readers(watch)
-        maps = span_reader(watch)
-        self._maps = maps
-        first = 0
-        cache = ChunkCache(memory[plan.table_bytes :], plan.chunks, ranks, rank)
+        self._readers = Readers(self.watch)
+        self._cache = ChunkCache(memory[plan.table_bytes :], plan.chunks, ranks, rank)
         capacity = len(memory) - plan.table_bytes - index_bytes(plan.chunks, ranks)
-        self.cached_blocks = blocks = capacity // max(plan.block_bytes, 1)
-        numbers = {path: number for number, path in enumerate(plan.stamps)}
-        self.columns: dict[Name, DiskColumn] = {}
-        for parts in plan.fields:
-            given = parts, np.array([numbers[path] for path in paths_of(parts.sources)]), watch
-            if (bounds := plan.bounds.get(parts)) is not None:
-                self.columns[parts.name] = Chunked(
-                    *given, self._readers, cache, bounds, first, blocks
-                )
-                first += len(bounds) - 1
-            elif _kind(parts) is ByOffsets:
-                self.columns[parts.name] = ByOffsets(*given, maps, numbers)
-            elif _kind(parts) is ByRow:
-                self.columns[parts.name] = ByRow(*given)
-            else:
-                kind = Direct if _kind(parts) is Direct else InBatches
-                self.columns[parts.name] = kind(*given, maps)
+        self.cached_blocks = capacity // max(plan.block_bytes, 1)
+        self._maps = span_reader(self.watch)
+        self._loads: LoadsAhead | None = None
+        self._supplied_ahead = 0
+        if plan.mount is not None:
+            self._loads = LoadsAhead(plan.mount, ranks)
+            self._supplied_ahead = AHEAD_BYTES
+            if capacity < plan.all_bytes:  # chunks in use and those to come must both stay
+                self._supplied_ahead = max(capacity // ranks // 3, 1)
+            plan.mount.supply.reserve(self._supplied_ahead)
+        self._numbers = {path: number for number, path in enumerate(plan.stamps)}
+        self._chunks = 0  # of the fields so far
+        self.columns = {parts.name: self._column(parts) for parts in plan.fields}
+
+    def _column(self, parts: Parts) -> DiskColumn:
+        files = np.array([self._numbers[path] for path in paths_of(parts.sources)])
+        given = parts, files, self.watch
+        mount = self._plan.mount if storage.is_supplied(parts.sources[0].path) else None
+        kind = _kind(parts)
+        if kind is Chunked:
+            bounds = self._plan.bounds[parts]
+            first = self._chunks
+            self._chunks += len(bounds) - 1
+            loads = None if mount is None else self._loads
+            return Chunked(
+                *given, self._readers, self._cache, bounds, first, self.cached_blocks, loads
+            )
+        if kind is ByRow:
+            return ByRow(*given, mount)
+        maps: SpanReader = self._maps if mount is None else SuppliedSpans(self.watch, mount)
+        if kind is ByOffsets:
+            return ByOffsets(*given, maps, self._numbers)
+        if kind is Direct:
+            return Direct(*given, maps)
+        return InBatches(*given, maps)
 
     @property
     def ahead_bytes(self) -> int:
         """As `Rows.ahead_bytes`. It changes as local files prove cold or warm."""
-        return self._maps.ahead_bytes
+        return self._supplied_ahead or self._maps.ahead_bytes
 
     @property
     def chunks_read(self) -> int:
         """How many chunks this process has read from the files."""
         return self._readers.chunks_read
 
-    def expect(self, indices: Indices) -> int:
-        """Do as `Rows.expect` says."""
-        return sum(column.expect(indices) for column in self.columns.values())
+    def expect(self, indices: Indices, names: Iterable[Name] | None = None) -> int:
+        """Do as `Rows.expect` says. Fields that lie side by side come in one request."""
+        mount = self._plan.mount
+        with contextlib.nullcontext() if mount is None else mount.supply.gathering():
+            chosen = self.columns if names is None else names
+            return sum(self.columns[name].expect(indices) for name in chosen if name in self.columns)
 
     def take(self, indices: Indices, names: Iterable[Name] | None = None) -> dict[Name, Values]:
         """Return copies of rows."""
@@ -132,21 +155,20 @@ class MappedFields:
             k: self.columns[k].take(indices) for k in (self.columns if names is None else names)
         }
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _private, (self._plan, self.watch.stamps.copy(), self._share)
-
-
-def _private(plan: _Plan, stamps: Indices, cache_bytes: int) -> MappedFields:
-    memory = np.zeros(plan.memory_bytes(max(cache_bytes, 1), 1, 0), np.uint8)
-    fill_table(plan.table(memory), stamps)
-    return MappedFields(plan, memory, 1, 0)
+    def close(self) -> None:
+        """Stop reading ahead."""
+        if self._loads is not None:
+            self._loads.close()
+            self._loads.mount.supply.clear()
 
 
 def map_alone(fields: Sequence[Parts], cache_bytes: int) -> MappedFields:
     """Return fields on disk for one process, with no MPI."""
     plan = _Plan(fields)
     stamps = [_stamp_to_watch(path, stamp, False) for path, stamp in plan.stamps.items()]
-    return _private(plan, np.array(stamps), cache_bytes)
+    memory = np.zeros(plan.memory_bytes(max(cache_bytes, 1), 1, 0), np.uint8)
+    fill_table(plan.table(memory), stamps)
+    return MappedFields(plan, memory, 1, 0)
 
 
 def _stamp_to_watch(path: str, described: Stamp, copies: bool) -> Stamp:
@@ -159,7 +181,9 @@ def _stamp_to_watch(path: str, described: Stamp, copies: bool) -> Stamp:
 
 def _stamp_here(path: str, described: Stamp) -> Stamp:
     with blame(path):
-        if (stamp := Stamp.of(path) if any(described) else described).size != described.size:
+        if (
+            stamp := storage.stamp_of(path) if any(described) else described
+        ).size != described.size:
             raise DataError(f"it has {stamp.size:,} bytes here, and {described.size:,} elsewhere.")
     return stamp
 

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping
 import xxhash
 
 from hpcload.store.discovery.parts import Parts
-from hpcload.store.formats.field import Field
+from hpcload.store.formats.field import Field, options_of
 from hpcload.store.formats.source import File, Source
 from hpcload.store.schema import Name
+from hpcload.store.storage import is_url
 
 # The rows of HDF5, Zarr, Megatron and folders depend on other files than those with stamps.
 _SELF_CONTAINED = (
@@ -29,7 +30,9 @@ def files_origin(field: Field, files: Iterable[File | Source]) -> dict[str, str]
     digest = xxhash.xxh3_128()
     for file in files:
         digest.update(ascii((file.path, file.stamp.size, file.stamp.modified)).encode())
-    options = {name: value for name, value in vars(field).items() if name != "paths"}
+        if is_url(file.path):  # whose time is in whole seconds
+            digest.update(b"%d" % file.stamp.inode)
+    options = options_of(field)
     return {"paths": field.paths[0], "options": repr(options), "files": digest.hexdigest()}
 
 

@@ -57,7 +57,7 @@ class Readers:
     def _open(self, part: Source, file: int) -> _Open:
         with contextlib.ExitStack() as closer:
             handle = closer.enter_context(part.open())
-            if not any(part.stamp):  # a folder of files
+            if not any(part.stamp) or storage.is_url(part.path):  # neither has a descriptor
                 return _Open(closer.pop_all(), handle, -1)
             # Second, so that if this is still the file that was described, the first is too.
             fd = closer.enter_context(storage.open_unbuffered(part.path)).fileno()

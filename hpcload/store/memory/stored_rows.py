@@ -136,12 +136,7 @@ class StoredRows(Rows):
     def expect(self, indices: Indices, names: Sequence[Name] | None = None) -> int:
         if not len(indices):
             return 0
-        if names is None or self.schema.keys() <= set(names):
-            return self._hint(None, lambda mapped: mapped.expect(indices))
-        return sum(self._expect_field(name, indices) for name in names)
-
-    def _expect_field(self, name: Name, indices: Indices) -> int:
-        return self._hint(name, lambda mapped: mapped.columns[name].expect(indices))
+        return self._hint(None, lambda mapped: mapped.expect(indices, names))
 
     def expect_spans(self, name: Name, indices: Indices, starts: Indices, lengths: Indices) -> int:
         return self._hint(
@@ -268,6 +263,8 @@ class StoredRows(Rows):
             with channel:
                 self._remote.close()
             context_of(self.world).forget(self.close)
+        if self.mapped is not None:
+            self.mapped.close()
         if self._end_watch is not None:
             self._end_watch()  # now, since an error's traceback may keep `mapped` alive
         self._closed, self.mapped, self._parts = True, None, {}

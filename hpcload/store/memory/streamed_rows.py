@@ -18,7 +18,7 @@ from hpcload.comm.shared import node_room
 from hpcload.comm.world import World, channel_of
 from hpcload.errors import CapacityError, DataError, HpcloadError, size_text
 from hpcload.kernels.shards import Shards, locate, of_counts
-from hpcload.store import progress
+from hpcload.store import progress, storage
 from hpcload.store.memory.build import build
 from hpcload.store.memory.origins import files_origin
 from hpcload.store.memory.stored_rows import StoredRows, StoreStats
@@ -100,7 +100,7 @@ class StreamedRows(Rows):
         return itertools.islice(batches(self._chunks(stretch.number), batch_size), skip, None)
 
     def _chunks(self, number: int) -> Iterator[Chunk]:
-        for chunk in self._stream.chunks(number):
+        for chunk in storage.each_mounted(self._streamed.mount, self._stream.chunks(number)):
             self._scanned = progress.packed_place()
             check_unchanged(self._channel, self._streamed.began, self._stream.files[number])
             yield chunk
@@ -120,7 +120,8 @@ class StreamedRows(Rows):
         topology = self._channel.topology
         mine = 0 if topology.local_rank else node_room(topology).free
         free = sum(self._channel.gather(_WHAT, mine))
-        least = self._channel.share(_WHAT, self._stream.least_bytes)
+        with storage.mounted(self._streamed.mount):
+            least = self._channel.share(_WHAT, self._stream.least_bytes)
         if least > free:
             raise shared_by_all(
                 CapacityError(
@@ -154,7 +155,7 @@ class StreamedRows(Rows):
     @contextlib.contextmanager
     def _indexed(self) -> Iterator[StreamIndex]:
         self._check_open()
-        with self._lock, progress.reported_to(self._channel):
+        with self._lock, progress.reported_to(self._channel), storage.mounted(self._streamed.mount):
             if self._index is None:
                 self._index = StreamIndex(self._channel, self._streamed)
                 self._adopt(self._index.schema)

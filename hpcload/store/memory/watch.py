@@ -57,7 +57,7 @@ class Watch:
             return storage.folder_stamp(self.paths[file])
         if fd is None:
             return storage.fresh_stamp(self.paths[file])
-        return Stamp.of(fd)
+        return storage.stamp_of(fd)
 
     def check(self, file: int, fd: int | None = None) -> None:
         """Look at a file now: by its name, or as it has been opened."""
@@ -67,6 +67,9 @@ class Watch:
     def _check_if_there(self, file: int, fd: int | None = None) -> bool:
         then = Stamp(*self.stamps[file].tolist())
         began = time.monotonic_ns()
+        if storage.is_url(self.paths[file]):  # each read is of the version that was listed
+            self._sound[file] = began
+            return True
         try:
             now = self._stamp(file, fd)
         except FileNotFoundError:

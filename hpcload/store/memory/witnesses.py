@@ -4,6 +4,7 @@ import os
 import resource
 import weakref
 
+from hpcload.store import storage
 from hpcload.store.storage import Stamp
 
 _MOST_FILES = 64  # of a store
@@ -35,6 +36,6 @@ class Witnesses:
     def stamp(self, file: int) -> Stamp | None:
         """Return the present stamp of a file, if it is held and its server still has it."""
         try:
-            return Stamp.of(self._held[file].fd)
+            return storage.stamp_of(self._held[file].fd)
         except (KeyError, OSError):
             return None

@@ -16,7 +16,7 @@ from hpcload.comm.mpi import MAX_COUNT, MPI
 from hpcload.comm.shared import aligned, allocate
 from hpcload.errors import ArgumentError, ArgumentTypeError, HpcloadError, printable
 from hpcload.kernels.shards import block
-from hpcload.store import progress
+from hpcload.store import progress, storage
 from hpcload.store.discovery.finder import Finder
 from hpcload.store.discovery.stream import Given, Stream, is_stream
 from hpcload.store.formats import crashes
@@ -31,22 +31,25 @@ from hpcload.store.sources.inputs import (
     written_coding,
 )
 from hpcload.store.sources.loading import Loading
+from hpcload.store.sources.mounting import CacheOptions, call_each, mount_for
+from hpcload.store.storage.mount import current
 
 T = TypeVar("T")
 U = TypeVar("U")
 
 _WHAT = "Store.open"
 _WORTH_SHARING = 1 << 20  # bytes of arrays from which a node holds one copy, and not one a rank
+_HEADER_BYTES = 1 << 29  # that a node holds. Past it, each rank reads those that it needs
+_NO_CACHE = CacheOptions()
 
 
 def _spread(channel: Channel, function: Callable[[T], U], items: Sequence[T]) -> list[U]:
     """Share out the calls. Large arrays in the results, such as indices, go in node memory."""
-    mine, buffers = [], list[pickle.PickleBuffer]()
+    mount = current.get()
+    buffers: list[pickle.PickleBuffer] = []
     with channel.together(_WHAT), progress.reported_to(channel):
-        for item in items[channel.rank :: channel.size]:
-            mine.append(crashes.call_naming_file(function, item))
-            channel.beats += 1
-        data = pickle.dumps(mine, 5, buffer_callback=buffers.append)
+        mine = call_each(function, items[channel.rank :: channel.size])
+        data = pickle.dumps((mine, mount and mount.news()), 5, buffer_callback=buffers.append)
     arrays = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
     everyone = channel.gather(_WHAT, (data, [len(array) for array in arrays]))
     places = offsets_of([aligned(size, 16) for _, sizes in everyone for size in sizes]).tolist()
@@ -66,9 +69,10 @@ def _spread(channel: Channel, function: Callable[[T], U], items: Sequence[T]) ->
     results: list[Any] = [None] * len(items)
     for rank, (data, sizes) in enumerate(everyone):
         spans = zip(places[firsts[rank] : firsts[rank + 1]], sizes, strict=True)
-        results[rank :: channel.size] = pickle.loads(
-            data, buffers=[memory[at : at + size] for at, size in spans]
-        )
+        theirs, news = pickle.loads(data, buffers=[memory[at : at + size] for at, size in spans])
+        results[rank :: channel.size] = theirs
+        if mount is not None:
+            mount.learn(news)
     return results
 
 
@@ -78,6 +82,7 @@ class Streamed(NamedTuple):
     stream: Stream
     began: int
     warned: Sequence[str]
+    mount: storage.Mount | None
 
 
 def _given(channel: Channel, fields: Any) -> Given:
@@ -112,7 +117,7 @@ def _on_all_ranks() -> Iterator[None]:
 def _warn(channel: Channel, texts: Sequence[str]) -> None:
     with channel.together(_WHAT):
         for text in texts if channel.rank == 0 else ():
-            warnings.warn(printable(text), RuntimeWarning, stacklevel=6)
+            warnings.warn(printable(text), RuntimeWarning, stacklevel=7)
 
 
 def _inputs(
@@ -123,17 +128,43 @@ def _inputs(
     _warn(channel, [text for text in finder.warnings if text not in warned])
     loading = Loading(channel, began, *block(found[0].rows, channel.size, channel.rank))
     fields = {f.name: InputField(f.form, functools.partial(loading.pieces, f), f) for f in found}
-    return Inputs(_WHAT, fields, block_counts(found[0].rows, channel.size), written_coding(fields))
+    counts = block_counts(found[0].rows, channel.size)
+    return Inputs(_WHAT, fields, counts, written_coding(fields), current.get())
 
 
 def _streamed(channel: Channel, finder: Finder, given: Given, began: int) -> Streamed:
     with _on_all_ranks():
         stream = Stream(given, finder, functools.partial(_spread, channel))
     _warn(channel, finder.warnings)
-    return Streamed(stream, began, finder.warnings)
+    return Streamed(stream, began, finder.warnings, current.get())
 
 
-def from_files(channel: Channel, fields: Any, placement: str, held: bool) -> Inputs | Streamed:
+def _mount(channel: Channel, given: Given, cache: CacheOptions) -> storage.Mount | None:
+    with channel.together(_WHAT) as details:
+        mount = mount_for([given] if isinstance(given, Field) else [*given.values()], cache)
+        details["cache_dir is given"] = cache.folder is not None  # nodes may name their disks apart
+    if mount is not None and mount.cache is not None:
+        mount.era = max(channel.gather(_WHAT, mount.cache.era()))
+    return mount
+
+
+@contextlib.contextmanager
+def _describing(channel: Channel, mount: storage.Mount | None) -> Iterator[None]:
+    """Enter a mount, and have the ranks share the footers and headers that they read."""
+    if mount is None:
+        yield
+        return
+    mount.headers.room = _HEADER_BYTES // channel.size if mount.is_remote else 0
+    try:
+        with storage.mounted(mount):
+            yield
+    finally:
+        mount.headers.room = 0
+
+
+def from_files(
+    channel: Channel, fields: Any, placement: str, held: bool, cache: CacheOptions = _NO_CACHE
+) -> Inputs | Streamed:
     """Have the ranks share the look at the files, and give each a block to read. Collective.
 
     Much compressed text is left as a stream, unless `placement` or a way that it is to be `held`
@@ -142,6 +173,13 @@ def from_files(channel: Channel, fields: Any, placement: str, held: bool) -> Inp
     began = time.time_ns()
     crashes.report_crashes()
     given = _given(channel, fields)
+    with _describing(channel, _mount(channel, given, cache)):
+        return _found(channel, given, placement, held, began)
+
+
+def _found(
+    channel: Channel, given: Given, placement: str, held: bool, began: int
+) -> Inputs | Streamed:
     spread = functools.partial(_spread, channel)
     finder = Finder(spread)
     with _on_all_ranks():
@@ -160,4 +198,5 @@ def from_files(channel: Channel, fields: Any, placement: str, held: bool) -> Inp
 def from_stream(channel: Channel, streamed: Streamed) -> Inputs:
     """Index a stream's files after all, and give each rank a block to read. Collective."""
     finder = streamed.stream.finder(functools.partial(_spread, channel))
-    return _inputs(channel, finder, streamed.stream.given, streamed.began, streamed.warned)
+    with storage.mounted(streamed.mount):
+        return _inputs(channel, finder, streamed.stream.given, streamed.began, streamed.warned)

@@ -14,6 +14,7 @@ from hpcload.store.coding import Coding
 from hpcload.store.discovery.parts import Parts
 from hpcload.store.formats.source import Into
 from hpcload.store.schema import FieldInfo, Name, Values
+from hpcload.store.storage import Mount
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Inputs:
     fields: dict[Name, InputField]
     counts: list[int]
     coding: Coding | None = None  # of fields that `map` made
+    mount: Mount | None = None  # through which the files are read
 
     @property
     def is_prepared(self) -> bool:

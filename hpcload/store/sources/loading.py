@@ -43,9 +43,11 @@ def check_unchanged(channel: Channel, began: int, part: Source | File) -> None:
     """Refuse a file that has changed since the look at it, which `began` at that time."""
     if not any(part.stamp):  # a folder, whose files are checked as they are read
         return
+    if storage.is_url(part.path):  # each read has been of the version that was listed
+        return
     channel.beats += 1
     with blame(part.path):
-        now = storage.Stamp.of(part.path)
+        now = storage.stamp_of(part.path)
         if now == part.stamp:
             return
         # Nodes may have copies of their own, whose times and inodes differ.

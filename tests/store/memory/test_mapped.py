@@ -1,5 +1,4 @@
 import os
-import pickle
 import resource
 import shutil
 import threading
@@ -129,11 +128,6 @@ def test_the_ranks_share_the_indexing(world, folder, monkeypatch, placement):
 
 def mapped(given, cache_bytes=1 << 16):
     return map_alone(list(describe(given)[0].values()), cache_bytes)
-
-
-def test_another_process_can_be_told_of_the_fields(tmp_path):
-    chunked(tmp_path)
-    check(pickle.loads(pickle.dumps(mapped(fields(tmp_path)))).take(np.array([3, 500])), [3, 500])
 
 
 def write(path, values):

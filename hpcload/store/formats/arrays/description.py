@@ -4,13 +4,14 @@ import abc
 import contextlib
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hpcload.errors import DataError, size_text
 from hpcload.store.formats.source import File
+from hpcload.store.storage import Extent
 
 # A file of a kilobyte can declare any shape, and memory is spent before any value is read.
 MOST_CHUNKS = 1 << 24
@@ -68,6 +69,17 @@ class Arrays(File):
     def other_paths(self, array: Any, index: tuple[slice, ...]) -> Iterable[str]:
         """Return the files beside this one from which a slab is read."""
         return ()
+
+    @abc.abstractmethod
+    def locator(self, root: Any, key: str, axis: int | None) -> "Locator":
+        """Return what finds the bytes of a supplied array's rows, which run along `axis`."""
+
+
+class Locator(Protocol):
+    """Holds no open file, so one rank can give it to all."""
+
+    def extents(self, index: tuple[slice, ...]) -> list[Extent]:
+        """Return the bytes that a slab is read from. For any thread. It makes no request."""
 
 
 def check_limits(variable: Variable, axis: int | None, chunk_rows: int, file_bytes: int) -> None:

@@ -145,7 +145,7 @@ class Flat(Source, Packable):
             raise DataError("it has data past the array's end.")
         return self.decoder(out)
 
-    def _steps(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+    def steps(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
         step = self.form.piece_rows
         if self.strided.runs > 1:  # a stream cannot go back, so its runs are crossed once
             step = max(step * 8, 1024) if self.seekable else self.rows

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import fnmatch
-import os
 import posixpath
 from collections.abc import Sequence
 from typing import Any
@@ -15,8 +14,15 @@ from hpcload.errors import DataError
 from hpcload.extras import require
 from hpcload.store import storage
 from hpcload.store.formats.arrays import conventions
-from hpcload.store.formats.arrays.description import Variable, check_limits
-from hpcload.store.formats.arrays.hdf5_values import Dataset, is_plain, open_file
+from hpcload.store.formats.arrays.description import Locator, Variable, check_limits
+from hpcload.store.formats.arrays.hdf5_values import (
+    Dataset,
+    check_self_contained,
+    is_plain,
+    open_file,
+    stored_chunks,
+)
+from hpcload.store.formats.arrays.locators import Plain, Tiled
 from hpcload.store.formats.arrays.variables import Variables
 from hpcload.store.formats.field import Field, conversion, refuse
 from hpcload.store.formats.listing import natural
@@ -25,14 +31,22 @@ from hpcload.store.ragged import Ragged, join_bytes, join_rows
 from hpcload.store.schema import FieldInfo, Indices, Name, Values
 
 _DIMENSION = "This is a netCDF dimension but not a netCDF variable"
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_TEXT = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".txt", ".gz", ".zst")
 _RENAMED = "_nc4_non_coord_"  # before a variable named like a dimension that is not its first
 
 
 def is_hdf5(path: str) -> bool:
     """Look for the signature, which may follow a user block of 512 bytes times a power of two."""
-    with storage.open_bytes(path) as file:
-        places = [0, *(1 << k for k in range(9, storage.size_of(path).bit_length()))]
-        return any(os.pread(file.fileno(), 8, at) == b"\x89HDF\r\n\x1a\n" for at in places)
+    places = [0, *(1 << k for k in range(9, storage.size_of(path).bit_length()))]
+    if storage.is_url(path) and path.lower().endswith(_TEXT):  # each look is a request
+        del places[1:]
+    with storage.open_ranges(path) as file:
+        for place in places:
+            file.seek(place)
+            if file.read(len(_SIGNATURE)) == _SIGNATURE:
+                return True
+    return False
 
 
 def _flush(path: str) -> None:
@@ -46,6 +60,7 @@ def _flush(path: str) -> None:
 
 
 def _dataset(root: Any, key: str) -> Any:
+    check_self_contained(root, key)
     folder, name = posixpath.split(key)
     for node in map(root.get, (key, posixpath.join(folder, _RENAMED + name))):
         if hasattr(node, "shape") and _DIMENSION not in conventions.text(node.attrs, "NAME"):
@@ -170,6 +185,16 @@ class Hdf5(Variables):
     def other_paths(self, array: Dataset, index: tuple[slice, ...]) -> set[str]:
         return array.other_paths(index)
 
+    def locator(self, root: Any, key: str, axis: int | None) -> Locator:
+        data = _dataset(root, key)
+        version = storage.version_of(self.path, self.stamp)
+        if data.chunks and (axis or 0) < data.ndim:
+            return Tiled(version, data.chunks[axis or 0], stored_chunks(data, axis))
+        offset = data.id.get_offset()
+        if offset is None or not data.shape:
+            return Tiled(version, 1, [])
+        return Plain(version, offset, data.shape, data.id.get_storage_size() // max(data.size, 1))
+
     def catalog(self) -> Catalog:
         with self.open() as root:
             keys = self.keys(root)
@@ -251,6 +276,10 @@ class Groups(Source):
         if conventions.TimeScale.of(each.attrs if each else {}):  # which are not rescaled here
             self.meaning = {**self.meaning, "units": repr(units)}
         self.sizes = np.array(shapes, np.int64)
+        chunks = []
+        for row, key in enumerate(self.keys if storage.is_supplied(self.path) else ()):
+            chunks += [(row, at, size) for _, at, size in stored_chunks(_dataset(root, key), None)]
+        self._locator = Tiled(storage.version_of(self.path, self.stamp), 1, chunks)
         self.decoder = dataclasses.replace(decoder, dtype=conversion(field), missing=field.missing)
         self.form = BYTES if self.text else stored._replace(dtype=self.decoder.result(stored.dtype))
         self.chunk_rows = max(SMALL_CHUNK // max(self.nbytes // self.rows, 4096), 1)
@@ -262,6 +291,9 @@ class Groups(Source):
 
     def lengths(self, rows: Indices | slice = slice(None)) -> Indices | None:
         return None if self.text else self.sizes[rows]
+
+    def extents(self, start: int, stop: int) -> list[storage.Extent]:
+        return self._locator.extents((slice(start, stop),))
 
     def sample_name(self, row: int) -> str:
         return f"{self.keys[row]} in {self.path}"

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import posixpath
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,6 +16,11 @@ from hpcload.store import storage
 from hpcload.store.schema import cuts
 
 _GZIP, _SHUFFLE = 1, 2  # filters
+_DEEPEST_LINK = 16  # as HDF5 allows
+_ELSEWHERE = (
+    "{!r} lies in other files, as a virtual dataset or by an external link. That cannot be read "
+    "from a URL or through cache_dir. Open those files themselves."
+)
 
 
 def open_file(path: str) -> Any:
@@ -23,11 +29,47 @@ def open_file(path: str) -> Any:
     # open a file both with and without them, unless the drivers differ, and few programs use this.
     # Whole chunks are read, so its own cache of them would only cost memory and a copy.
     h5py = require("h5py", "hdf5")
+    if storage.is_supplied(path):
+        return h5py.File(storage.open_ranges(path), "r", rdcc_nbytes=0)
     path = storage.local_path(path)
     try:
         return h5py.File(path, "r", "stdio", locking=False, rdcc_nbytes=0)
     except OSError:
         return h5py.File(path, "r", locking=False)  # whose error gives the cause
+
+
+def check_self_contained(root: Any, key: str, depth: int = 0) -> None:
+    """Refuse what lies in other files, if this one is supplied. HDF5 would look for them in it."""
+    h5py = require("h5py", "hdf5")
+    if root.driver != "fileobj" or depth > _DEEPEST_LINK:
+        return
+    path = "/"
+    for step in filter(None, key.split("/")):
+        group = path
+        path = posixpath.join(group, step)
+        link = root.get(path, getlink=True) if isinstance(root.get(group), h5py.Group) else None
+        if isinstance(link, h5py.ExternalLink):
+            raise DataError(_ELSEWHERE.format(key))
+        if isinstance(link, h5py.SoftLink):
+            check_self_contained(root, posixpath.join(group, link.path), depth + 1)
+    data = root.get(path)
+    if isinstance(data, h5py.Dataset) and (data.is_virtual or data.external):
+        raise DataError(_ELSEWHERE.format(key))
+
+
+def stored_chunks(data: Any, axis: int | None) -> list[tuple[int, int, int]]:
+    """Return the first row along `axis`, the place and the size of each chunk that is written."""
+    found = []
+
+    def note(chunk: Any) -> None:
+        first = 0 if axis is None else chunk.chunk_offset[axis]
+        found.append((first, chunk.byte_offset, chunk.size))
+
+    if data.chunks:
+        data.id.chunk_iter(note)
+    elif data.id.get_offset() is not None:
+        found.append((0, data.id.get_offset(), data.id.get_storage_size()))
+    return found
 
 
 def is_plain(data: Any) -> bool:

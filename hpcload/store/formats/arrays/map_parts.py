@@ -66,7 +66,7 @@ def _checked(path: str, form: FieldInfo, count: int) -> tuple[Stamp, int]:
     header = manifest.npy_header(form, count)
     promised = len(header) + count * form.width
     try:
-        stamp = Stamp.of(path)
+        stamp = storage.stamp_of(path)
     except FileNotFoundError:
         raise DataError(f"{path} is missing. Copy the folder whole, or map again.") from None
     if stamp.size != promised:

@@ -1,8 +1,10 @@
 """Megatron's token files: a .bin of tokens, and an .idx that says where the documents lie."""
 
 import struct
+from typing import IO, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hpcload.errors import DataError
 from hpcload.store import storage
@@ -15,6 +17,10 @@ from hpcload.store.schema import Name
 MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # the magic, version, dtype, sequences and document bounds
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f4", 8: "<u2"}
+
+
+def _array(file: IO[bytes], dtype: str, count: int) -> NDArray[Any]:
+    return np.frombuffer(file.read(count * np.dtype(dtype).itemsize), dtype)
 
 
 class Megatron(File):
@@ -37,11 +43,11 @@ class Megatron(File):
             ):
                 raise DataError(f"{index} is truncated: it promises {end:,} bytes, not {size:,}.")
             self.dtype = np.dtype(_DTYPES[code])
-            lengths = np.fromfile(file, "<i4", count)
+            lengths = _array(file, "<i4", count)
             places = offsets_of(lengths) * self.dtype.itemsize
-            if (lengths < 0).any() or (np.fromfile(file, "<i8", count) != places[:-1]).any():
+            if (lengths < 0).any() or (_array(file, "<i8", count) != places[:-1]).any():
                 raise DataError(f"{index} is damaged: its sequences do not lie end to end.")
-            bounds = np.fromfile(file, "<i8", documents)
+            bounds = _array(file, "<i8", documents)
         if not documents or bounds[0] or bounds[-1] != count or (bounds[1:] < bounds[:-1]).any():
             raise DataError(f"{index} is damaged: its documents do not cover its sequences.")
         if places[-1] != self.stamp.size:

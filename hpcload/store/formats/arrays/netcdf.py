@@ -4,7 +4,7 @@ import contextlib
 import math
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,9 +14,27 @@ from hpcload.extras import require
 from hpcload.store import storage
 from hpcload.store.formats.arrays.conventions import ATTRIBUTES, UNWRITTEN
 from hpcload.store.formats.arrays.description import Variable
+from hpcload.store.formats.arrays.locators import Plain
+from hpcload.store.formats.arrays.netcdf_header import Header, read_header
 from hpcload.store.formats.arrays.variables import Variables
+from hpcload.store.formats.outlines import Outline
+from hpcload.store.schema import raw
 
 _LOCK = threading.RLock()  # netCDF4 lets go of the GIL, but its C library is not thread-safe
+_SLACK = 1 << 16  # bytes: the library reads a header in blocks, which may run past a small file
+
+
+class _Supplied(NamedTuple):
+    locator: Plain
+    dtype: np.dtype[Any]
+
+    def slab(self, index: tuple[slice, ...]) -> NDArray[Any]:
+        shape = list(self.locator.shape)
+        for axis, part in enumerate(index):
+            shape[axis] = len(range(shape[axis])[part])
+        values = np.empty(shape, self.dtype.newbyteorder(">"))
+        storage.mount().supply.read_into(self.locator.extents(index), raw(values.reshape(-1)).data)
+        return values.astype(self.dtype)
 
 
 class ClassicNetcdf(Variables):
@@ -26,6 +44,10 @@ class ClassicNetcdf(Variables):
 
     def __init__(self, path: str) -> None:
         super().__init__(path)
+        self._header: Header | None = None  # of a supplied file, whose values we read ourselves
+        if storage.is_supplied(path):
+            with storage.open_bytes(path) as file:
+                self._header = read_header(file)
         with self.open() as root:
             if self.stamp.size < (least := _least_size(root)):  # the library would read zeros
                 raise DataError(
@@ -33,10 +55,19 @@ class ClassicNetcdf(Variables):
                     f"{self.stamp.size:,}."
                 )
 
+    def _arguments(self) -> dict[str, Any]:
+        if self._header is None:
+            return {"filename": storage.local_path(self.path)}
+        with storage.open_ranges(self.path) as file:
+            outline = Outline(file, self.stamp.size + _SLACK)
+            outline.fill(0, self._header.size)
+        return {"filename": "outline", "memory": outline.memory}  # it would fetch a URL by itself
+
     @contextlib.contextmanager
     def open(self) -> Iterator[Any]:
+        arguments = self._arguments()
         with _LOCK:
-            root = require("netCDF4", "hdf5").Dataset(storage.local_path(self.path))
+            root = require("netCDF4", "hdf5").Dataset(**arguments)
             root.set_auto_maskandscale(False)
             root.set_auto_chartostring(False)
         try:
@@ -58,9 +89,22 @@ class ClassicNetcdf(Variables):
             return Variable(data.shape, data.dtype, None, data.dimensions, attrs, unwritten)
 
     def array(self, root: Any, key: str) -> Any:
-        return root.variables[key]
+        if self._header is None:
+            return root.variables[key]
+        return _Supplied(self.locator(root, key, None), root.variables[key].dtype)
+
+    def locator(self, root: Any, key: str, axis: int | None) -> Plain:
+        assert self._header is not None
+        begin, record = self._header.variables[list(root.variables).index(key)]
+        data = root.variables[key]
+        with _LOCK:
+            shape = data.shape
+        version = storage.version_of(self.path, self.stamp)
+        return Plain(version, begin, shape, data.dtype.itemsize, record)
 
     def slab(self, array: Any, index: tuple[slice, ...], out: NDArray[Any] | None) -> NDArray[Any]:
+        if isinstance(array, _Supplied):
+            return array.slab(index)
         with _LOCK:
             return np.asarray(array[index])
 

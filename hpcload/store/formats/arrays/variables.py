@@ -11,10 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcload.errors import DataError
+from hpcload.store import storage
 from hpcload.store.formats.arrays import conventions
 from hpcload.store.formats.arrays.conventions import TimeScale
 from hpcload.store.formats.arrays.coordinates import Coordinates, by_place, is_time
-from hpcload.store.formats.arrays.description import Arrays, Variable, check_limits
+from hpcload.store.formats.arrays.description import Arrays, Locator, Variable, check_limits
 from hpcload.store.formats.field import Field, conversion
 from hpcload.store.formats.grids import Axis, Grid, is_transposed
 from hpcload.store.formats.source import (
@@ -31,6 +32,7 @@ from hpcload.store.formats.source import (
 from hpcload.store.formats.stamps import check_untouched
 from hpcload.store.ragged import Ragged, join_bytes, join_rows
 from hpcload.store.schema import PIECE_BYTES, FieldInfo, Name, Values, cuts
+from hpcload.store.storage import Extent
 
 _RAGGED_CHUNK = 64  # rows, where the file sets no chunks
 _FILE = "file"  # as `along`, makes each file one row
@@ -131,6 +133,9 @@ class VariableRows(Source):
         self.stored = FieldInfo.of(variable.dtype, shape, variable.ragged)
         self._choose_chunks(variable)
         check_limits(variable, self.axis, self.chunk_rows, self.stamp.size)
+        self._locator: Locator | None = None
+        if storage.is_supplied(self.path):
+            self._locator = file.locator(root, key, self.axis)
         attrs = self._attributes(root, variable)
         self.meaning = conventions.meaning(attrs, variable.enum) | coordinates.meaning(grid.axes)
         self.scale = TimeScale.of(attrs)
@@ -255,13 +260,19 @@ class VariableRows(Source):
         with self.file.open() as root:
             yield self.file.array(root, self.key)
 
+    def _index(self, start: int, stop: int) -> tuple[slice, ...]:
+        if self.axis is None:
+            return ()
+        return (*[slice(None)] * self.axis, slice(start, stop))
+
+    def extents(self, start: int, stop: int) -> list[Extent]:
+        return [] if self._locator is None else self._locator.extents(self._index(start, stop))
+
     def _slab(
         self, handle: Any, start: int, stop: int, out: NDArray[Any] | None = None
     ) -> NDArray[Any]:
         """Return stored rows, with their axes in the field's order."""
-        index: tuple[slice, ...] = ()
-        if self.axis is not None:
-            index = (*[slice(None)] * self.axis, slice(start, stop))
+        index = self._index(start, stop)
         as_stored = self.order == sorted(self.order)
         if self.axis is None or not as_stored:
             out = None

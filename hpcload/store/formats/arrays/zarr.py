@@ -7,6 +7,7 @@ import functools
 import itertools
 import os
 import posixpath
+import re
 import struct
 import warnings
 from collections.abc import Iterator
@@ -15,19 +16,22 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from hpcload.errors import DataError
 from hpcload.extras import require
 from hpcload.store import storage
 from hpcload.store.formats import stamps
 from hpcload.store.formats.arrays.conventions import ATTRIBUTES
 from hpcload.store.formats.arrays.description import Variable
 from hpcload.store.formats.arrays.variables import VariableRows, Variables
+from hpcload.store.formats.arrays.zarr_chunks import ChunkFiles, SuppliedArray
 from hpcload.store.formats.field import Field
 from hpcload.store.formats.listing import ZARR_MARKS
 from hpcload.store.formats.source import Source
 from hpcload.store.schema import Name
-from hpcload.store.storage import Stamp
 
 _ARRAY = "data"  # the key of an array that is in no group
+_DRIVERS = {2: ("zarr", ".zarray"), 3: ("zarr3", "zarr.json")}  # tensorstore's, and the metadata
+_PROBED_CHUNKS = 16
 
 
 @functools.cache
@@ -40,9 +44,15 @@ def _metadata(folder: str) -> str:
     return next(filter(storage.is_file, (os.path.join(folder, name) for name in ZARR_MARKS)))
 
 
-def _separator(folder: str) -> str | None:
-    """Return what parts the numbers in the names of a Zarr 2 array's chunks, if it has any."""
-    for entry in storage.entries(folder):
+def _separator(files: ChunkFiles) -> str | None:
+    """Return the delimiter in the names of a Zarr 2 array's chunks, if it has any."""
+    if not storage.can_list(files.folder):
+        for name in itertools.islice(files.names(()), _PROBED_CHUNKS):
+            for separator in files.metadata.dimension_separator, "/", ".":
+                if storage.is_file(f"{files.folder}/{re.sub('[./]', separator, name)}"):
+                    return str(separator)
+        return None
+    for entry in storage.entries(files.folder):
         if entry.name.replace(".", "").isdigit():
             return "/" if entry.is_dir() else "."
     return None
@@ -57,8 +67,8 @@ def _is_zero_a_null(attrs: dict[str, Any]) -> bool:
 
 
 class _Array(NamedTuple):
-    node: Any  # zarr's
-    reader: Any  # tensorstore's, or else the same
+    files: ChunkFiles
+    reader: Any  # tensorstore's, or else zarr's
 
 
 class Zarr(Variables):
@@ -78,7 +88,12 @@ class Zarr(Variables):
     def open(self) -> Iterator[Any]:
         zarr = require("zarr", "zarr")
         # Consolidated metadata is a copy, which an append may have left behind.
-        store = zarr.storage.LocalStore(storage.local_path(self.folder), read_only=True)
+        if storage.is_supplied(self.folder):
+            from hpcload.store.formats.arrays.zarr_store import SuppliedStore
+
+            store: Any = SuppliedStore(self.folder)
+        else:
+            store = zarr.storage.LocalStore(storage.local_path(self.folder), read_only=True)
         try:
             root = zarr.open_group(store, mode="r", use_consolidated=False)
         except (ValueError, FileNotFoundError):
@@ -88,6 +103,13 @@ class Zarr(Variables):
     def keys(self, root: Any) -> list[str]:
         if hasattr(root, "shape"):
             return [_ARRAY]
+        if not storage.can_list(self.folder):
+            root = require("zarr", "zarr").open_group(root.store, mode="r")
+            if root.metadata.consolidated_metadata is None:
+                raise DataError(
+                    "a web server does not list its folders, and the store has no consolidated "
+                    "metadata. Name each array, as in (address, key)."
+                )
         with warnings.catch_warnings(action="ignore"):  # of stray files, such as a README
             return sorted(k for k, node in root.members(max_depth=None) if hasattr(node, "shape"))
 
@@ -117,31 +139,44 @@ class Zarr(Variables):
         described = Variable(data.shape, dtype, data.chunks, tuple(dims), attrs, None, text, text)
         return described._replace(default_fill=default_fill, typed_attrs=False)
 
-    def array(self, root: Any, key: str) -> _Array:
+    def _with_chunks(self, root: Any, key: str) -> tuple[Any, bool]:
+        """Return an array whose chunks are pinned, and whether its metadata had to be mended."""
         data = self._node(root, key)
+        if storage.can_list(self.folder):
+            ChunkFiles.of(self.folder, data).pin()
+        is_mended = False
         if data.metadata.zarr_format == 2 and data.ndim > 1:
             # Older writers did not declare that they nest chunks, which then all seem absent.
-            separator = _separator(os.path.join(self.folder, data.path))
+            separator = _separator(ChunkFiles.of(self.folder, data))
             if separator not in (None, data.metadata.dimension_separator):
                 zarr = require("zarr", "zarr")
                 metadata = dataclasses.replace(data.metadata, dimension_separator=separator)
                 data = zarr.Array(zarr.AsyncArray(metadata, data.store_path))
-                return _Array(data, data)
-        return _Array(data, self._reader(data))
+                is_mended = True
+        ChunkFiles.of(self.folder, data).pin()
+        return data, is_mended
 
-    def _reader(self, data: Any) -> Any:
+    def array(self, root: Any, key: str) -> _Array:
+        data, is_mended = self._with_chunks(root, key)
+        files = ChunkFiles.of(self.folder, data)
+        return _Array(files, data if is_mended else self._reader(data, files))
+
+    def locator(self, root: Any, key: str, axis: int | None) -> ChunkFiles:
+        return ChunkFiles.of(self.folder, self._with_chunks(root, key)[0])
+
+    def _reader(self, data: Any, files: ChunkFiles) -> Any:
         if data.dtype.kind not in "biufc":
             return data
-        spec = {
-            "driver": "zarr" if data.metadata.zarr_format == 2 else "zarr3",
-            "kvstore": {
-                "driver": "file",
-                "path": storage.local_path(os.path.join(self.folder, data.path, "")),
-            },
-        }
+        driver, mark = _DRIVERS[data.metadata.zarr_format]
         context = _context(os.getpid())
         try:
+            if storage.is_supplied(self.folder):  # zarr can ask for just a part of a shard
+                return data if files.is_sharded else SuppliedArray(files, driver, mark, context)
+            kvstore = {"driver": "file", "path": storage.local_path(f"{files.folder}/")}
+            spec = {"driver": driver, "kvstore": kvstore}
             return require("tensorstore", "zarr").open(spec, read=True, context=context).result()
+        except DataError:
+            raise
         except ValueError:  # a filter or codec that only numcodecs has
             return data
 
@@ -150,21 +185,14 @@ class Zarr(Variables):
         return np.asarray(values.read().result() if hasattr(values, "read") else values)
 
     def other_paths(self, array: _Array, index: tuple[slice, ...]) -> Iterator[str]:
-        node = array.node
-        spans = []
-        sizes = node.shards or node.chunks
-        for length, size, part in itertools.zip_longest(node.shape, sizes, index):
-            start, stop, _ = (part or slice(None)).indices(length)
-            spans.append(range(start // size, -(-stop // size)))
         folders = set()
-        for place in itertools.product(*spans):
-            name = node.metadata.encode_chunk_key(place)
-            yield os.path.join(self.folder, node.path, name)
+        for name in array.files.names(index):
+            yield os.path.join(array.files.folder, name)
             # Renaming a folder puts other chunks in place, and touches none of them.
             name = posixpath.dirname(name)
             while name and name not in folders:
                 folders.add(name)
-                yield os.path.join(self.folder, node.path, name)
+                yield os.path.join(array.files.folder, name)
                 name = posixpath.dirname(name)
 
     def source(self, name: Name, field: Field) -> Source:
@@ -174,6 +202,6 @@ class Zarr(Variables):
         # Writing an array anew rewrites its own metadata, and maybe not its group's.
         if storage.is_folder(folder := os.path.join(self.folder, source.key.strip("/"))):
             source.path = _metadata(folder)
-            source.stamp = Stamp.of(source.path)
+            source.stamp = storage.stamp_of(source.path)
         source.described = stamps.present_time(os.path.dirname(source.path))
         return source

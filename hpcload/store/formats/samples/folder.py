@@ -28,7 +28,7 @@ from hpcload.store.formats.source import (
 )
 from hpcload.store.ragged import Ragged, join_bytes, offsets_of
 from hpcload.store.schema import FieldInfo, Indices, Name, Values, cuts
-from hpcload.store.storage import Stamp
+from hpcload.store.storage import Extent, Stamp, Version
 
 _PATH = "path"  # a key that is read only when it is asked for
 _LABEL = "label"
@@ -118,9 +118,21 @@ class _Contents(Source):
     def read(self, handle: Any, start: int, stop: int, out: NDArray[Any] | None = None) -> Values:
         return self.take(np.arange(start, stop))
 
+    def extents(self, start: int, stop: int) -> list[Extent]:
+        return self.row_extents(np.arange(start, stop))
+
+    def row_extents(self, rows: Indices) -> list[Extent]:
+        sizes = self.entries.sizes[rows].tolist()
+        marks = self.entries.marks[rows].tolist()
+        versions = map(Version, map(self.sample_name, rows.tolist()), sizes, marks)
+        return [Extent(version, 0, version.size) for version in versions]
+
     def take(self, rows: Indices) -> Values:
         offsets = offsets_of(self.lengths(rows))
         data, beyond = np.empty(offsets[-1], np.uint8), bytearray(1)
+        if storage.is_supplied(self.path):
+            storage.mount().supply.read_into(self.row_extents(rows), data.data)
+            return Ragged(data, offsets)
         for row, start, stop in zip(rows.tolist(), offsets[:-1], offsets[1:], strict=True):
             with storage.open_unbuffered(path := self.sample_name(row)) as file:
                 if os.readv(file.fileno(), [data[start:stop].data, beyond]) != stop - start:
@@ -192,7 +204,7 @@ def _sizes_and_marks(paths: Sequence[str]) -> Indices:
 
 def sample_list(root: str, paths: Sequence[str], key: str, spread: Spread) -> SampleFolder:
     """Return files as one part, in the order given. Their patterns start from `root`."""
-    root = os.path.commonpath([root, *set(map(os.path.dirname, paths))])  # ".." may lead out
+    root = storage.common_folder([root, *map(os.path.dirname, paths)])  # ".." may lead out
     found = spread(_sizes_and_marks, [paths[a:b] for a, b in cuts(0, len(paths), _STATS_A_TASK)])
     skipped = len(os.path.join(root, ""))
     names = join_bytes([os.fsencode(path[skipped:]) for path in paths])
@@ -210,7 +222,7 @@ def sample_list(root: str, paths: Sequence[str], key: str, spread: Spread) -> Sa
 def rearranged(folders: Sequence[SampleFolder], order: Indices) -> SampleFolder:
     """Return the files of some folders as one part, in another order."""
     first = folders[0]
-    root = os.path.commonpath([folder.root for folder in folders])
+    root = storage.common_folder(folder.root for folder in folders)
     skipped = len(os.path.join(root, ""))
     names = join_bytes([os.fsencode(path[skipped:]) for each in folders for path in each.paths()])
     sizes = np.concatenate([folder.entries.sizes for folder in folders])

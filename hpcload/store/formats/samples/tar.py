@@ -1,15 +1,20 @@
 """Tar shards in WebDataset's convention: neighbours with one stem are the fields of a sample."""
 
 import array
+import json
 import os
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
+import safetensors.numpy
 
 from hpcload.errors import DataError
+from hpcload.store import storage
 from hpcload.store.formats.decoder import fill
 from hpcload.store.formats.field import Field, conversion, refuse
 from hpcload.store.formats.samples.tar_headers import Member, members
+from hpcload.store.formats.samples.tar_hops import open_headers
 from hpcload.store.formats.source import (
     BYTES,
     Catalog,
@@ -21,9 +26,8 @@ from hpcload.store.formats.source import (
     pick_key,
 )
 from hpcload.store.formats.spans import SpanRows
-from hpcload.store.ragged import join_bytes, offsets_of
+from hpcload.store.ragged import Ragged, join_bytes, offsets_of
 from hpcload.store.schema import FieldInfo, Indices, Name
-from hpcload.store.storage import open_bytes
 
 _INTEGERS = ("cls", "cls2")
 _STEM = "__key__"
@@ -36,6 +40,62 @@ _DOTS = (
 )
 
 
+class _Index(NamedTuple):
+    """`members` has the sample and two numbers of each: its span, or its integer.
+
+    They lie an extension after another, as `bounds` and `keys` tell.
+    """
+
+    keys: list[str]
+    stems: Ragged
+    members: Indices
+    bounds: Indices
+
+
+def _index_of(found: Iterator[Member]) -> _Index:
+    keys: dict[str, int] = {}
+    stems: list[bytes] = []
+    entries = array.array("q")
+    present: set[str] = set()  # in the last sample
+    for name, start, stop, head, _ in found:
+        base, dot, extension = name.rpartition(b"/")[2].partition(b".")
+        if not base or not dot or (name.startswith(b"__") and b"__/" in name):
+            continue  # hidden files and metadata, which WebDataset passes over too
+        stem = name[: -len(extension) - 1]
+        if not stems or stem != stems[-1]:
+            stems.append(stem)
+            present.clear()
+        key = os.fsdecode(extension).lower()
+        if key in present:
+            raise DataError(f"it holds {os.fsdecode(name)} twice.")
+        present.add(key)
+        if key in _INTEGERS:
+            start = _integer(name, head)
+        entries.extend((keys.setdefault(key, len(keys)), len(stems) - 1, start, stop))
+    table = np.frombuffer(entries, np.int64).reshape(-1, 4)
+    order = table[:, 0].argsort(kind="stable")
+    by_key = np.ascontiguousarray(table[order, 1:].T)
+    return _Index(list(keys), join_bytes(stems), by_key, offsets_of(np.bincount(table[:, 0])))
+
+
+def _dump(index: _Index) -> bytes:
+    return safetensors.numpy.save(
+        {
+            "keys": np.frombuffer(json.dumps(index.keys).encode(), np.uint8),
+            "stems": index.stems.values,
+            "stem offsets": index.stems.offsets,
+            "members": index.members,
+            "bounds": index.bounds,
+        }
+    )
+
+
+def _load(data: bytes) -> _Index:
+    arrays = safetensors.numpy.load(data)
+    stems = Ragged(arrays["stems"], arrays["stem offsets"])
+    return _Index(json.loads(arrays["keys"].tobytes()), stems, arrays["members"], arrays["bounds"])
+
+
 class Tar(File):
     """One shard. The index has each member's sample, and its span or its integer."""
 
@@ -44,35 +104,19 @@ class Tar(File):
     def __init__(self, path: str, zipped: bool) -> None:
         super().__init__(path)
         self.zipped = zipped
-        self.keys: dict[str, int] = {}
-        with open_bytes(path, zipped) as file:
-            stems, entries = self._scan(members(file, zipped))
-        self.stems = join_bytes(stems)
-        order = entries[:, 0].argsort(kind="stable")
-        self._index = np.ascontiguousarray(entries[order, 1:].T)  # an extension after another
-        self._bounds = offsets_of(np.bincount(entries[:, 0]))
+        index = storage.kept_index("tar 1", path, self.stamp, self._scanned, (_dump, _load))
+        self.keys = {key: number for number, key in enumerate(index.keys)}
+        self.stems = index.stems
+        self._index = index.members
+        self._bounds = index.bounds
 
-    def _scan(self, found: Iterator[Member]) -> tuple[list[bytes], Indices]:
-        """Return the stems, and of each member the extension, the sample and two numbers."""
-        stems: list[bytes] = []
-        entries = array.array("q")
-        present: set[str] = set()  # in the last sample
-        for name, start, stop, head, _ in found:
-            base, dot, extension = name.rpartition(b"/")[2].partition(b".")
-            if not base or not dot or (name.startswith(b"__") and b"__/" in name):
-                continue  # hidden files and metadata, which WebDataset passes over too
-            stem = name[: -len(extension) - 1]
-            if not stems or stem != stems[-1]:
-                stems.append(stem)
-                present.clear()
-            key = os.fsdecode(extension).lower()
-            if key in present:
-                raise DataError(f"it holds {os.fsdecode(name)} twice.")
-            present.add(key)
-            if key in _INTEGERS:
-                start = _integer(name, head)
-            entries.extend((self.keys.setdefault(key, len(self.keys)), len(stems) - 1, start, stop))
-        return stems, np.frombuffer(entries, np.int64).reshape(-1, 4)
+    def _scanned(self) -> _Index:
+        if storage.is_url(self.path) and not self.zipped:
+            opened = open_headers(self.path)
+        else:
+            opened = storage.open_bytes(self.path, self.zipped)
+        with opened as file:
+            return _index_of(members(file, self.zipped))
 
     def _column(self, key: str) -> Indices:
         """Return the starts and stops of an extension's members, for all samples."""

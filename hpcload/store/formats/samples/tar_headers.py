@@ -58,6 +58,15 @@ def _size(header: bytes, at: int) -> int:
     return size
 
 
+def following(header: bytes, at: int) -> int | None:
+    """Return where the next header would lie, or None if these bytes are no header."""
+    try:
+        size = _size(header, at)
+    except DataError:
+        return None
+    return at + _BLOCK + size + -size % _BLOCK
+
+
 def _pax_records(data: bytes, at: int) -> dict[bytes, bytes]:
     """Parse records such as "12 path=a.b\\n", each of which begins with its length."""
     records = {}

@@ -81,6 +81,12 @@ class Delimited(CsvFile):
                 raise self._totals(data, at, total, columns[0][total].as_py())
         return Survey(rows, csv_cells.profile(columns), empty)
 
+    def columns_to_json(self, columns: Any) -> Any:
+        return columns.tolist()
+
+    def columns_from_json(self, kept: Any) -> Any:
+        return np.array(list(map(tuple, kept)), csv_cells.PROFILE)
+
     def drop_padding(self, chunks: Sequence[Survey]) -> None:
         """End the table above the empty rows that a spreadsheet saves below it."""
         rows = int(self.bounds[-1])

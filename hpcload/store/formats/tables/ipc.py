@@ -16,8 +16,10 @@ from hpcload.store import storage
 from hpcload.store.formats import kept
 from hpcload.store.formats.field import Field
 from hpcload.store.formats.source import Batches
+from hpcload.store.formats.tables.arrow_files import open_for_arrow
 from hpcload.store.formats.tables.arrow_values import arrow
 from hpcload.store.formats.tables.header import Column, Header
+from hpcload.store.formats.tables.ipc_outline import batch_spans, open_outline
 from hpcload.store.formats.tables.table import Table
 from hpcload.store.ragged import offsets_of
 from hpcload.store.schema import Indices
@@ -87,8 +89,13 @@ class _Opened:
 class _Arrow(Table):
     format = "Arrow"
 
+    _first_message = 0
+
     def _map(self) -> Any:
-        return arrow().memory_map(os.fsencode(storage.local_path(self.path)))
+        """Open the file for a look at its structure, which reads no values if it can be helped."""
+        if not storage.is_supplied(self.path):
+            return arrow().memory_map(os.fsencode(storage.local_path(self.path)))
+        return open_outline(self.path, self._first_message) or open_for_arrow(self.path)
 
     def _index(self, file: Any) -> None:
         """Check the structure of each batch, which takes no look at its values, and measure it."""
@@ -106,6 +113,8 @@ class _Arrow(Table):
             for name, column in zip(names, batch.columns, strict=True):
                 self.sizes[name] += column.get_total_buffer_size()
         self._bounds = offsets_of(counts)
+        if storage.is_supplied(self.path):
+            self._spans = batch_spans(self.path, self._first_message, len(counts))
         self._identity = uuid.uuid4().bytes
         self._width = len(names)
         held = _ARRAY_BYTES * len(names) * len(counts)
@@ -132,12 +141,12 @@ class _Arrow(Table):
 
     def open(self, loading: bool = False) -> contextlib.AbstractContextManager[_Opened]:
         # A mapping spares reading the other columns, but a file cut short under it is fatal.
-        if loading:
+        if loading and not storage.is_supplied(self.path):
             return kept.borrowed(
                 self._identity,
                 lambda: _Opened(self._map(), self._read_schema, self._width, self._held_bytes),
             )
-        file = arrow().OSFile(os.fsencode(storage.local_path(self.path)))
+        file = open_for_arrow(self.path)
         return contextlib.closing(_Opened(file, self._read_schema, self._width, 0))
 
     def schema(self, handle: _Opened) -> Any:
@@ -155,11 +164,19 @@ class _Arrow(Table):
         return self._bounds, sum(self.sizes[column[0]] for column in columns)
 
     def layout(self, handle: _Opened, column: Column) -> Batches | None:
-        handle.file.seek(0)
-        base = handle.file.read_buffer(1).address
+        if not storage.is_supplied(self.path):
+            return self._layout(handle.file, self._held(handle), column)
+        if not self._is_plain:
+            return None
+        with self._map() as file:
+            return self._layout(file, None, column)
+
+    def _layout(self, file: Any, held: list[Any] | None, column: Column) -> Batches | None:
+        file.seek(0)
+        base = file.read_buffer(1).address
         places = []
         found = None
-        for batch in self._held(handle) or self._read_all(handle.file):
+        for batch in held or self._read_all(file):
             found = _buffers(batch.column(column[0]), column[1:])
             if found is None:
                 return None
@@ -170,6 +187,9 @@ class _Arrow(Table):
             return None
         values, offsets = np.array(places).T.copy()
         return Batches(found[0], self._bounds[:-1], values, offsets, found[3])
+
+    def chunk_spans(self, handle: _Opened, columns: Sequence[Column]) -> Indices:
+        return self._spans[:, np.newaxis]
 
     def chunk(self, handle: _Opened, number: int, columns: Sequence[Column], field: Field) -> Any:
         names = list(dict.fromkeys(column[0] for column in columns))
@@ -182,6 +202,8 @@ class _Arrow(Table):
 
 class ArrowFile(_Arrow):
     """The format with a footer, which lists the batches."""
+
+    _first_message = 8
 
     def __init__(self, path: str) -> None:
         super().__init__(path)

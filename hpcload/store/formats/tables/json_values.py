@@ -22,6 +22,7 @@ EXACT = 2**53  # up to which float64 has every whole number
 Place = tuple[str, int]  # a file, and the byte at which a chunk begins
 
 _spell = json.JSONEncoder(ensure_ascii=False).encode
+_TYPES = {kind.__name__: kind for kind in (type(None), bool, int, float, str, list, dict)}
 
 
 class Values:
@@ -65,6 +66,28 @@ class Values:
             self.items = items_of(list(itertools.chain.from_iterable(lists)), place, depth + 1)
         if dict in self.counts and depth < _DEEPEST_MEMBER:
             self._gather(self._only(dict, values), place, depth + 1)
+
+    def to_json(self) -> dict[str, Any]:
+        """Return all that it knows, for `from_json`."""
+        return {name: getattr(self, name) for name in self.__slots__} | {
+            "counts": {kind.__name__: count for kind, count in self.counts.items()},
+            "items": self.items and self.items.to_json(),
+            "lengths": list(self.lengths),
+            "members": {key: values.to_json() for key, values in self.members.items()},
+        }
+
+    @classmethod
+    def from_json(cls, kept: dict[str, Any]) -> "Values":
+        """Return the summary that `to_json` has described."""
+        values = cls([], ("", 0))
+        for name in cls.__slots__:
+            setattr(values, name, kept[name])
+        values.counts = collections.Counter({_TYPES[k]: n for k, n in kept["counts"].items()})
+        values.first = {what: (path, at) for what, (path, at) in kept["first"].items()}
+        values.items = kept["items"] and cls.from_json(kept["items"])
+        values.lengths = set(kept["lengths"])
+        values.members = {key: cls.from_json(each) for key, each in kept["members"].items()}
+        return values
 
     def note_integers(self, low: int, high: int, place: Place) -> None:
         """Take in the range of the integers."""

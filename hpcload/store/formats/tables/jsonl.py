@@ -147,6 +147,12 @@ class JsonLines(Lines):
             self._dicts = records
         return Survey(len(records), Values(records, (self.path, at)))
 
+    def columns_to_json(self, columns: Values) -> Any:
+        return columns.to_json()
+
+    def columns_from_json(self, kept: Any) -> Values:
+        return Values.from_json(kept)
+
     def settle(self, files: Sequence[Any], surveys: Sequence[Sequence[Survey]]) -> None:
         root = Values([], (self.path, 0))
         for chunks in surveys:

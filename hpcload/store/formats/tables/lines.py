@@ -12,18 +12,16 @@ import numpy as np
 from hpcload.errors import DataError
 from hpcload.store import progress
 from hpcload.store.formats.field import Field, conversion
-from hpcload.store.formats.source import Source, Spread, blame
+from hpcload.store.formats.source import Source
 from hpcload.store.formats.tables import read_ahead
 from hpcload.store.formats.tables.arrow_values import arrow
 from hpcload.store.formats.tables.table import Column, Columns, Table
-from hpcload.store.ragged import offsets_of
 from hpcload.store.schema import Indices
 from hpcload.store.storage import open_bytes
 
 CHUNK_BYTES = 1 << 20
 LONGEST_ROW = 128 << 20  # bytes
-_TASK = 16  # chunks that a rank takes at a time
-_ALL = 2**62  # as a count of blocks: one rank reads the file from its start to its end
+ALL_BLOCKS = 2**62  # as a count of blocks: one rank reads the file from its start to its end
 
 Request = tuple[tuple[str, str], ...]  # the columns of a field, each with what it is read as
 
@@ -101,6 +99,14 @@ class Lines(Table):
         """Look through the chunk that begins at byte `at`."""
 
     @abc.abstractmethod
+    def columns_to_json(self, columns: Any) -> Any:
+        """Return a survey's `columns` in a form that cache_dir can keep."""
+
+    @abc.abstractmethod
+    def columns_from_json(self, kept: Any) -> Any:
+        """Return them as they were."""
+
+    @abc.abstractmethod
     def settle(self, files: Sequence[Any], surveys: Sequence[Sequence[Survey]]) -> None:
         """Give all files of a data set, of which this is the first, the same `types`."""
 
@@ -151,7 +157,7 @@ class Lines(Table):
         begun = b""
         quoted = False
         with self.open() as reader:
-            for at, data in self._whole_lines(reader.stream(), range(_ALL)):
+            for at, data in self._whole_lines(reader.stream(), range(ALL_BLOCKS)):
                 progress.beat()
                 block = self.block(data, at)
                 cut = block.cuts[quoted]
@@ -231,6 +237,15 @@ class Lines(Table):
 
     def measure(self, handle: Any, columns: Sequence[Column]) -> tuple[Indices, int]:
         return self.bounds, int(self.places[-1])
+
+    def chunk_spans(self, handle: Any, columns: Sequence[Column]) -> Indices:
+        return np.column_stack([self.places[:-1], self.places[1:]])[:, np.newaxis]
+
+    def is_parsed(self, number: int, columns: Sequence[Column], field: Field) -> bool:
+        ahead = read_ahead.current.get()
+        return ahead is not None and ahead.holds(
+            (self, number, self._requests[field, columns[0][0]])
+        )
 
     def stored_keys(self, source: Source) -> list[str]:
         """Return the keys of a source that lie in the file, and not in its folders' names."""
@@ -320,63 +335,3 @@ def _filler(kind: Any) -> str:
     if types.is_temporal(kind):
         return 'a value, such as "NaT"'
     return 'a value, or dtype="f4" for NaN'
-
-
-def _tasks(file: Lines, count: int) -> Iterator[tuple[Lines, range]]:
-    step = _TASK if file.seekable and count != _ALL else max(count, 1)
-    return ((file, range(first, min(first + step, count))) for first in range(0, count, step))
-
-
-def _blocks(task: tuple[Lines, range]) -> list[Block]:
-    file, numbers = task
-    found = []
-    with blame(file.path):
-        for block in file.blocks(numbers):
-            found.append(block)
-            progress.beat()
-    return found
-
-
-def _surveys(task: tuple[Lines, range]) -> list[Survey]:
-    file, numbers = task
-    with blame(file.path), file.open() as reader:
-        return [file.survey(reader.text(k), int(file.places[k])) for k in numbers]
-
-
-def _by_file(work: Any, counts: dict[Lines, int], spread: Spread) -> dict[Lines, list[Any]]:
-    tasks = [task for file, count in counts.items() for task in _tasks(file, count)]
-    found: dict[Lines, list[Any]] = {file: [] for file in counts}
-    for (file, _), results in zip(tasks, spread(work, tasks), strict=True):
-        found[file] += results
-    return found
-
-
-def _places(file: Lines, blocks: Sequence[Block]) -> Indices:
-    """Return the bounds of the chunks in bytes. Empty lines at the end belong to none."""
-    end = max([file.start, *(block.filled for block in blocks)])
-    places = [file.start, end]
-    quoted = False
-    for block in blocks[:-1]:
-        places.append(min(block.cuts[quoted] or file.start, end))
-        quoted = block.ends_quoted[quoted]
-    bounds = np.unique(places)
-    for at in bounds[:-1][np.diff(bounds) > LONGEST_ROW + 2 * CHUNK_BYTES].tolist():
-        raise file.too_long(at)
-    return bounds
-
-
-def index(files: Sequence[Lines], spread: Spread) -> None:
-    """Find the chunks of some files of one format, and the columns' types. Collective."""
-    counts = {}
-    for file in files:
-        counts[file] = _ALL
-        if file.seekable and file.has_lines:
-            counts[file] = (file.stamp.size - file.start) // CHUNK_BYTES + 1
-    for file, blocks in _by_file(_blocks, counts, spread).items():
-        with blame(file.path):
-            file.places = _places(file, blocks)
-    surveys = _by_file(_surveys, {file: len(file.places) - 1 for file in files}, spread)
-    for file in files:
-        file.bounds = offsets_of([survey.rows for survey in surveys[file]])
-    with blame(files[0].path):
-        files[0].settle(files, [surveys[file] for file in files])

@@ -3,7 +3,7 @@
 import contextlib
 import uuid
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from hpcload.store.schema import PIECE_BYTES, Indices
 
 # Rows at a time. A group's mean row says little of its longest, unless the group is small.
 _RAGGED_ROWS, _TINY_ROWS, _TINY_BYTES = 256, 4096, 32
+_TAIL_BYTES = 1 << 16  # that pyarrow reads in the hope of the whole footer
 _MEASURED_GROUPS = 64  # of a file, whose sizes stand for all
 _DECODED_GROUPS = 3  # of those, whose dictionaries are looked into
 
@@ -28,6 +29,18 @@ def _spaced(count: int, most: int) -> list[int]:
     return [(2 * k + 1) * count // (2 * taken) for k in range(taken)]
 
 
+def _read_footer(file: IO[bytes], size: int, whole: bool) -> None:
+    """Check that there is a footer. If it is read `whole`, as pyarrow would, all ranks get it."""
+    file.seek(max(size - (_TAIL_BYTES if whole else 8), 0))
+    tail = file.read()
+    if not tail.endswith(b"PAR1"):
+        raise DataError("it is truncated, or still being written: it has no footer.")
+    length = int.from_bytes(tail[-8:-4], "little") + 8
+    if whole and len(tail) < length <= size:
+        file.seek(size - length)
+        file.read(length)
+
+
 class Parquet(Table):
     """The columns of a file."""
 
@@ -36,10 +49,8 @@ class Parquet(Table):
     def __init__(self, path: str) -> None:
         super().__init__(path)
         self._identity = uuid.uuid4().bytes
-        with storage.open_bytes(path) as file:
-            file.seek(self.stamp.size - 4)
-            if file.read(4) != b"PAR1":
-                raise DataError("it is truncated, or still being written: it has no footer.")
+        with storage.open_ranges(path) as file:
+            _read_footer(file, self.stamp.size, whole=storage.is_supplied(path))
 
     def open(self, loading: bool = False) -> contextlib.AbstractContextManager[OpenParquet]:
         if loading:
@@ -63,6 +74,12 @@ class Parquet(Table):
             expanded = sum(handle.size(group, leaf, True) for group in decoded)
             total += sum(stored.values()) * expanded / max(sum(stored[g] for g in decoded), 1)
         return handle.bounds, int(total * int(rows.sum()) / max(int(rows[groups].sum()), 1))
+
+    def chunk_spans(self, handle: OpenParquet, columns: Sequence[Column]) -> Indices:
+        leaves = handle.leaves(columns)
+        groups = len(handle.bounds) - 1
+        spans = [handle.span(group, leaf) for group in range(groups) for leaf in leaves]
+        return np.array(spans, np.int64).reshape(groups, len(leaves), 2)
 
     def chunk(
         self, handle: OpenParquet, number: int, columns: Sequence[Column], field: Field

@@ -4,7 +4,6 @@ import collections
 import contextlib
 import functools
 import io
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from hpcload.extras import require
 from hpcload.store import storage
 from hpcload.store.formats.casts import OUT_OF_RANGE
 from hpcload.store.formats.field import Field
+from hpcload.store.formats.tables.arrow_files import open_for_arrow
 from hpcload.store.formats.tables.arrow_values import arrow
 from hpcload.store.formats.tables.header import Column, Header
 from hpcload.store.ragged import offsets_of
@@ -65,8 +65,9 @@ class OpenParquet:
     """An open file. A leaf is a column as Parquet counts them: one for each member of a struct."""
 
     def __init__(self, path: str, loading: bool) -> None:
-        self._file = arrow().OSFile(os.fsencode(storage.local_path(path)))
-        self._buffer_size = 1 << 20 if loading else 0
+        self._file = open_for_arrow(path)
+        # A supply holds a whole column chunk anyway.
+        self._buffer_size = 1 << 20 if loading and not storage.is_supplied(path) else 0
         self.metadata: Any = None
         try:
             self.reader = self._reader(self._file)
@@ -138,6 +139,14 @@ class OpenParquet:
                 self._footer_reader.read_row_group(group, [leaf], use_threads=False)
             self._checked.add((group, leaf))
         return self.metadata.row_group(group).column(leaf)
+
+    def span(self, group: int, leaf: int) -> tuple[int, int]:
+        """Return where a group's leaf begins and ends in the file."""
+        chunk = self._chunk_metadata(group, leaf)
+        start: int = chunk.data_page_offset
+        if chunk.has_dictionary_page and 0 < chunk.dictionary_page_offset < start:
+            start = chunk.dictionary_page_offset
+        return start, start + chunk.total_compressed_size
 
     def size(self, group: int, leaf: int, decode: bool) -> int:
         """Return about how many bytes a group's leaf holds. Repeated text counts if `decode`."""

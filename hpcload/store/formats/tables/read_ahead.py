@@ -25,6 +25,10 @@ class ReadAhead:
         """Return whether more may be put."""
         return self._bytes < MOST_BYTES
 
+    def holds(self, key: Hashable) -> bool:
+        """Return whether a table waits to be taken."""
+        return key in self._tables
+
     def put(self, key: Hashable, table: Any) -> None:
         """Hold a table until it is taken."""
         self.take(key)

@@ -4,6 +4,7 @@ import abc
 import bisect
 import collections
 import contextlib
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcload.errors import DataError
+from hpcload.store import storage
 from hpcload.store.formats.casts import common_dtype, convert
 from hpcload.store.formats.decoder import Decoder
 from hpcload.store.formats.derived import shared_categories
@@ -28,6 +30,7 @@ from hpcload.store.formats.tables.header import Header
 from hpcload.store.formats.tables.partitions import Partition, partitions_of
 from hpcload.store.ragged import Ragged, join_rows, offsets_of
 from hpcload.store.schema import FieldInfo, Indices, Name, Values, unchecked_ragged
+from hpcload.store.storage import Extent
 
 
 class Table(File):
@@ -66,6 +69,14 @@ class Table(File):
     def layout(self, handle: Any, column: Column) -> Batches | None:
         """Return where a column's values lie, if they need no decoding and have no nulls."""
         return None
+
+    @abc.abstractmethod
+    def chunk_spans(self, handle: Any, columns: Sequence[Column]) -> Indices:
+        """Return the bytes that `chunk` reads, in an array of (chunks, spans, start and stop)."""
+
+    def is_parsed(self, number: int, columns: Sequence[Column], field: Field) -> bool:
+        """Tell whether `chunk` will read nothing, since another field has read for this one."""
+        return False
 
     def remark(self, column: Column) -> str | None:
         """Return what to warn of, if a column may not be what its writer meant."""
@@ -159,6 +170,9 @@ class Columns(Source):
         self.meaning = self._meaning(kinds, names)
         if self.stored and not self.matrix and self.sure:
             self._use(file.layout(handle, self.places[0]), kinds[0])
+        self._spans: Indices | None = None
+        if self.stored and self.seekable and storage.is_supplied(self.path):
+            self._spans = file.chunk_spans(handle, self.stored)
         self.file = file.narrowed(self.stored)
 
     def _type(self, key: str, kind: Any) -> Any:
@@ -203,6 +217,18 @@ class Columns(Source):
 
     def bounds(self) -> Indices:
         return self._bounds
+
+    def extents(self, start: int, stop: int) -> list[Extent]:
+        if self._spans is None:
+            return []
+        first = bisect.bisect(self._bounds, start) - 1
+        chunks = range(first, bisect.bisect_left(self._bounds, stop, first))
+        unread = [k for k in chunks if not self.file.is_parsed(k, self.stored, self.field)]
+        return self.extents_at(*self._spans[unread].reshape(-1, 2).T)
+
+    def steps(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        inner = self._bounds[(self._bounds > start) & (self._bounds < stop)]
+        return itertools.pairwise([start, *np.unique(inner).tolist(), stop])
 
     def reconcile(self, parts: Sequence[Any]) -> None:
         told = next((part for part in parts if part.sure), self)

@@ -1,0 +1,316 @@
+"""The one way to storage: no other module of a store opens, lists or stats a path or a URL.
+
+A URL, or any file of a store with `cache_dir`, is *supplied*: its bytes come through the `Mount`
+that the caller has entered with `mounted`.
+"""
+
+import contextlib
+import glob
+import io
+import os
+import time
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import IO, Any, TypeVar, cast
+
+from hpcload.errors import DataError
+from hpcload.store import progress
+from hpcload.store.storage import packed, urls
+from hpcload.store.storage.disk_cache import name_of
+from hpcload.store.storage.listings import NO_LISTING, Entry
+from hpcload.store.storage.mount import Mount as Mount
+from hpcload.store.storage.mount import current
+from hpcload.store.storage.mount import each_mounted as each_mounted
+from hpcload.store.storage.mount import mounted as mounted
+from hpcload.store.storage.packed import is_zipped as is_zipped
+from hpcload.store.storage.packed import skip_to as skip_to
+from hpcload.store.storage.requests import AccessError
+from hpcload.store.storage.supplied_files import RangedFile, StreamedFile
+from hpcload.store.storage.urls import is_url as is_url
+from hpcload.store.storage.versions import Extent as Extent
+from hpcload.store.storage.versions import Stamp as Stamp
+from hpcload.store.storage.versions import Version as Version
+from hpcload.store.storage.versions import local_mark, local_stamp
+
+T = TypeVar("T")
+
+FOLDER_SIZE = -1  # in a `folder_stamp`
+_PACKED_BUFFER = 1 << 16
+_SETTLED = 2 * 10**9  # nanoseconds after which a further change would show in a folder's time
+
+
+def mount() -> Mount:
+    """Return the mount that this thread has entered."""
+    found = current.get()
+    assert found is not None, "Supplied files are read within `mounted`."
+    return found
+
+
+def is_supplied(path: str) -> bool:
+    """Tell whether a file's bytes come through a mount, and not from a descriptor."""
+    found = current.get()
+    return found is not None and found.supplies(path)
+
+
+def absolute(path: str) -> str:
+    """Return the one spelling of a path or a URL."""
+    return urls.normal(path) if is_url(path) else os.path.abspath(path)
+
+
+def common_folder(paths: Iterable[str]) -> str:
+    """Return the deepest folder that holds all of some absolute paths."""
+    unique = list(set(paths))
+    if not any(map(is_url, unique)):
+        return os.path.commonpath(unique)
+    steps = os.path.commonprefix([path.split("/") for path in unique])  # noqa: RUF071
+    return "/".join(steps) + "/" * (len(steps) < 3)
+
+
+def folders_above(path: str) -> Iterator[str]:
+    """Yield the folders that hold a path, from the nearest to the root or the bucket."""
+    while True:
+        above = urls.parent(path) if is_url(path) else os.path.dirname(path)
+        if not above or above == path:
+            return
+        yield above
+        path = above
+
+
+def stamp_of(file: str | int) -> Stamp:
+    """Return the present stamp of a file or a descriptor, or the listed one of an object."""
+    if isinstance(file, int) or not is_url(file):
+        return local_stamp(os.stat(file))
+    stamp = mount().listings.stamp(urls.normal(file))
+    if stamp is None:
+        raise FileNotFoundError(f"there is no object {file}")
+    return stamp
+
+
+def version_of(path: str, stamp: Stamp) -> Version:
+    """Return the version that has a stamp."""
+    return Version(path, stamp.size, stamp.inode if is_url(path) else local_mark(stamp))
+
+
+def whole(path: str) -> Extent:
+    """Return all of a file as it is now, or of an object as it was listed."""
+    version = version_of(path, stamp_of(path))
+    return Extent(version, 0, version.size)
+
+
+def expect(extents: Iterable[Extent]) -> None:
+    """Begin to fetch supplied bytes that are about to be read."""
+    mount().supply.expect(extents)
+
+
+def expect_heads(paths: Iterable[str]) -> None:
+    """Begin to fetch the first page of each object. Local files are left alone."""
+    if current.get() is not None:
+        stamps = ((path, mount().listings.stamp(path)) for path in paths if is_url(path))
+        expect(Extent(version_of(path, stamp), 0, 1) for path, stamp in stamps if stamp)
+
+
+def open_ranges(path: str) -> IO[bytes]:
+    """Open a file in which a library jumps about, so that nothing is read ahead."""
+    if not is_supplied(path):
+        return open(path, "rb")
+    return cast(IO[bytes], RangedFile(whole(path).version, mount().supply, mount().headers))
+
+
+def _open_raw(path: str) -> Any:
+    if is_supplied(path):
+        return StreamedFile(whole(path).version, mount().supply)
+    return io.FileIO(path)
+
+
+def open_bytes(path: str, zipped: bool = False) -> IO[bytes]:
+    """Open a file that is mostly read in order, and unpack it as it is read if it is `zipped`."""
+    if zipped:
+        return packed.unpacked(packed.Packed(_open_raw(path), _PACKED_BUFFER))
+    if is_supplied(path):
+        return cast(IO[bytes], _open_raw(path))
+    return open(path, "rb")
+
+
+@contextlib.contextmanager
+def open_zip(path: str) -> Iterator[zipfile.ZipFile]:
+    """Open a zip archive. Move within its members by `skip_to`."""
+    with packed.Packed(_open_raw(path)) as file, zipfile.ZipFile(file) as archive:
+        yield archive
+
+
+def is_same_file(path: str, other: str) -> bool:
+    """Tell whether two names are of one file. Both must exist."""
+    return not is_url(other) and os.path.samefile(path, other)
+
+
+def open_unbuffered(path: str) -> IO[bytes]:
+    """Open a local file for the sake of its descriptor."""
+    return open(path, "rb", buffering=0)
+
+
+def local_path(path: str) -> str:
+    """Return the name to give a library that opens files by itself."""
+    assert not is_url(path)
+    return path
+
+
+def size_of(path: str) -> int:
+    """Return a file's bytes."""
+    return stamp_of(path).size
+
+
+def exists(path: str) -> bool:
+    """Tell whether there is a file or a folder."""
+    if is_url(path):
+        return is_file(path) or is_folder(path)
+    return os.path.exists(path)
+
+
+def is_file(path: str) -> bool:
+    """Tell whether there is a file, following links."""
+    if is_url(path):
+        return not path.endswith("/") and mount().listings.is_file(urls.normal(path))
+    return os.path.isfile(path)
+
+
+def is_folder(path: str) -> bool:
+    """Tell whether there is a folder, following links."""
+    if is_url(path):
+        return mount().listings.is_folder(urls.normal(path))
+    return os.path.isdir(path)
+
+
+def check_reachable(path: str) -> None:
+    """Raise if what seems absent is a URL that is refused, or that cannot be listed."""
+    if not is_url(path):
+        return
+    if urls.is_web(path) and path.endswith("/"):
+        raise DataError(f"{path}: {NO_LISTING}")
+    if not glob.has_magic(path):
+        mount().listings.stamp(urls.normal(path))
+        if not urls.is_web(path):
+            mount().listings.listing(urls.normal(path))
+
+
+def can_list(folder: str) -> bool:
+    """Tell whether `entries` works there."""
+    return not urls.is_web(folder)
+
+
+def resolved(path: str) -> str:
+    """Return a path without links."""
+    return path if is_url(path) else os.path.realpath(path)
+
+
+def entries(folder: str) -> Iterator[os.DirEntry[str] | Entry]:
+    """Yield what lies directly in a folder, in no order."""
+    if is_url(folder):
+        yield from mount().listings.entries(urls.normal(folder))
+        return
+    with os.scandir(folder) as found:
+        for entry in found:
+            progress.beat()
+            yield entry
+
+
+def list_ahead(folder: str) -> None:
+    """List a prefix now, so that questions about its objects need no requests."""
+    if is_url(folder):
+        mount().listings.listing(urls.normal(folder))
+
+
+def pin_tree(folder: str, count: int, names: Iterable[str]) -> None:
+    """Note the versions of all objects below a prefix, which are among `count` possible `names`."""
+    if is_url(folder):
+        mount().listings.list_tree(urls.normal(folder), count, names)
+
+
+def matches(pattern: str) -> list[str]:
+    """Return the paths that a glob matches, in no order. `**` is any depth."""
+    if is_url(pattern):
+        return mount().listings.matches(pattern)
+    found = []
+    for path in glob.iglob(pattern, recursive=True):
+        progress.beat()
+        found.append(path)
+    return found
+
+
+def visible_matches(pattern: str) -> list[str]:
+    """Return the same for a look beside a user's files, where we may not be allowed to list."""
+    if not can_list(pattern):
+        return []
+    try:
+        return matches(pattern)
+    except AccessError:
+        return []
+
+
+def touched(file: str | int) -> int:
+    """Return when a local file or its status last changed, in ns. No program can set this."""
+    return os.stat(file).st_ctime_ns
+
+
+def entry_touched(path: str) -> int:
+    """Return the same as `touched`, or when the link was made if that is later."""
+    return max(touched(path), os.lstat(path).st_ctime_ns)
+
+
+def fresh_stamp(path: str) -> Stamp:
+    """Return a local stamp that no cache has served: NFS asks its server when a file is opened."""
+    with open_unbuffered(path) as file:
+        return stamp_of(file.fileno())
+
+
+def folder_stamp(path: str) -> Stamp:
+    """Return which folder a name leads to. What comes and goes within it makes no difference."""
+    return Stamp(FOLDER_SIZE, 0, 0 if is_url(path) else stamp_of(path).inode)
+
+
+def size_and_mark(file: str | int) -> tuple[int, int]:
+    """Return a stamp in two numbers, for where there are millions of files."""
+    progress.beat()
+    if isinstance(file, str) and is_url(file):
+        return whole(file).version[1:]
+    status = os.stat(file)
+    return status.st_size, (status.st_mtime_ns ^ status.st_ino) & (2**63 - 1)
+
+
+def _index_name(what: str, path: str, stamp: Stamp | None) -> str | None:
+    found = current.get()
+    if found is None or found.cache is None:
+        return None
+    if stamp is not None:
+        return name_of(f"{what} {found.supply.fetcher.name(version_of(path, stamp))}")
+    if is_url(path) or touched(path) > time.time_ns() - _SETTLED:
+        return None  # a prefix has no time, and only a new listing tells what it holds
+    return name_of(f"{what} {path} {stamp_of(path)} {touched(path)} {found.era}")
+
+
+def kept_index(
+    what: str,
+    path: str,
+    stamp: Stamp | None,
+    make: Callable[[], T],
+    codec: tuple[Callable[[T], bytes], Callable[[bytes], T]],
+) -> T:
+    """Return the index of a file, or of a folder if there is no `stamp`, from cache_dir or anew.
+
+    `what` names the index and the version of its `codec`, which writes and reads it.
+    """
+    name = _index_name(what, path, stamp)
+    if name is None:
+        return make()
+    cache = mount().cache
+    assert cache is not None
+    data = cache.load(name)
+    if data is not None:
+        return codec[1](data)
+    index = make()
+    cache.save(name, codec[0](index))
+    return index
+
+
+def uncached(extents: Sequence[Extent]) -> list[memoryview]:
+    """Return just these bytes, asked for at once. They are not kept anywhere."""
+    return mount().supply.uncached(extents)
