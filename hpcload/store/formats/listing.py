@@ -69,45 +69,29 @@ class Expansion(NamedTuple):
 
 def expand(pattern: str) -> Expansion:
     """Return what a path, a glob or a folder matches."""
-    if storage.is_url(pattern):
-        return _expand_url(pattern)
     root = pattern if storage.is_folder(pattern) else os.path.dirname(pattern)
     globbed = False
     if storage.exists(pattern):
         paths = [pattern]
-    elif storage.exists(pattern + ".bin") and storage.exists(pattern + ".idx"):
+    elif storage.is_file(pattern + ".bin") and storage.is_file(pattern + ".idx"):
         paths = [pattern + ".bin"]  # Megatron names a pair by its prefix
     else:
         globbed = True
-        while root and not storage.is_folder(root):  # one that exists is meant as it is spelled
-            root = os.path.dirname(root)
+        storage.check_reachable(pattern)
+        # A folder that exists is meant as it is spelled.
+        above = storage.folders_above(pattern)
+        root = next((path for path in above if _is_literal_folder(path)), "")
         found = storage.matches(glob.escape(root) + pattern[len(root) :])
         paths = sorted(found or storage.matches(pattern), key=natural)
-    return _expansion(root, paths, globbed)
-
-
-def _expand_url(pattern: str) -> Expansion:
-    """Each look is a request here, so a glob is tried first as a glob."""
-    root = os.path.dirname(pattern)
-    if glob.has_magic(pattern.partition("://")[2].partition("/")[2]):
-        found = storage.matches(pattern)
-        if found:
-            root = next(each for each in storage.folders_above(pattern) if not glob.has_magic(each))
-            return _expansion(root, sorted(found, key=natural), globbed=True)
-    if storage.is_file(pattern):
-        return _expansion(root, [pattern], globbed=False)
-    if storage.is_folder(pattern):
-        return _expansion(pattern, [pattern], globbed=False)
-    if storage.is_file(pattern + ".bin") and storage.is_file(pattern + ".idx"):
-        return _expansion(root, [pattern + ".bin"], globbed=False)
-    storage.check_reachable(pattern)
-    return Expansion(root, [], [], globbed=False)
-
-
-def _expansion(root: str, paths: list[str], globbed: bool) -> Expansion:
     paths = [storage.absolute(path) for path in paths]
     folders = [path for path in paths if storage.is_folder(path) and not is_zarr(path)]
     return Expansion(storage.absolute(root), paths, folders, globbed)
+
+
+def _is_literal_folder(path: str) -> bool:
+    if storage.is_url(path) and not glob.has_magic(path):
+        return True  # to ask would list it, and the glob may not need that
+    return storage.is_folder(path)
 
 
 class Entries(NamedTuple):

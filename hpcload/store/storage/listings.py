@@ -193,6 +193,8 @@ class Listings:
         if folder is None:
             return None
         is_asked = ("head", url) in self._answers
+        if urls.is_web(url) and "*" in url:  # a glob
+            return None
         while folder is not None and not is_asked:
             known = self._known(folder)
             if known is not None and (known.deep or folder == nearest):

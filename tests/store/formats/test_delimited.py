@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hpcload import DataError, Field
-from hpcload.store.formats.tables import lines, read_ahead
+from hpcload.store.formats.tables import line_index, lines, read_ahead
 from hpcload.store.formats.tables.csv_quotes import Quotes
 from hpcload.store.formats.tables.delimited import Delimited
 from tests.store.sources.reading import describe, one, read, same, texts
@@ -20,7 +20,7 @@ NAN = np.nan
 @pytest.fixture(params=[7, 1000])
 def write(request, tmp_path, monkeypatch):
     monkeypatch.setattr(lines, "CHUNK_BYTES", request.param)
-    monkeypatch.setattr(lines, "_TASK", 2)
+    monkeypatch.setattr(line_index, "_TASK", 2)
 
     def write(text, name="a.csv"):
         (tmp_path / name).write_bytes(text.encode())
