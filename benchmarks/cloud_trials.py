@@ -53,7 +53,8 @@ def ours(
         with hpcload.Store.open(world, path, placement="mapped", **store_options) as store:
             opened = time.perf_counter()
             with hpcload.Loader(world, store, shuffle="blocks", **loader_options) as loader:
-                count = sum(len(next(iter(batch.values()))) for batch in loader)
+                for _ in loader.epochs(1):  # or it would begin to read the next
+                    count = sum(len(next(iter(batch.values()))) for batch in loader)
                 ended = time.perf_counter()
         assert COMM.allreduce(count) == rows
         return opened - began, ended - opened

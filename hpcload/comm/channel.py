@@ -149,6 +149,8 @@ class Channel(SyncPoint):
         where = f"{self.topology.name(self.rank)}, in {self.call.what}"
         if isinstance(error, HpcloadError) and type(error).__module__ == errors.__name__:
             return type(error), f"{error} (From {where}.)"
+        if isinstance(error, errors.DataError):
+            return errors.DataError, f"{error} (From {where}.)"
         return HpcloadError, f"{type(error).__name__}: {error} (From {where}.)"
 
     def announce_leaving(self) -> None:

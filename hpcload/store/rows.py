@@ -236,7 +236,10 @@ class Rows(abc.ABC):
         digest, n, last = xxhash.xxh3_64(self.parameters.encode()), len(self), hashed - 1
         for name, info in fields:
             digest.update(f"{name}:{info.dtype.str}:{info.shape}:{info.ragged};".encode())
-        for index in sorted({k * (n - 1) // last for k in range(last + 1) if n}):
+        indices = sorted({k * (n - 1) // last for k in range(last + 1) if n})
+        if self.ahead_bytes:
+            self.expect(np.array(indices, np.int64))
+        for index in indices:
             rows = self.take(np.array([index]), counted=False)
             for name, info in fields:
                 digest.update(info.to_bytes(rows[name]).values.data)

@@ -147,7 +147,9 @@ class MappedFields:
         mount = self._plan.mount
         with contextlib.nullcontext() if mount is None else mount.supply.gathering():
             chosen = self.columns if names is None else names
-            return sum(self.columns[name].expect(indices) for name in chosen if name in self.columns)
+            return sum(
+                self.columns[name].expect(indices) for name in chosen if name in self.columns
+            )
 
     def take(self, indices: Indices, names: Iterable[Name] | None = None) -> dict[Name, Values]:
         """Return copies of rows."""

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -100,7 +101,18 @@ class Maps:
             raise self._watch.changed(file, "has changed, or its disk has failed,")
 
 
-SpanReader = Maps | Unmapped
+class SpanReader(Protocol):
+    """Reads spans of a store's files, which are given by their numbers in its watch."""
+
+    @property
+    def ahead_bytes(self) -> int:
+        """As `Rows.ahead_bytes`."""
+
+    def expect(self, files: Indices, starts: Indices, lengths: Indices) -> int:
+        """Begin to bring in spans, and return the bytes. Any thread may call it."""
+
+    def read(self, files: Indices, starts: Indices, lengths: Indices) -> NDArray[np.uint8]:
+        """Return spans, end to end. Any thread may call it."""
 
 
 def span_reader(watch: Watch) -> SpanReader:

@@ -88,7 +88,7 @@ def _fault_of_status(status: int, text: str) -> _Fault:
 def _fault_of(error: Exception) -> _Fault:
     name = type(error).__name__
     text = f"{name} {error}"
-    if name == "NotSupportedError":
+    if name == "NotSupportedError" or "non-partial response" in text:
         return _Fault("the server ignores ranges", _NoRangesError)
     status = _STATUS.search(text)
     if status is not None:
