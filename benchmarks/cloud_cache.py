@@ -6,7 +6,7 @@ from pathlib import Path
 
 import hpcload
 from benchmarks import cloud_data
-from benchmarks.cloud_data import BATCH, ROWS
+from benchmarks.cloud_data import BATCH
 from benchmarks.cloud_trials import LATENCIES, compare, ours
 from benchmarks.measure import OURS, Figure
 from tests.cloud.servers import Bucket, Request
@@ -28,7 +28,7 @@ def second_epoch(bucket: Bucket, path: str | Path, **options: Path) -> tuple[flo
         for _ in range(2):
             bucket.requests(clear=True)
             began = time.perf_counter()
-            assert sum(len(batch["x"]) for batch in loader) == ROWS
+            assert sum(len(batch["x"]) for batch in loader) == len(store)
             seconds = time.perf_counter() - began
     return seconds, object_reads(bucket.requests())
 
@@ -41,8 +41,8 @@ def reread(work: str, bucket: Bucket, url: str, folder: Path, cache: Path) -> No
     Figure(title, own / local, "times as long", {OURS: own, LOCAL: local}).tell()
 
     contenders = {
-        OURS: ours(world, url, ROWS, {"batch_size": BATCH}, cache_dir=cache),
-        LOCAL: ours(world, folder, ROWS, {"batch_size": BATCH}),
+        OURS: ours(world, url, {"batch_size": BATCH}, cache_dir=cache),
+        LOCAL: ours(world, folder, {"batch_size": BATCH}),
     }
     trials = compare(bucket, contenders)
     reads = object_reads(trials[OURS].requests)

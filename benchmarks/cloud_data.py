@@ -1,5 +1,6 @@
 """What the benchmarks of object storage read. MEGABYTES sets the size of each format's data."""
 
+import functools
 import io
 import os
 import tarfile
@@ -33,14 +34,15 @@ def parquet(folder: Path) -> None:
         pq.write_table(table, path, row_group_size=CHUNK, use_dictionary=False)
 
 
-def tars(folder: Path) -> None:
-    """Two members a sample."""
+def tars(folder: Path, joined: int = 1) -> None:
+    """Two members a sample, which has the bytes of `joined` rows."""
     x, y = _rows()
     folder.mkdir()
     for start in range(0, ROWS, SHARD):
         with tarfile.open(folder / f"{start:09}.tar", "w", format=tarfile.USTAR_FORMAT) as archive:
-            for row in range(start, start + SHARD):
-                for suffix, data in {"x": x[row].tobytes(), "cls": b"%d" % y[row]}.items():
+            for row in range(start, start + SHARD, joined):
+                members = {"x": x[row : row + joined].tobytes(), "cls": b"%d" % y[row]}
+                for suffix, data in members.items():
                     member = tarfile.TarInfo(f"{row:09}.{suffix}")
                     member.size = len(data)
                     archive.addfile(member, io.BytesIO(data))
@@ -59,7 +61,8 @@ def zarr(folder: Path) -> None:
 # The name of a format's folder, and what writes it.
 FORMATS = {
     "Parquet": ("parquet", parquet),
-    "Tar shards": ("tars", tars),
+    "Tars of 16 KiB samples": ("tars", tars),
+    "Tars of 128 KiB samples": ("large-tars", functools.partial(tars, joined=8)),
     "Zarr": ("data.zarr", zarr),
 }
 

@@ -8,7 +8,7 @@ import obstore.store
 
 import hpcload
 from benchmarks import cloud_data
-from benchmarks.cloud_data import BATCH, ROWS
+from benchmarks.cloud_data import BATCH
 from benchmarks.cloud_trials import LATENCIES, compare, named, ours, tell_speed
 from benchmarks.measure import OURS, Figure
 from tests.cloud.servers import Bucket
@@ -55,7 +55,7 @@ def first_epochs(format_name: str) -> None:
     """Race one format at each latency."""
     bucket = Bucket(world)
     url = bucket.upload(None if world.rank else cloud_data.write(format_name))
-    contenders = {OURS: ours(world, url, ROWS, {"batch_size": BATCH})}
+    contenders = {OURS: ours(world, url, {"batch_size": BATCH})}
     contenders |= {f"obstore, {n} at once": partial(whole_objects, url, n) for n in (8, 32, 128)}
     for latency in LATENCIES:
         bucket.latency(latency / 1000)

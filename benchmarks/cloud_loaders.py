@@ -58,7 +58,7 @@ def race(bucket: Bucket, works: dict[str, str], contenders: dict[str, Contender]
 def arrays(bucket: Bucket, format_name: str, peer_name: str) -> None:
     """Rows as they are stored."""
     url = bucket.upload(cloud_data.write(format_name))
-    own = {OURS: ours(world, url, cloud_data.ROWS, {"batch_size": cloud_data.BATCH})}
+    own = {OURS: ours(world, url, {"batch_size": cloud_data.BATCH})}
     with peer(peer_name, url, cloud_data.ROWS) as theirs:
         race(bucket, {OURS: format_name}, own | theirs)
 
@@ -76,7 +76,7 @@ def images(bucket: Bucket) -> None:
 
     def job(url: str, field: str) -> Contender:
         options = {"batch_size": jpegs.BATCH, "transform": {field: steps}}
-        return ours(world, url, jpegs.COUNT, options)
+        return ours(world, url, options)
 
     single = f"{OURS} on single objects"
     own = {OURS: job(tars, "jpg"), single: job(objects, "image")}

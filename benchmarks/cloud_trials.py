@@ -42,7 +42,6 @@ class Trial(NamedTuple):
 def ours(
     world: hpcload.World,
     path: str | Path,
-    rows: int,
     loader_options: Mapping[str, Any],
     **store_options: Any,
 ) -> Contender:
@@ -56,7 +55,7 @@ def ours(
                 for _ in loader.epochs(1):  # or it would begin to read the next
                     count = sum(len(next(iter(batch.values()))) for batch in loader)
                 ended = time.perf_counter()
-        assert COMM.allreduce(count) == rows
+            assert COMM.allreduce(count) == len(store)
         return opened - began, ended - opened
 
     return run

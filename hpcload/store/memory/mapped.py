@@ -32,6 +32,7 @@ from hpcload.store.storage.supply import AHEAD_BYTES
 
 _DEFAULT_CACHE = 1 << 26  # bytes a rank
 _SUPPLIED_CACHE = 1 << 28  # a third of it is read ahead
+_NODE_AHEAD = 1 << 29  # enough for a block of JPEGs in each lane to come in one request
 _SMALL_CACHE = 1 << 22
 _COARSE_CLOCK = 5  # Linux's CLOCK_REALTIME_COARSE, by which files get their times
 _LONGEST_TICK = 10  # milliseconds
@@ -87,9 +88,11 @@ class _Plan:
 
 
 class MappedFields:
-    """A rank's way to fields on disk. `memory` is its node's. It needs no MPI."""
+    """A rank's way to fields on disk. `memory` is its node's, beside `free` bytes. It needs no MPI."""
 
-    def __init__(self, plan: _Plan, memory: NDArray[np.uint8], ranks: int, rank: int) -> None:
+    def __init__(
+        self, plan: _Plan, memory: NDArray[np.uint8], ranks: int, rank: int, free: int = 0
+    ) -> None:
         self._plan = plan
         self.watch = Watch(list(plan.stamps), plan.table(memory), rank / ranks)
         _await_tick(max(part.described for parts in plan.fields for part in parts.kinds))
@@ -102,7 +105,7 @@ class MappedFields:
         self._supplied_ahead = 0
         if plan.mount is not None:
             self._loads = LoadsAhead(plan.mount, ranks)
-            self._supplied_ahead = AHEAD_BYTES
+            self._supplied_ahead = max(AHEAD_BYTES, min(_NODE_AHEAD, free // 16) // ranks)
             if capacity < plan.all_bytes:  # chunks in use and those to come must both stay
                 self._supplied_ahead = max(capacity // ranks // 3, 1)
             plan.mount.supply.reserve(self._supplied_ahead)
@@ -207,4 +210,5 @@ def map_fields(
         mine = itertools.islice(plan.stamps.items(), rank, None, ranks)
         stamps = [_stamp_to_watch(path, stamp, copies) for path, stamp in mine]
         fill_table(plan.table(memory)[rank::ranks], stamps)
-    return MappedFields(plan, memory, ranks, rank)
+        free = 0 if plan.mount is None else node_room(topology).free
+    return MappedFields(plan, memory, ranks, rank, free)

@@ -11,26 +11,30 @@ from typing import IO, cast
 from hpcload.store import storage
 from hpcload.store.formats.samples.tar_headers import following
 from hpcload.store.storage import Extent, Version
-from hpcload.store.storage.supplied_files import SuppliedFile
+from hpcload.store.storage.supplied_files import StreamedFile, SuppliedFile
 
 _BLOCK = 512
 _FIRST_WINDOW = 4096  # bytes read at a header, for the small members that come with it
 _LAST_WINDOW = 1 << 14
 _TRIAL_HOPS = 4
-_WORTH_HOPPING = 4  # windows in a mean hop. Below that, all bytes are read in order
+# Bytes of a mean hop, below which all is read in order. A request costs more than so many bytes.
+_WORTH_HOPPING = 1 << 16
 _HOPS_A_WALK = 32
 _WALKS = 128
+_RUN_BYTES = 1 << 20
 _MOST_PROBED = 1 << 20  # bytes. Larger members are passed faster by hops alone
 
 
 class _Hopping(SuppliedFile):
-    def __init__(self, version: Version, in_order: IO[bytes]) -> None:
+    def __init__(self, version: Version, in_order: SuppliedFile) -> None:
         super().__init__(version)
         self._in_order = in_order
         self._window = _FIRST_WINDOW
         self._pieces: dict[int, bytes] = {}  # by their places
         self._places: list[int] = []
         self._streams_until = 0
+        self._run = memoryview(b"")  # the latest bytes that were read in order
+        self._run_at = 0
 
     def _held(self, start: int, stop: int) -> bytes | None:
         k = bisect.bisect(self._places, start)
@@ -38,6 +42,15 @@ class _Hopping(SuppliedFile):
             if stop <= at + len(self._pieces[at]):
                 return self._pieces[at][start - at : stop - at]
         return None
+
+    def read(self, size: int | None = -1) -> bytes:
+        start = self.tell()
+        if size is not None and 0 <= start - self._run_at <= len(self._run) - size <= len(
+            self._run
+        ):
+            self._place += size  # small members make this the scan's main cost
+            return bytes(self._run[start - self._run_at :][:size])
+        return super().read(size)
 
     def view(self, extent: Extent) -> memoryview:
         _, start, stop = extent
@@ -48,6 +61,10 @@ class _Hopping(SuppliedFile):
             data = self._held(start, stop)
         if data is None:
             self._in_order.seek(start)
+            if start < self._streams_until:
+                self._run_at = start
+                self._run = self._in_order.read_buffer(max(stop - start, _RUN_BYTES))
+                return self._run[: stop - start]
             data = self._in_order.read(stop - start)
         return memoryview(data)
 
@@ -80,8 +97,8 @@ class _Hopping(SuppliedFile):
                 place = self._pass(place, self._fetch([place], self._window)[0])
         if place is not None:
             hop = (place - start) // _TRIAL_HOPS // _BLOCK * _BLOCK
-            if hop < _WORTH_HOPPING * self._window:
-                self._streams_until = max(2 * start, start + _MOST_PROBED)
+            if hop < _WORTH_HOPPING:
+                self._streams_until = max(8 * start, start + _RUN_BYTES)
             else:
                 self._walk(place, hop)
         self._places = sorted(self._pieces)
@@ -121,4 +138,5 @@ def _first_header(data: bytes) -> int | None:
 
 def open_headers(path: str) -> IO[bytes]:
     """Open a remote tar that is not compressed, for a scan of its headers."""
-    return cast(IO[bytes], _Hopping(storage.whole(path).version, storage.open_bytes(path)))
+    version = storage.whole(path).version
+    return cast(IO[bytes], _Hopping(version, StreamedFile(version, storage.mount().supply)))
