@@ -1,5 +1,6 @@
 """A server's faults are outlasted or named, and never give other bytes or show a secret."""
 
+import datetime
 import io
 import os
 import traceback
@@ -152,3 +153,60 @@ def test_results_and_runs_stay_on_a_file_system(world, s3):
         with pytest.raises(ArgumentError, match="file system"):
             Run(world, url, state={})
     assert not s3.requests()
+
+
+def test_a_key_does_not_pass_for_a_cause(world, server):
+    url = server.put("certificates/x.npy", npy(data.X))
+    server.inject("reset", times=2, method="GET")
+    assert len(Store.open(world, url)) == data.N
+
+
+def test_a_server_that_takes_only_get(world, http):
+    url = http.put("x.npy", npy(data.X))
+    http.inject(403, times=None, method="HEAD")
+    np.testing.assert_array_equal(Store.open(world, url).column("x"), data.X)
+
+
+def test_refused_attributes_are_not_absent_ones(world, folder, server):
+    if world.rank == 0:
+        zarr.create_array(folder, data=data.Y, zarr_format=2, attributes={"scale_factor": 0.5})
+    url = server.upload(folder, "a.zarr")
+    server.inject(403, times=None, match="zattrs")
+    with pytest.raises(DataError, match="access is refused"):
+        Store.open(world, url)
+
+
+def test_a_malformed_credential_of_one_rank(world, s3, monkeypatch):
+    url = s3.put("x.npy", npy(data.X))
+    with monkeypatch.context() as patch:
+        if world.rank == 0:
+            patch.setenv("AWS_SESSION_TOKEN", "token\n")
+        with pytest.raises(DataError, match="credential is malformed"):
+            Store.open(world, url)
+
+
+def test_an_object_without_a_version_is_refused(world, http, monkeypatch):
+    stamp_of = requests.stamp_of
+    bare = {"e_tag": None, "last_modified": datetime.datetime.fromtimestamp(0, datetime.UTC)}
+    monkeypatch.setattr(requests, "stamp_of", lambda meta: stamp_of(meta | bare))
+    with pytest.raises(DataError, match="neither an ETag"):
+        Store.open(world, http.put("x.npy", npy(data.X)))
+
+
+def test_an_empty_object_may_stand_for_a_folder(world, s3, monkeypatch):
+    s3.put("parts/x.npy", npy(data.X))
+    marker = s3.put("marker", b"")  # MinIO cannot keep it under the folder's own name
+    head = requests.Requests.head
+
+    def head_with_marker(self, url):
+        return head(self, marker if url.endswith("/parts") else url)
+
+    monkeypatch.setattr(requests.Requests, "head", head_with_marker)
+    for key in "parts", "parts/":
+        assert len(Store.open(world, s3.url + key)) == data.N
+
+
+def test_keys_that_begin_with_a_slash_are_refused(world, s3, monkeypatch):
+    monkeypatch.setattr(requests.Requests, "list_folder", lambda *_: ([], [""]))
+    with pytest.raises(DataError, match="begin with a slash"):
+        Store.open(world, s3.url)

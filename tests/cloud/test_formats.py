@@ -1,8 +1,13 @@
 """Every format gives the rows and the batches of a local copy."""
 
+import json
+from urllib.parse import quote
+
 import h5py
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
+import zarr
 
 import hpcload
 from hpcload import DataError, Field, Loader, Store
@@ -85,3 +90,55 @@ def test_hdf5_in_other_files_is_refused(world, folder, s3):
         with pytest.raises(DataError, match="lies in other files"):
             Store.open(world, Field(url, key))
     np.testing.assert_array_equal(Store.open(world, Field(url, "own")).column("own"), data.Y)
+
+
+def test_an_address_spells_names_in_its_own_way(world, folder, http):
+    classes = ["a b", "a+b", "é"]
+    images = [f"{name}/5%.jpg" for name in classes]
+    tables = ["city=New%20York/a.parquet", "city=Rome/a.parquet"]
+    if world.rank == 0:
+        for name in images + tables:
+            (folder / name).parent.mkdir()
+            pq.write_table(data.table(), folder / name)
+        for name in images:
+            (folder / name).write_bytes(name.encode())
+        zarr.create_group(folder / "a.zarr").create_array("a%20b", data=data.X)
+    root = http.upload(folder, "all")
+
+    def fields(spell):
+        paths = list(map(spell, images))
+        yield {"path": Field(paths), "label": Field(paths, categories=classes)}
+        yield Field(list(map(spell, tables)))
+        yield Field(spell("a.zarr"), "a%20b")
+
+    for specs in zip(fields(folder.joinpath), fields(lambda x: root + quote(x)), strict=True):
+        compare(world, *specs)
+    with pytest.raises(DataError, match="would shift the others"):
+        Store.open(world, {"label": Field([root + quote(name) for name in images])})
+
+
+def test_nested_chunks_that_begin_late(world, folder, http):
+    if world.rank == 0:
+        encoding = {"name": "v2", "separator": "/"}
+        array = zarr.create_array(
+            folder,
+            shape=(20, 2),
+            dtype="i4",
+            chunks=(1, 2),
+            zarr_format=2,
+            chunk_key_encoding=encoding,
+        )
+        array[18:] = 1
+        metadata = json.loads((folder / ".zarray").read_text())
+        del metadata["dimension_separator"]
+        (folder / ".zarray").write_text(json.dumps(metadata))
+    store = Store.open(world, http.upload(folder, "a.zarr"), placement="mapped")
+    assert store[:]["data"].sum() == 4
+
+
+def test_classes_are_numbered_as_in_training(world, server):
+    server.put("train.csv", b"n,kind\n1,a\n2,b\n3,c\n")
+    url = server.put("val.csv", b"n,kind\n1,a\n3,c\n")
+    server.inject(403, times=None, match="list-type")
+    store = Store.open(world, Field(url, "kind", categories=True))
+    assert store.column("kind").tolist() == [0, 2]

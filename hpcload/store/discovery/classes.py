@@ -36,20 +36,36 @@ def _twins(steps: list[str], places: Sequence[int], ours: str) -> list[str]:
     )
 
 
+def _named_twins(steps: list[str], places: Sequence[int]) -> list[str]:
+    """Return the same without a listing, which can only be if no numbers may differ."""
+    if any(re.search(r"\d", steps[place]) for place in places):
+        return []
+    for word in "train", "training", "Train":
+        named = [SPLIT.sub(word, step) if k in places else step for k, step in enumerate(steps)]
+        if storage.exists("/".join(named)):
+            return ["/".join(named)]
+    return []
+
+
 def training_twins(pattern: str) -> list[str]:
     """Return the files or folders of the training data that lies beside another split's."""
-    pattern = storage.absolute(pattern)
-    if storage.exists(pattern):
-        pattern = glob.escape(pattern)
+    path = pattern = storage.absolute(pattern)
+    is_literal = storage.exists(path)
+    if is_literal:
+        pattern = glob.escape(path)
     steps = pattern.split("/")
     first = _BUCKET_STEPS if storage.is_url(pattern) else 0  # another bucket may be anybody's
     places = [k for k in reversed(range(first, len(steps))[-_LEVELS:]) if _is_held_out(steps[k])]
-    ours = storage.visible_matches(pattern) if places else []
+    if not places:
+        return []
+    ours = [path] if is_literal else storage.visible_matches(pattern)
     if not ours:
         return []
     for count in range(1, len(places) + 1):
         for some in itertools.combinations(places, count):
             twins = _twins(steps, some, _shape(min(ours)))
+            if not twins and is_literal and storage.is_url(path):
+                twins = _named_twins(path.split("/"), some)
             if twins:
                 return twins
     return []

@@ -12,6 +12,7 @@ import time
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any, TypeVar, cast
+from urllib.parse import unquote
 
 from hpcload.errors import DataError
 from hpcload.store import progress
@@ -55,6 +56,19 @@ def is_supplied(path: str) -> bool:
 def absolute(path: str) -> str:
     """Return the one spelling of a path or a URL."""
     return urls.normal(path) if is_url(path) else os.path.abspath(path)
+
+
+def join(folder: str, name: str) -> str:
+    """Return the path of a file whose `name` was found in other data."""
+    if urls.is_web(folder):
+        name = name.replace("%", "%25")
+    return os.path.join(folder, name)
+
+
+def name_below(folder: str, path: str) -> str:
+    """Return the rest of a path, spelled as in a local copy. It is not for opening."""
+    name = path.removeprefix(folder).lstrip("/")
+    return unquote(name) if urls.is_web(path) else name
 
 
 def common_folder(paths: Iterable[str]) -> str:
@@ -180,16 +194,23 @@ def is_folder(path: str) -> bool:
     return os.path.isdir(path)
 
 
+def check_allowed(path: str) -> None:
+    """Raise if what seems absent is an object to which access is refused."""
+    if is_url(path):
+        mount().listings.stamp(urls.normal(path))
+
+
 def check_reachable(path: str) -> None:
     """Raise if what seems absent is a URL that is refused, or that cannot be listed."""
     if not is_url(path):
         return
     if urls.is_web(path) and path.endswith("/"):
         raise DataError(f"{path}: {NO_LISTING}")
-    if not glob.has_magic(path):
-        mount().listings.stamp(urls.normal(path))
-        if not urls.is_web(path):
-            mount().listings.listing(urls.normal(path))
+    if urls.is_web(path):
+        check_allowed(path)
+    elif not glob.has_magic(path):
+        check_allowed(path)
+        mount().listings.listing(urls.normal(path))
 
 
 def can_list(folder: str) -> bool:
@@ -215,8 +236,8 @@ def entries(folder: str) -> Iterator[os.DirEntry[str] | Entry]:
 
 def list_ahead(folder: str) -> None:
     """List a prefix now, so that questions about its objects need no requests."""
-    if is_url(folder):
-        mount().listings.listing(urls.normal(folder))
+    if is_url(folder) and "" in mount().listings.listing(urls.normal(folder)).folders:
+        raise DataError("it has keys that begin with a slash, which cannot be read. Give a prefix.")
 
 
 def pin_tree(folder: str, count: int, names: Iterable[str]) -> None:

@@ -189,9 +189,10 @@ class Listings:
 
     def stamp(self, url: str) -> Stamp | None:
         """Return an object's stamp, or None if there is none. Raises if access is refused."""
-        nearest = folder = urls.parent(url)
-        if folder is None:
+        nearest = urls.parent(url)
+        if nearest is None:
             return None
+        folder: str | None = nearest
         is_asked = ("head", url) in self._answers
         if urls.is_web(url) and "*" in url:  # a glob
             return None
@@ -200,10 +201,35 @@ class Listings:
             if known is not None and (known.deep or folder == nearest):
                 return known.stamp(url[len(folder) + 1 :])
             folder = urls.parent(folder)
-        head: Head | None = self._ask(("head", url), self._requests.head)
-        if head is None or (head.is_page and urls.is_web(url) and self._is_marked(url)):
+        try:
+            head: Head | None = self._ask(("head", url), self._requests.head)
+        except AccessError:
+            # A refusal may hide an absence, and only a listing tells which it is.
+            listing = self._allowed_listing(nearest)
+            if listing is None:
+                raise
+            return listing.stamp(os.path.basename(url))
+        if head is None or self._stands_for_folder(url, head):
             return None
         return head.stamp
+
+    def _allowed_listing(self, url: str) -> Listing | None:
+        if urls.is_web(url):
+            return None
+        try:
+            return self.listing(url)
+        except AccessError:
+            return None
+
+    def _holds_any(self, url: str) -> bool:
+        listing = self._allowed_listing(url)
+        return listing is not None and bool(len(listing.hashes) or listing.folders)
+
+    def _stands_for_folder(self, url: str, head: Head) -> bool:
+        """A web server gives a page for one. Azure and some tools keep an empty object."""
+        if urls.is_web(url):
+            return head.is_page and self._is_marked(url)
+        return head.stamp.size == 0 and self._holds_any(url)
 
     def is_file(self, url: str) -> bool:
         """Tell whether there is an object. Servers hide the absence of one by refusing access."""
@@ -228,16 +254,14 @@ class Listings:
             return os.path.basename(url) in above.folders
         if self._known(url) is None and self.is_file(url):
             return False
-        try:
-            listing = self.listing(url)
-        except AccessError:
-            return False
-        return bool(len(listing.hashes) or listing.folders) or urls.parent(url) is None
+        if urls.parent(url) is None:
+            return self._allowed_listing(url) is not None
+        return self._holds_any(url)
 
     def entries(self, url: str) -> Iterator[Entry]:
         """Yield what lies directly in a folder."""
         listing = self.listing(url)
-        for name in listing.folders:
+        for name in listing.folders - {""}:  # that of keys which begin with a slash
             yield Entry(f"{url}/{name}", name, True)
         for name in listing.files():
             yield Entry(f"{url}/{name}", name, False)

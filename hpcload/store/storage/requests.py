@@ -1,5 +1,6 @@
 """Requests to buckets and web servers. They are repeated, and their errors hold no secret."""
 
+import contextlib
 import functools
 import random
 import re
@@ -27,6 +28,7 @@ MOST_WITHOUT_RANGES = 64 << 20  # bytes of an object that a server can only send
 _CLIENTS = 256  # each signed address needs its own
 _PAGE = 1000  # objects
 _STATUS = re.compile(r"status code: (\d{3})( [A-Za-z ]+)?")
+_ADDRESS = re.compile(r"https?://\S+")
 _CODE = re.compile(r"<Code>([A-Za-z]{1,60})</Code>")
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 _PASSING_CODES = ("RequestTimeout", "SlowDown", "InternalError")
@@ -39,9 +41,14 @@ _LASTING = {
     "empty path segment": "a name there has an empty step, as in a//b. Give a narrower path",
     "illegal character": "a name there has a control character. Give a narrower path",
     "ProfileNotFound": "the profile that AWS_PROFILE names does not exist",
+    "TooManyRedirects": "it redirects without end",
+    "Invalid last modified": "the server gives a Last-Modified that is no date. Download it",
+    "PanicException": "the endpoint or a credential is malformed. Look for a missing http://, "
+    "a space or a line break",
     "token request": "no credentials were found. Set them, or SKIP_SIGNATURE for public data",
 }
 _UNREACHED = ("ConnectError", "dns error")
+_UNVERSIONED = 0  # the mark of an object that has neither an ETag nor a time
 _pauses = random.Random()  # not the program's own generator, which a checkpoint saves
 
 
@@ -51,6 +58,14 @@ class AccessError(DataError):
 
 class _AbsentError(DataError):
     """There is no such object."""
+
+
+class _PastEndError(_AbsentError):
+    """The range lies past the end of the object."""
+
+
+class _MethodError(DataError):
+    """The server does not take this kind of request."""
 
 
 class _NoRangesError(DataError):
@@ -79,15 +94,19 @@ def _fault_of_status(status: int, text: str) -> _Fault:
         return _Fault(cause, AccessError)
     if code and code[1] in ("NoSuchBucket", "ContainerNotFound"):
         return _Fault("there is no such bucket")
-    if status in (404, 410, 416):  # the last for a range of an object that has since shrunk
+    if status in (404, 410):
         return _Fault("there is no such object", _AbsentError)
+    if status == 416:
+        return _Fault("the object is too short", _PastEndError)
+    if status in (405, 501):
+        return _Fault(f"the server answers {answer}", _MethodError)
     is_passing = status in _PASSING_STATUSES or bool(code and code[1] in _PASSING_CODES)
     return _Fault(f"the server answers {answer}", is_passing=is_passing)
 
 
-def _fault_of(error: Exception) -> _Fault:
+def _fault_of(error: BaseException) -> _Fault:
     name = type(error).__name__
-    text = f"{name} {error}"
+    text = _ADDRESS.sub("", f"{name} {error}")  # a key may hold any of the words below
     if name == "NotSupportedError" or "non-partial response" in text:
         return _Fault("the server ignores ranges", _NoRangesError)
     status = _STATUS.search(text)
@@ -100,7 +119,7 @@ def _fault_of(error: Exception) -> _Fault:
         return _Fault("its server cannot be reached", is_passing=True, has_reached=False)
     if "botocore" in type(error).__module__ or "External(" in text:
         return _Fault(f"the credentials cannot be had ({name}). Check the profile", AccessError)
-    if re.search("timed? ?out", text, re.I):
+    if re.search(r"\btimed? ?out", text, re.I):
         return _Fault("the server is silent", is_passing=True)
     return _Fault("the answer breaks off or is not valid", is_passing=True)
 
@@ -108,6 +127,8 @@ def _fault_of(error: Exception) -> _Fault:
 def stamp_of(meta: Mapping[str, Any]) -> Stamp:
     """Return the stamp of an object. A listing and a response give the same."""
     seconds = int(meta["last_modified"].timestamp())
+    if not meta["e_tag"] and not seconds:
+        return Stamp(meta["size"], 0, _UNVERSIONED)
     tag = (meta["e_tag"] or "").removeprefix("W/").strip('"') or f"time {seconds}"
     return Stamp(meta["size"], seconds * 10**9, xxhash.xxh3_64_intdigest(tag.encode()) >> 1)
 
@@ -165,7 +186,10 @@ class Requests:
                 result = call(*self._client(url))
             except HpcloadError:
                 raise
-            except Exception as error:
+            except BaseException as error:
+                # A panic of Rust's is no Exception, and would end this rank alone.
+                if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+                    raise
                 fault = _fault_of(error)  # and nothing leads back to `error`
             else:
                 progress.beat()
@@ -188,13 +212,17 @@ class Requests:
             is_page = found.attributes.get("Content-Type", "").startswith("text/html")
             return Head(stamp_of(found.meta), is_page)
 
-        secret = self._secret(url) if urls.is_web(url) else None
         try:
-            if secret is None or not secret.query:
+            if not urls.is_web(url):
                 return ask({"head": True})
-            try:  # a signature is often good for GET alone
+            # A signature is often good for GET alone, also one that a redirect leads to.
+            secret = self._secret(url)
+            if secret is None or not secret.query:
+                with contextlib.suppress(AccessError, _MethodError):
+                    return ask({"head": True})
+            try:
                 return ask({"range": (0, 1)})
-            except _NoRangesError:
+            except (_NoRangesError, _PastEndError):
                 return ask({})
         except _AbsentError:
             return None
@@ -229,6 +257,12 @@ class Requests:
     def read(self, extent: Extent) -> tuple[int, memoryview]:
         """Return the place of some bytes that include the extent, and those bytes."""
         path, size, mark = extent.version
+        if mark == _UNVERSIONED:
+            raise DataError(
+                f"{path}: its server gives neither an ETag nor a Last-Modified, so one version "
+                "cannot be told from another. Download it."
+            )
+        self._answering.add(urls.split(path)[0])  # it has, if only to another rank
 
         def get(start: int, stop: int, client: Any, key: str) -> tuple[int, memoryview]:
             options = {} if stop - start == size else {"range": (start, stop)}

@@ -9,7 +9,8 @@ from hpcload.errors import ArgumentError
 BUCKETS = ("s3://", "gs://", "az://")
 WEB = ("http://", "https://")
 _SCHEMES = BUCKETS + WEB
-_ANY = re.compile(r"([A-Za-z][\w+.:-]*)://|(s3|gs|az|https?):/")  # Path drops the second slash
+# Path drops the second slash, and a list that was split at commas leaves a space.
+_ANY = re.compile(r"\s*(?:([A-Za-z][\w+.:-]*)://|(s3|gs|az|https?):/)")
 _WAYS_ROUND = {
     "s3a s3n r2": "Write s3://, and give the server in AWS_ENDPOINT_URL if it is not Amazon's",
     "gcs": "Write gs://",
@@ -69,7 +70,7 @@ def parse(path: str) -> tuple[str, Secret | None]:
     prefix = f"{scheme}://"
     if prefix not in _SCHEMES:
         raise _refuse_scheme(scheme)
-    rest = path[found.end() :]
+    rest = path[found.end() :].rstrip("\r\n")
     if prefix in BUCKETS:
         return prefix + _checked_bucket(prefix, rest), None
     rest, mark, query = rest.partition("#")[0].partition("?")

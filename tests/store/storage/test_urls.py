@@ -12,6 +12,7 @@ from hpcload.store import storage
         ("S3://b/a?.npy", "s3://b/a?.npy"),
         (Path("gs://b/x"), "gs://b/x"),
         ("https://me:p@ss@host:8/a%20b?sig=1#top", "https://host:8/a%20b"),
+        (" https://me:pass@host/a\n", "https://host/a"),
         ("data/a:b", "data/a:b"),
     ],
 )

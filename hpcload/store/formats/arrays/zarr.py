@@ -7,7 +7,6 @@ import functools
 import itertools
 import os
 import posixpath
-import re
 import struct
 import warnings
 from collections.abc import Iterator
@@ -32,6 +31,7 @@ from hpcload.store.schema import Name
 _ARRAY = "data"  # the key of an array that is in no group
 _DRIVERS = {2: ("zarr", ".zarray"), 3: ("zarr3", "zarr.json")}  # tensorstore's, and the metadata
 _PROBED_CHUNKS = 16
+_OTHER_DELIMITER = str.maketrans("./", "/.")
 
 
 @functools.cache
@@ -44,14 +44,20 @@ def _metadata(folder: str) -> str:
     return next(filter(storage.is_file, (os.path.join(folder, name) for name in ZARR_MARKS)))
 
 
+def _spellings(files: ChunkFiles) -> Iterator[str]:
+    """Yield each chunk's name as it is declared, and with the other delimiter."""
+    for name in files.names(()):
+        yield name
+        yield name.translate(_OTHER_DELIMITER)
+
+
 def _separator(files: ChunkFiles) -> str | None:
     """Return the delimiter in the names of a Zarr 2 array's chunks, if it has any."""
     if not storage.can_list(files.folder):
-        for name in itertools.islice(files.names(()), _PROBED_CHUNKS):
-            for separator in files.metadata.dimension_separator, "/", ".":
-                if storage.is_file(f"{files.folder}/{re.sub('[./]', separator, name)}"):
-                    return str(separator)
-        return None
+        for name in itertools.islice(_spellings(files), 2 * _PROBED_CHUNKS):
+            if storage.is_file(f"{files.folder}/{name}"):
+                return "/" if "/" in name else "."
+        files.pin(_spellings(files))  # the first were never written, so all must be asked for
     for entry in storage.entries(files.folder):
         if entry.name.replace(".", "").isdigit():
             return "/" if entry.is_dir() else "."
@@ -200,7 +206,7 @@ class Zarr(Variables):
         assert isinstance(source, VariableRows)
         source.reopens = True
         # Writing an array anew rewrites its own metadata, and maybe not its group's.
-        if storage.is_folder(folder := os.path.join(self.folder, source.key.strip("/"))):
+        if storage.is_folder(folder := storage.join(self.folder, source.key.strip("/"))):
             source.path = _metadata(folder)
             source.stamp = storage.stamp_of(source.path)
         source.described = stamps.present_time(os.path.dirname(source.path))

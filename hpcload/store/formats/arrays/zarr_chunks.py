@@ -3,8 +3,7 @@
 import contextlib
 import itertools
 import math
-import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,7 +26,7 @@ class ChunkFiles(NamedTuple):
     @classmethod
     def of(cls, store: str, node: Any) -> "ChunkFiles":
         """Describe one of zarr's arrays."""
-        folder = os.path.join(store, node.path).rstrip("/")
+        folder = storage.join(store, node.path).rstrip("/")
         return cls(folder, node.shape, node.shards or node.chunks, node.metadata, bool(node.shards))
 
     def _spans(self, index: tuple[slice, ...]) -> list[range]:
@@ -42,9 +41,10 @@ class ChunkFiles(NamedTuple):
         for place in itertools.product(*self._spans(index)):
             yield self.metadata.encode_chunk_key(place)
 
-    def pin(self) -> None:
+    def pin(self, names: Iterable[str] | None = None) -> None:
         """Note which chunks there are and their versions, if they are objects."""
-        storage.pin_tree(self.folder, math.prod(map(len, self._spans(()))), self.names(()))
+        count = math.prod(map(len, self._spans(())))
+        storage.pin_tree(self.folder, count, names or self.names(()))
 
     def written(self, index: tuple[slice, ...]) -> dict[str, Extent]:
         """Return those files of a slab that exist."""

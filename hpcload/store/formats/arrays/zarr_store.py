@@ -45,9 +45,11 @@ class SuppliedStore(Store):
         return self is other
 
     def _read(self, key: str, request: ByteRequest | None) -> bytes | None:
-        path = os.path.join(self._folder, key)
+        path = storage.join(self._folder, key)
         is_metadata = os.path.basename(key) in _METADATA
         if is_metadata and not storage.is_file(path):
+            if path.endswith("/.zattrs") and storage.is_file(f"{os.path.dirname(path)}/.zarray"):
+                storage.check_allowed(path)  # without its attributes, an array has other values
             return None
         try:
             version = storage.whole(path).version
@@ -79,7 +81,7 @@ class SuppliedStore(Store):
 
     async def exists(self, key: str) -> bool:
         with storage.mounted(self._mount):
-            asking = self._threads.begin(storage.is_file, os.path.join(self._folder, key))
+            asking = self._threads.begin(storage.is_file, storage.join(self._folder, key))
         return await asyncio.wrap_future(asking)
 
     async def list_dir(self, prefix: str) -> AsyncIterator[str]:

@@ -73,8 +73,7 @@ class SampleFolder(File):
         refuse(field, "a folder of files", "along", "missing")
         if (field.key or name) == _PATH:
             refuse(field, "the paths of files", "dtype")
-            skipped = len(os.path.join(self.root, ""))
-            paths = [os.fsencode(path[skipped:]) for path in self.paths()]
+            paths = [os.fsencode(storage.name_below(self.root, path)) for path in self.paths()]
             return Listed(self, join_bytes(paths), BYTES)
         keys = self.catalog().keys
         if self.classes and (field.key or name) == _LABEL:
@@ -85,6 +84,11 @@ class SampleFolder(File):
         return self._labels(field)
 
     def _labels(self, field: Field) -> Source:
+        if not field.categories and not storage.can_list(self.root):
+            raise DataError(
+                "a web server does not list its folders, so a class that these files lack would "
+                "shift the others. Give all classes in categories=[...]."
+            )
         classes = self.classes
         numbers = np.atleast_1d(self.label)
         if isinstance(field.categories, tuple):
@@ -209,7 +213,7 @@ def sample_list(root: str, paths: Sequence[str], key: str, spread: Spread) -> Sa
     skipped = len(os.path.join(root, ""))
     names = join_bytes([os.fsencode(path[skipped:]) for path in paths])
     entries = Entries(names, *np.concatenate(found, 1))
-    steps = [path[skipped:].partition("/") for path in paths]
+    steps = [storage.name_below(root, path).partition("/") for path in paths]
     if not all(slash for _, slash, _ in steps):
         return SampleFolder(root, root, entries, key)
     # All folders count, so that two lists from one tree have one numbering.

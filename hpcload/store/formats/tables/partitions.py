@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from hpcload.extras import require
+from hpcload.store import storage
 from hpcload.store.formats.field import Field, as_text
 from hpcload.store.formats.tables.arrow_values import arrow
 
@@ -42,7 +43,7 @@ def _parse(steps: Sequence[str]) -> dict[str, str | None]:
 def partitions_of(paths: Sequence[str], root: str) -> list[dict[str, Partition]]:
     """Return each file's values. Only folders below `root` count."""
     folders = [
-        tuple(step for step in path.removeprefix(root).split("/")[:-1] if "=" in step)
+        tuple(step for step in storage.name_below(root, path).split("/")[:-1] if "=" in step)
         for path in paths
     ]
     texts = {steps: _parse(steps) for steps in dict.fromkeys(folders)}
