@@ -9,7 +9,6 @@ import contextlib
 import errno
 import fcntl
 import os
-import stat
 import time
 from collections.abc import Iterator
 
@@ -31,6 +30,24 @@ _CLOCK_TICK = 20_000_000  # nanoseconds by which a file's time may lag
 
 def _private(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_CLOEXEC, 0o600)
+
+
+def _is_private(status: os.stat_result) -> bool:
+    return status.st_uid == os.getuid() and not status.st_mode & 0o077
+
+
+@contextlib.contextmanager
+def _locked(path: str, flags: int, kind: int) -> Iterator[int]:
+    """Open a file or a folder, and hold a lock of that kind on it."""
+    fd = _private(path, flags)
+    try:
+        fcntl.flock(fd, kind)
+        try:
+            yield fd
+        finally:
+            fcntl.flock(fd, fcntl.LOCK_UN)  # a child that was just forked has the descriptor too
+    finally:
+        os.close(fd)
 
 
 def _sums(data: memoryview, seed: int) -> list[int]:
@@ -80,8 +97,7 @@ class DiskCache:
         self._began = time.time_ns() - _CLOCK_TICK
         self._full_until = 0.0
         try:
-            os.makedirs(self.folder, 0o700, exist_ok=True)
-            status = os.lstat(self.folder)
+            is_private = self._make_folder()
         except OSError as error:
             if error.errno not in _NO_ROOM:
                 raise ArgumentError(
@@ -89,12 +105,16 @@ class DiskCache:
                 ) from None
             self.folder = os.devnull  # below which nothing can be opened
             return
-        is_ours = stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid()
-        if not is_ours or status.st_mode & 0o077:
+        if not is_private:
             raise ArgumentError(
                 f"{self.folder} must be a folder that only you can use, since it will hold your "
                 "data. Remove it, or give another cache_dir."
             )
+
+    def _make_folder(self) -> bool:
+        """Tell whether it is this user's alone."""
+        os.makedirs(self.folder, 0o700, exist_ok=True)
+        return _is_private(os.lstat(self.folder))
 
     def _path(self, name: str) -> str:
         return f"{self.folder}/{name[:2]}/{name}"
@@ -132,10 +152,10 @@ class DiskCache:
         """Keep whole pages, if there is room."""
         for piece in _pieces(name, size, start, start + len(data)):
             pages = data[piece.start - start : piece.stop - start]
-            with contextlib.suppress(OSError):
-                if self._reserve(len(pages) + len(pages) // 512 + 2 * _BLOCK):
-                    sums = np.array(_sums(pages, piece.seed), _SUM).tobytes()
-                    self._put(piece.name, 0, (piece.data_at, pages), (piece.sums_at, sums))
+            nbytes = len(pages) + len(pages) // 512 + 2 * _BLOCK
+            with contextlib.suppress(OSError), self._room(nbytes):
+                sums = np.array(_sums(pages, piece.seed), _SUM).tobytes()
+                self._put(piece.name, 0, (piece.data_at, pages), (piece.sums_at, sums))
 
     def _put(self, name: str, flags: int, *writes: tuple[int, bytes | memoryview]) -> None:
         path = self._path(name)
@@ -161,32 +181,38 @@ class DiskCache:
 
     def save(self, name: str, data: bytes) -> None:
         """Keep an index, if there is room."""
-        with contextlib.suppress(OSError):
-            if self._reserve(len(data) + _BLOCK):
-                self._put(name, os.O_TRUNC, (0, _index_sum(name, data) + data))
+        with contextlib.suppress(OSError), self._room(len(data) + _BLOCK):
+            self._put(name, os.O_TRUNC, (0, _index_sum(name, data) + data))
 
-    def _reserve(self, nbytes: int) -> bool:
-        """Count bytes before they are written, so that a kill can only leave the count too high."""
-        if time.monotonic() < self._full_until:
-            return False
-        fd = _private(f"{self.folder}/usage", os.O_RDWR | os.O_CREAT)
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX)
-            record = os.pread(fd, 16, 0)
-            used = int.from_bytes(record[:8], "little")
-            if record != _usage_record(used):
-                used = sum(size for _, size, _ in self._entries())
-            disk = os.fstatvfs(fd)
-            limit = self._limit or (used + disk.f_bavail * disk.f_frsize) // 2
-            if used + nbytes > limit:
+    @contextlib.contextmanager
+    def _room(self, nbytes: int) -> Iterator[None]:
+        """Hold room while some bytes are written, or raise OSError.
+
+        They are counted first, so that a kill can only leave the count too high. Writers share a
+        lock on the folder, for which a new count waits: it would miss what they have yet to write.
+        """
+        if time.monotonic() < self._full_until or not self._make_folder():  # it may be deleted
+            raise OSError(errno.ENOSPC, "the cache has no room")
+        with contextlib.ExitStack() as writing:
+            with _locked(f"{self.folder}/usage", os.O_RDWR | os.O_CREAT, fcntl.LOCK_EX) as usage:
+                if not self._reserve(usage, nbytes):
+                    self._full_until = time.monotonic() + _FULL_SECONDS
+                    raise OSError(errno.ENOSPC, "the cache has no room")
+                writing.enter_context(_locked(self.folder, os.O_RDONLY, fcntl.LOCK_SH))
+            yield
+
+    def _reserve(self, usage: int, nbytes: int) -> bool:
+        record = os.pread(usage, 16, 0)
+        used = int.from_bytes(record[:8], "little")
+        if record != _usage_record(used):
+            used = sum(size for _, size, _ in self._entries())
+        disk = os.fstatvfs(usage)
+        limit = self._limit or (used + disk.f_bavail * disk.f_frsize) // 2
+        if used + nbytes > limit:
+            with _locked(self.folder, os.O_RDONLY, fcntl.LOCK_EX):
                 used = self._evict(int(limit * _SPARE) - nbytes)
-            has_room = used + nbytes <= limit
-            os.pwrite(fd, _usage_record(used + nbytes * has_room), 0)
-        finally:
-            fcntl.flock(fd, fcntl.LOCK_UN)  # a child that was just forked has the descriptor too
-            os.close(fd)
-        if not has_room:
-            self._full_until = time.monotonic() + _FULL_SECONDS
+        has_room = used + nbytes <= limit
+        os.pwrite(usage, _usage_record(used + nbytes * has_room), 0)
         return has_room
 
     def _entries(self) -> Iterator[tuple[int, int, str]]:

@@ -1,6 +1,8 @@
 import errno
 import os
+import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -59,6 +61,41 @@ def test_it_is_bounded_and_evicts_only_what_other_jobs_used(tmp_path):
         assert lacking(cache, f"{job} 5")
         for path in entries(tmp_path):
             os.utime(path, (0, 0))
+
+
+def test_writes_at_once_keep_within_the_limit(tmp_path, monkeypatch):
+    def slow(*arguments, put=DiskCache._put):
+        time.sleep(0.02)
+        put(*arguments)
+
+    monkeypatch.setattr(DiskCache, "_put", slow)
+    cache = DiskCache(str(tmp_path), 4 * len(DATA))
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(lambda k: cache.write(name_of(str(k)), len(DATA), 0, DATA), range(16)))
+    assert len(entries(tmp_path)) == 3
+
+
+def test_it_fills_again_after_its_folder_was_deleted(tmp_path):
+    cache = DiskCache(str(tmp_path / "cache"), 0)
+    shutil.rmtree(tmp_path / "cache")
+    cache.write(name_of("a"), len(DATA), 0, DATA)
+    assert not lacking(cache, "a")
+    shutil.rmtree(cache.folder)
+    os.mkdir(cache.folder)
+    os.chmod(cache.folder, 0o777)
+    cache.write(name_of("a"), len(DATA), 0, DATA)
+    assert not os.listdir(cache.folder)
+
+
+def test_a_disk_without_locks_costs_no_descriptors(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "no locks")
+
+    monkeypatch.setattr(disk_cache.fcntl, "flock", refuse)
+    cache = DiskCache(str(tmp_path), 0)
+    before = len(os.listdir("/proc/self/fd"))
+    cache.write(name_of("a"), len(DATA), 0, DATA)
+    assert len(os.listdir("/proc/self/fd")) <= before
 
 
 def test_it_is_private(tmp_path):
