@@ -12,6 +12,8 @@ _AHEAD_BYTES = 1 << 25
 _FIRST_TRIAL = 1 << 21
 _LATER_TRIAL = 4 * _AHEAD_BYTES  # since a read of what was expected causes none either
 _NEAR = 1 << 16  # bytes between two reads that count as in order
+_OVERTAKEN = 8  # batches in order by which one thread may pass another
+_STREAK = 16  # reads in order, after which looking ahead would only cost time
 _STREAMS = 16  # reads in order that may take turns, as those of several fields do
 
 
@@ -22,6 +24,7 @@ class Coldness:
         self.advises = True  # whether a read should ask for its pages first
         self.ahead_bytes = 0  # which it stays until the files prove cold
         self._left = _FIRST_TRIAL
+        self._streak = 0  # of calls whose spans were in order
         self._ends: list[tuple[int, int]] = []  # the file and byte of each read in order
 
     def wanted(self, files: Indices, starts: Indices, lengths: Indices) -> tuple[Indices, int]:
@@ -36,12 +39,15 @@ class Coldness:
             self.advises = False
             self.ahead_bytes = 0
         if runs.shape[1] == 1 and self._goes_on(*runs[:, 0].tolist()):
+            self._streak += 1
             return runs[:, :0], nbytes
+        self._streak = 0
         return runs, nbytes
 
     def _goes_on(self, file: int, start: int, length: int) -> bool:
         ends = self._ends  # a list is never changed, since other threads may be in it
-        others = [end for end in ends if end[0] != file or abs(start - end[1]) > _NEAR]
+        near = max(_NEAR, _OVERTAKEN * length)
+        others = [end for end in ends if end[0] != file or abs(start - end[1]) > near]
         self._ends = [(file, start + length), *others[: _STREAMS - 1]]
         return len(others) < len(ends)
 
@@ -50,4 +56,4 @@ class Coldness:
         if disk_reads() != before:
             self._left = _LATER_TRIAL
             self.advises = True
-            self.ahead_bytes = _AHEAD_BYTES
+            self.ahead_bytes = _AHEAD_BYTES if self._streak < _STREAK else 0

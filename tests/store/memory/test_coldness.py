@@ -60,3 +60,10 @@ def test_a_file_that_was_warm_can_prove_cold(rows, tmp_path):
     evict(tmp_path / "x.npy")
     rows.take(np.array([6000]))
     assert rows.ahead_bytes
+
+
+def test_reading_in_order_is_left_to_the_kernel(rows, tmp_path):
+    evict(tmp_path / "x.npy")
+    for batch in np.arange(4096).reshape(-1, 32):
+        rows.take(batch)
+    assert not rows.ahead_bytes
