@@ -39,7 +39,9 @@ class ByRow(DiskColumn):
 
     def take(self, indices: Indices) -> Values:
         numbers, rows = self._locate(indices)
-        if self._mount is not None:  # a batch draws on many folders, which would wait in turn
+        if self._mount is not None:
+            self._mount.check_process()
+            # A batch draws on many folders, which would wait in turn.
             self._mount.supply.expect_lacking(self._extents(indices))
         found = []
         with storage.mounted(self._mount):

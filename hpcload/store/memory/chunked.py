@@ -61,6 +61,8 @@ class Chunked(DiskColumn):
         self._room = capacity // 2  # chunks that one request may load into the cache
 
     def take(self, indices: Indices) -> Values:
+        if self._mount is not None:
+            self._mount.check_process()
         rows, missing = self._gather(indices)
         if rows is None and len(missing) <= self._room:
             if len(missing) > 1:

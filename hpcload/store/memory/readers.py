@@ -23,10 +23,11 @@ class _Open(NamedTuple):
     fd: int  # of the same file, whose stamp it gives with no look-up of a name
 
 
-def _close(idle: LRUCache[Source, list[_Open]]) -> None:
-    while idle:
-        for each in idle.popitem()[1]:
-            each.closer.close()
+def _close(idle: LRUCache[Source, list[_Open]], lock: threading.Lock) -> None:
+    with lock:
+        files = [each for _ in range(len(idle)) for each in idle.popitem()[1]]
+    for each in files:
+        each.closer.close()
 
 
 class Readers:
@@ -39,7 +40,7 @@ class Readers:
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
         most = min(descriptors // 2, _MOST_OPEN)
         self._idle: LRUCache[Source, list[_Open]] = LRUCache(most, len)
-        weakref.finalize(self, _close, self._idle)
+        self._closing = weakref.finalize(self, _close, self._idle, self._lock)
 
     def read(self, part: Source, file: int, start: int, stop: int) -> Values:
         """Return rows of a part, which is number `file` of the watch, if that has not changed."""
@@ -80,7 +81,9 @@ class Readers:
                 surplus += self._idle.popitem()[1]
             if len(spare) > self._idle.maxsize:
                 surplus.append(spare.pop())
-            if spare:
+            if not self._closing.alive:  # HDF5 crashes on a file object that outlives Python
+                surplus += spare
+            elif spare:
                 self._idle[part] = spare
         for each in surplus:
             each.closer.close()

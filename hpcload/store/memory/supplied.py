@@ -43,6 +43,7 @@ class SuppliedSpans:
 
     def read(self, files: Indices, starts: Indices, lengths: Indices) -> NDArray[np.uint8]:
         """Return spans of files, end to end."""
+        self._mount.check_process()
         out = np.empty(lengths.sum(), np.uint8)
         try:
             self._mount.supply.read_into(self._extents(files, starts, lengths), out.data)

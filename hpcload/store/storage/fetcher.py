@@ -31,6 +31,11 @@ class Fetcher:
         self._lock = threading.Lock()
         self._whole_lock = threading.Lock()
 
+    def after_fork(self) -> None:
+        """Replace what a thread of the parent may have been using."""
+        self._names = cachetools.LRUCache[Version, str](_NAMES)
+        self._lock = threading.Lock()
+
     def name(self, version: Version) -> str:
         """Return what a version is called in the cache."""
         with self._lock:

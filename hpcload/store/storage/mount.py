@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
+from hpcload.errors import ArgumentError
 from hpcload.store.storage import urls
 from hpcload.store.storage.disk_cache import DiskCache
 from hpcload.store.storage.fetcher import Fetcher
@@ -34,18 +35,24 @@ class Mount:
         self.is_remote = is_remote  # whether any path is a URL
         self.era = 0  # of the indexes of folders. See `DiskCache.era`
         self.headers = Headers()
-        self._secrets = secrets
+        self._is_forked = False
         requests = Requests(secrets)
         self.listings = Listings(requests)
         self.supply = Supply(Fetcher(requests, cache))
         _mounts.add(self)
 
     def after_fork(self) -> None:
-        """Threads and connections belong to the parent."""
-        requests = Requests(self._secrets)
-        self._inherited = self.supply  # to close its connections would close the parent's
-        self.listings.reset(requests)
-        self.supply = Supply(Fetcher(requests, self.cache))
+        """Begin anew with threads and locks. Open files keep their supply, so it must stay."""
+        self._is_forked = True
+        self.supply.after_fork()
+
+    def check_process(self) -> None:
+        """Call this before reading rows. obstore would wait for ever in a forked process."""
+        if self._is_forked and self.is_remote:
+            raise ArgumentError(
+                "A forked process, such as a DataLoader's worker, cannot read a store that stays "
+                "at its URL. Use hpcload.Loader, with processes= if need be, or num_workers=0."
+            )
 
     def supplies(self, path: str) -> bool:
         """Tell whether a file's bytes come through the supply."""

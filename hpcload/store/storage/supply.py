@@ -9,9 +9,10 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from hpcload.store import progress
+from hpcload.store.storage import urls
 from hpcload.store.storage.disk_cache import PAGE
 from hpcload.store.storage.fetcher import Fetcher
-from hpcload.store.storage.threads import Threads
+from hpcload.store.storage.threads import Threads, wait_for
 from hpcload.store.storage.versions import Extent, Version
 
 AHEAD_BYTES = 1 << 27  # that a reader may have expected, unless it reserves more
@@ -101,7 +102,16 @@ class Supply:
 
     def __init__(self, fetcher: Fetcher) -> None:
         self.fetcher = fetcher
+        self._begin()
+
+    def after_fork(self) -> None:
+        """Forget what the parent's threads were fetching, and the locks that they held."""
+        self.fetcher.after_fork()
+        self._begin()
+
+    def _begin(self) -> None:
         self._threads = Threads("hpcload-fetch", _REQUESTS, _IN_FLIGHT)
+        self._urgent = Threads("hpcload-fetch", _REQUESTS)
         self._lock = threading.RLock()  # garbage collection may close a store at any moment
         self._segments: dict[Version, list[_Segment]] = {}  # in order, and disjoint
         self._awaited = _Queue(3 * AHEAD_BYTES)
@@ -118,11 +128,11 @@ class Supply:
                 self._drop(segment)
 
     def _drop(self, segment: _Segment) -> None:
-        if not segment.is_held:
-            return
-        segment.is_held = False
         self._awaited.discard(segment)
         self._spent.discard(segment)
+        if not segment.is_held:  # a `clear` from garbage collection came in between
+            return
+        segment.is_held = False
         held = self._segments[segment.extent.version]
         del held[bisect.bisect_left(held, segment.extent.start, key=_start)]
         if not held:
@@ -193,22 +203,32 @@ class Supply:
     def _fetch_ahead(self, segment: _Segment) -> None:
         if segment.is_held and segment.begun.acquire(blocking=False):
             with contextlib.suppress(Exception):  # its reader asks again, and meets the error
-                self._fetch(segment)
+                self._fill(segment, self.fetcher.pages)
 
-    def _fetch(self, segment: _Segment) -> memoryview:
+    def _fill(self, segment: _Segment, fetch: Callable[[Extent], memoryview]) -> None:
         try:
-            segment.data = self.fetcher.pages(segment.extent)
-            return segment.data
+            segment.data = fetch(segment.extent)
         finally:
             segment.ended.release()
 
+    def _fetch_now(self, extent: Extent) -> memoryview:
+        """A daemon may be within a library, which it must be able to leave if the process ends."""
+        if not (threading.current_thread().daemon and urls.is_url(extent.version.path)):
+            return self.fetcher.pages(extent)
+        ended = threading.Lock()
+        ended.acquire()
+        future = self._urgent.begin(self.fetcher.pages, extent)
+        future.add_done_callback(lambda _: ended.release())
+        wait_for(ended)
+        return future.result()
+
     def _wait(self, segment: _Segment) -> memoryview:
         if segment.begun.acquire(blocking=False):
-            return self._fetch(segment)
-        if segment.ended.acquire(timeout=_HEDGE_SECONDS):
-            segment.ended.release()
+            self._fill(segment, self._fetch_now)
+        else:
+            wait_for(segment.ended, _HEDGE_SECONDS)
         if segment.data is None:
-            segment.data = self.fetcher.pages(segment.extent)
+            segment.data = self._fetch_now(segment.extent)
         progress.beat()
         return segment.data
 

@@ -3,6 +3,7 @@
 import atexit
 import collections
 import contextvars
+import math
 import os
 import threading
 import time
@@ -11,12 +12,16 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TypeVar
 
+from hpcload.errors import HpcloadError
+
 T = TypeVar("T")
 U = TypeVar("U")
 
 _IDLE_SECONDS = 2.0
 _LAST_SECONDS = 2.0  # that a process which ends waits for tasks
+_LOOK_SECONDS = 0.1  # between two looks at whether the process ends
 
+_ending = threading.Event()
 _all: weakref.WeakSet["Threads"] = weakref.WeakSet()
 
 
@@ -128,9 +133,21 @@ class Threads:
         return future
 
 
+def wait_for(lock: threading.Lock, seconds: float = math.inf) -> None:
+    """Wait until a lock is free, for some seconds at most. A daemon raises if the process ends."""
+    deadline = time.monotonic() + seconds
+    while not lock.acquire(timeout=_LOOK_SECONDS):
+        if _ending.is_set() and threading.current_thread().daemon:
+            raise HpcloadError("The process is ending.")
+        if time.monotonic() > deadline:
+            return
+    lock.release()
+
+
 @atexit.register
 def _wind_down() -> None:
-    """A thread that is in a C++ library while Python ends would abort the process."""
+    """A thread that is left in a library would abort the process, or keep h5py's lock for ever."""
+    _ending.set()
     pools = list(_all)
     for pool in pools:
         pool.stop()
