@@ -102,12 +102,15 @@ def test_an_address_spells_names_in_its_own_way(world, folder, http):
             pq.write_table(data.table(), folder / name)
         for name in images:
             (folder / name).write_bytes(name.encode())
+        lines = [f"{name},{k}" for k, name in enumerate(reversed(images))]
+        (folder / "a.csv").write_text("\n".join(["file,y", *lines]))
         zarr.create_group(folder / "a.zarr").create_array("a%20b", data=data.X)
     root = http.upload(folder, "all")
 
     def fields(spell):
         paths = list(map(spell, images))
         yield {"path": Field(paths), "label": Field(paths, categories=classes)}
+        yield {"image": Field(paths), "y": (spell("a.csv"), "y")}
         yield Field(list(map(spell, tables)))
         yield Field(spell("a.zarr"), "a%20b")
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from hpcload.store import storage
 from hpcload.store.discovery.files import Found
 from hpcload.store.discovery.parts import Parts
 from hpcload.store.formats import registry
@@ -38,10 +39,10 @@ class Group:
 
     @functools.cached_property
     def paths(self) -> list[str]:
-        """The files, in the order in which they were found."""
+        """The files' names to pair by, in the order in which they were found."""
         if self.samples:
-            return [path for folder in self._folders for path in folder.paths()]
-        return [registry.location(file) for file in self.files]
+            return [storage.decoded(path) for folder in self._folders for path in folder.paths()]
+        return [storage.decoded(registry.location(file)) for file in self.files]
 
     @functools.cached_property
     def rows(self) -> list[int]:

@@ -65,10 +65,14 @@ def join(folder: str, name: str) -> str:
     return os.path.join(folder, name)
 
 
+def decoded(path: str) -> str:
+    """Return a path with the names that a local copy would have. It is not for opening."""
+    return unquote(path) if urls.is_web(path) else path
+
+
 def name_below(folder: str, path: str) -> str:
-    """Return the rest of a path, spelled as in a local copy. It is not for opening."""
-    name = path.removeprefix(folder).lstrip("/")
-    return unquote(name) if urls.is_web(path) else name
+    """Return the rest of a path, `decoded`."""
+    return decoded(path).removeprefix(decoded(folder)).lstrip("/")
 
 
 def common_folder(paths: Iterable[str]) -> str:
