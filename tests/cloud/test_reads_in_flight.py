@@ -14,18 +14,25 @@ from tests.cloud import data
 
 ROWS = np.random.default_rng(0).integers(0, 256, (512, 4096), np.uint8)
 
-ENDS_IN_A_STALL = """
-import sys, time, numpy, hpcload
-from tests.cloud import servers
+OPEN = """
 from hpcload.store.store import rows_of
+from tests.cloud import servers
 
+world = hpcload.init()
 site = servers.Site()
-store = hpcload.Store.open(hpcload.init(), site.upload(sys.argv[1]), placement="mapped")
-site.reset()
-site.inject("stall", times=None)
-rows_of(store).expect(numpy.arange(len(store)))
-time.sleep(0.3)  # for a decoder to get into h5py
+store = hpcload.Store.open(world, site.upload(sys.argv[1]), placement="mapped", cache_bytes=300_000)
 """
+ENDINGS = {
+    "stall": """
+site.inject("stall", times=None)
+rows_of(store).expect(np.arange(len(store)))
+time.sleep(0.3)  # for a decoder to get into h5py
+""",
+    "workers": """
+batches = iter(hpcload.Loader(world, store, batch_size=64, workers=2, transform=lambda x, _: x))
+next(batches)
+""",
+}
 
 
 def in_a_child(function):
@@ -75,8 +82,9 @@ def test_a_failed_read_is_no_bad_sample(world, folder, s3, name):
         list(loader)
 
 
-def test_a_program_ends_while_a_library_waits_for_the_server(start, tmp_path, http):
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_program_ends_while_threads_are_in_a_library(start, tmp_path, http, ending):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("x", data=ROWS, chunks=(8, 4096), fletcher32=True)
-    result = start(ENDS_IN_A_STALL, layout=1, arguments=[str(tmp_path / "a.h5")]).wait(45)
+    result = start(OPEN + ENDINGS[ending], layout=1, arguments=[str(tmp_path / "a.h5")]).wait(45)
     assert result.ok, result

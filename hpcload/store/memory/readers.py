@@ -13,6 +13,7 @@ from hpcload.store.formats import crashes
 from hpcload.store.formats.source import Source
 from hpcload.store.memory.watch import Watch
 from hpcload.store.schema import Values
+from hpcload.store.storage.threads import in_library
 
 _MOST_OPEN = 256  # files: each holds its library's metadata in memory
 
@@ -42,6 +43,7 @@ class Readers:
         self._idle: LRUCache[Source, list[_Open]] = LRUCache(most, len)
         self._closing = weakref.finalize(self, _close, self._idle, self._lock)
 
+    @in_library()
     def read(self, part: Source, file: int, start: int, stop: int) -> Values:
         """Return rows of a part, which is number `file` of the watch, if that has not changed."""
         opened = self._borrow(part) or crashes.reading(part.path, self._open, part, file)

@@ -2,13 +2,14 @@
 
 import atexit
 import collections
+import contextlib
 import contextvars
 import math
 import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import TypeVar
 
@@ -22,6 +23,7 @@ _LAST_SECONDS = 2.0  # that a process which ends waits for tasks
 _LOOK_SECONDS = 0.1  # between two looks at whether the process ends
 
 _ending = threading.Event()
+_in_library: set[threading.Thread] = set()
 _all: weakref.WeakSet["Threads"] = weakref.WeakSet()
 
 
@@ -133,12 +135,33 @@ class Threads:
         return future
 
 
+def _leave_if_ending() -> None:
+    if _ending.is_set() and threading.current_thread().daemon:
+        raise HpcloadError("The process is ending.")
+
+
+@contextlib.contextmanager
+def in_library() -> Iterator[None]:
+    """Have the end of the process wait for a block, which no daemon may begin from then on."""
+    thread = threading.current_thread()
+    _in_library.add(thread)
+    try:
+        _leave_if_ending()
+        yield
+    finally:
+        _in_library.discard(thread)
+
+
+def _is_any_busy(pools: list[Threads]) -> bool:
+    is_reading = any(thread.is_alive() for thread in _in_library.copy())  # none is after a fork
+    return is_reading or any(pool.is_busy() for pool in pools)
+
+
 def wait_for(lock: threading.Lock, seconds: float = math.inf) -> None:
     """Wait until a lock is free, for some seconds at most. A daemon raises if the process ends."""
     deadline = time.monotonic() + seconds
     while not lock.acquire(timeout=_LOOK_SECONDS):
-        if _ending.is_set() and threading.current_thread().daemon:
-            raise HpcloadError("The process is ending.")
+        _leave_if_ending()
         if time.monotonic() > deadline:
             return
     lock.release()
@@ -152,5 +175,5 @@ def _wind_down() -> None:
     for pool in pools:
         pool.stop()
     deadline = time.monotonic() + _LAST_SECONDS
-    while any(pool.is_busy() for pool in pools) and time.monotonic() < deadline:
+    while _is_any_busy(pools) and time.monotonic() < deadline:
         time.sleep(0.002)
