@@ -83,7 +83,7 @@ docs: .venv/test
 	@touch $@ .venv/demo
 
 .venv/bench: .venv/test
-	.venv/bin/python $(PIP) grain scikit-image spdl webdataset xbatcher
+	.venv/bin/python $(PIP) grain spdl webdataset xbatcher
 	@touch $@
 
 # The two MPI wheels bring files of the same names, so they cannot share an environment.

@@ -73,6 +73,12 @@ JOBS: dict[str, list[tuple[str, str, dict[str, str]]]] = {
     "startup": [("mpich", "2", {})] * 3,
     "restart": [("mpich", "1", {})],
     "scale": [("mpich", "1", {})],
+    "grids": [("mpich", "1", {})],
+    "grid_scale": [
+        ("mpich", "1", {"KIND": kind, "TIMES": times})
+        for kind in ("xarray", "xarray with dask", "patches")
+        for times in ("1", "10")
+    ],
     # These run within tests/cluster/cloud.
     "cloud_epoch": [("mpich", ranks, {}) for ranks in ("1", "1+1+1")],
     "cloud_loaders": [("mpich", "1", {"PART": part}) for part in ("jpegs", "Parquet", "Zarr")],

@@ -1,6 +1,6 @@
 """Forecast the sea's surface temperature along the equator, one and two months ahead.
 
-    pip install iris-sample-data
+    pip install xarray iris-sample-data
     mpiexec -n 2 python examples/train_forecast.py
 
 The data is the Met Office's OSTIA analysis, as monthly means from April 2006 to September 2010,
@@ -13,6 +13,7 @@ from pathlib import Path
 import iris_sample_data
 import numpy as np
 import torch
+import xarray
 from torch import nn
 
 import hpcload
@@ -48,16 +49,12 @@ def squared_errors(forecast: torch.Tensor, truth: torch.Tensor) -> tuple[torch.T
     return ((forecast - truth.nan_to_num()) * kelvin) ** 2, area * truth.isfinite()
 
 
+sst = xarray.open_dataset(PATH).surface_temperature
 torch.set_num_threads(1)
 torch.manual_seed(0)
 with hpcload.init() as world:
-    fields = {
-        "sst": hpcload.Field(PATH, "surface_temperature"),
-        "time": hpcload.Field(PATH, "time", dtype="datetime64[h]"),
-    }
-    months = hpcload.Store.open(world, fields)
-    latitudes = hpcload.Store.open(world, {"degrees": (PATH, "latitude")}).column("degrees")
-    area = torch.from_numpy(latitudes).deg2rad().cos()[:, None]
+    months = hpcload.Store.from_xarray(world, sst.rename("sst"))
+    area = torch.tensor(sst.latitude.values).deg2rad().cos()[:, None]
 
     early = months.column("time") < HELD_OUT_FROM
     train, test = months.subset(early), months.subset(~early)

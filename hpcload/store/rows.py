@@ -17,7 +17,8 @@ from hpcload.kernels.gather import copy_spans
 from hpcload.kernels.shards import Shards
 from hpcload.store.coding import Coding
 from hpcload.store.ragged import offsets_of, spread
-from hpcload.store.schema import PIECE_ROWS, FieldInfo, Indices, Name, Values, cuts, raw
+from hpcload.store.schema import LANES, PIECE_ROWS, FieldInfo, Indices, Name, Values, cuts, raw
+from hpcload.store.tiling import Tiling, Tilings
 
 FINGERPRINT_ROWS = 32
 _BATCH_BYTES = 1 << 28  # of fixed fields, above which a scan gives fewer rows than it was asked for
@@ -60,6 +61,8 @@ class Rows(abc.ABC):
 
     schema: Mapping[Name, FieldInfo]
     block_rows = 1  # the cheapest unit to read
+    lanes = LANES  # blocks that a shuffle may have in use at a time
+    tiling: Tiling | Tilings | None = None  # which gives the `places` of all rows, with no index
     cached_blocks: int | None = None  # that a node's cache holds, if the rows are left on disk
     shards: Shards  # of the stored rows behind it
     remote = False  # whether some rows lie on other nodes

@@ -23,6 +23,8 @@ from hpcload.kernels.permutation import as_indices
 from hpcload.kernels.shards import KINDS
 from hpcload.store.formats import kept
 from hpcload.store.formats.field import Field
+from hpcload.store.grids.patches import from_patches
+from hpcload.store.grids.xarray_fields import from_xarray
 from hpcload.store.mapping.inputs import Request, from_map
 from hpcload.store.memory.build import build
 from hpcload.store.memory.codec import COMPRESSIONS
@@ -49,11 +51,11 @@ class _NoParentError(HpcloadError, AttributeError):
 
 
 class Store:
-    """Named fields with one row a sample. Make one with `open`, `from_arrays` or `from_dataset`.
+    """Named fields with one row a sample. Make one with `open` or a `from_` method.
 
     `store[indices]` is a dict of copies of any rows, in the order asked, and is not collective.
 
-    All three take the same options. `placement` is "replicated" (one copy a node), "sharded" (one
+    All take the same options. `placement` is "replicated" (one copy a node), "sharded" (one
     copy a job), "mapped" (left on disk), or "auto" for the first of these that fits. `shards`
     ("block", "cyclic" or "random") says which rank owns a row. `compression` ("lz4" or "zstd")
     holds each sample compressed. `cache_bytes` bounds each rank's cache of remote rows, or its
@@ -156,6 +158,50 @@ class Store:
         first axis varies is ragged.
         """
         return cls._make(world, from_dataset, dataset, placement, shards, compression, cache_bytes)
+
+    @classmethod
+    def from_xarray(
+        cls,
+        world: World,
+        dataset: Any,
+        *,
+        along: str | Sequence[str] = "time",
+        placement: str = "auto",
+        shards: str = "block",
+        compression: str | None = None,
+        cache_bytes: int = 0,
+    ) -> Self:
+        """Take a Dataset or a DataArray, lazy or not, with a row for each step `along`. Collective.
+
+        Each variable is a field, and so is each coordinate of `along`. A variable that lacks
+        `along` is in every row, and is held once. Several dimensions are flattened in the order
+        given. Ranks that pass different selections raise `MismatchError`.
+        """
+        inputs = functools.partial(from_xarray, along=along)
+        return cls._make(world, inputs, dataset, placement, shards, compression, cache_bytes)
+
+    @classmethod
+    def from_patches(
+        cls,
+        world: World,
+        arrays: Mapping[str, Any],
+        size: int | Sequence[int],
+        *,
+        stride: int | Sequence[int] | None = None,
+        placement: str = "mapped",
+        shards: str = "block",
+        compression: str | None = None,
+        cache_bytes: int = 0,
+    ) -> Self:
+        """Cut large arrays into patches, which are read when they are needed. Collective.
+
+        `arrays` maps a name to a list of anything with a shape, a dtype and slicing. `size` and
+        `stride` apply to the last axes; one number for `size` means all axes of the field that has
+        the fewest. By default the patches tile each array, with the last moved inwards. The field
+        "origin" has the array's number, and then the patch's offsets.
+        """
+        inputs = functools.partial(from_patches, size=size, stride=stride, cache_bytes=cache_bytes)
+        return cls._make(world, inputs, arrays, placement, shards, compression, cache_bytes)
 
     @property
     def placement(self) -> str:

@@ -9,7 +9,7 @@ import pytest
 
 import hpcload
 from hpcload import Store
-from tests.crossed import files, reference
+from tests.crossed import files, grids, reference
 from tests.crossed.reference import RefusedError, Table
 
 EPOCHS = 3
@@ -23,7 +23,7 @@ def rarely(random):
 @dataclasses.dataclass
 class Source:
     rows: dict = dataclasses.field(repr=False)
-    formats: Any  # "arrays", "dataset", or the name of each field's writer
+    formats: Any  # "arrays", "dataset", "xarray", "patches", or the name of each field's writer
     fields: dict = dataclasses.field(repr=False)
     mappable: bool
     views: list = dataclasses.field(default_factory=list)  # (method, arguments, options, part)
@@ -39,6 +39,9 @@ class Source:
         if self.formats == "dataset":
             samples = [{name: rows[k] for name, rows in self.rows.items()} for k in range(n)]
             return stack.enter_context(Store.from_dataset(world, samples, **options))
+        if self.formats in (*grids.OPENERS,):
+            opener = grids.OPENERS[self.formats]
+            return stack.enter_context(opener(world, self.rows, **self.fields, **options))
         return stack.enter_context(Store.open(world, self.fields, **options))
 
     def placement(self, random):
@@ -84,7 +87,7 @@ def same(found, due):
             np.testing.assert_array_equal(found[name], rows, name, strict=True)
 
 
-def _source(random, stem, names, dtype):
+def _source(random, stem, names, dtype, grid):
     n = random.choice([random.randint(2, 6), *(random.randint(20, 150) for _ in range(5))])
     rng = np.random.default_rng(random.getrandbits(32))
     lengths = rng.integers(0, 30, n) * (rng.random(n) < 0.9)
@@ -97,6 +100,9 @@ def _source(random, stem, names, dtype):
         "doc": [rng.integers(97, 123, length).astype(dtype) for length in lengths],
     }
     rows = {name: rows[name] for name in names}
+    if grid:
+        rows, layout = grids.drawn(grid, random, rows)
+        return Source(rows, grid, layout, True)
     if random.random() < 0.15:
         return Source(rows, random.choice(["arrays", "dataset"]), {}, False)
     on_disk, writers = random.random() < 0.8, {}
@@ -154,7 +160,12 @@ class _Views:
             fields[name] = name, alike.sample(range(-2, 3), 2) if several else alike.randint(-1, 1)
         fields["next"] = alike.choice([*table.fields]), 1
         time, within = (
-            k if k in table.fields and alike.random() < 0.4 else None for k in ("time", "group")
+            k
+            if np.shape(table.fields.get(k, 0))[1:] == ()
+            and k in table.fields
+            and alike.random() < 0.4
+            else None
+            for k in ("time", "group")
         )
         options = {
             "time": time,
@@ -230,8 +241,10 @@ def _draw(case, random, world, stack, folder):
         ["subset", "split", "windows", "packed", "map"], [3, 2, 3, 3, 1], k=random.randrange(4)
     )
     dtype, alike, stores, tables = random.choice(["u1", "i4"]), random.random(), {}, []
+    grid = {0: "xarray", 1: "patches"}.get(case.seed // 10 % 6)
     for k in range(random.choice([1, 1, 1, 1, 2, 3])):
-        case.sources.append(source := _source(random, folder / f"{case.seed}-{k}", names, dtype))
+        source = _source(random, folder / f"{case.seed}-{k}", names, dtype, grid)
+        case.sources.append(source)
         if not source.mappable:
             with pytest.raises(hpcload.ArgumentError, match="cannot be mapped"):
                 source.open(world, stack, {"placement": "mapped"})

@@ -7,24 +7,28 @@ draws evenly on all lanes, only a block a lane is in use, and no rank count come
 Stored loader states depend on every constant and step of `BlockOrder`.
 """
 
+import functools
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 
 from hpcload.comm.topology import Topology
-from hpcload.errors import ArgumentError, integer
+from hpcload.errors import ArgumentError, CapacityError, integer, size_text
 from hpcload.kernels.keyed_random import keys
 from hpcload.kernels.permutation import Permutation
 from hpcload.loader.order.epoch import Batching, Epoch
 from hpcload.store.rows import Rows
-from hpcload.store.schema import LANES, Indices
+from hpcload.store.schema import LANES, PIECE_ROWS, Indices, cuts
 
 _RUN = 8  # neighbours that stay together, so that a chunk that two of them share is read once
 _PURPOSE = 2**32 + 2  # that no transform's random numbers have
 _RAGGED_BYTES = 2048  # a guess at a row, since its true size would tie the order to the placement
 _LEAST_BLOCK_BYTES = 1 << 16  # where the data has no chunks
 _MOST_BYTES, _LEAST_LANES = 1 << 31, 8  # in use at a time, over all lanes
+_INDEX_BYTES = 20  # that sorting a row takes
 _AT_ONCE = 16384  # positions
 
 
@@ -44,7 +48,9 @@ class Blocks(NamedTuple):
             places = data.places(_probes(n))  # a subset has only some rows of each chunk
             density = n / (int(places.max() - places.min()) + 1)
             rows = max(round(data.block_rows * min(density, 1)), 1)
-        lanes = min(max(_MOST_BYTES // (rows * width), _LEAST_LANES), LANES)
+        lanes = min(
+            max(_MOST_BYTES // (rows * width), _LEAST_LANES), LANES if data is None else data.lanes
+        )
         return cls(rows, max(min(lanes, -(-n // rows)), 1))
 
     @classmethod
@@ -60,15 +66,33 @@ def _probes(n: int) -> Indices:
     return np.linspace(0, n - 1, min(n, 1024)).astype(np.int64).clip(0, n - 1)
 
 
-def stored_order(data: Rows | None) -> Indices | None:
-    """Return the rows in the order of the files, if a view such as `split` has scattered them."""
-    if (
-        data is None
-        or data.block_rows == 1
-        or (np.diff(data.places(_probes(len(data)))) >= 0).all()
-    ):
+class Scattered(NamedTuple):
+    """Rows that do not lie in their own order. Each function is of an array of them."""
+
+    rows_at: Callable[[Indices], Indices]  # given their positions in the order of the files
+    positions: Callable[[Indices], Indices]
+
+
+def stored_order(data: Rows | None) -> Scattered | None:
+    """Return the order of the files, if a view such as `split` or a grid's tiles differ from it."""
+    if data is None or data.block_rows == 1:
         return None
-    return data.places(np.arange(len(data))).argsort(kind="stable")
+    if data.tiling is not None:
+        return Scattered(data.tiling.rows_at, data.tiling.places)
+    if (np.diff(data.places(_probes(len(data)))) >= 0).all():
+        return None
+    if len(data) * _INDEX_BYTES > psutil.virtual_memory().available:
+        raise CapacityError(
+            f'shuffle="blocks" must sort the {len(data):,} rows of this view by where they lie, '
+            f"which needs {size_text(len(data) * _INDEX_BYTES)}. Take patches of each split's own "
+            "arrays, give them a larger stride, or use shuffle=True."
+        )
+    places = np.empty(len(data), np.int64)
+    for start, stop in cuts(0, len(data), PIECE_ROWS):
+        places[start:stop] = data.places(np.arange(start, stop))
+    order = places.argsort(kind="stable")
+    inverse = functools.cache(order.argsort)
+    return Scattered(order.__getitem__, lambda rows: inverse()[rows])
 
 
 def warn_of_cost(data: Rows | None, blocks: Blocks | None, nodes: int) -> None:
@@ -99,7 +123,7 @@ class BlockOrder:
     """
 
     def __init__(
-        self, n: int, blocks: Blocks, seed: int, epoch: int, scattered: Indices | None = None
+        self, n: int, blocks: Blocks, seed: int, epoch: int, scattered: Scattered | None = None
     ) -> None:
         self._n, (self._rows, self.lanes), self._scattered = n, blocks, scattered
         self._full, self._rest = divmod(n, self._rows)
@@ -166,7 +190,7 @@ class BlockOrder:
         turned = (keys(self._key, 0, _PURPOSE, numbers) % np.uint64(self._rows)).astype(np.int64)
         rows = self._within[1][(self._within[0][rows] + turned) % self._rows]
         result[~short] = numbers * self._rows + rows
-        result = result if self._scattered is None else self._scattered[result]
+        result = result if self._scattered is None else self._scattered.rows_at(result)
         return result.reshape(positions.shape)
 
 

@@ -1,9 +1,6 @@
 """The orders in which a loader can go once through some rows."""
 
-import functools
 from typing import Any
-
-import numpy as np
 
 from hpcload.kernels.permutation import Permutation
 from hpcload.loader.order.blocks import BlockOrder, Blocks, stored_order
@@ -29,15 +26,8 @@ class Shuffle:
     def block_starts(self, samples: Indices) -> Indices:
         """Return where each sample's block begins, among the rows in the order of the files."""
         assert self.blocks is not None
-        places = samples if self._scattered is None else self._places[samples]
+        places = samples if self._scattered is None else self._scattered.positions(samples)
         return places - places % self.blocks.rows
-
-    @functools.cached_property
-    def _places(self) -> Indices:
-        assert self._scattered is not None
-        places = np.empty_like(self._scattered)
-        places[self._scattered] = np.arange(self._n)
-        return places
 
     def restore(self, blocks: Any) -> None:
         """Take the counts of a stored state, so that other chunks give the same order."""

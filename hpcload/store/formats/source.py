@@ -25,6 +25,7 @@ from hpcload.store.formats.grids import Grid
 from hpcload.store.ragged import Ragged
 from hpcload.store.schema import PIECE_BYTES, FieldInfo, Indices, Name, Values, cuts
 from hpcload.store.storage import Extent, Stamp
+from hpcload.store.tiling import Tiling
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -140,6 +141,7 @@ class Source(abc.ABC):
     meaning: Mapping[str, str] = {}  # what parts must agree on, such as the units
     grids: Sequence[Grid] = ()  # one for each key, if the format names its axes
     remark: str | None = None  # to warn of
+    tiling: Tiling | None = None  # if `bounds` and `read` count its places, and not rows
     coding: Coding | None = None  # of the fields of its folder, if `map` has written it
 
     def __init__(self, file: "File | Source") -> None:

@@ -19,8 +19,8 @@ from hpcload.store.memory.fill import Filler
 from hpcload.store.memory.mapped import MappedFields, map_fields
 from hpcload.store.memory.placement import Layout, choose
 from hpcload.store.memory.remote import check_windows
-from hpcload.store.schema import FieldInfo, Indices, Name
-from hpcload.store.sources.inputs import InputField, Inputs, progress_bar
+from hpcload.store.schema import LANES, FieldInfo, Indices, Name, Values
+from hpcload.store.sources.inputs import InputField, Inputs, Neighbours, progress_bar
 from hpcload.store.sources.spool import Spool
 
 
@@ -36,6 +36,9 @@ class Built:
     columns: dict[Name, Column]  # the fields in memory
     mapped: MappedFields | None  # the others
     parts: dict[Name, Parts]  # of the fields that came from files
+    constants: dict[Name, Values]  # the one row of each field that is the same in all
+    neighbours: Neighbours
+    parameters: str
 
 
 class _Sized:
@@ -197,7 +200,33 @@ def _build(
     mapped = map_fields(channel, what, on_disk, cache_bytes) if on_disk else None
     schema = {name: field.form for name, field in inputs.fields.items()}
     parts = {name: field.parts for name, field in inputs.fields.items() if field.parts}
-    return Built(placement, shards, layout, memory, schema, columns, mapped, parts)
+    schema |= {name: form for name, (form, _) in inputs.constants.items()}
+    return Built(
+        placement,
+        shards,
+        layout,
+        memory,
+        {name: schema[name] for name in inputs.names or schema},
+        columns,
+        mapped,
+        parts,
+        {name: row for name, (_, row) in inputs.constants.items()},
+        _neighbours(inputs, parts, mapped),
+        inputs.parameters,
+    )
+
+
+def _neighbours(
+    inputs: Inputs, parts: dict[Name, Parts], mapped: MappedFields | None
+) -> Neighbours:
+    """Unless the inputs say otherwise, a block is a chunk of the largest field."""
+    if inputs.neighbours is not None:
+        return inputs.neighbours if mapped else inputs.neighbours._replace(cached_blocks=None)
+    if not parts:
+        return Neighbours(None, 1, LANES, None)
+    largest = max(parts.values(), key=lambda each: each.nbytes)
+    cached_blocks = mapped.cached_blocks if mapped else None
+    return Neighbours(largest.sources[0].tiling, largest.chunk_rows, LANES, cached_blocks)
 
 
 def _aligned(nbytes: Indices) -> Indices:

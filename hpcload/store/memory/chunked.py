@@ -57,12 +57,15 @@ class Chunked(DiskColumn):
         self._row_bytes = parts.nbytes / max(parts.rows, 1) + 8 * self.form.ragged
         self._readers, self._cache, self._bounds, self._first = readers, cache, bounds, first
         self._starts: list[int] = parts.bounds.tolist()
+        self._tiling = parts.sources[0].tiling
         self._width = self.form.width
         self._room = capacity // 2  # chunks that one request may load into the cache
 
     def take(self, indices: Indices) -> Values:
         if self._mount is not None:
             self._mount.check_process()
+        if self._tiling is not None:
+            indices = self._tiling.places(indices)
         rows, missing = self._gather(indices)
         if rows is None and len(missing) <= self._room:
             if len(missing) > 1:

@@ -77,10 +77,10 @@ class _Plan:
         """Return the watch's table, which comes first in a node's memory."""
         return memory[: 8 * COLUMNS * len(self.stamps)].view(np.int64).reshape(-1, COLUMNS)
 
-    def memory_bytes(self, cache_bytes: int, ranks: int, free: int) -> int:
-        """Return what a node needs. By default a lane of a block shuffle can hold 3 chunks."""
+    def memory_bytes(self, cache_bytes: int, ranks: int, free: int, in_use: int = LANES) -> int:
+        """Return what a node needs. By default that is 3 times the chunks `in_use`."""
         least = _DEFAULT_CACHE if self.mount is None else _SUPPLIED_CACHE
-        default = min(max(least * ranks, 3 * LANES * self.block_bytes), free // 4)
+        default = min(max(least * ranks, 3 * in_use * self.block_bytes), free // 4)
         cache = min(
             cache_bytes * ranks or default, self.all_bytes + _SMALL_CACHE * bool(self.chunks)
         )
@@ -177,6 +177,10 @@ def map_alone(fields: Sequence[Parts], cache_bytes: int) -> MappedFields:
 
 
 def _stamp_to_watch(path: str, described: Stamp, copies: bool) -> Stamp:
+    if not storage.is_local(path):
+        return (
+            storage.folder_stamp(path) if storage.is_url(path) and not any(described) else described
+        )
     if not any(described):
         # Another folder in its place would pass for a node's own copy, if its files are older.
         with blame(path):
@@ -194,13 +198,15 @@ def _stamp_here(path: str, described: Stamp) -> Stamp:
 
 
 def map_fields(
-    channel: Channel, what: str, fields: Sequence[Parts], cache_bytes: int
+    channel: Channel, what: str, fields: Sequence[Parts], cache_bytes: int, in_use: int = LANES
 ) -> MappedFields:
     """Set up a node's cache, and note how it finds the files. Collective."""
     topology, plan = channel.topology, _Plan(fields)
     ranks, rank = topology.local_size, topology.local_rank
     with channel.together(what):
-        nbytes = 0 if rank else plan.memory_bytes(cache_bytes, ranks, node_room(topology).free)
+        nbytes = (
+            0 if rank else plan.memory_bytes(cache_bytes, ranks, node_room(topology).free, in_use)
+        )
         # Nodes may have copies of their own, whose times and inodes differ.
         firsts = {parts.sources[0].path: parts.sources[0].stamp for parts in fields}
         copies = not rank and any(_stamp_here(*first) != first[1] for first in firsts.items())

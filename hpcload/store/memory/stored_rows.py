@@ -57,14 +57,15 @@ class StoredRows(Rows):
         self.world, self.placement = world, built.placement
         self.shards, self._layout, self._columns = built.shards, built.layout, built.columns
         self.schema, self._parts, self.mapped = built.schema, built.parts, built.mapped
-        if self._parts:
-            self.block_rows = max(self._parts.values(), key=lambda parts: parts.nbytes).chunk_rows
-        self.cached_blocks = self.mapped.cached_blocks if self.mapped else None
+        self.tiling, self.block_rows, self.lanes, self.cached_blocks = built.neighbours
+        self.parameters = built.parameters
+        self._constants = built.constants
         self.stats, self._lock, self._closed = StoreStats(), threading.Lock(), False
         self._cache = Cache(cache_bytes) if cache_bytes else None
         # Where every field is a plain table, the loader gathers straight from the node's memory.
         self._tables: dict[Name, NDArray[Any]] | None = None
-        if not self.mapped and all(column.heap is None for column in built.columns.values()):
+        is_held = not self.mapped and not self._constants
+        if is_held and all(column.heap is None for column in built.columns.values()):
             self._tables = {name: column.table for name, column in built.columns.items()}
         self._remote: Remote | None = None
         self.remote = built.layout.sharded and world.num_nodes > 1
@@ -93,13 +94,22 @@ class StoredRows(Rows):
     def owners(self, indices: Indices) -> Indices:
         return locate(self.shards, indices)[0]
 
+    def places(self, indices: Indices) -> Indices:
+        return indices if self.tiling is None else self.tiling.places(indices)
+
     def tables(self) -> dict[Name, NDArray[Any]] | None:
         self._check_open()
         return self._tables
 
     def arrays(self) -> dict[Name, list[NDArray[Any]]] | None:
+        if self.tiling is not None:  # so a row's place is not its number in the arrays
+            return None
         held = self._columns
-        if not held or self.mapped or self._layout.sharded or any(c.codec for c in held.values()):
+        if (
+            len(held) < len(self.schema)
+            or self._layout.sharded
+            or any(c.codec for c in held.values())
+        ):
             return None
         return {k: [c.table] if c.heap is None else [c.table, c.heap] for k, c in held.items()}
 
@@ -159,8 +169,10 @@ class StoredRows(Rows):
         elif counted:
             with self._lock:
                 self.stats.local_samples += len(indices)
+        for name in self._constants.keys() & names if self._constants else ():
+            rows[name] = self.schema[name].select(self._constants[name], np.zeros_like(indices))
         if mapped is not None:
-            rows |= mapped.take(indices, [name for name in names if name not in held])
+            rows |= mapped.take(indices, [name for name in names if name in mapped.columns])
             self.stats.chunks_read = mapped.chunks_read
         return {name: rows[name] for name in names}
 
@@ -211,7 +223,7 @@ class StoredRows(Rows):
         if column is not None and column.form.ragged and column.codec is None:
             cut = starts * column.form.width, lengths * column.form.width
             found = self._from_memory({name: column}, indices, counted, False, cut)[name]
-        elif column is None and mapped is not None:
+        elif mapped is not None and name in mapped.columns:
             found = mapped.columns[name].spans(indices, starts, lengths)
             with self._lock:
                 self.stats.local_samples += len(indices) * (counted and found is not None)
@@ -235,8 +247,8 @@ class StoredRows(Rows):
             spans: Any = self._from_memory({name: table}, indices, False, False)[name]
             return np.asarray(spans[:, 1] // max(column.form.width, 1))
         if (
-            column is None
-            and mapped
+            mapped
+            and name in mapped.columns
             and (found := mapped.columns[name].lengths(indices)) is not None
         ):
             return found
@@ -267,5 +279,6 @@ class StoredRows(Rows):
             self.mapped.close()
         if self._end_watch is not None:
             self._end_watch()  # now, since an error's traceback may keep `mapped` alive
+        self._constants = {}
         self._closed, self.mapped, self._parts = True, None, {}
         self._columns, self._tables, self._cache, self._remote = {}, None, None, None

@@ -67,7 +67,7 @@ class Watch:
     def _check_if_there(self, file: int, fd: int | None = None) -> bool:
         then = Stamp(*self.stamps[file].tolist())
         began = time.monotonic_ns()
-        if storage.is_url(self.paths[file]):  # each read is of the version that was listed
+        if not storage.is_local(self.paths[file]):  # an object is checked at each read
             self._sound[file] = began
             return True
         try:

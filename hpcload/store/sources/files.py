@@ -15,7 +15,6 @@ from hpcload.comm.channel import Channel, shared_by_all
 from hpcload.comm.mpi import MAX_COUNT, MPI
 from hpcload.comm.shared import aligned, allocate
 from hpcload.errors import ArgumentError, ArgumentTypeError, HpcloadError, printable
-from hpcload.kernels.shards import block
 from hpcload.store import progress, storage
 from hpcload.store.discovery.finder import Finder
 from hpcload.store.discovery.stream import Given, Stream, is_stream
@@ -24,13 +23,10 @@ from hpcload.store.formats.field import Field, as_field
 from hpcload.store.ragged import offsets_of
 from hpcload.store.schema import cuts
 from hpcload.store.sources.inputs import (
-    InputField,
     Inputs,
-    block_counts,
     check_fields,
-    written_coding,
+    inputs_of,
 )
-from hpcload.store.sources.loading import Loading
 from hpcload.store.sources.mounting import CacheOptions, call_each, mount_for
 from hpcload.store.storage.mount import current
 
@@ -126,10 +122,7 @@ def _inputs(
     with _on_all_ranks():
         found = finder.match(finder.fields(given) if isinstance(given, Field) else given)
     _warn(channel, [text for text in finder.warnings if text not in warned])
-    loading = Loading(channel, began, *block(found[0].rows, channel.size, channel.rank))
-    fields = {f.name: InputField(f.form, functools.partial(loading.pieces, f), f) for f in found}
-    counts = block_counts(found[0].rows, channel.size)
-    return Inputs(_WHAT, fields, counts, written_coding(fields), current.get())
+    return inputs_of(channel, _WHAT, found, began)
 
 
 def _streamed(channel: Channel, finder: Finder, given: Given, began: int) -> Streamed:

@@ -1,8 +1,10 @@
 """The fields of a store in the making."""
 
-from collections.abc import Callable, Iterator, Mapping
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
@@ -14,7 +16,10 @@ from hpcload.store.coding import Coding
 from hpcload.store.discovery.parts import Parts
 from hpcload.store.formats.source import Into
 from hpcload.store.schema import FieldInfo, Name, Values
+from hpcload.store.sources.loading import Loading
 from hpcload.store.storage import Mount
+from hpcload.store.storage.mount import current
+from hpcload.store.tiling import Tiling, Tilings
 
 
 @dataclass
@@ -26,6 +31,15 @@ class InputField:
     parts: Parts | None = None
 
 
+class Neighbours(NamedTuple):
+    """How a block shuffle is to go through the rows. See the same names in `Rows`."""
+
+    tiling: Tiling | Tilings | None
+    block_rows: int
+    lanes: int
+    cached_blocks: int | None
+
+
 @dataclass
 class Inputs:
     """The fields of a store, and how many rows each rank brings."""
@@ -35,6 +49,11 @@ class Inputs:
     counts: list[int]
     coding: Coding | None = None  # of fields that `map` made
     mount: Mount | None = None  # through which the files are read
+    parameters: str = ""  # for the fingerprint
+    # Fields that have one row for all samples, and the order of all fields if there are such.
+    constants: dict[Name, tuple[FieldInfo, Values]] = dataclasses.field(default_factory=dict)
+    names: Sequence[Name] = ()
+    neighbours: Neighbours | None = None  # if the fields' own chunks do not tell them
 
     @property
     def is_prepared(self) -> bool:
@@ -61,6 +80,14 @@ def written_coding(fields: Mapping[Name, InputField]) -> Coding | None:
             if str(made) == key:
                 coding.lookups[name, source] = lookup
     return coding
+
+
+def inputs_of(channel: Channel, what: str, found: Sequence[Parts], began: int = 0) -> Inputs:
+    """Give each rank a block of some fields to read. Their files were first seen at `began`."""
+    loading = Loading(channel, began, *block(found[0].rows, channel.size, channel.rank))
+    fields = {f.name: InputField(f.form, functools.partial(loading.pieces, f), f) for f in found}
+    counts = block_counts(found[0].rows, channel.size)
+    return Inputs(what, fields, counts, written_coding(fields), current.get())
 
 
 def progress_bar(channel: Channel, text: str, total: int) -> "tqdm[Any]":

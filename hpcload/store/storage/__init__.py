@@ -53,6 +53,11 @@ def is_supplied(path: str) -> bool:
     return found is not None and found.supplies(path)
 
 
+def is_local(path: str) -> bool:
+    """Tell a described file on a file system from an object, or from an array of the program."""
+    return path.startswith("/")
+
+
 def absolute(path: str) -> str:
     """Return the one spelling of a path or a URL."""
     return urls.normal(path) if is_url(path) else os.path.abspath(path)

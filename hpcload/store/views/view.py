@@ -15,6 +15,7 @@ class View(Rows):
         self._parent = parent
         self.schema, self.shards, self.remote = parent.schema, parent.shards, parent.remote
         self.block_rows, self.cached_blocks = parent.block_rows, parent.cached_blocks
+        self.lanes = parent.lanes
         self.parameters = parent.parameters
         self.coding = parent.coding
 

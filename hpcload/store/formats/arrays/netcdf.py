@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -17,10 +16,10 @@ from hpcload.store.formats.arrays.description import Variable
 from hpcload.store.formats.arrays.locators import Plain
 from hpcload.store.formats.arrays.netcdf_header import Header, read_header
 from hpcload.store.formats.arrays.variables import Variables
+from hpcload.store.formats.locks import NETCDF
 from hpcload.store.formats.outlines import Outline
 from hpcload.store.schema import raw
 
-_LOCK = threading.RLock()  # netCDF4 lets go of the GIL, but its C library is not thread-safe
 _SLACK = 1 << 16  # bytes: the library reads a header in blocks, which may run past a small file
 
 
@@ -66,14 +65,14 @@ class ClassicNetcdf(Variables):
     @contextlib.contextmanager
     def open(self) -> Iterator[Any]:
         arguments = self._arguments()
-        with _LOCK:
+        with NETCDF:
             root = require("netCDF4", "hdf5").Dataset(**arguments)
             root.set_auto_maskandscale(False)
             root.set_auto_chartostring(False)
         try:
             yield root
         finally:
-            with _LOCK:
+            with NETCDF:
                 root.close()
 
     def keys(self, root: Any) -> list[str]:
@@ -82,7 +81,7 @@ class ClassicNetcdf(Variables):
     def describe(self, root: Any, key: str) -> Variable | None:
         if (data := root.variables.get(key)) is None:
             return None
-        with _LOCK:
+        with NETCDF:
             attrs = {name: data.getncattr(name) for name in data.ncattrs() if name in ATTRIBUTES}
             default = None if "_FillValue" in attrs else UNWRITTEN.get(data.dtype.str[1:])
             unwritten = None if default is None else data.dtype.type(default)
@@ -97,7 +96,7 @@ class ClassicNetcdf(Variables):
         assert self._header is not None
         begin, record = self._header.variables[list(root.variables).index(key)]
         data = root.variables[key]
-        with _LOCK:
+        with NETCDF:
             shape = data.shape
         version = storage.version_of(self.path, self.stamp)
         return Plain(version, begin, shape, data.dtype.itemsize, record)
@@ -105,7 +104,7 @@ class ClassicNetcdf(Variables):
     def slab(self, array: Any, index: tuple[slice, ...], out: NDArray[Any] | None) -> NDArray[Any]:
         if isinstance(array, _Supplied):
             return array.slab(index)
-        with _LOCK:
+        with NETCDF:
             return np.asarray(array[index])
 
 

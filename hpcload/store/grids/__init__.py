@@ -1,0 +1,1 @@
+"""Stores over arrays that the program holds: an xarray selection, and patches."""

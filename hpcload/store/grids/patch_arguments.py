@@ -1,0 +1,160 @@
+"""What `Store.from_patches` is given, checked, and where each patch lies."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hpcload.errors import ArgumentError, ArgumentTypeError, DataError, integer
+from hpcload.store.formats.casts import common_dtype
+from hpcload.store.formats.source import blame
+from hpcload.store.grids import lazy_arrays
+from hpcload.store.ragged import offsets_of
+from hpcload.store.schema import FieldInfo, Indices, Name
+from hpcload.store.sources.inputs import check_fields
+
+ORIGIN = "origin"
+_MOST_PATCHES = 2**62
+_SCALING = ("slope", "scale_factor", "add_offset", "_Unsigned")  # nibabel's and netCDF4's
+
+
+class Volume(NamedTuple):
+    """One array of a field. Patches are cut from `shape`, and have all of the `leading` axes."""
+
+    number: int
+    array: Any
+    dtype: np.dtype[Any]  # of the field
+    leading: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    @property
+    def point_bytes(self) -> int:
+        """The bytes at one position of the last axes."""
+        return math.prod(self.leading) * self.dtype.itemsize
+
+
+class Patching:
+    """Numbers the patches array after array, each in the C order of their offsets."""
+
+    def __init__(
+        self, shapes: Sequence[tuple[int, ...]], size: tuple[int, ...], stride: tuple[int, ...]
+    ) -> None:
+        self.size = size
+        self.stride = stride
+        self.shapes: Indices = np.array(shapes, np.int64)
+        self._last = self.shapes - size  # offsets
+        self.counts: Indices = -(-self._last // stride) + 1
+        each = [math.prod(counts) for counts in self.counts.tolist()]
+        self.rows = sum(each)
+        if self.rows > _MOST_PATCHES:
+            raise ArgumentError(f"That makes {self.rows:,} patches, and the limit is 2**62.")
+        self._firsts = offsets_of(each)
+
+    def origins(self, rows: Indices) -> Indices:
+        """Return the number of each patch's array, and then its offsets."""
+        found = np.empty((len(rows), 1 + len(self.size)), np.int64)
+        numbers = found[:, 0] = self._firsts.searchsorted(rows, "right") - 1
+        rest = rows - self._firsts[numbers]
+        for axis in reversed(range(len(self.size))):
+            rest, step = np.divmod(rest, self.counts[numbers, axis])
+            found[:, 1 + axis] = np.minimum(step * self.stride[axis], self._last[numbers, axis])
+        return found
+
+
+def _arrays(name: Name, given: Any) -> list[Any]:
+    arrays = [given] if hasattr(given, "shape") or not np.iterable(given) else list(given)
+    if not arrays:
+        raise DataError(f"field {name!r} has no arrays.")
+    for number, array in enumerate(arrays):
+        if not all(hasattr(array, needed) for needed in ("shape", "dtype", "__getitem__")):
+            raise ArgumentTypeError(
+                f"field {name!r}: array {number:,} needs a shape, a dtype and slicing, but is a "
+                f"{type(array).__name__}. Open a file first, and of nibabel's image give dataobj."
+            )
+    return arrays
+
+
+def _lengths(what: str, given: Any, axes: int) -> tuple[int, ...]:
+    lengths = tuple(given) if np.iterable(given) else (given,) * axes
+    if not lengths:
+        raise ArgumentError(f"{what} must cover one axis or more.")
+    return tuple(integer(what, each, 1) for each in lengths)
+
+
+def _dtype(array: Any) -> np.dtype[Any]:
+    """Return the dtype of an array's slices, which is not its own if it scales them."""
+    if isinstance(array.dtype, np.dtype) and not any(hasattr(array, each) for each in _SCALING):
+        return FieldInfo.of(array.dtype, ()).dtype
+    return FieldInfo.of(lazy_arrays.read(array, (slice(0, 1),) * len(array.shape)).dtype, ()).dtype
+
+
+def _volumes(name: Name, arrays: list[Any], size: tuple[int, ...]) -> list[Volume]:
+    leading = tuple(arrays[0].shape[: -len(size)])
+    dtypes: dict[np.dtype[Any], str] = {}
+    for number, array in enumerate(arrays):
+        shape = tuple(array.shape)
+        with blame(f"array {number:,}", name):
+            if len(shape) < len(size) or (np.array(shape[-len(size) :]) < size).any():
+                raise DataError(
+                    f"it has the shape {shape}, which is smaller than a patch of {size} in its "
+                    "last axes. Pad it, leave it out, or give a smaller size."
+                )
+            if shape[: -len(size)] != leading:
+                raise DataError(
+                    f"it has the shape {shape}, and array 0 has {tuple(arrays[0].shape)}. A "
+                    f"field's arrays may differ only in the last {len(size)} axes, which are cut."
+                )
+            dtypes.setdefault(_dtype(array), f"array {number:,}")
+    with blame("its arrays", name):
+        dtype = _common(dtypes)
+    return [
+        Volume(number, array, dtype, leading, tuple(map(int, array.shape[-len(size) :])))
+        for number, array in enumerate(arrays)
+    ]
+
+
+def _common(dtypes: dict[np.dtype[Any], str]) -> np.dtype[Any]:
+    """Return the dtype that holds the values of all, which are named after an array of each."""
+    common = common_dtype(list(dtypes.values()), list(dtypes))
+    for dtype, array in dtypes.items():
+        if dtype.kind in "iu" and common.kind == "f" and dtype.itemsize == 8:
+            raise DataError(f"{array} is {dtype}, which {common} would round. Give all one dtype.")
+    return common
+
+
+def _check_partners(fields: Mapping[Name, list[Volume]]) -> None:
+    (first, ours), *others = fields.items()
+    for name, theirs in others:
+        if len(theirs) != len(ours):
+            raise DataError(
+                f"field {name!r} has {len(theirs):,} arrays, but {first!r} has {len(ours):,}."
+            )
+        for one, other in zip(ours, theirs, strict=True):
+            dims = [getattr(each.array, "dims", ()) for each in (one, other)]
+            dims = [each[-len(one.shape) :] if isinstance(each, tuple) else () for each in dims]
+            if one.shape != other.shape:
+                said = f"ends in the shape {other.shape}, but that of {first!r} in {one.shape}"
+            elif dims[0] != dims[1] and set(dims[0]) == set(dims[1]):
+                said = f"ends in the dimensions {dims[1]}, but that of {first!r} in {dims[0]}"
+            else:
+                continue
+            raise DataError(
+                f"array {one.number:,} of field {name!r} {said}. Fields are cut alike, so their "
+                "last axes must agree."
+            )
+
+
+def checked(given: Any, size: Any, stride: Any) -> tuple[dict[Name, list[Volume]], Patching]:
+    """Return each field's arrays, and where the patches lie."""
+    check_fields(given)
+    if ORIGIN in given:
+        raise ArgumentError(f"from_patches adds the field {ORIGIN!r}, so rename yours.")
+    arrays = {name: _arrays(name, each) for name, each in given.items()}
+    size = _lengths("size", size, min(len(each[0].shape) for each in arrays.values()))
+    stride = size if stride is None else _lengths("stride", stride, len(size))
+    if len(stride) != len(size):
+        raise ArgumentError(f"stride needs a number for each axis of size {size}, not {stride}.")
+    fields = {name: _volumes(name, each, size) for name, each in arrays.items()}
+    _check_partners(fields)
+    return fields, Patching([each.shape for each in next(iter(fields.values()))], size, stride)

@@ -1,0 +1,282 @@
+"""Fields from an xarray Dataset or DataArray, which does all the selecting and computing."""
+
+import datetime
+import functools
+import itertools
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from hpcload.comm.channel import Channel
+from hpcload.errors import ArgumentError, ArgumentTypeError, DataError
+from hpcload.store.formats.source import BYTES, File, Into, Source, blame, listed
+from hpcload.store.grids import lazy_arrays
+from hpcload.store.per_node import once_a_node
+from hpcload.store.ragged import Ragged, join_bytes
+from hpcload.store.schema import FieldInfo, Indices, Name, Values, raw
+from hpcload.store.sources.inputs import Inputs, inputs_of
+from hpcload.store.tiling import Tiling, edges_of
+
+_WHAT = "Store.from_xarray"
+_PATH = "xarray"
+_LEAST_READ = 1 << 18  # bytes. xarray and dask spend longer on a call than on so many
+_MOST_READ = 1 << 27  # A dask chunk is often a whole file, from which slices can be read
+_TEXT_BYTES = 32  # a guess
+
+
+def _is_date(value: Any) -> bool:
+    return hasattr(value, "calendar")
+
+
+def _since_1970(dates: NDArray[Any]) -> NDArray[Any]:
+    """datetime64 cannot hold the dates of other calendars, and would find gaps between them."""
+    first = dates.flat[0]
+    origin = first.replace(year=1970, month=1, day=1, hour=0, minute=0, second=0, microsecond=0)
+    spans = (dates - origin) // datetime.timedelta(microseconds=1)
+    return np.asarray(spans, np.int64).view("m8[us]")
+
+
+def _text(value: Any) -> bytes:
+    if not isinstance(value, str | bytes):
+        raise DataError(f"it has {value!r} among its texts. Replace that, as with fillna('').")
+    return value if isinstance(value, bytes) else value.encode()
+
+
+def _values(variable: Any, index: tuple[slice, ...]) -> NDArray[Any]:
+    values = lazy_arrays.read(variable, index)
+    if values.dtype.hasobject and values.size and _is_date(values.flat[0]):
+        return _since_1970(values)
+    return values
+
+
+def _form(variable: Any, shape: tuple[int, ...]) -> FieldInfo:
+    dtype = variable.dtype
+    if not isinstance(dtype, np.dtype) or dtype.hasobject:
+        dtype = _values(variable, (slice(0, 1),) * variable.ndim).dtype
+    if dtype.kind in "OTU" and not shape:
+        return BYTES
+    if dtype.hasobject:
+        raise DataError("it has several texts or objects in a row. Drop it, or give it numbers.")
+    return FieldInfo.of(dtype, shape)
+
+
+def _regrouped(edges: Indices, step_bytes: int) -> Indices:
+    """Join chunks that are small, and cut those that are huge."""
+    longest = int(np.diff(edges).max(initial=1))
+    if longest * step_bytes > _MOST_READ:
+        step = max(_MOST_READ // 8 // step_bytes, 1)
+        return np.unique(
+            np.concatenate([np.arange(*span, step) for span in itertools.pairwise(edges)] + [edges])
+        )
+    joined = max(_LEAST_READ // (longest * step_bytes), 1)
+    return np.union1d(edges[::joined], edges[-1:])
+
+
+class _VariableRows(Source):
+    """A variable that has some of the dimensions `along`, and is repeated over the others."""
+
+    def __init__(self, holder: File, variable: Any, along: dict[Any, int]) -> None:
+        super().__init__(holder)
+        self._variable = variable
+        self._along = list(along)
+        others = [dim for dim in variable.dims if dim not in along]
+        self._order = [
+            variable.dims.index(dim) for dim in [*along, *others] if dim in variable.dims
+        ]
+        self.form = _form(variable, tuple(variable.sizes[dim] for dim in others))
+        self.text = self.form.ragged
+        self._row_bytes = _TEXT_BYTES if self.text else max(self.form.width, 1)
+        self._grid = self._tiles(along)
+        self.rows = self._grid.rows
+        self.chunk_rows = self._grid.tile_rows
+        self.tiling = None if self._grid.keeps_order else self._grid
+
+    def _tiles(self, along: dict[Any, int]) -> Tiling:
+        chunks = lazy_arrays.chunk_edges(self._variable) or ()
+        known = dict(zip(self._variable.dims, chunks, strict=False))
+        edges = [known.get(dim, edges_of(length, 1)) for dim, length in along.items()]
+        step_bytes = self._row_bytes * Tiling(edges[:-1]).tile_rows
+        edges[-1] = _regrouped(edges[-1], step_bytes)
+        return Tiling(edges)
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self._row_bytes
+
+    def bounds(self) -> Indices:
+        return self._grid.bounds()
+
+    def _box(self, box: Sequence[slice]) -> NDArray[Any]:
+        """Return the rows in a box, with an axis for each of `along`."""
+        parts = dict(zip(self._along, box, strict=True))
+        dims = self._variable.dims
+        values = _values(self._variable, tuple(parts.get(dim, slice(None)) for dim in dims))
+        lacking = [k for k, dim in enumerate(self._along) if dim not in dims]
+        values = np.expand_dims(values.transpose(self._order), lacking)
+        lengths = tuple(part.stop - part.start for part in box)
+        return np.broadcast_to(values, lengths + self.form.shape)
+
+    def _as_rows(self, values: NDArray[Any], count: int) -> Values:
+        if self.text:
+            return join_bytes([_text(each) for each in values.reshape(-1).tolist()])
+        return values.reshape(count, *self.form.shape)
+
+    def read(self, handle: Any, start: int, stop: int, out: NDArray[Any] | None = None) -> Values:
+        """Return one tile."""
+        return self._as_rows(self._box(self._grid.box(start, stop)), stop - start)
+
+    def sample(self, row: int) -> NDArray[Any]:
+        """Return the values of one row."""
+        return self._box([slice(k, k + 1) for k in np.unravel_index(row, self._grid.shape)])
+
+    def pieces(self, start: int, stop: int, into: Into) -> Iterator[Values]:
+        """Each piece is the shortest run of rows that has whole tiles, so none is read twice."""
+        bounds = self.bounds()
+        ends = self._grid.rows_at(bounds[1:] - 1) + 1
+        ends_run = np.maximum.accumulate(ends) == bounds[1:]
+        runs = np.append(0, 1 + np.flatnonzero(ends_run))  # the first tile of each
+        for low, high in itertools.pairwise(runs.tolist()):
+            first = max(int(bounds[low]), start)
+            last = min(int(bounds[high]), stop)
+            if first >= last:
+                continue
+            out = np.empty(last - first, object) if self.text else into(last - first)
+            for tile in itertools.pairwise(bounds[low : high + 1].tolist()):
+                self._fill(out, first, *tile)
+            yield self._as_rows(out, len(out)) if self.text else out
+
+    def _fill(self, out: NDArray[Any], first: int, start: int, stop: int) -> None:
+        """Read those of a tile's rows that `out` has, which begins at row `first`."""
+        rows = self._grid.rows_at(np.arange(start, stop)) - first
+        rows = rows[(rows >= 0) & (rows < len(out))]
+        if not len(rows):
+            return
+        coordinates = np.unravel_index(rows + first, self._grid.shape)
+        values = self._box([slice(each.min(), each.max() + 1) for each in coordinates])
+        if rows[-1] - rows[0] + 1 == len(rows) == math.prod(values.shape[: len(coordinates)]):
+            out[rows[0] : rows[-1] + 1].reshape(values.shape)[...] = values
+        else:
+            out[rows] = values[tuple(each - each.min() for each in coordinates)]
+
+
+def _as_dataset(given: Any) -> Any:
+    xarray = sys.modules.get("xarray")
+    if xarray is not None and isinstance(given, xarray.DataArray):
+        is_free = given.name is not None and given.name not in given.coords
+        return given.to_dataset(name=given.name if is_free else "data")
+    if xarray is None or not isinstance(given, xarray.Dataset):
+        raise ArgumentTypeError(
+            f"from_xarray takes a Dataset or a DataArray, not a {type(given).__name__}."
+        )
+    return given
+
+
+def _sizes(dataset: Any, along: Any) -> dict[Any, int]:
+    dims = list(along) if isinstance(along, tuple | list) else [along]
+    if not dims or len(set(map(repr, dims))) < len(dims):
+        raise ArgumentError(f"along must name one dimension or more, each once, not {along!r}.")
+    for dim in dims:
+        if dim not in list(dataset.sizes):
+            raise ArgumentError(
+                f"along names {dim!r}, but the dimensions are {listed(list(dataset.sizes))}."
+            )
+    return {dim: dataset.sizes[dim] for dim in dims}
+
+
+def _variables(dataset: Any, along: dict[Any, int]) -> dict[Name, Any]:
+    """Return the data variables, and then the coordinates of `along`."""
+    found = {name: dataset.variables[name] for name in dataset.data_vars}
+    for name, coordinate in dataset.coords.variables.items():
+        is_stacked = name in coordinate.dims and dataset.get_index(name).nlevels > 1
+        if not is_stacked and not along.keys().isdisjoint(coordinate.dims):
+            found[name] = coordinate.to_base_variable()
+    for dim in list(along)[:-1]:  # for `windows(within=)`
+        if dim not in dataset.variables:
+            found[dim] = dataset[dim].variable.to_base_variable()
+    for name in found:
+        if not isinstance(name, Name):
+            raise ArgumentTypeError(f"A field's name is text, so rename the variable {name!r}.")
+    return found
+
+
+def _digest(variable: Any) -> str:
+    values = _values(variable, (slice(None),) * variable.ndim)
+    if values.dtype.kind == "M":
+        values = values.astype("M8[us]")  # xarray's versions choose different units
+    if values.dtype.kind in "OTU":
+        return xxhash.xxh3_64_hexdigest(ascii([str(each) for each in values.flat]).encode())
+    return xxhash.xxh3_64_hexdigest(raw(np.ascontiguousarray(values)).data)
+
+
+def _selection(dataset: Any, variables: dict[Name, Any], along: dict[Any, int]) -> dict[str, str]:
+    """Return what tells this selection from another, without reading its data."""
+    found = {"along": repr(list(along))}
+    for name, variable in variables.items():
+        found[f"the dimensions of {name!r}"] = repr(list(variable.sizes.items()))
+    for name, coordinate in dataset.coords.variables.items():
+        if coordinate.ndim <= 1:
+            with blame(_PATH, name):
+                found[f"the checksum of the coordinate {name!r}"] = _digest(coordinate)
+    return dict(sorted(found.items()))
+
+
+def _constant(channel: Channel, name: Name, variable: Any) -> tuple[FieldInfo, Values]:
+    """Return a variable that lacks `along` as one row, of which a node has one copy."""
+    with channel.together(_WHAT), blame(_PATH, name):
+        form = _form(variable, variable.shape)
+
+    def load() -> list[NDArray[Any]]:
+        with blame(_PATH, name):
+            values = _values(variable, (slice(None),) * variable.ndim)
+            if form.ragged:
+                return [np.frombuffer(_text(values.item()), np.uint8)]
+            return [raw(np.ascontiguousarray(values, form.dtype))]
+
+    [data] = once_a_node(channel, _WHAT, load)
+    return form, form.from_bytes(Ragged(data, np.array([0, len(data)])))
+
+
+def from_xarray(channel: Channel, given: Any, along: Any) -> Inputs:
+    """Check that all ranks have one selection, and give each a block to read. Collective."""
+    with channel.together(_WHAT) as details:
+        dataset = _as_dataset(given)
+        sizes = _sizes(dataset, along)
+        variables = _variables(dataset, sizes)
+        selection = _selection(dataset, variables, sizes)
+        fields = {}
+        for name, variable in variables.items():
+            if not sizes.keys().isdisjoint(variable.dims):
+                make = functools.partial(_VariableRows, variable=variable, along=sizes)
+                fields[name] = lazy_arrays.parts_of(name, [lazy_arrays.Holder(_PATH, make)])
+                details[f"the rows of {name!r}"] = str(fields[name].form)
+                details[f"the chunks of {name!r}"] = xxhash.xxh32_hexdigest(
+                    fields[name].sources[0].bounds().data
+                )
+        details.update(selection)
+    names = channel.share(_WHAT, lambda: list(variables))  # in the order of rank 0
+
+    def samples() -> dict[str, NDArray[Any]]:
+        found = {}
+        for name, variable in variables.items():
+            with blame(_PATH, name):
+                if name not in fields:
+                    found[repr(name)] = _values(variable, (slice(None),) * variable.ndim)
+                    continue
+                source: Any = fields[name].sources[0]
+                for row in {source.rows // 2, source.rows - 1} if source.rows else ():
+                    found[f"row {row:,} of {name!r}"] = source.sample(row)
+        return found
+
+    lazy_arrays.check_same(channel, _WHAT, samples, "Give every rank the same selection.")
+    inputs = inputs_of(channel, _WHAT, [fields[name] for name in names if name in fields])
+    for name in names:
+        if name not in fields:
+            inputs.constants[name] = _constant(channel, name, variables[name])
+    inputs.names = names
+    inputs.parameters = f"xarray {xxhash.xxh3_64_hexdigest(repr(selection).encode())};"
+    return inputs
