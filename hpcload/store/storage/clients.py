@@ -1,9 +1,11 @@
 """Make obstore's client for a bucket or a server, from the usual variables and profiles."""
 
 import datetime
+import functools
 import os
 from typing import Any
 
+from hpcload.errors import ArgumentError
 from hpcload.extras import require
 from hpcload.store.storage import urls
 
@@ -51,8 +53,18 @@ def _s3(bucket: str) -> Any:
     return require("obstore.store", "cloud").S3Store(bucket, **settings)
 
 
+@functools.cache
+def _first_user() -> int:
+    return os.getpid()
+
+
 def connect(root: str, secret: urls.Secret | None) -> Any:
     """Return a client whose keys lie below `root`. It makes no request of that server."""
+    if _first_user() != os.getpid():
+        raise ArgumentError(
+            "A forked process cannot open a URL once its parent has, since obstore would wait for "
+            'ever. Start the process with "spawn".'
+        )
     stores = require("obstore.store", "cloud")
     scheme, _, rest = root.partition("://")
     if scheme == "s3":

@@ -105,10 +105,6 @@ class Listings:
     def __init__(self, requests: Requests) -> None:
         self._answers: dict[Question, Answer] = {}
         self._news: dict[Question, Answer] = {}
-        self.reset(requests)
-
-    def reset(self, requests: Requests) -> None:
-        """Begin anew with threads and locks, as a forked process must."""
         self._requests = requests
         self._threads = Threads("hpcload-list", _AT_ONCE)
         self._asking: dict[Question, threading.Lock] = {}
