@@ -22,7 +22,7 @@ FOLDER = Path(os.environ["SCRATCH"])
 ZARR = FOLDER / "weather.zarr"
 BATCH = 16
 CROPS = 1024
-ROUNDS = 3
+ROUNDS = 2
 OPENERS = {
     "Zarr": lambda: xr.open_zarr(ZARR, chunks=None, consolidated=False),
     "Zarr with dask": lambda: xr.open_zarr(ZARR, consolidated=False),

@@ -31,6 +31,7 @@ FORMATS = {
 FEATURES = {f"hpcload.Store.open(world, {k!r})": extra for k, (_, extra) in FORMATS.items()} | {
     "hpcload.Store.open(world, 'a.npy', compression='lz4')": "compression",
     "hpcload.Store.open(world, 'a.npy', compression='zstd')": "compression",
+    "hpcload.Store.open(world, 's3://bucket/a.npy')": "cloud",  # refused before any request
     "hpcload.decode_image()": "images",
     "hpcload.Loader(world, [1], batch_size=1, device='cpu')": "torch",
     "import hpcload.torch": "torch",
@@ -94,8 +95,8 @@ def test_each_extra_brings_what_asks_for_it_and_all_brings_them():
     asked = set(re.findall(r'require\("(\w+)[\w.]*", "(\w+)"\)', source))
     for module, extra in asked:
         brought = {Requirement(each).name.lower() for each in EXTRAS[extra]}
-        assert {"PIL": "pillow"}.get(module, module).lower() in brought
-    assert {extra for _, extra in asked} == {*FEATURES.values(), "report"}
+        assert {"PIL": "pillow", "botocore": "boto3"}.get(module, module).lower() in brought
+    assert {extra for _, extra in asked} == {*FEATURES.values(), "report", "lightning"}
     others = {"all", "mpich", "openmpi", "test", "lint"}
     assert Requirement(*EXTRAS["all"]).extras == EXTRAS.keys() - others
 

@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hpcload.errors import DataError
 from hpcload.store import storage
@@ -12,7 +12,7 @@ from hpcload.store.formats.arrays.hdf5 import Hdf5, is_hdf5
 from hpcload.store.formats.arrays.netcdf import ClassicNetcdf
 from hpcload.store.formats.arrays.npy import Npy, Npz
 from hpcload.store.formats.arrays.raw import Raw
-from hpcload.store.formats.arrays.zarr import Zarr
+from hpcload.store.formats.arrays.zarr import Zarr, local_reader
 from hpcload.store.formats.samples.tar import Tar
 from hpcload.store.formats.source import File, Spread, blame
 from hpcload.store.formats.tables import ipc, line_index, lines
@@ -199,6 +199,11 @@ def describe_raw(path: str) -> File:
 def describe_result(folder: str) -> list[File]:
     """Return the readers of a folder that `map` has finished."""
     return map_parts.parts_of(folder)
+
+
+def zarr_reader(store: str, array: Any) -> Any:
+    """Return a faster reader of an array that zarr has opened in a local store, or None."""
+    return local_reader(storage.absolute(store), array)
 
 
 def location(file: File) -> str:

@@ -14,13 +14,14 @@ from hpcload.store.discovery.parts import Parts
 from hpcload.store.formats.field import Field
 from hpcload.store.formats.locks import NETCDF
 from hpcload.store.formats.source import Catalog, File, Source, alone
+from hpcload.store.grids import dask_slices
 from hpcload.store.ragged import offsets_of
 from hpcload.store.schema import Indices, Name
 from hpcload.store.storage import Stamp
 from hpcload.store.tiling import edges_of
 
 _COMPARED_VALUES = 4096
-_THREAD_SAFE = ("numpy", "zarr", "xarray.backends.zarr", "h5py", "nibabel")
+_THREAD_SAFE = ("numpy", "zarr", "xarray.backends.zarr", "h5py", "nibabel", "hpcload")
 
 
 class Holder(File):
@@ -125,7 +126,7 @@ def read(array: Any, index: tuple[slice, ...]) -> NDArray[Any]:
     with _locked(array):
         part = part[index]
         if hasattr(part, "__dask_graph__") and part.__dask_graph__() is not None:
-            part = part.compute(scheduler="synchronous")
+            part = dask_slices.computed(part.data if hasattr(part, "dims") else part)
         values = np.asanyarray(part)
     if np.ma.is_masked(values):
         if values.dtype.kind != "f":

@@ -15,6 +15,7 @@ from hpcload.errors import DataError
 from hpcload.store.discovery.parts import Parts
 from hpcload.store.formats.source import File, Source, blame
 from hpcload.store.grids import lazy_arrays
+from hpcload.store.grids.faster_zarr import faster
 from hpcload.store.grids.lazy_arrays import Holder, parts_of
 from hpcload.store.grids.patch_arguments import ORIGIN, Patching, Volume, checked
 from hpcload.store.memory.mapped import MappedFields, map_fields
@@ -71,6 +72,10 @@ class _Planes(Source):
         self.chunk_rows = self._grid.tile_rows
         self.form = FieldInfo.of(volume.dtype, (), ragged=True)
 
+    @functools.cached_property
+    def _faster(self) -> Volume:
+        return self._volume._replace(array=faster(self._volume.array))
+
     @property
     def nbytes(self) -> int:
         return math.prod(self._volume.shape) * self._volume.point_bytes
@@ -82,7 +87,7 @@ class _Planes(Source):
         *chunks, planes = self._grid.box(start, stop)
         pairs = zip(self._edges[1:], chunks, strict=True)
         box = [planes, *(slice(int(each[k.start]), int(each[k.stop])) for each, k in pairs)]
-        values = np.moveaxis(_read(self._volume, box), len(self._volume.leading), 0)
+        values = np.moveaxis(_read(self._faster, box), len(self._volume.leading), 0)
         flat = np.ascontiguousarray(values, self.form.dtype).reshape(-1)
         return Ragged(flat, np.arange(len(values) + 1) * (len(flat) // len(values)))
 

@@ -16,6 +16,7 @@ from hpcload.comm.channel import Channel
 from hpcload.errors import ArgumentError, ArgumentTypeError, DataError
 from hpcload.store.formats.source import BYTES, File, Into, Source, blame, listed
 from hpcload.store.grids import lazy_arrays
+from hpcload.store.grids.faster_zarr import faster
 from hpcload.store.per_node import once_a_node
 from hpcload.store.ragged import Ragged, join_bytes
 from hpcload.store.schema import FieldInfo, Indices, Name, Values, raw
@@ -24,7 +25,9 @@ from hpcload.store.tiling import Tiling, edges_of
 
 _WHAT = "Store.from_xarray"
 _PATH = "xarray"
-_LEAST_READ = 1 << 18  # bytes. xarray and dask spend longer on a call than on so many
+# Bytes that take about as long to read as xarray, and dask, spend on a call.
+_LEAST_READ = 1 << 20
+_DASK_FACTOR = 4
 _MOST_READ = 1 << 27  # A dask chunk is often a whole file, from which slices can be read
 _TEXT_BYTES = 32  # a guess
 
@@ -65,7 +68,7 @@ def _form(variable: Any, shape: tuple[int, ...]) -> FieldInfo:
     return FieldInfo.of(dtype, shape)
 
 
-def _regrouped(edges: Indices, step_bytes: int) -> Indices:
+def _regrouped(edges: Indices, step_bytes: int, least: int) -> Indices:
     """Join chunks that are small, and cut those that are huge."""
     longest = int(np.diff(edges).max(initial=1))
     if longest * step_bytes > _MOST_READ:
@@ -73,7 +76,7 @@ def _regrouped(edges: Indices, step_bytes: int) -> Indices:
         return np.unique(
             np.concatenate([np.arange(*span, step) for span in itertools.pairwise(edges)] + [edges])
         )
-    joined = max(_LEAST_READ // (longest * step_bytes), 1)
+    joined = max(least // (longest * step_bytes), 1)
     return np.union1d(edges[::joined], edges[-1:])
 
 
@@ -92,6 +95,7 @@ class _VariableRows(Source):
         self.text = self.form.ragged
         self._row_bytes = _TEXT_BYTES if self.text else max(self.form.width, 1)
         self._grid = self._tiles(along)
+        self._variable = faster(variable)
         self.rows = self._grid.rows
         self.chunk_rows = self._grid.tile_rows
         self.tiling = None if self._grid.keeps_order else self._grid
@@ -101,7 +105,8 @@ class _VariableRows(Source):
         known = dict(zip(self._variable.dims, chunks, strict=False))
         edges = [known.get(dim, edges_of(length, 1)) for dim, length in along.items()]
         step_bytes = self._row_bytes * Tiling(edges[:-1]).tile_rows
-        edges[-1] = _regrouped(edges[-1], step_bytes)
+        least = _LEAST_READ * (_DASK_FACTOR if self._variable.chunks else 1)
+        edges[-1] = _regrouped(edges[-1], step_bytes, least)
         return Tiling(edges)
 
     @property

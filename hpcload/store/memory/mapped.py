@@ -88,7 +88,7 @@ class _Plan:
 
 
 class MappedFields:
-    """A rank's way to fields on disk. `memory` is its node's, beside `free` bytes. It needs no MPI."""
+    """A rank's way to fields on disk. `memory` is its node's, which has `free` bytes more."""
 
     def __init__(
         self, plan: _Plan, memory: NDArray[np.uint8], ranks: int, rank: int, free: int = 0

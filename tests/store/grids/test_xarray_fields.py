@@ -76,20 +76,20 @@ def test_an_ensemble_in_every_placement(world, folder, opener):
             assert sorted(k for each in world.comm.allgather(seen) for k in each) == [*range(78)]
 
 
-@pytest.mark.parametrize("opener", ["zarr", "zarr with dask"])
+@pytest.mark.parametrize("chunks", [None, {}])
 @pytest.mark.parametrize("along", ["time", ("member", "time")])
-def test_a_node_reads_each_touched_chunk_once(world, folder, monkeypatch, opener, along):
+def test_a_node_reads_each_touched_chunk_once(world, folder, chunks, along):
     saved(world, folder)
-    dataset = selected(OPENERS[opener](folder))[["t"]]
-    store = Store.from_xarray(world, dataset, along=along, placement="mapped")
     reads = []
-    get = zarr.storage.LocalStore.get
 
-    async def counted(self, key, *arguments, **options):
-        reads.append((world.node, key))
-        return await get(self, key, *arguments, **options)
+    class Counted(zarr.storage.LocalStore):
+        async def get(self, key, *arguments, **options):
+            reads.append((world.node, key))
+            return await super().get(key, *arguments, **options)
 
-    monkeypatch.setattr(zarr.storage.LocalStore, "get", counted)
+    dataset = selected(xr.open_zarr(Counted(folder / "a.zarr"), chunks=chunks))[["t"]]
+    store = Store.from_xarray(world, dataset, along=along, placement="mapped")
+    reads.clear()
     for _ in Loader(world, store, global_batch_size=8, shuffle="blocks"):
         pass
     counts = collections.Counter(each for some in world.comm.allgather(reads) for each in some)
@@ -107,7 +107,7 @@ def test_other_calendars_stacks_and_bare_arrays(world):
     assert set(stacked.fields) == {"data", "time", "run"}
     assert stacked.column("data").tolist() == [0, 4, 1, 5, 2, 6, 3, 7]
     assert len(Store.from_xarray(world, weather().isel(time=slice(0)))) == 0
-    with pytest.raises(ArgumentError, match="'step', but the dimensions are .*'run'"):
+    with pytest.raises(ArgumentError, match=r"'step', but the dimensions are .*'run'"):
         Store.from_xarray(world, array, along="step")
 
 

@@ -40,6 +40,19 @@ def _context(pid: int) -> Any:
     return require("tensorstore", "zarr").Context()
 
 
+def local_reader(store: str, data: Any) -> Any:
+    """Return tensorstore's array for one of zarr's, or None if it cannot read that."""
+    if data.dtype.kind not in "biufc":
+        return None
+    kvstore = {"driver": "file", "path": storage.local_path(os.path.join(store, data.path, ""))}
+    spec = {"driver": _DRIVERS[data.metadata.zarr_format][0], "kvstore": kvstore}
+    context = _context(os.getpid())
+    try:
+        return require("tensorstore", "zarr").open(spec, read=True, context=context).result()
+    except ValueError:  # a filter or codec that only numcodecs has
+        return None
+
+
 def _metadata(folder: str) -> str:
     return next(filter(storage.is_file, (os.path.join(folder, name) for name in ZARR_MARKS)))
 
@@ -171,16 +184,13 @@ class Zarr(Variables):
         return ChunkFiles.of(self.folder, self._with_chunks(root, key)[0])
 
     def _reader(self, data: Any, files: ChunkFiles) -> Any:
-        if data.dtype.kind not in "biufc":
+        if not storage.is_supplied(self.folder):
+            reader = local_reader(self.folder, data)
+            return data if reader is None else reader
+        if data.dtype.kind not in "biufc" or files.is_sharded:  # zarr can ask for part of a shard
             return data
-        driver, mark = _DRIVERS[data.metadata.zarr_format]
-        context = _context(os.getpid())
         try:
-            if storage.is_supplied(self.folder):  # zarr can ask for just a part of a shard
-                return data if files.is_sharded else SuppliedArray(files, driver, mark, context)
-            kvstore = {"driver": "file", "path": storage.local_path(f"{files.folder}/")}
-            spec = {"driver": driver, "kvstore": kvstore}
-            return require("tensorstore", "zarr").open(spec, read=True, context=context).result()
+            return SuppliedArray(files, *_DRIVERS[data.metadata.zarr_format], _context(os.getpid()))
         except DataError:
             raise
         except ValueError:  # a filter or codec that only numcodecs has

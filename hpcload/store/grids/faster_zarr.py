@@ -1,0 +1,97 @@
+"""Have tensorstore read the local Zarr arrays under a lazy selection, as `Store.open` does.
+
+It takes a quarter of zarr's time a chunk, and lets go of the GIL. xarray still does all indexing
+and decoding. Its wrappers are no public interface, so whatever is not recognised stays as it is.
+The user's own objects are never changed.
+"""
+
+import copy
+import importlib.util
+from typing import Any
+
+import numpy as np
+
+from hpcload.store.formats import registry
+
+_WRAPPER = "xarray.backends.zarr", "ZarrArrayWrapper"
+
+
+class _Reader:
+    """Stands in for one of zarr's arrays."""
+
+    def __init__(self, array: Any, indexed: Any) -> None:
+        self._array = array
+        self._indexed = indexed
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._array, name)
+
+    def __getitem__(self, index: Any) -> Any:
+        parts = index if isinstance(index, tuple) else (index,)
+        if any(isinstance(part, slice) and part.step not in (None, 1) for part in parts):
+            return self._array.oindex[index]
+        # Unlike NumPy, tensorstore refuses a slice that runs past the end.
+        sizes = zip(parts, self._array.shape, strict=False)
+        inside = [
+            slice(*part.indices(n)[:2]) if isinstance(part, slice) else part for part, n in sizes
+        ]
+        return np.asarray(self._indexed.oindex[tuple(inside)].read().result())
+
+    @property
+    def oindex(self) -> "_Reader":
+        return self
+
+
+def _of_zarr(array: Any) -> Any:
+    store = getattr(array, "store", None)
+    is_local = type(store).__name__ == "LocalStore" and type(store).__module__.startswith("zarr.")
+    if not is_local or not type(array).__module__.startswith("zarr."):
+        return array
+    reader = registry.zarr_reader(str(store.root), array)  # type: ignore[union-attr]
+    if reader is None or tuple(reader.shape) != array.shape:
+        return array
+    return _Reader(array, reader)
+
+
+def _rewrapped(layer: Any) -> Any:
+    """Return a copy of xarray's wrappers round a faster array, or else `layer` itself."""
+    kind = type(layer)
+    if not kind.__module__.startswith("xarray."):
+        return layer
+    name = "_array" if (kind.__module__, kind.__name__) == _WRAPPER else "array"
+    inner = getattr(layer, name, None)
+    replaced = _of_zarr(inner) if name == "_array" else _rewrapped(inner)
+    if replaced is inner:
+        return layer
+    layer = copy.copy(layer)
+    setattr(layer, name, replaced)
+    return layer
+
+
+def _of_dask(array: Any) -> Any:
+    graph = array.__dask_graph__()
+    if not hasattr(graph, "layers"):
+        return array
+    layers = dict(graph.layers)
+    for name, layer in graph.layers.items():
+        if name.startswith("original-") and name in layer:
+            layers[name] = {name: _rewrapped(layer[name])}
+    return type(array)(
+        type(graph)(layers, graph.dependencies), array.name, array.chunks, meta=array._meta
+    )
+
+
+def faster(array: Any) -> Any:
+    """Return an array with the same values: an xarray Variable, or one of zarr's."""
+    if importlib.util.find_spec("tensorstore") is None:
+        return array
+    variable = getattr(array, "variable", array)
+    if not type(variable).__module__.startswith("xarray."):
+        return _of_zarr(array)
+    data = getattr(variable, "_data", None)
+    replaced = _of_dask(data) if type(data).__module__ == "dask.array.core" else _rewrapped(data)
+    if replaced is data:
+        return array
+    variable = variable.copy(deep=False)
+    variable._data = replaced  # noqa: SLF001
+    return variable
