@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from hpcload.store.formats import registry
+from hpcload.store.grids.lazy_arrays import variable_of
 
 _WRAPPER = "xarray.backends.zarr", "ZarrArrayWrapper"
 
@@ -30,11 +31,12 @@ class _Reader:
         parts = index if isinstance(index, tuple) else (index,)
         if any(isinstance(part, slice) and part.step not in (None, 1) for part in parts):
             return self._array.oindex[index]
-        # Unlike NumPy, tensorstore refuses a slice that runs past the end.
-        sizes = zip(parts, self._array.shape, strict=False)
-        inside = [
-            slice(*part.indices(n)[:2]) if isinstance(part, slice) else part for part, n in sizes
-        ]
+        inside = list(parts)
+        for axis, part in enumerate(parts):
+            # Unlike NumPy, tensorstore refuses a slice that runs past the end or before its start.
+            if isinstance(part, slice):
+                start, stop, _ = part.indices(self._array.shape[axis])
+                inside[axis] = slice(start, max(start, stop))
         return np.asarray(self._indexed.oindex[tuple(inside)].read().result())
 
     @property
@@ -76,16 +78,15 @@ def _of_dask(array: Any) -> Any:
     for name, layer in graph.layers.items():
         if name.startswith("original-") and name in layer:
             layers[name] = {name: _rewrapped(layer[name])}
-    return type(array)(
-        type(graph)(layers, graph.dependencies), array.name, array.chunks, meta=array._meta
-    )
+    graph = type(graph)(layers, graph.dependencies)
+    return type(array)(graph, array.name, array.chunks, meta=array._meta)  # noqa: SLF001
 
 
 def faster(array: Any) -> Any:
     """Return an array with the same values: an xarray Variable, or one of zarr's."""
     if importlib.util.find_spec("tensorstore") is None:
         return array
-    variable = getattr(array, "variable", array)
+    variable = variable_of(array)
     if not type(variable).__module__.startswith("xarray."):
         return _of_zarr(array)
     data = getattr(variable, "_data", None)

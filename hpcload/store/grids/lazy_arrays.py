@@ -1,11 +1,14 @@
 """Arrays of other libraries, which read their files when they are sliced."""
 
 import contextlib
+import functools
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
 from hpcload.comm.channel import Channel
@@ -47,12 +50,24 @@ def parts_of(name: Name, holders: Sequence[Holder]) -> Parts:
     return Parts(name, Field(holders[0].path), holders, alone)
 
 
+def variable_of(array: Any) -> Any:
+    """Return a DataArray without its coordinates, which cost time, and any other array as it is.
+
+    Only the class is asked, since netCDF4 looks an unknown attribute up in its C library.
+    """
+    if hasattr(type(array), "variable"):
+        return array.variable
+    return array
+
+
 def _layers(array: Any) -> Iterator[Any]:
     """Yield what xarray has wrapped round a file's array, from the outside in.
 
     This is not its public interface. It tells only how to read faster, so a change does no harm.
     """
-    layer = getattr(getattr(array, "variable", array), "_data", array)
+    layer = variable_of(array)
+    if type(layer).__module__.startswith("xarray"):
+        layer = getattr(layer, "_data", layer)
     while layer is not None:
         yield layer
         if not type(layer).__module__.startswith("xarray"):
@@ -77,16 +92,14 @@ def _xarray_edges(array: Any) -> list[Indices] | None:
     if not chunks or not keys:  # it is contiguous, or in memory
         return None
     if type(keys[0]).__name__ != "VectorizedIndexer" and len(keys[0].tuple) == len(chunks):
-        kept = [
-            pair
-            for pair in zip(keys[0].tuple, chunks, strict=True)
-            if np.ndim(pair[0]) or isinstance(pair[0], slice)
-        ]
+        kept = []
+        for key, chunk in zip(keys[0].tuple, chunks, strict=True):
+            keeps_axis = isinstance(key, slice) or np.ndim(key) > 0
+            if keeps_axis:
+                kept.append((key, chunk))
         if len(kept) == array.ndim:
-            return [
-                _selected_edges(k, n, chunk)
-                for (k, chunk), n in zip(kept, array.shape, strict=True)
-            ]
+            axes = zip(kept, array.shape, strict=True)
+            return [_selected_edges(key, length, chunk) for (key, chunk), length in axes]
     preferred = array.encoding.get("preferred_chunks", {})
     steps = [preferred.get(dim) for dim in array.dims]
     pairs = zip(array.shape, steps, strict=True)
@@ -108,6 +121,16 @@ def chunk_edges(array: Any) -> list[Indices] | None:
     ]
 
 
+@functools.cache
+def _has_one_hdf5() -> bool:
+    """Return whether h5py and netCDF4, both imported, may share it. Their wheels have one each."""
+    if not hasattr(psutil.Process, "memory_maps"):
+        return True
+    paths = {each.path for each in psutil.Process().memory_maps()}
+    bundled = [path for path in paths if re.search(r"\.libs/libhdf5[-.]", path)]
+    return not bundled
+
+
 @contextlib.contextmanager
 def _locked(array: Any) -> Iterator[None]:
     """Keep other threads out of netCDF's C library, and out of an HDF5 that h5py may share."""
@@ -115,16 +138,16 @@ def _locked(array: Any) -> Iterator[None]:
     with contextlib.ExitStack() as locks:
         if "netCDF4" in sys.modules and not type(base).__module__.startswith(_THREAD_SAFE):
             locks.enter_context(NETCDF)
-            if "h5py._objects" in sys.modules:
+            # Only if need be: xarray takes its own lock before h5py's, which is the other order.
+            if "h5py._objects" in sys.modules and _has_one_hdf5():
                 locks.enter_context(sys.modules["h5py._objects"].phil)
         yield
 
 
 def read(array: Any, index: tuple[slice, ...]) -> NDArray[Any]:
     """Return some values, computed on this thread alone. Any thread may call it."""
-    part = getattr(array, "variable", array)  # without xarray's coordinates, which cost time
     with _locked(array):
-        part = part[index]
+        part = variable_of(array)[index]
         if hasattr(part, "__dask_graph__") and part.__dask_graph__() is not None:
             part = dask_slices.computed(part.data if hasattr(part, "dims") else part)
         values = np.asanyarray(part)

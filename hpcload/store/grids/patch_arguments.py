@@ -33,6 +33,14 @@ class Volume(NamedTuple):
         """The bytes at one position of the last axes."""
         return math.prod(self.leading) * self.dtype.itemsize
 
+    @property
+    def dims(self) -> tuple[Any, ...]:
+        """The names of the last axes, if xarray has given them any."""
+        dims = getattr(self.array, "dims", None)
+        if not isinstance(dims, tuple):
+            return ()
+        return dims[len(self.leading) :]
+
 
 class Patching:
     """Numbers the patches array after array, each in the C order of their offsets."""
@@ -63,7 +71,15 @@ class Patching:
 
 
 def _arrays(name: Name, given: Any) -> list[Any]:
-    arrays = [given] if hasattr(given, "shape") or not np.iterable(given) else list(given)
+    if hasattr(given, "shape") or not np.iterable(given):
+        arrays = [given]
+    elif isinstance(given, Mapping):
+        raise ArgumentTypeError(
+            f"field {name!r} needs a list of arrays, not a {type(given).__name__}. List its "
+            "arrays in the order in which 'origin' is to number them."
+        )
+    else:
+        arrays = list(given)
     if not arrays:
         raise DataError(f"field {name!r} has no arrays.")
     for number, array in enumerate(arrays):
@@ -131,12 +147,10 @@ def _check_partners(fields: Mapping[Name, list[Volume]]) -> None:
                 f"field {name!r} has {len(theirs):,} arrays, but {first!r} has {len(ours):,}."
             )
         for one, other in zip(ours, theirs, strict=True):
-            dims = [getattr(each.array, "dims", ()) for each in (one, other)]
-            dims = [each[-len(one.shape) :] if isinstance(each, tuple) else () for each in dims]
             if one.shape != other.shape:
                 said = f"ends in the shape {other.shape}, but that of {first!r} in {one.shape}"
-            elif dims[0] != dims[1] and set(dims[0]) == set(dims[1]):
-                said = f"ends in the dimensions {dims[1]}, but that of {first!r} in {dims[0]}"
+            elif one.dims != other.dims and set(one.dims) == set(other.dims):
+                said = f"ends in the dimensions {other.dims}, but that of {first!r} in {one.dims}"
             else:
                 continue
             raise DataError(

@@ -285,9 +285,7 @@ def _with_cache(
     mapped = map_fields(channel, _WHAT, planes, cache_bytes, lanes * count)
     for each in chunked:
         each.mapped = mapped
-    holds_all = mapped.cached_blocks >= max(
-        sum(len(p.bounds()) - 1 for p in each.sources) for each in planes
-    )
-    return Neighbours(
-        tilings, block_rows, lanes, None if holds_all else mapped.cached_blocks // count
-    )
+    chunks = [sum(len(source.bounds()) - 1 for source in each.sources) for each in planes]
+    if mapped.cached_blocks >= max(chunks):
+        return Neighbours(tilings, block_rows, lanes, None)
+    return Neighbours(tilings, block_rows, lanes, mapped.cached_blocks // count)

@@ -1,6 +1,5 @@
 """Fields from an xarray Dataset or DataArray, which does all the selecting and computing."""
 
-import datetime
 import functools
 import itertools
 import math
@@ -13,9 +12,10 @@ import xxhash
 from numpy.typing import NDArray
 
 from hpcload.comm.channel import Channel
-from hpcload.errors import ArgumentError, ArgumentTypeError, DataError
-from hpcload.store.formats.source import BYTES, File, Into, Source, blame, listed
-from hpcload.store.grids import lazy_arrays
+from hpcload.errors import ArgumentError, ArgumentTypeError
+from hpcload.store.discovery.parts import Parts
+from hpcload.store.formats.source import File, Into, Source, blame, listed
+from hpcload.store.grids import lazy_arrays, xarray_values
 from hpcload.store.grids.faster_zarr import faster
 from hpcload.store.per_node import once_a_node
 from hpcload.store.ragged import Ragged, join_bytes
@@ -32,50 +32,13 @@ _MOST_READ = 1 << 27  # A dask chunk is often a whole file, from which slices ca
 _TEXT_BYTES = 32  # a guess
 
 
-def _is_date(value: Any) -> bool:
-    return hasattr(value, "calendar")
-
-
-def _since_1970(dates: NDArray[Any]) -> NDArray[Any]:
-    """datetime64 cannot hold the dates of other calendars, and would find gaps between them."""
-    first = dates.flat[0]
-    origin = first.replace(year=1970, month=1, day=1, hour=0, minute=0, second=0, microsecond=0)
-    spans = (dates - origin) // datetime.timedelta(microseconds=1)
-    return np.asarray(spans, np.int64).view("m8[us]")
-
-
-def _text(value: Any) -> bytes:
-    if not isinstance(value, str | bytes):
-        raise DataError(f"it has {value!r} among its texts. Replace that, as with fillna('').")
-    return value if isinstance(value, bytes) else value.encode()
-
-
-def _values(variable: Any, index: tuple[slice, ...]) -> NDArray[Any]:
-    values = lazy_arrays.read(variable, index)
-    if values.dtype.hasobject and values.size and _is_date(values.flat[0]):
-        return _since_1970(values)
-    return values
-
-
-def _form(variable: Any, shape: tuple[int, ...]) -> FieldInfo:
-    dtype = variable.dtype
-    if not isinstance(dtype, np.dtype) or dtype.hasobject:
-        dtype = _values(variable, (slice(0, 1),) * variable.ndim).dtype
-    if dtype.kind in "OTU" and not shape:
-        return BYTES
-    if dtype.hasobject:
-        raise DataError("it has several texts or objects in a row. Drop it, or give it numbers.")
-    return FieldInfo.of(dtype, shape)
-
-
 def _regrouped(edges: Indices, step_bytes: int, least: int) -> Indices:
     """Join chunks that are small, and cut those that are huge."""
     longest = int(np.diff(edges).max(initial=1))
     if longest * step_bytes > _MOST_READ:
         step = max(_MOST_READ // 8 // step_bytes, 1)
-        return np.unique(
-            np.concatenate([np.arange(*span, step) for span in itertools.pairwise(edges)] + [edges])
-        )
+        cuts = [np.arange(start, stop, step) for start, stop in itertools.pairwise(edges)]
+        return np.union1d(np.concatenate(cuts), edges)
     joined = max(least // (longest * step_bytes), 1)
     return np.union1d(edges[::joined], edges[-1:])
 
@@ -91,7 +54,7 @@ class _VariableRows(Source):
         self._order = [
             variable.dims.index(dim) for dim in [*along, *others] if dim in variable.dims
         ]
-        self.form = _form(variable, tuple(variable.sizes[dim] for dim in others))
+        self.form = xarray_values.form_of(variable, tuple(variable.sizes[dim] for dim in others))
         self.text = self.form.ragged
         self._row_bytes = _TEXT_BYTES if self.text else max(self.form.width, 1)
         self._grid = self._tiles(along)
@@ -120,7 +83,8 @@ class _VariableRows(Source):
         """Return the rows in a box, with an axis for each of `along`."""
         parts = dict(zip(self._along, box, strict=True))
         dims = self._variable.dims
-        values = _values(self._variable, tuple(parts.get(dim, slice(None)) for dim in dims))
+        index = tuple(parts.get(dim, slice(None)) for dim in dims)
+        values = xarray_values.as_form(xarray_values.read(self._variable, index), self.form)
         lacking = [k for k, dim in enumerate(self._along) if dim not in dims]
         values = np.expand_dims(values.transpose(self._order), lacking)
         lengths = tuple(part.stop - part.start for part in box)
@@ -128,7 +92,7 @@ class _VariableRows(Source):
 
     def _as_rows(self, values: NDArray[Any], count: int) -> Values:
         if self.text:
-            return join_bytes([_text(each) for each in values.reshape(-1).tolist()])
+            return join_bytes([xarray_values.text(each) for each in values.reshape(-1).tolist()])
         return values.reshape(count, *self.form.shape)
 
     def read(self, handle: Any, start: int, stop: int, out: NDArray[Any] | None = None) -> Values:
@@ -188,7 +152,8 @@ def _sizes(dataset: Any, along: Any) -> dict[Any, int]:
     for dim in dims:
         if dim not in list(dataset.sizes):
             raise ArgumentError(
-                f"along names {dim!r}, but the dimensions are {listed(list(dataset.sizes))}."
+                f"along names {dim!r}, but the dimensions are {listed(list(dataset.sizes))}. "
+                "Give the dimension of the samples, or make one with expand_dims()."
             )
     return {dim: dataset.sizes[dim] for dim in dims}
 
@@ -206,16 +171,18 @@ def _variables(dataset: Any, along: dict[Any, int]) -> dict[Name, Any]:
     for name in found:
         if not isinstance(name, Name):
             raise ArgumentTypeError(f"A field's name is text, so rename the variable {name!r}.")
+        with blame(_PATH, name):
+            found[name] = xarray_values.plain(found[name])
     return found
 
 
-def _digest(variable: Any) -> str:
-    values = _values(variable, (slice(None),) * variable.ndim)
-    if values.dtype.kind == "M":
-        values = values.astype("M8[us]")  # xarray's versions choose different units
-    if values.dtype.kind in "OTU":
-        return xxhash.xxh3_64_hexdigest(ascii([str(each) for each in values.flat]).encode())
-    return xxhash.xxh3_64_hexdigest(raw(np.ascontiguousarray(values)).data)
+def _checksum(coordinate: Any) -> str:
+    """Of a curvilinear grid, which may be large, two corners tell the region."""
+    if coordinate.ndim <= 1:
+        return xarray_values.checksum(coordinate)
+    first = coordinate[(slice(0, 1),) * coordinate.ndim]
+    last = coordinate[(slice(-1, None),) * coordinate.ndim]
+    return xarray_values.checksum(first) + xarray_values.checksum(last)
 
 
 def _selection(dataset: Any, variables: dict[Name, Any], along: dict[Any, int]) -> dict[str, str]:
@@ -224,26 +191,39 @@ def _selection(dataset: Any, variables: dict[Name, Any], along: dict[Any, int]) 
     for name, variable in variables.items():
         found[f"the dimensions of {name!r}"] = repr(list(variable.sizes.items()))
     for name, coordinate in dataset.coords.variables.items():
-        if coordinate.ndim <= 1:
-            with blame(_PATH, name):
-                found[f"the checksum of the coordinate {name!r}"] = _digest(coordinate)
+        with blame(_PATH, name):
+            found[f"the checksum of the coordinate {name!r}"] = _checksum(coordinate)
     return dict(sorted(found.items()))
 
 
 def _constant(channel: Channel, name: Name, variable: Any) -> tuple[FieldInfo, Values]:
     """Return a variable that lacks `along` as one row, of which a node has one copy."""
     with channel.together(_WHAT), blame(_PATH, name):
-        form = _form(variable, variable.shape)
+        form = xarray_values.form_of(variable, variable.shape)
 
     def load() -> list[NDArray[Any]]:
         with blame(_PATH, name):
-            values = _values(variable, (slice(None),) * variable.ndim)
+            values = xarray_values.whole(variable)
             if form.ragged:
-                return [np.frombuffer(_text(values.item()), np.uint8)]
-            return [raw(np.ascontiguousarray(values, form.dtype))]
+                return [np.frombuffer(xarray_values.text(values.item()), np.uint8)]
+            return [raw(np.ascontiguousarray(xarray_values.as_form(values, form)))]
 
     [data] = once_a_node(channel, _WHAT, load)
     return form, form.from_bytes(Ragged(data, np.array([0, len(data)])))
+
+
+def _samples(variables: dict[Name, Any], fields: dict[Name, Parts]) -> dict[str, NDArray[Any]]:
+    """Return values for ranks to compare: two rows of each field, and each constant."""
+    found = {}
+    for name, variable in variables.items():
+        with blame(_PATH, name):
+            if name not in fields:
+                found[repr(name)] = xarray_values.whole(variable)
+            elif fields[name].rows:
+                source: Any = fields[name].sources[0]
+                for row in {source.rows // 2, source.rows - 1}:
+                    found[f"row {row:,} of {name!r}"] = source.sample(row)
+    return found
 
 
 def from_xarray(channel: Channel, given: Any, along: Any) -> Inputs:
@@ -265,18 +245,7 @@ def from_xarray(channel: Channel, given: Any, along: Any) -> Inputs:
         details.update(selection)
     names = channel.share(_WHAT, lambda: list(variables))  # in the order of rank 0
 
-    def samples() -> dict[str, NDArray[Any]]:
-        found = {}
-        for name, variable in variables.items():
-            with blame(_PATH, name):
-                if name not in fields:
-                    found[repr(name)] = _values(variable, (slice(None),) * variable.ndim)
-                    continue
-                source: Any = fields[name].sources[0]
-                for row in {source.rows // 2, source.rows - 1} if source.rows else ():
-                    found[f"row {row:,} of {name!r}"] = source.sample(row)
-        return found
-
+    samples = functools.partial(_samples, variables, fields)
     lazy_arrays.check_same(channel, _WHAT, samples, "Give every rank the same selection.")
     inputs = inputs_of(channel, _WHAT, [fields[name] for name in names if name in fields])
     for name in names:

@@ -9,7 +9,7 @@ import pytest
 import xarray as xr
 import zarr
 
-from hpcload import ArgumentError, DataError, Loader, MismatchError, Store
+from hpcload import ArgumentError, ArgumentTypeError, DataError, Loader, MismatchError, Store
 
 pytestmark = pytest.mark.mpi
 SHAPES = (9, 11, 7), (4, 5, 6), (13, 5, 8)
@@ -126,12 +126,13 @@ def test_a_scaled_image_has_the_dtype_of_its_values(world, tmp_path):
         ({"x": IMAGES, "y": MASKS[::-1]}, SIZE, "array 0 of field 'y' ends in the shape"),
         ({"x": IMAGES, "y": MASKS[:2]}, SIZE, "'y' has 2 arrays"),
         ({"x": [IMAGES[0], MASKS[1]]}, SIZE, "array 1.*may differ only"),
+        ({"x": {"a": IMAGES[0]}}, SIZE, "needs a list of arrays"),
         ({"origin": IMAGES}, SIZE, "rename yours"),
         ({"x": IMAGES}, (4, 0), "size"),
     ],
 )
 def test_refusals(world, arrays, size, cause):
-    with pytest.raises((DataError, ArgumentError), match=cause):
+    with pytest.raises((DataError, ArgumentError, ArgumentTypeError), match=cause):
         Store.from_patches(world, arrays, size)
 
 

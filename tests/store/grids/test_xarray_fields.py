@@ -1,11 +1,12 @@
 import collections
 
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 import zarr
 
-from hpcload import ArgumentError, Loader, MismatchError, Store
+from hpcload import ArgumentError, DataError, Loader, MismatchError, Store
 from hpcload.store.grids import xarray_fields
 
 pytestmark = [pytest.mark.mpi, pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -109,6 +110,53 @@ def test_other_calendars_stacks_and_bare_arrays(world):
     assert len(Store.from_xarray(world, weather().isel(time=slice(0)))) == 0
     with pytest.raises(ArgumentError, match=r"'step', but the dimensions are .*'run'"):
         Store.from_xarray(world, array, along="step")
+
+
+@pytest.mark.parametrize(
+    ("values", "right"),
+    [
+        (pd.array([1, None, 3], "Int64"), [1, np.nan, 3]),
+        (pd.array([1, 2, 3], "Int64"), [1, 2, 3]),
+        (pd.array([True, None, False]), np.float32([1, np.nan, 0])),
+        (pd.Categorical([1, None, 3]), [1, np.nan, 3]),
+        (
+            pd.date_range("2001", periods=1, tz="CET", unit="s"),
+            np.array(["2000-12-31T23"], "M8[s]"),
+        ),
+    ],
+)
+def test_dtypes_of_pandas(world, values, right):
+    store = Store.from_xarray(world, xr.Dataset({"v": ("time", values)}))
+    np.testing.assert_array_equal(store.column("v"), right, strict=True)
+
+
+def test_values_that_the_declared_dtype_would_cut_are_refused(world):
+    counts = xr.DataArray(np.arange(4), dims="time").chunk(2)
+    halves = counts.copy(data=counts.data.map_blocks(lambda x: x / 2, dtype=int))
+    with pytest.raises(DataError, match="computed as float64"):
+        Store.from_xarray(world, halves)
+
+
+def test_time_bounds_of_other_calendars(world):
+    days = xr.date_range("1970-01-02", periods=2, calendar="360_day", use_cftime=True)
+    bounds = xr.DataArray(np.stack([days, days], 1), dims=("time", "side"))
+    for chunked in bounds, bounds.chunk(time=1):
+        store = Store.from_xarray(world, chunked.shift(time=-1), placement="mapped")
+        np.testing.assert_array_equal(store.column("data")[:, 0], np.array([2, "NaT"], "m8[D]"))
+    assert len(Store.from_xarray(world, bounds[:0])) == 0
+
+
+def test_a_region_with_no_cells(world, folder):
+    saved(world, folder)
+    dataset = OPENERS["zarr"](folder).isel(x=slice(4, 2))
+    assert Store.from_xarray(world, dataset, placement="mapped")[:]["t"].shape == (30, 4, 3, 0)
+
+
+def test_other_regions_of_a_curvilinear_grid_are_refused(world, several):
+    latitudes = ("y", "x"), np.arange(18.0).reshape(2, 9)
+    rain = xr.DataArray(np.zeros((3, 2, 9)), {"lat": latitudes}, ("time", "y", "x"))
+    with pytest.raises(MismatchError, match="coordinate 'lat'"):
+        Store.from_xarray(world, rain.isel(x=[world.rank]))
 
 
 def test_moments_and_map(world, folder):
