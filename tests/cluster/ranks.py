@@ -6,6 +6,7 @@ are left get a new one.
 """
 
 import collections
+import inspect
 import json
 import os
 import sys
@@ -29,6 +30,7 @@ LAYOUTS = {  # the paths that each runs, or None for all
     "openmpi-4": SUMS,
     "openmpi-1+1": SUMS,
 }
+FULL = [name for name, paths in LAYOUTS.items() if paths is None]
 LIMIT = 240  # seconds a test
 PLAN = "HPCLOAD_TEST_PLAN"  # on the ranks: the folder with what to run, and the outcomes
 JOB = pytest.StashKey()
@@ -62,11 +64,30 @@ def layout_of(item):
     return name if isinstance(name, str) else None
 
 
-def pytest_collection_modifyitems(items):
+def _repeats(items):
+    """Yield the cases that one of the two full layouts may leave to the other.
+
+    Each test runs in both, and each of its cases in one. A test that picks its layouts keeps all.
+    """
+    cases = collections.defaultdict(list)
+    for item in items:
+        if layout_of(item) in FULL and not item.nodeid.removeprefix("tests/").startswith(SUMS):
+            cases[item.function, layout_of(item)].append(item)
+    for (function, name), some in cases.items():
+        picks = "nodes" in some[0].fixturenames or "pytest.skip" in inspect.getsource(function)
+        if len(some) >= 4 and not picks:
+            # By parity of bits, since to take turns would tie a layout to the last parameter.
+            yield from (each for k, each in enumerate(some) if FULL[k.bit_count() % 2] != name)
+
+
+def pytest_collection_modifyitems(config, items):
     if PLAN in os.environ:
         by_name = {item.nodeid: item for item in items}
         items[:] = map(by_name.get, json.loads(Path(os.environ[PLAN], "tests").read_text()))
     else:
+        if not config.getoption("layout"):
+            repeats = set(_repeats(items))
+            items[:] = [item for item in items if item not in repeats]
         items.sort(key=lambda item: [*LAYOUTS, None].index(layout_of(item)))
 
 
