@@ -80,13 +80,15 @@ class Server:
         """
         if fault not in proxy.FAULTS:
             raise ValueError(f"fault must be one of {proxy.FAULTS}, not {fault!r}")
+        match = f"(?=/{self.name}).*(?:{match})"  # an earlier test's store may still be asking
         rule = {"match": match, "method": method, "after": after, "seconds": seconds}
         self._control("inject", fault=fault, times=times, **rule)
 
     @collective
     def requests(self, clear=False):
         """Return the requests so far, in order of arrival."""
-        return [Request(**entry) for entry in self._control("requests", clear=clear)]
+        found = [Request(**entry) for entry in self._control("requests", clear=clear)]
+        return [each for each in found if each.path.startswith(f"/{self.name}")]
 
     @collective
     def reset(self):

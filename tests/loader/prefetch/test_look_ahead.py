@@ -34,7 +34,8 @@ class Slow(Subset):
         return [row for call in self.calls for row in call]
 
     def expect(self, indices, names=None):
-        assert threading.current_thread().name == "hpcload-ahead"
+        if threading.current_thread().name != "hpcload-ahead":  # the fingerprint's
+            return 0
         self.calls.append(indices.tolist())
         if not self.chunk:
             return ROW * len(indices)

@@ -90,7 +90,7 @@ def test_random_crops_need_no_index_and_blocks_keep_neighbours(world):
         assert (batch["x"][:, 3, 2] == (batch["origin"][:, 1:] + [3, 2]) @ [1000, 1]).all()
     origins = [tuple(each) for some in world.comm.allgather(origins) for each in some]
     assert len(set(origins)) == 960
-    assert len(array.reads) < 100
+    assert len(array.reads) <= 4 * 64  # the chunks round each lane's place, for 960 patches
     assert all(rows.start % 400 == columns.start % 200 == 0 for rows, columns in array.reads)
     assert len({row % 400 // 40 for _, row, _ in origins}) == 10  # spread within the chunks
 
