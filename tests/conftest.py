@@ -4,6 +4,7 @@ import gc
 import itertools
 import os
 import shutil
+import signal
 import tempfile
 import textwrap
 from pathlib import Path
@@ -18,6 +19,10 @@ pytest_plugins = ["tests.cluster.ranks", "tests.launch.builds", "tests.stores"]
 
 # PyTorch's TCPStore asks DNS for the name of any address. With this, glibc sends no query.
 os.environ["RES_OPTIONS"] = "attempts:0"
+
+# A shell starts background jobs with SIGINT ignored, and the jobs of our tests would inherit that.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60)
 hypothesis.settings.load_profile("quick")
