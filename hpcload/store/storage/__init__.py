@@ -302,8 +302,8 @@ def size_and_mark(file: str | int) -> tuple[int, int]:
     progress.beat()
     if isinstance(file, str) and is_url(file):
         return whole(file).version[1:]
-    status = os.stat(file)
-    return status.st_size, (status.st_mtime_ns ^ status.st_ino) & (2**63 - 1)
+    stamp = stamp_of(file)
+    return stamp.size, local_mark(stamp)
 
 
 def _index_name(what: str, path: str, stamp: Stamp | None) -> str | None:
