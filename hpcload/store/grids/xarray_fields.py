@@ -48,7 +48,6 @@ class _VariableRows(Source):
 
     def __init__(self, holder: File, variable: Any, along: dict[Any, int]) -> None:
         super().__init__(holder)
-        self._variable = variable
         self._along = list(along)
         others = [dim for dim in variable.dims if dim not in along]
         self._order = [
@@ -57,18 +56,18 @@ class _VariableRows(Source):
         self.form = xarray_values.form_of(variable, tuple(variable.sizes[dim] for dim in others))
         self.text = self.form.ragged
         self._row_bytes = _TEXT_BYTES if self.text else max(self.form.width, 1)
-        self._grid = self._tiles(along)
+        self._grid = self._tiles(variable, along)
         self._variable = faster(variable)
         self.rows = self._grid.rows
         self.chunk_rows = self._grid.tile_rows
         self.tiling = None if self._grid.keeps_order else self._grid
 
-    def _tiles(self, along: dict[Any, int]) -> Tiling:
-        chunks = lazy_arrays.chunk_edges(self._variable) or ()
-        known = dict(zip(self._variable.dims, chunks, strict=False))
+    def _tiles(self, variable: Any, along: dict[Any, int]) -> Tiling:
+        chunks = lazy_arrays.chunk_edges(variable) or ()
+        known = dict(zip(variable.dims, chunks, strict=False))
         edges = [known.get(dim, edges_of(length, 1)) for dim, length in along.items()]
         step_bytes = self._row_bytes * Tiling(edges[:-1]).tile_rows
-        least = _LEAST_READ * (_DASK_FACTOR if self._variable.chunks else 1)
+        least = _LEAST_READ * (_DASK_FACTOR if variable.chunks else 1)
         edges[-1] = _regrouped(edges[-1], step_bytes, least)
         return Tiling(edges)
 

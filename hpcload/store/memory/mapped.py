@@ -178,9 +178,8 @@ def map_alone(fields: Sequence[Parts], cache_bytes: int) -> MappedFields:
 
 def _stamp_to_watch(path: str, described: Stamp, copies: bool) -> Stamp:
     if not storage.is_local(path):
-        return (
-            storage.folder_stamp(path) if storage.is_url(path) and not any(described) else described
-        )
+        is_prefix = storage.is_url(path) and not any(described)
+        return storage.folder_stamp(path) if is_prefix else described
     if not any(described):
         # Another folder in its place would pass for a node's own copy, if its files are older.
         with blame(path):
@@ -190,9 +189,8 @@ def _stamp_to_watch(path: str, described: Stamp, copies: bool) -> Stamp:
 
 def _stamp_here(path: str, described: Stamp) -> Stamp:
     with blame(path):
-        if (
-            stamp := storage.stamp_of(path) if any(described) else described
-        ).size != described.size:
+        stamp = storage.stamp_of(path) if any(described) else described
+        if stamp.size != described.size:
             raise DataError(f"it has {stamp.size:,} bytes here, and {described.size:,} elsewhere.")
     return stamp
 

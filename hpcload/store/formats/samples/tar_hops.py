@@ -44,12 +44,10 @@ class _Hopping(SuppliedFile):
         return None
 
     def read(self, size: int | None = -1) -> bytes:
-        start = self.tell()
-        if size is not None and 0 <= start - self._run_at <= len(self._run) - size <= len(
-            self._run
-        ):
+        at = self.tell() - self._run_at
+        if size is not None and 0 <= at <= at + size <= len(self._run):
             self._place += size  # small members make this the scan's main cost
-            return bytes(self._run[start - self._run_at :][:size])
+            return bytes(self._run[at : at + size])
         return super().read(size)
 
     def view(self, extent: Extent) -> memoryview:
