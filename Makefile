@@ -43,9 +43,7 @@ test-cloud-if-able: $(MINIO)
 			"which is installed if there is micromamba."; fi
 
 check: lint
-	.venv/bin/python -m pytest --layout mpich-2 --ignore tests/slurm --ignore tests/launch \
-		--ignore tests/cli --ignore tests/c --ignore tests/cloud --ignore tests/cluster \
-		-k "not (samples_of_a_page or sharded or fsdp or processes or augment or variables)" $(ARGS)
+	$(PYTEST) --layout mpich-2 -m "not (slow or launches)" $(ARGS)
 
 test-gpu: .venv/test
 	.venv/bin/python -m tests.gpu $(ARGS)

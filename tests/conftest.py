@@ -28,6 +28,14 @@ hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, m
 hypothesis.settings.load_profile("quick")
 
 
+def pytest_itemcollected(item):
+    """Add the markers that follow from where a test lies and from what it uses."""
+    if item.path.parent.name in ("cloud", "slurm"):
+        item.add_marker(item.path.parent.name)
+    if {"start", "site"} & set(item.fixturenames):
+        item.add_marker("launches")
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _frozen_imports():
     """Each new optimizer collects garbage, which would walk all of PyTorch and JAX every time."""

@@ -20,12 +20,13 @@ from hpcload.comm.abort import abort
 from tests.cluster import launch
 
 SUMS = "comm", "gradients", "exchange"  # quick, and where a layout matters most
-SHARDED = "torch/test_sharded", "torch/test_fsdp", "checkpoint/test_pieces"
+ORDERS = "loader/orders", "loader/position", "loader/test_loader"
+SHARDED = "torch/test_sharding", "torch/test_fsdp", "checkpoint/test_pieces"
 LAYOUTS = {  # the paths that each runs, or None for all
     "mpich-1": (*SUMS, "store", "loader", "torch/test_device"),  # the rest have a reference
     "mpich-2": None,
     "mpich-2+1": None,
-    "openmpi-2+2": (*SUMS, "store/memory", "store/test_", "loader/order", "loader/pos", *SHARDED),
+    "openmpi-2+2": (*SUMS, "store/memory", "store/test_", *ORDERS, *SHARDED),
     "openmpi-3": SUMS,
     "openmpi-4": SUMS,
     "openmpi-1+1": SUMS,

@@ -1,4 +1,4 @@
-"""A Run over a world whose loaders are on its parts. test_mesh.py has whole programs."""
+"""A Run over a world whose loaders are on its parts. test_device_mesh.py has whole programs."""
 
 import json
 import random

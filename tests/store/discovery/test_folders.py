@@ -5,7 +5,7 @@ import pytest
 from hpcload import DataError
 from tests.store.discovery.layouts import files, parts
 from tests.store.sources.reading import one, read, texts
-from tests.store.sources.test_samples import shard
+from tests.store.sources.test_sample_files import shard
 
 
 def write(root, names):

@@ -6,7 +6,7 @@ import pytest
 from hpcload import DataError, Field
 from tests.store.discovery.layouts import files, part
 from tests.store.sources.reading import read, texts
-from tests.store.sources.test_samples import shard
+from tests.store.sources.test_sample_files import shard
 
 NAMES = ["x/10.png", "x/1.png", "x/2.png"]
 

@@ -15,7 +15,7 @@ from hpcload import DataError
 from hpcload.store import progress
 from hpcload.store.formats.samples.tar_headers import members
 from tests.store.sources.reading import describe, one, read, texts
-from tests.store.sources.test_samples import shard
+from tests.store.sources.test_sample_files import shard
 
 
 def check_against_tarfile(path):

@@ -12,7 +12,7 @@ from hpcload import DataError, Store
 from hpcload.store.memory.maps import Maps
 from hpcload.store.rows import Walk
 from hpcload.store.store import rows_of
-from tests.store.sources.test_samples import shard
+from tests.store.sources.test_sample_files import shard
 
 N = 400
 LISTS = [[k] * (1 + k % 9 + 60 * (k % 50 == 3)) for k in range(N)]

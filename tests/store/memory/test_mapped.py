@@ -17,7 +17,7 @@ from hpcload.store.formats.samples import tar
 from hpcload.store.memory.mapped import map_alone
 from hpcload.store.store import rows_of
 from tests.store.sources.reading import describe, plain, texts
-from tests.store.sources.test_samples import shard
+from tests.store.sources.test_sample_files import shard
 
 N = 600
 X = np.arange(N * 16, dtype=np.int32).reshape(N, 16)

@@ -11,7 +11,7 @@ from hpcload import DataError, Store
 from hpcload.comm.limits import Room
 from tests.store.memory.test_mapped import mapped
 from tests.store.sources.reading import read, same
-from tests.store.sources.test_samples import shard
+from tests.store.sources.test_sample_files import shard
 
 
 def test_a_file_larger_than_ulimit_v_stays_on_disk(alone, tmp_path):
