@@ -1,4 +1,8 @@
-"""What became of category codes in `map`, so that `mix` can give each name one code."""
+"""Track what `map` does to category codes, so that `mix` can give each category one code.
+
+A field that the function returns may be a *copy* of a field of codes, and then keeps the category
+names. Or it may be a *lookup*, a function of the code alone, which no mixture can renumber.
+"""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -12,20 +16,20 @@ from numpy.typing import NDArray
 from hpcload.store.ragged import Ragged
 from hpcload.store.schema import FieldInfo, Name, Values, raw
 
-_WATCHED_CODES = 256  # the first so many tell a table of codes from a table of names
+_WATCHED_CODES = 256  # enough to tell a lookup by code from a lookup by category name
 
-Pair = tuple[Name, Name]  # a field that the function made, and a field of codes that it was given
+Pair = tuple[Name, Name]  # an output field of the function, and an input field of codes
 
 
 @dataclass
 class Lookup:
-    """A made field whose row depends only on the code that it was given, as a one-hot row does."""
+    """An output field whose row depends only on the input's code, as a one-hot row does."""
 
     categories: tuple[str, ...]
     hashes: dict[int, int] = field(default_factory=dict)  # of the row that each code became
 
     def clash(self, other: "Lookup") -> str | None:
-        """Return a name that has two values, if both tables went by the code and not the name."""
+        """Return a category that the two map to different rows, if they map codes alike."""
         if any(other.hashes.get(code, row) != row for code, row in self.hashes.items()):
             return None
         theirs = {other.categories[code]: row for code, row in other.hashes.items()}
@@ -37,7 +41,7 @@ class Lookup:
 
 @dataclass
 class Coding:
-    """The made fields that are still codes, with their names, and those that are lookups."""
+    """The output fields that are still codes, with their categories, and those that are lookups."""
 
     kept: dict[Name, tuple[str, ...]]
     lookups: dict[Pair, Lookup]
@@ -75,12 +79,12 @@ def _is_picked(made: NDArray[Any], given: NDArray[Any]) -> bool:
 
 
 def _add(hashes: dict[int, int], code: int, row: int) -> bool:
-    """Note what a code became, and tell whether it has always become that."""
+    """Record the hash of a code's row, and tell whether that agrees with earlier ones."""
     return hashes.setdefault(code, row) == row
 
 
 class CodeWatch:
-    """Compares what a function is given with what it makes, over one rank's calls."""
+    """Compares a function's input with its output, over one rank's calls. Not thread-safe."""
 
     def __init__(self, schema: Mapping[Name, FieldInfo]) -> None:
         self._categories = {
@@ -97,7 +101,7 @@ class CodeWatch:
     def see_batch(
         self, codes: Mapping[Name, Values], rows: int, made: Mapping[Name, Values]
     ) -> None:
-        """Note what one call has made of so many `rows`, which had `codes`."""
+        """Record a call's output, `made` from an input of `rows` rows that had `codes`."""
         for name, values in made.items():
             if len(values) == rows:
                 self._see(codes, name, values)
@@ -115,13 +119,13 @@ class CodeWatch:
         ]
 
     def see_trial(self, name: Name, code: int, made: Mapping[Name, Values]) -> None:
-        """Note what a call has made of rows that all had one code."""
+        """Record the output of a trial call, whose input rows all had one code."""
         self._tried.add((name, code))
         if name in made and (_flat(made[name]) != code).any():
             self.copies[name, name] = False
 
     def _see_other_rows(self, codes: Mapping[Name, Values], name: Name, made: Values) -> None:
-        """Rows that do not pair up tell little, so codes count only under their own name."""
+        """The row count has changed, so a field only counts as a copy of its namesake."""
         for source, given in codes.items():
             pair = (name, source)
             was_copy = self.copies.get(pair, True) and name == source
@@ -156,11 +160,14 @@ class CodeWatch:
 
     def to_json(self) -> list[Any]:
         """Return what it has seen, as plain values."""
-        tables = {pair: each and sorted(each.items()) for pair, each in self.lookups.items()}
+        tables = {
+            pair: None if hashes is None else sorted(hashes.items())
+            for pair, hashes in self.lookups.items()
+        }
         return [[*pair, copied, tables[pair]] for pair, copied in self.copies.items()]
 
     def load_json(self, given: list[Any]) -> None:
-        """Go on from what `to_json` gave."""
+        """Resume from the result of `to_json`."""
         for name, source, copied, table in given:
             self.copies[name, source] = copied
             self.lookups[name, source] = None if table is None else dict(table)

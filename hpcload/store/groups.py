@@ -24,8 +24,9 @@ def group_numbers(rows: Rows, what: str, groups: Any) -> Indices:
             )
     if isinstance(labels, Ragged):  # such as text
         labels = np.array([row.tobytes() for row in labels], object)
-    if len(odd := np.argwhere(labels != labels)):
-        raise DataError(f"{what} must put each row in a group, but row {odd[0, 0]:,} has NaN.")
+    nans = np.argwhere(labels != labels)
+    if len(nans):
+        raise DataError(f"{what} must put each row in a group, but row {nans[0, 0]:,} has NaN.")
     try:
         numbers = np.unique(labels, return_inverse=True, axis=0 if labels.ndim > 1 else None)[1]
     except TypeError as error:

@@ -17,12 +17,16 @@ def hashed_rows(sources: int) -> int:
 
 
 class MixedRows(Rows):
-    """The rows of several sources in turn, with the field "source"."""
+    """The rows of several sources end to end, with the field "source". See `views.mixture`.
+
+    A loader calls these methods on the training loop's thread, as it saves or loads its state.
+    None is collective.
+    """
 
     blend: Blend
 
     def fingerprint(self, hashed: int = FINGERPRINT_ROWS) -> str:
-        """Its sources may change, so a loader's state has `source_fingerprints` for the data."""
+        """Return a constant: the sources may change, so states hold `source_fingerprints`."""
         return FINGERPRINT
 
     @abc.abstractmethod

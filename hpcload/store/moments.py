@@ -18,24 +18,26 @@ from hpcload.store.ragged import Ragged
 from hpcload.store.rows import Rows, Walk
 from hpcload.store.schema import FieldInfo, Name
 
-_PIECE_VALUES, _PIECE_RAGGED_ROWS = 1 << 18, 256
+_PIECE_VALUES = 1 << 18
+_PIECE_RAGGED_ROWS = 256
 
 
 class _Moments(NamedTuple):
-    """Those of the `pieces` pieces from `first` on."""
+    """The moments of `pieces` pieces from `first` on: a node of the tree."""
 
     first: int
     pieces: int
-    values: NDArray[Any]
+    values: NDArray[Any]  # how many are not NaN
     mean: NDArray[Any]
     squares: NDArray[Any]  # the sum of squared distances from the mean
 
     @classmethod
     def of(cls, piece: int, rows: NDArray[Any], axes: tuple[int, ...]) -> "_Moments":
-        x, over = rows.astype(np.float64), dict[str, Any](axis=axes, keepdims=True)
+        x = rows.astype(np.float64)
+        over: dict[str, Any] = {"axis": axes, "keepdims": True}
         missing = np.isnan(x)
         values = (~missing).sum(**over)
-        # Taken from one of the values, a constant has a deviation of exactly 0.
+        # Shift by one of the values, so that a constant has a deviation of exactly 0.
         base = np.where(values, np.fmax.reduce(x, initial=-np.inf, **over), 0)
         x -= base
         x[missing] = 0
@@ -45,7 +47,8 @@ class _Moments(NamedTuple):
         return cls(piece, 1, values, base + mean, np.square(x, out=x).sum(**over))
 
     def __or__(self, other: "_Moments") -> "_Moments":
-        values, change = self.values + other.values, other.mean - self.mean
+        values = self.values + other.values
+        change = other.mean - self.mean
         share = other.values / np.maximum(values, 1)
         squares = self.squares + other.squares + change**2 * share * self.values
         pieces = self.pieces + other.pieces
@@ -66,7 +69,8 @@ def _kept_axes(name: Name, info: FieldInfo, keep: Any) -> list[int]:
     """Return the axes to keep, as axes of `info.shape`."""
     if info.dtype.kind not in "biuf":
         raise ArgumentTypeError(f"Moments are of real numbers, but {name!r} is {info}.")
-    ndim, what = len(info.shape) + info.ragged, f"An axis to keep of {name!r}, which is {info},"
+    ndim = len(info.shape) + info.ragged
+    what = f"An axis to keep of {name!r}, which is {info},"
     given = keep if isinstance(keep, Iterable) else [keep]
     kept = {integer(what, axis, -ndim, ndim - 1) % ndim - info.ragged for axis in given}
     if -1 in kept:
@@ -83,8 +87,10 @@ def moments(channel: Channel, rows: Rows, name: Name, keep: Any) -> tuple[Any, A
         kept = _kept_axes(name, info, keep)
         details.update(name=name, keep=kept, data=rows)
     axes = (0, *(1 + axis for axis in range(len(info.shape)) if axis not in kept))
-    step = max(_PIECE_VALUES * info.dtype.itemsize // max(info.width, 1), 1)
-    step = _PIECE_RAGGED_ROWS if info.ragged else step
+    if info.ragged:
+        step = _PIECE_RAGGED_ROWS
+    else:
+        step = max(_PIECE_VALUES * info.dtype.itemsize // max(info.width, 1), 1)
 
     def of_piece(piece: int, walk: Walk) -> _Moments:
         channel.beats += 1
@@ -92,7 +98,8 @@ def moments(channel: Channel, rows: Rows, name: Name, keep: Any) -> tuple[Any, A
         return _Moments.of(piece, taken.values if isinstance(taken, Ragged) else taken, axes)
 
     with channel.together(what):
-        pieces = range(*block(max(-(-len(rows) // step), 1), channel.size, channel.rank))
+        piece_count = max(-(-len(rows) // step), 1)
+        pieces = range(*block(piece_count, channel.size, channel.rank))
         walk = Walk(rows, range(len(rows))[pieces.start * step : pieces.stop * step], [name])
         mine = _extend([], (of_piece(piece, walk) for piece in pieces))
     whole = functools.reduce(_Moments.__or__, channel.merge(what, mine, _extend))

@@ -1,4 +1,4 @@
-"""Signs of life from long work on one file or folder, so that the watchdog lets it go on."""
+"""Heartbeats from long work on one file or folder, so that the watchdog does not call it a hang."""
 
 import contextlib
 import contextvars
@@ -7,7 +7,10 @@ from typing import Protocol
 
 
 class Listener(Protocol):
-    """What counts the signs, as a channel does."""
+    """Counts heartbeats, as a channel does.
+
+    Threads that read increment `beats` with no lock. The watchdog only looks for a change.
+    """
 
     beats: int
 

@@ -88,13 +88,15 @@ class Ragged:
 
         It has `dtype`, or that of the values. Longer rows are refused, or with `truncate` cut.
         """
-        lengths, values = self.lengths, self.values
+        lengths = self.lengths
+        values = self.values
         longest = int(lengths.max(initial=0))
         if truncate and length is None:
             raise ArgumentError("truncate=True needs the length at which to cut.")
-        length = (
-            longest if length is None else integer("length", length, 0 if truncate else longest)
-        )
+        if length is None:
+            length = longest
+        else:
+            length = integer("length", length, 0 if truncate else longest)
         if length < longest:
             values = _taken(values, spread(self.offsets[:-1], lengths.clip(max=length)))
         real = np.arange(length) < lengths[:, None]
@@ -135,19 +137,22 @@ def _padded_tensor(values: Any, real: NDArray[np.bool_], value: Any, dtype: Any)
     torch = sys.modules["torch"]
     if dtype is not None and not isinstance(dtype, torch.dtype):
         dtype = torch.from_numpy(np.empty(0, _numpy_dtype(dtype))).dtype
-    converted = values.to(dtype := values.dtype if dtype is None else dtype)
+    if dtype is None:
+        dtype = values.dtype
+    converted = values.to(dtype)
     shape = *real.shape, *values.shape[1:]
     if dtype.is_floating_point or dtype.is_complex:
         result = view = converted.new_full(shape, value)
     else:
         host = torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
         fit = converted is values or torch.equal(converted.double(), values.double())
-        _check_padding(
-            dtype, value, holds(host, value.item() if torch.is_tensor(value) else value), fit
-        )
+        number = value.item() if torch.is_tensor(value) else value
+        _check_padding(dtype, value, holds(host, number), fit)
+        result = converted.new_full(shape, value)
         # PyTorch cannot assign by a mask to uint16, in which tokens often come.
-        result, signed = converted.new_full(shape, value), getattr(torch, f"int{8 * host.itemsize}")
-        view, converted = result.view(signed), converted.view(signed)
+        signed = getattr(torch, f"int{8 * host.itemsize}")
+        view = result.view(signed)
+        converted = converted.view(signed)
     view[real] = converted
     return result
 

@@ -1,4 +1,4 @@
-"""What a loader knows of a store: files, memory and views alike."""
+"""`Rows`: the interface through which loaders, views and `map` read any store."""
 
 from __future__ import annotations
 
@@ -23,17 +23,17 @@ from hpcload.store.tiling import Tiling, Tilings
 FINGERPRINT_ROWS = 32
 _BATCH_BYTES = 1 << 28  # of fixed fields, above which a scan gives fewer rows than it was asked for
 _RAGGED_PIECE = 1024  # rows
-# Rows that one call expects after a call that cost nothing, which says nothing of their size.
+# Rows to prefetch next when the last `expect` returned 0 bytes, which says nothing of their size.
 BLIND_ROWS = 1024
-_LEAD = 4  # times the rows taken so far, so that a walk that is soon left wastes little
+_LEAD = 4  # prefetch this many times the rows taken, so that a walk left early wastes little
 _MOST_AHEAD = 1 << 20  # rows
 
 
 class Stretch(NamedTuple):
-    """Rows that one rank goes through in order. The division does not depend on the rank count."""
+    """A unit of work for `map`: consecutive rows, cut the same way on any number of ranks."""
 
     number: int  # its place among the stretches, from 0
-    size: int  # for balance and progress: rows, or packed bytes where the rows are not counted yet
+    size: int  # for balance and progress: rows, or compressed bytes if the rows are not counted
     label: str  # for messages: "rows 0 to 65,535", or the file's name
     first_row: int | None = None  # if the rows are counted
 
@@ -41,11 +41,13 @@ class Stretch(NamedTuple):
         """Name `count` of its rows, from its row `start` on."""
         first = start + (self.first_row or 0)
         rows = f"rows {first:,} to {first + count - 1:,}"
-        return f"{rows} of {self.label}" if self.first_row is None else rows
+        if self.first_row is None:
+            return f"{rows} of {self.label}"
+        return rows
 
 
 class Blend(NamedTuple):
-    """How a loader is to draw on a mixture, whose rows are those of `sources` in turn."""
+    """The sources of a mixture, whose rows are theirs end to end, and their shares of an epoch."""
 
     names: tuple[str, ...]
     sources: tuple[Rows, ...]
@@ -54,28 +56,37 @@ class Blend(NamedTuple):
 
 
 class Rows(abc.ABC):
-    """Numbered rows of named fields. Indices are valid int64, and any thread may ask.
+    """Numbered rows of named fields.
 
-    Its `repr` says which rows it is, and is the same on all ranks.
+    `StoredRows` and `StreamedRows` hold data. Views and mixtures translate indices for their
+    parents. A subclass needs `__len__`, `take` and `owners`, and `lengths` if a field is ragged.
+    The other methods are optional fast paths and hints.
+
+    Callers: `Store` on the user's thread; a loader on the training loop's thread and on its
+    prefetch threads; views; and `map`. So every method must be thread-safe, except `load` and
+    `scan`, which only the main thread calls. Only `load` is collective.
+
+    Indices are int64 arrays that the caller has checked. The `repr` says which rows these are, and
+    is the same on all ranks, which compare it.
     """
 
     schema: Mapping[Name, FieldInfo]
-    block_rows = 1  # the cheapest unit to read
-    lanes = LANES  # blocks that a shuffle may have in use at a time
-    tiling: Tiling | Tilings | None = None  # which gives the `places` of all rows, with no index
-    cached_blocks: int | None = None  # that a node's cache holds, if the rows are left on disk
-    shards: Shards  # of the stored rows behind it
+    block_rows = 1  # rows in the cheapest unit to read, such as a chunk or a row group
+    lanes = LANES  # blocks that a block shuffle may draw from at a time
+    tiling: Tiling | Tilings | None = None  # if the stored order is tile after tile: see `places`
+    cached_blocks: int | None = None  # blocks that a node's cache holds, if the rows are on disk
+    shards: Shards  # which rank owns each of the stored rows behind it
     remote = False  # whether some rows lie on other nodes
-    whole = False  # whether its rows are those that `shards` numbers
+    whole = False  # whether these are the stored rows themselves, which `shards` numbers
     parameters = ""  # of the views that made it, for the fingerprint
     blend: Blend | None = None  # of a mixture
     coding: Coding | None = None  # of fields that `map` made
 
     @property
     def ahead_bytes(self) -> int:
-        """How much one rank may have expected and not yet taken.
+        """The prefetch budget: how many bytes a rank may `expect` before it takes them.
 
-        It is 0 while that is no use, and changes as local files prove cold or warm.
+        It is 0 while prefetching is of no use, and changes as local files prove cold or warm.
         """
         return 0
 
@@ -86,28 +97,32 @@ class Rows(abc.ABC):
     def take(
         self, indices: Indices, counted: bool = True, names: Sequence[Name] | None = None
     ) -> dict[Name, Values]:
-        """Return copies of the rows, with all fields or `names`. Our own are not `counted`."""
+        """Return copies of the rows, with all fields or with `names`.
+
+        Rows that are `counted` go into the store's statistics: hpcload's own reads are not.
+        Raises DataError if a file is damaged or has changed.
+        """
 
     def expect(self, indices: Indices, names: Sequence[Name] | None = None) -> int:
-        """Begin to bring in rows that will be taken soon, and return about how many bytes that is.
+        """Start to prefetch rows that will be taken soon, and return about how many bytes that is.
 
-        Any thread may call it, if `ahead_bytes` is not 0. It waits for no read but that of ragged
-        rows' offsets. It is only a hint, so a row that cannot be read raises when it is taken.
-        Neighbours are read together if they come in one call. Bytes that were already at hand or
-        on their way need not count.
+        Call it only while `ahead_bytes` is not 0. It waits for no read but that of ragged rows'
+        offsets. It is only a hint and never raises: a row that cannot be read raises in `take`.
+        Adjacent rows are read together if they come in one call. Bytes that are already cached or
+        requested need not count.
         """
         return 0
 
     def expect_spans(self, name: Name, indices: Indices, starts: Indices, lengths: Indices) -> int:
-        """Do as `expect` does, for what `spans` will read."""
+        """Prefetch as `expect` does, for a later call of `spans`."""
         return self.expect(np.unique(indices), [name])
 
     def expect_runs(self, name: Name, firsts: Indices, counts: Indices) -> int:
-        """Do as `expect` does, for a field's runs of consecutive rows. None of them is empty."""
+        """Prefetch as `expect` does, for a field's runs of consecutive rows. None is empty."""
         return self.expect(spread(firsts, counts), [name])
 
     def load(self) -> None:
-        """Make ready to give any row at any time, if that was put off. Collective."""
+        """Prepare for random access, if that was put off, as for compressed text. Collective."""
         if self.blend is not None:
             for source in self.blend.sources:
                 source.load()
@@ -116,7 +131,7 @@ class Rows(abc.ABC):
     def take_into(
         self, out: Mapping[Name, NDArray[Any]], places: Indices, indices: Indices, counted: bool
     ) -> None:
-        """Write the rows at `indices` to `places` of contiguous arrays, for fields of one shape."""
+        """Write the rows at `indices` to the rows `places` of `out`. No field is ragged."""
         for name, rows in self.take(indices, counted, list(out)).items():
             out[name][places] = rows
 
@@ -129,7 +144,7 @@ class Rows(abc.ABC):
             )
 
     def peek(self, indices: Any) -> dict[Name, Values] | None:
-        """Return the rows that a user's index means, if that can spare counting them all."""
+        """Return `store[indices]` if that is possible without counting the rows, or else None."""
         return None
 
     def column(self, name: Name) -> Any:
@@ -147,12 +162,16 @@ class Rows(abc.ABC):
     def spans(
         self, name: Name, indices: Indices, starts: Indices, lengths: Indices, counted: bool = True
     ) -> NDArray[Any]:
-        """Return a valid stretch of the first axis of each of a field's rows, end to end."""
+        """Return `row[start : start + length]` of each of a field's rows, end to end.
+
+        The slices must lie within the rows. Packed views read their documents' pieces this way.
+        """
         needed, rows = np.unique(indices, return_inverse=True)
         info = self.schema[name]
         whole = info.to_bytes(self.take(needed, counted, [name])[name])
         item = info if info.ragged else info._replace(shape=info.shape[1:])
-        out, sizes = item.empty(int(lengths.sum())), lengths * item.width
+        out = item.empty(int(lengths.sum()))
+        sizes = lengths * item.width
         starts = whole.offsets[rows] + starts * item.width
         copy_spans(whole.values, starts, raw(out), offsets_of(sizes), sizes)
         return out
@@ -163,7 +182,8 @@ class Rows(abc.ABC):
 
     def stretches(self, batch_size: int) -> Sequence[Stretch]:
         """Divide the rows, in order, for `scan`. The same on every rank, and not collective."""
-        spans = cuts(0, len(self), self._scan_steps(batch_size)[1])
+        _, stretch_rows = self._scan_steps(batch_size)
+        spans = cuts(0, len(self), stretch_rows)
         return [
             Stretch(number, stop - start, f"rows {start:,} to {stop - 1:,}", start)
             for number, (start, stop) in enumerate(spans)
@@ -183,7 +203,7 @@ class Rows(abc.ABC):
             yield self.take(indices, counted=False)
 
     def covered(self, stretch: Stretch, rows: int) -> int:
-        """Return about how much of a stretch's size this rank's scan has passed with `rows`."""
+        """Return about how much of `stretch.size` is done once a scan has given `rows` rows."""
         return rows
 
     def _scan_steps(self, batch_size: int) -> tuple[int, int]:
@@ -211,7 +231,7 @@ class Rows(abc.ABC):
         return None
 
     def places(self, indices: Indices) -> Indices:
-        """Return where the rows lie among the stored ones, for reading neighbours together."""
+        """Return the rows' positions in storage order. Rows with near places share chunks."""
         return indices
 
     @abc.abstractmethod
@@ -219,27 +239,34 @@ class Rows(abc.ABC):
         """Return the rank whose shard has each row."""
 
     def tables(self) -> Mapping[Name, NDArray[Any]] | None:
-        """Return this node's arrays, if every field is one, for gathering from directly."""
+        """Return this node's array of each field, to gather from by `slots`, or else None.
+
+        They exist if all fields are in memory, uncompressed and of a fixed shape.
+        """
         return None
 
     def arrays(self) -> Mapping[Name, Sequence[NDArray[Any]]] | None:
         """Return this node's arrays, if they hold all stored rows in order and uncompressed.
 
-        A field has a table. If it is ragged, that gives each row's start and length in a heap.
+        A field has [table], or if it is ragged [table, heap], where the table gives each row's
+        first byte and size in the heap. Else this returns None.
         """
         return None
 
     def slots(self, indices: Indices) -> Indices | None:
-        """Return the rows' places in `tables` and count them as read, or None if some have none."""
+        """Return the rows' positions in `tables` and count them as read. None if any is remote."""
         return None
 
     def fingerprint(self, hashed: int = FINGERPRINT_ROWS) -> str:
         """Hash the schema and some rows. Loader states store it, so it never changes."""
         fields = sorted(self.schema.items(), key=lambda item: str(item[0]))
-        digest, n, last = xxhash.xxh3_64(self.parameters.encode()), len(self), hashed - 1
+        digest = xxhash.xxh3_64(self.parameters.encode())
         for name, info in fields:
             digest.update(f"{name}:{info.dtype.str}:{info.shape}:{info.ragged};".encode())
-        indices = sorted({k * (n - 1) // last for k in range(last + 1) if n})
+        indices = []
+        if len(self):
+            last_row = len(self) - 1
+            indices = sorted({k * last_row // (hashed - 1) for k in range(hashed)})
         if self.ahead_bytes:
             self.expect(np.array(indices, np.int64))
         for index in indices:
@@ -250,7 +277,7 @@ class Rows(abc.ABC):
 
 
 class Walk:
-    """Hands out `indices` in turn, and has `rows` expect those that follow. For one thread."""
+    """Hands out `indices` in order, and prefetches the rows that follow. Not thread-safe."""
 
     def __init__(
         self, rows: Rows, indices: range | Indices, names: Sequence[Name] | None = None
@@ -258,17 +285,20 @@ class Walk:
         self._rows = rows
         self._indices = indices
         self._names = names
-        self._given = 0
-        self._expected = 0
-        self._count = 64  # rows of the next call
-        self._calls: deque[tuple[int, int]] = deque()  # where each ends, and its bytes
+        self._given = 0  # indices handed out
+        self._expected = 0  # indices prefetched
+        self._count = 64  # rows of the next call of `expect`
+        self._calls: deque[tuple[int, int]] = deque()  # the end and bytes of those not yet taken
         self._bytes = 0  # of those calls
 
     def _part(self, start: int, stop: int) -> Indices:
         some = self._indices[start:stop]
-        return np.arange(some.start, some.stop) if isinstance(some, range) else some
+        if isinstance(some, range):
+            return np.arange(some.start, some.stop)
+        return some
 
     def _expect(self, stop: int, most: int) -> None:
+        """Prefetch to `stop` and some way beyond, within a budget of `most` bytes."""
         while self._calls and self._calls[0][0] <= self._given:
             self._bytes -= self._calls.popleft()[1]
         self._expected = max(self._expected, self._given)

@@ -16,7 +16,7 @@ from hpcload.errors import ArgumentError, ArgumentTypeError, DataError
 
 
 def check_dataset(data: Any) -> int:
-    """Return the length of a data set, or refuse what is none."""
+    """Return the length of a map-style data set, or raise ArgumentTypeError if it is none."""
     if (
         isinstance(data, dict | str)
         or not hasattr(data, "__len__")
@@ -77,6 +77,7 @@ def _check_integers(items: Sequence[Any], array: NDArray[Any]) -> None:
 
 
 def _is_mixed(items: Sequence[Any]) -> bool:
+    """Tell whether a list has different kinds of items: text, sequences, mappings or numbers."""
     return any(
         issubclass(kind, family) != isinstance(items[0], family)
         for kind in set(map(type, items))
@@ -91,13 +92,13 @@ def is_record(sample: Any) -> bool:
     return _is_mixed(sample) or any(getattr(each, "shape", ()) for each in sample)
 
 
-def _spelled(value: Any) -> Any:
+def _json_default(value: Any) -> Any:
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
     if isinstance(value, np.generic) and value.dtype.kind in "biuf":
         return value.item()
-    spelled = datetime.date | datetime.time | datetime.timedelta | decimal.Decimal | uuid.UUID
-    if isinstance(value, spelled):
+    as_text = datetime.date | datetime.time | datetime.timedelta | decimal.Decimal | uuid.UUID
+    if isinstance(value, as_text):
         return str(value)
     raise DataError(
         f"it has a value of type {type(value).__name__} within a record, which JSON text cannot "
@@ -107,7 +108,7 @@ def _spelled(value: Any) -> Any:
 
 def json_text(value: Any) -> str:
     """Return nested lists and records as a store holds them. Bytes within them become base64."""
-    return json.dumps(value, ensure_ascii=False, default=_spelled)
+    return json.dumps(value, ensure_ascii=False, default=_json_default)
 
 
 def is_nested(value: Any) -> bool:
@@ -122,6 +123,8 @@ def is_nested(value: Any) -> bool:
 
 def as_row(value: Any) -> NDArray[Any]:
     """Return a value as an array; text and bytes become uint8, text as UTF-8."""
-    if isinstance(value, str | bytes):
-        return np.frombuffer(value.encode() if isinstance(value, str) else value, np.uint8)
+    if isinstance(value, str):
+        value = value.encode()
+    if isinstance(value, bytes):
+        return np.frombuffer(value, np.uint8)
     return plain(value)

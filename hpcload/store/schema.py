@@ -1,4 +1,4 @@
-"""What the rows of a field look like."""
+"""`FieldInfo`, the dtype and shape of a field's rows, and small helpers for arrays of rows."""
 
 import itertools
 import math
@@ -50,19 +50,21 @@ class FieldInfo(NamedTuple):
 
     @property
     def piece_rows(self) -> int:
-        """How many fixed rows make a piece."""
+        """How many rows of a fixed shape fit in `PIECE_BYTES`, from 1 to `PIECE_ROWS`."""
         return max(min(PIECE_BYTES // max(self.width, 1), PIECE_ROWS), 1)
 
     def empty(self, rows: int) -> NDArray[Any]:
-        """Return room for `rows` rows."""
+        """Return an uninitialised array of `rows` rows."""
         return np.empty((rows, *self.shape), self.dtype)
 
     def to_bytes(self, rows: Values) -> Ragged:
         """Return the bytes of each row."""
         if isinstance(rows, Ragged):
-            values, offsets = rows.values, rows.offsets
+            values = rows.values
+            offsets = rows.offsets
         else:
-            values, offsets = rows, np.arange(len(rows) + 1)
+            values = rows
+            offsets = np.arange(len(rows) + 1)
         return Ragged(raw(np.ascontiguousarray(values, self.dtype)), offsets * self.width)
 
     def from_bytes(self, packed: Ragged) -> Values:
@@ -77,17 +79,16 @@ class FieldInfo(NamedTuple):
         """Return a copy of some of `rows`."""
         if not isinstance(rows, Ragged):
             return rows[chosen]
-        starts, stops = rows.offsets[chosen] * self.width, rows.offsets[chosen + 1] * self.width
-        offsets = offsets_of(stops - starts)
-        data, values = (
-            np.empty(offsets[-1], np.uint8),
-            np.ascontiguousarray(rows.values, self.dtype),
-        )
-        copy_spans(raw(values), starts, data, offsets, stops - starts)
+        starts = rows.offsets[chosen] * self.width
+        sizes = rows.offsets[chosen + 1] * self.width - starts
+        offsets = offsets_of(sizes)
+        data = np.empty(offsets[-1], np.uint8)
+        values = np.ascontiguousarray(rows.values, self.dtype)
+        copy_spans(raw(values), starts, data, offsets, sizes)
         return self.from_bytes(Ragged(data, offsets))
 
     def merge(self, pieces: Sequence[tuple[Indices, Values]], count: int) -> Values:
-        """Return `count` rows, given in pieces with the rising positions that they have."""
+        """Join pieces of (rising positions, rows) into `count` rows."""
         if len(pieces) == 1:
             return pieces[0][1]
         if not self.ragged:
@@ -95,10 +96,8 @@ class FieldInfo(NamedTuple):
             for positions, rows in pieces:
                 out[positions] = rows
             return out
-        packed, lengths = (
-            [(at, self.to_bytes(rows)) for at, rows in pieces],
-            np.empty(count, np.int64),
-        )
+        packed = [(positions, self.to_bytes(rows)) for positions, rows in pieces]
+        lengths = np.empty(count, np.int64)
         for positions, each in packed:
             lengths[positions] = each.lengths
         offsets = offsets_of(lengths)
@@ -115,7 +114,8 @@ class FieldInfo(NamedTuple):
 def unchecked_ragged(values: NDArray[Any], offsets: Indices) -> Ragged:
     """Return a Ragged whose offsets are known to be right. Checking costs as much as gathering."""
     rows = Ragged.__new__(Ragged)
-    rows.values, rows.offsets = values, offsets
+    rows.values = values
+    rows.offsets = offsets
     return rows
 
 
@@ -125,7 +125,7 @@ def raw(array: NDArray[Any]) -> NDArray[np.uint8]:
 
 
 def cuts(start: int, stop: int, step: int) -> Iterator[tuple[int, int]]:
-    """Cut a range at the multiples of `step`."""
+    """Yield (start, stop) of the pieces of a range that is cut at the multiples of `step`."""
     while start < stop:
         end = min(start // step * step + step, stop)
         yield start, end
@@ -133,12 +133,14 @@ def cuts(start: int, stop: int, step: int) -> Iterator[tuple[int, int]]:
 
 
 def runs_of(numbers: Indices) -> Iterator[tuple[int, Indices]]:
-    """Yield each distinct number, with the positions that have it."""
-    close = len(numbers) > 1024 and np.ptp(numbers) < 1 << 16  # NumPy sorts 16 bits by radix
-    order = ((numbers - numbers.min()).astype(np.uint16) if close else numbers).argsort(
-        kind="stable"
-    )
+    """Group by value: yield each distinct number in rising order, with its positions."""
+    if not len(numbers):
+        return
+    keys: NDArray[Any] = numbers
+    if len(numbers) > 1024 and np.ptp(numbers) < 1 << 16:  # NumPy sorts 16 bits by radix
+        keys = (numbers - numbers.min()).astype(np.uint16)
+    order = keys.argsort(kind="stable")
     ordered = numbers[order]
-    edges = [0, *(1 + np.flatnonzero(ordered[1:] != ordered[:-1])).tolist(), len(numbers)]
-    for start, stop in itertools.pairwise(edges if len(numbers) else ()):
+    changes = 1 + np.flatnonzero(ordered[1:] != ordered[:-1])
+    for start, stop in itertools.pairwise([0, *changes.tolist(), len(numbers)]):
         yield int(ordered[start]), order[start:stop]

@@ -11,24 +11,15 @@ from typing import Any, Self
 import numpy as np
 
 from hpcload.comm.world import World, channel_of, context_of
-from hpcload.errors import (
-    ArgumentError,
-    ArgumentTypeError,
-    CapacityError,
-    HpcloadError,
-    choice,
-    integer,
-)
+from hpcload.errors import ArgumentError, ArgumentTypeError, CapacityError, HpcloadError, choice
 from hpcload.kernels.permutation import as_indices
-from hpcload.kernels.shards import KINDS
 from hpcload.store.formats import kept
 from hpcload.store.formats.field import Field
 from hpcload.store.grids.patches import from_patches
 from hpcload.store.grids.xarray_fields import from_xarray
 from hpcload.store.mapping.inputs import Request, from_map
 from hpcload.store.memory.build import build
-from hpcload.store.memory.codec import COMPRESSIONS
-from hpcload.store.memory.placement import PLACEMENTS
+from hpcload.store.memory.placement import PlacementOptions
 from hpcload.store.memory.stored_rows import StoredRows, StoreStats
 from hpcload.store.memory.streamed_rows import StreamedRows
 from hpcload.store.moments import moments
@@ -63,7 +54,8 @@ class Store:
     """
 
     def __init__(self, rows: Rows, *stored: StoredRows | StreamedRows) -> None:
-        self._rows, self._stored = rows, stored  # only a mixture has several
+        self._rows = rows
+        self._stored = stored  # the data behind the rows: only a mixture has several
         self._world = stored[0].world
 
     @classmethod
@@ -72,27 +64,25 @@ class Store:
         world: World,
         inputs: Callable[..., Inputs | Streamed],
         data: Any,
-        placement: str,
-        shards: str,
-        compression: str | None,
-        cache_bytes: int,
+        options: PlacementOptions,
     ) -> Self:
+        """Describe `data` by `inputs(channel, data)`, and place its rows. Collective."""
         channel = channel_of(world)
         before = channel.sync_points
         with channel.together("making a Store") as details:
-            details["placement"] = choice("placement", placement, PLACEMENTS)
-            details["shards"] = choice("shards", shards, KINDS)
-            details["compression"] = choice("compression", compression, COMPRESSIONS)
-            cache_bytes = integer("cache_bytes", cache_bytes)
+            options = options.checked()
+            details["placement"] = options.placement
+            details["shards"] = options.shards
+            details["compression"] = options.compression
         try:
             given = inputs(channel, data)
             if isinstance(given, Streamed):
-                streamed = StreamedRows(world, given, cache_bytes)
+                streamed = StreamedRows(world, given, options.cache_bytes)
                 return cls(streamed, streamed)
-            built = build(channel, given, placement, shards, compression, cache_bytes)
+            built = build(channel, given, options)
         finally:
             kept.close_all()
-        stored = StoredRows(world, built, cache_bytes)
+        stored = StoredRows(world, built, options.cache_bytes)
         stored.coding = given.coding
         stored.stats.collective_calls = channel.sync_points - before
         return cls(stored, stored)
@@ -122,10 +112,13 @@ class Store:
         Large compressed JSON Lines and CSV are "streamed": `map` reads them as they are, and they
         are counted or loaded only when that is needed.
         """
-        held = shards != "block" or compression is not None
+        options = PlacementOptions(placement, shards, compression, cache_bytes)
+        may_stream = shards == "block" and compression is None
         cache = CacheOptions(cache_dir, cache_dir_bytes)
-        inputs = functools.partial(from_files, placement=placement, held=held, cache=cache)
-        return cls._make(world, inputs, fields, placement, shards, compression, cache_bytes)
+        inputs = functools.partial(
+            from_files, placement=placement, may_stream=may_stream, cache=cache
+        )
+        return cls._make(world, inputs, fields, options)
 
     @classmethod
     def from_arrays(
@@ -139,7 +132,8 @@ class Store:
         cache_bytes: int = 0,
     ) -> Self:
         """Join each rank's rows, in rank order. A list of arrays is ragged. Collective."""
-        return cls._make(world, from_arrays, fields, placement, shards, compression, cache_bytes)
+        options = PlacementOptions(placement, shards, compression, cache_bytes)
+        return cls._make(world, from_arrays, fields, options)
 
     @classmethod
     def from_dataset(
@@ -157,7 +151,8 @@ class Store:
         Samples are dicts, or tuples, whose fields are then named 0, 1 and so on. A field whose
         first axis varies is ragged.
         """
-        return cls._make(world, from_dataset, dataset, placement, shards, compression, cache_bytes)
+        options = PlacementOptions(placement, shards, compression, cache_bytes)
+        return cls._make(world, from_dataset, dataset, options)
 
     @classmethod
     def from_xarray(
@@ -178,7 +173,8 @@ class Store:
         given. Ranks that pass different selections raise `MismatchError`.
         """
         inputs = functools.partial(from_xarray, along=along)
-        return cls._make(world, inputs, dataset, placement, shards, compression, cache_bytes)
+        options = PlacementOptions(placement, shards, compression, cache_bytes)
+        return cls._make(world, inputs, dataset, options)
 
     @classmethod
     def from_patches(
@@ -201,7 +197,8 @@ class Store:
         "origin" has the array's number, and then the patch's offsets.
         """
         inputs = functools.partial(from_patches, size=size, stride=stride, cache_bytes=cache_bytes)
-        return cls._make(world, inputs, arrays, placement, shards, compression, cache_bytes)
+        options = PlacementOptions(placement, shards, compression, cache_bytes)
+        return cls._make(world, inputs, arrays, options)
 
     @property
     def placement(self) -> str:
@@ -219,7 +216,8 @@ class Store:
 
     def lengths(self, name: Name) -> Indices:
         """Return the length of each row of a ragged field, without its values. Not collective."""
-        if not (info := self._rows.schema[choice("The field", name, self._rows.schema)]).ragged:
+        info = self._rows.schema[choice("The field", name, self._rows.schema)]
+        if not info.ragged:
             raise ArgumentError(f"lengths is for ragged fields, and {name!r} is {info}.")
         return self._rows.lengths(name)
 
@@ -244,7 +242,9 @@ class Store:
         if chosen.ndim > 1:
             raise ArgumentError(f"Indices must have one axis, not shape {chosen.shape}.")
         rows: dict[Name, Values] = self._rows.take(chosen.reshape(-1))
-        return rows if chosen.ndim else {name: field[0] for name, field in rows.items()}
+        if chosen.ndim == 0:
+            return {name: field[0] for name, field in rows.items()}
+        return rows
 
     def subset(self, indices: slice | Sequence[int] | Indices) -> Store:
         """Return a view of the rows that a slice, indices or a mask pick. Not collective."""
@@ -309,8 +309,9 @@ class Store:
         Tokens and masks are padded with 0, and a document's number with -1. Labels need a `pad`.
         """
         self._rows.load()
-        arguments = name, length, method, overlap, separator, pad
-        return Store(pack(channel_of(self._world), self._rows, *arguments), *self._stored)
+        channel = channel_of(self._world)
+        rows = pack(channel, self._rows, name, length, method, overlap, separator, pad)
+        return Store(rows, *self._stored)
 
     def map(
         self,
@@ -335,9 +336,9 @@ class Store:
         """
         request = Request(function, to, batch_size, placement, compression is not None)
         inputs = functools.partial(from_map, request=request, context=context_of(self._world))
-        options = placement, shards, compression, cache_bytes
+        options = PlacementOptions(placement, shards, compression, cache_bytes)
         try:
-            return self._make(self._world, inputs, self._rows, *options)
+            return self._make(self._world, inputs, self._rows, options)
         except CapacityError as error:
             if to is None:
                 error.args = (f"{error} Or give map to=folder: the result then stays on disk.",)
@@ -369,7 +370,7 @@ class Store:
         return self
 
     def __exit__(self, kind: object, error: object, trace: object) -> None:
-        if error is None:  # else it may be this rank's alone; the world closes what is left
+        if error is None:  # an error may be this rank's alone; the world then closes the store
             self.close()
 
 
@@ -392,7 +393,7 @@ def mix(
     for name, store in sources.items():
         if not isinstance(name, str) or not isinstance(store, Store):
             raise ArgumentTypeError(f"mix takes stores by name, not {name!r}: {store!r:.80}.")
-        len(store)  # which settles the fields of a streamed one
+        len(store)  # a streamed store only knows its fields once it has counted its rows
         stored |= dict.fromkeys(store._stored)  # noqa: SLF001 - a constructor of Store
     if len({each.world for each in stored}) > 1:
         raise ArgumentError("The sources of a mixture must be stores of one world.")
@@ -401,5 +402,5 @@ def mix(
 
 
 def rows_of(store: Store) -> Rows:
-    """Return the private side of a store."""
+    """Return the `Rows` behind a store, for loaders."""
     return store._rows  # noqa: SLF001 - the one way in, so that Store needs no public name

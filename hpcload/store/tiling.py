@@ -96,9 +96,8 @@ class Tilings:
     def _each(self, convert: Callable[[Tiling, Indices], Indices], numbers: Indices) -> Indices:
         found = np.empty_like(numbers)
         for k, chosen in runs_of(self.firsts.searchsorted(numbers, "right") - 1):
-            found[chosen] = self.firsts[k] + convert(
-                self.grids[k], numbers[chosen] - self.firsts[k]
-            )
+            first = self.firsts[k]
+            found[chosen] = first + convert(self.grids[k], numbers[chosen] - first)
         return found
 
     def places(self, rows: Indices) -> Indices:

@@ -59,4 +59,4 @@ def from_map(channel: Channel, rows: Rows, request: Request, context: Context) -
         timeout = context.watchdog.timeout
         return map_in_memory(channel, mapper, timeout, request.placement, request.compressed)
     FolderMap(context, mapper, folder).run()
-    return from_files(channel, folder, request.placement, held=True)
+    return from_files(channel, folder, request.placement, may_stream=False)

@@ -13,7 +13,7 @@ from hpcload.store.storage.supply import cost_of
 
 
 class ByRow(DiskColumn):
-    """It has a `mount` if its files are supplied."""
+    """Reads each row by itself, with `Source.take`. `mount` is None for plain local files."""
 
     def __init__(self, parts: Parts, files: Indices, watch: Watch, mount: Mount | None) -> None:
         super().__init__(parts, files, watch)
@@ -41,7 +41,7 @@ class ByRow(DiskColumn):
         numbers, rows = self._locate(indices)
         if self._mount is not None:
             self._mount.check_process()
-            # A batch draws on many folders, which would wait in turn.
+            # Request all files now. Else each folder of the batch would wait for the one before.
             self._mount.supply.expect_lacking(self._extents(indices))
         found = []
         with storage.mounted(self._mount):

@@ -19,7 +19,7 @@ SPAN = FieldInfo(np.dtype(np.int64), (2,))  # where a row lies in the heap, and 
 class Column:
     """A field in shared memory: a table of rows, or of spans in a heap if their size varies.
 
-    `table_at` and `heap_at` give their places in the memory of every node.
+    `table_at` and `heap_at` give the byte offsets of the two in each node's memory.
     """
 
     form: FieldInfo
@@ -32,12 +32,17 @@ class Column:
     @property
     def width(self) -> int:
         """The bytes of a table entry."""
-        return (self.form if self.heap is None else SPAN).width
+        if self.heap is None:
+            return self.form.width
+        return SPAN.width
 
     def take(
         self, slots: Indices, far: NDArray[np.bool_], fetched: Ragged | None, cut: Cut | None = None
     ) -> Values:
-        """Return rows: those marked `far` from `fetched`, the others from `slots` of the table."""
+        """Return a copy of rows. Any thread may call it.
+
+        Rows marked `far` were `fetched` from other nodes. The others are at `slots` of the table.
+        """
         near = ~far
         if self.heap is None:
             out = self.form.empty(len(slots))
@@ -48,7 +53,8 @@ class Column:
             return out
         starts, near_lengths = self.table[slots[near]].T
         if cut:
-            starts, near_lengths = starts + cut[0][near], cut[1][near]
+            starts = starts + cut[0][near]
+            near_lengths = cut[1][near]
         lengths = np.empty(len(slots), np.int64)
         lengths[near] = near_lengths
         if fetched is not None:
@@ -59,4 +65,6 @@ class Column:
         if fetched is not None:
             copy_spans(fetched.values, fetched.offsets, data, offsets[:-1][far], fetched.lengths)
         packed = Ragged(data, offsets)
-        return self.form.from_bytes(self.codec.expand(packed) if self.codec else packed)
+        if self.codec:
+            packed = self.codec.expand(packed)
+        return self.form.from_bytes(packed)

@@ -18,63 +18,76 @@ from hpcload.store.schema import Indices, Values, runs_of
 
 
 class DiskColumn(abc.ABC):
-    """A field left in its files. `files` gives each part's number in `watch`."""
+    """A field left in its files. `files` gives each source's file number in `watch`.
+
+    `StoredRows` calls it, on the training loop's thread and on the loader's prefetch threads at
+    once, so every method must be thread-safe. None is collective. Indices are rows of the store.
+    """
 
     def __init__(self, parts: Parts, files: Indices, watch: Watch) -> None:
-        self.parts, self.form, self._files, self._watch = parts, parts.form, files, watch
+        self.parts = parts
+        self.form = parts.form
+        self._files = files
+        self._watch = watch
 
     def _locate(self, indices: Indices) -> tuple[Indices, Indices]:
-        """Return the part of each row, and its number there."""
+        """Return each row's source and its number there, and check the files that are due."""
         numbers = self.parts.bounds.searchsorted(indices, "right") - 1
         self._watch.check_due(self._files[numbers])
         return numbers, indices - self.parts.bounds[numbers]
 
     @abc.abstractmethod
     def take(self, indices: Indices) -> Values:
-        """Return the rows at `indices`."""
+        """Return a copy of the rows. Raises DataError if a file is damaged or has changed."""
 
     def expect(self, indices: Indices) -> int:
-        """Do as `Rows.expect` says. It may raise, as may the next two: `StoredRows` drops that."""
+        """Prefetch as `Rows.expect` does. `StoredRows` ignores errors of any `expect` method."""
         return 0
 
     def expect_spans(self, indices: Indices, starts: Indices, lengths: Indices) -> int:
-        """Expect what `spans` would read, or the whole rows where that gives None."""
+        """Prefetch what `spans` would read, or the whole rows where that gives None."""
         return self.expect(indices)
 
     def expect_runs(self, firsts: Indices, counts: Indices) -> int:
-        """Expect runs of consecutive rows."""
+        """Prefetch runs of consecutive rows."""
         return self.expect(spread(firsts, counts))
 
     def spans(self, indices: Indices, starts: Indices, lengths: Indices) -> Values | None:
-        """Return a stretch of each ragged row, if that can be read without the rest."""
+        """Return a slice of each ragged row, or None if only whole rows can be read."""
         return None
 
     def lengths(self, indices: Indices) -> Indices | None:
-        """Return the lengths of ragged rows, if the files' indices hold them."""
-        (numbers, rows), lengths = self._locate(indices), np.empty(len(indices), np.int64)
+        """Return the lengths of ragged rows, or None if the files' indexes do not hold them."""
+        numbers, rows = self._locate(indices)
+        lengths = np.empty(len(indices), np.int64)
         for k, chosen in runs_of(numbers):
-            if (found := self.parts.sources[k].lengths(rows[chosen])) is None:
+            found = self.parts.sources[k].lengths(rows[chosen])
+            if found is None:
                 return None
             lengths[chosen] = found
         return lengths
 
 
 class Direct(DiskColumn):
-    """Rows that lie plainly in their files. Parts that decode alike are read in one call."""
+    """Rows stored uncompressed at known byte offsets: a `Strided` or a `Spans` layout.
+
+    Sources with the same dtype, decoder and order make a group, which is read in one call. A group
+    is numbered by its first source: the `like` of the methods below.
+    """
 
     def __init__(self, parts: Parts, files: Indices, watch: Watch, maps: SpanReader) -> None:
         super().__init__(parts, files, watch)
         self._maps = maps
         kinds: dict[str, int] = {}
-        spelled: dict[tuple[int, int], str] = {}  # very many parts share these objects
+        reprs: dict[tuple[int, int], str] = {}  # by id: repr is slow, and many sources share these
         groups, self._offsets, self._gaps = np.empty((3, len(parts.sources)), np.int64)
         for k, part in enumerate(parts.sources):
             layout: Any = part.layout
             strided = layout if isinstance(layout, Strided) else Strided(layout.dtype, 0)
             objects = id(strided.dtype), id(part.decoder)
-            if objects not in spelled:
-                spelled[objects] = repr((strided.dtype, part.decoder))
-            kind = f"{spelled[objects]} {strided.runs} {strided.fortran} {layout is strided}"
+            if objects not in reprs:
+                reprs[objects] = repr((strided.dtype, part.decoder))
+            kind = f"{reprs[objects]} {strided.runs} {strided.fortran} {layout is strided}"
             groups[k] = kinds.setdefault(kind, k)
             self._offsets[k] = strided.offset
             self._gaps[k] = strided.gap
@@ -119,7 +132,7 @@ class Direct(DiskColumn):
             return super().expect_runs(firsts, counts)
         bounds = self.parts.bounds
         first_parts = self._locate(firsts)[0]
-        pieces = bounds.searchsorted(firsts + counts) - first_parts  # one for each part of a run
+        pieces = bounds.searchsorted(firsts + counts) - first_parts  # sources that a run touches
         numbers = spread(first_parts, pieces)
         begins = np.maximum(firsts.repeat(pieces), bounds[numbers])
         ends = np.minimum((firsts + counts).repeat(pieces), bounds[numbers + 1])
@@ -159,19 +172,23 @@ class Direct(DiskColumn):
             return Ragged(self._decode(like, data.view(layout.dtype)), offsets)
         assert isinstance(layout, Strided)
         shape = self.form.shape
-        values = np.ndarray((len(rows), *shape[:: -1 if layout.fortran else 1]), layout.dtype, data)
         if layout.fortran:
-            values = np.ascontiguousarray(values.transpose(0, *range(len(shape), 0, -1)))
+            reversed_axes = np.ndarray((len(rows), *shape[::-1]), layout.dtype, data)
+            values = np.ascontiguousarray(reversed_axes.transpose(0, *range(len(shape), 0, -1)))
+        else:
+            values = np.ndarray((len(rows), *shape), layout.dtype, data)
         return self._decode(like, values)
 
 
 class InBatches(DiskColumn):
-    """Rows of uncompressed Arrow files, whose parts all have one dtype."""
+    """Rows in the record batches of uncompressed Arrow files that all have one dtype."""
 
     def __init__(self, parts: Parts, files: Indices, watch: Watch, maps: SpanReader) -> None:
         super().__init__(parts, files, watch)
         layouts: list[Any] = [part.layout for part in parts.sources]
-        self._maps, self._dtype, self._size = maps, layouts[0].dtype, layouts[0].offset_bytes
+        self._maps = maps
+        self._dtype = layouts[0].dtype
+        self._offset_bytes = layouts[0].offset_bytes
         firsts = [each.firsts + at for each, at in zip(layouts, parts.bounds, strict=False)]
         self._firsts = np.concatenate(firsts)
         self._values = np.concatenate([each.values for each in layouts])
@@ -181,28 +198,30 @@ class InBatches(DiskColumn):
     @staticmethod
     def fits(parts: Parts) -> bool:
         """Tell whether a field is of this kind."""
-        layouts = [part.layout for part in parts.sources]
-        kinds = {
-            (each.dtype, each.offset_bytes) if isinstance(each, Batches) else None
-            for each in layouts
-        }
-        return len(kinds) == 1 and None not in kinds
+        kinds = set()
+        for part in parts.sources:
+            if not isinstance(part.layout, Batches):
+                return False
+            kinds.add((part.layout.dtype, part.layout.offset_bytes))
+        return len(kinds) == 1
 
     def _spans(self, indices: Indices, early: bool = False) -> tuple[Indices, Indices, Indices]:
-        """Return each row's file, first byte, and number of elements. `early` is for a hint."""
+        """Return each row's file, first byte and element count. `early` prefetches the offsets."""
         files = self._files[self._locate(indices)[0]]
         batches = self._firsts.searchsorted(indices, "right") - 1
         rows = indices - self._firsts[batches]
         if not self.form.ragged:
             return files, self._values[batches] + rows * self._width, np.ones_like(rows)
-        size = self._size
+        size = self._offset_bytes
         places = files, self._offsets[batches] + rows * size, np.full_like(rows, 2 * size)
         if early:
             self._maps.expect(*places)
         pairs = self._maps.read(*places)
         low, high = pairs.view(f"i{size}").reshape(-1, 2).T.astype(np.int64)
-        starts, ends = (self._values[batches] + each * self._width for each in (low, high))
-        if (bad := (low < 0) | (high < low) | (ends > self._watch.stamps[files, 0])).any():
+        starts = self._values[batches] + low * self._width
+        ends = self._values[batches] + high * self._width
+        bad = (low < 0) | (high < low) | (ends > self._watch.stamps[files, 0])
+        if bad.any():
             raise DataError(f"{self._watch.paths[files[bad][0]]}: its offsets are damaged.")
         return files, starts, high - low
 
@@ -220,4 +239,6 @@ class InBatches(DiskColumn):
         values = np.ndarray((counts.sum(), *self.form.shape), self._dtype, data)
         with blame(self.parts.pattern, self.parts.name):
             values = self.parts.sources[0].decoder(values)
-        return Ragged(values, offsets_of(counts)) if self.form.ragged else values
+        if self.form.ragged:
+            return Ragged(values, offsets_of(counts))
+        return values

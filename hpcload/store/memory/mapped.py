@@ -1,4 +1,8 @@
-"""The fields that a store leaves on disk."""
+"""The fields that a store leaves on disk: placement "mapped".
+
+Each field gets the `DiskColumn` that suits its files. The ranks of a node share one allocation: the
+`Watch`'s table of file stamps, and then the cache of decoded chunks.
+"""
 
 import contextlib
 import itertools
@@ -26,7 +30,7 @@ from hpcload.store.memory.readers import Readers
 from hpcload.store.memory.supplied import SuppliedSpans
 from hpcload.store.memory.watch import COLUMNS, Watch, fill_table
 from hpcload.store.schema import LANES, Indices, Name, Values
-from hpcload.store.storage import Stamp
+from hpcload.store.storage import PathKind, Stamp
 from hpcload.store.storage.mount import current
 from hpcload.store.storage.supply import AHEAD_BYTES
 
@@ -39,7 +43,7 @@ _LONGEST_TICK = 10  # milliseconds
 
 
 def _await_tick(described: int) -> None:
-    """Wait until a write would give a file a later time than that of its description."""
+    """Wait for the file clock to pass `described`, so that a later write shows in a file's time."""
     for _ in range(_LONGEST_TICK):
         if time.clock_gettime_ns(_COARSE_CLOCK) <= described:
             time.sleep(0.001)
@@ -53,10 +57,12 @@ def _kind(parts: Parts) -> type[DiskColumn]:
         return ByOffsets
     if InBatches.fits(parts):
         return InBatches
-    return ByRow if all(part.by_row for part in parts.sources) else Chunked
+    if all(part.by_row for part in parts.sources):
+        return ByRow
+    return Chunked
 
 
-class _Plan:
+class _DiskInventory:
     """Which files the fields lie in, and the chunks of those that are read by chunk."""
 
     def __init__(self, fields: Sequence[Parts]) -> None:
@@ -68,10 +74,16 @@ class _Plan:
         self.bounds = {parts: chunk_bounds(parts) for parts in fields if _kind(parts) is Chunked}
         self.chunks = sum(len(bounds) - 1 for bounds in self.bounds.values())
         self.table_bytes = aligned(8 * COLUMNS * len(self.stamps))
-        sizes = {p: p.nbytes + 16 * p.rows * p.form.ragged for p in self.bounds}
-        # Of one chunk of each field; and of all, with room for ragged rows that were misjudged.
-        self.block_bytes = sum(n // max(len(self.bounds[p]) - 1, 1) for p, n in sizes.items())
-        self.all_bytes = sum(n * (4 if p.form.ragged else 1) for p, n in sizes.items())
+        self.block_bytes = 0  # of one chunk of each field
+        self.all_bytes = 0  # of all chunks
+        for parts, bounds in self.bounds.items():
+            nbytes = parts.nbytes
+            if parts.form.ragged:
+                nbytes += 16 * parts.rows
+                self.all_bytes += 4 * nbytes  # its size is only an estimate
+            else:
+                self.all_bytes += nbytes
+            self.block_bytes += nbytes // max(len(bounds) - 1, 1)
 
     def table(self, memory: NDArray[np.uint8]) -> Indices:
         """Return the watch's table, which comes first in a node's memory."""
@@ -81,17 +93,21 @@ class _Plan:
         """Return what a node needs. By default that is 3 times the chunks `in_use`."""
         least = _DEFAULT_CACHE if self.mount is None else _SUPPLIED_CACHE
         default = min(max(least * ranks, 3 * in_use * self.block_bytes), free // 4)
-        cache = min(
-            cache_bytes * ranks or default, self.all_bytes + _SMALL_CACHE * bool(self.chunks)
-        )
+        wanted = cache_bytes * ranks or default
+        useful = self.all_bytes + _SMALL_CACHE * bool(self.chunks)
+        cache = min(wanted, useful)
         return self.table_bytes + index_bytes(self.chunks, ranks) + max(cache, 1)
 
 
 class MappedFields:
-    """A rank's way to fields on disk. `memory` is its node's, which has `free` bytes more."""
+    """One rank's access to the fields on disk. Any thread may read from it.
+
+    `memory` is shared by the node's `ranks`, of which this is `rank`. The node has `free` bytes
+    left beside it.
+    """
 
     def __init__(
-        self, plan: _Plan, memory: NDArray[np.uint8], ranks: int, rank: int, free: int = 0
+        self, plan: _DiskInventory, memory: NDArray[np.uint8], ranks: int, rank: int, free: int = 0
     ) -> None:
         self._plan = plan
         self.watch = Watch(list(plan.stamps), plan.table(memory), rank / ranks)
@@ -106,7 +122,7 @@ class MappedFields:
         if plan.mount is not None:
             self._loads = LoadsAhead(plan.mount, ranks)
             self._supplied_ahead = max(AHEAD_BYTES, min(_NODE_AHEAD, free // 16) // ranks)
-            if capacity < plan.all_bytes:  # chunks in use and those to come must both stay
+            if capacity < plan.all_bytes:  # prefetched chunks must not evict those in use
                 self._supplied_ahead = max(capacity // ranks // 3, 1)
             plan.mount.supply.reserve(self._supplied_ahead)
         self._numbers = {path: number for number, path in enumerate(plan.stamps)}
@@ -115,14 +131,17 @@ class MappedFields:
 
     def _column(self, parts: Parts) -> DiskColumn:
         files = np.array([self._numbers[path] for path in paths_of(parts.sources)])
-        given = parts, files, self.watch
-        mount = self._plan.mount if storage.is_supplied(parts.sources[0].path) else None
+        given = (parts, files, self.watch)
+        mount = self._plan.mount
+        loads = self._loads
+        if not storage.is_supplied(parts.sources[0].path):
+            mount = None
+            loads = None
         kind = _kind(parts)
         if kind is Chunked:
             bounds = self._plan.bounds[parts]
             first = self._chunks
             self._chunks += len(bounds) - 1
-            loads = None if mount is None else self._loads
             return Chunked(
                 *given, self._readers, self._cache, bounds, first, self.cached_blocks, loads
             )
@@ -146,19 +165,19 @@ class MappedFields:
         return self._readers.chunks_read
 
     def expect(self, indices: Indices, names: Iterable[Name] | None = None) -> int:
-        """Do as `Rows.expect` says. Fields that lie side by side come in one request."""
+        """Prefetch as `Rows.expect` does. Fields that lie side by side come in one request."""
+        if names is None:
+            names = self.columns
+        columns = [self.columns[name] for name in names if name in self.columns]
         mount = self._plan.mount
         with contextlib.nullcontext() if mount is None else mount.supply.gathering():
-            chosen = self.columns if names is None else names
-            return sum(
-                self.columns[name].expect(indices) for name in chosen if name in self.columns
-            )
+            return sum(column.expect(indices) for column in columns)
 
     def take(self, indices: Indices, names: Iterable[Name] | None = None) -> dict[Name, Values]:
         """Return copies of rows."""
-        return {
-            k: self.columns[k].take(indices) for k in (self.columns if names is None else names)
-        }
+        if names is None:
+            names = self.columns
+        return {name: self.columns[name].take(indices) for name in names}
 
     def close(self) -> None:
         """Stop reading ahead."""
@@ -169,25 +188,27 @@ class MappedFields:
 
 def map_alone(fields: Sequence[Parts], cache_bytes: int) -> MappedFields:
     """Return fields on disk for one process, with no MPI."""
-    plan = _Plan(fields)
+    plan = _DiskInventory(fields)
     stamps = [_stamp_to_watch(path, stamp, False) for path, stamp in plan.stamps.items()]
     memory = np.zeros(plan.memory_bytes(max(cache_bytes, 1), 1, 0), np.uint8)
     fill_table(plan.table(memory), stamps)
     return MappedFields(plan, memory, 1, 0)
 
 
-def _stamp_to_watch(path: str, described: Stamp, copies: bool) -> Stamp:
-    if not storage.is_local(path):
-        is_prefix = storage.is_url(path) and not any(described)
-        return storage.folder_stamp(path) if is_prefix else described
-    if not any(described):
+def _stamp_to_watch(path: str, described: Stamp, has_copies: bool) -> Stamp:
+    """Return the stamp that this node is to compare a source with."""
+    kind = storage.kind_of(path, described)
+    if kind in (PathKind.FOLDER, PathKind.PREFIX):
         # Another folder in its place would pass for a node's own copy, if its files are older.
         with blame(path):
             return storage.folder_stamp(path)
-    return _stamp_here(path, described) if copies else described
+    if kind is PathKind.FILE and has_copies:
+        return _stamp_here(path, described)
+    return described
 
 
 def _stamp_here(path: str, described: Stamp) -> Stamp:
+    """Return a source's stamp on this node. A copy of another size raises DataError."""
     with blame(path):
         stamp = storage.stamp_of(path) if any(described) else described
         if stamp.size != described.size:
@@ -198,21 +219,25 @@ def _stamp_here(path: str, described: Stamp) -> Stamp:
 def map_fields(
     channel: Channel, what: str, fields: Sequence[Parts], cache_bytes: int, in_use: int = LANES
 ) -> MappedFields:
-    """Set up a node's cache, and note how it finds the files. Collective."""
-    topology, plan = channel.topology, _Plan(fields)
-    ranks, rank = topology.local_size, topology.local_rank
+    """Allocate each node's chunk cache, and record the files' stamps there. Collective."""
+    topology = channel.topology
+    plan = _DiskInventory(fields)
+    ranks = topology.local_size
+    rank = topology.local_rank
+    nbytes = 0
+    differs = False
     with channel.together(what):
-        nbytes = (
-            0 if rank else plan.memory_bytes(cache_bytes, ranks, node_room(topology).free, in_use)
-        )
-        # Nodes may have copies of their own, whose times and inodes differ.
-        firsts = {parts.sources[0].path: parts.sources[0].stamp for parts in fields}
-        copies = not rank and any(_stamp_here(*first) != first[1] for first in firsts.items())
-    copies = bool(channel.agree(what, copies)[1]) and topology.num_nodes > 1
+        if rank == 0:
+            nbytes = plan.memory_bytes(cache_bytes, ranks, node_room(topology).free, in_use)
+            # Nodes may have copies of their own, whose times and inodes differ.
+            firsts = {parts.sources[0].path: parts.sources[0].stamp for parts in fields}
+            differs = any(_stamp_here(path, stamp) != stamp for path, stamp in firsts.items())
+    _, any_differs = channel.agree(what, differs)
+    has_copies = bool(any_differs) and topology.num_nodes > 1
     memory = allocate(channel, topology.node_comm.bcast(nbytes), what)
     with channel.together(what):
         mine = itertools.islice(plan.stamps.items(), rank, None, ranks)
-        stamps = [_stamp_to_watch(path, stamp, copies) for path, stamp in mine]
+        stamps = [_stamp_to_watch(path, stamp, has_copies) for path, stamp in mine]
         fill_table(plan.table(memory)[rank::ranks], stamps)
         free = 0 if plan.mount is None else node_room(topology).free
     return MappedFields(plan, memory, ranks, rank, free)

@@ -1,4 +1,4 @@
-"""Spans of local files, copied from their mappings."""
+"""Read byte spans of local files through `mmap`. Also the protocol of all span readers."""
 
 import functools
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from hpcload.store.memory.watch import Watch
 from hpcload.store.ragged import offsets_of
 from hpcload.store.schema import Indices, cuts
 
-_AT_ONCE = 4096  # files mapped for one copy, once no more can be kept
+_AT_ONCE = 4096  # files mapped for a single copy, once the process can keep no more mappings
 
 
 @functools.cache
@@ -27,7 +27,7 @@ def _most_maps() -> int:
 
 
 class Maps:
-    """A store's files, each mapped when it is first read."""
+    """A `SpanReader` that maps each file when it is first read."""
 
     def __init__(self, watch: Watch) -> None:
         self._watch = watch
@@ -36,7 +36,7 @@ class Maps:
 
     @property
     def ahead_bytes(self) -> int:
-        """How much is worth expecting, which is nothing while the files are in the page cache."""
+        """How much is worth prefetching: nothing, while the files are in the page cache."""
         return self._coldness.ahead_bytes
 
     def _add(self, maps: FileMaps, files: set[int]) -> None:
@@ -51,7 +51,7 @@ class Maps:
                     raise
 
     def _mapped(self, files: Indices) -> Iterator[tuple[FileMaps, slice]]:
-        """Yield mappings, with the part of `files` that they hold."""
+        """Yield mappings, each with the slice of `files` that it covers."""
         new = self._kept.unmapped(files)
         if not new or maps_in_use() + len(new) <= _most_maps():
             self._add(self._kept, new)
@@ -63,7 +63,7 @@ class Maps:
             yield maps, slice(first, last)
 
     def expect(self, files: Indices, starts: Indices, lengths: Indices) -> int:
-        """Begin to bring in spans, and return the bytes. Any thread may call it."""
+        """Ask the kernel to read the spans' pages, and return their bytes."""
         runs, nbytes = self._coldness.wanted(files, starts, lengths)
         before = disk_reads()
         for maps, some in self._mapped(runs[0]):
@@ -93,30 +93,34 @@ class Maps:
         before = disk_reads()
         if self._coldness.advises:
             maps.will_need(*self._coldness.wanted(files, starts, lengths)[0])
-        file = maps.copy(files, starts, lengths, out)
+        faulted = maps.copy(files, starts, lengths, out)  # the file that gave SIGBUS, if any
         self._coldness.note(before)
         self._watch.note_read(files)
-        if file is not None:
-            self._watch.check(file)
-            raise self._watch.changed(file, "has changed, or its disk has failed,")
+        if faulted is not None:
+            self._watch.check(faulted)
+            raise self._watch.changed(faulted, "has changed, or its disk has failed,")
 
 
 class SpanReader(Protocol):
-    """Reads spans of a store's files, which are given by their numbers in its watch."""
+    """Reads byte spans of a store's files, which are given by their numbers in its `Watch`.
+
+    The `DiskColumn`s of uncompressed files call it for each batch, on the training loop's thread
+    and on prefetch threads at once, so it must be thread-safe.
+    """
 
     @property
     def ahead_bytes(self) -> int:
         """As `Rows.ahead_bytes`."""
 
     def expect(self, files: Indices, starts: Indices, lengths: Indices) -> int:
-        """Begin to bring in spans, and return the bytes. Any thread may call it."""
+        """Start to prefetch spans, without waiting, and return their bytes."""
 
     def read(self, files: Indices, starts: Indices, lengths: Indices) -> NDArray[np.uint8]:
-        """Return spans, end to end. Any thread may call it."""
+        """Return spans, end to end. Raises DataError if a file has changed or cannot be read."""
 
 
 def span_reader(watch: Watch) -> SpanReader:
-    """Map the files, unless they would take the address space that training needs."""
+    """Return a reader of local files: by `mmap`, unless `ulimit -v` leaves too little room."""
     space = address_space()
     if space is not None and watch.stamps[:, 0].sum() > space.free // 4:
         return Unmapped(watch)

@@ -16,7 +16,7 @@ from hpcload.store.ragged import offsets_of
 from hpcload.store.schema import Indices, Values, unchecked_ragged
 from hpcload.store.storage import Stamp
 
-_WORTH_A_SWEEP = 256  # consecutive rows
+_WORTH_A_SWEEP = 256  # consecutive rows, from which their offsets are read as one span a file
 
 
 def offset_stamps(parts: Parts) -> dict[str, Stamp]:
@@ -28,7 +28,7 @@ def offset_stamps(parts: Parts) -> dict[str, Stamp]:
 
 
 class ByOffsets(DiskColumn):
-    """Rows of parts that all have one dtype. `numbers` gives each path's number in `watch`."""
+    """Rows of `Offsets` layouts with one dtype. `numbers` gives each path's number in `watch`."""
 
     def __init__(
         self, parts: Parts, files: Indices, watch: Watch, maps: SpanReader, numbers: dict[str, int]
@@ -61,8 +61,9 @@ class ByOffsets(DiskColumn):
         return DataError(f"{self._watch.paths[file]}: its offsets are damaged.")
 
     def _find(self, indices: Indices, early: bool = False) -> tuple[Indices, Indices, Indices]:
-        """Return each row's file, and where it starts and stops among the elements there."""
+        """Return each row's file, and its start and stop in elements. `early` prefetches those."""
         found = find_pairs(indices, self._bounds, self._part_files, self._offsets_at)
+        # Its rows: the values' file; and the file, first byte and size of the pair of offsets.
         self._watch.check_due(found[:2].ravel())
         files = found[0]
         if early:
@@ -116,7 +117,7 @@ class ByOffsets(DiskColumn):
         self._watch.check_due(files)
         places = self._offsets_at + 8 * (starts - bounds[numbers])
         steps = np.diff(self._maps.read(files, places, 8 * (counts + 1)).view("<i8"))
-        lengths = np.delete(steps, np.cumsum(counts + 1)[:-1] - 1)  # those from part to part
+        lengths = np.delete(steps, np.cumsum(counts + 1)[:-1] - 1)  # not the steps between files
         if (lengths < 0).any():
             raise self._damaged(files.repeat(counts)[lengths.argmin()])
         return lengths

@@ -1,4 +1,4 @@
-"""What tells, without reading any rows, that two jobs have opened the same files."""
+"""Identify a store's files without reading any rows, so that `map` can reuse an earlier result."""
 
 from collections.abc import Iterable, Mapping
 
@@ -37,7 +37,7 @@ def files_origin(field: Field, files: Iterable[File | Source]) -> dict[str, str]
 
 
 def parts_origin(fields: Mapping[Name, Parts]) -> dict[str, object] | None:
-    """Return the same for all fields of a store, or None if their stamps do not tell enough."""
+    """Return `files_origin` for each field, or None if their stamps do not cover all the data."""
     if not fields or any(parts.format not in _SELF_CONTAINED for parts in fields.values()):
         return None
     return {

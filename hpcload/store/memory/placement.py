@@ -1,6 +1,7 @@
 """Where each row of a store lies, and the choice between replicating, sharding and mapping."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,8 +9,9 @@ from numpy.typing import NDArray
 from hpcload.comm.channel import Channel, shared_by_all
 from hpcload.comm.shared import node_room
 from hpcload.comm.topology import Topology
-from hpcload.errors import CapacityError, size_text
-from hpcload.kernels.shards import Shards, bounds_of, locate
+from hpcload.errors import CapacityError, choice, integer, size_text
+from hpcload.kernels.shards import KINDS, Shards, bounds_of, locate
+from hpcload.store.memory.codec import COMPRESSIONS
 from hpcload.store.ragged import offsets_of
 from hpcload.store.schema import Indices
 
@@ -17,11 +19,34 @@ PLACEMENTS = ("auto", "replicated", "sharded", "mapped")
 _FILL = 0.9  # of the free memory that "auto" may take; training needs some too
 
 
+class PlacementOptions(NamedTuple):
+    """The options that all of `Store`'s constructors take. Its docstring explains them."""
+
+    placement: str = "auto"
+    shards: str = "block"
+    compression: str | None = None
+    cache_bytes: int = 0
+
+    def checked(self) -> "PlacementOptions":
+        """Return the options as plain values, or raise ArgumentError."""
+        return PlacementOptions(
+            choice("placement", self.placement, PLACEMENTS),
+            choice("shards", self.shards, KINDS),
+            choice("compression", self.compression, COMPRESSIONS),
+            integer("cache_bytes", self.cache_bytes),
+        )
+
+
 class Layout:
-    """Lays the ranks' shares end to end: all on every node, or on each node its own ranks'."""
+    """Lays the ranks' shards end to end in node memory. A row's position there is its *slot*.
+
+    If it is `sharded`, a node holds the shards of its own ranks. Else every node holds them all.
+    """
 
     def __init__(self, topology: Topology, shards: Shards, sharded: bool) -> None:
-        self.topology, self.shards, self.sharded = topology, shards, sharded
+        self.topology = topology
+        self.shards = shards
+        self.sharded = sharded
         self.first_slot, self.node_rows = self.arrange(np.diff(bounds_of(shards)))
 
     def arrange(self, amounts: Sequence[int] | Indices) -> tuple[Indices, Indices]:
@@ -46,10 +71,11 @@ class Layout:
 def choose(channel: Channel, what: str, held: Indices, unmappable: int | None) -> str:
     """Return the fastest placement that fits. Collective.
 
-    `held` gives the bytes of each rank's shard, and `unmappable` those that cannot stay on disk,
-    or None if none can.
+    `held` gives the bytes of each rank's shard. `unmappable` is the bytes of the fields that cannot
+    stay on disk, or None if no field can. Raises CapacityError on every rank if nothing fits.
     """
-    topology, total = channel.topology, int(held.sum())
+    topology = channel.topology
+    total = int(held.sum())
     rooms = channel.gather(what, node_room(topology) if topology.local_rank == 0 else None)
     nodes = [room for room in rooms if room is not None]
     free = np.array([room.free for room in nodes])

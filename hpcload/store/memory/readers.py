@@ -1,4 +1,4 @@
-"""The open files from which a process reads chunks."""
+"""A pool of open files, from which `Chunked` reads chunks on any thread."""
 
 import contextlib
 import resource
@@ -13,6 +13,7 @@ from hpcload.store.formats import crashes
 from hpcload.store.formats.source import Source
 from hpcload.store.memory.watch import Watch
 from hpcload.store.schema import Values
+from hpcload.store.storage import PathKind
 from hpcload.store.storage.threads import in_library
 
 _MOST_OPEN = 256  # files: each holds its library's metadata in memory
@@ -32,7 +33,7 @@ def _close(idle: LRUCache[Source, list[_Open]], lock: threading.Lock) -> None:
 
 
 class Readers:
-    """Open files, each lent to one thread at a time; the least recently used is closed first."""
+    """Each handle is used by one thread at a time. The least recently used is closed first."""
 
     def __init__(self, watch: Watch) -> None:
         self.chunks_read = 0
@@ -45,8 +46,10 @@ class Readers:
 
     @in_library()
     def read(self, part: Source, file: int, start: int, stop: int) -> Values:
-        """Return rows of a part, which is number `file` of the watch, if that has not changed."""
-        opened = self._borrow(part) or crashes.reading(part.path, self._open, part, file)
+        """Return rows of a source, and check that it has not changed. `file` is its number."""
+        opened = self._borrow(part)
+        if opened is None:
+            opened = crashes.reading(part.path, self._open, part, file)
         try:
             rows = crashes.reading(part.path, part.read, opened.handle, start, stop)
             self._watch.note_read(file)
@@ -60,7 +63,7 @@ class Readers:
     def _open(self, part: Source, file: int) -> _Open:
         with contextlib.ExitStack() as closer:
             handle = closer.enter_context(part.open())
-            if not any(part.stamp) or storage.is_url(part.path):  # neither has a descriptor
+            if storage.kind_of(part.path, part.stamp) is not PathKind.FILE:  # so no descriptor
                 return _Open(closer.pop_all(), handle, -1)
             # Second, so that if this is still the file that was described, the first is too.
             fd = closer.enter_context(storage.open_unbuffered(part.path)).fileno()
@@ -76,6 +79,7 @@ class Readers:
         return spare[0] if spare else None
 
     def _keep(self, part: Source, opened: _Open) -> None:
+        """Return a handle to the pool, and close those for which there is no more room."""
         surplus: list[_Open] = []
         with self._lock:
             spare = [opened, *self._idle.pop(part, [])]

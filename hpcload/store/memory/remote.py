@@ -22,7 +22,7 @@ from hpcload.store.memory.columns import Column, Cut
 from hpcload.store.ragged import Ragged, offsets_of
 from hpcload.store.schema import Indices
 
-_MAX_SPANS = 8192  # a transfer: libraries describe each span to the target
+_MAX_SPANS = 8192  # in one transfer: MPI libraries send a description of each to the target
 _JOINED_BYTES = 1 << 20  # so that joining makes no span too long for a transfer
 
 Nodes = NDArray[np.int32]
@@ -52,7 +52,7 @@ def check_windows(channel: Channel, what: str) -> None:
 
 
 class Remote:
-    """A window on every node's part of a store. Collective to make."""
+    """An MPI window on every node's part of a store. Collective to make. Any thread may read."""
 
     def __init__(
         self,
@@ -60,20 +60,27 @@ class Remote:
         memory: NDArray[np.uint8],
         timeout: float,
     ) -> None:
-        self._topology, self._timeout, self._timer = channel.topology, timeout, channel.timer
+        self._topology = channel.topology
+        self._timeout = timeout
+        self._timer = channel.timer
         # Every rank exposes its node's memory, so that readers spread over a node's ranks.
         self._servers = self._topology.lane(self._topology.local_rank)
         with channel:
             self._progress = Progress(channel.comm)
             self._window = MPI.Win.Create(memory, comm=channel.comm)
             self._window.Lock_all(MPI.MODE_NOCHECK)
-        self._readers, self._closed = 0, False
+        self._readers = 0  # threads that are in `read`
+        self._closed = False
         self._idle = threading.Condition()
 
     def read(
         self, columns: list[Column], nodes: Nodes, slots: Indices, cut: Cut | None = None
     ) -> tuple[list[Ragged], Transfers]:
-        """Return each column's stored bytes of the rows at `slots` of `nodes`."""
+        """Return each column's stored bytes of the rows at `slots` of `nodes`.
+
+        That takes two rounds: the table entries, and then the heap spans that they point to.
+        Raises DeadlineError if a node does not answer.
+        """
         with self._idle:
             if self._closed:
                 raise HpcloadError("The store has been closed.")
@@ -90,7 +97,8 @@ class Remote:
                 if column.heap is not None:
                     starts, lengths = rows[k].values.view(np.int64).reshape(-1, 2).T
                     if cut:
-                        starts, lengths = starts + cut[0], cut[1]
+                        starts = starts + cut[0]
+                        lengths = cut[1]
                     spans[k] = column.heap_at[nodes] + starts, lengths
             for k, values in zip(spans, self._fetch(nodes, [*spans.values()], done), strict=True):
                 rows[k] = values
@@ -103,6 +111,7 @@ class Remote:
     def _fetch(
         self, nodes: Nodes, spans: list[tuple[Indices, Indices]], done: Transfers
     ) -> list[Ragged]:
+        """Return the bytes of each (starts, lengths) in `spans`, and log transfers in `done`."""
         if not spans:
             return []
         starts, lengths = (np.concatenate(each) for each in zip(*spans, strict=True))
@@ -113,9 +122,11 @@ class Remote:
         order = order[lengths[order] > 0]
         landed = offsets_of(lengths[order])
         wire = np.empty(landed[-1], np.uint8)
-        owners, begins = owners[order], starts[order]
-        # Neighbours, such as the rows of a window or the tokens of a flat file, go as one span.
-        shifts, laps = begins - landed[:-1], landed[:-1] // _JOINED_BYTES
+        owners = owners[order]
+        begins = starts[order]
+        # Adjacent spans, such as the rows of a window or the tokens of a flat file, go as one.
+        shifts = begins - landed[:-1]  # equal for spans that are adjacent at their owner
+        laps = landed[:-1] // _JOINED_BYTES
         apart = np.ones(len(landed), bool)
         apart[1:-1] = (np.diff(shifts) | np.diff(owners) | np.diff(laps)) != 0
         apart[:-1] |= lengths[order] > _JOINED_BYTES
@@ -132,28 +143,33 @@ class Remote:
     def _transfer(
         self, owners: Nodes, starts: Indices, landed: Indices, wire: NDArray[np.uint8]
     ) -> Transfers:
-        began, lengths, first, pending = time.perf_counter(), np.diff(landed), 0, []
+        """Get spans, sorted by owner, into `wire` at the offsets `landed`, and wait for them."""
+        began = time.perf_counter()
+        lengths = np.diff(landed)
+        pending = []
+        first = 0
         while first < len(owners):
             last = min(
                 int(owners.searchsorted(owners[first], "right")),
                 int(landed.searchsorted(landed[first] + MAX_COUNT, "right")) - 1,
                 first + _MAX_SPANS,
             )
-            shape = MPI.BYTE.Create_hindexed(
+            datatype = MPI.BYTE.Create_hindexed(
                 lengths[first:last].tolist(), starts[first:last].tolist()
             ).Commit()
-            part, server = wire[landed[first] : landed[last]], self._servers[owners[first]]
-            request = held(self._window.Rget(part, server, (0, 1, shape)))
-            pending.append((request, server, part, shape))
+            buffer = wire[landed[first] : landed[last]]
+            server = self._servers[owners[first]]
+            request = held(self._window.Rget(buffer, server, (0, 1, datatype)))
+            pending.append((request, server, buffer, datatype))
             first = last
         background = threading.current_thread() is not threading.main_thread()
         done = []
-        # Other threads read ahead, and count only once the main one waits for them.
+        # Other threads prefetch. Their time counts as waiting only once the main one waits.
         with contextlib.nullcontext() if background else self._timer.awaiting("a remote read"):
-            for request, server, part, shape in pending:
+            for request, server, buffer, datatype in pending:
                 until(functools.partial(self._landed, request, server, began), background)
-                shape.Free()
-                done.append((len(part), time.perf_counter() - began))
+                datatype.Free()
+                done.append((len(buffer), time.perf_counter() - began))
         return done
 
     def _landed(self, request: MPI.Request, server: int, began: float) -> bool:

@@ -1,4 +1,4 @@
-"""The rows behind a store and all its subsets: take them from wherever they lie, and count."""
+"""The `Rows` behind a store and all its views: from node memory, other nodes or disk."""
 
 import dataclasses
 import threading
@@ -49,23 +49,30 @@ class StoreStats:
 
 
 class StoredRows(Rows):
-    """A built store in use. Collective to make."""
+    """Reads a `Built` store, and keeps its statistics. Collective to make."""
 
     whole = True
 
     def __init__(self, world: World, built: Built, cache_bytes: int) -> None:
-        self.world, self.placement = world, built.placement
-        self.shards, self._layout, self._columns = built.shards, built.layout, built.columns
-        self.schema, self._parts, self.mapped = built.schema, built.parts, built.mapped
+        self.world = world
+        self.placement = built.placement
+        self.shards = built.shards
+        self.schema = built.schema
+        self.mapped = built.mapped
+        self._layout = built.layout
+        self._columns = built.columns
+        self._parts = built.parts
         self.tiling, self.block_rows, self.lanes, self.cached_blocks = built.neighbours
         self.parameters = built.parameters
         self._constants = built.constants
-        self.stats, self._lock, self._closed = StoreStats(), threading.Lock(), False
+        self.stats = StoreStats()
+        self._lock = threading.Lock()  # for `stats`
+        self._closed = False
         self._cache = Cache(cache_bytes) if cache_bytes else None
         # Where every field is a plain table, the loader gathers straight from the node's memory.
         self._tables: dict[Name, NDArray[Any]] | None = None
-        is_held = not self.mapped and not self._constants
-        if is_held and all(column.heap is None for column in built.columns.values()):
+        is_in_memory = not self.mapped and not self._constants
+        if is_in_memory and all(column.heap is None for column in built.columns.values()):
             self._tables = {name: column.table for name, column in built.columns.items()}
         self._remote: Remote | None = None
         self.remote = built.layout.sharded and world.num_nodes > 1
@@ -95,7 +102,9 @@ class StoredRows(Rows):
         return locate(self.shards, indices)[0]
 
     def places(self, indices: Indices) -> Indices:
-        return indices if self.tiling is None else self.tiling.places(indices)
+        if self.tiling is None:
+            return indices
+        return self.tiling.places(indices)
 
     def tables(self) -> dict[Name, NDArray[Any]] | None:
         self._check_open()
@@ -104,14 +113,16 @@ class StoredRows(Rows):
     def arrays(self) -> dict[Name, list[NDArray[Any]]] | None:
         if self.tiling is not None:  # so a row's place is not its number in the arrays
             return None
-        held = self._columns
-        if (
-            len(held) < len(self.schema)
-            or self._layout.sharded
-            or any(c.codec for c in held.values())
-        ):
+        if len(self._columns) < len(self.schema) or self._layout.sharded:
             return None
-        return {k: [c.table] if c.heap is None else [c.table, c.heap] for k, c in held.items()}
+        arrays = {}
+        for name, column in self._columns.items():
+            if column.codec:
+                return None
+            arrays[name] = [column.table]
+            if column.heap is not None:
+                arrays[name].append(column.heap)
+        return arrays
 
     def slots(self, indices: Indices) -> Indices | None:
         if self.tables() is None:
@@ -134,13 +145,13 @@ class StoredRows(Rows):
         return 0 if mapped is None else mapped.ahead_bytes
 
     def _hint(self, name: Name | None, expect: Callable[[MappedFields], int]) -> int:
-        """Give a hint about a field, or about all, if it is on disk."""
+        """Call `expect` if the field `name` is on disk, or any is. Return the bytes prefetched."""
         mapped = self.mapped
         if mapped is None or (name is not None and name not in mapped.columns):
             return 0
         try:
             return expect(mapped)
-        except Exception:  # taking the rows meets it again, and raises it at the right batch
+        except Exception:  # `take` will meet the same error, and raise it at the right batch
             return 0
 
     def expect(self, indices: Indices, names: Sequence[Name] | None = None) -> int:
@@ -159,18 +170,22 @@ class StoredRows(Rows):
     def take(
         self, indices: Indices, counted: bool = True, names: Sequence[Name] | None = None
     ) -> dict[Name, Values]:
-        held, mapped = self._columns, self.mapped
+        mapped = self.mapped
         self._check_open()
-        names = list(self.schema) if names is None else names
-        columns = {name: held[name] for name in names if name in held}
+        if names is None:
+            names = list(self.schema)
+        in_memory = self._columns
+        columns = {name: in_memory[name] for name in names if name in in_memory}
         rows = {}
         if columns:
-            rows = self._from_memory(columns, indices, counted, [*columns] == [*held])
+            has_all_fields = [*columns] == [*in_memory]
+            rows = self._from_memory(columns, indices, counted, has_all_fields)
         elif counted:
             with self._lock:
                 self.stats.local_samples += len(indices)
-        for name in self._constants.keys() & names if self._constants else ():
-            rows[name] = self.schema[name].select(self._constants[name], np.zeros_like(indices))
+        if self._constants:
+            for name in self._constants.keys() & names:
+                rows[name] = self.schema[name].select(self._constants[name], np.zeros_like(indices))
         if mapped is not None:
             rows |= mapped.take(indices, [name for name in names if name in mapped.columns])
             self.stats.chunks_read = mapped.chunks_read
@@ -181,13 +196,16 @@ class StoredRows(Rows):
         columns: dict[Name, Column],
         indices: Indices,
         counted: bool,
-        whole: bool,
+        has_all_fields: bool,
         cut: Cut | None = None,
     ) -> dict[Name, Values]:
-        remote, stats = self._remote, self.stats if counted else StoreStats()
+        """Return rows from this node and from others. Only whole samples are cached."""
+        remote = self._remote
+        stats = self.stats if counted else StoreStats()
         nodes, slots = self._layout.locate(indices)
         far = nodes != self.world.node
-        away, hits = np.flatnonzero(far), 0
+        away = np.flatnonzero(far)
+        hits = 0
         fetched: dict[Name, Ragged] = {}
         if len(away) and remote is not None:
 
@@ -201,7 +219,7 @@ class StoredRows(Rows):
                     stats.transfer_seconds += sum(seconds for _, seconds in transfers)
                 return rows
 
-            if self._cache is not None and counted and whole:
+            if self._cache is not None and counted and has_all_fields:
                 rows, hits = self._cache.read(indices[away], fetch)
             else:
                 rows = fetch(slice(None))
@@ -218,15 +236,18 @@ class StoredRows(Rows):
     def spans(
         self, name: Name, indices: Indices, starts: Indices, lengths: Indices, counted: bool = True
     ) -> NDArray[Any]:
-        column, mapped, found = self._columns.get(name), self.mapped, None
+        column = self._columns.get(name)
+        mapped = self.mapped
+        found = None
         self._check_open()
         if column is not None and column.form.ragged and column.codec is None:
             cut = starts * column.form.width, lengths * column.form.width
             found = self._from_memory({name: column}, indices, counted, False, cut)[name]
         elif mapped is not None and name in mapped.columns:
             found = mapped.columns[name].spans(indices, starts, lengths)
-            with self._lock:
-                self.stats.local_samples += len(indices) * (counted and found is not None)
+            if counted and found is not None:
+                with self._lock:
+                    self.stats.local_samples += len(indices)
         if isinstance(found, Ragged):
             return np.asarray(found.values)
         return super().spans(name, indices, starts, lengths, counted)
@@ -240,25 +261,32 @@ class StoredRows(Rows):
         return lengths
 
     def _lengths(self, name: Name, indices: Indices) -> Indices:
-        column, mapped = self._columns.get(name), self.mapped
+        column = self._columns.get(name)
+        mapped = self.mapped
         self._check_open()
         if column is not None and column.codec is None:
             table = dataclasses.replace(column, form=SPAN, heap=None)
             spans: Any = self._from_memory({name: table}, indices, False, False)[name]
             return np.asarray(spans[:, 1] // max(column.form.width, 1))
-        if (
-            mapped
-            and name in mapped.columns
-            and (found := mapped.columns[name].lengths(indices)) is not None
-        ):
-            return found
-        # Nothing holds them but the rows themselves.
-        lengths, order, start, step = np.empty_like(indices), indices.argsort(), 0, 16
+        if mapped and name in mapped.columns:
+            indexed = mapped.columns[name].lengths(indices)
+            if indexed is not None:
+                return indexed
+        return self._lengths_by_reading(name, indices)
+
+    def _lengths_by_reading(self, name: Name, indices: Indices) -> Indices:
+        """Read the rows in stored order, in steps that grow to about `PIECE_BYTES`."""
+        lengths = np.empty_like(indices)
+        order = indices.argsort()
         walk = Walk(self, indices[order], [name])
-        while len(some := order[start : start + step]):
+        start = 0
+        step = 16
+        while start < len(order):
             rows: Any = self.take(walk.next(step), False, [name])[name]
-            lengths[some], start = rows.lengths, start + step
-            step = max(min(2 * step, step * PIECE_BYTES // (rows.values.nbytes + 1)), 1)
+            lengths[order[start : start + step]] = rows.lengths
+            start += step
+            fitting = step * PIECE_BYTES // (rows.values.nbytes + 1)
+            step = max(min(2 * step, fitting), 1)
         return lengths
 
     def sample_name(self, name: Name, index: int) -> str | None:
@@ -266,7 +294,7 @@ class StoredRows(Rows):
         return self._parts[name].sample_name(index) if name in self._parts else None
 
     def close(self) -> None:
-        """Let go of the memory. Collective if other nodes read it."""
+        """Release the memory. Collective if other nodes read it."""
         if self._remote is not None:
             channel = channel_of(self.world)
             self._remote.stop_reading()
@@ -280,5 +308,10 @@ class StoredRows(Rows):
         if self._end_watch is not None:
             self._end_watch()  # now, since an error's traceback may keep `mapped` alive
         self._constants = {}
-        self._closed, self.mapped, self._parts = True, None, {}
-        self._columns, self._tables, self._cache, self._remote = {}, None, None, None
+        self._closed = True
+        self.mapped = None
+        self._parts = {}
+        self._columns = {}
+        self._tables = None
+        self._cache = None
+        self._remote = None

@@ -14,7 +14,7 @@ Chunk = tuple[int, dict[Name, list[Values] | Flaw]]  # a row count, and each fie
 
 
 class _FlawedBatch(collections.UserDict[Name, Any]):
-    """Rows of which some fields could not be read. Only to ask for one of those is an error."""
+    """A batch with fields that could not be read. Their error is raised when they are accessed."""
 
     def __getitem__(self, name: Name) -> Any:
         rows = super().__getitem__(name)
@@ -35,7 +35,8 @@ def joined(pieces: Sequence[Any]) -> Values:
 def _batch(slices: dict[Name, list[Any]]) -> dict[Name, Values]:
     rows: dict[Name, Any] = {}
     for name, pieces in slices.items():
-        rows[name] = next(filter(callable, pieces), None) or joined(pieces)
+        flaw = next(filter(callable, pieces), None)
+        rows[name] = flaw or joined(pieces)
     if any(map(callable, rows.values())):
         return cast(dict[Name, Values], _FlawedBatch(rows))
     return rows

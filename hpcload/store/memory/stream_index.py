@@ -1,4 +1,4 @@
-"""Any rows of a stream, for one rank that asks by itself."""
+"""Random access to compressed text that has not been loaded, for one rank, with no MPI."""
 
 import contextlib
 from typing import Any
@@ -28,7 +28,7 @@ def _size(rows: Values) -> int:
 
 
 class StreamIndex(contextlib.ExitStack):
-    """Reads all files once to be made, and then keeps the chunks that it reads. For one thread."""
+    """Indexes the files by reading them once, and then caches the chunks read. Not thread-safe."""
 
     def __init__(self, channel: Channel, streamed: Streamed) -> None:
         super().__init__()
@@ -64,7 +64,7 @@ class StreamIndex(contextlib.ExitStack):
             closer.close()
 
     def _handle(self, name: Name, part: Source) -> Any:
-        """A field's last file stays open, so that rows in order cost one pass."""
+        """Return an open source. A field's last stays open, so that rows in order cost one pass."""
         if name in self._open and self._open[name][0] is not part:
             self._open.pop(name)[2].close()
         if name not in self._open:

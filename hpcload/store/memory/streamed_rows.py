@@ -1,7 +1,7 @@
 """The rows of compressed text, which are read no sooner than they are needed.
 
-`map` scans the files as they are. What needs any row at any time, as a loader does, has all ranks
-`load` them as any other store. Before that, a rank that asks by itself indexes them by itself.
+`map` scans the files as they are. Whatever needs random access, as a loader does, first has all
+ranks `load` them into memory. Until then, a rank that asks for rows builds its own `StreamIndex`.
 """
 
 import contextlib
@@ -21,6 +21,7 @@ from hpcload.kernels.shards import Shards, locate, of_counts
 from hpcload.store import progress, storage
 from hpcload.store.memory.build import build
 from hpcload.store.memory.origins import files_origin
+from hpcload.store.memory.placement import PlacementOptions
 from hpcload.store.memory.stored_rows import StoredRows, StoreStats
 from hpcload.store.memory.stream_batches import Chunk, batches
 from hpcload.store.memory.stream_index import PREPARE, StreamIndex
@@ -35,7 +36,7 @@ _FIRST_ROWS = 1024
 
 
 def _last_of_first(indices: Any) -> int | None:
-    """Return the last row of an index such as 0 or :10, if it is among the very first."""
+    """Return the last row that an index such as 0 or :10 means, if it is among the first rows."""
     if type(indices) is slice and indices.start in (None, 0) and indices.step is None:
         indices = indices.stop - 1 if type(indices.stop) is int else None
     if type(indices) is int and 0 <= indices < _FIRST_ROWS:
@@ -116,7 +117,7 @@ class StreamedRows(Rows):
         }
 
     def _check_room(self) -> None:
-        """Refuse at once what could not fit even if it were no larger unpacked."""
+        """Raise CapacityError before loading, if even the compressed bytes would not fit."""
         topology = self._channel.topology
         mine = 0 if topology.local_rank else node_room(topology).free
         free = sum(self._channel.gather(_WHAT, mine))
@@ -138,7 +139,7 @@ class StreamedRows(Rows):
         self._drop_index()
         self._check_room()
         inputs = from_stream(self._channel, self._streamed)
-        built = build(self._channel, inputs, "auto", "block", None, self._cache_bytes)
+        built = build(self._channel, inputs, PlacementOptions(cache_bytes=self._cache_bytes))
         loaded = StoredRows(self.world, built, self._cache_bytes)
         loaded.stats = self._stats
         self._adopt(loaded.schema)
@@ -172,7 +173,7 @@ class StreamedRows(Rows):
         if last is None or self._loaded is not None or self._index is not None:
             return None
         self._check_open()
-        with contextlib.suppress(DataError):  # all rows together may tell better types
+        with contextlib.suppress(DataError):  # types inferred from all rows may still fit
             batch = dict(next(batches(self._chunks(0), last + 1), {}))
             if batch and all(len(rows) > last for rows in batch.values()):
                 self._stats.local_samples += np.arange(last + 1)[indices].size
@@ -186,15 +187,20 @@ class StreamedRows(Rows):
             return self._loaded.take(indices, counted, names)
         with self._indexed() as index:
             self._stats.local_samples += len(indices) * counted
-            names = list(index.schema) if names is None else names
+            if names is None:
+                names = list(index.schema)
             return {name: index.take(name, indices) for name in names}
 
     @property
     def ahead_bytes(self) -> int:
-        return 0 if self._loaded is None else self._loaded.ahead_bytes
+        if self._loaded is None:
+            return 0
+        return self._loaded.ahead_bytes
 
     def expect(self, indices: Indices, names: Sequence[Name] | None = None) -> int:
-        return 0 if self._loaded is None else self._loaded.expect(indices, names)
+        if self._loaded is None:
+            return 0
+        return self._loaded.expect(indices, names)
 
     def spans(
         self, name: Name, indices: Indices, starts: Indices, lengths: Indices, counted: bool = True
@@ -206,7 +212,8 @@ class StreamedRows(Rows):
     def lengths(self, name: Name, indices: Indices | None = None) -> Indices:
         if self._loaded is not None:
             return self._loaded.lengths(name, indices)
-        indices = np.arange(len(self)) if indices is None else indices
+        if indices is None:
+            indices = np.arange(len(self))
         order = indices.argsort()
         lengths = np.empty_like(indices)
         for start, stop in cuts(0, len(order), PIECE_ROWS // 16):
@@ -220,16 +227,22 @@ class StreamedRows(Rows):
         return locate(self.shards, indices)[0]
 
     def tables(self) -> Mapping[Name, NDArray[Any]] | None:
-        return None if self._loaded is None else self._loaded.tables()
+        if self._loaded is None:
+            return None
+        return self._loaded.tables()
 
     def arrays(self) -> Mapping[Name, Sequence[NDArray[Any]]] | None:
-        return None if self._loaded is None else self._loaded.arrays()
+        if self._loaded is None:
+            return None
+        return self._loaded.arrays()
 
     def slots(self, indices: Indices) -> Indices | None:
-        return None if self._loaded is None else self._loaded.slots(indices)
+        if self._loaded is None:
+            return None
+        return self._loaded.slots(indices)
 
     def close(self) -> None:
-        """Let go of the memory. Collective if other nodes read it."""
+        """Release the memory. Collective if other nodes read it."""
         self._closed = True
         self._drop_index()
         if self._loaded is not None:

@@ -12,7 +12,7 @@ from hpcload.store.storage.supply import AHEAD_BYTES, cost_of
 
 
 class SuppliedSpans:
-    """Stands in for `Maps`."""
+    """A `SpanReader` that asks the mount for byte ranges."""
 
     ahead_bytes = AHEAD_BYTES
 
@@ -23,11 +23,12 @@ class SuppliedSpans:
 
     def _version(self, file: int) -> Version:
         stamp = Stamp(*self._watch.stamps[file].tolist())
-        version = self._versions[file] = storage.version_of(self._watch.paths[file], stamp)
+        version = storage.version_of(self._watch.paths[file], stamp)
+        self._versions[file] = version
         return version
 
     def _extents(self, files: Indices, starts: Indices, lengths: Indices) -> list[Extent]:
-        """Return the spans, with those joined that follow each other."""
+        """Return the spans as extents, with adjacent ones merged."""
         stops = starts + lengths
         begins = np.ones(len(files), bool)
         begins[1:] = (files[1:] != files[:-1]) | (starts[1:] != stops[:-1])
@@ -36,7 +37,7 @@ class SuppliedSpans:
         return list(map(Extent, versions, starts[begins].tolist(), stops[ends].tolist()))
 
     def expect(self, files: Indices, starts: Indices, lengths: Indices) -> int:
-        """Begin to bring in spans, and return the bytes. Any thread may call it."""
+        """Start to fetch spans, and return their bytes."""
         extents = self._extents(files, starts, lengths)
         self._mount.supply.expect(extents)
         return cost_of(extents)

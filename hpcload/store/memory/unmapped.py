@@ -22,7 +22,7 @@ _MOST_OPEN = 256
 
 
 class _Descriptor:
-    """Closed once neither the cache nor any thread has it."""
+    """An open file, closed once neither the cache nor any thread refers to it."""
 
     def __init__(self, path: str) -> None:
         file = storage.open_unbuffered(path)
@@ -31,7 +31,7 @@ class _Descriptor:
 
 
 class Unmapped:
-    """Stands in for `Maps`, at the cost of a system call a span."""
+    """A `SpanReader` that needs no address space, at the cost of a system call a span."""
 
     def __init__(self, watch: Watch) -> None:
         self._watch = watch
@@ -42,7 +42,7 @@ class Unmapped:
 
     @property
     def ahead_bytes(self) -> int:
-        """How much is worth expecting, which is nothing while the files are in the page cache."""
+        """How much is worth prefetching: nothing, while the files are in the page cache."""
         return self._coldness.ahead_bytes
 
     def _descriptor(self, file: int) -> _Descriptor:
@@ -65,12 +65,12 @@ class Unmapped:
 
     def _will_need(self, runs: Indices) -> None:
         for file, chosen in runs_of(runs[0]):
-            with contextlib.suppress(OSError):  # reading the file will tell
+            with contextlib.suppress(OSError):  # `read` will report it
                 opened = self._descriptor(file)
                 will_need(opened.fd, runs[1][chosen], runs[2][chosen])
 
     def expect(self, files: Indices, starts: Indices, lengths: Indices) -> int:
-        """Begin to bring in spans, and return the bytes. Any thread may call it."""
+        """Ask the kernel to read the spans' pages, and return their bytes."""
         runs, nbytes = self._coldness.wanted(files, starts, lengths)
         before = disk_reads()
         self._will_need(runs)
@@ -82,7 +82,7 @@ class Unmapped:
         places = offsets_of(lengths)
         out = np.empty(places[-1], np.uint8)
         before = disk_reads()
-        if self._coldness.advises:  # so that the disk has all spans at once
+        if self._coldness.advises:  # so that the disk can work on all spans at once
             self._will_need(self._coldness.wanted(files, starts, lengths)[0])
         for file, chosen in runs_of(files):
             try:

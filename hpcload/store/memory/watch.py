@@ -1,4 +1,8 @@
-"""Notice that a file has changed under a store that has left it on disk."""
+"""Notice that a file has changed under a store that has left it on disk.
+
+A file's stamp is checked when it is opened, at most every `INTERVAL` while it is read, and before
+progress that depends on its rows is recorded: see `Gate.check_reads`.
+"""
 
 import time
 import weakref
@@ -15,13 +19,13 @@ from hpcload.store.memory.witnesses import Witnesses
 from hpcload.store.schema import Indices
 from hpcload.store.storage import Stamp
 
-INTERVAL = 60  # seconds: more looks would load a parallel file system's metadata servers
-COLUMNS = 6
+INTERVAL = 60  # seconds: more checks would load a parallel file system's metadata servers
+COLUMNS = 6  # of a watch's table
 _NEVER = -(2**62)
 
 
 def fill_table(table: Indices, found: Sequence[Stamp] | Indices) -> None:
-    """Begin a watch's table, or some of its rows, with stamps that were just taken."""
+    """Initialise a watch's table, or some of its rows, with stamps that were just taken."""
     table[:, :3] = np.array(found, np.int64).reshape(-1, 3)
     table[:, 3] = time.monotonic()
     table[:, 4:] = _NEVER
@@ -30,9 +34,14 @@ def fill_table(table: Indices, found: Sequence[Stamp] | Indices) -> None:
 class Watch:
     """Compares files with their stamps. Any thread may use it.
 
-    A node's ranks share `table`. It has each file's stamp, the second in which a look was last
-    begun, the nanosecond up to which the file is known to have been unchanged, and that of the
-    last read from it. `share` is where this rank begins among the files, from 0 to 1.
+    A node's ranks share `table`, which has a row for each file:
+
+    - columns 0 to 2: its stamp;
+    - column 3: the second in which the last check of it began;
+    - column 4: the nanosecond up to which it is known to have been unchanged;
+    - column 5: the nanosecond of the node's last read from it.
+
+    `share`, from 0 to 1, is where among the files this rank begins its checks.
     """
 
     def __init__(self, paths: Sequence[str], table: Indices, share: float = 0) -> None:
@@ -47,7 +56,7 @@ class Watch:
         self._witnesses = Witnesses(len(paths))
 
     def changed(self, file: int, how: str = "has changed") -> DataError:
-        """Return the error for a file, and have the other ranks look at it too."""
+        """Return the error for a changed file, and make the node's other ranks check it too."""
         self._looked[file] = _NEVER
         self.has_raised = True
         return stamps.changed(self.paths[file], how)
@@ -60,14 +69,15 @@ class Watch:
         return storage.stamp_of(fd)
 
     def check(self, file: int, fd: int | None = None) -> None:
-        """Look at a file now: by its name, or as it has been opened."""
+        """Raise DataError if a file has changed. Check it by its name, or by the open `fd`."""
         if not self._check_if_there(file, fd):
             raise self.changed(file, "has been deleted")
 
     def _check_if_there(self, file: int, fd: int | None = None) -> bool:
+        """Do as `check` does, but return False if the file has been deleted."""
         then = Stamp(*self.stamps[file].tolist())
         began = time.monotonic_ns()
-        if not storage.is_local(self.paths[file]):  # an object is checked at each read
+        if not storage.kind_of(self.paths[file], then).is_local:  # objects are checked at each read
             self._sound[file] = began
             return True
         try:
@@ -89,14 +99,14 @@ class Watch:
         return True
 
     def check_if_due(self, file: int) -> None:
-        """Look at a file, unless this node has done so a short while ago."""
+        """Check a file, unless this node has done so within `INTERVAL`."""
         now = int(time.monotonic())
         if self._looked[file] <= now - INTERVAL:
             self._looked[file] = now
             self.check(file)
 
     def check_due(self, files: Indices) -> None:
-        """Do the same for many files."""
+        """Do as `check_if_due` does, for many files."""
         due = files[self._looked[files] <= int(time.monotonic()) - INTERVAL]
         if len(due):
             for file in np.unique(due).tolist():
@@ -104,28 +114,30 @@ class Watch:
 
     def note_read(self, files: Indices | int) -> None:
         """Call this after reading from files, and before handing on the rows."""
-        self._node_read[files] = self._read[files] = time.monotonic_ns()
+        now = time.monotonic_ns()
+        self._node_read[files] = now
+        self._read[files] = now
 
     def check_reads(self, since: int = 0) -> None:
-        """Look at each file that this node has read `since`, and since it last looked.
+        """Check each file that this node has read after `since` and after its last check.
 
         Other ranks' reads count, since a program may ask rank 0 alone for a loader's state.
         """
         self._check_read(np.maximum(self._read, self._node_read), since)
 
     def check_own_reads(self) -> None:
-        """Do the same for all that this process has read."""
+        """Check each file that this process has read after its last check."""
         self._check_read(self._read.copy(), 0)  # threads may go on reading
 
     def _check_read(self, read: Indices, since: int) -> None:
         files = np.flatnonzero((read > self._sound) & (read >= since))
-        # The ranks begin at different places, and so spare each other most looks.
+        # The ranks begin at different places, and so spare each other most checks.
         for file in np.roll(files, -int(self._share * len(files))).tolist():
             if read[file] > self._sound[file] and not self._check_if_there(file):
                 self._check_deleted(file)
 
     def _check_deleted(self, file: int) -> None:
-        """Let pass what was merely cleared away after use, as temporary files are."""
+        """Accept a file that was deleted unchanged after it was read, as temporary files are."""
         then = Stamp(*self.stamps[file].tolist())
         if self._read[file] <= self._sound[file] or then.size == storage.FOLDER_SIZE:
             return
@@ -134,7 +146,7 @@ class Watch:
 
 
 class _Finding(NamedTuple):
-    """A change that was found as a store ended."""
+    """A change that was found as a store was closed, to be raised at the next check."""
 
     when: int
     text: str
@@ -142,7 +154,7 @@ class _Finding(NamedTuple):
 
 
 class Watches(Participant):
-    """Those of a world's stores."""
+    """The watches of all stores of a world. `Gate` calls `check_reads` before a commit."""
 
     def __init__(self) -> None:
         self._watches: list[Watch] = []
@@ -164,7 +176,7 @@ class Watches(Participant):
             self._findings.append(_Finding(time.monotonic_ns(), str(error), was_raised))
 
     def before_run(self) -> None:
-        """Let a program begin anew that has met an error and closed the store."""
+        """Forget the errors that a program has already met, so that it can begin a new run."""
         self._findings = [each for each in self._findings if not each.was_raised]
 
     def check_reads(self, since: int) -> None:

@@ -1,4 +1,4 @@
-"""Descriptors that keep a small store's files in sight after their names are gone."""
+"""Open descriptors by which a small store's files can still be checked after they are deleted."""
 
 import os
 import resource
@@ -20,7 +20,7 @@ _everyone: weakref.WeakSet[_Witness] = weakref.WeakSet()
 
 
 class Witnesses:
-    """Tells a file that was merely deleted, whose rows were right, from one written to first."""
+    """Tells a file that was only deleted, whose rows were right, from one that was changed too."""
 
     def __init__(self, files: int) -> None:
         self._is_small = files <= _MOST_FILES

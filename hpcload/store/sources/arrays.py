@@ -27,7 +27,7 @@ def _is_list(value: Any) -> bool:
 
 
 def array_field(name: Name, given: Any) -> tuple[FieldInfo | None, Any]:
-    """Return the form of rows in memory, if they tell it, and the rows."""
+    """Return the form of rows in memory, or None for an empty list, and the rows themselves."""
     try:
         if isinstance(given, Ragged):
             return FieldInfo.of(plain(given.values).dtype, given.values.shape[1:], True), given
@@ -36,7 +36,8 @@ def array_field(name: Name, given: Any) -> tuple[FieldInfo | None, Any]:
         if _is_list(given) and as_row(given[0]).ndim:
             rows = [as_row(row) for row in given]
             full = [row for row in rows if len(row)]
-            if len(shapes := {row.shape[1:] for row in full}) > 1:
+            shapes = {row.shape[1:] for row in full}
+            if len(shapes) > 1:
                 raise DataError(f"its rows may differ only in their first axis, not in {shapes}.")
             dtype = np.result_type(*{row.dtype for row in full or rows})
             for row in full:
@@ -65,7 +66,8 @@ def from_arrays(channel: Channel, fields: Mapping[Any, Any]) -> Inputs:
     what = "Store.from_arrays"
     with channel.together(what) as details:
         check_fields(fields)
-        details["fields"] = names = sorted(fields, key=repr)
+        names = sorted(fields, key=repr)
+        details["fields"] = names
         mine = {name: array_field(name, fields[name]) for name in names}
         count = len(mine[names[0]][1])
         for name, (_, rows) in mine.items():
@@ -74,8 +76,8 @@ def from_arrays(channel: Channel, fields: Mapping[Any, Any]) -> Inputs:
                     f"field {name!r} has {len(rows):,} rows but {names[0]!r} has {count:,}. "
                     + SAME_ROWS
                 )
-    told = {name: (form, _has_values(rows)) for name, (form, rows) in mine.items()}
-    everyone = channel.gather(what, (count, told))
+    forms = {name: (form, _has_values(rows)) for name, (form, rows) in mine.items()}
+    everyone = channel.gather(what, (count, forms))
     given = {}
     for name in channel.share(what, lambda: list(fields)):
         form = common_info(channel, name, [each[name] for _, each in everyone])
@@ -84,4 +86,6 @@ def from_arrays(channel: Channel, fields: Mapping[Any, Any]) -> Inputs:
 
 
 def _has_values(rows: Any) -> bool:
-    return any(map(len, rows)) if _is_list(rows) else len(rows) > 0
+    if _is_list(rows):
+        return any(map(len, rows))
+    return len(rows) > 0

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,14 +37,27 @@ def _check_kinds(name: Name, kinds: set[str]) -> None:
         )
 
 
+class _Summary(NamedTuple):
+    """The attributes of a `_Decoded` that the ranks compare."""
+
+    form: FieldInfo | None
+    has_values: bool
+    lengths: set[tuple[int, ...]]
+    kinds: set[str]
+
+
 class _Decoded:
     """One field of the samples that this rank has decoded."""
 
     def __init__(self) -> None:
-        self.spool, self.lengths = Spool(), set[tuple[int, ...]]()
+        self.spool = Spool()
+        self.lengths = set[tuple[int, ...]]()  # of the first axis: two are enough to be ragged
         self.form: FieldInfo | None = None  # as if ragged, unless the rows are scalars
-        self.sure = False
-        self.kinds = set[str]()  # of the values but for empty lists, which may be of either
+        self.has_values = False  # until then `form` is a guess, from empty rows
+        self.kinds = set[str]()  # _NESTED or _PLAIN; an empty list may be either
+
+    def summary(self) -> _Summary:
+        return _Summary(self.form, self.has_values, self.lengths, self.kinds)
 
     def add(self, name: Name, value: Any) -> None:
         try:
@@ -58,26 +71,31 @@ class _Decoded:
         except (ValueError, TypeError) as error:
             raise DataError(f"field {name!r}: {error}") from error
         _check_kinds(name, self.kinds)
-        if row.size and self.sure and form != self.form:
+        if row.size and self.has_values and form != self.form:
             raise DataError(
                 f"field {name!r} is {form}, but was {self.form} in earlier samples. "
                 "Only the length of the first axis may vary."
             )
-        if not self.sure:
-            self.form, self.sure = form, row.size > 0
-        # Text is ragged even where all of it happens to be equally long.
-        if len(self.lengths) < 2:
-            self.lengths |= {(0,), (1,)} if isinstance(value, str | bytes) else {row.shape[:1]}
+        if not self.has_values:
+            self.form = form
+            self.has_values = row.size > 0
+        if isinstance(value, str | bytes):
+            self.lengths |= {(0,), (1,)}  # text is ragged even if all of it is equally long
+        elif len(self.lengths) < 2:
+            self.lengths.add(row.shape[:1])
         self.spool.add(raw(np.ascontiguousarray(row, form.dtype)), [row.nbytes])
 
     def json_rows(self, into: Into) -> Iterator[Values]:
         """Yield the rows as JSON text. An empty list was spooled as no bytes."""
         for rows in self.spool.pieces():
-            yield rows if rows.lengths.all() else join_bytes([r.tobytes() or b"[]" for r in rows])
+            if rows.lengths.all():
+                yield rows
+            else:
+                yield join_bytes([row.tobytes() or b"[]" for row in rows])
 
 
 def _has_fields(sample: Any) -> bool:
-    """A list of like arrays, such as frames, is the rows of one field."""
+    """Tell whether a sample lists fields. A list of like arrays, such as frames, is one field."""
     if isinstance(sample, list) and all(hasattr(each, "dtype") for each in sample):
         return is_record(sample) and len({(each.dtype, each.shape) for each in sample}) > 1
     return is_record(sample)
@@ -109,8 +127,9 @@ def _decode(channel: Channel, what: str, dataset: Any, numbers: range) -> dict[N
                 with blame(index):
                     _add(fields, dataset[index])
                 bar.update()
+                # After 1, 2, 4, ... samples. If it draws numbers, all is read again with seeds.
                 if not seeded and count.bit_count() == 1 and changed(before, generators.look()):
-                    break  # it will all be read again
+                    break
         return fields
 
     with channel.together(what):
@@ -125,14 +144,15 @@ def from_dataset(channel: Channel, dataset: Any) -> Inputs:
     """Decode this rank's block of a data set. Collective."""
     what = "Store.from_dataset"
     with channel.together(what) as details:
-        details["length"] = n = check_dataset(dataset)
+        n = check_dataset(dataset)
+        details["length"] = n
         if n == 0:
             raise DataError("The data set is empty, so its fields are unknown.")
     check_same(channel, what, dataset)
     start, stop = block(n, channel.size, channel.rank)
     mine = _decode(channel, what, dataset, range(start, stop))
-    told = {k: (f.form, f.sure, f.lengths, f.kinds) for k, f in mine.items()}
-    everyone = [each for each in channel.gather(what, told) if each]
+    summaries = {name: field.summary() for name, field in mine.items()}
+    everyone = [each for each in channel.gather(what, summaries) if each]
     with channel.together(what):
         check_fields(everyone[0] if everyone else {})
         if mine and mine.keys() != everyone[0].keys():
@@ -140,8 +160,10 @@ def from_dataset(channel: Channel, dataset: Any) -> Inputs:
                 f"sample {start:,} has the fields {list(mine)}, not {list(everyone[0])}."
             )
     with channel.together(what):
-        kinds = {name: {k for each in everyone for k in each[name][3]} for name in everyone[0]}
-        for name, found in kinds.items():
+        kinds = {}
+        for name in everyone[0]:
+            found = {kind for each in everyone for kind in each[name].kinds}
+            kinds[name] = found
             _check_kinds(name, found)
     given = {}
     for name in everyone[0]:
@@ -149,8 +171,9 @@ def from_dataset(channel: Channel, dataset: Any) -> Inputs:
         if _NESTED in kinds[name]:
             given[name] = InputField(BYTES, decoded.json_rows)
             continue
-        form = common_info(channel, name, [each[name][:2] for each in everyone])
-        lengths = {length for each in everyone for length in each[name][2]}
+        forms = [(each[name].form, each[name].has_values) for each in everyone]
+        form = common_info(channel, name, forms)
+        lengths = {length for each in everyone for length in each[name].lengths}
         if form.ragged and len(lengths) == 1:
             form = FieldInfo(form.dtype, (*lengths.pop(), *form.shape))
         given[name] = InputField(form, functools.partial(decoded.spool.rows, form))

@@ -1,4 +1,4 @@
-"""Fields from files."""
+"""The collective part of `Store.open`: all ranks run one `Finder`, and divide its file accesses."""
 
 import contextlib
 import functools
@@ -40,7 +40,10 @@ _NO_CACHE = CacheOptions()
 
 
 def _spread(channel: Channel, function: Callable[[T], U], items: Sequence[T]) -> list[U]:
-    """Share out the calls. Large arrays in the results, such as indices, go in node memory."""
+    """The `Spread` of a job: divide the calls among the ranks, and give all results to each.
+
+    Collective. Large arrays in the results, such as line indexes, are held once a node.
+    """
     mount = current.get()
     buffers: list[pickle.PickleBuffer] = []
     with channel.together(_WHAT), progress.reported_to(channel):
@@ -51,15 +54,19 @@ def _spread(channel: Channel, function: Callable[[T], U], items: Sequence[T]) ->
     places = offsets_of([aligned(size, 16) for _, sizes in everyone for size in sizes]).tolist()
     firsts = offsets_of([len(sizes) for _, sizes in everyone]).tolist()
     shared = places[-1] >= _WORTH_SHARING
-    memory = allocate(channel, places[-1], _WHAT) if shared else np.zeros(places[-1], np.uint8)
+    if shared:
+        memory = allocate(channel, places[-1], _WHAT)
+    else:
+        memory = np.zeros(places[-1], np.uint8)
     for array, at in zip(arrays, places[firsts[channel.rank] :], strict=False):
         memory[at : at + len(array)] = array
     channel.agree(_WHAT)
     with channel:  # each holder of a copy has written its own part, and has zeros elsewhere
         holds = not shared or channel.topology.local_rank == 0
         holders = channel.comm.Split(0 if holds else MPI.UNDEFINED, channel.rank)
-        for start, stop in cuts(0, len(memory) if holders else 0, min(MAX_COUNT, 1 << 24)):
-            holders.Allreduce(MPI.IN_PLACE, memory[start:stop], MPI.BOR)
+        if holds:
+            for start, stop in cuts(0, len(memory), min(MAX_COUNT, 1 << 24)):
+                holders.Allreduce(MPI.IN_PLACE, memory[start:stop], MPI.BOR)
         holders.free()
     channel.agree(_WHAT)
     results: list[Any] = [None] * len(items)
@@ -73,15 +80,16 @@ def _spread(channel: Channel, function: Callable[[T], U], items: Sequence[T]) ->
 
 
 class Streamed(NamedTuple):
-    """Compressed text, of which only the heads have been read, from the time `began` on."""
+    """Compressed text, of which only the first rows have been read."""
 
     stream: Stream
-    began: int
-    warned: Sequence[str]
+    began: int  # the `time.time_ns()` at which the files were first listed
+    warned: Sequence[str]  # warnings that have been given, and are not to be repeated
     mount: storage.Mount | None
 
 
 def _given(channel: Channel, fields: Any) -> Given:
+    """Return the `fields` argument as one `Field` or a dict of them. Collective."""
     whole = None
     with channel.together(_WHAT) as details:
         if isinstance(fields, str | os.PathLike | Field):
@@ -103,7 +111,7 @@ def _given(channel: Channel, fields: Any) -> Given:
 
 @contextlib.contextmanager
 def _on_all_ranks() -> Iterator[None]:
-    """A finder comes to the same errors on every rank."""
+    """Mark errors as raised by every rank, since all run the finder on the same results."""
     try:
         yield
     except HpcloadError as error:
@@ -112,8 +120,9 @@ def _on_all_ranks() -> Iterator[None]:
 
 def _warn(channel: Channel, texts: Sequence[str]) -> None:
     with channel.together(_WHAT):
-        for text in texts if channel.rank == 0 else ():
-            warnings.warn(printable(text), RuntimeWarning, stacklevel=7)
+        if channel.rank == 0:
+            for text in texts:
+                warnings.warn(printable(text), RuntimeWarning, stacklevel=7)
 
 
 def _inputs(
@@ -156,27 +165,28 @@ def _describing(channel: Channel, mount: storage.Mount | None) -> Iterator[None]
 
 
 def from_files(
-    channel: Channel, fields: Any, placement: str, held: bool, cache: CacheOptions = _NO_CACHE
+    channel: Channel, fields: Any, placement: str, may_stream: bool, cache: CacheOptions = _NO_CACHE
 ) -> Inputs | Streamed:
-    """Have the ranks share the look at the files, and give each a block to read. Collective.
+    """Find and describe the files, and give each rank a block of rows to read. Collective.
 
-    Much compressed text is left as a stream, unless `placement` or a way that it is to be `held`
-    in memory asks for it now.
+    Large compressed text is left as a stream if it `may_stream`, unless `placement` asks for it in
+    memory. Raises DataError on every rank if the files do not make a store.
     """
     began = time.time_ns()
     crashes.report_crashes()
     given = _given(channel, fields)
     with _describing(channel, _mount(channel, given, cache)):
-        return _found(channel, given, placement, held, began)
+        return _found(channel, given, placement, may_stream, began)
 
 
 def _found(
-    channel: Channel, given: Given, placement: str, held: bool, began: int
+    channel: Channel, given: Given, placement: str, may_stream: bool, began: int
 ) -> Inputs | Streamed:
     spread = functools.partial(_spread, channel)
     finder = Finder(spread)
     with _on_all_ranks():
-        streams = placement in ("auto", "mapped") and not held and is_stream(given, finder, spread)
+        may_stream = may_stream and placement in ("auto", "mapped")
+        streams = may_stream and is_stream(given, finder, spread)
         if streams and placement == "mapped":
             raise ArgumentError(
                 "Compressed text cannot be mapped, since it can only be read from its start. Leave "

@@ -1,4 +1,4 @@
-"""The fields of a store in the making."""
+"""`Inputs`: what each of a store's constructors hands to `memory.build`."""
 
 import dataclasses
 import functools
@@ -24,7 +24,10 @@ from hpcload.store.tiling import Tiling, Tilings
 
 @dataclass
 class InputField:
-    """This rank's rows of a field, and the files that they come from, if any."""
+    """This rank's rows of a field, and the files that they come from, if any.
+
+    `build` calls `pieces` at most once, on the main thread, and it yields the rows in order.
+    """
 
     form: FieldInfo
     pieces: Callable[[Into], Iterator[Values]]
@@ -42,9 +45,9 @@ class Neighbours(NamedTuple):
 
 @dataclass
 class Inputs:
-    """The fields of a store, and how many rows each rank brings."""
+    """The fields of a store, and how many rows each rank reads."""
 
-    what: str
+    what: str  # the call's name, for errors and the watchdog
     fields: dict[Name, InputField]
     counts: list[int]
     coding: Coding | None = None  # of fields that `map` made
@@ -102,7 +105,7 @@ def block_counts(n: int, size: int) -> list[int]:
 
 
 def check_fields(fields: Any) -> None:
-    """Refuse what is no dict of fields."""
+    """Refuse anything but a dict of one or more fields by name."""
     if not isinstance(fields, Mapping) or not all(isinstance(k, str | int) for k in fields):
         raise ArgumentTypeError(f"fields must be a dict by name, not {type(fields).__name__}.")
     if not fields:
@@ -110,14 +113,22 @@ def check_fields(fields: Any) -> None:
 
 
 def common_info(
-    channel: Channel, name: Name, told: list[tuple[FieldInfo | None, bool]]
+    channel: Channel, name: Name, of_ranks: list[tuple[FieldInfo | None, bool]]
 ) -> FieldInfo:
-    """Return the form on which the ranks agree. Only those that have values can be sure of it."""
-    forms = [(rank, form) for rank, (form, sure) in enumerate(told) if form and sure]
-    forms = forms or [(rank, form) for rank, (form, _) in enumerate(told) if form][:1]
+    """Return the form on which the ranks agree, given each one's and whether it has any values.
+
+    A form that comes from empty rows only counts if no rank has values. Every rank must call it
+    with the same list, since it raises MismatchError as if on all.
+    """
+    forms = [
+        (rank, form) for rank, (form, has_values) in enumerate(of_ranks) if form and has_values
+    ]
+    if not forms:
+        forms = [(rank, form) for rank, (form, _) in enumerate(of_ranks) if form][:1]
     if not forms:
         raise shared_by_all(DataError(f"field {name!r} is an empty list on every rank."))
-    (first, form), where = forms[0], channel.topology.name
+    first, form = forms[0]
+    where = channel.topology.name
     for rank, other in forms:
         if other != form:
             raise shared_by_all(

@@ -9,11 +9,12 @@ from hpcload.store.discovery.parts import Parts
 from hpcload.store.formats import crashes, stamps
 from hpcload.store.formats.source import File, Into, Source, blame
 from hpcload.store.schema import Values
+from hpcload.store.storage import PathKind
 
 
 @dataclasses.dataclass(frozen=True)
 class Loading:
-    """Rows `start` to `stop`. The look at the files `began` at that `time.time_ns()`."""
+    """Reads rows `start` to `stop` of files that were first listed at the time `began`, in ns."""
 
     channel: Channel
     began: int
@@ -40,10 +41,9 @@ class Loading:
 
 
 def check_unchanged(channel: Channel, began: int, part: Source | File) -> None:
-    """Refuse a file that has changed since the look at it, which `began` at that time."""
-    if not any(part.stamp):  # a folder, whose files are checked as they are read
-        return
-    if storage.is_url(part.path):  # each read has been of the version that was listed
+    """Raise DataError if a file has changed since it was described, from the time `began` on."""
+    # A folder's files are checked as they are read, and each read of an object names its version.
+    if storage.kind_of(part.path, part.stamp) is not PathKind.FILE:
         return
     channel.beats += 1
     with blame(part.path):

@@ -17,7 +17,7 @@ from hpcload.store.storage.threads import Threads
 T = TypeVar("T")
 U = TypeVar("U")
 
-_AT_ONCE = 16  # files that a rank describes, if they are remote
+_AT_ONCE = 16  # remote files that a rank describes at a time
 
 
 class CacheOptions(NamedTuple):

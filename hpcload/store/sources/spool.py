@@ -20,10 +20,8 @@ class Spool:
     def __init__(self) -> None:
         files = contextlib.ExitStack()
         self._close = weakref.finalize(self, files.close)  # also when loading fails
-        self._data, self._lengths = (
-            files.enter_context(tempfile.TemporaryFile(prefix="hpcload-"))  # noqa: SIM115
-            for _ in range(2)
-        )
+        self._data = files.enter_context(tempfile.TemporaryFile(prefix="hpcload-"))  # noqa: SIM115
+        self._lengths = files.enter_context(tempfile.TemporaryFile(prefix="hpcload-"))  # noqa: SIM115
         self.nbytes = 0
 
     def add(self, data: NDArray[np.uint8], lengths: Sequence[int] | Indices) -> None:
@@ -61,7 +59,9 @@ class Spool:
         """Yield the pieces as rows of `form`."""
         for packed in self.pieces():
             rows = form.from_bytes(packed)
-            if not form.ragged:
-                rows, values = into(len(rows)), rows
-                rows[...] = values
-            yield rows
+            if form.ragged:
+                yield rows
+            else:
+                out = into(len(rows))
+                out[...] = rows
+                yield out

@@ -18,6 +18,9 @@ from hpcload.errors import DataError
 from hpcload.store import progress
 from hpcload.store.storage import packed, urls
 from hpcload.store.storage.disk_cache import name_of
+from hpcload.store.storage.kinds import FOLDER_SIZE as FOLDER_SIZE
+from hpcload.store.storage.kinds import PathKind as PathKind
+from hpcload.store.storage.kinds import kind_of as kind_of
 from hpcload.store.storage.listings import NO_LISTING, Entry
 from hpcload.store.storage.mount import Mount as Mount
 from hpcload.store.storage.mount import current
@@ -35,7 +38,6 @@ from hpcload.store.storage.versions import local_mark, local_stamp
 
 T = TypeVar("T")
 
-FOLDER_SIZE = -1  # in a `folder_stamp`
 _PACKED_BUFFER = 1 << 16
 _SETTLED = 2 * 10**9  # nanoseconds after which a further change would show in a folder's time
 
@@ -51,11 +53,6 @@ def is_supplied(path: str) -> bool:
     """Tell whether a file's bytes come through a mount, and not from a descriptor."""
     found = current.get()
     return found is not None and found.supplies(path)
-
-
-def is_local(path: str) -> bool:
-    """Tell a described file on a file system from an object, or from an array of the program."""
-    return path.startswith("/")
 
 
 def absolute(path: str) -> str:

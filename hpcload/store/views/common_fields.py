@@ -28,6 +28,7 @@ def _check_forms(sources: Mapping[str, Rows]) -> None:
 
 
 def _without_names(info: FieldInfo) -> FieldInfo:
+    """Return a form without its categories, which may differ between sources."""
     return info._replace(categories=None)
 
 
@@ -81,9 +82,12 @@ class CommonFields:
             common = _common_categories(sources, field)
             self.schema[field] = info._replace(categories=common)
             if common is not None:
-                self._plan(sources, field, common)
+                self._add_tables(sources, field, common)
 
-    def _plan(self, sources: Mapping[str, Rows], field: Name, common: tuple[str, ...]) -> None:
+    def _add_tables(
+        self, sources: Mapping[str, Rows], field: Name, common: tuple[str, ...]
+    ) -> None:
+        """Make a table from own code to common code, for each source in which they differ."""
         dtype = self.schema[field].dtype
         if np.array(len(common) - 1).astype(dtype) != len(common) - 1:
             raise ArgumentError(

@@ -16,19 +16,23 @@ from hpcload.store.schema import FieldInfo, Indices, Name, Values, runs_of
 from hpcload.store.views.common_fields import CommonFields
 
 _MOST_SAMPLES = 2**48  # an epoch: the interleaving counts in float64
+# Mixtures whose source codes no resume has set: see `MixedRows.code_sources`.
 _unresumed: "weakref.WeakSet[Mixture]" = weakref.WeakSet()
 
 
 def _shares(sources: Mapping[str, Rows], weights: Any) -> tuple[float, ...]:
+    """Check the weights, and return them in the order of `sources`, with a sum of 1."""
     if not isinstance(weights, Mapping):
         raise ArgumentTypeError(f"weights must be a dict by source, not {type(weights).__name__}.")
-    if odd := [name for name in (*sources, *weights) if (name in sources) != (name in weights)]:
+    odd = [name for name in (*sources, *weights) if (name in sources) != (name in weights)]
+    if odd:
         raise ArgumentError(
             f"sources and weights need the same names, but only one has {odd[0]!r}. To leave a "
             "source out, give it the weight 0."
         )
     given = [amount(f"The weight of {name!r}", weights[name], zero=True) for name in sources]
-    if not (most := max(given)):
+    most = max(given)
+    if not most:
         raise ArgumentError("The weights are all 0. Some source needs one above 0.")
     for (name, rows), weight in zip(sources.items(), given, strict=True):
         if weight and not len(rows):
@@ -48,18 +52,21 @@ class Mixture(MixedRows):
             raise ArgumentError(
                 f"mix adds the field {SOURCE!r}, which {next(iter(sources))!r} has. Leave it out."
             )
-        self._sources = every = tuple(sources.values())
-        self._bounds = offsets_of([len(rows) for rows in every])
+        self._sources = tuple(sources.values())
+        self._bounds = offsets_of([len(rows) for rows in self._sources])
         shares = _shares(sources, weights)
-        samples = integer("samples", len(self) if samples is None else samples, 1, _MOST_SAMPLES)
-        self.blend = Blend(tuple(sources), every, shares, samples)
+        if samples is None:
+            samples = len(self)
+        samples = integer("samples", samples, 1, _MOST_SAMPLES)
+        self.blend = Blend(tuple(sources), self._sources, shares, samples)
         self.schema = {
             **self._common.schema,
-            SOURCE: FieldInfo(np.dtype(np.int64), (), False, (*sources,)),
+            SOURCE: FieldInfo(np.dtype(np.int64), (), categories=tuple(sources)),
         }
-        self._codes = np.arange(len(every))
+        self._codes = np.arange(len(self._sources))
         _unresumed.add(self)
-        self.shards, self.remote = every[0].shards, any(rows.remote for rows in every)
+        self.shards = self._sources[0].shards
+        self.remote = any(rows.remote for rows in self._sources)
         self._name = xxhash.xxh3_64_hexdigest(repr((self.blend, self._bounds.tolist())).encode())
 
     def __len__(self) -> int:
@@ -69,27 +76,31 @@ class Mixture(MixedRows):
         return f"a mixture of {len(self._sources):,} sources, with names and weights {self._name}"
 
     def _numbers(self, indices: Indices) -> Indices:
+        """Return the number of each row's source."""
         return self._bounds.searchsorted(indices, "right") - 1
 
     def _parts(self, indices: Indices) -> Iterator[tuple[Rows, Indices, Indices]]:
-        """Yield each source that has some of `indices`, their places, and its rows."""
+        """Yield each source that has some of `indices`, with their positions and its own rows."""
         for k, chosen in runs_of(self._numbers(indices)):
             yield self._sources[k], chosen, indices[chosen] - self._bounds[k]
 
     @property
     def ahead_bytes(self) -> int:
-        """The least of the sources that have any, since one source may have nearly all rows."""
+        """The smallest budget above 0 among the sources, since one may get nearly all rows."""
         return min(filter(None, (rows.ahead_bytes for rows in self._sources)), default=0)
 
     def expect(self, indices: Indices, names: Sequence[Name] | None = None) -> int:
-        own = [name for name in (self.schema if names is None else names) if name != SOURCE]
+        if names is None:
+            names = list(self.schema)
+        own = [name for name in names if name != SOURCE]
         parts = self._parts(indices)
         return sum(rows.expect(some, own) for rows, _, some in parts if rows.ahead_bytes)
 
     def take(
         self, indices: Indices, counted: bool = True, names: Sequence[Name] | None = None
     ) -> dict[Name, Values]:
-        names = list(self.schema) if names is None else names
+        if names is None:
+            names = list(self.schema)
         own = [name for name in names if name != SOURCE]
         numbers = self._numbers(indices)
         runs = list(runs_of(numbers))
@@ -136,8 +147,10 @@ class Mixture(MixedRows):
         return owners
 
     def sample_name(self, name: Name, index: int) -> str | None:
+        if name == SOURCE:
+            return None
         rows, _, some = next(self._parts(np.array([index])))
-        return None if name == SOURCE else rows.sample_name(name, int(some[0]))
+        return rows.sample_name(name, int(some[0]))
 
     def code_sources(self, names: tuple[str, ...]) -> bool:
         _unresumed.discard(self)

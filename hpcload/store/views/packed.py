@@ -33,6 +33,8 @@ _RUN_ROWS = 1024
 
 
 class _Pieces(NamedTuple):
+    """The pieces of documents that make up some rows."""
+
     firsts: Indices  # each row's first piece, and the end of the last
     documents: Indices
     starts: Indices  # in the stream
@@ -40,13 +42,15 @@ class _Pieces(NamedTuple):
 
 
 class _Tokens(NamedTuple):
+    """The values of one field in some pieces."""
+
     values: NDArray[Any]
     stored: Indices  # how many of them each piece has, which is all but a separator
     sources: Indices | None = None  # each piece's first byte, unless they lie end to end
 
 
 class Packed(View):
-    """Document k is `offsets[k]` to `offsets[k + 1]` of the stream."""
+    """The base of packed views. Document k is `offsets[k]` to `offsets[k + 1]` of the stream."""
 
     def __init__(self, parent: Rows, packing: Packing, offsets: Indices) -> None:
         super().__init__(parent)
@@ -72,8 +76,9 @@ class Packed(View):
         return f"packed{self._packing.key()} of {self._parent!r}"
 
     def _follow_chunks(self, least: int) -> None:
-        """Make a block the rows that a chunk of the parent gives, and `least` at least."""
-        if (chunk := self._parent.block_rows) > 1 and len(self):
+        """Make a block the rows that one chunk of the parent fills, and at least `least` rows."""
+        chunk = self._parent.block_rows
+        if chunk > 1 and len(self):
             rows = max(chunk * len(self) // len(self._parent), least)
             self._set_block(rows, rows * len(self._parent) // len(self) + chunk)
 
@@ -81,10 +86,12 @@ class Packed(View):
         return indices  # a block is counted in our rows
 
     def _documents(self, places: Indices) -> Indices:
+        """Return the document at each place of the stream."""
         return self._offsets.searchsorted(places, "right") - 1
 
     @abc.abstractmethod
-    def _pieces(self, indices: Indices) -> _Pieces: ...
+    def _pieces(self, indices: Indices) -> _Pieces:
+        """Return the pieces of some rows. Any thread may call it."""
 
     def _read(self, name: Name, pieces: _Pieces, counted: bool) -> _Tokens:
         """Return the pieces' values in a field."""
@@ -98,14 +105,14 @@ class Packed(View):
         arrays = parent.arrays() if parent.schema[name].ragged else None
         if arrays is None:
             return _Tokens(parent.spans(name, documents, starts, stored, counted), stored)
-        # This node has the tokens, so they go straight to their places.
+        # The tokens are in this node's memory, so `fill_rows` can copy straight from there.
         table, heap = arrays[name]
         sources = table[parent.places(documents), 0] + starts * self._marks[name].shape[1]
         parent.take(documents, counted, [])  # only counts them
         return _Tokens(heap, stored, sources)
 
     def _expect(self, name: Name, pieces: _Pieces) -> int:
-        """Expect what `_read` will read."""
+        """Prefetch what `_read` will read."""
         if self._fields[name].repeated:
             return self._parent.expect(pieces.documents, [name])
         starts, stored = cut_pieces(self._offsets, *pieces[1:], self._packing.is_separated)
@@ -132,7 +139,8 @@ class Packed(View):
     def take(
         self, indices: Indices, counted: bool = True, names: Sequence[Name] | None = None
     ) -> dict[Name, Values]:
-        names = list(self.schema) if names is None else names
+        if names is None:
+            names = list(self.schema)
         out = {name: self.schema[name].empty(len(indices)) for name in names}
         self.take_into(out, np.arange(len(indices)), indices, counted)
         return dict(out)
@@ -145,7 +153,8 @@ class _BestFit(Packed):
         self, parent: Rows, packing: Packing, offsets: Indices, starts: Indices, firsts: Indices
     ) -> None:
         super().__init__(parent, packing, offsets)
-        self._starts, self._firsts = starts, firsts
+        self._starts = starts
+        self._firsts = firsts
         self._follow_chunks(_RUN_ROWS)
 
     def __len__(self) -> int:
@@ -155,8 +164,8 @@ class _BestFit(Packed):
         return self._documents(self._starts[self._firsts[indices]])
 
     def _pieces(self, indices: Indices) -> _Pieces:
-        plan = self._firsts, self._starts, self._offsets, self._packing.length
-        return _Pieces(*find_pieces(indices, *plan))
+        length = self._packing.length
+        return _Pieces(*find_pieces(indices, self._firsts, self._starts, self._offsets, length))
 
 
 class _Concatenated(Packed):
@@ -164,17 +173,21 @@ class _Concatenated(Packed):
 
     def __init__(self, parent: Rows, packing: Packing, offsets: Indices) -> None:
         super().__init__(parent, packing, offsets)
-        self._step, self._total = packing.length - packing.overlap, int(offsets[-1])
+        self._step = packing.length - packing.overlap
+        self._total = int(offsets[-1])
         self._follow_chunks(1)
 
     def __len__(self) -> int:
-        return max(-(-(self._total - self._packing.overlap) // self._step), min(self._total, 1))
+        if not self._total:
+            return 0
+        return max(-(-(self._total - self._packing.overlap) // self._step), 1)
 
     def select(self, indices: Indices) -> Indices:
         return self._documents(indices * self._step)
 
     def _pieces(self, indices: Indices) -> _Pieces:
-        begins, offsets = indices * self._step, self._offsets
+        offsets = self._offsets
+        begins = indices * self._step
         ends = np.minimum(begins + self._packing.length, self._total)
         first = self._documents(begins)
         counts = self._documents(ends - 1) + 1 - first
@@ -215,5 +228,7 @@ def pack(channel: Channel, parent: Rows, *arguments: Any) -> Packed:
     if packing.method == "concat":
         return _Concatenated(parent, packing, offsets)
     run_tokens = _RUN_ROWS * packing.length
-    plan = once_a_node(channel, what, lambda: best_fit(offsets, packing.length, run_tokens))
-    return _BestFit(parent, packing, offsets, *plan)
+    starts, firsts = once_a_node(
+        channel, what, lambda: best_fit(offsets, packing.length, run_tokens)
+    )
+    return _BestFit(parent, packing, offsets, starts, firsts)

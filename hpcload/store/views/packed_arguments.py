@@ -46,7 +46,7 @@ class Packing(NamedTuple):
         return self.tokens.separator is not None
 
     def key(self) -> str:
-        """Spell the arguments for the fingerprint. Loader states store it, so it never changes."""
+        """Return the arguments as text for the fingerprint. Loader states depend on it."""
         tokens = self.tokens
         key = (tokens.name, self.length, self.method, self.overlap, tokens.separator, tokens.pad)
         others = sorted(repr((each.name, each.separator, each.pad)) for each in self.fields[1:])
@@ -73,6 +73,7 @@ def checked_packing(
     if not per_token:
         per_token = list(schema)
         _check_flat(parent, per_token[0], method, separator)
+    # The first field that is neither labels nor a mask, or else the first of all.
     tokens = min(per_token, key=lambda name: _is_label(name) or _is_mask(name, schema[name]))
     separators = _separators(schema, per_token, separator)
     pads = _values_by_name("pad", schema, pad if isinstance(pad, Mapping) else {tokens: pad})
@@ -83,7 +84,8 @@ def checked_packing(
         if name in pads:
             fields.append(PackedField(name, separators.get(name), pads[name], repeated))
         elif repeated:
-            fields.append(PackedField(name, None, _no_document(name, info), True, True))
+            default = _no_document(name, info)
+            fields.append(PackedField(name, None, default, repeated=True, reserves_pad=True))
         elif name == tokens or _is_mask(name, info):
             fields.append(PackedField(name, separators.get(name), info.dtype.type(0).item()))
         else:

@@ -1,4 +1,4 @@
-"""The scan for the documents' lengths, which all ranks share."""
+"""Find the documents' lengths for `Store.packed`, with the work divided among the ranks."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +13,7 @@ from hpcload.store.rows import Rows
 from hpcload.store.schema import PIECE_ROWS, Indices, Name, cuts
 from hpcload.store.views.packed_arguments import PackedField, Packing
 
-_SAMPLES_A_RANK = 256  # places that are looked at, to divide a view evenly
+_SAMPLES_A_RANK = 256  # storage positions that are sampled, to divide a view evenly
 _SUMMED_AT_ONCE = 1 << 22  # lengths
 
 Fault = tuple[int, str]  # a document, and what is wrong with it
@@ -48,7 +48,7 @@ def scan_offsets(channel: Channel, what: str, parent: Rows, packing: Packing) ->
 
 
 def _share(parent: Rows, rank: int, ranks: int) -> Iterator[Indices]:
-    """Yield a rank's documents. They lie together and come as stored, so a chunk is read once."""
+    """Yield a rank's documents, in pieces and in storage order, so that a chunk is read once."""
     count = len(parent)
     if parent.whole or parent.block_rows == 1:
         for start, stop in cuts(count * rank // ranks, count * (rank + 1) // ranks, PIECE_ROWS):
@@ -60,7 +60,7 @@ def _share(parent: Rows, rank: int, ranks: int) -> Iterator[Indices]:
 
 
 def _neighbours(parent: Rows, rank: int, ranks: int) -> Indices:
-    """Return the rows of a view that lie in a rank's stretch of the stored rows, in that order."""
+    """Return the rows of a view that lie in a rank's range of the stored rows, in that order."""
     count = len(parent)
     sampled = np.linspace(0, count - 1, _SAMPLES_A_RANK * ranks).astype(np.int64)
     inner = np.sort(parent.places(sampled))[_SAMPLES_A_RANK::_SAMPLES_A_RANK]
@@ -100,7 +100,10 @@ def _other_length(
 def _taken_pad(parent: Rows, field: PackedField, documents: Indices) -> list[Fault]:
     """Return the first of the documents whose value is the default pad, if any."""
     values: Any = parent.take(documents, False, [field.name])[field.name]
-    is_pad = np.isnan(values) if values.dtype.kind == "f" else values == field.pad
+    if values.dtype.kind == "f":
+        is_pad = np.isnan(values)
+    else:
+        is_pad = values == field.pad
     if not is_pad.any():
         return []
     document = int(documents[is_pad].min())

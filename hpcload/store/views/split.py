@@ -30,7 +30,8 @@ def split(rows: Rows, fractions: Sequence[float], seed: int, groups: Any) -> lis
     sizes = np.bincount(numbers)
     shuffled = Permutation(len(sizes), seed, _SPLIT_EPOCH)[:]
     # A group goes to the part that its middle falls in.
-    middles, parts = sizes[shuffled].cumsum() - sizes[shuffled] / 2, np.empty_like(sizes)
+    middles = sizes[shuffled].cumsum() - sizes[shuffled] / 2
+    parts = np.empty_like(sizes)
     parts[shuffled] = np.searchsorted(bounds, middles, "right") - 1
     subsets = [Subset(rows, np.flatnonzero(parts[numbers] == k)) for k in range(len(fractions))]
     for subset, (start, stop) in zip(subsets, itertools.pairwise(bounds), strict=True):

@@ -20,10 +20,13 @@ def selection(indices: Any, n: int) -> range | Indices:
     """Return the rows that a slice, a boolean mask or integers pick out of `n`."""
     if isinstance(indices, slice):
         return range(n)[indices]
-    if (given := np.asarray(unmasked("the rows to pick", indices))).dtype != bool:
+    given = np.asarray(unmasked("the rows to pick", indices))
+    if given.dtype != bool:
         return as_indices(given, n).reshape(-1)
     if given.shape != (n,):
-        text = " To compare text, open it with Field(categories=True)." * (given.ndim == 0)
+        text = ""
+        if given.ndim == 0:
+            text = " To compare text, open it with Field(categories=True)."
         raise ArgumentError(
             f"A mask needs one value for each of {n:,} rows, not shape {given.shape}.{text}"
         )
@@ -37,10 +40,10 @@ class Subset(View):
         self, parent: Rows, kept: range | Indices, shuffle: Permutation | None = None
     ) -> None:
         super().__init__(parent)
-        self._kept, self._shuffle = kept, shuffle
-        self.shuffled: bool = shuffle is not None or (
-            isinstance(parent, Subset) and parent.shuffled
-        )
+        self._kept = kept
+        self._shuffle = shuffle
+        has_shuffled_parent = isinstance(parent, Subset) and parent.shuffled
+        self.shuffled: bool = shuffle is not None or has_shuffled_parent
 
     def __len__(self) -> int:
         return len(self._kept)
@@ -51,7 +54,7 @@ class Subset(View):
 
     @functools.cached_property
     def _name(self) -> str:
-        """Tell it from any other choice of rows, however few of them differ."""
+        """A hash that tells it from any other choice of rows, however few of them differ."""
         if not isinstance(self._kept, range):
             return xxhash.xxh3_64_hexdigest(np.ascontiguousarray(self._kept).data)
         first = np.arange(min(len(self), 64))  # a shuffle with another seed differs in these
@@ -59,8 +62,13 @@ class Subset(View):
 
     def select(self, indices: Indices) -> Indices:
         kept = self._kept
-        rows = kept.start + indices * kept.step if isinstance(kept, range) else kept[indices]
-        return rows if self._shuffle is None else self._shuffle[rows]
+        if isinstance(kept, range):
+            rows = kept.start + indices * kept.step
+        else:
+            rows = kept[indices]
+        if self._shuffle is None:
+            return rows
+        return self._shuffle[rows]
 
     def take(
         self, indices: Indices, counted: bool = True, names: Sequence[Name] | None = None
@@ -84,8 +92,9 @@ class Subset(View):
         return super().expect_runs(name, firsts, counts)
 
     def lengths(self, name: Name, indices: Indices | None = None) -> Indices:
-        every = np.arange(len(self)) if indices is None else indices
-        return self._parent.lengths(name, self.select(every))
+        if indices is None:
+            indices = np.arange(len(self))
+        return self._parent.lengths(name, self.select(indices))
 
     def sample_name(self, name: Name, index: int) -> str | None:
         return self._parent.sample_name(name, int(self.select(np.array([index]))[0]))
@@ -96,12 +105,15 @@ class Subset(View):
                 "A random split has no consecutive rows to take windows of. Split by time, with "
                 "subset, or by whole series, with split(groups=), and then take windows."
             )
-        kept, above = self._kept, self._parent.edges()
-        if isinstance(kept, range) and not len(above):
-            return above
+        kept = self._kept
+        parent_edges = self._parent.edges()
+        if isinstance(kept, range) and not len(parent_edges):
+            return parent_edges
         rows = self.select(np.arange(len(self)))
-        skips = np.diff(rows) != (kept.step if isinstance(kept, range) else 1)
-        return 1 + np.flatnonzero(skips | (np.diff(above.searchsorted(rows, "right")) != 0))
+        step = kept.step if isinstance(kept, range) else 1
+        skips = np.diff(rows) != step
+        crosses_edge = np.diff(parent_edges.searchsorted(rows, "right")) != 0
+        return 1 + np.flatnonzero(skips | crosses_edge)
 
     def tables(self) -> Mapping[Name, NDArray[Any]] | None:
         return self._parent.tables()

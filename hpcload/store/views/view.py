@@ -8,13 +8,20 @@ from hpcload.store.schema import Indices
 
 
 class View(Rows):
-    """Rows that are made of those of `parent`, and lie where those do."""
+    """Rows that are made from those of `parent`, and lie where those do.
+
+    A subclass gives `select`, `take` and `__len__`. It is called as any `Rows` is, from several
+    threads at once, so it must not change after `__init__`.
+    """
 
     def __init__(self, parent: Rows) -> None:
         parent.check_unmixed()
         self._parent = parent
-        self.schema, self.shards, self.remote = parent.schema, parent.shards, parent.remote
-        self.block_rows, self.cached_blocks = parent.block_rows, parent.cached_blocks
+        self.schema = parent.schema
+        self.shards = parent.shards
+        self.remote = parent.remote
+        self.block_rows = parent.block_rows
+        self.cached_blocks = parent.cached_blocks
         self.lanes = parent.lanes
         self.parameters = parent.parameters
         self.coding = parent.coding
@@ -44,7 +51,8 @@ class View(Rows):
         return {"view": [repr(self), self.parameters], "of": below}
 
     def _set_block(self, rows: int, parent_rows: int) -> None:
-        """Make the unit of reading `rows` of ours, which draw on so many of the parent's."""
-        self.block_rows, parent = rows, self._parent
+        """Make a block `rows` rows of this view, which read `parent_rows` rows of the parent."""
+        self.block_rows = rows
+        parent = self._parent
         if parent.cached_blocks is not None:
             self.cached_blocks = parent.cached_blocks * parent.block_rows // max(parent_rows, 1)

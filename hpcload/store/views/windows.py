@@ -23,19 +23,20 @@ _FARTHEST = 2**40  # offset or stride, so that no sum of them overflows
 _WINDOWS_A_BLOCK = 4  # end to end: a block then reads a quarter more rows than it has anchors
 _SMALL_BLOCK_BYTES = 1 << 16  # a block shuffle takes this much of data that has no chunks
 # Fresh pages cost more than the copy, so a few batches of up to this size are kept for reuse.
-_RECYCLED_BYTES, _RECYCLED = 1 << 26, 8
-_ANCHOR = np.array([0]), np.array([0, 1])
+_RECYCLED_BYTES = 1 << 26
+_RECYCLED = 8
+_ANCHOR = (np.array([0]), np.array([0, 1]))  # offsets and bounds that select the anchor alone
 
 
-class _Field(NamedTuple):
-    """A field of a window, whose offsets are `start` to `stop` of all fields'."""
+class _WindowField(NamedTuple):
+    """A field of a window. Its offsets are `Windows._offsets[start:stop]`."""
 
     source: Name
     start: int
     stop: int
     info: FieldInfo
     buffers: Buffers
-    recycled: int  # windows a batch, at most
+    recycled: int  # the largest batch, in windows, that is taken from `buffers`
 
     def part(self, rows: Indices, count: int) -> Indices:
         """Return this field's share of what `Anchors.rows` gives for `count` windows."""
@@ -43,7 +44,10 @@ class _Field(NamedTuple):
 
     def gather(self, table: NDArray[Any], rows: Indices, count: int) -> NDArray[Any]:
         """Copy the field of `count` windows from `rows` of `table`."""
-        out = self.buffers.take(count) if count <= self.recycled else self.info.empty(count)
+        if count <= self.recycled:
+            out = self.buffers.take(count)
+        else:
+            out = self.info.empty(count)
         return gather(table, rows, out)
 
 
@@ -81,7 +85,8 @@ def _in_months(value: Any) -> bool:
 def _longest_step(name: Name, times: NDArray[Any], step: Any) -> Any:
     """Return the greatest difference between two times that is no gap."""
     if times.dtype.kind in "mM":
-        step = np.timedelta64(step) if isinstance(step, datetime.timedelta) else step
+        if isinstance(step, datetime.timedelta):
+            step = np.timedelta64(step)
         if not isinstance(step, np.timedelta64) or np.datetime_data(step.dtype)[0] == "generic":
             raise ArgumentTypeError(
                 f"{name!r} is {times.dtype}, so step must be like np.timedelta64(6, 'h'), not "
@@ -121,25 +126,30 @@ def _gaps(parent: Rows, time: Name, step: Any, groups: Indices | None, within: A
         wrong &= np.diff(groups[order]) == 0
     if wrong.any():
         first, second = order[wrong.argmax() :][:2]
-        where = "" if groups is None else f" within each group of {within!r}"
-        fix = "Sort the rows" + (", or name their series with within=" if groups is None else "")
+        if groups is None:
+            where = ""
+            fix = "Sort the rows, or name their series with within="
+        else:
+            where = f" within each group of {within!r}"
+            fix = "Sort the rows"
         raise DataError(
             f"The times in {time!r} must rise{where}, but row {first:,} has {times[first]} and "
             f"row {second:,} has {times[second]}. {fix}."
         )
-    # Unsigned, a rise fits however large it is.
-    rises = np.diff(times.astype(np.uint64) if times.dtype.kind == "i" else times)
-    return 1 + np.flatnonzero(rises > longest)
+    if times.dtype.kind == "i":
+        times = times.astype(np.uint64)  # so that no difference overflows
+    return 1 + np.flatnonzero(np.diff(times) > longest)
 
 
 class Windows(View):
-    """Every `stride`th anchor of each unbroken stretch of `parent` that has room for `fields`."""
+    """Windows at every `stride`th anchor, within the unbroken stretches of `parent`'s rows."""
 
     def __init__(
         self, parent: Rows, fields: Any, time: Name | None, step: Any, within: Any, stride: int
     ) -> None:
         super().__init__(parent)
-        parsed, stride = _parse(fields, parent.schema), integer("stride", stride, 1, _FARTHEST)
+        parsed = _parse(fields, parent.schema)
+        stride = integer("stride", stride, 1, _FARTHEST)
         if (time is None) != (step is None):
             raise ArgumentError(
                 "time and step go together: a difference in time above step is a gap. Received "
@@ -147,19 +157,21 @@ class Windows(View):
             )
         self._offsets = np.hstack([offsets for _, offsets in parsed.values()])
         self._bounds = offsets_of([offsets.size for _, offsets in parsed.values()])
-        self._fields: dict[Name, _Field] = {}
+        self._fields: dict[Name, _WindowField] = {}
         for k, (name, (source, offsets)) in enumerate(parsed.items()):
             info = parent.schema[source]
             info = info._replace(shape=(*offsets.shape, *info.shape))
             start, stop = self._bounds[k : k + 2].tolist()
             buffers = Buffers(info.shape, info.dtype, _RECYCLED)
             recycled = _RECYCLED_BYTES // max(info.width, 1)
-            self._fields[name] = _Field(source, start, stop, info, buffers, recycled)
+            self._fields[name] = _WindowField(source, start, stop, info, buffers, recycled)
         self.schema = {name: field.info for name, field in self._fields.items()}
-        before, after = max(-int(self._offsets.min()), 0), max(int(self._offsets.max()), 0)
+        before = max(-int(self._offsets.min()), 0)
+        after = max(int(self._offsets.max()), 0)
         bounds = self._stretches(time, step, within)
         counts = (np.diff(bounds) - before - after + stride - 1) // stride
-        starts, self._firsts = bounds[:-1][counts > 0] + before, offsets_of(counts[counts > 0])
+        starts = bounds[:-1][counts > 0] + before  # each stretch's first anchor
+        self._firsts = offsets_of(counts[counts > 0])  # each stretch's first window
         self._anchors = Anchors(starts, self._firsts, stride)
         if len(parent) and not len(self):
             warnings.warn(
@@ -170,20 +182,23 @@ class Windows(View):
                 stacklevel=3,
             )
         self._follow_chunks(before + after)
-        plan = xxhash.xxh3_64_hexdigest(np.concatenate([starts, self._firsts]).data)
-        fields = sorted((str(k), source, o.tolist()) for k, (source, o) in parsed.items())
-        self._name = f"windows {fields} with stride {stride} at anchors {plan}"
+        digest = xxhash.xxh3_64_hexdigest(np.concatenate([starts, self._firsts]).data)
+        fields = sorted(
+            (str(name), source, offsets.tolist()) for name, (source, offsets) in parsed.items()
+        )
+        self._name = f"windows {fields} with stride {stride} at anchors {digest}"
         self.parameters = f"{parent.parameters}{self._name};"
 
     def _follow_chunks(self, reach: int) -> None:
         """Make a block whole chunks of the parent, and so long that its windows share most rows."""
-        chunk, width = self._parent.block_rows, sum(info.width for info in self.schema.values())
+        chunk = self._parent.block_rows
+        width = sum(info.width for info in self.schema.values())
         rows = -(-max(_WINDOWS_A_BLOCK * reach, 1) // chunk) * chunk
         if chunk > 1 or rows * width > _SMALL_BLOCK_BYTES:
             self._set_block(rows, rows + reach)
 
     def _stretches(self, time: Name | None, step: Any, within: Any) -> Indices:
-        """Return where the stretches that no window leaves begin, and where the last ends."""
+        """Return the bounds of the stretches: at gaps, changes of group and edges of a subset."""
         parent = self._parent
         found = [np.array([0, len(parent)]), parent.edges()]
         groups = None
@@ -212,13 +227,16 @@ class Windows(View):
         return self._parent.lengths(field.source, anchors + self._offsets[field.start])
 
     def sample_name(self, name: Name, index: int) -> str | None:
-        field, anchor = self._fields[name], self.select(np.array([index]))[0]
+        field = self._fields[name]
+        anchor = self.select(np.array([index]))[0]
         return self._parent.sample_name(field.source, int(anchor + self._offsets[field.start]))
 
     def expect(self, indices: Indices, names: Sequence[Name] | None = None) -> int:
         rows = self._anchors.rows(indices, self._offsets, self._bounds)
         wanted: dict[Name, list[Indices]] = {}
-        for name in self._fields if names is None else names:
+        if names is None:
+            names = list(self._fields)
+        for name in names:
             field = self._fields[name]
             wanted.setdefault(field.source, []).append(field.part(rows, len(indices)))
         return sum(
@@ -229,22 +247,40 @@ class Windows(View):
     def take(
         self, indices: Indices, counted: bool = True, names: Sequence[Name] | None = None
     ) -> dict[Name, Values]:
-        parent, n = self._parent, len(indices)
-        fields = self._fields if names is None else {name: self._fields[name] for name in names}
+        fields = self._fields
+        if names is not None:
+            fields = {name: fields[name] for name in names}
+        count = len(indices)
         rows = self._anchors.rows(indices, self._offsets, self._bounds)
-        tables = parent.tables() if counted else None
-        if tables is not None and (slots := parent.slots(rows)) is not None:
-            return {k: f.gather(tables[f.source], f.part(slots, n), n) for k, f in fields.items()}
+        tables = self._parent.tables()
+        if counted and tables is not None:  # `slots` always counts
+            slots = self._parent.slots(rows)
+            if slots is not None:
+                return {
+                    name: field.gather(tables[field.source], field.part(slots, count), count)
+                    for name, field in fields.items()
+                }
+        return self._take_from_parent(fields, rows, count, counted)
+
+    def _take_from_parent(
+        self, fields: dict[Name, _WindowField], rows: Indices, count: int, counted: bool
+    ) -> dict[Name, Values]:
+        """Return `count` windows, whose `rows` are not all in this node's tables."""
+        parent = self._parent
         batch: dict[Name, Values] = {}
         for source in dict.fromkeys(field.source for field in fields.values()):
-            wanted = {k: f.part(rows, n) for k, f in fields.items() if f.source == source}
+            wanted = {
+                name: field.part(rows, count)
+                for name, field in fields.items()
+                if field.source == source
+            }
             if parent.schema[source].ragged:
-                batch |= {k: parent.take(r, counted, [source])[source] for k, r in wanted.items()}
+                for name, own in wanted.items():
+                    batch[name] = parent.take(own, counted, [source])[source]
                 continue
             # Each row is read once, however many windows have it.
             needed = np.unique(np.concatenate([*wanted.values()]))
             table: Any = parent.take(needed, counted, [source])[source]
-            batch |= {
-                k: fields[k].gather(table, needed.searchsorted(r), n) for k, r in wanted.items()
-            }
+            for name, own in wanted.items():
+                batch[name] = fields[name].gather(table, needed.searchsorted(own), count)
         return {name: batch[name] for name in fields}
