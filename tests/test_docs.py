@@ -1,3 +1,4 @@
+import ast
 import contextlib
 import json
 import re
@@ -17,8 +18,20 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 
 
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
+
+
 def code_of(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M))
+    """Return a page's Python samples as one program, with the page's diffs applied."""
+    code = "\n".join(blocks(page, "python"))
+    for diff in blocks(page, "diff"):
+        lines = diff.splitlines(keepends=True)
+        old = "".join(line[1:] for line in lines if not line.startswith("+"))
+        new = "".join(line[1:] for line in lines if not line.startswith("-"))
+        assert code.count(old) == 1, f"{page.name} has a diff that does not apply:\n{diff}"
+        code = code.replace(old, new)
+    return code
 
 
 def pictures(folder):
@@ -106,7 +119,7 @@ def test_the_large_example_resumes_sharded_state_in_each_mode(start):
     assert steps == ("12", "24", "36") and float(scores[-1]) > 0.8
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / (name or page.name)
@@ -114,3 +127,29 @@ def test_links_lead_somewhere(page):
         if anchor:
             heads = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in heads]
+
+
+def strings_of_the_source():
+    """Yield every string but docstrings. The parser joins those that are split over lines."""
+    for path in (ROOT / "hpcload").rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        for node in nodes:
+            is_string = isinstance(node, ast.Constant) and isinstance(node.value, str)
+            if is_string and node not in docstrings:
+                yield node.value
+
+
+def test_each_message_on_the_page_of_errors_is_in_the_source():
+    page = (ROOT / "docs/errors.md").read_text()
+    tables = re.findall(r"^\| Message \|.*?\n\n", page, re.S | re.M)
+    cells = re.findall(r"^\| (`.*?) \|", "".join(tables), re.M)
+    fragments = re.findall(r"`(.*?)`", " ".join(cells))
+    source = "\n".join(strings_of_the_source())
+    assert len(fragments) > 30
+    assert [fragment for fragment in fragments if fragment not in source] == []
+
+
+def test_the_readme_links_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
