@@ -81,6 +81,12 @@ def texts(folder):
     tokenizer.save(str(folder / "tokenizer.json"))
 
 
+def logged(run, name):
+    lines = (run / "metrics.jsonl").read_text().splitlines()
+    steps = [json.loads(line)["metrics"] for line in lines]
+    return [metrics[name] for metrics in steps if name in metrics]
+
+
 # Importing PyTorch takes longer than its pages do, so those share one job.
 WITH_TORCH = [page for page in PAGES if "import torch" in code_of(page)]
 JOBS = [WITH_TORCH, *([page] for page in PAGES if code_of(page) and page not in WITH_TORCH)]
@@ -102,8 +108,8 @@ def test_the_samples_of_a_page_run_as_one_program(start, tmp_path, pages):
     """
     start(program, arguments=[page.stem for page in pages], env=LOOPBACK).wait(180).ok()
     if ROOT / "README.md" in pages:
-        last = (tmp_path / "runs/fit/metrics.jsonl").read_text().splitlines()[-1]
-        assert json.loads(last)["metrics"]["loss"] < 0.5
+        assert np.mean(logged(tmp_path / "runs/fit", "loss")[-15:]) < 0.5
+        assert logged(tmp_path / "runs/digits", "val_loss")[-1] < 0.5  # the tutorial's
 
 
 def test_the_large_example_resumes_sharded_state_in_each_mode(start):
