@@ -6,8 +6,8 @@ import numpy as np
 
 import hpcload
 from benchmarks.measure import Figure
-from hpcload.loader.order.balanced import BalancedEpoch
-from hpcload.loader.order.epoch import Batching
+from hpcload.loader.assignment.balanced import BalancedEpoch
+from hpcload.loader.batching import Batching
 
 RANKS, BATCH, STEPS = 64, 8, 100
 rng = np.random.default_rng(0)

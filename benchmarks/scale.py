@@ -12,12 +12,16 @@ import hpcload
 from benchmarks.measure import Figure
 from hpcload.kernels import bfloat16
 from hpcload.kernels.shards import locate
-from hpcload.loader.order.balanced import BalancedEpoch
-from hpcload.loader.order.blocks import BlockOrder, Blocks, LaneEpoch
-from hpcload.loader.order.epoch import Batching, Epoch, LocalityEpoch
-from hpcload.loader.order.mixture import Mixer
-from hpcload.loader.order.node_plans import RING_BYTES, Node
-from hpcload.loader.order.shuffle import Shuffle
+from hpcload.loader.assignment.balanced import BalancedEpoch
+from hpcload.loader.assignment.epoch import Epoch
+from hpcload.loader.assignment.lanes import LaneEpoch
+from hpcload.loader.assignment.locality import LocalityEpoch
+from hpcload.loader.assignment.node_plans import RING_BYTES, Node
+from hpcload.loader.batching import Batching
+from hpcload.loader.orders.block_sizes import Blocks
+from hpcload.loader.orders.blocks import BlockOrder
+from hpcload.loader.orders.mixture.mixer import Mixer
+from hpcload.loader.orders.shuffle import Shuffle
 from hpcload.store.rows import Rows
 from hpcload.store.schema import LANES, Indices
 from hpcload.store.views.mixture import Mixture

@@ -14,10 +14,10 @@ from hpcload.comm.abort import say
 from hpcload.comm.call import Call
 from hpcload.comm.channel import Channel, shared_by_all
 from hpcload.errors import ArgumentError, DataError, integer, printable
+from hpcload.loader.assignment.epoch import Epoch
+from hpcload.loader.assignment.thinned import Thinned
 from hpcload.loader.batches.faults import BadSample
 from hpcload.loader.batches.tolerant import Short
-from hpcload.loader.order.epoch import Epoch
-from hpcload.loader.order.thinned import Thinned
 from hpcload.store.rows import Blend
 
 WHAT = "next(loader), which skip_bad makes collective"

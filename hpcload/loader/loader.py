@@ -2,47 +2,41 @@
 
 from __future__ import annotations
 
-import copy
 import functools
-import math
-import os
 import reprlib
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Self
-
-import numpy as np
+from typing import Any, Self
 
 from hpcload.comm.abort import say
 from hpcload.comm.supervision import launch, launched_ranks
 from hpcload.comm.world import World, channel_of, context_of
-from hpcload.errors import ArgumentError, HpcloadError, amount, choice, integer
+from hpcload.errors import HpcloadError, integer
 from hpcload.gate import Gate, note_read
-from hpcload.kernels.keyed_random import keys
-from hpcload.loader.batches.choice import choose_builder
-from hpcload.loader.batches.collate import aligned, length, rows
-from hpcload.loader.batches.collated import Collated, Pieces
-from hpcload.loader.batches.device import Device, idle_gpus
-from hpcload.loader.batches.from_rows import WORTH_QUEUEING
-from hpcload.loader.batches.padding import VALID, check_fields
-from hpcload.loader.batches.processes.in_processes import threads_for
+from hpcload.loader.assignment.assigner import Assigner
+from hpcload.loader.assignment.epoch import Epoch
+from hpcload.loader.assignment.thinned import Thinned
+from hpcload.loader.batches.collated import Collated
+from hpcload.loader.batches.device import Device
 from hpcload.loader.batches.tolerant import Short, Tolerant
-from hpcload.loader.iterator import AWAITED, LoaderIterator
+from hpcload.loader.batching import Batching, global_size
+from hpcload.loader.iterator import LoaderIterator
 from hpcload.loader.ledger import Ledger, SkipLog
-from hpcload.loader.order.balanced import Cost
-from hpcload.loader.order.epoch import Batching, Epoch, InOrder, global_size
-from hpcload.loader.order.planner import Planner
-from hpcload.loader.order.thinned import Thinned
+from hpcload.loader.micro_batches import Given, micro_batches
+from hpcload.loader.options.conflicts import refuse_conflicts
+from hpcload.loader.options.records import BatchOptions, ExecutionOptions, OrderOptions
+from hpcload.loader.orders.choice import choose_ordering
 from hpcload.loader.pipeline import Pipeline
+from hpcload.loader.planner import Planner
 from hpcload.loader.position import loops, resuming, skipping, stored
 from hpcload.loader.position.feed import feed_of
 from hpcload.loader.position.passes import Pass
 from hpcload.loader.position.position import Position
-from hpcload.loader.prefetch import affinity
+from hpcload.loader.prefetch.executor import Executor
 from hpcload.loader.probed import ProbedIterator
-from hpcload.loader.stats import LoaderStats, WorkerStats
-from hpcload.loader.transforms.normalize import normalizers
+from hpcload.loader.reader import AWAITED
+from hpcload.loader.stats import LoaderStats
 from hpcload.loader.unweighed import guard_prepare, guard_strategies
 from hpcload.probe.parts import refuse_parts
 from hpcload.probe.probe import PROBE
@@ -53,18 +47,9 @@ from hpcload.store.samples import check_dataset
 from hpcload.store.schema import Indices
 from hpcload.store.store import Store, rows_of
 
-_MAX_WORKERS, _MAX_DEFAULT_WORKERS, _MAX_PREFETCH = 1024, 8, 4096
-_MICRO_BATCH = 2**32 + 1  # a purpose that no transform's random numbers have
-
-
-class _Peeked(NamedTuple):
-    batch: Any
-    where: tuple[Epoch, int, int]
-    pieces: Pieces | None
-
 
 def _check_reads(gate: Gate, since: int) -> None:
-    gate.check_reads(since)  # looked up late, since a data set may open its stores late
+    gate.check_reads(since)  # looked up at each call, since a data set may open its stores late
 
 
 class Loader:
@@ -86,6 +71,7 @@ class Loader:
     - `collate` is a function of a list of samples, or False for the list itself.
     - `device` makes the arrays PyTorch tensors there.
     - `workers` threads keep `prefetch` batches ready; 0 loads inline. `pin` binds each to a core.
+      By default, small copies are made inline for as long as that proves quicker.
     - `processes` make the batches instead, for Python code that holds the GIL or draws.
     - `timeout` bounds the seconds to wait for the threads' next batch.
     - `pad` gives all ranks' batches one size, with copies of a real row, and adds the field
@@ -127,134 +113,118 @@ class Loader:
         ragged: Mapping[Any, bool] | None = None,
         skip_bad: int = 0,
     ) -> None:
-        self._channel = channel = channel_of(world)
-        self._reproducibility = context_of(world).attribute(Reproducibility)
+        channel = channel_of(world)
+        context = context_of(world)
+        self._channel = channel
+        self._reproducibility = context.attribute(Reproducibility)
         if isinstance(data, Store):
             rows_of(data).load()
+
+        # An error in this block is raised on all ranks, and so is a difference in `details`.
         with channel.together("Loader") as details:
-            refuse_parts(context_of(world))
-            n = check_dataset(data)
-            self._length = n
-            data = rows_of(data) if isinstance(data, Store) else data
-            shuffle = choice("shuffle", shuffle, (True, False, "local", "blocks"))
-            if cost is not None or micro_batch_cost is not None:
-                cost = Cost(data, cost, micro_batch_cost)
-            if pad and cost:
-                raise ArgumentError(
-                    "pad=True gives all ranks' batches one size, and cost= makes them differ."
-                )
-            planner = Planner(channel, data, shuffle, sampler, weights, cost)
-            self._first_size = total = self._global_size(batch_size, global_batch_size)
-            self._lost_ranks = batch_size is not None and launched_ranks(world.size) != world.size
-            if micro_batch_size is not None:
-                micro_batch_size = integer("micro_batch_size", micro_batch_size, 1)
-            batching = Batching(world.rank, world.size, total, micro_batch_size, bool(drop_last))
-            seed = integer("seed", seed, 0, stored.MOST_SEED)
-            self._position = Position(seed, feed_of(context_of(world)))
-            self._identity = {"length": n, "fingerprint": None, "shuffle": planner.kind}
-            prefetch = integer("prefetch", prefetch, 1, _MAX_PREFETCH)
-            if processes := integer("processes", processes, 0, _MAX_WORKERS // 2):
-                workers, prefetch = threads_for(processes, workers, pin, prefetch)
-            self._pipeline = Pipeline(
-                self._position,
-                planner,
-                planner.check(batching),
-                choose_builder(
-                    data, transform, normalize, collate, prefetch + 3, ragged, processes, bool(pad)
-                ),
-                None if device is None else Device(device),
-                prefetch,
-                math.inf if timeout is None else amount("timeout", timeout),
-                channel.timer,
-                bool(pad),
-                workers is not None or pin or timeout is not None,
-                functools.partial(
-                    _check_reads, context_of(world).attribute(Gate), time.monotonic_ns()
-                ),
-                data if isinstance(data, Rows) else None,
+            refuse_parts(context)
+            self._length = check_dataset(data)
+            if isinstance(data, Store):
+                data = rows_of(data)
+            order = OrderOptions.parse(
+                data, shuffle, seed, sampler, weights, cost, micro_batch_cost
             )
-            self._pipeline.stacks = collate is True
-            if pad and not collate:
-                raise ArgumentError(
-                    "pad=True adds a field, which collate=False leaves no dict for."
-                )
-            if pad and collate is True and isinstance(data, Rows) and not callable(transform):
-                check_fields(data.schema, [*self._pipeline.builder.ragged])
-            if workers is not None:
-                workers = integer("workers", workers, 0, _MAX_WORKERS)
-            if workers == 0 and (pin or timeout is not None):
-                raise ArgumentError("pin and timeout apply to threads, and workers=0 has none.")
-            details.update(self._identity, seed=seed, drop_last=bool(drop_last))
-            details.update(global_batch_size=total, micro_batch_size=micro_batch_size)
-            details.update(normalize=sorted(map(repr, normalizers(normalize).items())))
-            details.update(data=data if isinstance(data, Rows) else "a data set")
-            details.update(weights=planner.weights_name, cost=cost)
-            details["skip_bad"] = skip_bad = integer("skip_bad", skip_bad)
-            details["skips"] = skips = skip_bad > 0 and self._pipeline.builder.may_fail
-        if timeout and timeout > (limit := context_of(world).watchdog.timeout) and world.rank == 0:
-            text = f"init(timeout={limit:g}) ends the job before the loader's does. Raise it."
-            warnings.warn(text, RuntimeWarning, stacklevel=2)
+            batch = BatchOptions.parse(
+                micro_batch_size, drop_last, transform, normalize, collate, ragged, pad, skip_bad
+            )
+            execution = ExecutionOptions.parse(workers, processes, prefetch, pin, timeout)
+            refuse_conflicts(order, batch, execution)
+
+            total = self._global_size(batch_size, global_batch_size)
+            batching = Batching(
+                world.rank, world.size, total, batch.micro_batch_size, batch.drop_last
+            )
+            ordering = choose_ordering(channel, data, order)
+            ordering.check(batching)
+            if device is not None:
+                device = Device(device)
+            executor = Executor(execution, device)
+            builder = executor.make_builder(data, batch)
+            skips = batch.skip_bad > 0 and builder.may_fail
+            details.update(_to_compare(data, order, batch))
+            details.update(shuffle=ordering.kind, global_batch_size=total, skips=skips)
+
+        if world.rank == 0:
+            advice = ordering.speed_warnings(world.num_nodes)
+            advice += _timeout_warnings(execution.timeout, context.watchdog.timeout)
+            for text in advice:
+                warnings.warn(text, RuntimeWarning, stacklevel=2)
         if world.size > 1:
             guard_prepare(Loader)
             guard_strategies(_is_shared)
-        planner.share()
-        if isinstance(data, Rows):
-            self._identity["fingerprint"] = channel.share("Loader", data.fingerprint)
-        else:
-            check_same(channel, "Loader", data)
-        blend = data.blend if isinstance(data, Rows) else None
-        name = f"{self._identity['fingerprint'] or type(data).__name__}/{n}"
-        log = context_of(world).root.attribute(SkipLog)
-        self._ledger = Ledger(channel, skip_bad, blend, name, log)
+
+        started = time.monotonic_ns()
+        ordering.set_up()
+        planner = Planner(ordering, Assigner(channel, data, order.cost), self._length)
+        rows = data if isinstance(data, Rows) else None
+        fingerprint = self._agree_on_data(data)
+        self._identity = {
+            "length": self._length,
+            "fingerprint": fingerprint,
+            "shuffle": ordering.kind,
+        }
+        self._ledger = Ledger(
+            channel,
+            batch.skip_bad,
+            None if rows is None else rows.blend,
+            f"{fingerprint or type(data).__name__}/{self._length}",
+            context.root.attribute(SkipLog),
+        )
         if skips:
-            self._pipeline.builder = Tolerant(self._pipeline.builder, n)
-            self._pipeline.ledger = self._ledger
-        # Where the cuts differ from step to step, a peeked batch is kept with its place.
-        self._cuts_vary = cost is not None or skips
-        self._collates = callable(collate)
-        self._has_processes = processes > 0
-        self._peeked: _Peeked | None = None
-        self._place_workers(workers, pin, pin or timeout is not None)
+            builder = Tolerant(builder, self._length)
+        executor.place_workers(channel.topology, builder, batching)
+        self._position = Position(order.seed, feed_of(context))
+        self._pipeline = Pipeline(
+            position=self._position,
+            planner=planner,
+            batching=batching,
+            builder=builder,
+            executor=executor,
+            device=device,
+            pad=batch.pad,
+            stacks=batch.collate is True,
+            rows=rows,
+            ledger=self._ledger if skips else None,
+            timer=channel.timer,
+            check_reads=functools.partial(_check_reads, context.attribute(Gate), started),
+        )
+        self._ordering = ordering
+        self._first_size = total
+        self._lost_ranks = batch_size is not None and launched_ranks(world.size) != world.size
+        self._has_processes = execution.processes > 0
+        self._user_collates = callable(batch.collate)
+        # Then `micro_batches` cannot cut a peeked batch without knowing which step it is of.
+        self._keeps_peeked = order.cost is not None or skips or self._user_collates
+        self._peeked: Given | None = None
 
     def _global_size(self, batch_size: int | None, global_batch_size: int | None) -> int:
-        """Count the ranks that `hpcload launch` has had to go without, too."""
-        ranks = launched_ranks(size := self._channel.size)
-        total = global_size(ranks, batch_size, global_batch_size)
+        """A rank's `batch_size` also counts for the ranks that `hpcload launch` has lost."""
+        size = self._channel.size
+        launched = launched_ranks(size)
+        total = global_size(launched, batch_size, global_batch_size)
         if PROBE is not None:
             return PROBE.batch_size(self._length, total)
-        if ranks != size and batch_size is not None and self._channel.rank == 0:
+        if launched != size and batch_size is not None and self._channel.rank == 0:
             say(
                 f"keeping the global batch size of {total:,}, which is batch_size={batch_size} on "
-                f"the {ranks:,} ranks that were launched, though there are now {size:,}."
+                f"the {launched:,} ranks that were launched, though there are now {size:,}."
             )
         return total
 
-    def _place_workers(self, workers: int | None, pin: bool, needed: bool) -> None:
-        pipeline, topology, mask = self._pipeline, self._channel.topology, os.sched_getaffinity(0)
-        gpu = pipeline.device.gpu if pipeline.device else None
-        masks, gpus = zip(*topology.node_comm.allgather((mask, gpu)), strict=True)
-        if gpu and (idle := idle_gpus(gpus, topology.local_rank)):
-            warnings.warn(
-                f"{gpus.count(gpu)} ranks on {topology.host(topology.rank)} load to GPU "
-                f"{gpu.number}, while {idle} of its GPUs have no rank. Call "
-                "torch.cuda.set_device(world.local_rank) before making the model and the loader.",
-                RuntimeWarning,
-                stacklevel=3,
-            )
-        cpus = affinity.own_cpus(masks, topology.local_rank)
-        if workers is None:
-            workers = 1 if pipeline.copier() else min(len(cpus), _MAX_DEFAULT_WORKERS)
-            if not needed and pipeline.copier(2**63 if len(cpus) == 1 else WORTH_QUEUEING):
-                workers = 0
-        affinity.check_binding(workers)
-        pipeline.stats.numa_nodes = affinity.numa_nodes(mask)
-        pipeline.stats.workers = [
-            WorkerStats(cpu=cpu, numa_node=affinity.numa_node(cpu)) if pin else WorkerStats()
-            for cpu in (cpus[k % len(cpus)] for k in range(workers))
-        ]
+    def _agree_on_data(self, data: Any) -> str | None:
+        """Return a store's fingerprint, or check that a data set is equal on all ranks."""
+        if isinstance(data, Rows):
+            return self._channel.share("Loader", data.fingerprint)
+        check_same(self._channel, "Loader", data)
+        return None
 
     def __len__(self) -> int:
-        return self._pipeline.planner.steps(self._pipeline.batching)
+        return self._ordering.steps(self._pipeline.batching)
 
     def __iter__(self) -> Iterator[Any]:
         return self._begin_pass(in_steps=False)
@@ -290,7 +260,7 @@ class Loader:
 
         Within one of them, a second pass repeats that epoch's order and moves no saved position.
         """
-        self._pipeline.epochs = n
+        self._pipeline.stop_epoch = n
         return loops.epochs(self._position, n)
 
     def steps(self, n: int) -> Iterator[Any]:
@@ -314,7 +284,8 @@ class Loader:
         They do not count in `steps`. A pass that is under way goes on after them.
         """
         with self._channel.together("loader.skip") as details:
-            details["n"] = n = integer("n", n)
+            n = integer("n", n)
+            details["n"] = n
         skipping.skip(self._position, n, self._pipeline.plan)
 
     def peek(self) -> Any:
@@ -323,27 +294,32 @@ class Loader:
         After a finished pass that is the next epoch's first, even within `epochs`, where a second
         pass would repeat the finished epoch instead.
         """
-        pipeline = self._pipeline
         place = self._position.upcoming()
         for start in place, place.next_epoch():  # a restored epoch may have no batch left
-            walk = Pass(self._position.seed, start, False)
-            epoch = pipeline.plan(walk)
+            walk = Pass(self._position.seed, start, moves=False)
+            epoch = self._pipeline.plan(walk)
             if walk.position < epoch.end:
-                pipeline.builder.prepare()
-                with pipeline.timer.awaiting(AWAITED):
-                    batch = pipeline.build(epoch, walk.position, walk.seed, walk.epoch)
-                if type(batch) is Short:
-                    epoch = Thinned(epoch, batch.kept)
-                    batch = batch.batch
-                if pipeline.device:
-                    pipeline.device.receive(batch)
-                pieces = None
-                if type(batch) is Collated:
-                    batch, pieces = pipeline.unwrap(batch)
-                if self._cuts_vary or self._collates:
-                    self._peeked = _Peeked(batch, (epoch, walk.position, walk.epoch), pieces)
-                return batch
+                peeked = self._make_now(walk, epoch)
+                if self._keeps_peeked:
+                    self._peeked = peeked
+                return peeked.batch
         raise HpcloadError("The loader has no batch to peek at: its epochs are empty.")
+
+    def _make_now(self, walk: Pass, epoch: Epoch) -> Given:
+        """Make a planned pass's first batch on this thread."""
+        pipeline = self._pipeline
+        pipeline.builder.prepare()
+        with pipeline.timer.awaiting(AWAITED):
+            batch = pipeline.maker(walk, epoch).make(walk.position)
+        if type(batch) is Short:
+            epoch = Thinned(epoch, batch.kept)
+            batch = batch.batch
+        if pipeline.device:
+            pipeline.device.receive(batch)
+        pieces = None
+        if type(batch) is Collated:
+            batch, pieces = pipeline.unwrap(batch)
+        return Given(batch, (epoch, walk.position, walk.epoch), pieces)
 
     def micro_batches(self, batch: Any) -> Iterator[Any]:
         """Yield the micro-batches of the batch just delivered or peeked at; none if it is empty.
@@ -354,45 +330,19 @@ class Loader:
         batch that has been changed raises ArgumentError.
         """
         pipeline = self._pipeline
-        record = self._reproducibility
-        where = pipeline.latest
-        collated = pipeline.pieces
-        if self._peeked and (self._peeked.batch is batch or where is None):
-            _, where, collated = self._peeked
-        epoch, position, number = where or (Epoch(InOrder(0), pipeline.batching, 0), 0, 0)
-        if self._collates:
-            real = epoch.rows(position)
-            pieces = epoch.micro_batches(position, real)
-            parts = collated.of(batch) if collated else [batch] * len(pieces)
-        else:
-            whole = length(batch)
-            real = int(batch[VALID].sum()) if pipeline.pad else whole
-            pieces = epoch.micro_batches(position, real)
-            parts = [batch if a == 0 and b >= whole else rows(batch, a, b) for a, b, *_ in pieces]
-            if record.conditions:  # reproducible mode
-                parts = [aligned(part) for part in parts]
-        record.last_pieces = len(pieces)
-        is_delivered = epoch.grouped and where is pipeline.latest
-        delivery = self._position.delivery if is_delivered else None
-        feed = self._position.feed
-        for (start, stop, place, micro), part in zip(pieces, parts, strict=True):
-            feed.updates.before_delivery()
-            if delivery is not None:
-                delivery.enter_micro_batch(micro, min(stop, real) - start, feed.clock)
-            if record.reseed is not None and where is not None:
-                key = keys(self._position.seed, number, _MICRO_BATCH, np.array([place]))[0]
-                record.reseed(int(key))
-            record.micro_batches += epoch.grouped
-            yield part
-        feed.updates.before_delivery()
-        if delivery is not None:
-            delivery.leave_micro_batches()
-            feed.updates.after_micro_batches()
+        given = Given(batch, pipeline.latest, pipeline.pieces)
+        peeked = self._peeked
+        if peeked and (peeked.batch is batch or pipeline.latest is None):
+            given = peeked._replace(batch=batch)
+        yield from micro_batches(pipeline, given, self._user_collates, self._reproducibility)
 
     def _resized(self, total: int) -> Batching:
+        """Return the same object for the same size, since passes plan again for another."""
         batching = self._pipeline.batching
-        same = total == batching.total
-        return batching if same else self._pipeline.planner.check(batching._replace(total=total))
+        if total != batching.total:
+            batching = batching._replace(total=total)
+            self._ordering.check(batching)
+        return batching
 
     def resize(
         self, *, batch_size: int | None = None, global_batch_size: int | None = None
@@ -405,16 +355,18 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch delivered: JSON-safe, and equal on all ranks."""
-        sizes = [self._first_size, self.global_batch_size]
         for_a_run = note_read(self._position)
-        if not for_a_run:  # which has asked the gate, on all ranks at once
+        if not for_a_run:  # a Run has had all ranks check already
             self._pipeline.check_reads()
         saved = resuming.save(self._position, for_a_run)
         state = stored.encode(saved, self._identity)
-        state |= self._pipeline.planner.state(saved.place.epoch, saved.place.offset)
+        state |= self._ordering.state(saved.place.epoch, saved.place.offset)
         state |= self._ledger.state()
-        state |= {"first_size": self._first_size} if launch() else {}
-        return state | ({"resized": sizes} if sizes[0] != sizes[1] else {})
+        if launch():
+            state["first_size"] = self._first_size
+        if self.global_batch_size != self._first_size:
+            state["resized"] = [self._first_size, self.global_batch_size]
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume from `state_dict`, with its seed, on any rank count and batch size.
@@ -423,25 +375,29 @@ class Loader:
         A mixture may have other sources and weights: see `mix`.
         """
         pipeline = self._pipeline
-        count = functools.partial(pipeline.planner.steps_before, pipeline.batching)
-        state = pipeline.planner.adapt(state, pipeline.batching)
-        restored = pipeline.planner.restore(state, stored.decode(state, self._identity, count))
+        count_steps = functools.partial(pipeline.planner.steps_before, pipeline.batching)
+        state = self._ordering.migrate(state, pipeline.batching)
+        restored = self._ordering.restore(state, stored.decode(state, self._identity, count_steps))
         self._position.source_changes = restored.changes
         if restored.codes is not None:
             self._keep_source_codes(restored.codes)
         self._ledger.restore(state, restored.changes.get("renamed", {}))
-        size = integer("first_size", state.get("first_size", self._first_size), 1)
-        if self._lost_ranks and size != self._first_size:  # as with batch_size=n // world.size
-            self._first_size, self._pipeline.batching = size, self._resized(size)
-            if self._channel.rank == 0:
-                say(f"going back to the global batch size of {size:,}, which was saved.")
-        first, total = state.get("resized", (None, None))
-        if first == self._first_size:
-            self._pipeline.batching = self._resized(integer("resized", total, 1))
+        self._restore_batch_size(state)
         pipeline.stop_looking()
         if not self._position.is_saved:  # a Run restores within the loop, whose passes go on
             self.close()
         resuming.restore(self._position, restored.saved)
+
+    def _restore_batch_size(self, state: Mapping[str, Any]) -> None:
+        size = integer("first_size", state.get("first_size", self._first_size), 1)
+        if self._lost_ranks and size != self._first_size:  # as with batch_size=n // world.size
+            self._pipeline.batching = self._resized(size)
+            self._first_size = size
+            if self._channel.rank == 0:
+                say(f"going back to the global batch size of {size:,}, which was saved.")
+        first_size, total = state.get("resized", (None, None))
+        if first_size == self._first_size:
+            self._pipeline.batching = self._resized(integer("resized", total, 1))
 
     def _keep_source_codes(self, names: tuple[str, ...]) -> None:
         if self._has_processes:  # any that have started hold a copy of the mixture
@@ -454,13 +410,9 @@ class Loader:
 
     def stats(self) -> LoaderStats:
         """Return what this rank's loader has done so far."""
-        live = filter(None, [threads.settle() for threads in list(self._pipeline.running)])
-        stats = copy.deepcopy(self._pipeline.stats)
-        stats.queue_lengths = np.sum([[0] * (len(stats.workers) + 1), *live], 0).tolist()
+        stats = self._pipeline.executor.snapshot()
         place = self._position.delivered()
-        stats.passes = self._pipeline.planner.passes(place.epoch, place.offset)
-        if not stats.workers:
-            stats.batch_seconds = stats.wait_seconds
+        stats.passes = self._ordering.source_passes(place.epoch, place.offset)
         return stats
 
     def close(self) -> None:
@@ -474,10 +426,31 @@ class Loader:
         self.close()
 
 
+def _to_compare(data: Any, order: OrderOptions, batch: BatchOptions) -> dict[str, object]:
+    """Return the arguments that must be equal on all ranks. They are compared by `repr`."""
+    return {
+        "length": len(data),
+        "seed": order.seed,
+        "drop_last": batch.drop_last,
+        "micro_batch_size": batch.micro_batch_size,
+        "normalize": sorted(map(repr, batch.normalizers.items())),
+        "data": data if isinstance(data, Rows) else "a data set",
+        "weights": order.weights,
+        "cost": order.cost,
+        "skip_bad": batch.skip_bad,
+    }
+
+
+def _timeout_warnings(of_loader: float | None, of_world: float) -> list[str]:
+    if of_loader is None or of_loader <= of_world:
+        return []
+    return [f"init(timeout={of_world:g}) ends the job before the loader's does. Raise it."]
+
+
 def _is_shared(loader: object) -> bool:
     return isinstance(loader, Loader) and pipeline_of(loader).batching.size > 1
 
 
 def pipeline_of(loader: Loader) -> Pipeline:
-    """Return what makes a loader's batches."""
+    """Return a loader's pipeline, for the trainers' adapters."""
     return loader._pipeline  # noqa: SLF001

@@ -11,7 +11,9 @@ from hpcload.comm.supervision import launch, launched_ranks
 from hpcload.errors import HpcloadError, choice, integer
 from hpcload.gate import note_read
 from hpcload.kernels.permutation import Permutation
-from hpcload.loader.order.epoch import Batching, Epoch, InOrder, global_size
+from hpcload.loader.assignment.epoch import Epoch
+from hpcload.loader.batching import Batching, divide_up, global_size
+from hpcload.loader.orders.order import InOrder
 from hpcload.loader.position import loops, randomness, resuming, stored
 from hpcload.loader.position.delivery import Delivery
 from hpcload.loader.position.feed import Feed, feed_of
@@ -56,7 +58,7 @@ class Sampler:
         self._shuffle = choice("shuffle", shuffle, (True, False))
         self._position = Position(integer("seed", seed, 0, stored.MOST_SEED), Feed())
         self._identity = {"length": self._n, "fingerprint": None, "shuffle": shuffle}
-        self._order = _Order(self._n, self._shuffle, self._batching)
+        self._planner = _Planner(self._n, self._shuffle, self._batching)
 
     @property
     def __batching__(self) -> Batching:
@@ -64,12 +66,13 @@ class Sampler:
         return self._batching
 
     def __len__(self) -> int:
-        return -(-Epoch(InOrder(self._n), self._batching, 0).end // self._batching.total)
+        epoch = Epoch(InOrder(self._n), self._batching, 0)
+        return divide_up(epoch.end, epoch.stride)
 
     def __iter__(self) -> Iterator[list[int]]:
         if PROBE is not None:
             PROBE.begin_batch()  # before a DataLoader forks its workers
-        return _SamplerIterator(self._order, self._connected())
+        return _SamplerIterator(self._planner, self._connected())
 
     def _connected(self) -> Position:
         """Return the position, which hears of the job's steps if there is a job."""
@@ -101,7 +104,9 @@ class Sampler:
         """
         saved = resuming.save(self._position, note_read(self._position))
         state = stored.encode(saved, self._identity)
-        return state | ({"first_size": self._batching.total} if launch() else {})
+        if launch():
+            state["first_size"] = self._batching.total
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume from `state_dict`, with any rank count and batch size."""
@@ -109,14 +114,14 @@ class Sampler:
         if self._lost_ranks and "first_size" in state:  # as with batch_size=n // size
             total = integer("first_size", state["first_size"], 1)
             self._batching = self._batching._replace(total=total)
-            self._order.batching = self._batching
+            self._planner.batching = self._batching
         resuming.restore(self._position, saved)
 
     def _steps_before(self, epoch: int, offset: int) -> int:
-        return epoch * len(self) - (-offset // self._batching.total)
+        return epoch * len(self) + divide_up(offset, self._batching.total)
 
 
-class _Order:
+class _Planner:
     def __init__(self, n: int, shuffle: bool, batching: Batching) -> None:
         self._n = n
         self._shuffle = shuffle
@@ -135,11 +140,11 @@ class _Order:
 class _SamplerIterator:
     """No generator, since a DataLoader's requests after the end tell how far its loop has come."""
 
-    def __init__(self, order: _Order, position: Position) -> None:
-        self._order = order
+    def __init__(self, planner: _Planner, position: Position) -> None:
+        self._planner = planner
         self._position = position
         self._pass = position.begin(PrefetchedPass)
-        self._epoch = order.plan(self._pass)
+        self._epoch = planner.plan(self._pass)
         self._finished = False
         if not randomness.applies(position):
             return
@@ -209,7 +214,7 @@ class _SamplerIterator:
                 "The Sampler was restored while a DataLoader held batches from before. Begin to "
                 "iterate the DataLoader within the Run's block, or after load_state_dict."
             )
-        self._epoch = self._order.plan(self._pass)
+        self._epoch = self._planner.plan(self._pass)
 
     def __del__(self) -> None:
         self._pass.abandoned = True

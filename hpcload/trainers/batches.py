@@ -5,7 +5,7 @@ from typing import Any
 
 from hpcload.errors import ArgumentError
 from hpcload.loader.loader import Loader, pipeline_of
-from hpcload.loader.order.mixture import WITHIN
+from hpcload.loader.orders.mixture.mixer import WITHIN
 from hpcload.loader.position import loops
 from hpcload.loader.position.passes import Place
 from hpcload.loader.probed import report

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from hpcload.errors import HpcloadError
+from hpcload.loader.assignment.epoch import Epoch
 from hpcload.loader.batches.collated import Collated, Pieces
 from hpcload.loader.batches.faults import with_retries
-from hpcload.loader.iterator import AWAITED, Reader
-from hpcload.loader.order.epoch import Epoch
 from hpcload.loader.pipeline import Pipeline
 from hpcload.loader.position.passes import Pass, Place
+from hpcload.loader.reader import AWAITED, Reader
 from hpcload.probe.draws.draws import DRAWS
 from hpcload.probe.probe import PROBE
 
@@ -100,8 +100,9 @@ class Steps(Reader):
                 step = self._step(batch, epoch)
         if epoch is not self._epoch:
             self._totals[step.offset] = step.total
-        pipeline.stats.batches += 1
-        pipeline.stats.wait_seconds += pipeline.timer.deliver(pipeline.position, step.total, began)
+        stats = pipeline.executor.stats
+        stats.batches += 1
+        stats.wait_seconds += pipeline.timer.deliver(pipeline.position, step.total, began)
         return step
 
     def _step(self, batch: Any, epoch: Epoch) -> Step:
@@ -110,7 +111,7 @@ class Steps(Reader):
         offset = walk.position
         rows = epoch.rows(offset)
         if not rows:
-            batch = pipeline.filler(epoch, offset, walk.seed, walk.epoch)
+            batch = pipeline.maker(walk, epoch).filler(offset)
         if pipeline.device:
             pipeline.device.receive(batch)
         pieces = None
@@ -118,13 +119,14 @@ class Steps(Reader):
             batch, pieces = pipeline.unwrap(batch)
         walk.position = min(offset + epoch.stride, epoch.end)
         walk.batches += 1
+        self._batch_taken = None
         return Step(batch, rows, epoch.total(offset), walk.place(), epoch, offset, pieces)
 
     def close(self) -> None:
         """Stop its threads. It yields no more."""
         self._taken = len(self._offsets)
         self._ahead.clear()
-        self._stop_workers()
+        self._stop_prefetching()
 
     def __del__(self) -> None:
-        self._stop_workers()
+        self._stop_prefetching()

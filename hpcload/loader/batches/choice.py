@@ -1,48 +1,76 @@
-"""Which way of making batches fits a loader's data and options."""
+"""Choose the way of making batches that fits a loader's data and options."""
 
 from typing import Any
 
-from hpcload.errors import ArgumentTypeError, choice
+from hpcload.errors import choice
 from hpcload.loader.batches.builder import Builder
 from hpcload.loader.batches.from_rows import FromRows
 from hpcload.loader.batches.from_samples import FromSamples
-from hpcload.loader.batches.processes.in_processes import InProcesses
-from hpcload.loader.batches.ragged_fields import RaggedFields, stated_fields
-from hpcload.loader.transforms.chains import chains
-from hpcload.loader.transforms.normalize import normalizers
+from hpcload.loader.batches.padding import check_fields
+from hpcload.loader.batches.ragged_fields import RaggedFields
+from hpcload.loader.options.records import BatchOptions
 from hpcload.store.rows import Rows
 
 
-def choose_builder(
-    data: Any,
-    transform: Any,
-    normalize: Any,
-    collate: Any,
-    keep: int,
-    ragged: Any = None,
-    processes: int = 0,
-    pad: bool = False,
-) -> Builder:
-    """`keep` is how many batches may be alive at once."""
-    by_field, scales = chains(transform), normalizers(normalize)
-    if not callable(collate) and not isinstance(collate, bool | None):
-        raise ArgumentTypeError(f"collate must be a function, True or False, not {collate!r}.")
-    stated, fields = stated_fields(ragged, collate), [chain.field for chain in by_field]
+def choose_builder(data: Any, options: BatchOptions, live_batches: int) -> Builder:
+    """Return the fastest builder for this process. It recycles the buffers of `live_batches`."""
+    if _keeps_fields(data, options):
+        _check_names(data, options)
+        builder = _whole_fields_builder(data, options, live_batches)
+        if builder is not None:
+            _check_padding(data, options, builder)
+            return builder
+    by_sample = sample_builder(data, options)
+    if by_sample.runs_users_code:
+        by_sample.find_generators()
+    return by_sample
+
+
+def sample_builder(data: Any, options: BatchOptions) -> FromSamples:
+    """Return the builder that takes one sample at a time, which serves any data and options."""
     schema = data.schema if isinstance(data, Rows) else {}
-    if isinstance(data, Rows) and None not in fields:
-        for name in (*fields, *(scales if not callable(collate) else ())):
-            choice("A field to transform or normalize", name, schema)
-        for name in stated:
-            choice("A field in ragged", name, schema)
-        whole = (c.field is not None and c.takes_whole(schema[c.field]) for c in by_field)
-        if collate is True and not processes and len(set(fields)) == len(fields) and all(whole):
-            builder = FromRows(data, by_field, scales, keep)
-            if all(value == (name in builder.ragged) for name, value in stated.items()):
-                return builder
-    ragged_fields = RaggedFields(schema, by_field, stated)
-    samples = FromSamples(data, by_field, scales, collate, ragged_fields, pad)
-    if processes:
-        return InProcesses(samples, processes)
-    if samples.runs_users_code:
-        samples.find_generators()
-    return samples
+    ragged = RaggedFields(schema, options.chains, options.ragged or {})
+    builder = FromSamples(
+        data, options.chains, options.normalizers, options.collate, ragged, options.pad
+    )
+    if _keeps_fields(data, options):
+        _check_names(data, options)
+        _check_padding(data, options, builder)
+    return builder
+
+
+def _keeps_fields(data: Any, options: BatchOptions) -> bool:
+    """Tell whether the samples' fields are a store's: no transform replaces whole samples."""
+    return isinstance(data, Rows) and all(chain.field is not None for chain in options.chains)
+
+
+def _check_names(rows: Rows, options: BatchOptions) -> None:
+    names = [chain.field for chain in options.chains]
+    if not callable(options.collate):  # which may make other fields, to be normalized
+        names += options.normalizers
+    for name in names:
+        choice("A field to transform or normalize", name, rows.schema)
+    for name in options.ragged or {}:
+        choice("A field in ragged", name, rows.schema)
+
+
+def _check_padding(rows: Rows, options: BatchOptions, builder: Builder) -> None:
+    if options.pad and options.collate is True:
+        check_fields(rows.schema, list(builder.ragged))
+
+
+def _whole_fields_builder(rows: Rows, options: BatchOptions, live_batches: int) -> FromRows | None:
+    """Return a builder that runs no Python for each sample, if the options allow one."""
+    if options.collate is not True:
+        return None
+    transformed = set()
+    for chain in options.chains:
+        assert chain.field is not None
+        if chain.field in transformed or not chain.takes_whole(rows.schema[chain.field]):
+            return None
+        transformed.add(chain.field)
+    builder = FromRows(rows, options.chains, options.normalizers, live_batches)
+    for name, is_ragged in (options.ragged or {}).items():
+        if is_ragged != (name in builder.ragged):
+            return None
+    return builder

@@ -18,7 +18,7 @@ _READERS = (
     "hpcload.store.memory.",
     "hpcload.store.formats.",
     "hpcload.store.storage",
-    "hpcload.loader.batches.processes.rank_rows",
+    "hpcload.loader.prefetch.processes.rank_rows",
 )
 # Which of two shapes is the odd one depends on the sample that a rank saw first.
 _NOT_OF_A_SAMPLE = MemoryError, ImportError, SystemExit, OtherShapeError

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from hpcload.kernels.buffers import Buffers
 from hpcload.kernels.gather import gather
+from hpcload.loader.assignment.epoch import Epoch
 from hpcload.loader.batches.builder import Builder, Work
 from hpcload.loader.batches.faults import sample_failure
-from hpcload.loader.order.epoch import Epoch
 from hpcload.loader.transforms.chains import Chain
 from hpcload.loader.transforms.normalize import Normalizer, Tables, gather_for
 from hpcload.loader.transforms.ranges import RangeTransform, RowError

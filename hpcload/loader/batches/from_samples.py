@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hpcload.errors import DataError
+from hpcload.loader.assignment.epoch import Epoch
 from hpcload.loader.batches import collate
 from hpcload.loader.batches.builder import Builder, Work
 from hpcload.loader.batches.collated import Collated, copied
 from hpcload.loader.batches.faults import sample_failure
 from hpcload.loader.batches.padding import with_valid
 from hpcload.loader.batches.ragged_fields import RaggedFields
-from hpcload.loader.order.epoch import Epoch
 from hpcload.loader.transforms.chains import Chain
 from hpcload.loader.transforms.normalize import Normalizer
 from hpcload.store.datasets.seeding import Generators

@@ -5,21 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from hpcload.errors import ArgumentError, ArgumentTypeError
 from hpcload.loader.transforms.chains import Chain
 from hpcload.store.samples import is_record
 from hpcload.store.schema import FieldInfo, Name
-
-
-def stated_fields(ragged: Any, collate: Any) -> dict[Name, bool]:
-    """Check the loader's `ragged` argument."""
-    if ragged is None:
-        return {}
-    if not isinstance(ragged, Mapping) or not all(type(x) is bool for x in ragged.values()):
-        raise ArgumentTypeError(f"ragged must map fields to True or False, not {ragged!r}.")
-    if collate is not True:
-        raise ArgumentError("ragged= directs the loader's own collation, which collate= replaces.")
-    return dict(ragged)
 
 
 def _has_length(row: Any) -> bool:

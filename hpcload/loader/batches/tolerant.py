@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcload.errors import DataError
+from hpcload.loader.assignment.epoch import Epoch
+from hpcload.loader.assignment.thinned import Thinned
 from hpcload.loader.batches.builder import Builder, Work, one_sample
 from hpcload.loader.batches.faults import BadSample, bad_sample_of, is_failed_read, with_retries
-from hpcload.loader.order.epoch import Epoch
-from hpcload.loader.order.thinned import Thinned
 
 _ROUNDS = 4  # of trying samples alone, for those that fail only now and then
 _MOST_EXAMPLES = 1024  # to try, before it is plain that the program is at fault and not the data

@@ -1,1 +1,1 @@
-"""Making batches ahead of the step."""
+"""Making batches ahead of the training step. `prefetcher.py` has the interface."""

@@ -9,8 +9,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from hpcload.loader.order.epoch import Batching, Epoch
-from hpcload.loader.order.planner import Planner
+from hpcload.loader.assignment.epoch import Epoch
+from hpcload.loader.batching import Batching
+from hpcload.loader.planner import Planner
 from hpcload.loader.position.passes import Pass
 from hpcload.store.rows import BLIND_ROWS, Rows
 from hpcload.store.schema import Indices
@@ -127,8 +128,8 @@ class LookAhead:
         self._order = walk.seed, walk.within, batching
         self._legs = {walk.epoch: _Leg(epoch, walk.position, 0)}  # replaced, never changed
         self._share = max(batching.total // batching.size, 1)  # rows a step
-        block_round = planner.block_round()
-        self._block_numbers = planner.block_numbers if block_round else None
+        block_round = planner.ordering.block_round()
+        self._block_numbers = planner.ordering.block_numbers if block_round else None
         # A lane with fewer blocks than another takes up to twice as long over each.
         self._block_steps = -(-2 * block_round // batching.total)
         self._most_steps = max(_ROWS_AHEAD // self._share, self._block_steps, _CALLS)
@@ -150,11 +151,11 @@ class LookAhead:
         is_same = self._order == (walk.seed, walk.within, batching)
         return is_same and step is not None and step >= self._delivered
 
-    def go_beyond(self, walk: Pass) -> None:
+    def include_next_epoch(self, walk: Pass) -> None:
         """Look into the epoch after that of its pass too, if the order there is known."""
         if walk.epoch + 1 in self._legs:
             return
-        epoch = self._planner.foresee(walk, self._order[2])
+        epoch = self._planner.next_epoch(walk, self._order[2])
         if epoch is not None:
             leg = self._legs[walk.epoch]
             self._legs = {walk.epoch: leg, walk.epoch + 1: _Leg(epoch, 0, leg.stop)}

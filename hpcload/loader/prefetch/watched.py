@@ -1,8 +1,9 @@
-"""Threads that run the user's code, for as long as that draws no random numbers.
+"""Prefetch on threads that run the user's code, for as long as that draws no random numbers.
 
-A generator does not tell which thread has drawn. So the threads work ahead only beside a loop that
-leaves the generators alone, and otherwise while the loop waits. Then any draw is theirs, and can
-be taken back. The batch is made again on the loop's thread, with a seed for each sample.
+Threads that draw from a shared generator would race, and the batches would not be reproducible. A
+generator does not tell which thread has drawn from it. So the threads run ahead only if the
+training loop itself draws nothing, and otherwise they work while the loop waits. Then any draw is
+theirs, and can be undone. From that batch on, all are made inline, with a seed for each sample.
 """
 
 import contextlib
@@ -11,115 +12,126 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hpcload.errors import DataError
-from hpcload.loader.prefetch.workers import Workers
-from hpcload.store.datasets.seeding import Generators, Marks, changed
+from hpcload.loader.batches.maker import Maker
+from hpcload.loader.prefetch.prefetcher import Prefetcher
+from hpcload.loader.prefetch.threads import WorkerThreads
+from hpcload.store.datasets.seeding import Marks, changed
 
 
 @dataclass
-class Habits:
-    """What a loader has learnt of the loop that it feeds."""
+class LoopDraws:
+    """Which generators the training loop itself draws from. It lasts from pass to pass."""
 
-    draws_from: set[str] = field(default_factory=set)
-    is_known: bool = False  # whether its body has run once
+    names: set[str] = field(default_factory=set)
+    is_known: bool = False  # whether the loop's body has run once
 
 
 @dataclass
-class Makers:
-    """The ways to a pass's batches."""
+class ThreadPolicy:
+    """How a loader starts and gives up its threads."""
 
-    start: Callable[[range], Workers]  # idle threads, for these positions
-    inline: Callable[[int], Any]  # which tells `Generators` of any draw
-    give_up_threads: Callable[[], None]  # raises if the user has asked for them
+    start: Callable[[range], WorkerThreads]  # idle ones, for these positions
+    give_up: Callable[[], None]  # for good. It raises if the user has asked for threads
+    always_ahead: bool  # whether the user has asked for them
+    timeout: float
 
 
-class WatchedWorkers:
-    """The threads of one pass. If the user has `asked` for them, they work ahead in any case."""
+class WatchedThreads(Prefetcher):
+    """Compares the generators' states before and after each wait for the threads.
+
+    A batch that is made inline records in `Generators.drawn` which generators it has drawn from.
+    """
 
     def __init__(
-        self, makers: Makers, positions: range, generators: Generators, habits: Habits, asked: bool
+        self, maker: Maker, positions: range, policy: ThreadPolicy, loop_draws: LoopDraws
     ) -> None:
-        self._makers = makers
-        self._positions = positions  # still to deliver
-        self._generators = generators
-        self._habits = habits
-        self._asked = asked
-        self._workers = makers.start(positions)
-        self._marks: Marks | None = None  # at the last delivery
+        assert maker.builder.generators is not None
+        self._generators = maker.builder.generators
+        self._maker = maker
+        self._positions = positions  # those not yet handed over
+        self._policy = policy
+        self._loop_draws = loop_draws
+        self._threads = policy.start(positions)
+        self._marks: Marks | None = None  # the generators' states when they were last compared
 
-    def next(self, timeout: float) -> Any:
-        """Return the oldest batch. After an error or a time-out it is still the oldest."""
+    def take(self, position: int) -> Any:
         if not self._generators.drawn:
-            self._review_the_loop(timeout)
+            self._check_since_last_batch()
         batch = None
         if not self._generators.drawn:
-            batch = self._from_threads(timeout)
+            batch = self._take_from_threads(position)
         if self._generators.drawn:
-            self._workers.close(timeout)
-            self._makers.give_up_threads()
-            batch = self._makers.inline(self._positions[0])
+            self._threads.close(self._policy.timeout)
+            self._policy.give_up()
+            batch = self._maker.make(position)
         self._positions = self._positions[1:]
         return batch
 
-    def _news(self, before: Marks) -> set[str]:
-        """Look at the generators, and name those whose change may be the threads' doing."""
+    def _suspects(self, before: Marks) -> set[str]:
+        """Name the generators that have changed since `before`, maybe by the threads' doing."""
         self._marks = self._generators.look()
         names = changed(before, self._marks)
-        return names - self._habits.draws_from if self._workers.is_ahead else names
+        if self._threads.is_ahead:
+            return names - self._loop_draws.names
+        return names
 
-    def _review_the_loop(self, timeout: float) -> None:
+    def _check_since_last_batch(self) -> None:
+        """Find out who has drawn while the loop's body ran: the loop, or threads running ahead."""
         before = self._marks
         if before is None:
             self._marks = self._generators.look()
             return
-        names = self._news(before)
-        if names and self._workers.positions():
-            self._try_inline(self._workers.positions(), timeout)
+        suspects = self._suspects(before)
+        if suspects and self._threads.admitted_positions():
+            self._remake_inline(self._threads.admitted_positions())
             if self._generators.drawn:
-                self._generators.restore({k: before[k] for k in self._generators.drawn & names})
+                self._generators.restore({k: before[k] for k in self._generators.drawn & suspects})
                 return
-            self._workers = self._makers.start(self._positions)
-        self._habits.draws_from |= names
-        self._habits.is_known = True
+            self._threads = self._policy.start(self._positions)
+        self._loop_draws.names |= suspects
+        self._loop_draws.is_known = True
 
-    def _from_threads(self, timeout: float) -> Any:
+    def _take_from_threads(self, position: int) -> Any:
+        """Return the batch, or None if the threads have drawn."""
         before = self._marks
         assert before is not None
         try:
-            batch = self._workers.next(timeout)
+            batch = self._threads.take(position)
         except DataError:  # which may come from a race
-            if self._has_drawn(before, self._positions, timeout):
+            if self._undo_any_draws(before, self._positions):
                 return None
             raise
-        if self._has_drawn(before, self._positions[1:], timeout):
+        if self._undo_any_draws(before, self._positions[1:]):
             return None
-        if self._asked or (self._habits.is_known and not self._habits.draws_from):
-            self._workers.run_ahead()
+        loop_draws_nothing = self._loop_draws.is_known and not self._loop_draws.names
+        if self._policy.always_ahead or loop_draws_nothing:
+            self._threads.run_ahead()
         return batch
 
-    def _has_drawn(self, before: Marks, rest: range, timeout: float) -> bool:
-        """Tell whether the threads have drawn while the loop waited, and take that back."""
-        if not (self._news(before) or self._generators.has_grown()):
+    def _undo_any_draws(self, before: Marks, rest: range) -> bool:
+        """Tell whether the threads drew while the loop waited. If not, they go on with `rest`."""
+        if not self._suspects(before) and not self._generators.has_grown():
             return False
-        self._try_inline([self._positions[0], *self._workers.positions()], timeout)
+        self._remake_inline([self._positions[0], *self._threads.admitted_positions()])
         if self._generators.drawn:
             self._generators.restore(before)
             return True
-        self._workers = self._makers.start(rest)
+        self._threads = self._policy.start(rest)
         return False
 
-    def _try_inline(self, positions: list[int], timeout: float) -> None:
-        """Stop the threads, and learn whether the batches that they may have begun draw."""
-        self._workers.close(timeout)
+    def _remake_inline(self, positions: list[int]) -> None:
+        """Stop the threads, and make their batches again to learn whether those draw."""
+        self._threads.close(self._policy.timeout)
         for position in positions:
             if not self._generators.drawn:
-                with contextlib.suppress(DataError):  # it is raised in its turn
-                    self._makers.inline(position)
+                with contextlib.suppress(DataError):  # it is raised when that batch is due
+                    self._maker.make(position)
         self._marks = self._generators.look()
 
-    def settle(self) -> list[int]:
-        """Return the lengths of the queues, which are gone once the threads are given up."""
-        return [] if self._generators.drawn else self._workers.settle()
+    def update_stats(self) -> list[int]:
+        if self._generators.drawn:
+            return []
+        return self._threads.update_stats()
 
     def close(self) -> None:
-        """Stop the threads."""
-        self._workers.close()
+        self._threads.close()

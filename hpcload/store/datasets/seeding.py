@@ -12,18 +12,23 @@ from hpcload.kernels.keyed_random import keys
 from hpcload.store.datasets.own_generators import own_generators
 from hpcload.store.schema import Indices
 from hpcload.streams import watching
+from hpcload.streams.purposes import Purpose, of_own_generator
 
 T = TypeVar("T")
 Marks = dict[str, watching.Mark]
 Seeds = list[int]  # one for each generator
 
-# No transform's numbers have these purposes. NumPy and PyTorch take different halves of a key.
-_PURPOSES = {watching.PYTHON: 2**32 + 2, watching.NUMPY: 2**32 + 3, watching.TORCH: 2**32 + 3}
-_OWN = 2**33
+_PURPOSES = {
+    watching.PYTHON: Purpose.PYTHON_GENERATOR,
+    watching.NUMPY: Purpose.ARRAY_GENERATORS,
+    watching.TORCH: Purpose.ARRAY_GENERATORS,
+}
 
 
 def _purpose(name: str) -> int:
-    return _PURPOSES.get(name) or _OWN + xxhash.xxh32_intdigest(name.encode())
+    if name in _PURPOSES:
+        return _PURPOSES[name]
+    return of_own_generator(name)
 
 
 def changed(before: Marks, after: Marks) -> set[str]:

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpcload import ArgumentError, Gradients, Loader, Permutation, Store
-from hpcload.loader.order.balanced import BalancedEpoch
-from hpcload.loader.order.epoch import Batching
+from hpcload.loader.assignment.balanced import BalancedEpoch
+from hpcload.loader.batching import Batching
 
 LENGTHS = np.random.default_rng(0).lognormal(3, 1, 203).astype(np.int64)
 

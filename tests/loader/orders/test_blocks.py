@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import hpcload
 from hpcload import Loader, Store
-from hpcload.loader.order.blocks import BlockOrder, Blocks
+from hpcload.loader.orders.block_sizes import Blocks
+from hpcload.loader.orders.blocks import BlockOrder
 
 N, CHUNK = 8005, 20
 

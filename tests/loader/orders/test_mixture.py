@@ -8,7 +8,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from hpcload import ArgumentError, ArgumentTypeError, Loader, Ragged, Store, mix
-from hpcload.loader.order.mixture import Interleaving
+from hpcload.loader.orders.mixture.mixer import Interleaving
 
 STORED = Path(__file__).parents[2] / "stored/loader-states-2.json"
 WEIGHTS = {"a": 0.7, "b": 0.3}

@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpcload import Loader, Permutation, Shards, Store, mix
-from hpcload.loader.order.balanced import BalancedEpoch
-from hpcload.loader.order.epoch import Batching, LocalityEpoch
-from hpcload.loader.order.node_plans import Node
+from hpcload.loader.assignment.balanced import BalancedEpoch
+from hpcload.loader.assignment.locality import LocalityEpoch
+from hpcload.loader.assignment.node_plans import Node
+from hpcload.loader.batching import Batching
 
 N, NODE_OF, RANKS = 2000, np.array([0, 1, 1, 0, 1], np.int32), [1, 2, 4]
 COSTS = np.random.default_rng(0).lognormal(0, 2, N)

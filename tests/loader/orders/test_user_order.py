@@ -233,7 +233,7 @@ def test_an_order_that_was_made_before_the_save_is_not_drawn_twice(world):
 
     expected = begin(make(world, SAMPLERS["global"]()))
     loader = make(world, SAMPLERS["global"]())
-    loader._pipeline.planner._sampler.order(0, None)
+    loader._ordering._user_order.order(0, None)
     saved = loader.state_dict(), np.random.get_state(), random.getstate()
     assert begin(resume(make(world, SAMPLERS["global"]()), saved)) == expected
 

@@ -7,7 +7,8 @@ import pytest
 
 import hpcload
 from hpcload import Loader
-from hpcload.loader.prefetch import affinity, workers
+from hpcload.loader.prefetch import affinity
+from hpcload.loader.prefetch.threads import WorkerThreads
 
 pytestmark = pytest.mark.mpi
 
@@ -50,7 +51,7 @@ def test_a_time_out_skips_nothing(alone):
 
 
 def test_a_dead_worker_does_not_end_the_epoch_quietly(alone, monkeypatch):
-    monkeypatch.setattr(workers.Workers, "_do", lambda *_: 1 / 0)
+    monkeypatch.setattr(WorkerThreads, "_run_task", lambda *_: 1 / 0)
     with pytest.raises(hpcload.HpcloadError, match="thread died"):
         list(Loader(alone, range(8), batch_size=2, workers=1))
 

@@ -1,0 +1,1 @@
+"""How the ranks share each global batch of an order."""

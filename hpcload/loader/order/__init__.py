@@ -1,1 +1,0 @@
-"""Which samples each rank takes at each step."""

@@ -1,0 +1,1 @@
+"""The order that a user's sampler gives."""
