@@ -1,6 +1,7 @@
 """Choose a prefetcher for each pass over a loader, and keep track of those that are running."""
 
 import copy
+import functools
 import math
 import os
 import warnings
@@ -26,6 +27,7 @@ from hpcload.loader.prefetch.processes.pool import TASKS_A_PROCESS
 from hpcload.loader.prefetch.threads import WorkerThreads
 from hpcload.loader.prefetch.watched import LoopDraws, ThreadPolicy, WatchedThreads
 from hpcload.loader.stats import LoaderStats, WorkerStats
+from hpcload.store.datasets.seeding import Generators
 from hpcload.store.rows import Rows
 
 _MOST_DEFAULT_WORKERS = 8
@@ -127,9 +129,9 @@ class Executor:
         if not self.stats.workers:
             return Inline(maker, self.stats)
         if builder.generators is not None:
-            drawn = builder.generators.drawn
+            give_up = functools.partial(self._give_up, builder.generators)
             asked = not self._options.is_default
-            policy = ThreadPolicy(idle_threads, lambda: self._give_up(drawn), asked, self._timeout)
+            policy = ThreadPolicy(idle_threads, give_up, asked, self._timeout)
             return WatchedThreads(maker, positions, policy, self._loop_draws)
         copied = self._copied_bytes(builder, batching)
         if copied is not None and copied < WORTH_SHARING:
@@ -139,11 +141,11 @@ class Executor:
                 return Adaptive(Inline(maker, self.stats), threads_from, self._pace)
         return threads_from(positions.start)
 
-    def _give_up(self, drawn: set[str]) -> None:
-        """Do without threads from now on, since making a batch draws from these generators."""
+    def _give_up(self, generators: Generators) -> None:
+        """Do without threads from now on, since making a batch draws from a generator."""
         if not self._options.is_default:
             raise ArgumentError(
-                f"Making a batch draws from {min(drawn)}, on which threads "
+                f"Making a batch draws from {min(generators.drawn)}, on which threads "
                 "would race, and workers=, pin= and timeout= ask for threads. Leave those out, or "
                 "pass processes=n in place of workers= and pin=, or draw from a transform's rng."
             )
