@@ -1,7 +1,8 @@
 """Refuse a data set in which a number means another sample on another rank.
 
-The ranks compare its tables. One within a class of the user's may be a mere cache, or hold handles.
-So only if such a table differs are a few samples read, and those decide.
+The ranks compare its *tables*: the lists, arrays and frames that it holds. A table within a class
+of the user's may only be a cache, or hold handles. So if such a one differs, a few samples are
+read and compared, and those decide.
 """
 
 import contextlib
@@ -19,6 +20,7 @@ _SAMPLES = 8
 
 
 def _differences(ours: Table, theirs: Table) -> list[Contrast]:
+    """Return the columns that differ. Attributes of objects do not count if a plain one agrees."""
     found = contrasts(ours.rows or {}, theirs.rows or {})
     different = [each for each in found if each.different]
     if any(each.varies and not each.different for each in found):
@@ -55,7 +57,11 @@ def _read(data: Any) -> Excerpt:
 
 
 def _samples_differ(ours: Excerpt, theirs: Excerpt, by_choice: bool) -> bool:
-    """Unless the ranks have picked samples `by_choice`, a label that agrees means noise."""
+    """Tell whether most samples differ.
+
+    If one varying column agrees, such as the label, the others differ by augmentation. That does
+    not count if the ranks have other indices or files, and so pick their samples `by_choice`.
+    """
     found = [each for each in contrasts(ours, theirs) if each.varies and not each.is_number]
     if not by_choice and any(not each.different for each in found):
         return False

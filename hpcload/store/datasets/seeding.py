@@ -32,7 +32,7 @@ def _purpose(name: str) -> int:
 
 
 def changed(before: Marks, after: Marks) -> set[str]:
-    """Name the generators that have been drawn from between two looks."""
+    """Name the generators that have been drawn from between two calls of `Generators.look`."""
     return {k for k, mark in before.items() if k in after and after[k].changes != mark.changes}
 
 
@@ -78,17 +78,17 @@ class Generators:
         return not known.issuperset(self._with_globals)
 
     def look(self) -> Marks:
-        """Return the generators' marks."""
+        """Return a snapshot of each generator's state."""
         return {name: each.look() for name, each in self._all.items()}
 
     def restore(self, marks: Marks) -> None:
-        """Take back the draws since `marks`."""
+        """Put the generators back in the states of a snapshot."""
         for name in marks.keys() & self._all.keys():
             self._all[name].restore(marks[name])
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
-        """Leave the generators after the block as they were before it."""
+        """Restore the generators' states when the block ends."""
         marks = self.look()
         try:
             yield
@@ -115,7 +115,8 @@ class Generators:
     def run(self, plain: Callable[[], T], seeded: Callable[[], T]) -> T:
         """Return what `seeded` makes, and leave the generators as they were.
 
-        Seeds cost more than a simple sample does, so `plain` serves until it is seen to draw.
+        Seeding costs more than a simple sample does, so the unseeded `plain` is used until it is
+        seen to draw random numbers.
         """
         while not self.drawn:
             before = self.look()
@@ -131,14 +132,14 @@ class Generators:
             return self.with_all(seeded)
 
     def with_all(self, seeded: Callable[[], T]) -> T:
-        """Return what `seeded` makes, once it has had every generator that it needs from us."""
+        """Return the result of `seeded`, called again for as long as it makes new generators."""
         while True:
             made = seeded()
             if not self.has_grown():
                 return made
 
     def _note_draws(self, before: Marks) -> bool:
-        """Take back any draws, and tell whether the batch must be made again."""
+        """Undo any draws, and tell whether the batch must be made again."""
         self.drawn = changed(before, self.look())
         self.restore({name: before[name] for name in self.drawn})
         return self.has_grown() or bool(self.drawn)

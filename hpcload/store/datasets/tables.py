@@ -39,7 +39,9 @@ class _Found(NamedTuple):
 
 def probes(length: int, count: int) -> list[int]:
     """Return `count` places in a sequence, in no pattern that a data set might share."""
-    return sorted(Permutation(length)[: min(count, length)].tolist()) if length else []
+    if not length:
+        return []
+    return sorted(Permutation(length)[: min(count, length)].tolist())
 
 
 def _is(value: Any, module: str, name: str) -> bool:
@@ -97,7 +99,7 @@ def _parts(found: _Found) -> Iterator[_Found]:
 
 
 def tables(data: Any) -> dict[str, Table]:
-    """Return the tables of a data set by the way to them, the nearest first."""
+    """Return the tables of a data set by their attribute paths, breadth first."""
     result: dict[str, Table] = {}
     waiting = collections.deque([_Found("data", data, True)])
     seen: dict[int, Any] = {}

@@ -1,4 +1,7 @@
-"""Number the classes of validation or test data as those of the training data beside it."""
+"""Number the classes of validation or test data as those of the training data beside it.
+
+A *twin* of data/val is the path that differs from it only by its split, such as data/train.
+"""
 
 import glob
 import itertools
@@ -21,7 +24,7 @@ def _is_held_out(step: str) -> bool:
 
 
 def _shape(path: str) -> str:
-    """Return what the paths of two splits share."""
+    """Return a path without the names of splits, numbers and hashes: what twins have in common."""
     return re.sub(r"[0-9a-f]{16,}|\d", "", SPLIT.sub("", path))
 
 
@@ -37,7 +40,7 @@ def _twins(steps: list[str], places: Sequence[int], ours: str) -> list[str]:
 
 
 def _named_twins(steps: list[str], places: Sequence[int]) -> list[str]:
-    """Return the same without a listing, which can only be if no numbers may differ."""
+    """Find twins without listing a folder, by trying names. That fails if numbers may differ."""
     if any(re.search(r"\d", steps[place]) for place in places):
         return []
     for word in "train", "training", "Train":
@@ -49,10 +52,9 @@ def _named_twins(steps: list[str], places: Sequence[int]) -> list[str]:
 
 def training_twins(pattern: str) -> list[str]:
     """Return the files or folders of the training data that lies beside another split's."""
-    path = pattern = storage.absolute(pattern)
+    path = storage.absolute(pattern)
     is_literal = storage.exists(path)
-    if is_literal:
-        pattern = glob.escape(path)
+    pattern = glob.escape(path) if is_literal else path
     steps = pattern.split("/")
     first = _BUCKET_STEPS if storage.is_url(pattern) else 0  # another bucket may be anybody's
     places = [k for k in reversed(range(first, len(steps))[-_LEVELS:]) if _is_held_out(steps[k])]

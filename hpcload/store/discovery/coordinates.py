@@ -113,7 +113,7 @@ def _is_count(labels: Labels) -> bool:
 
 
 def _check_rows_are_samples(array: _Array, read: _Reader) -> None:
-    """Refuse parts that follow each other in another dimension than their first."""
+    """Refuse files that follow each other in another dimension than that of their rows."""
     first = array.grids[0]
     rows = first.axes[0]
     if rows.is_time:
@@ -130,7 +130,9 @@ def _check_rows_are_samples(array: _Array, read: _Reader) -> None:
     for name, coordinates in times.items():
         found = read(coordinates)
         are_other_rows = bool(labels) and not repeats
-        if _vary(found) or not (found or are_other_rows or _SAMPLES.fullmatch(rows.name or "")):
+        is_named_as_samples = _SAMPLES.fullmatch(rows.name or "")
+        has_no_sign = not (found or are_other_rows or is_named_as_samples)
+        if _vary(found) or has_no_sign:
             raise DataError(
                 f"{array}: its parts seem to follow each other in time, but their rows run over "
                 f"{rows.name!r}. Give Field(..., along={name!r}) for a sample at each time, or "
@@ -158,7 +160,7 @@ def _check_time_order(array: _Array, read: _Reader) -> None:
                 f"{ours.calendar or None!r}, but {other.path} has {theirs.calendar or None!r}. "
                 + advice
             )
-    # Only dates place a part: each simulation has its own clock. Shuffled rows are no series.
+    # Only dates order the files, since each simulation has its own clock; and only if they rise.
     if not all(each.calendar and (np.diff(each.values) >= 0).all() for each in times):
         return
     are_events = any((np.diff(each.values) == 0).any() for each in times)
@@ -194,9 +196,9 @@ def _check_row_dimensions(one: _Array, other: _Array) -> None:
     if None in names or names[0] == names[1] or (one.has_chosen_rows and other.has_chosen_rows):
         return
     crossed = names[0] in theirs.names or names[1] in ours.names
-    times = ours.axes[0].is_time + theirs.axes[0].is_time
-    # Two files may well have two names for one thing.
-    if crossed or times == 1 or (ours.path == theirs.path and times == 0):
+    time_axes = ours.axes[0].is_time + theirs.axes[0].is_time
+    # Two files may well have two names for one dimension, but one file does not.
+    if crossed or time_axes == 1 or (ours.path == theirs.path and time_axes == 0):
         raise DataError(
             f"the rows of {one} and of {other} run over different dimensions. Name the dimension "
             "of the samples in each, with Field(..., along=). An array that is the same for all "

@@ -66,7 +66,9 @@ def check_shards(pattern: str, paths: Iterable[str], spread: Spread) -> None:
     anywhere = collections.defaultdict(list)
     for path in paths:
         folder, _, name = path.rpartition("/")
-        shard = "of" in name and _SHARD.fullmatch(name)
+        if "of" not in name:  # much faster than the pattern
+            continue
+        shard = _SHARD.fullmatch(name)
         if shard:
             exports[folder, shard[1], shard[4]].append((int(shard[3]), int(shard[2]), path))
             anywhere[shard[1], shard[3].lstrip("0"), shard[4]].append(int(shard[2]))
@@ -85,7 +87,7 @@ def check_shards(pattern: str, paths: Iterable[str], spread: Spread) -> None:
         first = int(lowest > 0 and shards[-1][1] == total)
         absent = _absent_shards([path for _, _, path in shards], total, first)
         beside = [os.path.join(glob.escape(folder), name) for name in absent[:2]]
-        # A glob that passes over shards which are there has chosen to.
+        # If the shards are there and the glob leaves them out, the user has chosen so.
         if glob.has_magic(pattern) and any(spread(storage.visible_matches, beside)):
             continue
         raise DataError(
@@ -111,8 +113,8 @@ def check_splits(pattern: str, names: Iterable[str], classes: bool) -> None:
                 found["any name"].setdefault(split[1], name)
     for rest, splits in found.items():
         examples = list(dict.fromkeys(splits.values()))
-        sure = "train" in splits or ("test" in splits and rest != "any name")
-        if sure and len(examples) > 1:
+        is_certain = "train" in splits or ("test" in splits and rest != "any name")
+        if is_certain and len(examples) > 1:
             raise DataError(
                 f"{pattern}: it holds several splits, such as {listed(examples)}. Name the folder "
                 "of one, or a glob of its files. To read them as one, list a path or a glob for "

@@ -24,7 +24,7 @@ from hpcload.store.formats.source import File, Spread
 
 
 class Matches(NamedTuple):
-    """What `find_files` is asked for."""
+    """A field's paths, and whether it has `raw=`. Fields with the same share their files."""
 
     patterns: Sequence[str]
     raw: bool
@@ -44,7 +44,8 @@ def _sample_key(paths: Sequence[str], spread: Spread) -> str | None:
         return "image"
     if len(paths) < 2 or not all(is_image(path) or is_sample(path) for path in paths):
         return None
-    if spread(lambda path: registry.describe(path, must=False) is None, paths[:1])[0]:
+    [has_no_format] = spread(lambda path: registry.describe(path, must=False) is None, paths[:1])
+    if has_no_format:
         return "bytes"
     return None  # such as JSON Lines in .txt files
 
@@ -72,6 +73,7 @@ def _check_glob(pattern: str, expansion: Expansion, samples: bool, spread: Sprea
 
 
 def _described(expanded: Sequence[Expansion], raw: bool, spread: Spread) -> Sequence[File]:
+    """Return a `File` for each path, and for each data file in a folder, in order."""
     folders = {path for each in expanded for path in each.folders}
     paths = [path for each in expanded for path in each.paths]
     indices = {path[:-4] + ".idx" for path in paths if path.endswith(".bin")}

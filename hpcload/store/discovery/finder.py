@@ -53,7 +53,8 @@ def _catalog(along: int | str, file: File) -> Catalog:
 class Finder:
     """Lists and indexes each file once, however many fields lie in it.
 
-    Every rank makes the same calls and comes to the same `warnings`. Only `spread` touches files.
+    Every rank makes the same calls, on its main thread, and comes to the same `warnings` and the
+    same errors. Only the tasks of `spread` touch files.
     """
 
     def __init__(self, spread: Spread = alone) -> None:
@@ -63,17 +64,18 @@ class Finder:
         self.warnings: list[str] = []
 
     def listed(self, field: Field) -> Found:
-        """Return a field's files, of which no more than the heads need have been read."""
+        """Return a field's files, without indexing text files."""
         matches = _matches(field)
         if matches not in self._files:
             self._files[matches] = find_files(matches, self._spread)
         return self._files[matches]
 
     def assume(self, field: Field, found: Found) -> None:
-        """Take these for the files that a field's paths mean."""
+        """Use these files for a field's paths from now on, in place of listing them."""
         self._files[_matches(field)] = found
 
     def _find(self, field: Field) -> Found:
+        """Return a field's files, indexed."""
         found = indexed(self.listed(field), self._spread)
         self.assume(field, found)
         return found
@@ -145,7 +147,7 @@ class Finder:
         return theirs.form.categories or ()
 
     def _numbered_as_in_training(self, parts: Parts) -> Parts:
-        """Classes that are numbered by those that occur would shift in a split that lacks one."""
+        """Renumber classes as in the training split, since one that is absent shifts the others."""
         field = parts.field
         files = self._find(field).files
         ours = parts.form.categories
@@ -173,7 +175,8 @@ class Finder:
             raise
         found = Parts(name, field, self._find(field).files, self._spread)
         found = self._numbered_as_in_training(found)
-        if remark := found.sources[0].remark:
+        remark = found.sources[0].remark
+        if remark:
             self.warnings.append(f"field {name!r} ({found.pattern}): {remark}")
         return found
 

@@ -83,7 +83,7 @@ def _refuse_others(root: str, read: str, others: Sequence[str]) -> None:
 
 
 def _samples(tree: list[Folder], paths: list[str], images: bool) -> Sequence[File]:
-    """Return a folder that has a file a sample. Text beside those describes them."""
+    """Return the parts of a folder with a file a sample. Text files beside those are ignored."""
     root = tree[0].path
     if not images and not paths:
         raise DataError(f"{root}: it is a folder with no data in it.")
@@ -146,7 +146,7 @@ def _describe_if_data(path: str) -> File | None:
 
 
 def _may_be_part(path: str) -> bool:
-    """Lone JSON files and the like are samples or notes."""
+    """Tell whether a file may be a part. A .json, .txt or .idx file is a sample or a note."""
     if _SPARK_PART.search(path):
         return True
     return registry.is_named_as_data(path) or not path.lower().endswith((".json", ".txt", ".idx"))

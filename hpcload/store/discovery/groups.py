@@ -1,4 +1,4 @@
-"""The fields that lie in the same files, as pairing sees them."""
+"""The files of the fields that have the same paths, as `pairing` and `joining` see them."""
 
 import functools
 import itertools
@@ -18,17 +18,20 @@ from hpcload.store.schema import Indices
 
 
 class Group:
-    """Files that pairing may put in another `order`: parts, or samples that are a file each."""
+    """Files that pairing may put in another `order`: parts, or samples that are a file each.
+
+    `parts` is the first of the fields that lie in them.
+    """
 
     def __init__(self, parts: Parts, found: Found) -> None:
         self.parts = parts
         self.files = found.files
-        self.order: Indices | None = None
+        self.order: Indices | None = None  # None keeps the order in which they were found
         self.samples = all(isinstance(file, SampleFolder) for file in found.files)
-        self.count = parts.rows if self.samples else len(found.files)
-        self.listed = found.listed and (self.samples or self.count > 1)
-        self.stated = parts.field.listed  # a list of folders or globs says that position will do
-        self.settled = self.listed  # whether more than a listing has decided the order
+        self.count = parts.rows if self.samples else len(found.files)  # of files
+        self.listed = found.listed and (self.samples or self.count > 1)  # the user named each one
+        self.stated = parts.field.listed  # any list, even of globs, allows pairing by position
+        self.settled = self.listed  # whether the order is known, and not just a folder's listing
 
     def __str__(self) -> str:
         return f"{self.parts.name!r} ({self.parts.pattern})"
@@ -69,7 +72,7 @@ class Group:
         return all(one <= other for one, other in itertools.pairwise(keys))
 
     def arrange(self, order: Sequence[int] | Indices) -> None:
-        """Settle the order."""
+        """Fix the order of the files."""
         self.settled = True
         if not np.array_equal(order, np.arange(self.count)):
             self.order = np.asarray(order, np.int64)

@@ -25,7 +25,7 @@ _ID = re.compile(r"(.*[\W_])?(id|ID|uid|uuid|key)|.*[a-z]I[dD]|Id|(file_?)(name|
 _TIME = re.compile(r"date|time|datetime|timestamp", re.I)
 _LABELS = re.compile(r"class|label|categor|target", re.I)
 _STEM = "__key__"  # of a tar's samples
-_OTHER_COLUMNS = 16  # whose names do not speak for them, and that are looked at all the same
+_OTHER_COLUMNS = 16  # that are tried as file names although their own names do not suggest it
 _FIRST_ROWS = 64  # that tell whether a column names files
 _COMPARED_ROWS = 1 << 16
 _LIST_THEM = "list the files in the order of the rows, in Field([...])."
@@ -47,7 +47,7 @@ class _Column:
             raise DataError("it holds no names.")
 
     def may_name_files(self, group: Group) -> bool:
-        """Numbers, such as labels, may equal the files' names by chance, so their name counts."""
+        """Numbers may equal the files' names by chance, so their column needs a fitting name."""
         if self.is_text or self.key == group.parts.name:
             return True
         return bool(_NAMING.search(self.key) and not _LABELS.search(self.key))
@@ -150,11 +150,13 @@ def _naming_columns(group: Group, table: Group) -> tuple[list[_Column], _Spellin
     """Return the columns whose first cells name the most files, and how they spell them."""
     columns = _candidates(group, table)
     columns = [(column, cells) for column, cells in columns if column.may_name_files(group)]
+    if not columns:
+        return [], None
     attributes = functools.cache(lambda k: _is_an_attribute(group, *columns[k]))
     best: list[_Column] = []
     chosen = None
     most = 0
-    for spelling in _spellings(group.paths) if columns else ():
+    for spelling in _spellings(group.paths):
         for place, (column, cells) in enumerate(columns):
             if not (column.is_text or spelling.numbers):
                 continue
@@ -173,6 +175,7 @@ def _naming_columns(group: Group, table: Group) -> tuple[list[_Column], _Spellin
 
 
 def _order(group: Group, column: _Column, spelling: _Spelling) -> list[int]:
+    """Return the file that each row names. Raises DataError unless all are named, and exist."""
     order: list[int] = []
     for cell in column.cells():
         number = spelling.files.get(spelling.of_cell(cell))
@@ -233,16 +236,21 @@ def join(group: Group, table: Group) -> None:
 def _id_keys(group: Group) -> list[str]:
     if not registry.is_table(group.files[0]) and group.parts.sample_name(0) is None:
         return []
-    return [
-        key for key in _keys(group) if key == _STEM or _ID.fullmatch(key) or _TIME.fullmatch(key)
-    ]
+    keys = _keys(group)
+    return [key for key in keys if key == _STEM or _ID.fullmatch(key) or _TIME.fullmatch(key)]
 
 
 def check_ids(one: Group, other: Group) -> None:
     """Refuse two tables, or tars, that have the same ids or times in other rows."""
     ours = _id_keys(one)
-    theirs = _id_keys(other) if ours else []
-    pairs = [(a, b) for a in ours for b in theirs if a.lower() == b.lower() or _STEM in (a, b)]
+    if not ours:
+        return
+    theirs = _id_keys(other)
+    pairs = [
+        (our_key, their_key)
+        for our_key, their_key in itertools.product(ours, theirs)
+        if our_key.lower() == their_key.lower() or _STEM in (our_key, their_key)
+    ]
     fault = None
     for our_key, their_key in pairs:
         found = [

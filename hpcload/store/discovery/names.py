@@ -30,12 +30,12 @@ def family(path: str) -> str:
 
 
 def _shared_length(names: list[str]) -> int:
-    """Return for how many characters some names begin alike, short of a number's first digits."""
+    """Return the length of the names' common prefix, without any digits at its end."""
     return len(os.path.commonprefix(names).rstrip(string.digits))  # noqa: RUF071 - by character
 
 
 def _trimmed(names: list[str]) -> list[str]:
-    """Cut off how all names begin and end."""
+    """Cut off the names' common prefix and suffix."""
     head = _shared_length(names)
     tail = _shared_length([name[head:][::-1] for name in names])
     return [name[head : len(name) - tail] for name in names]

@@ -109,24 +109,25 @@ def _follow(leader: Group, group: Group) -> bool:
 
 
 def _precedence(group: Group) -> tuple[bool, bool, bool, str]:
-    """The first group keeps its order, whichever way round the fields were given."""
+    """The sort key for leaders. It does not depend on the order in which fields were given."""
     in_order = group.samples or group.is_natural()
     return not group.settled, not group.samples, not in_order, str(group.parts.name)
 
 
 def _align(groups: Sequence[Group]) -> None:
-    """Match the names of several groups' files."""
+    """Put each group in the order of the first earlier one whose files have the same names."""
     several = [group for group in groups if group.count > 1]
     if len(several) < 2:
         return
     several.sort(key=_precedence)
     leaders: list[Group] = []
     for group in several:
-        if group.settled or not any(_follow(leader, group) for leader in leaders):
+        if not group.settled:
+            if any(_follow(leader, group) for leader in leaders):
+                continue
             for leader in leaders:
-                if not group.settled:
-                    _check_unrelated(leader, group)
-            leaders.append(group)
+                _check_unrelated(leader, group)
+        leaders.append(group)
 
 
 def _check_position(group: Group, other: Group) -> None:
@@ -161,7 +162,10 @@ def _check_positions(one: Group, other: Group) -> None:
 
 
 def pair(groups: Sequence[Group]) -> list[Indices | None]:
-    """Return the order that each group's files need, or None where they have it."""
+    """Return the order that each group's files need, or None where they have it.
+
+    It runs as one task of a `Spread`. Raises DataError if the rows cannot be paired for certain.
+    """
     by_file = [group for group in groups if group.by_file]
     in_bulk = [group for group in groups if not group.by_file]
     _align(in_bulk)

@@ -1,4 +1,4 @@
-"""The parts of a field, checked against each other and read as one array."""
+"""The parts of a field, a `Source` for each file, checked against each other and read as one."""
 
 import collections
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ import numpy as np
 from hpcload.errors import DataError
 from hpcload.store import storage
 from hpcload.store.formats import registry
-from hpcload.store.formats.derived import NULL_TEXT, Coded, Cut, Stacked, names_in
+from hpcload.store.formats.derived import NULL_TEXT, Coded, CutByOffsets, Stacked, names_in
 from hpcload.store.formats.field import Field, as_text, changed
 from hpcload.store.formats.series import make_all, models, pick, rows_of
 from hpcload.store.formats.source import File, Into, Source, Spread, blame, listed
@@ -29,7 +29,7 @@ def _source(file: File, name: Name, field: Field) -> Source:
         else:
             source = file.source(name, field)
         if field.offsets is not None:
-            source = Cut(source, file.source(name, Field(field.paths, field.offsets)))
+            source = CutByOffsets(source, file.source(name, Field(field.paths, field.offsets)))
         if as_text(field) and not source.text:
             raise DataError(f"dtype=str is for text, and its rows are {source.form}.")
         return source
@@ -42,15 +42,13 @@ def _sources(files: Sequence[File], name: Name, field: Field, spread: Spread) ->
 
 
 def _coded(files: Sequence[File], name: Name, field: Field, spread: Spread) -> Sequence[Source]:
+    """Return the sources of a field with `categories=`. Unless given, those are found by a scan."""
     parts = _sources(files, name, changed(field, dtype=None, missing=None), spread)
-    form = next((part for part in parts if part.sure), parts[0]).form
+    form = next((part for part in parts if part.form_is_known), parts[0]).form
     if form.categories and field.categories in (True, form.categories):
         return _sources(files, name, field, spread)  # they are codes already
-    if (
-        form.categories
-        or form.shape
-        or not (any(p.text for p in parts) or form.dtype.kind in "biuS")
-    ):
+    has_names = any(part.text for part in parts) or form.dtype.kind in "biuS"
+    if form.categories or form.shape or not has_names:
         what = f"codes for {listed(form.categories, 10)}" if form.categories else form
         raise DataError(f"field {name!r}: categories= needs a text or integer a row, not {what}.")
     if form.ragged and registry.is_table(files[0]):
@@ -59,16 +57,17 @@ def _coded(files: Sequence[File], name: Name, field: Field, spread: Spread) -> S
         parts[0].reconcile(parts)
 
     def scan(task: tuple[Source, int, int]) -> set[str]:
-        with blame(task[0].path, name):
-            pieces = task[0].pieces(task[1], task[2], form.empty)
+        part, start, stop = task
+        with blame(part.path, name):
+            pieces = part.pieces(start, stop, form.empty)
             return {each for rows in pieces for each in names_in(rows)} - {NULL_TEXT}
 
-    if not isinstance(names := field.categories, tuple):
+    names = field.categories
+    if not isinstance(names, tuple):
         tasks = [(part, *span) for part in parts for span in cuts(0, part.rows, _SCAN_ROWS)]
         found = set[str]().union(*spread(scan, tasks))
-        names = tuple(
-            sorted(found, key=int if form.dtype.kind in "iu" and not form.ragged else str)
-        )
+        are_integers = form.dtype.kind in "iu" and not form.ragged
+        names = tuple(sorted(found, key=int if are_integers else str))
     dtype = np.dtype(np.int64) if field.dtype is None else field.dtype
     codes = {each: code for code, each in enumerate(names)}
     coded = FieldInfo(dtype, (), categories=names)
@@ -78,7 +77,7 @@ def _coded(files: Sequence[File], name: Name, field: Field, spread: Spread) -> S
 def _with_read_ahead(
     pieces: Iterator[Values], steps: Iterator[tuple[int, list[Extent]]]
 ) -> Iterator[Values]:
-    """Yield pieces, while the bytes of the steps to come are on their way."""
+    """Yield pieces, and prefetch the `steps` to come: each a row count and its byte ranges."""
     expected = collections.deque[tuple[int, int]]()  # the last row and the cost of each step
     cost = 0
     rows_expected = 0
@@ -86,7 +85,10 @@ def _with_read_ahead(
     while True:
         while expected and expected[0][0] <= rows_done:
             cost -= expected.popleft()[1]
-        while cost < _AHEAD_BYTES and (step := next(steps, None)) is not None:
+        while cost < _AHEAD_BYTES:
+            step = next(steps, None)
+            if step is None:
+                break
             rows, extents = step
             storage.expect(extents)
             rows_expected += rows
@@ -101,16 +103,27 @@ def _with_read_ahead(
 
 
 class Parts:
-    """The parts of one field, in order. Collective to make, and then free of MPI."""
+    """The sources of one field, in order. Source k has the rows from `bounds[k]` on.
+
+    Collective to make, which raises DataError if they disagree. After that it needs no MPI and does
+    not change, so any thread may use it.
+    """
 
     def __init__(self, name: Name, field: Field, files: Sequence[File], spread: Spread) -> None:
-        self.name, self.field, self.format = name, field, files[0].format
+        self.name = name
+        self.field = field
+        self.format = files[0].format
         self.pattern = field.paths[0] + (" and more" if len(field.paths) > 1 else "")
-        parts = (_coded if field.categories else _sources)(files, name, field, spread)
+        if field.categories:
+            parts = _coded(files, name, field, spread)
+        else:
+            parts = _sources(files, name, field, spread)
         rows = rows_of(parts)
-        kept = np.flatnonzero(rows) if rows.any() else np.zeros(1, np.int64)
+        kept = np.flatnonzero(rows)
+        if not len(kept):
+            kept = np.zeros(1, np.int64)  # an empty field still has a form
         self.sources = pick(parts, kept)
-        # To look at these is as good as to look at all.
+        # At least one source of each kind: to check these is to check all.
         self.kinds = [part for part in models(parts) if part.rows] or list(parts[:1])
         first = self.sources[0]
         first.reconcile([part for part in self.kinds if type(part) is type(first)])
@@ -125,10 +138,12 @@ class Parts:
         self.chunk_rows = max(min(part.chunk_rows, max(part.rows, 1)) for part in self.kinds)
 
     def _check_alike(self) -> None:
-        first, meant = self.sources[0], dict[str, Source]()
+        first = self.sources[0]
+        first_with: dict[str, Source] = {}  # the first source that has each property
         for part in self.kinds:
             for what, value in part.meaning.items():
-                if (other := meant.setdefault(what, part)).meaning[what] != value:
+                other = first_with.setdefault(what, part)
+                if other.meaning[what] != value:
                     raise DataError(
                         f"field {self.name!r}: the parts differ in their {what}: {other.path} has "
                         f"{other.meaning[what]:.200}, but {part.path} has {value:.200}. Their "
@@ -168,11 +183,13 @@ class Parts:
                     yield last - first, part.extents(first, last)
 
     def _stretches(self, start: int, stop: int) -> Iterator[tuple[Source, int, int]]:
+        """Yield each source that has some of rows `start` to `stop`, with its own range of them."""
         begin = int(self.bounds.searchsorted(start, "right")) - 1
         for k in range(begin, min(int(self.bounds.searchsorted(stop)), len(self.sources))):
             part = self.sources[k]
             first = int(self.bounds[k])
-            low, high = max(start - first, 0), min(stop - first, part.rows)
+            low = max(start - first, 0)
+            high = min(stop - first, part.rows)
             if low < high:
                 yield part, low, high
 

@@ -1,5 +1,6 @@
 """Recognise a folder that `map` has written, and refuse what is only some of one."""
 
+import itertools
 import os
 from collections.abc import Iterable, Sequence
 
@@ -23,7 +24,9 @@ def _check_finished(folder: str) -> None:
 def result_parts(folder: str) -> list[File] | None:
     """Return the parts of a whole result, or None if the folder is something else."""
     _check_finished(folder)
-    return registry.describe_result(folder) if manifest.is_whole(folder) else None
+    if not manifest.is_whole(folder):
+        return None
+    return registry.describe_result(folder)
 
 
 def _was_written(folder: str) -> bool:
@@ -36,7 +39,7 @@ def without_results(tree: list[Folder], spread: Spread) -> list[Folder]:
     if not paths:
         return tree
     written = spread(_was_written, paths)
-    results = tuple(f"{path}/" for path, it in zip(paths, written, strict=True) if it)
+    results = tuple(f"{path}/" for path in itertools.compress(paths, written))
     rest = [folder for folder in tree if not f"{folder.path}/".startswith(results)]
     if not results or not any(map(_holds_data, rest)):
         return tree
@@ -71,7 +74,7 @@ def check_not_within_result(pattern: str, paths: Iterable[str], spread: Spread) 
     folders = sorted({os.path.dirname(os.path.dirname(path)) for path in ours})
     if not folders:
         return
-    results = [each for each, it in zip(folders, spread(_is_result, folders), strict=True) if it]
+    results = list(itertools.compress(folders, spread(_is_result, folders)))
     kinds = {tuple(path.rpartition("-")[0].split("/")[-2:]) for path in ours}
     if results and len(kinds) > 1:
         raise DataError(

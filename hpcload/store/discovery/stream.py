@@ -16,7 +16,8 @@ from hpcload.store.formats.source import File, Spread, alone
 from hpcload.store.schema import Name, Values
 
 Given = Field | Mapping[Name, Field]  # files that are opened whole, or the fields by name
-Flaw = Callable[[], DataError]  # in place of a field's rows. To find its line may take a while
+# Stands for the rows of a field that cannot be read. It is lazy, since to find the line is slow.
+Flaw = Callable[[], DataError]
 
 _LOAD = 'If the data fits in memory, placement="replicated" reads all rows for the types.'
 
@@ -49,7 +50,7 @@ class Stream:
         self._first = _fields_of(given)[0]
         self._found = finder.listed(self._first)
         self.files = self._found.files
-        # Nobody has asked for each field of files that are opened whole.
+        # If files are opened whole, a bad field only raises once it is used.
         self.is_whole = isinstance(given, Field) and given.key is None
         self._heads = streams.Heads(self.files, self._found.root or "", spread)
         finder.assume(self._first, Found(self._heads.files, self._found.listed))
@@ -85,12 +86,12 @@ class Stream:
         return keys if len(keys) == 1 else []
 
     def least_bytes(self) -> int:
-        """Return the files' size, times the part of their first rows that the fields take."""
+        """Return a lower bound on the fields' bytes: their share of the compressed size."""
         taken = 0
         text = next(self._heads.texts(0))
         excerpt = self._heads.excerpt(0, text, self._keys)
         for name, head in self.heads.items():
-            with contextlib.suppress(DataError):  # loading will tell of it
+            with contextlib.suppress(DataError):  # loading will raise it
                 parts = Parts(name, head.field, [excerpt], alone)
                 for rows in parts.pieces(0, parts.rows, parts.form.empty):
                     taken += len(parts.form.to_bytes(rows).values)
@@ -136,6 +137,7 @@ class Stream:
         return {name: found[name] for name in self.heads}
 
     def _differs(self, parts: Parts) -> bool:
+        """Tell whether a chunk has another type or meaning than the first rows."""
         head = self.heads[parts.name]
         meaning = parts.sources[0].meaning
         settled = head.sources[0].meaning
@@ -143,6 +145,8 @@ class Stream:
         return parts.form != head.form or any(meaning[what] != settled[what] for what in shared)
 
     def _change(self, number: int, text: streams.Text, parts: Parts) -> DataError:
+        """Return the error for a chunk that differs, with the line that causes it."""
+
         def shows(excerpt: File) -> bool:
             try:
                 return self._differs(Parts(parts.name, parts.field, [excerpt], alone))

@@ -16,7 +16,8 @@ OUT_OF_RANGE = "its times lie outside the range of that dtype. Choose a coarser 
 def convert(values: Array, dtype: np.dtype[Any]) -> Array:
     """Return `values` as the `dtype` that a user asked for.
 
-    A float dtype rounds and a unit of time cuts. No other value changes.
+    A float dtype may round, and a coarser unit of time may truncate. Any other change of a value
+    raises DataError.
     """
     if values.dtype.newbyteorder("=") == dtype:
         return values.astype(dtype, copy=False)
@@ -42,7 +43,7 @@ def convert(values: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def common_dtype(keys: Sequence[str], dtypes: Sequence[np.dtype[Any]]) -> np.dtype[Any]:
-    """Return the dtype of a list of keys that has no `dtype=`. See `check_promotion`."""
+    """Return the dtype of keys that are stacked with no `dtype=`. See `check_promotion`."""
     families = ["number" if dtype.kind in "biufc" else dtype.kind for dtype in dtypes]
     for key, dtype, family in zip(keys, dtypes, families, strict=True):
         if family != families[0]:
@@ -114,7 +115,7 @@ def _to_times(values: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def _text_as_times(values: Array, dtype: np.dtype[Any]) -> Array:
-    """NumPy's parser wraps round, which shows in the year."""
+    """Parse dates. NumPy's parser overflows silently, which shows as a wrong year."""
     result = values.astype(dtype)
     years = values.astype("M8[Y]")
     is_fine = np.can_cast(np.dtype("M8[s]"), dtype)

@@ -1,4 +1,4 @@
-"""Name the file in the last words of a process that a format's own library has crashed."""
+"""Name the file in the stack that is printed if a format's own library crashes the process."""
 
 import faulthandler
 import types
@@ -35,8 +35,10 @@ def reading(path: str, function: Callable[..., T], *arguments: Any) -> T:
 
 
 def call_naming_file(function: Callable[[Any], T], item: Any) -> T:
-    """Run a task of a `Spread`. Its item is a path or has one, or else begins with such."""
-    subject = item[0] if isinstance(item, tuple | list) and item else item
+    """Run a task of a `Spread`, whose item is a path, an object with one, or a tuple led by one."""
+    subject = item
+    if isinstance(item, tuple | list) and item:
+        subject = item[0]
     path = getattr(subject, "path", subject)
     if isinstance(path, str):
         return reading(path, function, item)

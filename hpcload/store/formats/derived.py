@@ -16,16 +16,24 @@ from hpcload.store.ragged import Ragged
 from hpcload.store.schema import FieldInfo, Indices, Values
 from hpcload.store.storage import Extent
 
-NULL_TEXT = "\0null\0"  # stands for a null between a text source and its codes
+NULL_TEXT = "\0null\0"  # stands for a null on its way from a text source to `Coded`
 
 
 class _Derived(Source):
+    """A source that wraps `inner`. It has no layout, so on disk it is read by chunk."""
+
     def __init__(self, inner: Source) -> None:
         super().__init__(inner)
-        self.inner, self.rows, self.seekable = inner, inner.rows, inner.seekable
-        self.meaning, self.remark, self.reopens = inner.meaning, inner.remark, inner.reopens
-        small = max(SMALL_CHUNK * inner.rows // max(inner.nbytes, 1), 1)
-        self.chunk_rows = min(small, 4096) if inner.layout or inner.by_row else inner.chunk_rows
+        self.inner = inner
+        self.rows = inner.rows
+        self.seekable = inner.seekable
+        self.meaning = inner.meaning
+        self.remark = inner.remark
+        self.reopens = inner.reopens
+        self.chunk_rows = inner.chunk_rows
+        if inner.layout or inner.by_row:  # so it has no chunks of its own
+            small = max(SMALL_CHUNK * inner.rows // max(inner.nbytes, 1), 1)
+            self.chunk_rows = min(small, 4096)
 
     def open(self) -> contextlib.AbstractContextManager[Any]:
         return self.inner.open()
@@ -48,14 +56,17 @@ def shared_categories(
                     f"the categories of its keys differ: {name!r} is {other_code} in "
                     f"{other_key!r}, and {code} in {key!r}. Make them fields of their own."
                 )
-    return categories[0] if len(keys_of) == 1 else None
+    if len(keys_of) > 1:
+        return None
+    return categories[0]
 
 
 class Stacked(_Derived):
     """Arrays of one shape, along a new first axis of each row."""
 
     def __init__(self, members: Sequence[Source], keys: Sequence[str]) -> None:
-        super().__init__(first := members[0])
+        first = members[0]
+        super().__init__(first)
         for key, each in zip(keys, members, strict=True):
             each.align(first)
             if each.form.ragged or (each.rows, each.form.shape) != (first.rows, first.form.shape):
@@ -67,10 +78,10 @@ class Stacked(_Derived):
         self.members = members
         self.keys = keys
         self.grids = [grid for each in members for grid in each.grids]
-        self.follow()
+        self.update_form()
 
-    def follow(self) -> None:
-        """Take the form and the meaning that the members have now."""
+    def update_form(self) -> None:
+        """Derive the form and the meaning from those that the members have now."""
         dtype = common_dtype(self.keys, [each.form.dtype for each in self.members])
         names = shared_categories(self.keys, [each.form.categories for each in self.members])
         self.form = FieldInfo(dtype, (len(self.members), *self.inner.form.shape), categories=names)
@@ -85,7 +96,7 @@ class Stacked(_Derived):
         for k, member in enumerate(self.members):
             member.reconcile([part.members[k] for part in parts])
         for part in parts:
-            part.follow()
+            part.update_form()
 
     @contextlib.contextmanager
     def open(self) -> Iterator[list[Any]]:
@@ -96,15 +107,18 @@ class Stacked(_Derived):
         return [extent for each in self.members for extent in each.extents(start, stop)]
 
     def read(self, handle: Any, start: int, stop: int, out: NDArray[Any] | None = None) -> Values:
-        out = self.form.empty(stop - start) if out is None else out
+        if out is None:
+            out = self.form.empty(stop - start)
         for k, each in enumerate(self.members):
             values: Any = each.read(handle[k], start, stop)
             check_promotion(values, out.dtype, repr(self.keys[k]))
-            out[:, k] = convert(values, out.dtype) if out.dtype.kind in "mM" else values
+            if out.dtype.kind in "mM":
+                values = convert(values, out.dtype)
+            out[:, k] = values
         return out
 
 
-class Cut(_Derived):
+class CutByOffsets(_Derived):
     """A flat array as ragged rows. The offsets may leave out the last end."""
 
     def __init__(self, values: Source, index: Source) -> None:
@@ -119,34 +133,43 @@ class Cut(_Derived):
             raise DataError(
                 f"offsets must rise from 0 to the {values.rows:,} values, not {offsets}."
             )
-        self.offsets = offsets if offsets[-1] == values.rows else np.append(offsets, values.rows)
-        self.rows, self.form = len(self.offsets) - 1, values.form._replace(ragged=True)
-        # Each of our chunks shares one of the file's with each neighbour, so it takes several.
+        if offsets[-1] != values.rows:
+            offsets = np.append(offsets, values.rows)
+        self.offsets = offsets
+        self.rows = len(offsets) - 1
+        self.form = values.form._replace(ragged=True)
+        # The file's chunks at both ends of one of ours are decoded twice, so ours span several.
         span = self.chunk_rows * (1 if values.layout else 8)
         self.chunk_rows = max(span * self.rows // max(values.rows, 1), 1)
 
     def reconcile(self, parts: Sequence[Any]) -> None:
         self.inner.reconcile([part.inner for part in parts])
         for part in parts:
-            part.form, part.meaning = part.inner.form._replace(ragged=True), part.inner.meaning
+            part.form = part.inner.form._replace(ragged=True)
+            part.meaning = part.inner.meaning
 
     def lengths(self, rows: Indices | slice = slice(None)) -> Indices:
         return self.offsets[1:][rows] - self.offsets[:-1][rows]
 
     def extents(self, start: int, stop: int) -> list[Extent]:
         low, high = self.offsets[[start, stop]].tolist()
-        return self.inner.extents(low, high) if low < high else []
+        if low == high:
+            return []
+        return self.inner.extents(low, high)
 
     def read(self, handle: Any, start: int, stop: int, out: NDArray[Any] | None = None) -> Values:
         low, high = self.offsets[[start, stop]].tolist()
-        values = self.inner.read(handle, low, high) if low < high else self.form.empty(0)
+        values: Values = self.form.empty(0)
+        if low < high:
+            values = self.inner.read(handle, low, high)
         return Ragged(values, self.offsets[start : stop + 1] - low)
 
 
 def names_in(rows: Values) -> list[str]:
     """Return rows of text, or whole numbers, as strings."""
     if isinstance(rows, Ragged):
-        data, bounds = rows.values.tobytes(), itertools.pairwise(rows.offsets.tolist())
+        data = rows.values.tobytes()
+        bounds = itertools.pairwise(rows.offsets.tolist())
         return [data[start:stop].decode() for start, stop in bounds]
     return [each.decode() if isinstance(each, bytes) else str(each) for each in rows.tolist()]
 
@@ -156,11 +179,15 @@ class Coded(_Derived):
 
     def __init__(self, inner: Source, form: FieldInfo, codes: Mapping[str, int], missing: Any):
         super().__init__(inner)
-        self.form, self.codes, self.missing = form, codes, missing
+        self.form = form
+        self.codes = codes
+        self.missing = missing
         self.grids = inner.grids
 
     def bounds(self) -> Indices:
-        return super().bounds() if self.inner.layout or self.inner.by_row else self.inner.bounds()
+        if self.inner.layout or self.inner.by_row:
+            return super().bounds()
+        return self.inner.bounds()
 
     def _code(self, name: str) -> Any:
         if name == NULL_TEXT:

@@ -46,6 +46,7 @@ class Field:
         raw: DTypeLike | None = None,
         categories: bool | Sequence[str] | None = None,
     ) -> None:
+        # The order of the attributes is part of the origin that results of `map` store.
         several: Any = paths if isinstance(paths, list | tuple) else [paths]
         if not several or not all(isinstance(path, str | os.PathLike) for path in several):
             raise ArgumentTypeError(
@@ -56,7 +57,8 @@ class Field:
         if isinstance(key, str) and "://" in key and urls.looks_like_url(key):
             raise ArgumentError("A URL is given as a key. Several paths go in Field([...]).")
         self.key = key if isinstance(key, str | None) else _names("key", key, "a name")
-        self.dtype, self.raw = _dtype("dtype", dtype), _dtype("raw", raw)
+        self.dtype = _dtype("dtype", dtype)
+        self.raw = _dtype("raw", raw)
         if self.dtype is not None and self.dtype.kind not in "biufcmM" and not as_text(self):
             raise ArgumentError(f"dtype must be of numbers or times, or str, not {self.dtype}.")
         if not (missing is None or np.isscalar(missing) or _is_empty_list(missing)):
@@ -66,18 +68,30 @@ class Field:
         if not isinstance(offsets, str | None):
             raise ArgumentTypeError(f"offsets must be a key in the file, not {offsets!r:.80}.")
         self.offsets = offsets
-        self.listed = several is paths  # which states that the files belong as they are given
+        self.listed = several is paths  # by a list, the user vouches for the files and their order
         self.categories: bool | tuple[str, ...] | None = None
-        if categories is not None and categories is not False:
-            self.categories = categories is True or _names("categories", categories, "True")
+        if categories is True:
+            self.categories = True
+        elif categories is not None and categories is not False:
+            self.categories = _names("categories", categories, "True")
 
     def __repr__(self) -> str:
-        rest = [(k, v) for k, v in options_of(self).items() if k not in ("key", "listed")]
-        shown = [repr(list(self.paths) if self.listed or len(self.paths) > 1 else self.paths[0])]
-        shown += [] if self.key is None else [repr(self.key)]
-        given = [(k, v) for k, v in rest if v is not None and (k != "along" or v != 0)]
-        shown += [f"{k}={str(v) if isinstance(v, np.dtype) else v!r}" for k, v in given]
+        shown = [repr(self.paths[0])]
+        if self.listed or len(self.paths) > 1:
+            shown = [repr(list(self.paths))]
+        if self.key is not None:
+            shown.append(repr(self.key))
+        for option, value in options_of(self).items():
+            if option in ("key", "listed") or _is_default(option, value):
+                continue
+            if isinstance(value, np.dtype):
+                value = str(value)
+            shown.append(f"{option}={value!r}")
         return f"Field({', '.join(shown)})"
+
+
+def _is_default(option: str, value: Any) -> bool:
+    return value is None or (option in _DEFAULTS and value == _DEFAULTS[option])
 
 
 def _shown(value: Any) -> str:
@@ -93,7 +107,8 @@ def _parsed(given: Sequence[Path]) -> tuple[tuple[str, ...], dict[str, urls.Secr
         paths.append(path)
         if secret is not None and secrets.setdefault(path, secret) != secret:
             raise ArgumentError(_SAME_NAME.format(path))
-    if len({urls.split(path)[0][:4] if urls.is_url(path) else "" for path in paths}) > 1:
+    schemes = {urls.split(path)[0][:4] if urls.is_url(path) else "" for path in paths}
+    if len(schemes) > 1:  # by four letters, so that http and https are one
         raise ArgumentError(
             "The paths of one field must all be local, or all be URLs of one scheme. Open each "
             "kind as a store of its own, and join those with hpcload.mix."
@@ -112,7 +127,7 @@ def secrets_of(fields: Iterable[Field]) -> dict[str, urls.Secret]:
 
 
 def options_of(field: Field) -> dict[str, Any]:
-    """Return all that describes a field, but for where it lies."""
+    """Return a field's attributes, without its paths and their secrets."""
     return {name: value for name, value in vars(field).items() if name not in ("paths", "_secrets")}
 
 
@@ -121,7 +136,9 @@ def _is_empty_list(value: Any) -> bool:
 
 
 def _names(what: str, given: Any, other: str) -> tuple[str, ...]:
-    names = tuple(given) if np.iterable(given) and not isinstance(given, str | set) else ()
+    names: tuple[Any, ...] = ()
+    if np.iterable(given) and not isinstance(given, str | set):
+        names = tuple(given)
     if not names or not all(isinstance(name, str) for name in names):
         raise ArgumentTypeError(f"{what} must be {other} or a list of names, not {given!r:.80}.")
     if len(set(names)) < len(names):
@@ -130,17 +147,23 @@ def _names(what: str, given: Any, other: str) -> tuple[str, ...]:
 
 
 def _dtype(what: str, given: Any) -> np.dtype[Any] | None:
+    if given is None:
+        return None
     try:
-        return None if given is None else np.dtype(given)
+        dtype: np.dtype[Any] = np.dtype(given)
     except (TypeError, ValueError) as error:
         raise ArgumentTypeError(f"{what} must be a NumPy dtype, not {given!r}.") from error
+    return dtype
 
 
 def as_field(name: Name, spec: Any) -> Field:
     """Return what a value in the dict of `Store.open` stands for."""
     if isinstance(spec, Field):
         return spec
-    path, key = spec if isinstance(spec, tuple | list) and len(spec) == 2 else (spec, None)
+    path = spec
+    key = None
+    if isinstance(spec, tuple | list) and len(spec) == 2:
+        path, key = spec
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(
             f"field {name!r} must be a path, a glob, (path or glob, key) or a Field, not a "
@@ -162,7 +185,9 @@ def as_text(field: Field) -> bool:
 
 def conversion(field: Field) -> np.dtype[Any] | None:
     """Return the dtype that values are converted to, if any."""
-    return None if as_text(field) else field.dtype
+    if as_text(field):
+        return None
+    return field.dtype
 
 
 def changed(field: Field, **options: Any) -> Field:
@@ -178,5 +203,5 @@ def refuse(field: Field, what: str, *options: str) -> None:
     """Refuse those of `options` that were given, since `what` has no use for them."""
     for option in options:
         value = getattr(field, option)
-        if value is not None and (option not in _DEFAULTS or value != _DEFAULTS[option]):
+        if not _is_default(option, value):
             raise DataError(f"{option}={value!r} does not apply to {what}, so leave it out.")

@@ -22,7 +22,7 @@ class Labels(NamedTuple):
     error: float = 0
 
     def spell(self, index: int) -> str:
-        """Return one value for a message."""
+        """Return one value as text, for a message."""
         value = self.values[index].item()
         if not self.calendar or not abs(value) < 1e12:  # or it is NaN
             return repr(value)
@@ -32,7 +32,10 @@ class Labels(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Coordinate(abc.ABC):
-    """An array that labels an axis. Only a comparison reads it, since it may be long."""
+    """An array that labels an axis. Only a comparison reads it, since it may be long.
+
+    `discovery.coordinates` calls `read` in a task of a `Spread`, so on any rank and thread.
+    """
 
     path: str
     key: str

@@ -15,7 +15,7 @@ _WIDE = 16  # columns
 
 
 class Opened(Protocol):
-    """An open file, with what has been parsed of it."""
+    """An open file, with what has been parsed of it. One thread at a time uses it."""
 
     @property
     def width(self) -> int:
@@ -42,8 +42,8 @@ def _cost(opened: Opened) -> int:
     return min(max(opened.nbytes, _BUDGET // max(files, 1)), _BUDGET)
 
 
-# Each field goes through the files in one order, in which the least recently used is needed next.
-# So a random one makes room. pyarrow closes a file when the last reference goes.
+# Each field goes through the files in the same order, so LRU would evict the one needed next.
+# Hence random eviction. pyarrow closes an evicted file when its last reference goes.
 _idle: cachetools.Cache[Hashable, Any] = cachetools.RRCache(
     _BUDGET, choice=random.Random(0).choice, getsizeof=_cost
 )
@@ -52,7 +52,7 @@ _lock = threading.Lock()
 
 @contextlib.contextmanager
 def borrowed(key: Hashable, open_file: Callable[[], T]) -> Iterator[T]:
-    """Lend one thread the file that is kept under `key`, or else a newly opened one."""
+    """Give one thread the file that is kept under `key`, or else a newly opened one."""
     with _lock:
         opened = _idle.pop(key, None)
     if opened is None:

@@ -29,6 +29,7 @@ _NUMBER = re.compile(r"\d+")
 
 
 def _sortable(number: re.Match[str]) -> str:
+    """Put a number's length before its digits, so that text order is numeric order."""
     digits = str(int(number[0]))
     return f"\0{chr(len(digits))}{digits}"
 
@@ -59,9 +60,9 @@ def is_zarr(path: str) -> bool:
 
 
 class Expansion(NamedTuple):
-    """The `paths` that a pattern means, from its `root` on, and which are plain `folders`."""
+    """The `paths` that a pattern matches. Those that are folders, and not Zarr, are `folders`."""
 
-    root: str
+    root: str  # the deepest folder of the pattern that has no wildcard
     paths: list[str]
     folders: list[str]
     globbed: bool
@@ -78,7 +79,7 @@ def expand(pattern: str) -> Expansion:
     else:
         globbed = True
         storage.check_reachable(pattern)
-        # A folder that exists is meant as it is spelled.
+        # A folder that exists is taken literally, even if its name has [ or *.
         above = storage.folders_above(pattern)
         root = next((path for path in above if _is_literal_folder(path)), "")
         found = storage.matches(glob.escape(root) + pattern[len(root) :])
@@ -157,16 +158,21 @@ def _load(path: str, data: bytes) -> Folder:
 
 
 def _indexed(path: str) -> Folder:
+    """Return `_scan` of a folder, from cache_dir if it is there."""
     with blame(path):
         codec = _dump, functools.partial(_load, path)
         return storage.kept_index("folder 1", path, None, lambda: _scan(path), codec)
 
 
 def _scan(path: str) -> Folder:
-    folders, images, others = [], list[_Entry](), list[_Entry]()
+    folders: list[str] = []
+    images: list[_Entry] = []
+    others: list[_Entry] = []
     storage.list_ahead(path)
-    zarr, real = is_zarr(path), storage.resolved(path)
-    for entry in [] if zarr else sorted(storage.entries(path), key=lambda entry: entry.name):
+    if is_zarr(path):  # its chunks are not listed
+        return Folder(path, folders, _entries(images), _entries(others), zarr=True)
+    real = storage.resolved(path)
+    for entry in sorted(storage.entries(path), key=lambda entry: entry.name):
         if entry.name.startswith("."):
             continue
         if not entry.is_dir():
@@ -176,11 +182,11 @@ def _scan(path: str) -> Folder:
             raise DataError(f"{entry.name} is a link to a folder that holds it.")
         else:
             folders.append(entry.path)
-    return Folder(path, folders, _entries(images), _entries(others), zarr)
+    return Folder(path, folders, _entries(images), _entries(others), zarr=False)
 
 
 def class_folders(folder: str) -> tuple[str, ...]:
-    """Return the classes that a folder of samples has, without a look into them."""
+    """Return the names of a folder's subfolders, which are its classes, without listing those."""
     if not storage.can_list(folder) or not storage.is_folder(folder):
         return ()
     with blame(folder):
@@ -190,7 +196,8 @@ def class_folders(folder: str) -> tuple[str, ...]:
 
 def walk(root: str, spread: Spread) -> list[Folder]:
     """Return a folder and all below it. Collective."""
-    found, level = [], [root]
+    found = []
+    level = [root]
     while level:
         scanned = spread(_indexed, level)
         found += scanned

@@ -2,4 +2,4 @@
 
 import threading
 
-NETCDF = threading.RLock()  # netCDF4 lets go of the GIL, but its C library is not thread-safe
+NETCDF = threading.RLock()  # netCDF4 releases the GIL, but its C library is not thread-safe

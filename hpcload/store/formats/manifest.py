@@ -33,8 +33,8 @@ def field_folder(name: Name) -> str:
     """Return a name for a field's folder that any file system takes, and tells from the others."""
     if isinstance(name, str) and _PLAIN_NAME.fullmatch(name):
         return name
-    spelled = re.sub(r"[^A-Za-z0-9]", "_", str(name))[:64]
-    return f"{spelled}-{xxhash.xxh32_hexdigest(ascii(name).encode())}"
+    safe = re.sub(r"[^A-Za-z0-9]", "_", str(name))[:64]
+    return f"{safe}-{xxhash.xxh32_hexdigest(ascii(name).encode())}"
 
 
 def part_path(folder: str, name: Name, kind: str, number: int) -> str:
@@ -43,7 +43,7 @@ def part_path(folder: str, name: Name, kind: str, number: int) -> str:
 
 
 def npy_header(form: FieldInfo, count: int) -> bytes:
-    """Return what precedes `count` values. Its length does not depend on `count`."""
+    """Return the .npy header of `count` values. Its length does not depend on `count`."""
     descr = npy_format.dtype_to_descr(form.dtype)
     text = ascii({"descr": descr, "fortran_order": False, "shape": (count, *form.shape)})
     longest = len(text) - len(str(count)) + 20
@@ -62,7 +62,7 @@ def form_to_json(form: FieldInfo) -> dict[str, Any]:
 
 
 def _descr(given: Any) -> Any:
-    """Give a dtype's description the tuples that JSON has made lists."""
+    """Restore the tuples of a dtype's description, which JSON has turned into lists."""
     if isinstance(given, str):
         return given
     return [(name, _descr(dtype), *map(tuple, shape)) for name, dtype, *shape in given]
@@ -79,7 +79,10 @@ def form_from_json(given: dict[str, Any]) -> FieldInfo:
 
 @dataclasses.dataclass
 class Tally:
-    """What the first `batches` of a stretch have become. With no rows there are no files."""
+    """Counts of what `map` has written for the first `batches` of the stretch `number`.
+
+    A stretch that gave no rows has no files.
+    """
 
     number: int
     batches: int = 0

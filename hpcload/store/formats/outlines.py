@@ -1,4 +1,4 @@
-"""A remote file in memory with only its structure filled in, for libraries that want a buffer."""
+"""A sparse copy of a remote file with only its metadata, for libraries that need a buffer."""
 
 import mmap
 from typing import IO
@@ -15,7 +15,7 @@ class Outline:
         self.memory.madvise(mmap.MADV_NOHUGEPAGE)
 
     def fill(self, start: int, size: int) -> bytes:
-        """Bring in as much of a span as the file has, and return that."""
+        """Copy a span from the file, or as much of it as there is, and return those bytes."""
         self._file.seek(start)
         data = self._file.read(size)
         if data:

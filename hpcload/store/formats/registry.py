@@ -35,10 +35,10 @@ class Head(NamedTuple):
 
 
 class Format(NamedTuple):
-    """A file is of this format if it `matches`, or else if it is `named` with an extension.
+    """A file is of this format if it `matches`, or else if it has an extension of `named`.
 
     In a folder, a file with one of the `extensions` must be readable. The reader is given the path,
-    and if the format may be `packed` by gzip or Zstandard, also whether it is.
+    and if the format may be `packed` (compressed by gzip or Zstandard), also whether it is.
     """
 
     reader: Callable[..., File]
@@ -162,12 +162,17 @@ def _recognise(head: Head) -> Format | str:
     """Return a file's format, or why it has none. Contents count for more than names."""
     kind = _first_fit(_BINARY, head)
     if kind is not None:
-        return "it must be unpacked first." if head.zipped and not kind.packed else kind
+        if head.zipped and not kind.packed:
+            return "it must be unpacked first."
+        return kind
     for magic, what in _OTHER_FORMATS.items():
         if re.match(magic, head.data):
             return f"it is {what}."
-    if not head.data:  # a packed file was finished, so it is a shard that a filter has emptied
-        return _JSON_LINES if head.zipped and _JSON.search(head.path) else "it is empty."
+    if not head.data:
+        # A compressed file that holds nothing was still finished: a filter has emptied the shard.
+        if head.zipped and _JSON.search(head.path):
+            return _JSON_LINES
+        return "it is empty."
     kind = _first_fit(_TEXT, head)
     if kind is not None:
         return kind
@@ -183,11 +188,13 @@ def describe(path: str, must: bool = True) -> File | None:
             return Zarr(path)
         head = _head(path)
         kind = _recognise(head)
-        if not isinstance(kind, str):
-            return kind.reader(path, head.zipped) if kind.packed else kind.reader(path)
-        if must:
-            raise DataError(kind)
-    return None
+        if isinstance(kind, str):
+            if must:
+                raise DataError(kind)
+            return None
+        if kind.packed:
+            return kind.reader(path, head.zipped)
+        return kind.reader(path)
 
 
 def describe_raw(path: str) -> File:
@@ -217,7 +224,7 @@ def is_table(file: File) -> bool:
 
 
 def is_text(file: File) -> bool:
-    """Tell whether a file is a table in text, such as often describes the files beside it."""
+    """Tell whether a file is CSV or JSON."""
     return isinstance(file, lines.Lines)
 
 
@@ -229,7 +236,7 @@ def in_folder_order(files: Sequence[File]) -> Sequence[File]:
 
 
 def index(files: Sequence[File], root: str, spread: Spread) -> None:
-    """Settle what the parts of a data set below `root` have in common. Collective."""
+    """Index the text files, infer their common types, and find Hive partitions. Collective."""
     texts = list(dict.fromkeys(file for file in files if isinstance(file, lines.Lines)))
     for kind in dict.fromkeys(map(type, texts)):
         line_index.index([file for file in texts if type(file) is kind], spread)
@@ -238,6 +245,6 @@ def index(files: Sequence[File], root: str, spread: Spread) -> None:
 
 @contextlib.contextmanager
 def loading() -> Iterator[None]:
-    """Within this a store reads its fields in turn, so a format may parse once for them all."""
+    """Enter this to read all fields in turn, so that a text file is parsed once for them all."""
     with reading_ahead():
         yield

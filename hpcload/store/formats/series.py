@@ -1,6 +1,6 @@
-"""Very many files, or sources, that differ in little more than their names.
+"""A compact sequence of very many files, or sources, that differ in little more than their names.
 
-They are held as arrays, of which a node has one copy, and each is made when it is asked for.
+They are held as arrays, of which a node has one copy. Each item is made when it is asked for.
 """
 
 import abc
@@ -25,7 +25,7 @@ _A_TASK = 256
 
 
 class Packable(abc.ABC):
-    """A file or source that can be made again from another of its kind."""
+    """A file or source that can be rebuilt from another of its kind, on any rank and thread."""
 
     path: str
     stamp: Stamp
@@ -33,10 +33,10 @@ class Packable(abc.ABC):
 
     @abc.abstractmethod
     def kind(self) -> Hashable:
-        """Return all that describes it, but for its path, stamp and row count."""
+        """Return a key that is equal for items that differ only in path, stamp and row count."""
 
     def like(self, path: str, stamp: Stamp, rows: int) -> Self:
-        """Return another of this kind."""
+        """Return a copy with another path, stamp and row count."""
         other = object.__new__(type(self))
         vars(other).update(vars(self), path=path, stamp=stamp, rows=rows)
         return other
@@ -61,7 +61,8 @@ class _Block:
         return len(self._table)
 
     def _item(self, path: str, entry: list[int]) -> Packable:
-        return self.models[entry[0]].like(path, Stamp._make(entry[2:]), entry[1])
+        model, rows, *stamp = entry
+        return self.models[model].like(path, Stamp._make(stamp), rows)
 
     def __getitem__(self, k: int) -> Packable:
         return self._item(os.fsdecode(self._paths[k][:-1].tobytes()), self._table[k].tolist())

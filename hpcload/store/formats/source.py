@@ -1,6 +1,12 @@
 """What every reader provides: a `File` lists its keys, and a `Source` reads one of them.
 
-Neither holds an open file, so one rank can describe them to all.
+Neither holds an open file, and both can be pickled, so one rank can describe a file to all.
+
+1. `registry.describe` makes a `File`, and `File.source` a `Source` for each field.
+2. `discovery.parts.Parts` calls `reconcile`, and checks the sources of a field against each other.
+   From then on a source does not change.
+3. To load a store, the main thread calls `pieces`. If the store stays on disk, `memory.mapped`
+   chooses a way by the source's `layout` and `by_row`, and any thread may read.
 """
 
 import abc
@@ -38,7 +44,13 @@ SMALL_CHUNK = 1 << 16  # bytes read at a time from disk, where the format sets n
 
 
 class Spread(Protocol):
-    """`map`, with the items shared among the ranks and all results on each. Collective."""
+    """The built-in `map`, with the items divided among the ranks and all results on each.
+
+    Discovery does all its file access through one. It is collective: every rank calls it on the
+    main thread with the same items. `function` runs on any rank, for remote files on several
+    threads at once, so it must not communicate. Its results are pickled, and its errors are raised
+    on every rank.
+    """
 
     def __call__(self, function: Callable[[T], U], items: Sequence[T], /) -> list[U]: ...
 
@@ -49,7 +61,10 @@ def alone(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
 
 
 class Strided(NamedTuple):
-    """Rows of one size that lie plainly in a file, each in `runs` runs that are `gap` apart."""
+    """Uncompressed rows of one size, from byte `offset` on.
+
+    If the samples run along an inner axis, a row is `runs` pieces that lie `gap` bytes apart.
+    """
 
     dtype: np.dtype[Any]
     offset: int
@@ -59,7 +74,7 @@ class Strided(NamedTuple):
 
 
 class Spans(NamedTuple):
-    """Ragged rows that lie plainly in a file. The spans are in bytes."""
+    """Uncompressed ragged rows, each from a byte of `starts` to one of `stops`."""
 
     dtype: np.dtype[Any]
     starts: Indices
@@ -77,13 +92,13 @@ class Offsets(NamedTuple):
 
 
 class Batches(NamedTuple):
-    """Rows that lie plainly in each of a file's batches, which begin at the rows `firsts`."""
+    """Uncompressed rows in Arrow record batches, which begin at the rows `firsts`."""
 
     dtype: np.dtype[Any]
     firsts: Indices
-    values: Indices  # where each batch's lie in the file
-    offsets: Indices  # the same for its offsets, if the rows are ragged
-    offset_bytes: int
+    values: Indices  # the first byte of each batch's values
+    offsets: Indices  # and of its offsets, if the rows are ragged
+    offset_bytes: int  # the size of one offset: 4 or 8
 
 
 class Catalog(NamedTuple):
@@ -95,14 +110,20 @@ class Catalog(NamedTuple):
 
 
 class File(abc.ABC):
-    """One part of a data set."""
+    """One file of a data set, whose header or index has been read.
+
+    Discovery calls it while a store is opened, mostly in tasks of a `Spread`: on any rank, and for
+    remote files on several threads, each with a file of its own. A method raises DataError for a
+    bad file or option, and the caller adds the path by `blame`.
+    """
 
     format: str
     keyed = True  # else it holds one array, with no name
     indexed = False  # `source` reads nothing, so each rank calls it for itself
 
     def __init__(self, path: str) -> None:
-        self.path, self.stamp = path, storage.stamp_of(path)
+        self.path = path
+        self.stamp = storage.stamp_of(path)
 
     @abc.abstractmethod
     def catalog(self) -> Catalog:
@@ -118,29 +139,33 @@ class File(abc.ABC):
 
     @abc.abstractmethod
     def source(self, name: Name, field: Field) -> "Source":
-        """Describe the field `name`."""
+        """Describe the field `name`, which has the key and options of `field`."""
 
 
 class Source(abc.ABC):
     """The rows of one field in one file.
 
-    On disk, rows are copied from the `layout` if there is one, or else read one by one if
-    `by_row`, or else read a chunk at a time.
+    On disk, rows are copied from the `layout` if there is one, or else read one by one with `take`
+    if `by_row`, or else read a chunk at a time with `read`, through the node's cache.
+
+    `align` and `reconcile` may change a source, while the store is opened. All other methods are
+    called from the training loop's thread and from prefetch threads at once, and so must keep any
+    state in the handle that `open` gives. None is collective. Rows count from the file's first.
     """
 
     rows: int
     form: FieldInfo
-    sure = True  # of the form, which nulls and empty lists do not tell
-    text = False
+    form_is_known = True  # it is not if all rows are nulls or empty lists
+    text = False  # its rows are byte strings
     seekable = True  # else it can only be read from the start, and cannot stay on disk
     chunk_rows = 1
     by_row = False
-    reopens = False  # each read opens files anew, so the stamp is compared each time
+    reopens = False  # `read` opens files by name, so a descriptor of this one shows no change
     layout: Strided | Spans | Offsets | Batches | None = None
     decoder = Decoder()  # from the values of the layout to those of the field
-    meaning: Mapping[str, str] = {}  # what parts must agree on, such as the units
+    meaning: Mapping[str, str] = {}  # properties that a field's files must share, such as units
     grids: Sequence[Grid] = ()  # one for each key, if the format names its axes
-    remark: str | None = None  # to warn of
+    remark: str | None = None  # the text of a warning for the user
     tiling: Tiling | None = None  # if `bounds` and `read` count its places, and not rows
     coding: Coding | None = None  # of the fields of its folder, if `map` has written it
 
@@ -152,8 +177,12 @@ class Source(abc.ABC):
     @property
     def nbytes(self) -> int:
         """About how large the rows are in memory."""
-        lengths = self.lengths() if self.form.ragged else self.rows
-        return self.stamp.size if lengths is None else int(np.sum(lengths)) * self.form.width
+        if not self.form.ragged:
+            return self.rows * self.form.width
+        lengths = self.lengths()
+        if lengths is None:
+            return self.stamp.size
+        return int(lengths.sum()) * self.form.width
 
     def bounds(self) -> Indices:
         """Return the first row of each chunk, and the row count."""
@@ -161,7 +190,8 @@ class Source(abc.ABC):
 
     def lengths(self, rows: Indices | slice = slice(None)) -> Indices | None:
         """Return the lengths of ragged rows, if an index holds them."""
-        if not isinstance(layout := self.layout, Spans):
+        layout = self.layout
+        if not isinstance(layout, Spans):
             return None
         return (layout.stops[rows] - layout.starts[rows]) // layout.dtype.itemsize
 
@@ -176,21 +206,22 @@ class Source(abc.ABC):
         """Bring all parts of a field, of which this is the first, to one form and scale."""
 
     def open(self) -> contextlib.AbstractContextManager[Any]:
-        """Return what `read` needs. One thread at a time uses it."""
+        """Open a handle for `read`. One thread at a time uses it, but not always the same one."""
         return contextlib.nullcontext()
 
     @abc.abstractmethod
     def read(self, handle: Any, start: int, stop: int, out: NDArray[Any] | None = None) -> Values:
-        """Return rows `start` to `stop`: in `out`, if that saves a copy."""
+        """Return rows `start` to `stop`. It may fill and return `out`, to save a copy."""
 
     def take(self, rows: Indices) -> Values:
         """Return any rows of a source that is read `by_row`."""
         raise NotImplementedError
 
     def extents(self, start: int, stop: int) -> list[Extent]:
-        """Return the bytes that `read` will ask for, as far as they are known with no request.
+        """Return the byte ranges that `read` will ask for, so that they can be prefetched.
 
-        It is called only for a supplied file, from any thread. What it leaves out is fetched late.
+        It is called only for a supplied file, and must make no request itself. Ranges that it
+        leaves out are fetched when they are read.
         """
         layout = self.layout
         if isinstance(layout, Spans):
@@ -210,18 +241,22 @@ class Source(abc.ABC):
         ]
 
     def row_extents(self, rows: Indices) -> list[Extent]:
-        """Return the same for `take`."""
+        """Return the byte ranges that `take` will ask for, one for each row, or none."""
         return []
 
     def pieces(self, start: int, stop: int, into: Into) -> Iterator[Values]:
-        """Yield rows `start` to `stop` in order, a few megabytes at a time if the file allows."""
+        """Yield rows `start` to `stop` in order, a few megabytes at a time if the file allows.
+
+        Rows of a fixed shape must be written to the arrays that `into` gives.
+        """
         with self.open() as handle:
             for first, last in self.steps(start, stop):
                 if self.form.ragged:
                     yield self.read(handle, first, last)
                     continue
                 out = into(last - first)
-                if (values := self.read(handle, first, last, out)) is not out:
+                values = self.read(handle, first, last, out)
+                if values is not out:
                     out[...] = values
                 yield out
 
@@ -244,11 +279,16 @@ class Listed(Source):
 
     def __init__(self, file: File, values: Values, form: FieldInfo) -> None:
         super().__init__(file)
-        self.values, self.rows, self.form, self.text = values, len(values), form, form.ragged
+        self.values = values
+        self.rows = len(values)
+        self.form = form
+        self.text = form.ragged
 
     @property
     def nbytes(self) -> int:
-        return (self.values.values if isinstance(self.values, Ragged) else self.values).nbytes
+        if isinstance(self.values, Ragged):
+            return int(self.values.values.nbytes)
+        return self.values.nbytes
 
     def read(self, handle: Any, start: int, stop: int, out: NDArray[Any] | None = None) -> Values:
         return self.values[start:stop]
@@ -278,17 +318,22 @@ def blame(path: str, name: Name | None = None) -> Iterator[None]:
 
 
 def listed(names: Sequence[Any], most: int = 50) -> str:
-    """Spell some names for a message."""
+    """Join the first `most` names for a message."""
     return ", ".join(map(repr, names[:most])) + (" and more" if len(names) > most else "")
 
 
 def pick_key(keys: Sequence[str], key: Any, field: object) -> str:
     """Return the array meant: `key`, or else the one named as the field, or the only one."""
-    if key is None and (field in keys or len(keys) == 1):
-        return str(field) if field in keys else keys[0]
-    if key is not None and key in keys:
+    if key is None:
+        if field in keys:
+            return str(field)
+        if len(keys) == 1:
+            return keys[0]
+        problem = "give (path, key) to choose an array"
+    elif key in keys:
         return str(key)
-    problem = "give (path, key) to choose an array" if key is None else f"there is no key {key!r}"
+    else:
+        problem = f"there is no key {key!r}"
     raise DataError(f"{problem}. The keys are {listed(keys) or 'none'}.")
 
 

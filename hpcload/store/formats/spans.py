@@ -19,7 +19,9 @@ class SpanRows(Source):
 
     def __init__(self, file: File, field: Field, spans: Spans, zipped: bool = False) -> None:
         super().__init__(file)
-        self.spans, self.rows, self.seekable = spans, len(spans.starts), not zipped
+        self.spans = spans
+        self.rows = len(spans.starts)
+        self.seekable = not zipped
         self.layout = spans if self.seekable else None
         self.decoder = Decoder(dtype=conversion(field))
         self.form = FieldInfo.of(self.decoder.result(spans.dtype), (), ragged=True)
@@ -31,13 +33,15 @@ class SpanRows(Source):
         return open_bytes(self.path, not self.seekable)
 
     def read(self, handle: Any, start: int, stop: int, out: NDArray[Any] | None = None) -> Values:
-        starts, stops = self.spans.starts[start:stop], self.spans.stops[start:stop]
+        starts = self.spans.starts[start:stop]
+        stops = self.spans.stops[start:stop]
         places = offsets_of(stops - starts)
         data = np.empty(places[-1], np.uint8)
-        # Rows that touch are read in one call.
+        # Adjacent rows are read in one call.
         firsts = [0, *(1 + np.flatnonzero(starts[1:] != stops[:-1])).tolist()]
         for first, last in zip(firsts, [*firsts[1:], len(starts)], strict=True):
-            if len(target := data[places[first] : places[last]]):
+            target = data[places[first] : places[last]]
+            if len(target):
                 handle.seek(starts[first])
                 if handle.readinto(target.data) != len(target):
                     raise DataError(f"it is truncated: row {start + last - 1:,} is past its end.")

@@ -1,4 +1,7 @@
-"""Checks for files that a source reads beside its own, which the store checks for it."""
+"""Notice changes to the files that a source reads beside its own, such as Zarr's chunks.
+
+`memory.watch` only checks the one file that a source is named after.
+"""
 
 import os
 import time
@@ -8,13 +11,13 @@ from hpcload.store import storage
 from hpcload.store.storage.versions import changed as changed
 
 _FRESH = 10 * 10**9  # nanoseconds
-_MOST_AHEAD = 3600 * 10**9  # a later time is no clock's drift, and would hide writes until then
+_MOST_AHEAD = 3600 * 10**9  # a later time is not clock skew, and would hide writes until then
 
 
 def present_time(folder: str) -> int:
     """Return the time now, by a file server's clock if the files below `folder` show it ahead.
 
-    Only files that were just written can show that, so older ones cost no look at each.
+    Only files that were just written can show that, so an older folder is not walked.
     """
     now = time.time_ns()
     if storage.is_url(folder):  # whose objects are pinned to their versions instead

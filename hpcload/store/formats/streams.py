@@ -1,7 +1,7 @@
 """Compressed text that is read from its start with no index, a chunk at a time.
 
 Each chunk is an *excerpt*: a small table of its own, which has the checks and conversions of any
-other. Its types are settled together with those of the *heads*, the first chunks of a few files.
+other. Its types are inferred together with those of the *heads*, the first chunks of a few files.
 """
 
 import bisect
@@ -20,7 +20,7 @@ from hpcload.store.formats.tables.lines import Text as Text
 from hpcload.store.formats.tables.table import set_partitions
 from hpcload.store.ragged import offsets_of
 
-SMALL_BYTES = 32 << 20  # unpacked. So much is simply loaded
+SMALL_BYTES = 32 << 20  # of uncompressed text, up to which it is loaded and not streamed
 _HEADS = 8
 
 
@@ -35,7 +35,7 @@ def _is_large(paths: Sequence[str]) -> bool:
 
 
 def is_stream(files: Sequence[File], spread: Spread) -> bool:
-    """Tell whether files are rows of text, too many of them compressed to unpack now."""
+    """Tell whether files are CSV or JSON Lines, with too much compressed to load now."""
     kind = type(files[0])
     if not issubclass(kind, Lines) or not kind.has_lines:
         return False
@@ -44,7 +44,10 @@ def is_stream(files: Sequence[File], spread: Spread) -> bool:
     packed = [file for file in cast(Sequence[Lines], files) if not file.seekable]
     if sum(file.stamp.size for file in packed) > SMALL_BYTES:
         return True
-    return bool(packed) and spread(_is_large, [[file.path for file in packed]])[0]
+    if not packed:
+        return False
+    [is_large] = spread(_is_large, [[file.path for file in packed]])
+    return is_large
 
 
 def unindexed(files: Sequence[File]) -> list[File]:
@@ -86,7 +89,7 @@ class Heads:
             self.files[0].settle(self.files, copy.deepcopy(self._surveys))
 
     def presume(self, key: str, field: Field) -> None:
-        """Let a field's options give the type of a column that has shown no value."""
+        """Let a field's options give the type of a column that has no value in the heads."""
         surveys = self.files[0].presumed(key, field)
         if surveys:
             self.files.append(self._all[0].excerpt(Text(b"", 0, 1, is_last=False)))
@@ -110,7 +113,7 @@ class Heads:
     def first_line(
         self, number: int, text: Text, keys: Sequence[str], shows: Callable[[File], bool]
     ) -> tuple[int, str]:
-        """Return the number and the start of the first line with which a chunk `shows` a flaw."""
+        """Find the first line with which a chunk `shows` a flaw: its number, and its first text."""
         file = self._all[number]
         ends = [*file.row_ends(text.data), len(text.data)]
 

@@ -26,8 +26,10 @@ class _Keys:
             return name if isinstance(key, tuple) else None
         if own is not None and key in own:
             return name
-        plain = (each for each in self._layers.items() if not isinstance(each[1], self._blockwise))
-        return next((other for other, layer in plain if key in layer), None)
+        for other, layer in self._layers.items():
+            if not isinstance(layer, self._blockwise) and key in layer:
+                return other
+        return None
 
     def __contains__(self, key: Any) -> bool:
         return self.layer_of(key) is not None

@@ -1,6 +1,6 @@
 """Have tensorstore read the local Zarr arrays under a lazy selection, as `Store.open` does.
 
-It takes a quarter of zarr's time a chunk, and lets go of the GIL. xarray still does all indexing
+It takes a quarter of zarr's time a chunk, and releases the GIL. xarray still does all indexing
 and decoding. Its wrappers are no public interface, so whatever is not recognised stays as it is.
 The user's own objects are never changed.
 """
@@ -18,7 +18,7 @@ _WRAPPER = "xarray.backends.zarr", "ZarrArrayWrapper"
 
 
 class _Reader:
-    """Stands in for one of zarr's arrays."""
+    """Has the interface of one of zarr's arrays, and reads through tensorstore. Thread-safe."""
 
     def __init__(self, array: Any, indexed: Any) -> None:
         self._array = array
@@ -60,9 +60,14 @@ def _rewrapped(layer: Any) -> Any:
     kind = type(layer)
     if not kind.__module__.startswith("xarray."):
         return layer
-    name = "_array" if (kind.__module__, kind.__name__) == _WRAPPER else "array"
-    inner = getattr(layer, name, None)
-    replaced = _of_zarr(inner) if name == "_array" else _rewrapped(inner)
+    if (kind.__module__, kind.__name__) == _WRAPPER:
+        name = "_array"
+        inner = getattr(layer, name, None)
+        replaced = _of_zarr(inner)
+    else:
+        name = "array"
+        inner = getattr(layer, name, None)
+        replaced = _rewrapped(inner)
     if replaced is inner:
         return layer
     layer = copy.copy(layer)
@@ -83,7 +88,7 @@ def _of_dask(array: Any) -> Any:
 
 
 def faster(array: Any) -> Any:
-    """Return an array with the same values: an xarray Variable, or one of zarr's."""
+    """Return an equal xarray Variable or zarr array that reads by tensorstore, or else `array`."""
     if importlib.util.find_spec("tensorstore") is None:
         return array
     variable = variable_of(array)

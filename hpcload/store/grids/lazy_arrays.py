@@ -28,7 +28,7 @@ _THREAD_SAFE = ("numpy", "zarr", "xarray.backends.zarr", "h5py", "nibabel", "hpc
 
 
 class Holder(File):
-    """Stands in for a file, under a name for messages. Nothing is watched for it."""
+    """A `File` for an array of the program. Its path is only a name for messages."""
 
     format = "arrays of the program"
     indexed = True
@@ -63,7 +63,7 @@ def variable_of(array: Any) -> Any:
 def _layers(array: Any) -> Iterator[Any]:
     """Yield what xarray has wrapped round a file's array, from the outside in.
 
-    This is not its public interface. It tells only how to read faster, so a change does no harm.
+    This is not its public interface. It only guides chunking and locking, and never the values.
     """
     layer = variable_of(array)
     if type(layer).__module__.startswith("xarray"):
@@ -78,7 +78,8 @@ def _layers(array: Any) -> Iterator[Any]:
 def _selected_edges(key: Any, length: int, chunk: int) -> Indices:
     """Return where a selection along one axis passes from one chunk to another."""
     if isinstance(key, slice) and key.step in (None, 1):
-        inner = np.arange(-(key.start or 0) % chunk or chunk, length, chunk)
+        first_edge = -(key.start or 0) % chunk or chunk
+        inner = np.arange(first_edge, length, chunk)
     else:
         if isinstance(key, slice):
             key = (key.start or 0) + key.step * np.arange(length)
@@ -123,7 +124,7 @@ def chunk_edges(array: Any) -> list[Indices] | None:
 
 @functools.cache
 def _has_one_hdf5() -> bool:
-    """Return whether h5py and netCDF4, both imported, may share it. Their wheels have one each."""
+    """Tell whether h5py and netCDF4 may share one HDF5 library. Their wheels bundle one each."""
     if not hasattr(psutil.Process, "memory_maps"):
         return True
     paths = {each.path for each in psutil.Process().memory_maps()}

@@ -62,7 +62,8 @@ class Patching:
     def origins(self, rows: Indices) -> Indices:
         """Return the number of each patch's array, and then its offsets."""
         found = np.empty((len(rows), 1 + len(self.size)), np.int64)
-        numbers = found[:, 0] = self._firsts.searchsorted(rows, "right") - 1
+        numbers = self._firsts.searchsorted(rows, "right") - 1
+        found[:, 0] = numbers
         rest = rows - self._firsts[numbers]
         for axis in reversed(range(len(self.size))):
             rest, step = np.divmod(rest, self.counts[numbers, axis])
@@ -131,7 +132,7 @@ def _volumes(name: Name, arrays: list[Any], size: tuple[int, ...]) -> list[Volum
 
 
 def _common(dtypes: dict[np.dtype[Any], str]) -> np.dtype[Any]:
-    """Return the dtype that holds the values of all, which are named after an array of each."""
+    """Return the dtype that holds all values. `dtypes` names an array of each, for messages."""
     common = common_dtype(list(dtypes.values()), list(dtypes))
     for dtype, array in dtypes.items():
         if dtype.kind in "iu" and common.kind == "f" and dtype.itemsize == 8:

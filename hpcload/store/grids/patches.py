@@ -48,12 +48,14 @@ def _read(volume: Volume, box: Sequence[slice]) -> NDArray[Any]:
 
 
 def _chunk_edges(volume: Volume) -> list[Indices] | None:
-    """Return those along the last axes, if the chunks are worth keeping."""
+    """Return the chunks' edges along the last axes, or None if they are not worth caching."""
     edges = lazy_arrays.chunk_edges(volume.array)
     if edges is None:
         return None
     edges = edges[len(volume.leading) :]
-    return edges if Tiling(edges).tile_rows * volume.point_bytes <= _LARGEST_CHUNK else None
+    if Tiling(edges).tile_rows * volume.point_bytes > _LARGEST_CHUNK:
+        return None
+    return edges
 
 
 class _Planes(Source):
@@ -125,7 +127,7 @@ class _Planes(Source):
 
 
 class _Cached:
-    """The planes of those of a field's arrays that have chunks."""
+    """The `_Planes` of those of a field's arrays that have chunks. `_with_cache` sets `mapped`."""
 
     mapped: MappedFields
 
@@ -171,6 +173,8 @@ class _Origins(Source):
 
 
 class _Patches(_Origins):
+    """One field's patches: from the node's cache, or else sliced from their arrays."""
+
     def __init__(
         self, holder: File, patching: Patching, volumes: Sequence[Volume], cached: _Cached
     ) -> None:

@@ -103,7 +103,7 @@ class _VariableRows(Source):
         return self._box([slice(k, k + 1) for k in np.unravel_index(row, self._grid.shape)])
 
     def pieces(self, start: int, stop: int, into: Into) -> Iterator[Values]:
-        """Each piece is the shortest run of rows that has whole tiles, so none is read twice."""
+        """Yield the shortest runs of rows that are whole tiles, so that no tile is read twice."""
         bounds = self.bounds()
         ends = self._grid.rows_at(bounds[1:] - 1) + 1
         ends_run = np.maximum.accumulate(ends) == bounds[1:]
@@ -116,7 +116,10 @@ class _VariableRows(Source):
             out = np.empty(last - first, object) if self.text else into(last - first)
             for tile in itertools.pairwise(bounds[low : high + 1].tolist()):
                 self._fill(out, first, *tile)
-            yield self._as_rows(out, len(out)) if self.text else out
+            if self.text:
+                yield self._as_rows(out, len(out))
+            else:
+                yield out
 
     def _fill(self, out: NDArray[Any], first: int, start: int, stop: int) -> None:
         """Read those of a tile's rows that `out` has, which begins at row `first`."""
@@ -176,7 +179,7 @@ def _variables(dataset: Any, along: dict[Any, int]) -> dict[Name, Any]:
 
 
 def _checksum(coordinate: Any) -> str:
-    """Of a curvilinear grid, which may be large, two corners tell the region."""
+    """Hash a coordinate. Of a curvilinear grid, which may be large, hash only two corners."""
     if coordinate.ndim <= 1:
         return xarray_values.checksum(coordinate)
     first = coordinate[(slice(0, 1),) * coordinate.ndim]

@@ -14,9 +14,9 @@ from hpcload.store.schema import FieldInfo, raw
 
 
 def plain(variable: Any) -> Any:
-    """Return a variable of a pandas dtype with one of NumPy's, and any other as it is.
+    """Convert a variable of a pandas dtype to one of NumPy's, and return any other as it is.
 
-    Slices would not do: those of nullable integers are floats only where a value is missing.
+    It is converted whole, since a slice of nullable integers is float only if it has a null.
     """
     if isinstance(variable.dtype, np.dtype):
         return variable
@@ -39,7 +39,7 @@ def _is_nan(value: Any) -> bool:
 
 
 def _since_1970(dates: NDArray[Any]) -> NDArray[Any]:
-    """datetime64 cannot hold the dates of other calendars, and would find gaps between them."""
+    """Return cftime dates as timedelta64, since datetime64 cannot hold other calendars."""
     spans = np.full(dates.shape, np.timedelta64("NaT", "us"))
     is_known = np.vectorize(_is_date, [bool])(dates)
     known = dates[is_known]

@@ -47,7 +47,7 @@ def elements(rows: Values) -> Any:
 
 
 def _integer_lists(given: list[Any]) -> Ragged | None:
-    """Return what tokenizers give, several times faster than an array a row would."""
+    """Join lists of ints, as tokenizers give, several times faster than by an array a row."""
     first = next(filter(None, given), [None])
     if type(first[0]) is not int:
         return None
@@ -68,7 +68,9 @@ def _on_host(given: Any) -> Any:
     if kind.NAME != "tensor":
         return given
     numbers = kind.numbers(given)
-    return numbers.astype(np.float16) if kind.dtype_name(given) == "float16" else numbers
+    if kind.dtype_name(given) == "float16":
+        return numbers.astype(np.float16)
+    return numbers
 
 
 def _as_rows(name: Name, given: Any) -> Values:
@@ -78,9 +80,10 @@ def _as_rows(name: Name, given: Any) -> Values:
         kinds = set(map(type, given))
         if kinds == {str}:
             return join_bytes([text.encode() for text in given])
-        integers = _integer_lists(list(given)) if kinds == {list} else None
-        if integers is not None:
-            return integers
+        if kinds == {list}:
+            integers = _integer_lists(list(given))
+            if integers is not None:
+                return integers
         given = list(map(_on_host, given))
     form, rows = array_field(name, _on_host(given))
     if form is None:
@@ -107,7 +110,7 @@ def _as_batch(made: Any) -> Batch:
 
 
 class Forms:
-    """The fields that calls have given. A form is `sure` once there have been values of it."""
+    """The forms of the function's output. A field is in `sure` once it has had any values."""
 
     def __init__(self) -> None:
         self.forms: dict[Name, FieldInfo | None] = {}
@@ -145,7 +148,7 @@ class Forms:
             self.sure.add(name)
 
     def settled(self, source: Mapping[Name, FieldInfo]) -> dict[Name, FieldInfo]:
-        """Return the result's forms. Where no call has told them, they are like the source's."""
+        """Return the result's forms. Where no call has shown one, it is the source's."""
         if not self.forms:
             return dict(source)
         return {
@@ -154,7 +157,7 @@ class Forms:
 
 
 def _cause(error: BaseException, rows: Rows) -> str:
-    """Describe an error of the function. Taking text for `str` is the commonest."""
+    """Describe an error of the function, with a hint for the commonest: taking bytes for str."""
     if isinstance(error, HpcloadError):
         return str(error)
     text = f"{type(error).__name__}: {error}"
@@ -164,7 +167,7 @@ def _cause(error: BaseException, rows: Rows) -> str:
 
 
 class Mapper:
-    """A function, and the rows that it is to be given."""
+    """A function, and the rows that it is to be given. Only the main thread calls it."""
 
     def __init__(self, rows: Rows, function: Function, batch_size: int) -> None:
         self.rows = rows

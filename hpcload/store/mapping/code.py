@@ -104,18 +104,18 @@ def bytecode_hash(code: types.CodeType) -> str:
     return xxhash.xxh3_64_hexdigest(ascii((arguments, steps)).encode())
 
 
-def _is_remark(node: Any) -> bool:
+def _is_docstring(node: Any) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
-def _spelled(node: Any) -> str:
-    """Spell a syntax tree alike in all versions of Python, as `ast.dump` does not."""
+def _dump(node: Any) -> str:
+    """Return a syntax tree as text that is the same in all Pythons, as `ast.dump`'s is not."""
     if isinstance(node, list):
-        return f"[{','.join(_spelled(each) for each in node if not _is_remark(each))}]"
+        return f"[{','.join(_dump(each) for each in node if not _is_docstring(each))}]"
     if not isinstance(node, ast.AST):
         return ascii(node)
     fields = [
-        f"{name}={_spelled(value)}"
+        f"{name}={_dump(value)}"
         for name, value in ast.iter_fields(node)
         if name not in _IGNORED and value is not None and value != []
     ]
@@ -127,7 +127,7 @@ def _first_line(node: _Definition) -> int:
 
 
 def _holds(node: _Definition, code: types.CodeType) -> bool:
-    """Tell which of the lambdas on one line some code is of."""
+    """Tell whether `code` was compiled from `node`. One line may have several lambdas."""
     if not isinstance(node, ast.Lambda):
         return node.name == code.co_name
     body = node.body
@@ -178,4 +178,4 @@ class Sources:
         if len(found) != 1:
             return None
         arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-        return xxhash.xxh3_64_hexdigest(f"{arguments}{_spelled(found[0].body)}".encode())
+        return xxhash.xxh3_64_hexdigest(f"{arguments}{_dump(found[0].body)}".encode())

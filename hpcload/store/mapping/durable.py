@@ -1,4 +1,4 @@
-"""Write files so that what a later file says of them holds after a power cut."""
+"""Durable writes: data is synced before any mark or manifest refers to it."""
 
 import contextlib
 import errno
@@ -12,7 +12,7 @@ from hpcload.errors import CapacityError, DataError
 
 @contextlib.contextmanager
 def writing_to(folder: str) -> Iterator[None]:
-    """Say what a failure to write means for the map."""
+    """Turn an OSError into a CapacityError or a DataError that names the folder."""
     try:
         yield
     except OSError as error:
@@ -34,7 +34,7 @@ def write_at(fd: int, data: Any, at: int) -> None:
 
 
 def sync_folder(path: str) -> None:
-    """Make the names in a folder last."""
+    """Sync a folder, so that the names of new files in it survive a power cut."""
     fd = os.open(path, os.O_RDONLY)
     try:
         os.fsync(fd)
@@ -46,7 +46,7 @@ def sync_folder(path: str) -> None:
 
 
 def write_file(path: str, data: bytes) -> None:
-    """Make a file, and wait for the disk."""
+    """Write a file, and sync it."""
     with open(path, "wb") as file:
         file.write(data)
         file.flush()
@@ -54,6 +54,6 @@ def write_file(path: str, data: bytes) -> None:
 
 
 def replace_json(path: str, content: dict[str, Any], draft: str) -> None:
-    """Put JSON in the place of a file at one stroke, by way of the path `draft`."""
+    """Replace a file by JSON atomically, through the temporary path `draft`."""
     write_file(draft, json.dumps(content).encode() + b"\n")
     os.replace(draft, path)

@@ -26,7 +26,7 @@ _COPIES = ".same-sources"  # the origins of copies of the source, whose rows hav
 
 
 class ResultFolder:
-    """Only rank 0 may `claim` it, and then `begin` and `publish`."""
+    """The files of a result. Only rank 0 may `claim`, `begin` and `publish`; any writes marks."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -48,7 +48,7 @@ class ResultFolder:
             )
 
     def claim(self) -> Manifest | None:
-        """Return the manifest of a whole result. Else hold the folder, until `release`."""
+        """Return the manifest of a finished result. Else lock the folder, until `release`."""
         if not manifest.is_whole(self.path):
             with durable.writing_to(self.path):
                 self._check_free()
@@ -64,7 +64,7 @@ class ResultFolder:
 
     @contextlib.contextmanager
     def seen_by_all(self) -> Iterator[None]:
-        """Say why a rank does not find a file that rank 0 has."""
+        """Turn a missing file into the error that the folder is not on a shared file system."""
         try:
             yield
         except FileNotFoundError as error:
@@ -79,7 +79,7 @@ class ResultFolder:
             self._claim.check()
 
     def release(self) -> None:
-        """Let go of the folder, and remove what a whole result has no use for."""
+        """Unlock the folder, and remove the work files if the result is finished."""
         if self._claim is not None:
             self._claim.close()
             self._claim = None
@@ -91,7 +91,7 @@ class ResultFolder:
         return Recipe(**manifest.read_json(self._recipe)["recipe"])
 
     def begin(self, recipe: Recipe) -> str:
-        """Note the recipe, and return a new folder for this job's ranks to take stretches in."""
+        """Save the recipe, and return a new folder for the lock files of `turns`."""
         with durable.writing_to(self.path):
             for old in storage.matches(os.path.join(glob.escape(self._work), "taken-*")):
                 shutil.rmtree(old, ignore_errors=True)

@@ -61,7 +61,7 @@ def _is_tensor(value: Any) -> bool:
 
 
 def _settings_of(tokenizer: Any) -> dict[str, str]:
-    """Spell each setting whole. A vocabulary is too large to be walked."""
+    """Return each setting as one text. A vocabulary is too large to be walked."""
     texts = {}
     for name, value in tokenizers.settings(tokenizer).items():
         texts[name] = ascii(sorted(value.items()) if isinstance(value, dict) else value)

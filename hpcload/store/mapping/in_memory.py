@@ -19,7 +19,7 @@ from hpcload.store.schema import Name
 from hpcload.store.sources.inputs import InputField, Inputs
 from hpcload.store.sources.spool import Spool
 
-_MOST_DOUBT = 8.0  # the factor by which the first rows may mislead about the rest
+_MOST_DOUBT = 8.0  # the largest factor by which an estimate from the first rows may be off
 _BEST_COMPRESSION = 16
 
 
@@ -35,11 +35,13 @@ def _room(channel: Channel, placement: str) -> int:
     topology = channel.topology
     mine = node_room(topology).free if topology.local_rank == 0 else None
     nodes = [free for free in channel.gather(WHAT, mine) if free is not None]
-    return min(nodes) if placement == "replicated" else sum(nodes)
+    if placement == "replicated":
+        return min(nodes)
+    return sum(nodes)
 
 
 def _check_fit(totals: Totals, size: int, room: int, compressed: bool) -> None:
-    """Extrapolate, with a margin that shrinks as more is known."""
+    """Raise CapacityError if the result will not fit, by a margin that shrinks with progress."""
     seen = min(max(totals.size, 1) / max(size, 1), 1.0)
     expected = totals.nbytes / seen if totals.size else totals.nbytes
     margin = min(1 / math.sqrt(seen), _MOST_DOUBT)

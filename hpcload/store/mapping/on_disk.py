@@ -24,7 +24,7 @@ from hpcload.store.mapping.writing import Writing
 
 
 class FolderMap:
-    """All its methods are collective."""
+    """Runs a map into a folder, on the main thread. Methods are collective unless marked."""
 
     def __init__(self, context: Context, mapper: Mapper, path: str) -> None:
         self._context = context
@@ -84,7 +84,7 @@ class FolderMap:
             raise shared_by_all(reuse.refusal(self._folder.path, causes[0]))
 
     def _compare(self, old: Recipe, new: Recipe, earlier: Sequence[Earlier], count: int) -> None:
-        """Refuse what was made otherwise, from `count` stretches. The cheapest looks come first."""
+        """Refuse a result of `count` stretches that was made otherwise. Cheap checks come first."""
         channel = self._channel
         mapper = self._mapper
         if old.batch_size != new.batch_size:
@@ -113,7 +113,7 @@ class FolderMap:
         self._refuse(identity.value_difference(old.function, new.function) or cause)
 
     def _compare_rows(self, earlier: Sequence[Earlier]) -> None:
-        """Stamps change when files are copied, and rows in memory have none. So read the rows."""
+        """Compare the source's rows by hash: copied files have new stamps, and arrays have none."""
         stretches = self._mapper.stretches
         sizes = {k: stretches[each.tally.number].size for k, each in enumerate(earlier)}
         cause = None
@@ -181,7 +181,7 @@ class FolderMap:
         return forms
 
     def _work(self, marks: dict[int, Mark], taken: str, preemption: Preemption) -> list[Mark]:
-        """Return the marks that this rank has moved."""
+        """Map stretches until none is left or the job stops. Return the marks of this rank's."""
         mapper = self._mapper
         path = self._folder.path
         left = {k: mapper.stretches[k].size - m.covered for k, m in marks.items() if not m.finished}
@@ -203,7 +203,7 @@ class FolderMap:
         return mine
 
     def _manifest(self, marks: Sequence[Mark], recipe: Recipe) -> Manifest:
-        """Not collective."""
+        """Return the manifest of a finished result. Not collective."""
         coding = marks[0].watch.conclude([mark.watch for mark in marks])
         forms = {
             name: form._replace(categories=coding.kept.get(name))

@@ -1,4 +1,4 @@
-"""The files of one stretch while they grow, and the mark that says how far they are sound."""
+"""The growing files of one stretch, and its mark: the checkpoint of how much of them is valid."""
 
 import contextlib
 import dataclasses
@@ -45,7 +45,7 @@ class Mark:
     def to_json(self) -> dict[str, Any]:
         """Return what the file holds."""
         fields = [
-            [name, form and manifest.form_to_json(form), name in self.forms.sure]
+            [name, None if form is None else manifest.form_to_json(form), name in self.forms.sure]
             for name, form in self.forms.forms.items()
         ]
         return {
@@ -64,7 +64,7 @@ class Mark:
         forms = Forms()
         forms.has_rows = tally.rows > 0
         for name, form, sure in given["fields"]:
-            forms.forms[name] = form and manifest.form_from_json(form)
+            forms.forms[name] = None if form is None else manifest.form_from_json(form)
             if sure:
                 forms.sure.add(name)
         watch.load_json(given["codes"])
@@ -72,7 +72,7 @@ class Mark:
 
 
 class _Array:
-    """An .npy file that grows from its first `count` values on, whatever a killed job left."""
+    """An .npy file to append to after `count` values. It overwrites a killed job's rest."""
 
     def __init__(self, path: str, form: FieldInfo, count: int) -> None:
         self._path = path
@@ -97,7 +97,7 @@ class _Array:
         self._count += len(values)
 
     def sync(self, last: bool) -> None:
-        """Only the `last` gives it a header, so that nothing else takes a half for the whole."""
+        """Sync it. Only the `last` call writes the header, so a partial file is no valid .npy."""
         if last:
             os.ftruncate(self._fd, self._end)
             durable.write_at(self._fd, manifest.npy_header(self._form, self._count), 0)

@@ -22,7 +22,7 @@ from hpcload.store.mapping.batches import WHAT
 
 _ROUND = 0.25  # seconds
 _LONGEST_POLL = 0.02
-_SUSPENDED = 5.0  # seconds between looks, beyond which the job has not been running
+_SUSPENDED = 5.0  # seconds between two checks, beyond which the job must have been suspended
 _FIRST_LINE = 2.0  # seconds until a log's first line. The gaps double, up to the last figure
 _LONGEST_GAP = 60.0
 
@@ -74,9 +74,10 @@ class _Display:
 
 
 class Pulse:
-    """Collective to make, and good for one block of `working`.
+    """A heartbeat thread that sums the ranks' progress by nonblocking allreduce.
 
-    It vouches for its rank to the watchdog, and itself ends the job once one batch has taken
+    Collective to make, and good for one block of `working`. The main thread calls `add` and
+    `totals`. The thread keeps the watchdog quiet, and itself ends the job once one batch has taken
     `timeout` seconds.
     """
 
@@ -92,7 +93,7 @@ class Pulse:
         self._others = self._mine.copy()
         self.stopping = False  # whether any rank has asked all to stop. Any may set it
         self.beats = 0  # of reads, and of batches
-        self.place = ""  # that the rank is working on
+        self.place = ""  # the label of the stretch that the rank is working on, for messages
         self._seen_beats = 0
         self._idle = 0.0
         self._looked = time.monotonic()
@@ -157,6 +158,7 @@ class Pulse:
                 self._display.show(self.totals())
 
     def _watch(self) -> None:
+        """Abort the job if this rank has made no progress for `timeout` seconds."""
         now = time.monotonic()
         self._idle += min(now - self._looked, _SUSPENDED)
         self._looked = now

@@ -26,7 +26,7 @@ RANDOM = (
 # Of the values' standard deviation: what other threads or another device may change.
 _NOISE = 1e-3
 _HALF_NOISE = 5e-2
-_ROUNDINGS = 16  # last places, for values that lie far from zero
+_ROUNDINGS = 16  # units in the last place, for values that lie far from zero
 
 
 class Earlier(NamedTuple):
@@ -68,7 +68,7 @@ def has_same_rows(mapper: Mapper, earlier: Earlier) -> bool:
 
 
 def samples(earlier: Sequence[Earlier]) -> list[Earlier]:
-    """Return a few stretches whose first batches are to be made again. Rows tell the most."""
+    """Return a few stretches whose first batches are to be made again, if possible with rows."""
     some = [each for each in earlier if each.tally.first_rows]
     some = some or [each for each in earlier if each.tally.batches]
     return [some[k] for k in sorted({0, len(some) // 2, len(some) - 1}) if some]
@@ -127,7 +127,7 @@ def make_again(mapper: Mapper, stretch: Stretch, number: int = 0, first_row: int
 
 
 def copy_of(batch: Batch) -> Batch:
-    """Return rows that stay as they are, though the function may use its arrays again."""
+    """Copy a batch, since the function may reuse its arrays."""
     return {
         name: Ragged(rows.values.copy(), rows.offsets) if isinstance(rows, Ragged) else rows.copy()
         for name, rows in batch.items()

@@ -16,7 +16,7 @@ from hpcload.store.rows import Stretch
 
 
 class Trials:
-    """Make it before the call on `batch`, since the function may write to its rows."""
+    """The trial calls for one batch. Make it before the real call, which may write to the rows."""
 
     def __init__(self, watch: CodeWatch, batch: Batch) -> None:
         self._watch = watch

@@ -1,10 +1,10 @@
-"""Which stretches a rank maps: its share by size, and then what its neighbours have not begun."""
+"""Which stretches a rank maps: its share by size, and then work stolen from its neighbours."""
 
 import heapq
 import os
 from collections.abc import Iterator, Mapping
 
-_NEIGHBOURS = 8  # so that the looks at the folder do not grow with the square of the ranks
+_NEIGHBOURS = 8  # so that the file operations do not grow with the square of the ranks
 
 
 def shares_by_size(sizes: Mapping[int, int], ranks: int) -> list[list[int]]:
@@ -19,7 +19,7 @@ def shares_by_size(sizes: Mapping[int, int], ranks: int) -> list[list[int]]:
 
 
 def _take(folder: str, number: int) -> bool:
-    """A file that only one rank can create. A message would wait for the other's batch."""
+    """Claim a stretch by creating a file. An MPI message would wait for the owner's batch."""
     try:
         os.close(os.open(os.path.join(folder, str(number)), os.O_CREAT | os.O_EXCL, 0o666))
     except FileExistsError:

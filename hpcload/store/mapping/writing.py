@@ -14,14 +14,17 @@ from hpcload.store.mapping.pulse import Pulse
 from hpcload.store.mapping.trials import Trials
 from hpcload.store.rows import Stretch
 
-# A mark waits for the disk. Marks get this share of the time, within these gaps in seconds.
+# Saving a mark waits for fsync. That may take this share of the time, within these gaps in seconds.
 _MARK_SHARE = 0.02
 _SHORTEST_GAP = 0.2
 _LONGEST_GAP = 60.0
 
 
 class Writing:
-    """`forms` are those of the rows so far, so that a call that differs fails at once."""
+    """Maps stretches and saves their marks, on the main thread.
+
+    `forms` are those of the rows so far, so that a call that differs fails at once.
+    """
 
     def __init__(
         self,

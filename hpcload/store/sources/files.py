@@ -54,10 +54,7 @@ def _spread(channel: Channel, function: Callable[[T], U], items: Sequence[T]) ->
     places = offsets_of([aligned(size, 16) for _, sizes in everyone for size in sizes]).tolist()
     firsts = offsets_of([len(sizes) for _, sizes in everyone]).tolist()
     shared = places[-1] >= _WORTH_SHARING
-    if shared:
-        memory = allocate(channel, places[-1], _WHAT)
-    else:
-        memory = np.zeros(places[-1], np.uint8)
+    memory = allocate(channel, places[-1], _WHAT) if shared else np.zeros(places[-1], np.uint8)
     for array, at in zip(arrays, places[firsts[channel.rank] :], strict=False):
         memory[at : at + len(array)] = array
     channel.agree(_WHAT)

@@ -39,7 +39,10 @@ class Spool:
     def lengths(self) -> Iterator[Indices]:
         """Yield the bytes of each row, many rows at a time."""
         self._lengths.seek(0)
-        while data := self._lengths.read(8 * PIECE_ROWS):
+        while True:
+            data = self._lengths.read(8 * PIECE_ROWS)
+            if not data:
+                return
             yield np.frombuffer(data, np.int64)
 
     def pieces(self) -> Iterator[Ragged]:

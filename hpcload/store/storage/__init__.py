@@ -1,7 +1,15 @@
 """The one way to storage: no other module of a store opens, lists or stats a path or a URL.
 
 A URL, or any file of a store with `cache_dir`, is *supplied*: its bytes come through the `Mount`
-that the caller has entered with `mounted`.
+that the caller has entered with `mounted`. A read of one goes through these layers:
+
+    supplied_files   file objects, for readers and libraries
+    supply           the process's prefetch buffer, which merges ranges
+    fetcher          the node's `disk_cache`, or else the source
+    requests         HTTP by obstore, with retries
+
+A *stamp* is a file's size, time and inode. A *mark* is the last two in one number, or an object's
+ETag as a hash. Any thread may call these functions, and none is collective.
 """
 
 import contextlib
@@ -56,7 +64,7 @@ def is_supplied(path: str) -> bool:
 
 
 def absolute(path: str) -> str:
-    """Return the one spelling of a path or a URL."""
+    """Return the canonical form of a path or a URL."""
     return urls.normal(path) if is_url(path) else os.path.abspath(path)
 
 
@@ -118,7 +126,7 @@ def whole(path: str) -> Extent:
 
 
 def expect(extents: Iterable[Extent]) -> None:
-    """Begin to fetch supplied bytes that are about to be read."""
+    """Start to prefetch supplied bytes that are about to be read."""
     mount().supply.expect(extents)
 
 
@@ -130,7 +138,7 @@ def expect_heads(paths: Iterable[str]) -> None:
 
 
 def open_ranges(path: str) -> IO[bytes]:
-    """Open a file in which a library jumps about, so that nothing is read ahead."""
+    """Open a file for a library's random access. A supplied one is read with no read-ahead."""
     if not is_supplied(path):
         return open(path, "rb")
     return cast(IO[bytes], RangedFile(whole(path).version, mount().supply, mount().headers))
@@ -143,7 +151,7 @@ def _open_raw(path: str) -> Any:
 
 
 def open_bytes(path: str, zipped: bool = False) -> IO[bytes]:
-    """Open a file that is mostly read in order, and unpack it as it is read if it is `zipped`."""
+    """Open a file that is mostly read in order. If it is `zipped`, reads are decompressed."""
     if zipped:
         return packed.unpacked(packed.Packed(_open_raw(path), _PACKED_BUFFER))
     if is_supplied(path):
@@ -264,7 +272,7 @@ def matches(pattern: str) -> list[str]:
 
 
 def visible_matches(pattern: str) -> list[str]:
-    """Return the same for a look beside a user's files, where we may not be allowed to list."""
+    """Do as `matches` does, but return nothing where listing is impossible or forbidden."""
     if not can_list(pattern):
         return []
     try:
@@ -290,7 +298,7 @@ def fresh_stamp(path: str) -> Stamp:
 
 
 def folder_stamp(path: str) -> Stamp:
-    """Return which folder a name leads to. What comes and goes within it makes no difference."""
+    """Return a stamp of a folder's identity, which files that come and go in it do not change."""
     return Stamp(FOLDER_SIZE, 0, 0 if is_url(path) else stamp_of(path).inode)
 
 
@@ -331,10 +339,11 @@ def kept_index(
     cache = mount().cache
     assert cache is not None
     data = cache.load(name)
+    dump, load = codec
     if data is not None:
-        return codec[1](data)
+        return load(data)
     index = make()
-    cache.save(name, codec[0](index))
+    cache.save(name, dump(index))
     return index
 
 

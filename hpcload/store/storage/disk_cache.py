@@ -1,7 +1,7 @@
 """Pages of files, and indexes, on a node's disk. Its ranks and later jobs share them.
 
 Every page and index has a checksum, which is tested at each read. So nothing is locked or synced
-for their sake: what a kill, a second job or the disk has spoilt is simply not there. No failure of
+for their sake: what a kill, a second job or the disk has corrupted is a cache miss. No failure of
 this disk is an error.
 """
 
@@ -51,7 +51,7 @@ def _locked(path: str, flags: int, kind: int) -> Iterator[int]:
 
 
 def _sums(data: memoryview, seed: int) -> list[int]:
-    """The seed ties each page to its place. No sum is 0, which is what a hole reads as."""
+    """Return each page's checksum. `seed` ties it to its place. None is 0, as a hole would be."""
     digest = xxhash.xxh3_64_intdigest
     places = range(0, len(data), PAGE)
     return [digest(data[at : at + PAGE]) ^ (seed + at) | 1 for at in places]
@@ -87,7 +87,7 @@ class DiskCache:
     """This user's folder within `cache_dir`, of at most `limit` bytes. Any thread may use it.
 
     A `limit` of 0 means half of the room that the disk has for it. When it is full, entries that
-    this job has not used make way. Its own never do: in shuffled epochs that would only swap them
+    this job has not used are evicted. Its own are not: in shuffled epochs that would only swap them
     for others that are no likelier to be needed.
     """
 
@@ -112,7 +112,7 @@ class DiskCache:
             )
 
     def _make_folder(self) -> bool:
-        """Tell whether it is this user's alone."""
+        """Make the folder if it is absent, and tell whether it is private to this user."""
         os.makedirs(self.folder, 0o700, exist_ok=True)
         return _is_private(os.lstat(self.folder))
 
@@ -177,7 +177,9 @@ class DiskCache:
                 os.utime(file.fileno())
         except OSError:
             return None
-        return data if digest == _index_sum(name, data) else None
+        if digest != _index_sum(name, data):
+            return None
+        return data
 
     def save(self, name: str, data: bytes) -> None:
         """Keep an index, if there is room."""
@@ -186,10 +188,10 @@ class DiskCache:
 
     @contextlib.contextmanager
     def _room(self, nbytes: int) -> Iterator[None]:
-        """Hold room while some bytes are written, or raise OSError.
+        """Reserve space while some bytes are written, or raise OSError.
 
-        They are counted first, so that a kill can only leave the count too high. Writers share a
-        lock on the folder, for which a new count waits: it would miss what they have yet to write.
+        They are counted first, so that a kill can only leave the count too high. Writers hold a
+        shared lock on the folder. Eviction waits for it, or its recount would miss their writes.
         """
         if time.monotonic() < self._full_until or not self._make_folder():  # it may be deleted
             raise OSError(errno.ENOSPC, "the cache has no room")

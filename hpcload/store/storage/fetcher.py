@@ -21,7 +21,7 @@ def _buffer(size: int) -> memoryview:
 
 
 class Fetcher:
-    """Any thread may use it, and each call waits."""
+    """Thread-safe. Each call blocks until its bytes are there."""
 
     def __init__(self, requests: Requests, cache: DiskCache | None) -> None:
         self._requests = requests
@@ -99,7 +99,7 @@ class Fetcher:
         return _copied(data[extent.start - start : extent.stop - start])
 
     def pages(self, extent: Extent) -> memoryview:
-        """Return whole pages."""
+        """Return an extent of whole pages, and add what was missing to the disk cache."""
         if self._cache is None:
             return self.uncached(extent)
         version, start, stop = extent

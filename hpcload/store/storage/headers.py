@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from hpcload.store.storage.versions import Extent, Version
 
-_LEAST_COST = 400  # bytes of Python's for each
+_LEAST_COST = 400  # bytes of Python's overhead for each header
 
 Header = tuple[Version, int, NDArray[np.uint8]]  # with the place where it begins
 
@@ -18,7 +18,7 @@ def _start(header: Header) -> int:
 
 
 class Headers:
-    """Any thread may use it. While `room` lasts, what this rank reads is noted."""
+    """Thread-safe, but for `learn`. What this rank reads is recorded, up to `room` bytes."""
 
     def __init__(self) -> None:
         self.room = 0
@@ -50,7 +50,7 @@ class Headers:
         return news
 
     def learn(self, news: list[Header]) -> None:
-        """Take in what a rank has noted. No thread may be reading."""
+        """Add what a rank has recorded. No thread may be reading."""
         for header in news:
             version, start, data = header
             if self.find(Extent(version, start, start + len(data))) is None:

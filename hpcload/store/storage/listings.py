@@ -1,4 +1,4 @@
-"""What lies in buckets and on web servers. Each answer is asked for once, and then stands."""
+"""Listings and metadata of buckets and web servers. Each answer is cached for a store's life."""
 
 import fnmatch
 import glob
@@ -100,7 +100,10 @@ Question = tuple[str, str]  # "head" or "list", and the URL
 
 
 class Listings:
-    """A store's knowledge of its servers. Any thread may ask. URLs must be `normal`."""
+    """The cached answers of a store's servers. URLs must be `normal`.
+
+    Any thread may ask. `news` and `learn` are called on the main thread, after a `Spread`'s tasks.
+    """
 
     def __init__(self, requests: Requests) -> None:
         self._answers: dict[Question, Answer] = {}
@@ -116,15 +119,13 @@ class Listings:
         return news
 
     def learn(self, news: Mapping[Question, Answer]) -> None:
-        """Take in a rank's answers. All ranks do so in one order, and so agree."""
+        """Add a rank's answers. All ranks do so in one order, and so agree."""
         for question, answer in news.items():
             known = self._answers.get(question)
-            if (
-                isinstance(known, Listing)
-                and isinstance(answer, Listing)
-                and known.deep > answer.deep
-            ):
-                continue
+            if isinstance(known, Listing) and isinstance(answer, Listing):
+                is_shallower = known.deep and not answer.deep
+                if is_shallower:
+                    continue
             self._answers[question] = answer
 
     def _ask(self, question: Question, ask: Callable[[str], Answer]) -> Any:
@@ -135,7 +136,8 @@ class Listings:
                         answer = ask(question[1])
                     except AccessError as error:
                         answer = _Refusal(str(error))
-                    self._answers[question] = self._news[question] = answer
+                    self._news[question] = answer
+                    self._answers[question] = answer
             self._asking.pop(question, None)
         answer = self._answers[question]
         if isinstance(answer, _Refusal):
@@ -171,7 +173,9 @@ class Listings:
             objects = itertools.chain.from_iterable(self._requests.list_tree(url))
             found = {each["path"][skipped:]: stamp_of(each) for each in objects}
         folders = {name.partition("/")[0] for name in found if "/" in name}
-        self._answers["list", url] = self._news["list", url] = Listing.of(found, folders, deep=True)
+        listing = Listing.of(found, folders, deep=True)
+        self._answers["list", url] = listing
+        self._news["list", url] = listing
 
     def _probe(self, url: str, count: int, names: Iterable[str]) -> dict[str, Stamp]:
         if count > MOST_PROBED:
@@ -222,7 +226,7 @@ class Listings:
         return listing is not None and bool(len(listing.hashes) or listing.folders)
 
     def _stands_for_folder(self, url: str, head: Head) -> bool:
-        """A web server gives a page for one. Azure and some tools keep an empty object."""
+        """Tell whether an object is a folder's index page, or its empty marker as on Azure."""
         if urls.is_web(url):
             return head.is_page and self._is_marked(url)
         return head.stamp.size == 0 and self._holds_any(url)

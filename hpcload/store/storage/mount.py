@@ -1,4 +1,4 @@
-"""One store's way to buckets, to web servers, and to a file system that it stages."""
+"""`Mount`: one store's access to buckets, web servers, and local files that cache_dir stages."""
 
 import contextlib
 import contextvars
@@ -23,7 +23,7 @@ _mounts: weakref.WeakSet["Mount"] = weakref.WeakSet()
 
 
 class Mount:
-    """What a process knows and holds of them. Each store has its own, and so its own versions.
+    """A process's clients, listings and buffers for one store, which so has its own versions.
 
     A store of plain local files has none. Code that reads another store's files runs `mounted`.
     """
@@ -42,7 +42,7 @@ class Mount:
         _mounts.add(self)
 
     def after_fork(self) -> None:
-        """Begin anew with threads and locks. Open files keep their supply, so it must stay."""
+        """Replace the threads and locks in a child. Open files refer to the supply, so it stays."""
         self._is_forked = True
         self.supply.after_fork()
 
@@ -63,9 +63,10 @@ class Mount:
         return self.listings.news(), self.headers.news()
 
     def learn(self, news: Any) -> None:
-        """Take in what a rank has found out."""
-        self.listings.learn(news[0])
-        self.headers.learn(news[1])
+        """Add what a rank has found out."""
+        listings, headers = news
+        self.listings.learn(listings)
+        self.headers.learn(headers)
 
 
 def _after_fork() -> None:

@@ -1,4 +1,4 @@
-"""Files that are unpacked as they are read: gzip and Zstandard."""
+"""Files that are decompressed as they are read: gzip and Zstandard."""
 
 import gzip
 import io
@@ -18,7 +18,7 @@ _ZSTD_INPUT = 1 << 12  # bytes unpacked at a time, which give 128 MiB at the ver
 
 
 class Packed(io.BufferedReader):
-    """A compressed file, in which one seek may read for minutes."""
+    """A compressed file. Each read is a heartbeat, since one seek in it may take minutes."""
 
     def read(self, size: int | None = -1) -> bytes:
         data = super().read(size)

@@ -1,4 +1,4 @@
-"""Requests to buckets and web servers. They are repeated, and their errors hold no secret."""
+"""Requests to buckets and web servers, with retries. Their errors hold no secret."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ from hpcload.store.storage.versions import Extent, Stamp, changed
 
 T = TypeVar("T")
 
-PATIENCE_SECONDS = 120.0  # for which a request is repeated
+PATIENCE_SECONDS = 120.0  # for which a request is retried
 _FIRST_ATTEMPTS = 5  # to reach a server that has never answered, whose name may be misspelt
 _FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 10.0
@@ -32,7 +32,7 @@ _ADDRESS = re.compile(r"https?://\S+")
 _CODE = re.compile(r"<Code>([A-Za-z]{1,60})</Code>")
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 _PASSING_CODES = ("RequestTimeout", "SlowDown", "InternalError")
-# Words of the library's message, and what they mean. The message itself may quote credentials.
+# Permanent faults, by words of obstore's message. The message itself may quote credentials.
 _LASTING = {
     "without LOCATION": "the bucket lies in another region. Set AWS_REGION to that",
     "Account must be specified": "no account is given. Set AZURE_STORAGE_ACCOUNT_NAME",
@@ -134,7 +134,7 @@ def stamp_of(meta: Mapping[str, Any]) -> Stamp:
 
 
 class Requests:
-    """One process's way to the servers of a store. Any thread may use it, and each call waits."""
+    """One process's requests to the servers of a store. Thread-safe, and each call blocks."""
 
     def __init__(self, secrets: Mapping[str, urls.Secret]) -> None:
         self._secrets = {urls.normal(url): secret for url, secret in secrets.items()}
@@ -171,13 +171,14 @@ class Requests:
             return self._clients[root, secret], key
 
     def identity(self, url: str) -> str:
-        """Return what tells an object from others of its name. It is not to be shown."""
+        """Return a key that tells an object from others of its name. It may hold secrets."""
         if urls.is_web(url):
             return url + "".join(self._secret(url) or ())
         config = self._request(url, lambda client, _: client.config)
         return f"{url} {config.get('endpoint')} {config.get('account_name')}"
 
     def _request(self, url: str, call: Callable[[Any, str], T]) -> T:
+        """Return `call(client, key)`, and retry transient faults with exponential backoff."""
         root = urls.split(url)[0]
         deadline = time.monotonic() + PATIENCE_SECONDS
         attempts = 0
@@ -190,7 +191,7 @@ class Requests:
                 # A panic of Rust's is no Exception, and would end this rank alone.
                 if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
                     raise
-                fault = _fault_of(error)  # and nothing leads back to `error`
+                fault = _fault_of(error)  # not chained, since `error` may quote credentials
             else:
                 progress.beat()
                 return result
@@ -246,7 +247,10 @@ class Requests:
             stream = pages
             return found
 
-        while found := self._request(url, page):
+        while True:
+            found = self._request(url, page)
+            if not found:
+                return
             last = found[-1]["path"]
             yield found
 
@@ -262,7 +266,7 @@ class Requests:
                 f"{path}: its server gives neither an ETag nor a Last-Modified, so one version "
                 "cannot be told from another. Download it."
             )
-        self._answering.add(urls.split(path)[0])  # it has, if only to another rank
+        self._answering.add(urls.split(path)[0])  # it has answered, if only to another rank
 
         def get(start: int, stop: int, client: Any, key: str) -> tuple[int, memoryview]:
             options = {} if stop - start == size else {"range": (start, stop)}

@@ -22,7 +22,7 @@ class SuppliedFile(io.RawIOBase):
 
     @abc.abstractmethod
     def view(self, extent: Extent) -> memoryview:
-        """Return bytes that lie within the file."""
+        """Return bytes that lie within the file. Each read calls it, on the reader's thread."""
 
     def readable(self) -> bool:
         return True
@@ -83,7 +83,7 @@ class RangedFile(SuppliedFile):
 
 
 class StreamedFile(SuppliedFile):
-    """Reads ahead, ever further, once it goes forward through bytes that nobody has expected."""
+    """Reads ahead by a growing window, once it reads in order bytes that were not prefetched."""
 
     def __init__(self, version: Version, supply: Supply) -> None:
         super().__init__(version)

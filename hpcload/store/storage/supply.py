@@ -1,4 +1,4 @@
-"""A process's buffer of remote bytes, which are asked for ahead, many at once and merged."""
+"""A process's prefetch buffer of remote bytes. Near ranges are merged, and fetched in parallel."""
 
 import bisect
 import collections
@@ -15,14 +15,14 @@ from hpcload.store.storage.fetcher import Fetcher
 from hpcload.store.storage.threads import Threads, wait_for
 from hpcload.store.storage.versions import Extent, Version
 
-AHEAD_BYTES = 1 << 27  # that a reader may have expected, unless it reserves more
+AHEAD_BYTES = 1 << 27  # that a reader may prefetch, unless it reserves more
 _SPENT_BYTES = 1 << 26  # that are kept after they were read, in case they are wanted again
-_SEGMENT_BYTES = 400  # of Python's, beside the data
-_LARGEST = 1 << 23  # request
+_SEGMENT_BYTES = 400  # of Python's overhead, beside the data
+_LARGEST = 1 << 23  # bytes of one request
 _REQUESTS = 128  # at once
 _IN_FLIGHT = 1 << 26  # bytes: more would only delay those that are needed first
 _WASTE = 16  # a gap is read too if what it joins is so many times as large
-_HEDGE_SECONDS = 10.0  # that a reader waits for another thread, before it asks for itself
+_HEDGE_SECONDS = 10.0  # that a reader waits for another thread's request, before it makes its own
 
 
 class _Segment:
@@ -98,7 +98,11 @@ _gathered = contextvars.ContextVar[_Gathered | None]("gathered", default=None)
 
 
 class Supply:
-    """Any thread may use it. An expectation is only a hint, and a failure raises at the read."""
+    """Thread-safe. `expect` is only a hint: a failed fetch is repeated, and raises, at the read.
+
+    Segments are `_awaited` until their expected bytes have been read, and then `_spent`. Each of
+    the two is an LRU queue with a limit of its own.
+    """
 
     def __init__(self, fetcher: Fetcher) -> None:
         self.fetcher = fetcher
@@ -122,7 +126,7 @@ class Supply:
         self._awaited.limit = max(self._awaited.limit, 3 * ahead_bytes)
 
     def clear(self) -> None:
-        """Let go of all bytes, and make none of the requests that have not begun."""
+        """Drop all bytes, and cancel the requests that have not begun."""
         with self._lock:
             for segment in [*self._awaited.segments, *self._spent.segments]:
                 self._drop(segment)
@@ -202,7 +206,7 @@ class Supply:
 
     def _fetch_ahead(self, segment: _Segment) -> None:
         if segment.is_held and segment.begun.acquire(blocking=False):
-            with contextlib.suppress(Exception):  # its reader asks again, and meets the error
+            with contextlib.suppress(Exception):  # its reader fetches again, and raises it
                 self._fill(segment, self.fetcher.pages)
 
     def _fill(self, segment: _Segment, fetch: Callable[[Extent], memoryview]) -> None:
@@ -212,7 +216,7 @@ class Supply:
             segment.ended.release()
 
     def _fetch_now(self, extent: Extent) -> memoryview:
-        """A daemon may be within a library, which it must be able to leave if the process ends."""
+        """Fetch and wait. A daemon thread waits where it can be interrupted if the process ends."""
         if not (threading.current_thread().daemon and urls.is_url(extent.version.path)):
             return self.fetcher.pages(extent)
         ended = threading.Lock()
@@ -233,12 +237,14 @@ class Supply:
         return segment.data
 
     def expect(self, extents: Iterable[Extent], then: Callable[[], None] | None = None) -> None:
-        """Begin to fetch bytes that will each be read once, and `then` call a function."""
+        """Start to fetch bytes that will each be read once. Call `then` once they are requested."""
         wanted = [each for each in extents if 0 <= each.start < each.stop <= each.version.size]
         gathered = _gathered.get()
         if gathered is not None:
-            gathered[0].extend(wanted)
-            gathered[1].extend([then] if then else [])
+            held_back, callbacks = gathered
+            held_back.extend(wanted)
+            if then is not None:
+                callbacks.append(then)
             return
         with self._lock:
             covers, new = self._plan(wanted)
@@ -261,15 +267,16 @@ class Supply:
 
     @contextlib.contextmanager
     def gathering(self) -> Iterator[None]:
-        """Put off what this thread expects within a block, so that it can all be merged."""
-        gathered: _Gathered = ([], [])
-        token = _gathered.set(gathered)
+        """Defer this thread's `expect` calls to the end of a block, so that ranges are merged."""
+        extents: list[Extent] = []
+        callbacks: list[Callable[[], None]] = []
+        token = _gathered.set((extents, callbacks))
         try:
             yield
         finally:
             _gathered.reset(token)
-            self.expect(gathered[0])
-            for then in gathered[1]:
+            self.expect(extents)
+            for then in callbacks:
                 then()
 
     def uncached(self, extents: Sequence[Extent]) -> list[memoryview]:
@@ -297,7 +304,9 @@ class Supply:
         try:
             for segment, low, high in pieces:
                 data = segment.data
-                yield (self._wait(segment) if data is None else data)[low:high]
+                if data is None:
+                    data = self._wait(segment)
+                yield data[low:high]
         finally:
             with self._lock:
                 self._trim()
@@ -321,4 +330,6 @@ class Supply:
     def read(self, extent: Extent) -> memoryview:
         """Return an extent, with no copy if one request has brought it."""
         views = list(self.views([extent]))
-        return views[0] if len(views) == 1 else memoryview(b"".join(views))
+        if len(views) == 1:
+            return views[0]
+        return memoryview(b"".join(views))

@@ -1,4 +1,4 @@
-"""Threads for work that mostly waits."""
+"""A thread pool for work that mostly waits for I/O, and a safe end for its daemon threads."""
 
 import atexit
 import collections
@@ -68,7 +68,7 @@ class Threads:
         return not self._weight or self._weight + self._tasks[0][1] <= self._capacity
 
     def _wake(self) -> None:
-        """Each thread wakes the next, so no more of them run than the tasks keep waiting."""
+        """Wake or start one thread. Each wakes the next, so there are no more than are needed."""
         if self._is_waking or not self._can_begin():
             return
         if self._idle:
@@ -102,9 +102,9 @@ class Threads:
     def _work(self) -> None:
         found = self._next(None)
         while found is not None:
-            weight = found[1]
-            found[0]()
-            del found  # or an idle thread would keep the task's bytes
+            task, weight = found
+            task()
+            del found, task  # or an idle thread would keep the task's bytes
             found = self._next(weight)
 
     def map(self, function: Callable[[T], U], items: Sequence[T]) -> list[U]:
@@ -142,7 +142,7 @@ def _leave_if_ending() -> None:
 
 @contextlib.contextmanager
 def in_library() -> Iterator[None]:
-    """Have the end of the process wait for a block, which no daemon may begin from then on."""
+    """Enter this round calls to a C library: exit waits briefly for them, and bars new ones."""
     thread = threading.current_thread()
     _in_library.add(thread)
     try:
@@ -169,7 +169,7 @@ def wait_for(lock: threading.Lock, seconds: float = math.inf) -> None:
 
 @atexit.register
 def _wind_down() -> None:
-    """A thread that is left in a library would abort the process, or keep h5py's lock for ever."""
+    """Wait for tasks: one left in a library would abort the process, or keep h5py's lock."""
     _ending.set()
     pools = list(_all)
     for pool in pools:

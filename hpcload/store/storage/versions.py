@@ -10,7 +10,7 @@ ADVICE = "Leave a store's files as they are for as long as it reads them."
 
 
 class Stamp(NamedTuple):
-    """What tells that a file has changed. In place of an inode, an object has its ETag's hash."""
+    """Changes when a file does. In place of an inode, an object has its ETag's hash."""
 
     size: int
     modified: int
@@ -26,7 +26,7 @@ class Version(NamedTuple):
 
 
 class Extent(NamedTuple):
-    """Some bytes of a version."""
+    """A byte range of a version."""
 
     version: Version
     start: int

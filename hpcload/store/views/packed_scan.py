@@ -100,10 +100,7 @@ def _other_length(
 def _taken_pad(parent: Rows, field: PackedField, documents: Indices) -> list[Fault]:
     """Return the first of the documents whose value is the default pad, if any."""
     values: Any = parent.take(documents, False, [field.name])[field.name]
-    if values.dtype.kind == "f":
-        is_pad = np.isnan(values)
-    else:
-        is_pad = values == field.pad
+    is_pad = np.isnan(values) if values.dtype.kind == "f" else values == field.pad
     if not is_pad.any():
         return []
     document = int(documents[is_pad].min())

@@ -62,10 +62,7 @@ class Subset(View):
 
     def select(self, indices: Indices) -> Indices:
         kept = self._kept
-        if isinstance(kept, range):
-            rows = kept.start + indices * kept.step
-        else:
-            rows = kept[indices]
+        rows = kept.start + indices * kept.step if isinstance(kept, range) else kept[indices]
         if self._shuffle is None:
             return rows
         return self._shuffle[rows]

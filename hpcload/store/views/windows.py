@@ -45,10 +45,8 @@ class _WindowField(NamedTuple):
     def gather(self, table: NDArray[Any], rows: Indices, count: int) -> NDArray[Any]:
         """Copy the field of `count` windows from `rows` of `table`."""
         if count <= self.recycled:
-            out = self.buffers.take(count)
-        else:
-            out = self.info.empty(count)
-        return gather(table, rows, out)
+            return gather(table, rows, self.buffers.take(count))
+        return gather(table, rows, self.info.empty(count))
 
 
 def _parse(fields: Any, schema: Mapping[Name, FieldInfo]) -> dict[Name, tuple[Name, Indices]]:

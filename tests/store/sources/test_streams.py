@@ -190,7 +190,7 @@ def test_pyarrow_surveys_as_python_does(seed):
 
     rows = [row() for _ in range(60)]
     _, summary = json_arrow.surveyed(jsonl(rows), ("", 0), None)
-    assert seen(summary) == seen(json_values.Values(rows, ("", 0)))
+    assert seen(summary) == seen(json_values.ValueSummary(rows, ("", 0)))
     assert json_arrow.surveyed(jsonl([*rows, {"t": None}]), ("", 0), None) is None
 
 

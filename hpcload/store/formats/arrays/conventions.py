@@ -12,7 +12,7 @@ from hpcload.errors import DataError
 from hpcload.extras import require
 from hpcload.store.formats.decoder import Decoder, rounded_to
 
-# What was never written. Bytes are left out, as NetCDF advises: all their values are in use.
+# NetCDF's default fill values. Bytes have none, as it advises: all their values are in use.
 UNWRITTEN = {
     "i2": -32767,
     "u2": 2**16 - 1,
@@ -61,7 +61,9 @@ def text(attrs: Mapping[str, Any], name: str) -> str:
 
 def _numbers(attrs: Mapping[str, Any], name: str) -> NDArray[Any]:
     values = np.ravel(attrs.get(name, ()))
-    return values if values.dtype.kind in "iuf" else np.empty(0)
+    if values.dtype.kind not in "iuf":
+        return np.empty(0)
+    return values
 
 
 def _packed_type(attrs: Mapping[str, Any], stored: np.dtype[Any]) -> np.dtype[Any]:
@@ -110,7 +112,8 @@ def decoder(
     packed = _packed_type(attrs, stored)
     given = {}
     for name in {"scale_factor", "add_offset"} & set(attrs):
-        if (value := _numbers(attrs, name)).size != 1:
+        value = _numbers(attrs, name)
+        if value.size != 1:
             raise DataError(f"its {name} must be one number, not {attrs[name]!r}.")
         given[name] = value[0]
     unpacked = np.result_type(np.float32, packed, *given.values())
@@ -130,17 +133,19 @@ def decoder(
         fills.append(unwritten)
     if stored.kind == "i" and stored.itemsize == 8 and " since " in text(attrs, "units"):
         fills.append(np.int64(-(2**63)))  # how xarray writes NaT
-    both = _limits(attrs, "valid_range", stored, typed)
-    low = [*both[:1], *_limits(attrs, "valid_min", stored, typed), None][0]
-    high = [*both[1:], *_limits(attrs, "valid_max", stored, typed), None][0]
+    valid_range = _limits(attrs, "valid_range", stored, typed)
+    lows = valid_range[:1] + _limits(attrs, "valid_min", stored, typed)
+    highs = valid_range[1:] + _limits(attrs, "valid_max", stored, typed)
+    low = next(iter(lows), None)
+    high = next(iter(highs), None)
     if low is not None and high is not None and low > high:  # its `_Unsigned` has been lost
         low = high = None
     return Decoder(
-        None if packed == stored else packed,
-        tuple(dict.fromkeys(each for each in fills if not np.isnan(each))),
-        low,
-        high,
-        packing if given else None,
+        packed=None if packed == stored else packed,
+        fills=tuple(dict.fromkeys(each for each in fills if not np.isnan(each))),
+        low=low,
+        high=high,
+        packing=packing if given else None,
     )
 
 
@@ -153,7 +158,7 @@ def may_have_old_range(steps: Decoder, attrs: Mapping[str, Any], stored: np.dtyp
 
 
 def check_range(steps: Decoder, first_rows: NDArray[Any]) -> None:
-    """Refuse limits that leave nothing of values which are too varied to be markers of nulls."""
+    """Refuse valid limits that make all first values null, unless those are all one value."""
     values = first_rows[np.isfinite(first_rows) & ~np.isin(first_rows, steps.fills)]
     if len(values) and values.min() < values.max() and np.isnan(steps(values)).all():
         raise DataError(
@@ -178,9 +183,11 @@ def meaning(attrs: Mapping[str, Any], enum: Mapping[str, int]) -> dict[str, str]
     for name, number in enum.items():  # one by one, since a part may lack some
         found[f"enum's number for {name!r}"] = str(number)
         found[f"enum's name for {number}"] = name
-    if scale := TimeScale.of(attrs):
+    scale = TimeScale.of(attrs)
+    if scale:
         found |= {"units": "time since a date", "calendar": scale.family}
     else:
+        # One notation for m/s, m s^-1 and m s**-1.
         units = re.sub(r"\*\*|\^", "", text(attrs, "units").strip())
         units = re.sub(r" ?/ ?([A-Za-z]+)(\d?)", lambda m: f" {m[1]}-{m[2] or 1}", units)
         same = (name for name, others in _SPELLINGS.items() if re.fullmatch(others, units))
@@ -199,7 +206,9 @@ class TimeScale(NamedTuple):
     def of(cls, attrs: Mapping[str, Any]) -> "TimeScale | None":
         """Return the scale of an array of times, or None for other arrays."""
         unit, since, origin = text(attrs, "units").strip().partition(" since ")
-        return cls(unit.lower(), origin, text(attrs, "calendar").lower()) if since else None
+        if not since:
+            return None
+        return cls(unit.lower(), origin, text(attrs, "calendar").lower())
 
     @property
     def family(self) -> str:
@@ -214,10 +223,10 @@ class TimeScale(NamedTuple):
                 f"its times are in {self.unit!r} since {self.origin}, a unit of no fixed length, "
                 "so they cannot be put on another scale."
             )
-        dates, calendar = require("cftime", "hdf5").num2date, self.calendar or "standard"
-        origin, epoch = (
-            dates(0, f"days since {day}", calendar) for day in (self.origin, "1970-1-1")
-        )
+        dates = require("cftime", "hdf5").num2date
+        calendar = self.calendar or "standard"
+        origin = dates(0, f"days since {self.origin}", calendar)
+        epoch = dates(0, "days since 1970-1-1", calendar)
         apart = origin - epoch
         return unit, ((apart.days * 86400 + apart.seconds) * 10**6 + apart.microseconds) * 1000
 
@@ -225,11 +234,12 @@ class TimeScale(NamedTuple):
         """Return the factor and the shift that put these times on the scale `other`."""
         if self == other:
             return Fraction(1), Fraction(0)
-        (unit, origin), (new_unit, new_origin) = self.nanoseconds(), other.nanoseconds()
+        unit, origin = self.nanoseconds()
+        new_unit, new_origin = other.nanoseconds()
         return Fraction(unit, new_unit), Fraction(origin - new_origin, new_unit)
 
     def to_datetime(self, dtype: np.dtype[Any]) -> tuple[Fraction, Fraction]:
-        """Return the same for NumPy's times."""
+        """Return the factor and the shift that give counts of a datetime64 unit."""
         if self.family != "standard":
             raise DataError(
                 f"its calendar is {self.calendar!r}, whose dates {dtype} cannot hold. Leave out "

@@ -57,7 +57,7 @@ def _labels(file: Arrays, root: Any, key: str, variable: Variable) -> Labels:
         return Labels(_texts(stored))
     values = stored.reshape(-1).astype(stored.dtype.newbyteorder("="))
     decoder = conventions.decoder(variable.attrs, values.dtype, None)
-    # A coordinate has no nulls, so one that equals its fill value is still meant.
+    # A coordinate has no nulls, so a value that equals its fill value is real.
     values = dataclasses.replace(decoder, fills=(), low=None, high=None)(values)
     error = 0.0
     finite = values[np.isfinite(values)]
@@ -98,12 +98,12 @@ def is_time(name: str | None, variable: Variable | None) -> bool:
 
 
 def by_place(ndim: int) -> list[str]:
-    """Return what a source's `meaning` calls the coordinates of a row's axes."""
+    """Return the keys of `Source.meaning` that name a row's coordinates by their axis number."""
     return [f"coordinate of a row's axis {number}" for number in range(ndim - 1)]
 
 
 class Coordinates:
-    """Those of one array, while its file is open."""
+    """The coordinates of one array. Use it only while its file is open."""
 
     def __init__(self, file: Arrays, root: Any, key: str, variable: Variable) -> None:
         self._file = file
@@ -143,7 +143,8 @@ class Coordinates:
             runs_along = name == dim or (dim is not None and each.dims[:1] == (dim,))
             if runs_along and shape == (length,):
                 coordinates[name] = self._coordinate(name)
-                main = each if name == dim else main
+                if name == dim:
+                    main = each
         if dim and not coordinates and _MADE_UP.fullmatch(dim):
             dim = None
         return Axis(dim, length, is_time(dim, main), coordinates)
@@ -156,7 +157,7 @@ class Coordinates:
         return Axis(name, 1, is_time(name, each), {name: self._coordinate(name)})
 
     def moments(self, rows: Axis) -> dict[str, Coordinate]:
-        """Return the times that hold for the whole array, and do not just label its only row."""
+        """Return the scalar times of the whole array, other than those that label its only row."""
         found = {}
         for name in dict.fromkeys(["time", *self._found]):
             axis = self.single(name)

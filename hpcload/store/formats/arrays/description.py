@@ -28,10 +28,10 @@ class Variable(NamedTuple):
     chunks: tuple[int, ...] | None
     dims: tuple[str | None, ...]
     attrs: Mapping[str, Any]
-    unwritten: Any = None
+    unwritten: Any = None  # the fill value of what was never written
     ragged: bool = False
     text: bool = False
-    offset: int | None = None  # in the file, if the values lie there plainly
+    offset: int | None = None  # its first byte in the file, if it is contiguous and uncompressed
     scales: Mapping[str, str] = {}  # the key of a dimension's coordinate, if the file links to it
     enum: Mapping[str, int] = {}
     default_fill: bool = False  # its fill value is 0, which its writer may never have chosen
@@ -39,11 +39,16 @@ class Variable(NamedTuple):
 
 
 class Arrays(File):
-    """A file of named arrays. `root` is what `open` gives."""
+    """A file of named arrays, which `VariableRows` reads. `root` is what `open` gives.
+
+    `open`, `array`, `slab` and `other_paths` are called from several threads at once, each with a
+    `root` of its own. If the library is not thread-safe, the subclass takes a lock. The other
+    methods are called while the store is opened.
+    """
 
     @property
     def name(self) -> str:
-        """What users call the file."""
+        """The path for messages. For Zarr that is the folder, and not its metadata file."""
         return self.path
 
     @abc.abstractmethod
@@ -56,15 +61,15 @@ class Arrays(File):
 
     @abc.abstractmethod
     def describe(self, root: Any, key: str) -> Variable | None:
-        """Return None if there is no such array."""
+        """Return an array's metadata, or None if there is no such array."""
 
     @abc.abstractmethod
     def array(self, root: Any, key: str) -> Any:
-        """Return what `slab` needs."""
+        """Open an array, for `slab`."""
 
     @abc.abstractmethod
     def slab(self, array: Any, index: tuple[slice, ...], out: NDArray[Any] | None) -> NDArray[Any]:
-        """Return stored values: in `out`, if that saves a copy."""
+        """Return a slice of an array, undecoded. It may fill and return `out`, to save a copy."""
 
     def other_paths(self, array: Any, index: tuple[slice, ...]) -> Iterable[str]:
         """Return the files beside this one from which a slab is read."""
@@ -76,10 +81,13 @@ class Arrays(File):
 
 
 class Locator(Protocol):
-    """Holds no open file, so one rank can give it to all."""
+    """Maps a slice of an array to byte ranges, for prefetching a supplied file.
+
+    `VariableRows.extents` calls it on any thread. It is pickled, so it holds no open file.
+    """
 
     def extents(self, index: tuple[slice, ...]) -> list[Extent]:
-        """Return the bytes that a slab is read from. For any thread. It makes no request."""
+        """Return the byte ranges that a slab is read from, without making a request."""
 
 
 def check_limits(variable: Variable, axis: int | None, chunk_rows: int, file_bytes: int) -> None:

@@ -1,4 +1,4 @@
-"""An array laid out plainly behind a header, in a file or in a compressed stream."""
+"""A contiguous array after a header, in a plain file or in a compressed stream."""
 
 import abc
 import contextlib
@@ -40,7 +40,7 @@ class FlatFile(File, Packable):
 
     @abc.abstractmethod
     def header(self, file: IO[bytes], field: Field) -> Header:
-        """Read up to the first value."""
+        """Parse the header, and leave `file` at the first value."""
 
     def catalog(self) -> Catalog:
         return Catalog([])
@@ -59,7 +59,8 @@ class Flat(Source, Packable):
 
     def __init__(self, file: FlatFile, field: Field, member: str | None = None) -> None:
         super().__init__(file)
-        self.zipped, self.member = file.zipped, member
+        self.zipped = file.zipped
+        self.member = member
         self.seekable = not file.zipped and member is None
         with self.open() as stream:
             shape, fortran, stored = file.header(stream, field)
@@ -110,6 +111,7 @@ class Flat(Source, Packable):
                 yield file
 
     def _fill(self, file: Any, at: int, out: NDArray[Any]) -> None:
+        """Read into `out` from byte `at` of the values, and make the byte order native."""
         if self.member is None:
             file.seek(self.strided.offset + at)
         else:
@@ -122,9 +124,11 @@ class Flat(Source, Packable):
             out[...] = out.view(self.strided.dtype)
 
     def _fill_runs(self, file: IO[bytes], start: int, out: NDArray[Any]) -> None:
+        """Read rows that are not contiguous: in Fortran order, or along an inner axis."""
         # Several runs at a time, or each write would touch a cache line for one element.
         _, _, runs, gap, fortran = self.strided
-        table, size = out.reshape(len(out), -1), self.stored.width // runs
+        table = out.reshape(len(out), -1)
+        size = self.stored.width // runs
         order = np.arange(table.shape[1]).reshape(self.form.shape).ravel("F" if fortran else "C")
         places = order.reshape(runs, -1)
         for first, last in cuts(0, runs, max(PIECE_BYTES // (len(out) * size), 1)):

@@ -39,7 +39,7 @@ _RENAMED = "_nc4_non_coord_"  # before a variable named like a dimension that is
 def is_hdf5(path: str) -> bool:
     """Look for the signature, which may follow a user block of 512 bytes times a power of two."""
     places = [0, *(1 << k for k in range(9, storage.size_of(path).bit_length()))]
-    if storage.is_url(path) and path.lower().endswith(_TEXT):  # each look is a request
+    if storage.is_url(path) and path.lower().endswith(_TEXT):  # each place costs a request
         del places[1:]
     with storage.open_ranges(path) as file:
         for place in places:
@@ -50,7 +50,7 @@ def is_hdf5(path: str) -> bool:
 
 
 def _flush(path: str) -> None:
-    """Have what this process has written to a file that it keeps open reach the disk."""
+    """Flush a file that this process has open for writing, so that it can be read."""
     files = require("h5py", "hdf5").h5f
     for each in files.get_obj_ids(types=files.OBJ_FILE):
         if each.get_intent() & files.ACC_RDWR:
@@ -60,6 +60,7 @@ def _flush(path: str) -> None:
 
 
 def _dataset(root: Any, key: str) -> Any:
+    """Return the h5py dataset at a key, or None. NetCDF's bare dimensions do not count."""
     check_self_contained(root, key)
     folder, name = posixpath.split(key)
     for node in map(root.get, (key, posixpath.join(folder, _RENAMED + name))):
@@ -86,10 +87,13 @@ def _padding(data: Any) -> Any:
         return np.ravel(data.attrs["_FillValue"])[0]
     code = data.dtype.str[1:]
     default = (conventions.UNWRITTEN | {"i1": -127, "u1": 255}).get(code)
-    return np.zeros((), data.dtype)[()] if default is None else data.dtype.type(default)
+    if default is None:
+        return np.zeros((), data.dtype)[()]
+    return data.dtype.type(default)
 
 
 def _dimensions(data: Any, scales: list[Any]) -> tuple[str | None, ...]:
+    """Return the name of each axis, by any of the conventions of NetCDF-4 and HDF5."""
     names: list[str | None] = [None] * data.ndim
     if "DIMENSION_LIST" in data.attrs:
         names = [None if each is None else posixpath.basename(each.name) for each in scales]
@@ -158,16 +162,28 @@ class Hdf5(Variables):
         if dtype.str[1:] in conventions.UNWRITTEN and shape != (data.shape or ()):
             attrs["_FillValue"] = _padding(data)
         linked = [each.name.lstrip("/") for each in scales if each is not None]
+        if item is None:
+            element = dtype.base
+        elif text:
+            element = np.dtype(np.uint8)
+        else:
+            element = np.dtype(item)
+        dims: tuple[str | None, ...] = (None,) * len(dtype.shape)
+        if data.shape:
+            dims = _dimensions(data, scales)
+        offset = None
+        if is_plain(data) and _is_whole(data, root):
+            offset = data.id.get_offset()
         return Variable(
             shape + dtype.shape,
-            dtype.base if item is None else np.dtype(np.uint8 if text else item),
+            element,
             data.chunks,
-            _dimensions(data, scales) if data.shape else (None,) * len(dtype.shape),
+            dims,
             attrs,
             unwritten=data.fillvalue if numbers else None,
             ragged=item is not None,
             text=text,
-            offset=data.id.get_offset() if is_plain(data) and _is_whole(data, root) else None,
+            offset=offset,
             scales={posixpath.basename(name): name for name in linked},
             enum=h5py.check_enum_dtype(dtype) or {},
         )
@@ -196,6 +212,7 @@ class Hdf5(Variables):
         return Plain(version, offset, data.shape, data.id.get_storage_size() // max(data.size, 1))
 
     def catalog(self) -> Catalog:
+        """If the file has numbered groups, each is a sample, and the keys are like "*/image"."""
         with self.open() as root:
             keys = self.keys(root)
         members: dict[str, set[str]] = {}
@@ -251,10 +268,13 @@ class Groups(Source):
         if not groups:
             raise DataError(f'no group matches {field.key!r}. A key for groups is like "*/image".')
         self.keys = [f"{group}/{member}" for group in sorted(groups, key=natural)]
-        self.rows, shapes, kinds = len(self.keys), [], {}
+        self.rows = len(self.keys)
+        lengths = []
+        kinds = {}  # a key for each different description
         meant: dict[str, tuple[str, str]] = {}
         for key in self.keys:
-            if (each := file.describe(root, key)) is None:
+            each = file.describe(root, key)
+            if each is None:
                 raise DataError(f"it has no {key!r}, and every group needs one.")
             if each.ragged and (each.shape or not each.text):
                 raise DataError(f"{key!r} is variable-length data, but no single text.")
@@ -264,8 +284,9 @@ class Groups(Source):
             self.text = each.text
             _check_meaning(meant, key, each)
             units = conventions.text(each.attrs, "units")
-            kinds[f"{stored}{units and ' in '}{units}", repr(decoder), each.text] = key
-            shapes.append(each.shape[0] if each.shape else 1)
+            description = f"{stored} in {units}" if units else str(stored)
+            kinds[description, repr(decoder), each.text] = key
+            lengths.append(each.shape[0] if each.shape else 1)
         if len(kinds) > 1:
             (one, first), (other, second) = list(kinds.items())[:2]
             raise DataError(
@@ -275,22 +296,28 @@ class Groups(Source):
         self.meaning = {what: value for what, (value, _) in meant.items()}
         if conventions.TimeScale.of(each.attrs if each else {}):  # which are not rescaled here
             self.meaning = {**self.meaning, "units": repr(units)}
-        self.sizes = np.array(shapes, np.int64)
+        self.sizes = np.array(lengths, np.int64)
         chunks = []
-        for row, key in enumerate(self.keys if storage.is_supplied(self.path) else ()):
-            chunks += [(row, at, size) for _, at, size in stored_chunks(_dataset(root, key), None)]
+        if storage.is_supplied(self.path):
+            for row, key in enumerate(self.keys):
+                for _, at, size in stored_chunks(_dataset(root, key), None):
+                    chunks.append((row, at, size))
         self._locator = Tiled(storage.version_of(self.path, self.stamp), 1, chunks)
         self.decoder = dataclasses.replace(decoder, dtype=conversion(field), missing=field.missing)
         self.form = BYTES if self.text else stored._replace(dtype=self.decoder.result(stored.dtype))
         self.chunk_rows = max(SMALL_CHUNK // max(self.nbytes // self.rows, 4096), 1)
 
     def reconcile(self, parts: Sequence[Any]) -> None:
+        """Give the field a fixed shape if the groups of all files are equally long."""
         sizes = np.unique(np.concatenate([part.sizes for part in parts]))
-        for part in parts if self.form.ragged and not self.text and len(sizes) == 1 else ():
-            part.form = FieldInfo(part.form.dtype, (int(sizes[0]), *part.form.shape))
+        if self.form.ragged and not self.text and len(sizes) == 1:
+            for part in parts:
+                part.form = FieldInfo(part.form.dtype, (int(sizes[0]), *part.form.shape))
 
     def lengths(self, rows: Indices | slice = slice(None)) -> Indices | None:
-        return None if self.text else self.sizes[rows]
+        if self.text:
+            return None
+        return self.sizes[rows]
 
     def extents(self, start: int, stop: int) -> list[storage.Extent]:
         return self._locator.extents((slice(start, stop),))

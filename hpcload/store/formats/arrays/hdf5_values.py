@@ -15,7 +15,8 @@ from hpcload.extras import require
 from hpcload.store import storage
 from hpcload.store.schema import cuts
 
-_GZIP, _SHUFFLE = 1, 2  # filters
+_GZIP = 1  # the numbers of HDF5's filters
+_SHUFFLE = 2
 _DEEPEST_LINK = 16  # as HDF5 allows
 _ELSEWHERE = (
     "{!r} lies in other files, as a virtual dataset or by an external link. That cannot be read "
@@ -25,9 +26,9 @@ _ELSEWHERE = (
 
 def open_file(path: str) -> Any:
     """Open a file to read."""
-    # Locks are missing on many parallel file systems, and a reader needs none. HDF5 refuses to
-    # open a file both with and without them, unless the drivers differ, and few programs use this.
-    # Whole chunks are read, so its own cache of them would only cost memory and a copy.
+    # Locks are missing on many parallel file systems, and a reader needs none. One process cannot
+    # open a file both with and without locks by the same driver, hence the rarely used "stdio".
+    # Whole chunks are read, so HDF5's chunk cache would only cost memory and a copy.
     h5py = require("h5py", "hdf5")
     if storage.is_supplied(path):
         return h5py.File(storage.open_ranges(path), "r", rdcc_nbytes=0)
@@ -47,7 +48,9 @@ def check_self_contained(root: Any, key: str, depth: int = 0) -> None:
     for step in filter(None, key.split("/")):
         group = path
         path = posixpath.join(group, step)
-        link = root.get(path, getlink=True) if isinstance(root.get(group), h5py.Group) else None
+        link = None
+        if isinstance(root.get(group), h5py.Group):
+            link = root.get(path, getlink=True)
         if isinstance(link, h5py.ExternalLink):
             raise DataError(_ELSEWHERE.format(key))
         if isinstance(link, h5py.SoftLink):
@@ -73,7 +76,7 @@ def stored_chunks(data: Any, axis: int | None) -> list[tuple[int, int, int]]:
 
 
 def is_plain(data: Any) -> bool:
-    """HDF5 has numbers of any width and precision, which only it can convert."""
+    """Tell whether the stored bytes are a NumPy dtype. HDF5 has numbers of any width too."""
     native = require("h5py", "hdf5").h5t.py_create
     return data.dtype.kind in "iuf" and bool(data.id.get_type() == native(data.dtype))
 
@@ -90,8 +93,11 @@ class _Deflated:
     """
 
     def __init__(self, data: Any) -> None:
-        self.data, self._shuffled = data, _SHUFFLE in _filters(data)
-        self._rows, self._chunks, self._dtype = len(data), data.chunks, data.dtype
+        self.data = data
+        self._shuffled = _SHUFFLE in _filters(data)
+        self._rows = len(data)
+        self._chunks = data.chunks
+        self._dtype = data.dtype
         self._inflate = require("isal.isal_zlib", "hdf5").decompress
         # Before 3.16, h5py reads a raw chunk without its lock, and threads get wrong bytes.
         self._lock = require("h5py._objects", "hdf5").phil
@@ -119,14 +125,17 @@ class _Deflated:
 
     def read(self, rows: slice, out: NDArray[Any] | None) -> NDArray[Any] | None:
         """Return some rows, or None if they must be left to h5py."""
-        (start, stop, _), step = rows.indices(self._rows), self._chunks[0]
+        start, stop, _ = rows.indices(self._rows)
+        step = self._chunks[0]
         for first, last in cuts(start, stop, step):
-            if (chunk := self._chunk(first - first % step)) is None:
+            chunk = self._chunk(first - first % step)
+            if chunk is None:
                 return None
             chunk = chunk[first % step :][: last - first]
             if out is None and last - first == stop - start:
                 return chunk
-            out = np.empty((stop - start, *chunk.shape[1:]), chunk.dtype) if out is None else out
+            if out is None:
+                out = np.empty((stop - start, *chunk.shape[1:]), chunk.dtype)
             out[first - start : last - start] = chunk
         return out
 
@@ -139,6 +148,7 @@ class _Elsewhere(NamedTuple):
     high: tuple[int, ...] = ()
 
     def meets(self, index: tuple[slice, ...]) -> bool:
+        """Tell whether a slab overlaps the box."""
         for part, low, high in zip(index, self.low, self.high, strict=False):
             if part.start is not None and (part.stop <= low or part.start > high):
                 return False
@@ -147,24 +157,32 @@ class _Elsewhere(NamedTuple):
 
 def _sources(data: Any) -> Iterator[_Elsewhere]:
     """Yield a virtual dataset's files. Refuse one that is missing, which HDF5 reads as zeros."""
-    layout, here = data.id.get_create_plist(), os.path.dirname(data.file.filename)
+    layout = data.id.get_create_plist()
+    here = os.path.dirname(data.file.filename)
     prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", here).split(":")
     for k in range(layout.get_virtual_count()):
-        name, key = layout.get_virtual_filename(k), layout.get_virtual_dsetname(k)
+        name = layout.get_virtual_filename(k)
+        key = layout.get_virtual_dsetname(k)
         if "%b" in name + key:  # an open-ended series, as long as the parts that exist
             continue
         name = data.file.filename if name == "." else name.replace("%%", "%")
         # As HDF5 searches: a path as it is, then its last part in other places.
-        first, short = ([name], os.path.basename(name)) if os.path.isabs(name) else ([], name)
-        places = [os.path.join(place, short) for place in (*filter(None, prefixes), here, "")]
-        if (path := next(filter(storage.is_file, first + places), None)) is None:
+        places = []
+        relative = name
+        if os.path.isabs(name):
+            places.append(name)
+            relative = os.path.basename(name)
+        places += [os.path.join(place, relative) for place in (*filter(None, prefixes), here, "")]
+        path = next(filter(storage.is_file, places), None)
+        if path is None:
             raise DataError(f"it is virtual, and its source {name} is missing.")
         box: Any = ()
         with contextlib.suppress(RuntimeError, ValueError):  # an open-ended part has no bounds
             box = layout.get_virtual_vspace(k).get_select_bounds() or ()
         yield _Elsewhere(path, *box)
         with open_file(path) as file:
-            if (source := file.get(key)) is None:
+            source = file.get(key)
+            if source is None:
                 raise DataError(f"it is virtual, and its source {path} has no {key!r}.")
             if source.is_virtual:
                 yield from (_Elsewhere(each.path, *box) for each in _sources(source))
@@ -229,5 +247,6 @@ class Dataset:
             # h5py hands over such rows in the file's byte order, but labels them native.
             if item not in (str, bytes) and not np.dtype(item).isnative:
                 for k, row in enumerate(values):
-                    values[k] = row.byteswap() if row.dtype.isnative else row
+                    if row.dtype.isnative:
+                        values[k] = row.byteswap()
         return values

@@ -19,6 +19,7 @@ class Idx(FlatFile):
 
     def header(self, file: IO[bytes], field: Field) -> Header:
         code, ndim = struct.unpack(">2xBB", file.read(4))
-        if len(lengths := file.read(4 * ndim)) < 4 * ndim:
+        lengths = file.read(4 * ndim)
+        if len(lengths) < 4 * ndim:
             raise DataError("it is truncated within its header.")
         return Header(struct.unpack(f">{ndim}I", lengths), False, np.dtype(DTYPES[code]))

@@ -11,7 +11,10 @@ from hpcload.store.storage import Extent, Version
 
 
 class Plain(NamedTuple):
-    """An array in C order from byte `offset` on, but for a `record` between its outermost items."""
+    """An array in C order from byte `offset` on.
+
+    If `record` is not 0, that is the stride of its first axis, as for NetCDF's record variables.
+    """
 
     version: Version
     offset: int

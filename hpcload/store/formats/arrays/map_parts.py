@@ -30,7 +30,7 @@ from hpcload.store.storage import Stamp
 
 
 class MapPart(File):
-    """What one stretch of the source has become. Its path is the manifest's."""
+    """The output of `map` for one stretch of its source. Its path is the manifest's."""
 
     format = "map"
 

@@ -26,7 +26,8 @@ def _array(file: IO[bytes], dtype: str, count: int) -> NDArray[Any]:
 class Megatron(File):
     """A pair of files, by the path of its .bin. A row is a document, of one sequence or more."""
 
-    format, indexed = "Megatron", True
+    format = "Megatron"
+    indexed = True
 
     def __init__(self, path: str) -> None:
         super().__init__(path)
@@ -38,9 +39,9 @@ class Megatron(File):
             _, version, code, count, documents = _HEADER.unpack(head)
             if version != 1 or code not in _DTYPES:
                 raise DataError(f"{index} has version {version} and dtype {code}, not 1 and 1-8.")
-            if (size := storage.size_of(index)) < (
-                end := _HEADER.size + 12 * count + 8 * documents
-            ):
+            size = storage.size_of(index)
+            end = _HEADER.size + 12 * count + 8 * documents
+            if size < end:
                 raise DataError(f"{index} is truncated: it promises {end:,} bytes, not {size:,}.")
             self.dtype = np.dtype(_DTYPES[code])
             lengths = _array(file, "<i4", count)

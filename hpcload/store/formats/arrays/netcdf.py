@@ -24,6 +24,8 @@ _SLACK = 1 << 16  # bytes: the library reads a header in blocks, which may run p
 
 
 class _Supplied(NamedTuple):
+    """A variable of a supplied file, read by byte ranges and not by the library."""
+
     locator: Plain
     dtype: np.dtype[Any]
 
@@ -48,7 +50,8 @@ class ClassicNetcdf(Variables):
             with storage.open_bytes(path) as file:
                 self._header = read_header(file)
         with self.open() as root:
-            if self.stamp.size < (least := _least_size(root)):  # the library would read zeros
+            least = _least_size(root)
+            if self.stamp.size < least:  # the library would read zeros
                 raise DataError(
                     f"it is truncated: its header promises {least:,} bytes or more, not "
                     f"{self.stamp.size:,}."
@@ -79,12 +82,15 @@ class ClassicNetcdf(Variables):
         return list(root.variables)
 
     def describe(self, root: Any, key: str) -> Variable | None:
-        if (data := root.variables.get(key)) is None:
+        data = root.variables.get(key)
+        if data is None:
             return None
         with NETCDF:
             attrs = {name: data.getncattr(name) for name in data.ncattrs() if name in ATTRIBUTES}
-            default = None if "_FillValue" in attrs else UNWRITTEN.get(data.dtype.str[1:])
-            unwritten = None if default is None else data.dtype.type(default)
+            default = UNWRITTEN.get(data.dtype.str[1:])
+            unwritten = None
+            if default is not None and "_FillValue" not in attrs:
+                unwritten = data.dtype.type(default)
             return Variable(data.shape, data.dtype, None, data.dimensions, attrs, unwritten)
 
     def array(self, root: Any, key: str) -> Any:
@@ -114,23 +120,31 @@ def _padded(nbytes: int) -> int:
 
 def _least_size(root: Any) -> int:
     """Return the size of a file with this header and no room to spare."""
-    count = 8 if root.data_model == "NETCDF3_64BIT_DATA" else 4
-    offset = 4 if root.data_model == "NETCDF3_CLASSIC" else 8
+    count = 8 if root.data_model == "NETCDF3_64BIT_DATA" else 4  # the bytes of a count
+    offset = 4 if root.data_model == "NETCDF3_CLASSIC" else 8  # and of an offset
 
     def entries(sizes: dict[str, int]) -> int:
         return 4 + count + sum(count + _padded(len(name)) + size for name, size in sizes.items())
 
     def attributes(owner: Any) -> int:
-        values = {name: owner.getncattr(name) for name in owner.ncattrs()}
-        sizes = {k: len(v) if isinstance(v, str | bytes) else v.nbytes for k, v in values.items()}
-        return entries({name: 4 + count + _padded(size) for name, size in sizes.items()})
+        sizes = {}
+        for name in owner.ncattrs():
+            value = owner.getncattr(name)
+            size = len(value) if isinstance(value, str | bytes) else value.nbytes
+            sizes[name] = 4 + count + _padded(size)
+        return entries(sizes)
 
-    variables, total = root.variables, 0
+    variables = root.variables
+    described = {
+        name: (2 + data.ndim) * count + attributes(data) + 4 + offset
+        for name, data in variables.items()
+    }
     header = 4 + count + entries(dict.fromkeys(root.dimensions, count)) + attributes(root)
-    header += entries(
-        {k: (2 + v.ndim) * count + attributes(v) + 4 + offset for k, v in variables.items()}
-    )
-    records = [k for k, v in variables.items() if v.ndim and v.get_dims()[0].isunlimited()]
+    header += entries(described)
+    records = [
+        name for name, data in variables.items() if data.ndim and data.get_dims()[0].isunlimited()
+    ]
+    total = 0
     for name, data in variables.items():
         times = data.shape[0] if name in records and len(records) > 1 else 1
         total += times * _padded(math.prod(data.shape) * data.dtype.itemsize // max(times, 1))

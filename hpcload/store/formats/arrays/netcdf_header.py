@@ -66,7 +66,9 @@ def read_header(file: IO[bytes]) -> Header:
         reader.skip_attributes()
         size = reader.item_size() * math.prod(shape[1:])
         reader.count()  # a size that may have overflowed
-        found.append((reader.number(reader.offset_bytes), size if shape[:1] == [0] else 0))
+        begin = reader.number(reader.offset_bytes)
+        has_records = shape[:1] == [0]
+        found.append((begin, size if has_records else 0))
     sizes = [size for _, size in found if size]
     record = sizes[0] if len(sizes) == 1 else sum(size + -size % 4 for size in sizes)
     return Header(file.tell(), [(begin, record if size else 0) for begin, size in found])

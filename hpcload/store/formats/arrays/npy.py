@@ -49,7 +49,8 @@ class Npy(FlatFile):
 class Npz(Npy):
     """The arrays of an archive."""
 
-    format, keyed = ".npz", True
+    format = ".npz"
+    keyed = True
 
     def __init__(self, path: str) -> None:
         super().__init__(path)

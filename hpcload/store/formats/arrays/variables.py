@@ -66,8 +66,10 @@ class Variables(Arrays):
             if not isinstance(key, str) or self.describe(root, key) is None:
                 keys = self.keys(root)
                 data = [k for k in keys if not _is_coordinate(k, self.describe(root, k))]
-                only = key is None and name not in keys and len(data) == 1
-                key = data[0] if only else pick_key(keys, key, name)
+                if key is None and name not in keys and len(data) == 1:
+                    key = data[0]
+                else:
+                    key = pick_key(keys, key, name)
             return VariableRows(self, root, key, field)
 
 
@@ -98,9 +100,11 @@ def largest_family(found: Mapping[str, Variable | None]) -> Catalog:
     if not arrays:
         raise DataError("it holds no array with an axis that could run over samples.")
     largest = _leader(arrays)
-    rows, dim = arrays[largest].shape[0], arrays[largest].dims[0]
+    rows = arrays[largest].shape[0]
+    dim = arrays[largest].dims[0]
     bounds = {conventions.text(each.attrs, "bounds") for each in arrays.values()}
-    keys, left_out = [], {}
+    keys = []
+    left_out = {}
     for key, each in arrays.items():
         if each.shape[0] == rows and (each.dims[0] == dim or None in (each.dims[0], dim)):
             if each.dtype.hasobject or (each.ragged and len(each.shape) > 1):
@@ -108,7 +112,8 @@ def largest_family(found: Mapping[str, Variable | None]) -> Catalog:
             else:
                 keys.append(key)
         elif not _is_coordinate(key, each) and key not in bounds:
-            ours, theirs = each.dims[0] or f"{each.shape[0]:,} rows", dim or f"{rows:,} rows"
+            ours = each.dims[0] or f"{each.shape[0]:,} rows"
+            theirs = dim or f"{rows:,} rows"
             left_out[key] = f"it runs over {ours}, and {largest!r} over {theirs}"
     return Catalog(keys, left_out)
 
@@ -139,7 +144,7 @@ class VariableRows(Source):
         attrs = self._attributes(root, variable)
         self.meaning = conventions.meaning(attrs, variable.enum) | coordinates.meaning(grid.axes)
         self.scale = TimeScale.of(attrs)
-        self.chosen = field.dtype is not None
+        self.has_user_dtype = field.dtype is not None
         self.decoder = conventions.decoder(
             attrs, self.stored.dtype, variable.unwritten, variable.typed_attrs
         )
@@ -184,8 +189,10 @@ class VariableRows(Source):
             runs = math.prod(variable.shape[: self.axis])
             gap = math.prod(variable.shape[self.axis :]) * variable.dtype.itemsize
             self.layout = Strided(variable.dtype, variable.offset, runs, gap)
+        elif variable.ragged:
+            self.chunk_rows = _RAGGED_CHUNK
         else:
-            self.chunk_rows = _RAGGED_CHUNK if variable.ragged else self._small_chunk()
+            self.chunk_rows = self._small_chunk()
 
     def _small_chunk(self) -> int:
         return max(SMALL_CHUNK // max(self.stored.width, 1), 1)
@@ -221,10 +228,12 @@ class VariableRows(Source):
 
     def _sibling(self, root: Any, name: str | None) -> tuple[str, Variable | None]:
         key = posixpath.join(posixpath.dirname(self.key), name or "")
-        return key, self.file.describe(root, key) if name else None
+        if not name:
+            return key, None
+        return key, self.file.describe(root, key)
 
     def _attributes(self, root: Any, variable: Variable) -> Mapping[str, Any]:
-        """The bounds of a coordinate have its units."""
+        """Return the attributes. A coordinate's bounds, such as time_bnds, inherit its units."""
         name = posixpath.basename(self.key)
         for candidate in *variable.dims[:1], name.rpartition("_")[0]:
             parent = self._sibling(root, candidate)[1]
@@ -234,6 +243,7 @@ class VariableRows(Source):
         return variable.attrs
 
     def reconcile(self, parts: Sequence[Any]) -> None:
+        """Check the order of dimensions, and put all files' times on the scale of the first."""
         parts = [part for part in parts if isinstance(part, VariableRows)]
         for part in parts:
             if is_transposed(self.grids[0], part.grids[0]):
@@ -244,16 +254,23 @@ class VariableRows(Source):
                 )
         if self.scale is None or self.form.dtype.kind == "M":
             return
-        timed = [(p, p.scale) for p in parts if p.scale and p.scale.family == self.scale.family]
-        if len({(scale, part.form) for part, scale in timed}) > 1:
-            whole = True
-            for part, scale in timed:
-                with blame(part.path):
-                    times = scale.to(self.scale)
-                part.decode_with(times=times)
-                whole &= part.form.dtype.kind in "iu" and all(t.denominator == 1 for t in times)
-            for part, _ in [] if self.chosen else timed:
-                part.decode_with(dtype=np.dtype(np.int64 if whole else np.float64))
+        timed = [
+            (part, part.scale)
+            for part in parts
+            if part.scale and part.scale.family == self.scale.family
+        ]
+        if len({(scale, part.form) for part, scale in timed}) < 2:
+            return
+        are_integers = True
+        for part, scale in timed:
+            with blame(part.path):
+                factor, shift = scale.to(self.scale)
+            part.decode_with(times=(factor, shift))
+            is_exact = factor.denominator == shift.denominator == 1
+            are_integers &= is_exact and part.form.dtype.kind in "iu"
+        if not self.has_user_dtype:
+            for part, _ in timed:
+                part.decode_with(dtype=np.dtype(np.int64 if are_integers else np.float64))
 
     @contextlib.contextmanager
     def open(self) -> Iterator[Any]:
@@ -266,7 +283,9 @@ class VariableRows(Source):
         return (*[slice(None)] * self.axis, slice(start, stop))
 
     def extents(self, start: int, stop: int) -> list[Extent]:
-        return [] if self._locator is None else self._locator.extents(self._index(start, stop))
+        if self._locator is None:
+            return []
+        return self._locator.extents(self._index(start, stop))
 
     def _slab(
         self, handle: Any, start: int, stop: int, out: NDArray[Any] | None = None
@@ -280,7 +299,9 @@ class VariableRows(Source):
         check_untouched(self.file.other_paths(handle, index), self.described)
         if self.axis is None:
             values = np.asarray(values)[np.newaxis]
-        return values if as_stored else values.transpose(self.order)
+        if as_stored:
+            return values
+        return values.transpose(self.order)
 
     def read(self, handle: Any, start: int, stop: int, out: NDArray[Any] | None = None) -> Values:
         if self.form.ragged:
@@ -299,9 +320,11 @@ class VariableRows(Source):
             )
         if out is None:
             return self.decoder(values)
-        for first, last in cuts(0, len(out), self.form.piece_rows):  # a band may be large
+        # In pieces, since decoding makes temporary copies and a row of chunks may be large.
+        for first, last in cuts(0, len(out), self.form.piece_rows):
             part = values[first:last]
-            if (decoded := self.decoder(part)) is not part or values is not out:
+            decoded = self.decoder(part)
+            if decoded is not part or values is not out:
                 out[first:last] = decoded
         return out
 

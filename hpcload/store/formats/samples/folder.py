@@ -42,7 +42,8 @@ class SampleFolder(File):
     a glob or a list, the label is read only when it is asked for.
     """
 
-    format, indexed = "folder of files", True
+    format = "folder of files"
+    indexed = True
 
     def __init__(
         self,
@@ -54,8 +55,9 @@ class SampleFolder(File):
         label: int | Indices = 0,
         chosen: bool = False,
     ) -> None:
-        # Each file is checked as it is read, so the folder's own stamp is not.
-        self.root, self.path, self.stamp = root, path, Stamp(0, 0, 0)
+        self.root = root
+        self.path = path
+        self.stamp = Stamp(0, 0, 0)  # each file is checked as it is read, and the folder is not
         self.entries = entries
         self.key = key
         self.classes = classes
@@ -67,7 +69,9 @@ class SampleFolder(File):
         return self.entries.paths(self.path)
 
     def catalog(self) -> Catalog:
-        return Catalog([self.key, _LABEL] if self.classes and not self.chosen else [self.key])
+        if self.classes and not self.chosen:
+            return Catalog([self.key, _LABEL])
+        return Catalog([self.key])
 
     def source(self, name: Name, field: Field) -> Source:
         refuse(field, "a folder of files", "along", "missing")
@@ -105,7 +109,11 @@ class SampleFolder(File):
 
 
 class _Contents(Source):
-    form, by_row, text = BYTES, True, True
+    """The bytes of each file of a `SampleFolder`."""
+
+    form = BYTES
+    by_row = True
+    text = True
 
     def __init__(self, folder: SampleFolder) -> None:
         super().__init__(folder)
@@ -133,18 +141,21 @@ class _Contents(Source):
 
     def take(self, rows: Indices) -> Values:
         offsets = offsets_of(self.lengths(rows))
-        data, beyond = np.empty(offsets[-1], np.uint8), bytearray(1)
+        data = np.empty(offsets[-1], np.uint8)
         if storage.is_supplied(self.path):
             storage.mount().supply.read_into(self.row_extents(rows), data.data)
             return Ragged(data, offsets)
+        beyond = bytearray(1)  # a read into this shows that a file has grown
         for row, start, stop in zip(rows.tolist(), offsets[:-1], offsets[1:], strict=True):
-            with storage.open_unbuffered(path := self.sample_name(row)) as file:
+            path = self.sample_name(row)
+            with storage.open_unbuffered(path) as file:
                 if os.readv(file.fileno(), [data[start:stop].data, beyond]) != stop - start:
                     raise DataError(f"{path} no longer has the {stop - start:,} bytes it had.")
                 self._check_mark(row, path, file.fileno())
         return Ragged(data, offsets)
 
     def _check_mark(self, row: int, path: str, fd: int) -> None:
+        """Raise DataError if an open file is not the one that was listed."""
         if storage.size_and_mark(fd)[1] == self.entries.marks[row]:
             return
         # A node's own copy has another mark too, but it and its folders are older than the store.
@@ -160,8 +171,11 @@ class _Contents(Source):
 
 
 def _commonest_kind(tree: list[Folder]) -> dict[str, Entries]:
-    """Return the files that have the commonest extension, which notes and tables have not."""
-    kinds = [[os.path.splitext(name.tobytes().lower())[1] for name in f.others.names] for f in tree]
+    """Return each folder's files with the tree's commonest extension, and so no notes or tables."""
+    kinds = []
+    for folder in tree:
+        names = (name.tobytes().lower() for name in folder.others.names)
+        kinds.append([os.path.splitext(name)[1] for name in names])
     [(kind, _)] = collections.Counter(itertools.chain(*kinds)).most_common(1)
     entries = {}
     for folder, theirs in zip(tree, kinds, strict=True):
@@ -171,17 +185,22 @@ def _commonest_kind(tree: list[Folder]) -> dict[str, Entries]:
 
 
 def sample_folders(tree: list[Folder], images: bool) -> list[SampleFolder]:
-    """Return the parts of a tree, in torchvision's order."""
+    """Return the folders of a tree that hold samples, in the order of torchvision's ImageFolder."""
     root, *below = tree
-    key = "image" if images else "bytes"
-    entries = {folder.path: folder.images for folder in tree} if images else _commonest_kind(tree)
+    if images:
+        key = "image"
+        entries = {folder.path: folder.images for folder in tree}
+    else:
+        key = "bytes"
+        entries = _commonest_kind(tree)
     filled = sorted(folder.path for folder in below if len(entries[folder.path].sizes))
     if not filled:
         return [SampleFolder(root.path, root.path, entries[root.path], key)]
     classes = tuple(os.path.basename(path) for path in root.folders)
     numbers = {name: number for number, name in enumerate(classes)}
     labels = {path: numbers[os.path.relpath(path, root.path).split("/")[0]] for path in filled}
-    if empty := set(range(len(classes))) - set(labels.values()):
+    empty = set(range(len(classes))) - set(labels.values())
+    if empty:
         raise DataError(
             f"{root.folders[min(empty)]} holds no {'images' if images else 'files'}, but would be "
             "numbered as a class. Remove it, or begin its name with a dot."
@@ -209,7 +228,8 @@ def _sizes_and_marks(paths: Sequence[str]) -> Indices:
 def sample_list(root: str, paths: Sequence[str], key: str, spread: Spread) -> SampleFolder:
     """Return files as one part, in the order given. Their patterns start from `root`."""
     root = storage.common_folder([root, *map(os.path.dirname, paths)])  # ".." may lead out
-    found = spread(_sizes_and_marks, [paths[a:b] for a, b in cuts(0, len(paths), _STATS_A_TASK)])
+    tasks = [paths[start:stop] for start, stop in cuts(0, len(paths), _STATS_A_TASK)]
+    found = spread(_sizes_and_marks, tasks)
     skipped = len(os.path.join(root, ""))
     names = join_bytes([os.fsencode(path[skipped:]) for path in paths])
     entries = Entries(names, *np.concatenate(found, 1))

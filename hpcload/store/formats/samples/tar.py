@@ -41,14 +41,11 @@ _DOTS = (
 
 
 class _Index(NamedTuple):
-    """`members` has the sample and two numbers of each: its span, or its integer.
-
-    They lie an extension after another, as `bounds` and `keys` tell.
-    """
+    """The members of a shard, sorted by extension: those of `keys[k]` are from `bounds[k]` on."""
 
     keys: list[str]
-    stems: Ragged
-    members: Indices
+    stems: Ragged  # the name of each sample
+    members: Indices  # three rows: the sample, and the start and stop. For .cls, start is its value
     bounds: Indices
 
 
@@ -60,7 +57,7 @@ def _index_of(found: Iterator[Member]) -> _Index:
     for name, start, stop, head, _ in found:
         base, dot, extension = name.rpartition(b"/")[2].partition(b".")
         if not base or not dot or (name.startswith(b"__") and b"__/" in name):
-            continue  # hidden files and metadata, which WebDataset passes over too
+            continue  # hidden files and metadata, which WebDataset skips too
         stem = name[: -len(extension) - 1]
         if not stems or stem != stems[-1]:
             stems.append(stem)
@@ -99,7 +96,8 @@ def _load(data: bytes) -> _Index:
 class Tar(File):
     """One shard. The index has each member's sample, and its span or its integer."""
 
-    format, indexed = "tar", True
+    format = "tar"
+    indexed = True
 
     def __init__(self, path: str, zipped: bool) -> None:
         super().__init__(path)
@@ -173,7 +171,8 @@ class _Members(SpanRows):
 
     def __init__(self, file: Tar, field: Field, extension: str, spans: Spans) -> None:
         super().__init__(file, field, spans, file.zipped)
-        self.file, self.extension = file, extension
+        self.file = file
+        self.extension = extension
 
     def sample_name(self, row: int) -> str:
         return f"{self.file.stem(row)}.{self.extension} in {self.path}"

@@ -40,7 +40,7 @@ def _text(field: bytes) -> bytes:
 
 
 def _size(header: bytes, at: int) -> int:
-    """Return the size of a member, if its header is sound."""
+    """Return the size of a member. Raises DataError if its header is damaged."""
     stated = header[_CHECKSUM]
     try:
         size = int(header[124:136].rstrip(b"\0 "), 8)
@@ -113,7 +113,7 @@ def _refuse_unreadable(name: bytes, kind: bytes, extended: dict[bytes, bytes]) -
 
 
 def _check_end(file: IO[bytes], at: int, zipped: bool) -> None:
-    """Refuse members beyond an empty block, which other readers drop without a word."""
+    """Refuse members beyond an empty block, which other readers silently drop."""
     tail = file.read(_TAIL_BYTES)
     first = (len(tail) - len(tail.lstrip(b"\0"))) // _BLOCK * _BLOCK
     if any(tail[:_BLOCK]):
@@ -163,7 +163,7 @@ def _entries(file: IO[bytes], zipped: bool) -> Iterator[Member]:
 
 def members(file: IO[bytes], zipped: bool) -> Iterator[Member]:
     """Yield each file in order, a hard link with the contents of its target."""
-    targets: dict[bytes, Member | None] | None = None  # few archives have links, so few pay
+    targets: dict[bytes, Member | None] | None = None  # found by a second pass, at the first link
     for count, member in enumerate(_entries(file, zipped)):
         if member.link is not None:
             if targets is None:

@@ -26,13 +26,15 @@ _MOST_PROBED = 1 << 20  # bytes. Larger members are passed faster by hops alone
 
 
 class _Hopping(SuppliedFile):
+    """A file for `tar_headers.members` to scan, which prefetches headers. Not thread-safe."""
+
     def __init__(self, version: Version, in_order: SuppliedFile) -> None:
         super().__init__(version)
         self._in_order = in_order
         self._window = _FIRST_WINDOW
-        self._pieces: dict[int, bytes] = {}  # by their places
-        self._places: list[int] = []
-        self._streams_until = 0
+        self._pieces: dict[int, bytes] = {}  # the bytes fetched at each header, by position
+        self._places: list[int] = []  # those positions, sorted
+        self._streams_until = 0  # up to here, members are so small that all is read in order
         self._run = memoryview(b"")  # the latest bytes that were read in order
         self._run_at = 0
 
@@ -71,7 +73,7 @@ class _Hopping(SuppliedFile):
         return [bytes(each) for each in storage.uncached(extents)]
 
     def _pass(self, at: int, data: bytes) -> int | None:
-        """Keep the bytes at a header, and return the first header that they do not wholly serve."""
+        """Keep the bytes at a header, and return the next header that needs a request, if any."""
         self._pieces[at] = data
         place = at
         # A header is of use only with the block after it, which has a label or a long name.
@@ -102,6 +104,7 @@ class _Hopping(SuppliedFile):
         self._places = sorted(self._pieces)
 
     def _walk(self, start: int, hop: int) -> None:
+        """Probe for headers at even distances, and follow the chain from each, all at once."""
         length = _HOPS_A_WALK * hop
         end = min(start + _WALKS * length, self.version.size)
         probes = list(range(start + length, end - length // 2, length))

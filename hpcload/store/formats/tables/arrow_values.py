@@ -28,7 +28,9 @@ def _plain(kind: Any) -> Any:
     """Return the type that a dictionary or an extension stands for."""
     if arrow().types.is_dictionary(kind) or arrow().types.is_run_end_encoded(kind):
         return _plain(kind.value_type)
-    return _plain(kind.storage_type) if isinstance(kind, arrow().BaseExtensionType) else kind
+    if isinstance(kind, arrow().BaseExtensionType):
+        return _plain(kind.storage_type)
+    return kind
 
 
 def _is_bytes(kind: Any) -> bool:
@@ -49,11 +51,13 @@ def _decimal128(kind: Any) -> Any:
 
 def _innermost(kind: Any) -> Any:
     kind = _plain(kind)
-    return _innermost(kind.value_type) if hasattr(kind, "value_type") else kind
+    if hasattr(kind, "value_type"):
+        return _innermost(kind.value_type)
+    return kind
 
 
 def meaning_of(kind: Any, dtype: np.dtype[Any] | None) -> dict[str, str]:
-    """Return what tells apart columns whose rows come out in one form."""
+    """Return a column's `Source.meaning`: what its NumPy dtype and shape do not show."""
     types = arrow().types
     inner = _innermost(kind)
     meaning = {}
@@ -72,22 +76,26 @@ def meaning_of(kind: Any, dtype: np.dtype[Any] | None) -> dict[str, str]:
     return meaning
 
 
-def _spelled_type(kind: Any) -> Any:
-    """Return a type with text for times of day in nanoseconds, which Python's would cut."""
+def _type_for_json(kind: Any) -> Any:
+    """Replace time64[ns] by text within a type, since Python's `time` has only microseconds."""
     pa = arrow()
     if pa.types.is_struct(kind):
-        return pa.struct([member.with_type(_spelled_type(member.type)) for member in kind])
+        return pa.struct([member.with_type(_type_for_json(member.type)) for member in kind])
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        inner = _spelled_type(kind.value_type)
-        return kind if inner == kind.value_type else pa.large_list(inner)
-    return pa.string() if kind == pa.time64("ns") else kind
+        inner = _type_for_json(kind.value_type)
+        if inner != kind.value_type:
+            return pa.large_list(inner)
+    if kind == pa.time64("ns"):
+        return pa.string()
+    return kind
 
 
 def json_texts(array: Any) -> Any:
     """Return each row as JSON text."""
-    kind = _spelled_type(array.type)
-    rows = (array if kind == array.type else array.cast(kind)).to_pylist()
-    texts = [None if row is None else json_text(row) for row in rows]
+    kind = _type_for_json(array.type)
+    if kind != array.type:
+        array = array.cast(kind)
+    texts = [None if row is None else json_text(row) for row in array.to_pylist()]
     return arrow().array(texts, arrow().large_string())
 
 
@@ -107,7 +115,8 @@ class Converter(NamedTuple):
         return self.dtype is None and not _is_numeric(kind)
 
     def __call__(self, array: Any) -> Converted:
-        kind, types = array.type, arrow().types
+        kind = array.type
+        types = arrow().types
         if self.digits and types.is_decimal(kind):
             return self._text(array.cast(arrow().string()))
         if types.is_run_end_encoded(kind):
@@ -115,16 +124,17 @@ class Converter(NamedTuple):
         if types.is_primitive(kind) or types.is_null(kind) or types.is_decimal(kind):
             return self._numbers(array), None
         if _is_bytes(kind):
-            return self._text(array) if self.dtype is None else (self._parsed(array), None)
+            if self.dtype is None:
+                return self._text(array)
+            return self._parsed(array), None
         if types.is_dictionary(kind):
             return self(array.dictionary_decode())
         if isinstance(kind, arrow().BaseExtensionType):
             values, lengths = self(array.storage)
             if isinstance(kind, arrow().FixedShapeTensorType):
                 values = values.reshape(len(values), *kind.shape)
-                values = values.transpose(
-                    0, *(1 + k for k in kind.permutation or range(len(kind.shape)))
-                )
+                axes = kind.permutation or range(len(kind.shape))
+                values = values.transpose(0, *(1 + axis for axis in axes))
             return values, lengths
         if _is_numeric(kind):
             return self._lists(array)
@@ -133,10 +143,15 @@ class Converter(NamedTuple):
         return self._text(json_texts(array))
 
     def _nulls(self, array: Any) -> NDArray[np.bool_] | None:
-        return array.is_null().to_numpy(zero_copy_only=False) if array.null_count else None
+        if not array.null_count:
+            return None
+        nulls: NDArray[np.bool_] = array.is_null().to_numpy(zero_copy_only=False)
+        return nulls
 
     def _numbers(self, array: Any) -> NDArray[Any]:
-        pa, kind, nulls = arrow(), array.type, self._nulls(array)
+        pa = arrow()
+        kind = array.type
+        nulls = self._nulls(array)
         if pa.types.is_null(kind):
             array = array.cast(pa.float64())
         elif pa.types.is_decimal(kind):
@@ -158,9 +173,10 @@ class Converter(NamedTuple):
         """Return decimals as 64-bit integers if the field has no fractions, or else as floats."""
         pa = arrow()
         if self.dtype is not None and self.dtype.kind not in "fc":
-            wide = array if array.type.bit_width >= 128 else array.cast(_decimal128(array.type))
+            if array.type.bit_width < 128:
+                array = array.cast(_decimal128(array.type))
             try:
-                return wide.cast(pa.uint64() if self.dtype.kind == "u" else pa.int64())
+                return array.cast(pa.uint64() if self.dtype.kind == "u" else pa.int64())
             except pa.ArrowInvalid as error:
                 raise DataError(
                     f"column {self.key!r} has a value that dtype={self.dtype} cannot hold: {error}."
@@ -177,6 +193,7 @@ class Converter(NamedTuple):
         return floats
 
     def _parsed(self, array: Any) -> NDArray[Any]:
+        """Parse text as numbers of `dtype`."""
         assert self.dtype is not None
         pa = arrow()
         try:
@@ -198,7 +215,8 @@ class Converter(NamedTuple):
 
     def _text(self, array: Any) -> Converted:
         narrow = not array.null_count and array.type in (arrow().binary(), arrow().string())
-        array = array if narrow else array.cast(arrow().large_binary())
+        if not narrow:
+            array = array.cast(arrow().large_binary())
         if array.null_count:
             if not isinstance(self.missing, str | bytes | list):
                 raise DataError(
@@ -211,9 +229,8 @@ class Converter(NamedTuple):
         _, places, data = array.buffers()
         size = 4 if narrow else 8
         offsets = np.frombuffer(places, f"i{size}", len(array) + 1, size * array.offset)
-        return np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]], offsets[
-            1:
-        ] - offsets[:-1]
+        values = np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]]
+        return values, offsets[1:] - offsets[:-1]
 
     def _lists(self, array: Any) -> Converted:
         values, inner = self(array.flatten())
@@ -233,8 +250,9 @@ class Converter(NamedTuple):
         values = values.reshape(len(array) - array.null_count, *shape)
         if nulls is not None:
             filler = null_value(values.dtype, self.missing, f"in column {self.key!r}")
-            values, present = np.full((len(array), *shape), filler[0]), values
-            values[~nulls] = present
+            filled = np.full((len(array), *shape), filler[0])
+            filled[~nulls] = values
+            return filled, None
         return values, None
 
 

@@ -1,4 +1,4 @@
-"""What the cells of a CSV column can be read as. All columns of a chunk are tested together."""
+"""Infer the types of CSV columns. All columns of a chunk are tested together, by pyarrow."""
 
 import functools
 from collections.abc import Sequence
@@ -11,19 +11,20 @@ from hpcload.store.formats.tables.arrow_values import arrow
 
 Mask = NDArray[np.bool_]
 
-# What a column may be, in order of preference. Else it is a "string".
+# The types of a column, in order of preference. One that fits none is a "string". "point" and
+# "comma" are floats with that decimal mark, and "s", "us" and "UTC" are timestamps.
 KINDS = ("null", "int64", "uint64", "point", "comma", "bool", "date32", "s", "us", "UTC")
 TIMES = KINDS[-4:]
 # What all cells of a column may have in common besides.
 _TRAITS = (
-    "plain",  # whole numbers with one spelling each, unlike 1 and 01
+    "plain",  # integers in canonical form: 1, and not 01 or +1
     "exact",  # no whole number that float64 would round
-    "grouped",  # numbers whose mark may be of thousands, like 1,234
+    "grouped",  # numbers whose mark could be a thousands separator, like 1,234
 )
 _COUNTS = (
     "filled",  # not null
-    "numbers",  # meant as numbers
-    "shown",  # of those, the ones that are not plain
+    "numbers",  # numbers, whether plain or formatted
+    "shown",  # of those, the formatted ones, such as $1,200
     "digits",  # numbers, dates and such
     "codes",  # such as PC 17599, 85123A or 10001-1234
 )
@@ -37,7 +38,7 @@ _LONG = r"^[+-]?\d{16,}([.,]0*)?$"
 _PLAIN = r"^(0|-?[1-9]\d{0,14})$"
 _WHOLE = r"^[+-]?\d+$"
 _GROUPED = r"^[+-]?(\d+|[1-9]\d{0,2}[.,]\d{3})$"
-# Numbers as sheets show them, and what a sheet shows in place of one.
+# Numbers as a spreadsheet formats them, and its error values, such as #DIV/0!.
 SHOWN = (
     r"^[\s'(+\-−$€£]*(\d+|\d{1,3}([,'’\s\x{a0}\x{202f}]\d{2,3})+|\d{1,3}(\.\d{3})+)"  # noqa: RUF001
     r"([.,]\d*)?([eE][+-]?\d+)?[\s\x{a0}\x{202f})%$€£-]*$|^#[A-Z/0]+[!?]$|^##+$"
@@ -84,7 +85,7 @@ def arrow_type(kind: str) -> Any:
 
 
 def rounded(cells: Any) -> Any:
-    """Return which trimmed cells are whole numbers so large that float64 lacks some."""
+    """Return which trimmed cells are integers of 2**53 or more, which float64 may round."""
     pc = arrow().compute
     long = pc.if_else(matches(cells, _LONG), cells, None)
     return pc.greater_equal(pc.abs(typed(long, "comma")), 2.0**53)
@@ -96,7 +97,10 @@ def _flags(array: Any, null: bool) -> Mask:
 
 
 class _Grid:
-    """Trimmed columns of one length, end to end: a call for each would cost more than its work."""
+    """Trimmed columns of one length, end to end, since a call for each costs more than its work.
+
+    `among` is a mask of the columns to test, and the results are masks or counts by column too.
+    """
 
     def __init__(self, columns: Sequence[Any]) -> None:
         self.rows = len(columns[0])
@@ -109,7 +113,9 @@ class _Grid:
         return self.cells.slice(k * self.rows, self.rows)
 
     def _matches(self, among: Mask, pattern: str, null: bool) -> Mask:
-        cells = self.cells if among.all() else self.cells.filter(among.repeat(self.rows))
+        cells = self.cells
+        if not among.all():
+            cells = cells.filter(among.repeat(self.rows))
         return _flags(matches(cells, pattern), null).reshape(-1, self.rows)
 
     def begin(self, among: Mask, pattern: str) -> Mask:
@@ -163,10 +169,13 @@ def profile(columns: Sequence[Any]) -> NDArray[np.void]:
     found = np.zeros(len(columns), PROFILE)
     found["filled"] = grid.filled.sum(1)
     filled = found["filled"] > 0
-    plain = found["plain"] = grid.all(filled, _PLAIN)
+    plain = grid.all(filled, _PLAIN)
     whole = plain | grid.all(filled & ~plain, _WHOLE)
-    point = found["point"] = whole | grid.all(filled & ~whole, POINT)
-    comma = found["comma"] = whole | grid.all(filled & ~whole, COMMA)
+    point = whole | grid.all(filled & ~whole, POINT)
+    comma = whole | grid.all(filled & ~whole, COMMA)
+    found["plain"] = plain
+    found["point"] = point
+    found["comma"] = comma
     numbers = point | comma
     found["grouped"] = whole | grid.all(numbers & ~whole, _GROUPED)
     found["bool"] = grid.all(filled, "(?i)^(0|1|true|false)$")

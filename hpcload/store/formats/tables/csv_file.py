@@ -15,29 +15,33 @@ from hpcload.store.formats.tables.csv_quotes import Quotes, without_spaces
 from hpcload.store.formats.tables.lines import Block, Lines
 
 _HEAD_BYTES = 4 << 20  # in which the header must lie
-_SAMPLE_BYTES = 1 << 17  # of rows that tell the header from titles
-_WIDE = 1000  # characters of a first line that are enough to tell the delimiter
+_SAMPLE_BYTES = 1 << 17  # that are read to tell the header from title lines
+_WIDE = 1000  # characters of a first line that are enough to detect the delimiter
 _MANY_COLUMNS = 1000
-_END = "\x1e"  # fills a row that is put after a chunk: a quote left open swallows it
+_END = "\x1e"  # in a sentinel row after each chunk: if that is lost, a quote was left open
 _QUOTE_ADVICE = "Quote each cell that holds a quote, and double the one within."
 
 
 def _delimiter(lines: list[str]) -> str | None:
+    """Return the delimiter of a file's first lines, or None if it cannot be detected."""
     sample = "".join(lines[:50])
     if lines and len(lines[0]) > _WIDE:  # CleverCSV would take longer than the parser
         sample = lines[0][:_WIDE]
     sample = re.sub(r"[\0'~\\]", "", sample)  # these neither quote nor escape here
     dialect = require("clevercsv", "parquet").Sniffer().sniff(sample, list(",;\t|"))
-    return str(dialect.delimiter) if dialect else None
+    if not dialect:
+        return None
+    return str(dialect.delimiter)
 
 
 class CsvFile(Lines):
-    """Cells under a header. Titles above the header are passed over."""
+    """Splits a file into rows and cells of text. Title lines above the header are skipped."""
 
     def __init__(self, path: str, zipped: bool) -> None:
         super().__init__(path, zipped)
         lines = self._first_lines()
-        self.delimiter = _delimiter(lines) or ("," if ".csv" in path[-9:].lower() else "\t")
+        by_extension = "," if ".csv" in path[-9:].lower() else "\t"
+        self.delimiter = _delimiter(lines) or by_extension
         header = find_header(lines, self.delimiter)
         if header is None:
             raise DataError(f"it has no header within its first {_HEAD_BYTES >> 20} MiB.")
@@ -91,7 +95,8 @@ class CsvFile(Lines):
         kept = []
         for start, stop in zip(starts, [*starts[1:], len(data)], strict=True):
             text = data[start:stop]
-            if text.replace(delimiter, b"").strip() or text.count(delimiter) == len(self.names) - 1:
+            has_values = bool(text.replace(delimiter, b"").strip())
+            if has_values or text.count(delimiter) == len(self.names) - 1:  # else it was skipped
                 kept.append(start)
         return self._line(data, at, kept[row])
 
@@ -118,7 +123,7 @@ class CsvFile(Lines):
     def _read(self, data: bytes, at: int, names: Sequence[str]) -> list[Any]:
         pa = arrow()
         reader = require("pyarrow.csv", "parquet")
-        misfits = []
+        misfits = []  # rows with the wrong number of cells
 
         def skip(row: Any) -> str:
             if row.text.replace(self.delimiter, "").strip():

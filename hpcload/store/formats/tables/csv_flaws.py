@@ -17,9 +17,9 @@ _AS_TEXT = (
 
 
 class Flaw(NamedTuple):
-    """Why a column is no clean column of numbers."""
+    """Why a column cannot be read as numbers, with the end of the error message."""
 
-    lacks: tuple[str, ...]  # the chunks that show it have none of these in their profile
+    lacks: tuple[str, ...]  # a chunk that has the flaw has none of these flags in its profile
     advice: str
 
 
@@ -53,13 +53,15 @@ def are_codes(total: np.void) -> bool:
 
 def flaws_of(kinds: Sequence[str], total: NDArray[np.void], delimiter: str) -> list[Flaw | None]:
     """Return what is wrong with each column, if it is read as its kind."""
-    # Sheets that part their cells by semicolons have decimal commas; all else has points.
+    # Files with a semicolon as the delimiter have decimal commas; all others have points.
     unusual = "point" if delimiter == ";" else "comma"
-    marked = np.array(kinds) == unusual
-    proven = bool((marked & ~total["grouped"]).any())
+    has_unusual_mark = np.array(kinds) == unusual
+    # One number such as 1,5 proves that the mark is a decimal one.
+    is_decimal = (has_unusual_mark & ~total["grouped"]).any()
     flaws: list[Flaw | None] = [None] * len(kinds)
-    for k in np.flatnonzero(marked & (not proven)):
-        flaws[k] = GROUPED
+    if not is_decimal:
+        for k in np.flatnonzero(has_unusual_mark):
+            flaws[k] = GROUPED
     for k in np.flatnonzero(np.isin(kinds, ["point", "comma"]) & ~total["exact"]):
         flaws[k] = ROUNDED
     for k in np.flatnonzero(np.array(kinds) == "string"):

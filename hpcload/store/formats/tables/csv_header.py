@@ -13,8 +13,8 @@ class Header(NamedTuple):
     """The names of the columns."""
 
     names: list[str]
-    named: int  # how many come before the unnamed ones at the end
-    lines: int  # up to its end
+    named: int  # columns up to the last that has a name
+    lines: int  # of the file, up to and including the header
 
 
 def _is_number(cell: str) -> bool:
@@ -22,6 +22,7 @@ def _is_number(cell: str) -> bool:
 
 
 def _used(row: list[str]) -> int:
+    """Return how many cells a row has, without the empty ones at its end."""
     return next((k for k in range(len(row), 0, -1) if row[k - 1].strip()), 0)
 
 
@@ -44,19 +45,25 @@ def _two_headers(first: int, second: int) -> DataError:
 
 
 def _below_titles(rows: list[tuple[list[str], int]]) -> tuple[list[str], int]:
-    """Return the first row that is as wide as most are, and the number of its last line."""
+    """Return the header, which is the fullest row of the usual width, and its last line's number.
+
+    Raises DataError if another row could as well be the header.
+    """
     counts = collections.Counter(len(row) for row, _ in rows)
     width = max(counts, key=lambda width: (counts[width], width))
     full = [(row, line) for row, line in rows if len(row) == width]
-    header, line = widest, widest_line = max(full, key=lambda each: _used(each[0]))
+    widest, widest_line = max(full, key=lambda each: _used(each[0]))
+    header = widest
+    line = widest_line
     above = [(row, end) for row, end in rows if end < line]
-    # Above rows with numbers stands the true header, though it is of another width.
+    # A row with numbers is data, so the header is above it, even if that has another width.
     while above and any(map(_is_number, header)) and (width == 1 or _used(above[-1][0]) > 1):
         header, line = above.pop()
     filled = collections.Counter(_used(row) for row, _ in full)
     usual = max(filled, key=lambda used: (filled[used], used))
     like = [end for row, end in above if len(row) == width and _used(row) >= usual]
-    if len(like) > (usual == 1):  # they may be rows, above one with a note in a further cell
+    titles_allowed = int(usual == 1)  # in a single column, one line above may be a title
+    if len(like) > titles_allowed:  # they may be data, above a row with a note in a further cell
         raise _two_headers(like[0], line)
     next_below = next((end for _, end in rows if end > line), None)
     years = any(re.fullmatch(r"(1[89]|2[01])\d\d", cell.strip()) for cell in widest)

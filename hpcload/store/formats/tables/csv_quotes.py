@@ -15,7 +15,7 @@ def _runs(mask: NDArray[np.bool_]) -> tuple[Indices, Indices]:
 
 
 class Quotes:
-    """The quotes of whole lines. Only one at the start of a cell opens it, so 5" is plain text."""
+    """The quotes of whole lines. Only one at the start of a cell opens a quoted cell: not 5"."""
 
     def __init__(self, data: bytes, delimiter: str) -> None:
         self._starts = np.empty(0, np.int64)
@@ -36,7 +36,8 @@ class Quotes:
         self._starts = starts - 1
 
     def within(self, places: Indices, begins_quoted: bool = False) -> NDArray[np.bool_]:
-        """Return which of these places lie in a quoted cell."""
+        """Return which of these byte positions lie in a quoted cell."""
+        # Count the toggles since the last quote that can only close. Odd means within quotes.
         count = np.cumsum(self._toggles) + begins_quoted
         count -= np.maximum.accumulate(np.where(self._toggles, 0, count))
         states = np.append(begins_quoted, count % 2 == 1)

@@ -1,4 +1,4 @@
-"""CSV and TSV, as programs and spreadsheets save them."""
+"""CSV and TSV, as programs and spreadsheets save them: type inference and checks over `CsvFile`."""
 
 import collections
 from collections.abc import Mapping, Sequence
@@ -32,14 +32,15 @@ class Delimited(CsvFile):
         same = np.ones(len(columns[0]), bool)
         for name, column in zip(self.names[: self.named], columns, strict=False):
             cells = pc.utf8_trim(column, " \ufeff")
-            is_name = pc.is_in(cells, arrow().array([name, ""] if "Unnamed: " in name else [name]))
+            spellings = [name, ""] if "Unnamed: " in name else [name]
+            is_name = pc.is_in(cells, arrow().array(spellings))
             same &= is_name.to_numpy(zero_copy_only=False)
             if not same.any():
                 return
         line = self.line_of(data, at, int(same.argmax()))
         raise DataError(f"its header comes again at line {line:,}. Remove it there.")
 
-    def _totals(self, data: bytes, at: int, row: int, label: str) -> DataError:
+    def _totals_error(self, data: bytes, at: int, row: int, label: str) -> DataError:
         return DataError(
             f"line {self.line_of(data, at, row):,} begins with {label.strip()!r}, and is a row of "
             "totals, not a sample. Remove it."
@@ -61,24 +62,24 @@ class Delimited(CsvFile):
             csv_cells.join(labels, [0], csv_cells.profile([above[label]]))
         adds_up = csv_margins.adds_up([column[last : last + 1] for column in columns], sums)
         if adds_up or csv_cells.kinds_of(labels)[0] not in ("string", "null"):
-            raise self._totals(data, at, last, row[label])
+            raise self._totals_error(data, at, last, row[label])
 
     def survey(self, data: bytes, at: int) -> Survey:
-        self.decoded(data, at)
+        self.decoded(data, at)  # which refuses invalid UTF-8
         columns = self._columns(data, at, self.names)
         self._check_quotes(data, at)
         rows = len(columns[0])
         empty = 0
         if len(self.names) > 1:
             self._check_header_is_once(data, at, columns)
-            may_end = self.held is None or self.held.is_last
+            may_end = self.excerpt_text is None or self.excerpt_text.is_last
             if may_end:
                 empty = csv_margins.empty_rows_at_end(columns)
             if may_end and at == self.places[-2] and rows > empty:
                 self._check_last_row(data, at, columns, rows - empty - 1)
             total = csv_margins.inner_total(columns)
             if total is not None:
-                raise self._totals(data, at, total, columns[0][total].as_py())
+                raise self._totals_error(data, at, total, columns[0][total].as_py())
         return Survey(rows, csv_cells.profile(columns), empty)
 
     def columns_to_json(self, columns: Any) -> Any:
@@ -99,7 +100,7 @@ class Delimited(CsvFile):
         kinds = np.array([self.kinds[name] for name in self.names])
         filled = np.sum([chunk.columns["filled"] for chunk in chunks], axis=0)
         complete = filled == rows
-        if self.held is not None and self.held.at > self.start:
+        if self.excerpt_text is not None and self.excerpt_text.at > self.start:
             complete &= self._complete_above()
         if csv_margins.is_padded(kinds.tolist(), kinds[complete].tolist()):
             self.bounds = np.append(self.bounds[self.bounds < rows], rows)
@@ -134,7 +135,11 @@ class Delimited(CsvFile):
         flaws = dict(zip(names, csv_flaws.flaws_of(found, total, self.delimiter), strict=True))
         totals = dict(zip(names, total, strict=True))
         for file, chunks in zip(files, surveys, strict=True):
-            kept = [n for k, n in enumerate(file.names) if k < file.named or kinds[n] != "null"]
+            kept = [
+                name
+                for k, name in enumerate(file.names)
+                if k < file.named or kinds[name] != "null"  # not unnamed empty columns at the end
+            ]
             file.types = arrow().schema([(n, csv_cells.arrow_type(kinds[n])) for n in kept])
             file.kinds = kinds
             file.flaws = flaws
@@ -160,11 +165,11 @@ class Delimited(CsvFile):
                 self._refuse(key, flaw)
             if flaw is csv_flaws.NO_NUMBER:
                 self._refuse(key, csv_flaws.TWO_MARKS)
-        self.expect(keys, field)
+        self.register(keys, field)
         return source
 
     def _is_code(self, key: str) -> bool:
-        """Return whether each value has one spelling, so that its number can name a category."""
+        """Tell whether each value has one form as text, so that its number can name a category."""
         return bool(self.totals[key]["plain"]) or self.kinds[key] == "bool"
 
     def _flaw(self, key: str, field: Field) -> csv_flaws.Flaw | None:
@@ -173,7 +178,9 @@ class Delimited(CsvFile):
             return None
         if self.kinds[key] == "string" and wanted:
             return csv_flaws.NO_NUMBER
-        return None if wanted in ("f", "c") else self.flaws[key]
+        if wanted in ("f", "c"):  # the user has asked for floats, and so accepts rounding
+            return None
+        return self.flaws[key]
 
     def _refuse(self, key: str, flaw: csv_flaws.Flaw) -> None:
         """Raise if this file shows the flaw. If it does not, another of the data set does."""
@@ -228,26 +235,27 @@ class Delimited(CsvFile):
         for kind, keys in by_kind.items():
             cells = pa.concat_arrays([text[key] for key in keys])
             if kind != "text":
-                spelled = csv_cells.trimmed(cells)
-                cells = csv_cells.typed(spelled, kind)
-                place = csv_flaws.overflow(spelled, cells)
+                trimmed = csv_cells.trimmed(cells)
+                cells = csv_cells.typed(trimmed, kind)
+                place = csv_flaws.overflow(trimmed, cells)
                 if place >= 0:
                     raise DataError(
                         f"line {self.line_of(data, at, place % rows):,} of column "
-                        f"{keys[place // rows]!r} has {spelled[place].as_py()!r:.80}, which "
+                        f"{keys[place // rows]!r} has {trimmed[place].as_py()!r:.80}, which "
                         "float64 cannot hold. If the column is text, give dtype=str."
                     )
             for k, key in enumerate(keys):
                 arrays[key, kind] = cells.slice(k * rows, rows)
-        return [
-            pa.RecordBatch.from_arrays([arrays[each] for each in request], [k for k, _ in request])
-            for request in requests
-        ]
+        batches = []
+        for request in requests:
+            columns = [arrays[each] for each in request]
+            batches.append(pa.RecordBatch.from_arrays(columns, [key for key, _ in request]))
+        return batches
 
     def chunk(self, handle: Any, number: int, columns: Sequence[Column], field: Field) -> Any:
         batch = super().chunk(handle, number, columns, field)
         if field.missing is None or not arrow().types.is_string(batch.column(0).type):
             return batch
-        pc = arrow().compute  # an empty cell is else an empty text
+        pc = arrow().compute  # with missing=, an empty cell is a null and not an empty text
         cells = [pc.if_else(pc.equal(column, ""), None, column) for column in batch.columns]
         return arrow().RecordBatch.from_arrays(cells, batch.schema.names)

@@ -10,14 +10,15 @@ Column = tuple[str, ...]  # a column's name, and the members of structs below it
 
 
 class Header:
-    """`columns` has the place and the type of each key, and `counts` how often a name occurs."""
+    """`columns` has each key's path and Arrow type, and `counts` how often a name occurs."""
 
     def __init__(self, schema: Any) -> None:
         self.schema = schema
         self.counts = collections.Counter(schema.names)
         self.columns: dict[str, tuple[Column, Any]] = {}
         level: list[tuple[Column, Any]] = [((f.name,), f.type) for f in schema]
-        for place, kind in level:  # it grows, so that a name with a dot comes before a member
+        # Breadth first, so that a column named "a.b" wins over the member b of a struct a.
+        for place, kind in level:
             self.columns.setdefault(".".join(place), (place, kind))
             if arrow().types.is_struct(kind):
                 level += [((*place, member.name), member.type) for member in kind]
@@ -30,5 +31,6 @@ class Header:
             feature = feature.get(step) if isinstance(feature, dict) else None
         while isinstance(feature, dict) and "feature" in feature:  # a list of labels
             feature = feature["feature"]
-        labelled = isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
-        return tuple(feature["names"]) if labelled else None
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
+            return tuple(feature["names"])
+        return None

@@ -7,7 +7,7 @@ import functools
 import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,26 +24,46 @@ from hpcload.store.formats.tables.table import Table
 from hpcload.store.ragged import offsets_of
 from hpcload.store.schema import Indices
 
-FILE_MAGIC, STREAM_MAGIC = b"ARROW1", b"\xff\xff\xff\xff"
+FILE_MAGIC = b"ARROW1"
+STREAM_MAGIC = b"\xff\xff\xff\xff"
 _HELD_BYTES = 1 << 26  # of a file's batches, which all its fields are read from
 _ARRAY_BYTES = 512  # that a column of a batch takes beside its values
 
 
-def _buffers(array: Any, members: Sequence[str]) -> tuple[np.dtype[Any], Any, Any, int] | None:
-    """Return the dtype, the values, and any offsets with their size, if the array is that plain."""
-    pa, offsets, size, steps = arrow(), None, 0, list(members)
+class _Buffers(NamedTuple):
+    """The Arrow buffers from which a column's rows can be copied as they are."""
+
+    dtype: np.dtype[Any]
+    values: Any
+    offsets: Any  # None if the rows have one size
+    offset_bytes: int
+
+
+def _buffers(array: Any, members: Sequence[str]) -> _Buffers | None:
+    """Descend through struct `members` and lists to the values. None if those need decoding."""
+    pa = arrow()
+    steps = list(members)
+    offsets = None
+    offset_bytes = 0
+    is_outermost = True  # only the outermost list may vary in length
     while not array.null_count and not array.offset:
-        kind, outermost = array.type, offsets is None and not size
+        kind = array.type
         if steps:
             array = array.field(steps.pop(0))
         elif pa.types.is_integer(kind) or pa.types.is_floating(kind):
-            return array[:0].to_numpy().dtype, array.buffers()[1], offsets, max(size, 0)
+            dtype = array[:0].to_numpy().dtype
+            return _Buffers(dtype, array.buffers()[1], offsets, offset_bytes)
         elif pa.types.is_fixed_size_list(kind):
-            array, size = array.values, size or -1  # no offsets may follow
-        elif outermost and str(kind).removeprefix("large_") in ("string", "binary"):
-            return np.dtype(np.uint8), array.buffers()[2], array.buffers()[1], _offset_bytes(kind)
-        elif outermost and (pa.types.is_list(kind) or pa.types.is_large_list(kind)):
-            array, offsets, size = array.values, array.buffers()[1], _offset_bytes(kind)
+            array = array.values
+            is_outermost = False
+        elif is_outermost and str(kind).removeprefix("large_") in ("string", "binary"):
+            _, offsets, values = array.buffers()
+            return _Buffers(np.dtype(np.uint8), values, offsets, _offset_bytes(kind))
+        elif is_outermost and (pa.types.is_list(kind) or pa.types.is_large_list(kind)):
+            offsets = array.buffers()[1]
+            offset_bytes = _offset_bytes(kind)
+            array = array.values
+            is_outermost = False
         else:
             break
     return None
@@ -62,9 +82,17 @@ def _validate(data: Any, full: bool) -> None:
 
 
 def _is_mapped(batch: Any, base: int, size: int) -> bool:
-    """Tell whether a batch lies in the mapping at `base`. What was compressed lies elsewhere."""
+    """Tell whether a batch lies in the mapping at `base`, as it does unless it is compressed."""
     buffers = (buffer for column in batch.columns for buffer in column.buffers())
-    return all(0 <= b.address - base < size for b in buffers if b is not None and b.size)
+    filled = (buffer for buffer in buffers if buffer is not None and buffer.size)
+    return all(0 <= buffer.address - base < size for buffer in filled)
+
+
+def _position(buffer: Any, base: int) -> int:
+    """Return a buffer's first byte in the file that is mapped at `base`, or 0 if it is empty."""
+    if buffer is None or not buffer.size:
+        return 0
+    return int(buffer.address - base)
 
 
 class _Opened:
@@ -92,13 +120,13 @@ class _Arrow(Table):
     _first_message = 0
 
     def _map(self) -> Any:
-        """Open the file for a look at its structure, which reads no values if it can be helped."""
+        """Open the file to read its metadata, without reading its values if that is possible."""
         if not storage.is_supplied(self.path):
             return arrow().memory_map(os.fsencode(storage.local_path(self.path)))
         return open_outline(self.path, self._first_message) or open_for_arrow(self.path)
 
     def _index(self, file: Any) -> None:
-        """Check the structure of each batch, which takes no look at its values, and measure it."""
+        """Validate each batch's structure, and count its rows and bytes."""
         names = self._read_schema(file).names
         file.seek(0)
         base = file.read_buffer(1).address
@@ -118,8 +146,11 @@ class _Arrow(Table):
         self._identity = uuid.uuid4().bytes
         self._width = len(names)
         held = _ARRAY_BYTES * len(names) * len(counts)
-        held += 0 if self._is_plain else sum(self.sizes.values())
-        self._held_bytes = held if kept.is_wide(len(names)) and held <= _HELD_BYTES else 0
+        if not self._is_plain:
+            held += sum(self.sizes.values())
+        self._held_bytes = 0
+        if kept.is_wide(len(names)) and held <= _HELD_BYTES:
+            self._held_bytes = held
 
     @abc.abstractmethod
     def _read_schema(self, file: Any) -> Any:
@@ -134,13 +165,13 @@ class _Arrow(Table):
         """Return a batch that has at least these columns."""
 
     def _held(self, handle: _Opened) -> list[Any] | None:
-        """Return all batches of a wide file, since reading one column costs a look at each."""
+        """Return all batches of a wide file, since reading one column parses all metadata."""
         if handle.batches is None and handle.nbytes:
             handle.batches = list(self._read_all(handle.file))
         return handle.batches
 
     def open(self, loading: bool = False) -> contextlib.AbstractContextManager[_Opened]:
-        # A mapping spares reading the other columns, but a file cut short under it is fatal.
+        # A mapping spares reading the other columns, but a truncation under it gives SIGBUS.
         if loading and not storage.is_supplied(self.path):
             return kept.borrowed(
                 self._identity,
@@ -180,13 +211,13 @@ class _Arrow(Table):
             found = _buffers(batch.column(column[0]), column[1:])
             if found is None:
                 return None
-            places.append([b.address - base if b is not None and b.size else 0 for b in found[1:3]])
+            places.append([_position(found.values, base), _position(found.offsets, base)])
             if not all(0 <= place < self.stamp.size for place in places[-1]):
                 return None
         if found is None:
             return None
         values, offsets = np.array(places).T.copy()
-        return Batches(found[0], self._bounds[:-1], values, offsets, found[3])
+        return Batches(found.dtype, self._bounds[:-1], values, offsets, found.offset_bytes)
 
     def chunk_spans(self, handle: _Opened, columns: Sequence[Column]) -> Indices:
         return self._spans[:, np.newaxis]
@@ -230,12 +261,14 @@ class ArrowStream(_Arrow):
 
     def __init__(self, path: str) -> None:
         super().__init__(path)
-        spans, batches, start = [], [], 0
+        spans = []  # the first byte and the size of each message
+        is_batch = []
+        start = 0
         with self._map() as file:
             try:
                 for message in arrow().ipc.MessageReader.open_stream(file):
                     spans.append((start, file.tell() - start))
-                    batches.append(message.type == "record batch")
+                    is_batch.append(message.type == "record batch")
                     start = file.tell()
             except (OSError, arrow().ArrowInvalid) as error:
                 raise DataError(
@@ -246,8 +279,8 @@ class ArrowStream(_Arrow):
                     f"its Arrow stream ends at byte {file.tell():,} of {self.stamp.size:,}. It is "
                     "damaged, or several streams were joined: save each in a file of its own."
                 )
-            self._batches = np.array(spans)[batches]
-            self._others = np.array(spans)[np.logical_not(batches)]  # the schema, then dictionaries
+            self._batches = np.array(spans)[is_batch]
+            self._others = np.array(spans)[np.logical_not(is_batch)]  # the schema and dictionaries
             self._index(file)
 
     def _read_schema(self, file: Any) -> Any:

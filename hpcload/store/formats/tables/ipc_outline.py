@@ -23,7 +23,7 @@ class _Message(NamedTuple):
 
 
 def _messages(outline: Outline, start: int) -> Iterator[_Message]:
-    """Fill in each message's metadata. At anything odd it stops, and the reader then says what."""
+    """Fetch each message's metadata. It stops at any damage, which the real reader then reports."""
     reader = arrow().BufferReader(arrow().py_buffer(outline.memory))
     with contextlib.suppress(EOFError, OSError, arrow().ArrowException):
         while True:

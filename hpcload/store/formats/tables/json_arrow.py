@@ -1,4 +1,4 @@
-"""Survey JSON Lines with pyarrow, where the first rows show all keys and their types."""
+"""The fast survey of JSON Lines, by pyarrow, where the first rows show all keys and types."""
 
 import collections
 import functools
@@ -12,7 +12,7 @@ from hpcload.extras import require
 from hpcload.store.formats.tables import json_values
 from hpcload.store.formats.tables.arrow_values import arrow
 from hpcload.store.formats.tables.csv_cells import matches
-from hpcload.store.formats.tables.json_values import Place, Values
+from hpcload.store.formats.tables.json_values import Place, ValueSummary
 
 _DEEPEST = 8
 _FIRST_ROWS = 16
@@ -20,7 +20,7 @@ _NULL = r"[:,\[]\s*null"  # or a text that looks like one
 
 
 class _IrregularError(ValueError):
-    """Only Python's parser tells enough of these rows."""
+    """pyarrow may read these rows otherwise than Python, so Python's parser must survey them."""
 
 
 def _type_of(values: list[Any], depth: int = 0) -> Any:
@@ -42,13 +42,13 @@ def _type_of(values: list[Any], depth: int = 0) -> Any:
     return {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}[types.pop()]
 
 
-def _summary(array: Any, place: Place, has_null: Callable[[], bool]) -> Values:
+def _summary(array: Any, place: Place, has_null: Callable[[], bool]) -> ValueSummary:
     pa = arrow()
     if array.null_count:
         if has_null():  # pyarrow does not tell a null from an absent key
             raise _IrregularError
         array = array.drop_null()
-    values = Values([], place)
+    values = ValueSummary([], place)
     kind: type = bool
     if pa.types.is_struct(array.type):
         kind = dict
@@ -79,10 +79,10 @@ def _summary(array: Any, place: Place, has_null: Callable[[], bool]) -> Values:
 
 def surveyed(
     data: bytes, place: Place, is_wanted: Callable[[str], bool] | None
-) -> tuple[Any, Values] | None:
+) -> tuple[Any, ValueSummary] | None:
     """Return a chunk as an array of structs, and its summary, if pyarrow reads it as Python does.
 
-    With `is_wanted`, other keys are passed over, whatever they hold.
+    With `is_wanted`, other keys are skipped, whatever they hold.
     """
     pa = arrow()
     reader = require("pyarrow.json", "parquet")

@@ -6,22 +6,23 @@ from typing import Any, NamedTuple
 from hpcload.store.formats.source import Catalog
 from hpcload.store.formats.tables import json_values
 from hpcload.store.formats.tables.arrow_values import arrow
-from hpcload.store.formats.tables.json_values import Values
+from hpcload.store.formats.tables.json_values import ValueSummary
 
 
 class Member(NamedTuple):
     """A column: the keys that lead to it, its values, and its Arrow type unless it is JSON."""
 
     steps: tuple[str, ...]
-    values: Values
+    values: ValueSummary
     kind: Any
 
 
-def members_of(root: Values) -> dict[str, Member]:
+def members_of(root: ValueSummary) -> dict[str, Member]:
     """Return every column by its key, such as meta.n."""
     found: dict[str, Member] = {}
-    level: list[tuple[tuple[str, ...], Values]] = [((k,), v) for k, v in root.members.items()]
-    for steps, values in level:  # it grows, so that a name with a dot comes before a member
+    level: list[tuple[tuple[str, ...], ValueSummary]] = [((k,), v) for k, v in root.members.items()]
+    # Breadth first, so that a key named "a.b" wins over the member b of an object a.
+    for steps, values in level:
         key = ".".join(steps).encode(errors="backslashreplace").decode()
         found.setdefault(key, Member(steps, values, values.arrow_type()))
         if values.types == {dict}:
@@ -29,8 +30,8 @@ def members_of(root: Values) -> dict[str, Member]:
     return found
 
 
-def _is_one_frame(root: Values) -> bool:
-    """Return whether the only object holds the columns of a table, and is no row of one."""
+def _is_one_frame(root: ValueSummary) -> bool:
+    """Tell whether the file is one object that holds a whole table, as pandas' `to_json` writes."""
     if root.filled != 1 or not root.members:
         return False
     if list(root.members) in (["columns", "index", "data"], ["schema", "data"]):
@@ -40,10 +41,13 @@ def _is_one_frame(root: Values) -> bool:
     return numbered and all(each.members.keys() == first.members.keys() for each in others)
 
 
-def catalog_of(members: Mapping[str, Member], root: Values) -> Catalog:
-    """An object gives its members. It is a field itself if they do not hold all that it has."""
+def catalog_of(members: Mapping[str, Member], root: ValueSummary) -> Catalog:
+    """Return the keys that make fields. An object is split into its members.
 
-    def is_optional(values: Values) -> bool:
+    It is also a field itself, as JSON text, if some of its members are in only some rows.
+    """
+
+    def is_optional(values: ValueSummary) -> bool:
         return values.counts.total() < root.filled and values.arrow_type() != arrow().float64()
 
     if _is_one_frame(root):
@@ -56,7 +60,10 @@ def catalog_of(members: Mapping[str, Member], root: Values) -> Catalog:
         if not values.filled:
             left_out[key] = "it holds only nulls"
         elif values.types != {dict} or not values.members:
-            (optional if is_optional(values) else keys).append(key)
+            if is_optional(values):
+                optional.append(key)
+            else:
+                keys.append(key)
         elif values.filled == root.filled:
             varies = any(each.filled and is_optional(each) for each in values.members.values())
             if varies or values.crowded:

@@ -21,11 +21,11 @@ EXACT = 2**53  # up to which float64 has every whole number
 
 Place = tuple[str, int]  # a file, and the byte at which a chunk begins
 
-_spell = json.JSONEncoder(ensure_ascii=False).encode
+_to_json = json.JSONEncoder(ensure_ascii=False).encode
 _TYPES = {kind.__name__: kind for kind in (type(None), bool, int, float, str, list, dict)}
 
 
-class Values:
+class ValueSummary:
     """A summary of the values of one member, whose size does not grow with their number."""
 
     __slots__ = (
@@ -46,12 +46,12 @@ class Values:
         self.first: dict[str, Place] = {}  # where there is "text", or a "wide" integer
         self.low = 0  # of the integers
         self.high = 0
-        self.shown = 0  # texts that stand for numbers, or for missing ones
-        self.nans = 0  # which stand for nulls among texts, where records come from pandas
+        self.shown = 0  # texts that look like numbers or nulls, such as "12" and "NA"
+        self.nans = 0  # pandas writes NaN for a null among texts
         self.lengths: set[int] = set()  # of the lists: the least and the greatest
-        self.items: Values | None = None  # of the lists
-        self.members: dict[str, Values] = {}  # of the objects
-        self.crowded = False  # so that only the members of all objects are kept
+        self.items: ValueSummary | None = None  # of the lists
+        self.members: dict[str, ValueSummary] = {}  # of the objects
+        self.crowded = False  # too many optional members, so only those of all objects are kept
         if int in self.counts:
             numbers = self._only(int, values)
             self.note_integers(min(numbers), max(numbers), place)
@@ -68,36 +68,37 @@ class Values:
             self._gather(self._only(dict, values), place, depth + 1)
 
     def to_json(self) -> dict[str, Any]:
-        """Return all that it knows, for `from_json`."""
+        """Return the summary as plain values, for `from_json`."""
         return {name: getattr(self, name) for name in self.__slots__} | {
             "counts": {kind.__name__: count for kind, count in self.counts.items()},
-            "items": self.items and self.items.to_json(),
+            "items": None if self.items is None else self.items.to_json(),
             "lengths": list(self.lengths),
             "members": {key: values.to_json() for key, values in self.members.items()},
         }
 
     @classmethod
-    def from_json(cls, kept: dict[str, Any]) -> "Values":
+    def from_json(cls, kept: dict[str, Any]) -> "ValueSummary":
         """Return the summary that `to_json` has described."""
         values = cls([], ("", 0))
         for name in cls.__slots__:
             setattr(values, name, kept[name])
         values.counts = collections.Counter({_TYPES[k]: n for k, n in kept["counts"].items()})
         values.first = {what: (path, at) for what, (path, at) in kept["first"].items()}
-        values.items = kept["items"] and cls.from_json(kept["items"])
+        if kept["items"] is not None:
+            values.items = cls.from_json(kept["items"])
         values.lengths = set(kept["lengths"])
         values.members = {key: cls.from_json(each) for key, each in kept["members"].items()}
         return values
 
     def note_integers(self, low: int, high: int, place: Place) -> None:
-        """Take in the range of the integers."""
+        """Record the range of the integers."""
         self.low = low
         self.high = high
         if max(-low, high) > EXACT:
             self.first["wide"] = place
 
     def note_texts(self, short: Any, place: Place) -> None:
-        """Take in that there are texts, of which these are short enough to stand for numbers."""
+        """Record that there are texts. The `short` ones are tested for being numbers."""
         self.first["text"] = place
         if len(short):
             cells = trimmed(short.filter(arrow().compute.string_is_ascii(short)))
@@ -111,15 +112,18 @@ class Values:
     def _gather(self, objects: list[dict[str, Any]], place: Place, depth: int) -> None:
         found = by_key(objects)
         for key in self._kept({key: len(values) for key, values in found.items()}):
-            self.members[key] = Values(found[key], place, depth)
+            self.members[key] = ValueSummary(found[key], place, depth)
 
     def _kept(self, counts: dict[str, int]) -> list[str]:
+        """Return the members to keep, given how many objects have each."""
         common = [key for key, count in counts.items() if count == self.counts[dict]]
         self.crowded |= len(counts) - len(common) > MOST_OPTIONAL
-        return common if self.crowded else list(counts)
+        if self.crowded:
+            return common
+        return list(counts)
 
-    def join(self, more: "Values") -> None:
-        """Take in the summary of later values."""
+    def join(self, more: "ValueSummary") -> None:
+        """Add the summary of later values."""
         self.counts.update(more.counts)
         self.first = more.first | self.first
         self.low = min(self.low, more.low)
@@ -192,7 +196,8 @@ class Values:
         numbers = self.counts[int] + self.counts[float]
         if self.types == {str}:
             return None
-        if numbers and self.types <= {int, float, str} and 2 * (numbers + self.shown) > self.filled:
+        mostly_numbers = 2 * (numbers + self.shown) > self.filled
+        if numbers and mostly_numbers and self.types <= {int, float, str}:
             return self.first.get("text")
         return None
 
@@ -200,7 +205,7 @@ class Values:
 def by_key(objects: list[dict[str, Any]]) -> dict[str, list[Any]]:
     """Return the values that each key has."""
     if set(map(len, objects)) == {len(objects[0])}:
-        with contextlib.suppress(KeyError):  # sooner, if all have the same keys
+        with contextlib.suppress(KeyError):  # faster, if all have the same keys
             return {key: list(map(operator.itemgetter(key), objects)) for key in objects[0]}
     found = collections.defaultdict(list)
     for each in objects:
@@ -209,11 +214,11 @@ def by_key(objects: list[dict[str, Any]]) -> dict[str, list[Any]]:
     return found
 
 
-def items_of(values: list[Any], place: Place, depth: int) -> Values:
+def items_of(values: list[Any], place: Place, depth: int) -> ValueSummary:
     """Summarise the items of lists, which are JSON text as soon as one is no number or list."""
     if depth >= _DEEPEST_MEMBER or not {str, dict}.isdisjoint(map(type, values)):
-        return Values([{}], place, _DEEPEST_MEMBER)
-    return Values(values, place, depth)
+        return ValueSummary([{}], place, _DEEPEST_MEMBER)
+    return ValueSummary(values, place, depth)
 
 
 def is_wide(value: Any) -> bool:
@@ -246,11 +251,11 @@ def huge_in(value: Any) -> Huge | None:
 
 def as_json(values: Sequence[Any]) -> Any:
     """Return each value's own JSON. Half a surrogate pair stays the escape that it was."""
-    spelled = [
-        None if value is None else _spell(value).encode(errors="backslashreplace")
+    texts = [
+        None if value is None else _to_json(value).encode(errors="backslashreplace")
         for value in values
     ]
-    return arrow().array(spelled, arrow().string())
+    return arrow().array(texts, arrow().string())
 
 
 def _floats(value: Any) -> Any:
@@ -260,10 +265,10 @@ def _floats(value: Any) -> Any:
 
 
 def as_array(values: Sequence[Any], kind: Any) -> Any:
-    """Return values as the type that `Values.arrow_type` gave."""
+    """Return values as the type that `ValueSummary.arrow_type` gave."""
     try:
         return arrow().array(values, kind, from_pandas=kind == arrow().string())  # NaN is no text
-    except (arrow().ArrowInvalid, OverflowError):  # it rounds no integer, though dtype= asks for it
+    except (arrow().ArrowInvalid, OverflowError):  # pyarrow refuses to round what dtype= allows
         return arrow().array(list(map(_floats, values)), kind)
 
 

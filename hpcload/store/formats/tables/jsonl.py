@@ -16,7 +16,7 @@ from hpcload.store.formats.tables import json_arrow, json_values, lines
 from hpcload.store.formats.tables.arrow_values import arrow
 from hpcload.store.formats.tables.csv_cells import matches
 from hpcload.store.formats.tables.json_members import Member, catalog_of, members_of
-from hpcload.store.formats.tables.json_values import Place, Values
+from hpcload.store.formats.tables.json_values import Place, ValueSummary
 from hpcload.store.formats.tables.lines import Block, Lines, Request, Survey, Text
 from hpcload.store.schema import Name
 
@@ -27,6 +27,7 @@ _LONG_EXPONENT = r"\d[eE]\+?\d{3,}\s*[,\]}]"
 
 
 def _column(records: list[Any], steps: Sequence[str]) -> list[Any]:
+    """Return the member that `steps` lead to in each record, or None where it is absent."""
     for step in steps:
         records = [None if each is None else each.get(step) for each in records]
     return records
@@ -85,7 +86,7 @@ class JsonLines(Lines):
             return []
         for step in reversed(key.split(".") if member is None else member.steps):
             value = {step: value}
-        return [Survey(0, Values([value], ("", 0)))]
+        return [Survey(0, ValueSummary([value], ("", 0)))]
 
     def _records(self, data: bytes, at: int, decode: Any = _decode) -> Iterator[tuple[int, Any]]:
         """Yield the objects of a chunk, each with its place in the decoded text."""
@@ -129,32 +130,37 @@ class JsonLines(Lines):
         return self.line_at(at) + self.decoded(data, at).count("\n", 0, start)
 
     def survey(self, data: bytes, at: int) -> Survey:
-        self.decoded(data, at)
-        is_wanted = None if self._keys is None else functools.cache(self._is_wanted)
-        regular = self.has_lines and json_arrow.surveyed(data, (self.path, at), is_wanted)
-        if regular:
+        self.decoded(data, at)  # which refuses invalid UTF-8
+        is_wanted = None
+        if self._keys is not None:
+            is_wanted = functools.cache(self._is_wanted)
+        regular = None
+        if self.has_lines:
+            regular = json_arrow.surveyed(data, (self.path, at), is_wanted)
+        if regular is not None:
             structs, values = regular
-            if self.held is not None:
+            if self.excerpt_text is not None:
                 self._structs = structs
             return Survey(len(structs), values)
         records = self._objects(data, at)
         places, depths = json_values.brackets(data)
-        for place in places[depths > _DEEPEST][:1].tolist():
-            raise self._too_deep(self.line_at(at + place))
+        too_deep = places[depths > _DEEPEST]
+        if len(too_deep):
+            raise self._too_deep(self.line_at(at + int(too_deep[0])))
         if is_wanted is not None:
             records = [{k: v for k, v in each.items() if is_wanted(k)} for each in records]
-        if self.held is not None:
+        if self.excerpt_text is not None:
             self._dicts = records
-        return Survey(len(records), Values(records, (self.path, at)))
+        return Survey(len(records), ValueSummary(records, (self.path, at)))
 
-    def columns_to_json(self, columns: Values) -> Any:
+    def columns_to_json(self, columns: ValueSummary) -> Any:
         return columns.to_json()
 
-    def columns_from_json(self, kept: Any) -> Values:
-        return Values.from_json(kept)
+    def columns_from_json(self, kept: Any) -> ValueSummary:
+        return ValueSummary.from_json(kept)
 
     def settle(self, files: Sequence[Any], surveys: Sequence[Sequence[Survey]]) -> None:
-        root = Values([], (self.path, 0))
+        root = ValueSummary([], (self.path, 0))
         for chunks in surveys:
             for chunk in chunks:
                 root.join(chunk.columns)
@@ -162,7 +168,7 @@ class JsonLines(Lines):
         listing = catalog_of(members, root)
         text = arrow().string()
         types = arrow().schema(
-            [(k, text if m.kind is None else m.kind) for k, m in members.items()]
+            [(key, text if each.kind is None else each.kind) for key, each in members.items()]
         )
         for file in files:
             file.members = members
@@ -179,7 +185,7 @@ class JsonLines(Lines):
         if not as_text(field):
             for key in keys:
                 self._check_numbers(key, field)
-        self.expect(keys, field)
+        self.register(keys, field)
         spellings = {f"spelling of {key!r}": self.read_as(key, field) for key in keys}
         source.meaning = {**source.meaning, **spellings}
         return source
@@ -230,10 +236,11 @@ class JsonLines(Lines):
         if arrays is None:
             arrays = self._by_python(data, at, wanted)
         found = dict(zip(wanted, arrays, strict=True))
-        return [
-            arrow().RecordBatch.from_arrays([found[each] for each in it], [key for key, _ in it])
-            for it in requests
-        ]
+        batches = []
+        for request in requests:
+            columns = [found[each] for each in request]
+            batches.append(arrow().RecordBatch.from_arrays(columns, [key for key, _ in request]))
+        return batches
 
     def _from_survey(self, wanted: Sequence[tuple[str, str]]) -> list[Any] | None:
         """Return the columns of an excerpt, if pyarrow has parsed them all as they are wanted."""
@@ -272,7 +279,7 @@ class JsonLines(Lines):
         return None
 
     def _check_range(self, data: bytes, at: int, keys: Sequence[str]) -> None:
-        """Python's parser makes 1e999 infinite."""
+        """Refuse a number such as 1e999, which Python's parser makes infinite."""
         if not matches(arrow().scalar(data), _LONG_EXPONENT).as_py():
             return
         records = [record for _, record in self._records(data, at, _decode_huge)]
@@ -325,18 +332,21 @@ class JsonArray(JsonLines):
             stream = reader.stream()
             stream.seek(at)
             while True:
-                more = stream.read(
-                    max(lines.CHUNK_BYTES, len(data))
-                )  # so that long rows are linear
+                # Doubling, so that a long row is scanned in linear time.
+                more = stream.read(max(lines.CHUNK_BYTES, len(data)))
                 data += more
                 places, depths = json_values.brackets(data)
-                for end in places[depths < 0][:1].tolist():
+                array_ends = places[depths < 0]
+                if len(array_ends):
+                    end = int(array_ends[0])
                     if (data[end + 1 :] + stream.read(4096)).strip():
                         line = self.line_at(at + end)
                         raise DataError(f"it goes on after the array that ends at line {line:,}.")
                     yield Block((None, None), (False, False), at + end)
                     return
-                for end in places[depths == 0][-1:].tolist():
+                row_ends = places[depths == 0]
+                if len(row_ends):
+                    end = int(row_ends[-1])
                     at += end + 1
                     data = data[end + 1 :]
                     yield Block((at, None), (False, False), at)

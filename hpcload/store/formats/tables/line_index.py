@@ -17,12 +17,15 @@ _TASK = 16  # chunks that a rank takes at a time
 
 
 def _tasks(file: Lines, count: int) -> Iterator[tuple[Lines, range]]:
-    step = _TASK if file.seekable and count != lines.ALL_BLOCKS else max(count, 1)
+    """Divide a file's blocks or chunks into tasks. A file that cannot be split is one task."""
+    step = max(count, 1)
+    if file.seekable and count != lines.ALL_BLOCKS:
+        step = _TASK
     return ((file, range(first, min(first + step, count))) for first in range(0, count, step))
 
 
 def _expect(file: Lines, start: int, stop: int) -> None:
-    """Ask for just a task's bytes, since reading ahead would run on into another's."""
+    """Prefetch exactly a task's bytes, since read-ahead would run on into another task's."""
     if file.seekable and storage.is_supplied(file.path):
         version = storage.version_of(file.path, file.stamp)
         storage.expect([storage.Extent(version, start, min(stop, version.size))])
@@ -92,8 +95,9 @@ def _places(file: Lines, blocks: Sequence[Block]) -> Indices:
         places.append(min(block.cuts[quoted] or file.start, end))
         quoted = block.ends_quoted[quoted]
     bounds = np.unique(places)
-    for at in bounds[:-1][np.diff(bounds) > lines.LONGEST_ROW + 2 * lines.CHUNK_BYTES].tolist():
-        raise file.too_long(at)
+    too_long = bounds[:-1][np.diff(bounds) > lines.LONGEST_ROW + 2 * lines.CHUNK_BYTES]
+    if len(too_long):
+        raise file.too_long(int(too_long[0]))
     return bounds
 
 

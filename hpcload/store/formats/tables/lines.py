@@ -1,4 +1,13 @@
-"""What CSV and JSON have in common: text in chunks of whole rows, which the ranks survey."""
+"""What CSV and JSON have in common: text in chunks of whole rows, whose types must be inferred.
+
+`line_index.index` prepares the files, with the work divided among the ranks:
+
+1. `blocks` finds where rows end, which gives the chunks' `places`.
+2. `survey` counts each chunk's rows, and summarises its values.
+3. `settle` infers the columns' types from all surveys.
+
+Then `parse` turns a chunk into Arrow record batches whenever it is read.
+"""
 
 import abc
 import codecs
@@ -27,27 +36,31 @@ Request = tuple[tuple[str, str], ...]  # the columns of a field, each with what 
 
 
 class Survey(NamedTuple):
-    """What one chunk holds."""
+    """The summary of one chunk."""
 
     rows: int
-    columns: Any  # what the format needs to settle their types
+    columns: Any  # what the format needs to infer their types
     empty: int = 0  # rows at its end that have no value
 
 
 class Block(NamedTuple):
-    """Whole lines. Each pair is for a block that begins outside a quoted cell, and inside one."""
+    """Where rows end in some whole lines, as byte positions in the file.
 
-    cuts: tuple[int | None, int | None]  # where its last row ends
+    A block is scanned without knowing what comes before it. So each pair has the answer for a block
+    that begins outside a quoted cell, and for one that begins inside.
+    """
+
+    cuts: tuple[int | None, int | None]  # where its last row ends, if any does
     ends_quoted: tuple[bool, bool]
     filled: int  # where its last line that is not empty ends, or 0
 
 
 class Text(NamedTuple):
-    """Whole rows, as a file that is read from its start gives them."""
+    """A chunk of whole rows, from a file that is read from its start with no index."""
 
     data: bytes
-    at: int
-    line: int
+    at: int  # its first byte in the file
+    line: int  # its first line's number
     is_last: bool
 
 
@@ -67,8 +80,8 @@ class Reader(contextlib.ExitStack):
 
     def text(self, number: int) -> bytes:
         """Return a chunk as it is in the file."""
-        if self._file.held is not None:
-            return self._file.held.data
+        if self._file.excerpt_text is not None:
+            return self._file.excerpt_text.data
         start, stop = self._file.places[number : number + 2].tolist()
         progress.beat()
         self.stream().seek(start)
@@ -76,13 +89,19 @@ class Reader(contextlib.ExitStack):
 
 
 class Lines(Table):
-    """A text file of rows. `index` must see it before it is read."""
+    """A text file of rows. `line_index.index` must prepare it before it is read.
 
-    indexed = True  # so the fields of a file share this object, and know of each other
+    `blocks` and `survey` run in tasks of a `Spread`, and `settle` on every rank's main thread.
+    `parse` runs on any thread, so it must not change the file.
+    """
+
+    indexed = True  # so the fields of a file share this object, and one parse serves them all
     untyped = True
     line_end = b"\n"
     has_lines = True  # at which it can be cut without reading all that comes before
-    held: Text | None = None  # all the rows of an excerpt
+    excerpt_text: Text | None = (
+        None  # the rows of an excerpt, which then reads nothing from the file
+    )
 
     def __init__(self, path: str, zipped: bool) -> None:
         super().__init__(path)
@@ -96,7 +115,7 @@ class Lines(Table):
 
     @abc.abstractmethod
     def survey(self, data: bytes, at: int) -> Survey:
-        """Look through the chunk that begins at byte `at`."""
+        """Check and summarise the chunk that begins at byte `at`."""
 
     @abc.abstractmethod
     def columns_to_json(self, columns: Any) -> Any:
@@ -104,7 +123,7 @@ class Lines(Table):
 
     @abc.abstractmethod
     def columns_from_json(self, kept: Any) -> Any:
-        """Return them as they were."""
+        """Undo `columns_to_json`."""
 
     @abc.abstractmethod
     def settle(self, files: Sequence[Any], surveys: Sequence[Sequence[Survey]]) -> None:
@@ -123,7 +142,7 @@ class Lines(Table):
         """Return the line on which a row of a chunk begins, for a message."""
 
     def blocks(self, numbers: range) -> Iterator[Block]:
-        """Yield a block for each of these stretches of CHUNK_BYTES in which a line ends."""
+        """Yield a block for each of these pieces of CHUNK_BYTES in which a line ends."""
         with self.open() as reader:
             for at, data in self._whole_lines(reader.stream(), numbers):
                 filled = len(data.rstrip(b"\r\n"))
@@ -135,7 +154,8 @@ class Lines(Table):
 
     def row_ends(self, data: bytes) -> list[int]:
         """Return the places at which a chunk may be cut."""
-        ends: list[int] = (np.flatnonzero(np.frombuffer(data, np.uint8) == 10) + 1).tolist()
+        line_feeds = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
+        ends: list[int] = (line_feeds + 1).tolist()
         return ends
 
     def texts(self) -> Iterator[Text]:
@@ -172,9 +192,9 @@ class Lines(Table):
         yield begun
 
     def excerpt(self, text: Text, keys: Sequence[str] | None = None) -> Self:
-        """Return a table of only these rows, yet to be settled. It may lack all but `keys`."""
+        """Return a table of only these rows, with no types yet. It need only read `keys`."""
         other = self.unindexed()
-        other.held = text
+        other.excerpt_text = text
         other.places = np.unique([text.at, text.at + len(text.data)])
         return other
 
@@ -185,10 +205,11 @@ class Lines(Table):
         return other
 
     def presumed(self, key: str, field: Field) -> list[Survey]:
-        """Return a survey of a value that `field` expects, if the rows so far have shown none."""
+        """Return a made-up survey that gives an empty column the type that `field` implies."""
         return []
 
     def _whole_lines(self, stream: IO[bytes], numbers: range) -> Iterator[tuple[int, bytes]]:
+        """Yield the first byte and the text of each block, from a line's start to a line's end."""
         begin = self.start + numbers.start * CHUNK_BYTES
         at = self._line_start(stream, begin)
         stream.seek(at)
@@ -228,7 +249,7 @@ class Lines(Table):
 
     def open(self, loading: bool = False) -> Reader:
         reader = Reader(self)
-        if not loading:  # a store checks the stamp next, and means the file that is open
+        if not loading:  # now, since the stamp that is checked next must be of the open file
             reader.stream()
         return reader
 
@@ -243,17 +264,17 @@ class Lines(Table):
 
     def is_parsed(self, number: int, columns: Sequence[Column], field: Field) -> bool:
         ahead = read_ahead.current.get()
-        return ahead is not None and ahead.holds(
-            (self, number, self._requests[field, columns[0][0]])
-        )
+        if ahead is None:
+            return False
+        return ahead.holds((self, number, self._requests[field, columns[0][0]]))
 
     def stored_keys(self, source: Source) -> list[str]:
         """Return the keys of a source that lie in the file, and not in its folders' names."""
         assert isinstance(source, Columns)
         return [place[0] for place in source.stored]
 
-    def expect(self, keys: Sequence[str], field: Field) -> None:
-        """Note that a field will read these columns."""
+    def register(self, keys: Sequence[str], field: Field) -> None:
+        """Record that a field will read these columns, so that one parse can serve all fields."""
         if keys:
             self._requests[field, keys[0]] = tuple((key, self.read_as(key, field)) for key in keys)
 
@@ -266,6 +287,7 @@ class Lines(Table):
         return batch
 
     def _parsed(self, reader: Reader, number: int, request: Request) -> Any:
+        """Parse a chunk. While a store loads, also parse and keep the columns of later fields."""
         at = int(self.places[number])
         ahead = read_ahead.current.get()
         if ahead is None:
@@ -307,8 +329,12 @@ class Lines(Table):
 
     def line_at(self, at: int) -> int:
         """Return the number of the line at a byte, for a message."""
-        if self.held is not None and 0 <= at - self.held.at <= len(self.held.data):
-            return self.held.line + self.held.data.count(self.line_end, 0, at - self.held.at)
+        if self.excerpt_text is not None and 0 <= at - self.excerpt_text.at <= len(
+            self.excerpt_text.data
+        ):
+            return self.excerpt_text.line + self.excerpt_text.data.count(
+                self.line_end, 0, at - self.excerpt_text.at
+            )
         with self.open() as reader:
             sizes = [*[CHUNK_BYTES] * (at // CHUNK_BYTES), at % CHUNK_BYTES]
             return 1 + sum(reader.stream().read(size).count(self.line_end) for size in sizes)
@@ -327,6 +353,7 @@ class Lines(Table):
 
 
 def _filler(kind: Any) -> str:
+    """Return the advice for `missing=`, for a column of this type."""
     types = arrow().types
     if types.is_string(kind):
         return 'a text, such as ""'

@@ -1,4 +1,4 @@
-"""The columns that folders such as year=2024 stand for."""
+"""Hive partitions: the columns that folders such as year=2024 stand for."""
 
 import re
 import urllib.parse
@@ -17,11 +17,11 @@ class Partition(NamedTuple):
     """One file's value of such a column, and what the column is over all files."""
 
     text: str | None
-    is_number: bool  # all values are integers, and no two spell the same one
+    is_number: bool  # all values are integers, and no two texts are the same integer
     is_padded: bool  # some have leading zeros, as 01 has
 
     def scalar(self, field: Field | None = None) -> Any:
-        """Return the value. A label keeps its spelling."""
+        """Return the value as an Arrow scalar. For a label, 01 stays the text "01"."""
         if self.text is None:
             return arrow().scalar(None)
         is_label = field is not None and (as_text(field) or (field.categories and self.is_padded))
@@ -49,7 +49,8 @@ def partitions_of(paths: Sequence[str], root: str) -> list[dict[str, Partition]]
     texts = {steps: _parse(steps) for steps in dict.fromkeys(folders)}
     found: dict[tuple[str, ...], dict[str, Partition]] = {steps: {} for steps in texts}
     for key in dict.fromkeys(key for each in texts.values() for key in each):
-        values = {text for each in texts.values() if (text := each.get(key)) is not None}
+        given = (each.get(key) for each in texts.values())
+        values = {text for text in given if text is not None}
         numbers = {int(text) for text in values if _INT32.fullmatch(text)}
         is_number = len(numbers) == len(values)
         is_padded = set(map(str, numbers)) != values

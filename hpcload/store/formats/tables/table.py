@@ -34,7 +34,11 @@ from hpcload.store.storage import Extent
 
 
 class Table(File):
-    """A file of columns. `handle` is what `open` gives."""
+    """A file of columns, which `Columns` reads. `handle` is what `open` gives.
+
+    `chunk` and `batches` are called from several threads at once, each with a handle of its own.
+    The other methods are called while the store is opened, as those of any `File` are.
+    """
 
     partition: Mapping[str, Partition] = {}  # columns that the folders' names give
     seekable = True
@@ -63,7 +67,7 @@ class Table(File):
     def batches(
         self, handle: Any, number: int, columns: Sequence[Column], field: Field, ragged: bool
     ) -> Iterator[Any]:
-        """Yield the same in pieces, if the format has smaller ones."""
+        """Yield the rows of `chunk` in smaller record batches, if the format can."""
         yield self.chunk(handle, number, columns, field)
 
     def layout(self, handle: Any, column: Column) -> Batches | None:
@@ -75,7 +79,7 @@ class Table(File):
         """Return the bytes that `chunk` reads, in an array of (chunks, spans, start and stop)."""
 
     def is_parsed(self, number: int, columns: Sequence[Column], field: Field) -> bool:
-        """Tell whether `chunk` will read nothing, since another field has read for this one."""
+        """Tell whether `chunk` will read nothing, since it was parsed along with another field."""
         return False
 
     def remark(self, column: Column) -> str | None:
@@ -90,23 +94,26 @@ class Table(File):
         return self._header
 
     def narrowed(self, columns: Sequence[Column]) -> "Table":
-        """Return the file with no more than it takes to read these columns. Each field has one."""
+        """Return a copy with only the metadata of these columns, for one field's source to hold."""
         return self
 
     def columns(self, handle: Any) -> Mapping[str, tuple[Column, Any]]:
-        """Return the place and the type of each key."""
+        """Return the path and the Arrow type of each key, partitions included."""
         stored = self.header(handle).columns
         folders: dict[str, tuple[Column, Any]] = {
             key: ((key,), value.scalar().type) for key, value in self.partition.items()
         }
-        return collections.ChainMap(stored, folders) if folders else stored
+        if not folders:
+            return stored
+        return collections.ChainMap(stored, folders)
 
     def catalog(self) -> Catalog:
         with self.open(True) as handle:
             columns = self.columns(handle)
             stored = list(self.header(handle).columns)
         types = arrow().types
-        keys, left_out = [], {}
+        keys = []
+        left_out = {}
         for key in dict.fromkeys([*stored, *columns]):
             place, kind = columns[key]
             # Hugging Face's images and sounds are "bytes" beside a "path" that is often null.
@@ -132,16 +139,25 @@ def set_partitions(tables: Sequence[Table], root: str) -> None:
 
 
 def _pick(known: Mapping[str, Any], key: str | None, name: Name) -> str:
+    """Do as `pick_key` does, without listing the keys of a wide table unless that is needed."""
     meant = name if key is None else key
-    return meant if isinstance(meant, str) and meant in known else pick_key(list(known), key, name)
+    if isinstance(meant, str) and meant in known:
+        return meant
+    return pick_key(list(known), key, name)
 
 
 class Columns(Source):
-    """One column of a table, or several as a matrix."""
+    """One column of a table, or several as a matrix.
+
+    `places` has the path of each key. Those that are `stored` lie in the file, and the `constant`
+    ones are partitions.
+    """
 
     def __init__(self, file: Table, handle: Any, name: Name, field: Field) -> None:
         super().__init__(file)
-        self.file, self.field, self.seekable = file, field, file.seekable
+        self.file = file
+        self.field = field
+        self.seekable = file.seekable
         known = file.columns(handle)
         header = file.header(handle)
         self.matrix = isinstance(field.key, tuple)
@@ -156,46 +172,54 @@ class Columns(Source):
             if header.counts[place[0]] > 1:
                 raise DataError(f"it has several columns named {place[0]!r}. Rename them.")
         self._bounds, self._nbytes = file.measure(handle, self.stored)
-        self.rows, self.chunk_rows = (
-            int(self._bounds[-1]),
-            int(np.diff(self._bounds).max(initial=1)),
-        )
-        self.remark = None if field.dtype is not None else file.remark(self.places[0])
+        self.rows = int(self._bounds[-1])
+        self.chunk_rows = int(np.diff(self._bounds).max(initial=1))
+        if field.dtype is None:
+            self.remark = file.remark(self.places[0])
         self.dtype = conversion(field)
         self.promoted = False  # whether `dtype` is the columns' common one, and not the user's
         kinds = [self._type(key, known[key][1]) for key in self.keys]
-        self._find_form(handle, [arrow().string()] if as_text(field) and file.untyped else kinds)
+        if as_text(field) and file.untyped:
+            self._find_form(handle, [arrow().string()])
+        else:
+            self._find_form(handle, kinds)
         names = [header.class_names(place) for place in self.places]
         self.form = self.form._replace(categories=shared_categories(self.keys, names))
         self.meaning = self._meaning(kinds, names)
-        if self.stored and not self.matrix and self.sure:
-            self._use(file.layout(handle, self.places[0]), kinds[0])
+        if self.stored and not self.matrix and self.form_is_known:
+            self._use_layout(file.layout(handle, self.places[0]), kinds[0])
         self._spans: Indices | None = None
         if self.stored and self.seekable and storage.is_supplied(self.path):
             self._spans = file.chunk_spans(handle, self.stored)
         self.file = file.narrowed(self.stored)
 
     def _type(self, key: str, kind: Any) -> Any:
-        return self.file.partition[key].scalar(self.field).type if key in self.constant else kind
+        if key in self.constant:
+            return self.file.partition[key].scalar(self.field).type
+        return kind
 
     def _meaning(self, kinds: list[Any], names: list[tuple[str, ...] | None]) -> dict[str, str]:
         """Return what the parts must agree on, beyond the form of their rows."""
         meaning = {"column": repr(self.keys[0])}
         for key, kind, classes in zip(self.keys, kinds, names, strict=True):
-            found = meaning_of(kind, conversion(self.field)) if self.sure else {}
-            if classes or (self.field.categories and self.sure):
+            found = {}
+            if self.form_is_known:
+                found = meaning_of(kind, conversion(self.field))
+            if classes or (self.field.categories and self.form_is_known):
                 found["class names"] = repr(classes)
             suffix = f" of {key!r}" if self.matrix else ""
             meaning.update({what + suffix: value for what, value in found.items()})
         return meaning
 
-    def _use(self, layout: Batches | None, kind: Any) -> None:
-        parsed = self.dtype is not None and Converter("", None, None).is_text(kind)
-        if layout is not None and not parsed:
-            self.layout, self.chunk_rows = layout, 1
+    def _use_layout(self, layout: Batches | None, kind: Any) -> None:
+        needs_parsing = self.dtype is not None and Converter("", None, None).is_text(kind)
+        if layout is not None and not needs_parsing:
+            self.layout = layout
+            self.chunk_rows = 1
             self.decoder = Decoder(dtype=self.form.dtype, missing=self.field.missing)
 
     def _find_form(self, handle: Any, kinds: list[Any]) -> None:
+        """Set `form` and `text`, by converting empty arrays of the columns' types."""
         empty = [arrow().nulls(0, kind) for kind in kinds]
         self.text = not self.matrix and self._converter(0).is_text(empty[0].type)
         if self.matrix and self.dtype is None:
@@ -203,17 +227,20 @@ class Columns(Source):
             self.promoted = True
         values, lengths = self._convert(empty)
         self.form = FieldInfo.of(values.dtype, (), ragged=True)  # for now, to read little at a time
-        self.sure = self.matrix or not str(empty[0].type).rstrip(">").endswith("null")
+        self.form_is_known = self.matrix or not str(empty[0].type).rstrip(">").endswith("null")
         if 0 in values.shape[1:]:  # lists within lists: only the data tells their length
             for batch in self._batches(handle, 0, self.rows, True):
-                if (values := self._convert(batch)[0]).size:
+                values, _ = self._convert(batch)
+                if values.size:
                     break
-            self.sure = lengths is None or values.size > 0
+            self.form_is_known = lengths is None or values.size > 0
         self.form = FieldInfo.of(values.dtype, values.shape[1:], lengths is not None)
 
     @property
     def nbytes(self) -> int:
-        return self._nbytes if self.form.ragged else super().nbytes
+        if self.form.ragged:
+            return self._nbytes
+        return super().nbytes
 
     def bounds(self) -> Indices:
         return self._bounds
@@ -231,12 +258,13 @@ class Columns(Source):
         return itertools.pairwise([start, *np.unique(inner).tolist(), stop])
 
     def reconcile(self, parts: Sequence[Any]) -> None:
-        told = next((part for part in parts if part.sure), self)
+        """Give files whose column has only nulls or empty lists the form that the others have."""
+        model = next((part for part in parts if part.form_is_known), self)
         for part in parts:
-            if not part.sure:
-                part.form = told.form
-                part.text = told.text
-                part.dtype = None if told.text else told.form.dtype
+            if not part.form_is_known:
+                part.form = model.form
+                part.text = model.text
+                part.dtype = None if model.text else model.form.dtype
 
     def _converter(self, k: int) -> Converter:
         return Converter(
@@ -244,9 +272,10 @@ class Columns(Source):
         )
 
     def _arrays(self, batch: Any, rows: int) -> list[Any]:
+        """Return the Arrow array of each key, from a record batch or a table."""
         is_batch = isinstance(batch, arrow().RecordBatch)
         if self.matrix and is_batch and batch.schema.names == self.keys:
-            return list(batch.columns)  # much sooner than by name
+            return list(batch.columns)  # much faster than by name
         arrays = []
         for name, *members in self.places:
             if name in self.constant:
@@ -255,7 +284,7 @@ class Columns(Source):
             array = batch.column(name)
             if hasattr(array, "chunks"):
                 array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
-            for member in members:  # flatten hands the struct's own nulls down
+            for member in members:  # unlike `field`, `flatten` applies the struct's own nulls
                 array = array.flatten()[array.type.get_field_index(member)]
             arrays.append(array)
         return arrays
@@ -270,7 +299,7 @@ class Columns(Source):
             if not arrow().types.is_primitive(kind):
                 continue
             joined = arrow().concat_arrays([arrays[k] for k in members])
-            with contextlib.suppress(DataError):  # it comes again below, with the right column
+            with contextlib.suppress(DataError):  # it is raised below, and names the right column
                 values = self._converter(members[0])(joined)[0]
                 for k, column in zip(members, values.reshape(len(members), -1), strict=True):
                     found[k] = (column, None)
@@ -291,6 +320,7 @@ class Columns(Source):
         return np.stack(matrix, 1, dtype=dtype), None
 
     def _batches(self, handle: Any, start: int, stop: int, small: bool) -> Iterator[list[Any]]:
+        """Yield the keys' arrays for rows `start` to `stop`: by chunk, or in `small` batches."""
         first = bisect.bisect(self._bounds, start) - 1  # searchsorted would give up the GIL
         for k in range(first, bisect.bisect_left(self._bounds, stop, first)):
             at, end = self._bounds[k : k + 2].tolist()
@@ -302,11 +332,10 @@ class Columns(Source):
             else:
                 batches = iter([self.file.chunk(handle, k, self.stored, self.field)])
             for batch in batches:
-                inside = start <= at and at + len(batch) <= stop
-                wanted, at = (
-                    batch if inside else batch[max(start - at, 0) : stop - at],
-                    at + len(batch),
-                )
+                wanted = batch
+                if at < start or at + len(batch) > stop:
+                    wanted = batch[max(start - at, 0) : stop - at]
+                at += len(batch)
                 if len(wanted):
                     yield self._arrays(wanted, len(wanted))
                 if at >= stop and at < end:
@@ -315,42 +344,48 @@ class Columns(Source):
                 raise DataError(f"chunk {k:,} ends at row {at:,}, and no longer at {end:,}.")
 
     def _rows(self, arrays: list[Any]) -> Values:
-        if not self.sure and arrow().types.is_null(arrays[0].type):
+        if not self.form_is_known and arrow().types.is_null(arrays[0].type):
             kind = arrow().binary() if self.text else arrow().from_numpy_dtype(self.form.dtype)
             lists = self.form.ragged and not self.text
             arrays = [arrow().nulls(len(arrays[0]), arrow().list_(kind) if lists else kind)]
-        if not self.sure and self.text and arrow().types.is_nested(arrays[0].type):
+        if not self.form_is_known and self.text and arrow().types.is_nested(arrays[0].type):
             arrays = [json_texts(arrays[0])]  # empty lists, where other parts have lists of text
         values, lengths = self._convert(arrays)
         if len(values) and values.shape[1:] != self.form.shape:
             raise uneven_lists(self.keys[0])
         values = convert(values.reshape(len(values), *self.form.shape), self.form.dtype)
-        return values if lengths is None else unchecked_ragged(values, offsets_of(lengths))
+        if lengths is None:
+            return values
+        return unchecked_ragged(values, offsets_of(lengths))
 
     def open(self) -> contextlib.AbstractContextManager[Any]:
         return self.file.open()
 
     def read(self, handle: Any, start: int, stop: int, out: NDArray[Any] | None = None) -> Values:
         k = bisect.bisect(self._bounds, start) - 1
-        if self.stored and self._bounds[k : k + 2].tolist() == [start, stop]:  # as the cache asks
+        if self.stored and self._bounds[k : k + 2].tolist() == [start, stop]:  # one whole chunk
             chunk = self.file.chunk(handle, k, self.stored, self.field)
             return self._rows(self._arrays(chunk, stop - start))
-        found: list[Any] = [self._rows(a) for a in self._batches(handle, start, stop, False)]
+        batches = self._batches(handle, start, stop, small=False)
+        found: list[Any] = [self._rows(arrays) for arrays in batches]
         if len(found) == 1:
             return found[0]  # type: ignore[no-any-return]
-        return (
-            join_rows([r for f in found for r in f]) if self.form.ragged else np.concatenate(found)
-        )
+        if self.form.ragged:
+            return join_rows([row for piece in found for row in piece])
+        return np.concatenate(found)
 
     def pieces(self, start: int, stop: int, into: Into) -> Iterator[Values]:
-        with self.file.open(True) as handle:
-            for arrays in self._batches(handle, start, stop, True):
-                for first in range(0, len(arrays[0]), step := self.form.piece_rows):
+        step = self.form.piece_rows
+        with self.file.open(loading=True) as handle:
+            for arrays in self._batches(handle, start, stop, small=True):
+                for first in range(0, len(arrays[0]), step):
                     piece = arrays
                     if len(arrays[0]) > step:
                         piece = [array[first : first + step] for array in arrays]
                     rows = self._rows(piece)
-                    if not isinstance(rows, Ragged):
-                        rows, values = into(len(rows)), rows
-                        rows[...] = values
-                    yield rows
+                    if isinstance(rows, Ragged):
+                        yield rows
+                    else:
+                        out = into(len(rows))
+                        out[...] = rows
+                        yield out
