@@ -27,8 +27,9 @@ def group_numbers(rows: Rows, what: str, groups: Any) -> Indices:
     nans = np.argwhere(labels != labels)
     if len(nans):
         raise DataError(f"{what} must put each row in a group, but row {nans[0, 0]:,} has NaN.")
+    axis = 0 if labels.ndim > 1 else None
     try:
-        numbers = np.unique(labels, return_inverse=True, axis=0 if labels.ndim > 1 else None)[1]
+        _, numbers = np.unique(labels, return_inverse=True, axis=axis)
     except TypeError as error:
         raise ArgumentTypeError(
             f"{what} must be all numbers or all text, with no None: {error}."

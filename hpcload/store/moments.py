@@ -95,7 +95,9 @@ def moments(channel: Channel, rows: Rows, name: Name, keep: Any) -> tuple[Any, A
     def of_piece(piece: int, walk: Walk) -> _Moments:
         channel.beats += 1
         taken = rows.take(walk.next(step), False, [name])[name]
-        return _Moments.of(piece, taken.values if isinstance(taken, Ragged) else taken, axes)
+        if isinstance(taken, Ragged):
+            return _Moments.of(piece, taken.values, axes)
+        return _Moments.of(piece, taken, axes)
 
     with channel.together(what):
         piece_count = max(-(-len(rows) // step), 1)

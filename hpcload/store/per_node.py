@@ -15,8 +15,10 @@ def once_a_node(
     channel: Channel, what: str, make: Callable[[], Sequence[NDArray[Any]]]
 ) -> list[NDArray[Any]]:
     """Return the flat arrays that each node's first rank makes, in shared memory. Collective."""
+    made: Sequence[NDArray[Any]] = ()
     with channel.together(what):
-        made = () if channel.topology.local_rank else make()
+        if channel.topology.local_rank == 0:
+            made = make()
     forms = channel.topology.node_comm.bcast([(len(each), each.dtype) for each in made])
     places = offsets_of([aligned(count * dtype.itemsize) for count, dtype in forms])
     memory = allocate(channel, int(places[-1]), what)

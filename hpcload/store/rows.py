@@ -63,8 +63,8 @@ class Rows(abc.ABC):
     The other methods are optional fast paths and hints.
 
     Callers: `Store` on the user's thread; a loader on the training loop's thread and on its
-    prefetch threads; views; and `map`. So every method must be thread-safe, except `load` and
-    `scan`, which only the main thread calls. Only `load` is collective.
+    prefetch threads; views; and `map`. So every method must be thread-safe, except `load`,
+    `scan` and `covered`, which only the main thread calls. Only `load` is collective.
 
     Indices are int64 arrays that the caller has checked. The `repr` says which rows these are, and
     is the same on all ranks, which compare it.
@@ -155,7 +155,8 @@ class Rows(abc.ABC):
         indices = self.places(indices).argsort(kind="stable")  # so that a chunk is read once
         info = self.schema[name]
         walk = Walk(self, indices, [name])
-        pieces = map(np.sort, walk.pieces(_RAGGED_PIECE if info.ragged else info.piece_rows))
+        piece_rows = _RAGGED_PIECE if info.ragged else info.piece_rows
+        pieces = map(np.sort, walk.pieces(piece_rows))
         found = [(some, self.take(some, names=[name])[name]) for some in pieces]
         return info.merge(found, len(indices))
 

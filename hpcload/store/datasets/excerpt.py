@@ -73,8 +73,10 @@ def _values(value: Any, column: Column) -> Iterator[tuple[Column, Value]]:
         yield column, value[-_TEXT:]
     elif isinstance(value, int):
         yield column, int(value)
+    elif isinstance(value, float) and math.isfinite(value):
+        yield column, float(value)
     elif isinstance(value, float):
-        yield column, float(value) if math.isfinite(value) else repr(value)
+        yield column, repr(value)  # so that NaN equals NaN
     elif len(column.path) < _DEEPEST:
         with contextlib.suppress(Exception):  # what cannot be read, as a sparse tensor, is left out
             for place, part in itertools.islice(_parts(value, column), _MOST_VALUES):

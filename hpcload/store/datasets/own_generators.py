@@ -40,7 +40,9 @@ def global_name(value: Any) -> str | None:
         return None
     package = package_of(value)
     is_global = package in ("random", "numpy", "torch") and value is global_generator(package)
-    return package if is_global else None
+    if is_global:
+        return package
+    return None
 
 
 def _is_programs(namespace: Any) -> bool:
@@ -115,7 +117,8 @@ def _items(path: str, container: Any, few: bool) -> Iterator[Named]:
         return
     kind: Any = list if isinstance(container, list) else tuple  # a subclass may load its items
     length = kind.__len__(container)
-    for place in range(0, length, length // _FEW if few else 1):
+    step = length // _FEW if few else 1
+    for place in range(0, length, step):
         yield f"{path}[{place}]", kind.__getitem__(container, place)
 
 

@@ -67,7 +67,9 @@ class Generators:
 
     @property
     def _all(self) -> dict[str, watching.Watched]:
-        return self._with_globals if threading.get_ident() == self._thread else self._own
+        if threading.get_ident() == self._thread:
+            return self._with_globals
+        return self._own
 
     def has_grown(self) -> bool:
         """Tell whether the last batch has made a generator, or imported PyTorch."""

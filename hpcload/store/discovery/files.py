@@ -101,9 +101,10 @@ def find_files(matches: Matches, spread: Spread) -> Found:
     expanded = spread(expand, matches.patterns)
     for pattern, expansion in zip(matches.patterns, expanded, strict=True):
         if not expansion.paths:
-            braces = re.search(r"\{.*(,|\.\.).*\}", pattern)
-            advice = " Braces are not expanded: write a glob, or a list in Field([...])."
-            raise DataError(f"{pattern}: no such file.{advice if braces else ''}")
+            advice = ""
+            if re.search(r"\{.*(,|\.\.).*\}", pattern):
+                advice = " Braces are not expanded: write a glob, or a list in Field([...])."
+            raise DataError(f"{pattern}: no such file.{advice}")
     root = storage.common_folder(each.root for each in expanded)
     paths = [path for each in expanded for path in each.paths]
     has_folders = any(each.folders for each in expanded)

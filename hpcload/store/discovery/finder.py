@@ -86,13 +86,21 @@ class Finder:
             self._stems[matches] = _by_stem(self._find(field).files)
         return self._stems[matches]
 
+    def by_name(self, given: Field | Mapping[Name, Field]) -> Mapping[Name, Field]:
+        """Return the fields that the argument of `Store.open` stands for."""
+        if isinstance(given, Field):
+            return self.fields(given)
+        return given
+
     def fields(self, whole: Field) -> dict[Name, Field]:
         """Return every field that some files hold."""
-        if whole.key is not None:
-            return {whole.key if isinstance(whole.key, str) else "data": whole}
+        if isinstance(whole.key, str):
+            return {whole.key: whole}
+        if whole.key is not None:  # a list of keys
+            return {"data": whole}
         files = self._find(whole).files
         if not files[0].keyed:
-            return self._by_name(whole)
+            return self._by_file_name(whole)
         catalog = functools.partial(_catalog, whole.along)
         keys, left_out, optional = self._spread(catalog, files[:1])[0]
         if whole.missing is None and (whole.dtype is None or whole.dtype.kind != "f"):
@@ -109,7 +117,7 @@ class Finder:
             )
         return {files[0].field_name(key): changed(whole, key=key) for key in keys}
 
-    def _by_name(self, whole: Field) -> dict[Name, Field]:
+    def _by_file_name(self, whole: Field) -> dict[Name, Field]:
         """Files with no keys are the parts of one field, unless they are like x-0 and y-0."""
         named = self._named(whole)
         if len(named) == 1:

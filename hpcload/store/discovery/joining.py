@@ -37,7 +37,9 @@ class _Column:
     def __init__(self, table: Group, key: str) -> None:
         self.key = key
         self._table = table
-        files = table.files if table.order is None else table.arranged(table.order)
+        files = table.files
+        if table.order is not None:
+            files = table.arranged(table.order)
         self._parts = Parts(key, Field(table.parts.field.paths, key), files, alone)
         self.rows = self._parts.rows
         form = self._parts.form

@@ -132,7 +132,9 @@ def _align(groups: Sequence[Group]) -> None:
 
 def _check_position(group: Group, other: Group) -> None:
     """Refuse to pair a group by position if its order is only that of a listing."""
-    paths = group.paths if group.order is None else [group.paths[k] for k in group.order.tolist()]
+    paths = group.paths
+    if group.order is not None:
+        paths = [paths[k] for k in group.order.tolist()]
     if group.samples:
         numbers = names.numbers(names.cores(paths))
         if numbers and numbers[0] in (0, 1) and names.counts_up(numbers):

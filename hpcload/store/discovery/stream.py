@@ -22,13 +22,16 @@ Flaw = Callable[[], DataError]
 _LOAD = 'If the data fits in memory, placement="replicated" reads all rows for the types.'
 
 
-def _fields_of(given: Given) -> list[Field]:
-    return [given] if isinstance(given, Field) else list(given.values())
+def fields_of(given: Given) -> list[Field]:
+    """Return the `Field`s as the user gave them."""
+    if isinstance(given, Field):
+        return [given]
+    return list(given.values())
 
 
 def is_stream(given: Given, finder: Finder, spread: Spread) -> bool:
     """Tell whether all fields lie in one large set of compressed text files. Collective."""
-    fields = _fields_of(given)
+    fields = fields_of(given)
     for field in fields:
         needs_all_rows = field.categories is True or field.offsets is not None
         if needs_all_rows or field.raw is not None or field.paths != fields[0].paths:
@@ -39,7 +42,9 @@ def is_stream(given: Given, finder: Finder, spread: Spread) -> bool:
 def _keys(name: Name, field: Field) -> list[str]:
     if isinstance(field.key, tuple):
         return list(field.key)
-    return [str(name) if field.key is None else field.key]
+    if field.key is None:
+        return [str(name)]
+    return [field.key]
 
 
 class Stream:
@@ -47,14 +52,14 @@ class Stream:
 
     def __init__(self, given: Given, finder: Finder, spread: Spread) -> None:
         self.given = given
-        self._first = _fields_of(given)[0]
+        self._first = fields_of(given)[0]
         self._found = finder.listed(self._first)
         self.files = self._found.files
         # If files are opened whole, a bad field only raises once it is used.
         self.is_whole = isinstance(given, Field) and given.key is None
         self._heads = streams.Heads(self.files, self._found.root or "", spread)
         finder.assume(self._first, Found(self._heads.files, self._found.listed))
-        fields = finder.fields(given) if isinstance(given, Field) else given
+        fields = finder.by_name(given)
         for name, field in fields.items():
             for key in _keys(name, field):
                 self._heads.presume(key, field)
@@ -83,7 +88,9 @@ class Stream:
     def _only_key(self, name: Name) -> list[str]:
         """A field with no key and another name means the only column."""
         keys = self._heads.files[0].catalog().keys
-        return keys if len(keys) == 1 else []
+        if len(keys) == 1:
+            return keys
+        return []
 
     def least_bytes(self) -> int:
         """Return a lower bound on the fields' bytes: their share of the compressed size."""

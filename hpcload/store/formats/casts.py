@@ -90,7 +90,9 @@ def _from_times(values: Array, dtype: np.dtype[Any]) -> Array:
 
 def _counts_as_times(values: Array, dtype: np.dtype[Any]) -> Array:
     """Return counts of the unit as times. The least int64 is no time, but NaT."""
-    wide = values.astype(np.float64) if values.dtype.kind == "f" else values
+    wide = values
+    if values.dtype.kind == "f":
+        wide = values.astype(np.float64)
     if ((wide >= 2**63) | (wide <= -(2**63))).any():
         raise DataError(OUT_OF_RANGE)
     with np.errstate(invalid="ignore"):

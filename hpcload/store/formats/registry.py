@@ -215,7 +215,9 @@ def zarr_reader(store: str, array: Any) -> Any:
 
 def location(file: File) -> str:
     """Return the path by which a file was found, which for Zarr is a folder."""
-    return file.folder if isinstance(file, Zarr) else file.path
+    if isinstance(file, Zarr):
+        return file.folder
+    return file.path
 
 
 def is_table(file: File) -> bool:

@@ -62,7 +62,9 @@ def row_count(file: File) -> int:
 
 def _surveyed(file: Lines, text: Text, keys: Sequence[str] | None) -> tuple[Lines, list[Survey]]:
     excerpt = file.excerpt(text, keys)
-    surveys = [excerpt.survey(text.data, text.at)] if text.data else []
+    surveys = []
+    if text.data:
+        surveys.append(excerpt.survey(text.data, text.at))
     excerpt.bounds = offsets_of([survey.rows for survey in surveys])
     return excerpt, surveys
 

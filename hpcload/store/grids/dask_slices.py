@@ -23,7 +23,9 @@ class _Keys:
             return None
         own = self._layers.get(name)
         if isinstance(own, self._blockwise):
-            return name if isinstance(key, tuple) else None
+            if isinstance(key, tuple):
+                return name
+            return None
         if own is not None and key in own:
             return name
         for other, layer in self._layers.items():

@@ -116,10 +116,13 @@ def chunk_edges(array: Any) -> list[Indices] | None:
         chunks = array.chunking()
     if not isinstance(chunks, tuple | list) or len(chunks) != len(array.shape):
         return None
-    return [
-        np.unique(offsets_of(sizes)) if np.ndim(sizes) else edges_of(length, sizes)
-        for length, sizes in zip(array.shape, chunks, strict=True)
-    ]
+    edges = []
+    for length, sizes in zip(array.shape, chunks, strict=True):
+        if np.ndim(sizes):  # dask lists the size of each chunk
+            edges.append(np.unique(offsets_of(sizes)))
+        else:
+            edges.append(edges_of(length, sizes))
+    return edges
 
 
 @functools.cache
@@ -150,7 +153,9 @@ def read(array: Any, index: tuple[slice, ...]) -> NDArray[Any]:
     with _locked(array):
         part = variable_of(array)[index]
         if hasattr(part, "__dask_graph__") and part.__dask_graph__() is not None:
-            part = dask_slices.computed(part.data if hasattr(part, "dims") else part)
+            if hasattr(part, "dims"):  # xarray's wrapper
+                part = part.data
+            part = dask_slices.computed(part)
         values = np.asanyarray(part)
     if np.ma.is_masked(values):
         if values.dtype.kind != "f":

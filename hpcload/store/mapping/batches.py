@@ -43,7 +43,9 @@ def form_of(rows: Values) -> FieldInfo:
 
 def elements(rows: Values) -> Any:
     """Return a fixed field's rows, or a ragged field's values."""
-    return rows.values if isinstance(rows, Ragged) else rows
+    if isinstance(rows, Ragged):
+        return rows.values
+    return rows
 
 
 def _integer_lists(given: list[Any]) -> Ragged | None:

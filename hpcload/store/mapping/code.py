@@ -56,6 +56,13 @@ def _is_text(step: dis.Instruction) -> bool:
     return step.opcode in dis.hasconst and isinstance(step.argval, str)
 
 
+def _note_use(names: Names, name: str, following: list[dis.Instruction]) -> None:
+    if _takes_key(following):
+        names.subscripted.add(name)
+    else:
+        names.used_whole.add(name)
+
+
 def names_in(code: types.CodeType) -> Names:
     """Return the names that a function uses."""
     names = Names.empty()
@@ -63,11 +70,9 @@ def names_in(code: types.CodeType) -> Names:
         steps = [step for step in dis.get_instructions(each) if step.opname != "EXTENDED_ARG"]
         for k, step in enumerate(steps):
             if _is_text(step) and _takes_key(steps[k : k + 2]):  # as in `x["data"]["key"]`
-                is_keyed = _takes_key(steps[k + 2 : k + 4])
-                (names.subscripted if is_keyed else names.used_whole).add(step.argval)
+                _note_use(names, step.argval, steps[k + 2 : k + 4])
             if step.opname in _VALUE_LOADS:
-                is_keyed = _takes_key(steps[k + 1 : k + 3])
-                (names.subscripted if is_keyed else names.used_whole).add(step.argval)
+                _note_use(names, step.argval, steps[k + 1 : k + 3])
             if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
                 names.globals.add(step.argval)
             elif step.opname in ("STORE_GLOBAL", "STORE_DEREF"):

@@ -175,7 +175,9 @@ class _Walk:
         if isinstance(value, functools.cached_property):
             return {"func": value.func}
         if isinstance(value, types.ModuleType):
-            return self._named(vars(value)) if _is_users(value.__name__) else {}
+            if _is_users(value.__name__):
+                return self._named(vars(value))
+            return {}
         kind = value if isinstance(value, type) else type(value)
         try:
             own = dict(object.__getattribute__(value, "__dict__"))
@@ -250,7 +252,9 @@ def joined(old: Description, new: Description) -> Description:
 
 
 def _name(path: str) -> str:
-    return "it" if path == "function" else f"`{path.removeprefix('function > ')}`"
+    if path == "function":
+        return "it"
+    return f"`{path.removeprefix('function > ')}`"
 
 
 def code_difference(old: Description, new: Description) -> str | None:

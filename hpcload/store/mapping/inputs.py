@@ -28,7 +28,9 @@ class Request(NamedTuple):
 def _folder(to: Any) -> str | None:
     if to is None:
         return None
-    path = os.fspath(to) if isinstance(to, os.PathLike) else to
+    path = to
+    if isinstance(to, os.PathLike):
+        path = os.fspath(to)
     if not isinstance(path, str):
         raise ArgumentTypeError(f"to must be the path of a folder, not {to!r:.80}.")
     if not path:

@@ -121,17 +121,22 @@ def difference(old: Batch, new: Batch) -> str | None:
 def make_again(mapper: Mapper, stretch: Stretch, number: int = 0, first_row: int = 0) -> Batch:
     """Return what the function makes of one batch of a stretch."""
     batch = next(mapper.rows.scan(stretch, mapper.batch_size, number), None)
-    made = {} if batch is None else mapper.call(batch, stretch, first_row, Forms())
+    made: Batch = {}
+    if batch is not None:
+        made = mapper.call(batch, stretch, first_row, Forms())
     progress.beat()
     return made
 
 
 def copy_of(batch: Batch) -> Batch:
     """Copy a batch, since the function may reuse its arrays."""
-    return {
-        name: Ragged(rows.values.copy(), rows.offsets) if isinstance(rows, Ragged) else rows.copy()
-        for name, rows in batch.items()
-    }
+    copies: Batch = {}
+    for name, rows in batch.items():
+        if isinstance(rows, Ragged):
+            copies[name] = Ragged(rows.values.copy(), rows.offsets)
+        else:
+            copies[name] = rows.copy()
+    return copies
 
 
 def compare_first_batch(mapper: Mapper, folder: str, earlier: Earlier) -> str | None:

@@ -18,7 +18,8 @@ class Codec(threading.local):
     def __init__(self, name: str) -> None:
         if name == "lz4":
             lz4 = require("lz4.block", "compression")
-            self._compress, self._expand = lz4.compress, lz4.decompress
+            self._compress = lz4.compress
+            self._expand = lz4.decompress
         else:
             zstd = require("zstandard", "compression")
             self._compress = zstd.ZstdCompressor().compress
@@ -34,6 +35,6 @@ class Codec(threading.local):
 
 
 def _each(convert: Callable[[Any], bytes], rows: Ragged) -> Ragged:
-    data, offsets = rows.values.data, rows.offsets.tolist()
-    spans = itertools.pairwise(offsets)
+    data = rows.values.data
+    spans = itertools.pairwise(rows.offsets.tolist())
     return join_bytes([convert(data[start:stop]) if stop > start else b"" for start, stop in spans])

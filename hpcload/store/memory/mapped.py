@@ -107,39 +107,44 @@ class MappedFields:
     """
 
     def __init__(
-        self, plan: _DiskInventory, memory: NDArray[np.uint8], ranks: int, rank: int, free: int = 0
+        self,
+        inventory: _DiskInventory,
+        memory: NDArray[np.uint8],
+        ranks: int,
+        rank: int,
+        free: int = 0,
     ) -> None:
-        self._plan = plan
-        self.watch = Watch(list(plan.stamps), plan.table(memory), rank / ranks)
-        _await_tick(max(part.described for parts in plan.fields for part in parts.kinds))
+        self._inventory = inventory
+        self.watch = Watch(list(inventory.stamps), inventory.table(memory), rank / ranks)
+        _await_tick(max(part.described for parts in inventory.fields for part in parts.kinds))
         self._readers = Readers(self.watch)
-        self._cache = ChunkCache(memory[plan.table_bytes :], plan.chunks, ranks, rank)
-        capacity = len(memory) - plan.table_bytes - index_bytes(plan.chunks, ranks)
-        self.cached_blocks = capacity // max(plan.block_bytes, 1)
+        self._cache = ChunkCache(memory[inventory.table_bytes :], inventory.chunks, ranks, rank)
+        capacity = len(memory) - inventory.table_bytes - index_bytes(inventory.chunks, ranks)
+        self.cached_blocks = capacity // max(inventory.block_bytes, 1)
         self._maps = span_reader(self.watch)
         self._loads: LoadsAhead | None = None
         self._supplied_ahead = 0
-        if plan.mount is not None:
-            self._loads = LoadsAhead(plan.mount, ranks)
+        if inventory.mount is not None:
+            self._loads = LoadsAhead(inventory.mount, ranks)
             self._supplied_ahead = max(AHEAD_BYTES, min(_NODE_AHEAD, free // 16) // ranks)
-            if capacity < plan.all_bytes:  # prefetched chunks must not evict those in use
+            if capacity < inventory.all_bytes:  # prefetched chunks must not evict those in use
                 self._supplied_ahead = max(capacity // ranks // 3, 1)
-            plan.mount.supply.reserve(self._supplied_ahead)
-        self._numbers = {path: number for number, path in enumerate(plan.stamps)}
+            inventory.mount.supply.reserve(self._supplied_ahead)
+        self._numbers = {path: number for number, path in enumerate(inventory.stamps)}
         self._chunks = 0  # of the fields so far
-        self.columns = {parts.name: self._column(parts) for parts in plan.fields}
+        self.columns = {parts.name: self._column(parts) for parts in inventory.fields}
 
     def _column(self, parts: Parts) -> DiskColumn:
         files = np.array([self._numbers[path] for path in paths_of(parts.sources)])
         given = (parts, files, self.watch)
-        mount = self._plan.mount
+        mount = self._inventory.mount
         loads = self._loads
         if not storage.is_supplied(parts.sources[0].path):
             mount = None
             loads = None
         kind = _kind(parts)
         if kind is Chunked:
-            bounds = self._plan.bounds[parts]
+            bounds = self._inventory.bounds[parts]
             first = self._chunks
             self._chunks += len(bounds) - 1
             return Chunked(
@@ -169,7 +174,7 @@ class MappedFields:
         if names is None:
             names = self.columns
         columns = [self.columns[name] for name in names if name in self.columns]
-        mount = self._plan.mount
+        mount = self._inventory.mount
         with contextlib.nullcontext() if mount is None else mount.supply.gathering():
             return sum(column.expect(indices) for column in columns)
 
@@ -188,11 +193,11 @@ class MappedFields:
 
 def map_alone(fields: Sequence[Parts], cache_bytes: int) -> MappedFields:
     """Return fields on disk for one process, with no MPI."""
-    plan = _DiskInventory(fields)
-    stamps = [_stamp_to_watch(path, stamp, False) for path, stamp in plan.stamps.items()]
-    memory = np.zeros(plan.memory_bytes(max(cache_bytes, 1), 1, 0), np.uint8)
-    fill_table(plan.table(memory), stamps)
-    return MappedFields(plan, memory, 1, 0)
+    inventory = _DiskInventory(fields)
+    stamps = [_stamp_to_watch(path, stamp, False) for path, stamp in inventory.stamps.items()]
+    memory = np.zeros(inventory.memory_bytes(max(cache_bytes, 1), 1, 0), np.uint8)
+    fill_table(inventory.table(memory), stamps)
+    return MappedFields(inventory, memory, 1, 0)
 
 
 def _stamp_to_watch(path: str, described: Stamp, has_copies: bool) -> Stamp:
@@ -209,8 +214,10 @@ def _stamp_to_watch(path: str, described: Stamp, has_copies: bool) -> Stamp:
 
 def _stamp_here(path: str, described: Stamp) -> Stamp:
     """Return a source's stamp on this node. A copy of another size raises DataError."""
+    if not any(described):  # a folder, or an array of the program
+        return described
     with blame(path):
-        stamp = storage.stamp_of(path) if any(described) else described
+        stamp = storage.stamp_of(path)
         if stamp.size != described.size:
             raise DataError(f"it has {stamp.size:,} bytes here, and {described.size:,} elsewhere.")
     return stamp
@@ -221,14 +228,14 @@ def map_fields(
 ) -> MappedFields:
     """Allocate each node's chunk cache, and record the files' stamps there. Collective."""
     topology = channel.topology
-    plan = _DiskInventory(fields)
+    inventory = _DiskInventory(fields)
     ranks = topology.local_size
     rank = topology.local_rank
     nbytes = 0
     differs = False
     with channel.together(what):
         if rank == 0:
-            nbytes = plan.memory_bytes(cache_bytes, ranks, node_room(topology).free, in_use)
+            nbytes = inventory.memory_bytes(cache_bytes, ranks, node_room(topology).free, in_use)
             # Nodes may have copies of their own, whose times and inodes differ.
             firsts = {parts.sources[0].path: parts.sources[0].stamp for parts in fields}
             differs = any(_stamp_here(path, stamp) != stamp for path, stamp in firsts.items())
@@ -236,8 +243,8 @@ def map_fields(
     has_copies = bool(any_differs) and topology.num_nodes > 1
     memory = allocate(channel, topology.node_comm.bcast(nbytes), what)
     with channel.together(what):
-        mine = itertools.islice(plan.stamps.items(), rank, None, ranks)
+        mine = itertools.islice(inventory.stamps.items(), rank, None, ranks)
         stamps = [_stamp_to_watch(path, stamp, has_copies) for path, stamp in mine]
-        fill_table(plan.table(memory)[rank::ranks], stamps)
-        free = 0 if plan.mount is None else node_room(topology).free
-    return MappedFields(plan, memory, ranks, rank, free)
+        fill_table(inventory.table(memory)[rank::ranks], stamps)
+        free = 0 if inventory.mount is None else node_room(topology).free
+    return MappedFields(inventory, memory, ranks, rank, free)

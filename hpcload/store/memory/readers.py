@@ -76,7 +76,9 @@ class Readers:
             spare = self._idle.pop(part, [])
             if len(spare) > 1:
                 self._idle[part] = spare[1:]
-        return spare[0] if spare else None
+        if spare:
+            return spare[0]
+        return None
 
     def _keep(self, part: Source, opened: _Open) -> None:
         """Return a handle to the pool, and close those for which there is no more room."""

@@ -142,7 +142,9 @@ class StoredRows(Rows):
     @property
     def ahead_bytes(self) -> int:
         mapped = self.mapped  # another thread may close the store
-        return 0 if mapped is None else mapped.ahead_bytes
+        if mapped is None:
+            return 0
+        return mapped.ahead_bytes
 
     def _hint(self, name: Name | None, expect: Callable[[MappedFields], int]) -> int:
         """Call `expect` if the field `name` is on disk, or any is. Return the bytes prefetched."""
@@ -254,7 +256,8 @@ class StoredRows(Rows):
 
     def lengths(self, name: Name, indices: Indices | None = None) -> Indices:
         """Return the lengths of a ragged field's rows: of all, or of those at `indices`."""
-        lengths = np.empty(len(self) if indices is None else len(indices), np.int64)
+        count = len(self) if indices is None else len(indices)
+        lengths = np.empty(count, np.int64)
         for start, stop in cuts(0, len(lengths), PIECE_ROWS):
             some = np.arange(start, stop) if indices is None else indices[start:stop]
             lengths[start:stop] = self._lengths(name, some)
@@ -291,7 +294,9 @@ class StoredRows(Rows):
 
     def sample_name(self, name: Name, index: int) -> str | None:
         """Return the file or archive member that a row of a field came from, if it has its own."""
-        return self._parts[name].sample_name(index) if name in self._parts else None
+        if name in self._parts:
+            return self._parts[name].sample_name(index)
+        return None
 
     def close(self) -> None:
         """Release the memory. Collective if other nodes read it."""

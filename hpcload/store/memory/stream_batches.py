@@ -47,7 +47,10 @@ def batches(chunks: Iterable[Chunk], size: int) -> Iterator[dict[Name, Values]]:
     slices: dict[Name, list[Any]] = collections.defaultdict(list)
     room = size
     for count, fields in chunks:
-        whole = {name: each if callable(each) else joined(each) for name, each in fields.items()}
+        whole: dict[Name, Any] = dict(fields)
+        for name, pieces in fields.items():
+            if not callable(pieces):  # which is a `Flaw`
+                whole[name] = joined(pieces)
         start = 0
         while start < count:
             stop = min(start + room, count)

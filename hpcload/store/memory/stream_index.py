@@ -10,7 +10,6 @@ from hpcload.comm.channel import Channel
 from hpcload.comm.shared import node_room
 from hpcload.errors import CapacityError, DataError, size_text
 from hpcload.store.discovery.parts import Parts
-from hpcload.store.formats.field import Field
 from hpcload.store.formats.source import Source, alone, blame
 from hpcload.store.formats.streams import row_count
 from hpcload.store.ragged import Ragged
@@ -36,7 +35,7 @@ class StreamIndex(contextlib.ExitStack):
         self._began = streamed.began
         stream = streamed.stream
         finder = stream.finder(alone)
-        fields = finder.fields(stream.given) if isinstance(stream.given, Field) else stream.given
+        fields = finder.by_name(stream.given)
         self.schema: dict[Name, FieldInfo] = {}
         self._parts: dict[Name, Parts] = {}
         self._flaws: dict[Name, str] = {}

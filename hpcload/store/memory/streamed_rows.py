@@ -67,7 +67,9 @@ class StreamedRows(Rows):
     @property
     def placement(self) -> str:
         """Where the rows lie."""
-        return "streamed" if self._loaded is None else self._loaded.placement
+        if self._loaded is None:
+            return "streamed"
+        return self._loaded.placement
 
     @property
     def stats(self) -> StoreStats:
@@ -119,7 +121,9 @@ class StreamedRows(Rows):
     def _check_room(self) -> None:
         """Raise CapacityError before loading, if even the compressed bytes would not fit."""
         topology = self._channel.topology
-        mine = 0 if topology.local_rank else node_room(topology).free
+        mine = 0
+        if topology.local_rank == 0:
+            mine = node_room(topology).free
         free = sum(self._channel.gather(_WHAT, mine))
         with storage.mounted(self._streamed.mount):
             least = self._channel.share(_WHAT, self._stream.least_bytes)

@@ -51,10 +51,13 @@ def array_field(name: Name, given: Any) -> tuple[FieldInfo | None, Any]:
 
 
 def _array_pieces(form: FieldInfo, rows: Any, into: Into) -> Iterator[Values]:
-    for start, stop in cuts(0, len(rows), 256 if form.ragged else form.piece_rows):
+    piece_rows = 256 if form.ragged else form.piece_rows
+    for start, stop in cuts(0, len(rows), piece_rows):
         piece = rows[start:stop]
-        if form.ragged:
-            yield join_rows(piece) if _is_list(piece) else piece
+        if form.ragged and _is_list(piece):
+            yield join_rows(piece)
+        elif form.ragged:
+            yield piece
         else:
             out = into(stop - start)
             out[...] = piece

@@ -17,7 +17,7 @@ from hpcload.comm.shared import aligned, allocate
 from hpcload.errors import ArgumentError, ArgumentTypeError, HpcloadError, printable
 from hpcload.store import progress, storage
 from hpcload.store.discovery.finder import Finder
-from hpcload.store.discovery.stream import Given, Stream, is_stream
+from hpcload.store.discovery.stream import Given, Stream, fields_of, is_stream
 from hpcload.store.formats import crashes
 from hpcload.store.formats.field import Field, as_field
 from hpcload.store.ragged import offsets_of
@@ -126,7 +126,7 @@ def _inputs(
     channel: Channel, finder: Finder, given: Given, began: int, warned: Sequence[str] = ()
 ) -> Inputs:
     with _on_all_ranks():
-        found = finder.match(finder.fields(given) if isinstance(given, Field) else given)
+        found = finder.match(finder.by_name(given))
     _warn(channel, [text for text in finder.warnings if text not in warned])
     return inputs_of(channel, _WHAT, found, began)
 
@@ -140,7 +140,7 @@ def _streamed(channel: Channel, finder: Finder, given: Given, began: int) -> Str
 
 def _mount(channel: Channel, given: Given, cache: CacheOptions) -> storage.Mount | None:
     with channel.together(_WHAT) as details:
-        mount = mount_for([given] if isinstance(given, Field) else [*given.values()], cache)
+        mount = mount_for(fields_of(given), cache)
         details["cache_dir is given"] = cache.folder is not None  # nodes may name their disks apart
     if mount is not None and mount.cache is not None:
         mount.era = max(channel.gather(_WHAT, mount.cache.era()))

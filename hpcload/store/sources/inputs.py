@@ -65,7 +65,9 @@ class Inputs:
 
 
 def _written_coding(field: InputField) -> Coding | None:
-    return field.parts.sources[0].coding if field.parts else None
+    if field.parts:
+        return field.parts.sources[0].coding
+    return None
 
 
 def written_coding(fields: Mapping[Name, InputField]) -> Coding | None:

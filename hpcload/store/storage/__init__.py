@@ -65,7 +65,9 @@ def is_supplied(path: str) -> bool:
 
 def absolute(path: str) -> str:
     """Return the canonical form of a path or a URL."""
-    return urls.normal(path) if is_url(path) else os.path.abspath(path)
+    if is_url(path):
+        return urls.normal(path)
+    return os.path.abspath(path)
 
 
 def join(folder: str, name: str) -> str:
@@ -77,7 +79,9 @@ def join(folder: str, name: str) -> str:
 
 def decoded(path: str) -> str:
     """Return a path with the names that a local copy would have. It is not for opening."""
-    return unquote(path) if urls.is_web(path) else path
+    if urls.is_web(path):
+        return unquote(path)
+    return path
 
 
 def name_below(folder: str, path: str) -> str:
@@ -116,7 +120,9 @@ def stamp_of(file: str | int) -> Stamp:
 
 def version_of(path: str, stamp: Stamp) -> Version:
     """Return the version that has a stamp."""
-    return Version(path, stamp.size, stamp.inode if is_url(path) else local_mark(stamp))
+    if is_url(path):
+        return Version(path, stamp.size, stamp.inode)
+    return Version(path, stamp.size, local_mark(stamp))
 
 
 def whole(path: str) -> Extent:
@@ -234,7 +240,9 @@ def can_list(folder: str) -> bool:
 
 def resolved(path: str) -> str:
     """Return a path without links."""
-    return path if is_url(path) else os.path.realpath(path)
+    if is_url(path):
+        return path
+    return os.path.realpath(path)
 
 
 def entries(folder: str) -> Iterator[os.DirEntry[str] | Entry]:
@@ -299,7 +307,9 @@ def fresh_stamp(path: str) -> Stamp:
 
 def folder_stamp(path: str) -> Stamp:
     """Return a stamp of a folder's identity, which files that come and go in it do not change."""
-    return Stamp(FOLDER_SIZE, 0, 0 if is_url(path) else stamp_of(path).inode)
+    if is_url(path):
+        return Stamp(FOLDER_SIZE, 0, 0)
+    return Stamp(FOLDER_SIZE, 0, stamp_of(path).inode)
 
 
 def size_and_mark(file: str | int) -> tuple[int, int]:

@@ -146,7 +146,9 @@ class Listings:
 
     def _known(self, folder: str | None) -> Listing | None:
         answer = self._answers.get(("list", folder or ""))
-        return answer if isinstance(answer, Listing) else None
+        if isinstance(answer, Listing):
+            return answer
+        return None
 
     def _list(self, url: str) -> Listing:
         objects, prefixes = self._requests.list_folder(url)

@@ -152,7 +152,9 @@ class Requests:
                 return self._secrets[above]
             above = urls.parent(above)
         user = self._users.get(urls.split(url)[0])
-        return None if user is None else urls.Secret(user, "")
+        if user is None:
+            return None
+        return urls.Secret(user, "")
 
     def _client(self, url: str) -> tuple[Any, str]:
         """Return a client, and the key to ask it for."""

@@ -81,8 +81,11 @@ def parse(path: str) -> tuple[str, Secret | None]:
             f"An {prefix} address has no valid host. In a password, write / ? and # as %2F, %3F "
             "and %23."
         )
+    name = prefix + host + slash + key
     secret = Secret(user + at, mark + query)
-    return prefix + host + slash + key, secret if any(secret) else None
+    if not any(secret):
+        return name, None
+    return name, secret
 
 
 def _checked_bucket(prefix: str, rest: str) -> str:
@@ -111,4 +114,6 @@ def normal(url: str) -> str:
 
 def parent(url: str) -> str | None:
     """Return the folder above, or None for a bucket or a server."""
-    return url.rpartition("/")[0] if split(url)[1] else None
+    if split(url)[1]:
+        return url.rpartition("/")[0]
+    return None

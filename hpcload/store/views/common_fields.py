@@ -57,7 +57,9 @@ def _common_categories(sources: Mapping[str, Rows], field: Name) -> tuple[str, .
     longest = min(lists, key=lambda categories: (-len(categories), categories))
     bare = [name for name, categories in named.items() if categories is None]
     if not bare:
-        return longest if len(longest) == len(names) else tuple(sorted(names))
+        if len(longest) == len(names):
+            return longest
+        return tuple(sorted(names))
     # `map` is how users renumber, so codes that it has passed on may stand beside bare numbers.
     coded = [name for name in sources if name not in bare]
     agree = all(longest[: len(categories)] == categories for categories in lists)

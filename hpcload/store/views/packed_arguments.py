@@ -76,7 +76,9 @@ def checked_packing(
     # The first field that is neither labels nor a mask, or else the first of all.
     tokens = min(per_token, key=lambda name: _is_label(name) or _is_mask(name, schema[name]))
     separators = _separators(schema, per_token, separator)
-    pads = _values_by_name("pad", schema, pad if isinstance(pad, Mapping) else {tokens: pad})
+    if not isinstance(pad, Mapping):
+        pad = {tokens: pad}
+    pads = _values_by_name("pad", schema, pad)
     fields = []
     for name in sorted(schema, key=lambda name: name != tokens):
         info = schema[name]

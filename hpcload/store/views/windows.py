@@ -221,7 +221,9 @@ class Windows(View):
 
     def lengths(self, name: Name, indices: Indices | None = None) -> Indices:
         field = self._fields[name]
-        anchors = self.select(np.arange(len(self)) if indices is None else indices)
+        if indices is None:
+            indices = np.arange(len(self))
+        anchors = self.select(indices)
         return self._parent.lengths(field.source, anchors + self._offsets[field.start])
 
     def sample_name(self, name: Name, index: int) -> str | None:

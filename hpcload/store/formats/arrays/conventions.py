@@ -53,10 +53,17 @@ _SPELLINGS = {
 }
 
 
+def as_str(value: Any) -> str:
+    """Return a value as text. Bytes are read as UTF-8."""
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return str(value)
+
+
 def text(attrs: Mapping[str, Any], name: str) -> str:
     """Return an attribute as text, which is empty if there is none."""
     values = np.ravel(attrs.get(name, ())).tolist()
-    return " ".join(v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values)
+    return " ".join(map(as_str, values))
 
 
 def _numbers(attrs: Mapping[str, Any], name: str) -> NDArray[Any]:
@@ -87,7 +94,9 @@ def _limits(attrs: Mapping[str, Any], name: str, stored: np.dtype[Any], typed: b
     is_packed = "scale_factor" in attrs or "add_offset" in attrs
     if values.dtype.kind == "f" and is_packed:
         # Some writers give a packed variable's range in unpacked units, which NetCDF ignores.
-        return list(values) if values.dtype == stored else []
+        if values.dtype == stored:
+            return list(values)
+        return []
     if stored.kind == "f":
         # xarray keeps the range of the packed integers when it saves the values unpacked.
         if values.dtype.kind != "f" and not is_packed and (values.itemsize <= 2 or not typed):

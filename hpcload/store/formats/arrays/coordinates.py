@@ -37,7 +37,7 @@ def _texts(values: NDArray[Any]) -> NDArray[Any]:
     if values.dtype == "S1" and values.ndim == 2:  # classic NetCDF has only characters
         values = np.array([row.tobytes().rstrip(b"\0") for row in values])
     items = values.reshape(-1).tolist()
-    return np.array([v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in items])
+    return np.array([conventions.as_str(item) for item in items])
 
 
 def _labels(file: Arrays, root: Any, key: str, variable: Variable) -> Labels:
@@ -117,7 +117,9 @@ class Coordinates:
 
     def _find(self, name: str) -> Variable | None:
         """Look in the array's group and then in those above it, as NetCDF does."""
-        keys = [self._variable.scales[name]] if name in self._variable.scales else []
+        keys = []
+        if name in self._variable.scales:
+            keys.append(self._variable.scales[name])
         group = self._key.strip("/")
         while group:
             group = posixpath.dirname(group)

@@ -82,7 +82,9 @@ def _padding(data: Any) -> Any:
     """Return what NetCDF reads beyond the end of a variable."""
     item = require("h5py", "hdf5").check_vlen_dtype(data.dtype)
     if item is not None:
-        return b"" if item in (str, bytes) else np.empty(0, item)
+        if item in (str, bytes):
+            return b""
+        return np.empty(0, item)
     if "_FillValue" in data.attrs:
         return np.ravel(data.attrs["_FillValue"])[0]
     code = data.dtype.str[1:]
@@ -191,7 +193,10 @@ class Hdf5(Variables):
     def array(self, root: Any, key: str) -> Dataset:
         data = _dataset(root, key)
         shape = self._shape(data, _scales(data))
-        return Dataset(data, root, shape, None if shape == data.shape else _padding(data))
+        padding = None
+        if shape != data.shape:
+            padding = _padding(data)
+        return Dataset(data, root, shape, padding)
 
     def slab(
         self, array: Dataset, index: tuple[slice, ...], out: NDArray[Any] | None

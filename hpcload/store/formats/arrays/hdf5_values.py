@@ -205,7 +205,9 @@ class Dataset:
         self._shape = shape
         self._padding = padding
         self._deflated = _Deflated(data) if _Deflated.fits(data) else None
-        self._elsewhere = list(_sources(data)) if data.is_virtual else []
+        self._elsewhere: list[_Elsewhere] = []
+        if data.is_virtual:
+            self._elsewhere += _sources(data)
         if data.file != root:  # by an external link
             self._elsewhere.append(_Elsewhere(data.file.filename))
         self._elsewhere += [_Elsewhere(name) for name, _, _ in data.external or ()]

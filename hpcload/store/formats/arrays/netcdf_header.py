@@ -70,5 +70,7 @@ def read_header(file: IO[bytes]) -> Header:
         has_records = shape[:1] == [0]
         found.append((begin, size if has_records else 0))
     sizes = [size for _, size in found if size]
-    record = sizes[0] if len(sizes) == 1 else sum(size + -size % 4 for size in sizes)
+    record = sum(size + -size % 4 for size in sizes)
+    if len(sizes) == 1:  # the records of a single variable are not padded
+        record = sizes[0]
     return Header(file.tell(), [(begin, record if size else 0) for begin, size in found])

@@ -163,7 +163,9 @@ class VariableRows(Source):
         """Set `axis`, which is None for one step, and `order`, which puts the rows first."""
         self.axis: int | None = None
         axes = [coordinates.axis(number) for number in range(len(variable.shape))]
-        step = coordinates.single(along) if isinstance(along, str) else None
+        step = None
+        if isinstance(along, str):
+            step = coordinates.single(along)
         if along == _FILE and _FILE not in variable.dims:
             step = Axis(_FILE, 1, False, {})
         if step is not None and not (variable.ragged and variable.shape):

@@ -72,7 +72,9 @@ class SuppliedStore(Store):
         with storage.mounted(self._mount):
             reading: Future[bytes | None] = self._threads.begin(self._read, key, byte_range)
         data = await asyncio.wrap_future(reading)
-        return None if data is None else prototype.buffer.from_bytes(data)
+        if data is None:
+            return None
+        return prototype.buffer.from_bytes(data)
 
     async def get_partial_values(
         self, prototype: BufferPrototype, key_ranges: Iterable[tuple[str, ByteRequest | None]]

@@ -198,7 +198,9 @@ class Converter(NamedTuple):
         pa = arrow()
         try:
             # At full width, since pyarrow takes "0xFF" for an int8 of -1.
-            wide = np.dtype(f"{self.dtype.kind}8") if self.dtype.kind in "iu" else self.dtype
+            wide = self.dtype
+            if wide.kind in "iu":
+                wide = np.dtype(f"{wide.kind}8")
             numbers = array.cast(pa.from_numpy_dtype(wide))
         except pa.ArrowException as error:
             raise DataError(

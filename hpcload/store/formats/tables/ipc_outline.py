@@ -61,7 +61,9 @@ def _is_compressed(outline: Outline, batch: _Message) -> bool:
     def place(table: int, entry: int) -> int:
         vtable = table - number(table, 4)
         slot = 4 + 2 * entry
-        return number(vtable + slot, 2) if slot < number(vtable, 2) else 0
+        if slot < number(vtable, 2):
+            return number(vtable + slot, 2)
+        return 0
 
     message = number(0, 4)
     header = message + place(message, 2)

@@ -237,7 +237,9 @@ class Huge(str):
 def float_or_huge(digits: str) -> float | Huge:
     """Parse a number that has a fraction or an exponent."""
     value = float(digits)
-    return Huge(digits) if math.isinf(value) else value
+    if math.isinf(value):
+        return Huge(digits)
+    return value
 
 
 def huge_in(value: Any) -> Huge | None:
@@ -246,7 +248,9 @@ def huge_in(value: Any) -> Huge | None:
         return huge_in(list(value.values()))
     if type(value) is list:
         return next(filter(None, map(huge_in, value)), None)
-    return value if type(value) is Huge else None
+    if type(value) is Huge:
+        return value
+    return None
 
 
 def as_json(values: Sequence[Any]) -> Any:
@@ -261,7 +265,9 @@ def as_json(values: Sequence[Any]) -> Any:
 def _floats(value: Any) -> Any:
     if type(value) is list:
         return list(map(_floats, value))
-    return None if value is None else float(value)
+    if value is None:
+        return None
+    return float(value)
 
 
 def as_array(values: Sequence[Any], kind: Any) -> Any:

@@ -84,7 +84,8 @@ class JsonLines(Lines):
             value = []
         if member is None and field.missing is None:  # it is more likely misspelt
             return []
-        for step in reversed(key.split(".") if member is None else member.steps):
+        steps = key.split(".") if member is None else member.steps
+        for step in reversed(steps):
             value = {step: value}
         return [Survey(0, ValueSummary([value], ("", 0)))]
 

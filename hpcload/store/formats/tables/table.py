@@ -346,8 +346,9 @@ class Columns(Source):
     def _rows(self, arrays: list[Any]) -> Values:
         if not self.form_is_known and arrow().types.is_null(arrays[0].type):
             kind = arrow().binary() if self.text else arrow().from_numpy_dtype(self.form.dtype)
-            lists = self.form.ragged and not self.text
-            arrays = [arrow().nulls(len(arrays[0]), arrow().list_(kind) if lists else kind)]
+            if self.form.ragged and not self.text:
+                kind = arrow().list_(kind)
+            arrays = [arrow().nulls(len(arrays[0]), kind)]
         if not self.form_is_known and self.text and arrow().types.is_nested(arrays[0].type):
             arrays = [json_texts(arrays[0])]  # empty lists, where other parts have lists of text
         values, lengths = self._convert(arrays)
