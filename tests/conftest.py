@@ -20,6 +20,10 @@ pytest_plugins = ["tests.cluster.ranks", "tests.launch.builds", "tests.stores"]
 # PyTorch's TCPStore asks DNS for the name of any address. With this, glibc sends no query.
 os.environ["RES_OPTIONS"] = "attempts:0"
 
+STARTUP = Path(__file__).parent / "cluster" / "startup"  # for its sitecustomize.py
+_paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([*_paths, str(STARTUP)]))
+
 # A shell starts background jobs with SIGINT ignored, and the jobs of our tests would inherit that.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -28,11 +32,22 @@ hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, m
 hypothesis.settings.load_profile("quick")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting imports PyTorch and more, which takes far longer with the garbage collector on."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_itemcollected(item):
     """Add the markers that follow from where a test lies and from what it uses."""
     if item.path.parent.name in ("cloud", "slurm"):
         item.add_marker(item.path.parent.name)
-    if {"start", "site"} & set(item.fixturenames):
+    if {"start", "site", "shell", "verify"} & set(item.fixturenames):
         item.add_marker("launches")
 
 

@@ -5,6 +5,8 @@ import pytest
 
 from tests.cluster.launch import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])
 def test_stress(sanitizer, tmp_path):

@@ -7,7 +7,7 @@ from tests.cluster.launch import ROOT
 
 TESTS = """
 import os, pytest
-pytestmark = pytest.mark.mpi
+pytestmark = [pytest.mark.mpi, pytest.mark.slow]
 
 def note(world):
     if world.rank == 0:

@@ -10,7 +10,7 @@ import pytest
 
 from tests.run.programs import Program, Shape
 
-pytestmark = pytest.mark.mpi
+pytestmark = [pytest.mark.mpi, pytest.mark.slow]
 SEEDS = range(*map(int, (os.environ.get("PROGRAMS") or "0:16").split(":")))
 
 

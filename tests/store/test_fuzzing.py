@@ -5,7 +5,11 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.store import fuzzing
+
+pytestmark = pytest.mark.slow
 
 BY_HDF5 = ("a.h5", "a.nc")  # whose library may end the process
 

@@ -13,7 +13,7 @@ import hpcload
 from hpcload.torch import DistributedOptimizer
 from tests.torch.helpers import uneven
 
-pytestmark = pytest.mark.mpi
+pytestmark = [pytest.mark.mpi, pytest.mark.slow]
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import hpcload
 from hpcload.torch import DistributedOptimizer
 from tests.torch.helpers import assert_same, uneven
 
-pytestmark = pytest.mark.mpi
+pytestmark = [pytest.mark.mpi, pytest.mark.slow]
 SHARD, TORCH = {"shard": True}, {"algorithm": "torch"}
 MODES = pytest.mark.parametrize("mode", [SHARD, TORCH, SHARD | TORCH], ids=lambda m: "+".join(m))
 

@@ -12,7 +12,7 @@ from torch.nn.functional import mse_loss
 import hpcload
 from hpcload.errors import ArgumentError
 
-pytestmark = pytest.mark.mpi
+pytestmark = [pytest.mark.mpi, pytest.mark.slow]
 X = np.random.default_rng(0).normal(size=(13, 3)).astype(np.float32)
 DATA = {"x": X, "y": X[:, :1] ** 2}
 

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import hpcload
 
-pytestmark = [pytest.mark.mpi, pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.slow, pytest.mark.mpi, pytest.mark.filterwarnings("ignore")]
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(21, 2, 3))  # in batches of 5, the last has one sample

@@ -11,7 +11,7 @@ import torch
 import hpcload
 from hpcload.errors import ArgumentError, CheckpointError
 
-pytestmark = pytest.mark.mpi
+pytestmark = [pytest.mark.mpi, pytest.mark.slow]
 RATE = 0.3
 TINY = {
     "vocab_size": 20,

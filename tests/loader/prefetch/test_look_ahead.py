@@ -244,8 +244,9 @@ def test_close_ends_it_within_a_call(alone):
     expect = rows.expect
 
     def stalled(indices):
-        entered.set()
-        go_on.wait(20)
+        if threading.current_thread().name == "hpcload-ahead":
+            entered.set()
+            go_on.wait(20)
         return expect(indices)
 
     rows.expect = stalled

@@ -17,6 +17,8 @@ import pytest
 import hpcload
 from hpcload import DataError, Loader, Store
 
+pytestmark = pytest.mark.slow
+
 
 def samples(n, make):
     class Samples:

@@ -3,6 +3,8 @@ import pytest
 
 import hpcload
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("first", [False, True])
 def test_crop_and_flip_reach_every_window_and_no_other(alone, first):

@@ -11,7 +11,7 @@ from hypothesis.extra import numpy as nps
 from hpcload import DataError, Field
 from tests.store.sources.reading import describe, one, read, same, texts
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.slow]
 SST = 270 + np.arange(7 * 3 * 2, dtype=np.float32).reshape(7, 3, 2) / 4
 SST[2, 1] = np.nan
 WRITERS = {

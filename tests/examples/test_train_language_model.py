@@ -7,6 +7,8 @@ import pytest
 
 from tests.cluster.launch import ROOT
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = ROOT / "examples/train_language_model.py"
 STEPS = 60
 

@@ -43,7 +43,11 @@ def test_reproducible_on_a_folder_of_idx_files(start, tmp_path):
 def test_jax_killed_on_two_ranks_ends_on_three_with_the_same_bits(start, tmp_path):
     script = ROOT / "examples/train_jax.py"
     flags = [*DIGITS, "--reproducible", "--epochs", 12, "--save-every", 5, "--run"]
-    quick = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}  # compiling outweighs the training
+    quick = {  # compiling outweighs the training
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "compiled"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
     job = start(script, 2, arguments=[*flags, "cut"], env=quick)
     job.until(lambda: any(tmp_path.glob("cut/checkpoints/*[0-9]")), 120)
     job.kill()

@@ -13,7 +13,7 @@ import torch
 import hpcload
 from tests.cluster.launch import ROOT
 
-pytestmark = pytest.mark.mpi
+pytestmark = [pytest.mark.mpi, pytest.mark.slow]
 TOOLS = [{"type": "function", "function": {"name": "add"}}]
 # No generation markers. It fails on a null content, and would quote arguments that came as text.
 TEMPLATE = (
