@@ -9,11 +9,17 @@ import hpcload
 SAMPLES, BATCH, MICRO = 1003, 250, 32
 
 
-def loader_of(world, placement="auto", **options):
+def rows_of_samples():
     rng = np.random.default_rng(0)
     x, y = (rng.standard_normal((SAMPLES, width), np.float32) for width in (12, 3))
-    mine = np.array_split(np.arange(SAMPLES), world.size)[world.rank]
-    store = hpcload.Store.from_arrays(world, {"x": x[mine], "y": y[mine]}, placement=placement)
+    return {"x": x, "y": y}
+
+
+def loader_of(world, placement="auto", store=None, **options):
+    if store is None:
+        mine = np.array_split(np.arange(SAMPLES), world.size)[world.rank]
+        rows = {name: each[mine] for name, each in rows_of_samples().items()}
+        store = hpcload.Store.from_arrays(world, rows, placement=placement)
     return hpcload.Loader(world, store, global_batch_size=BATCH, **options)
 
 
@@ -22,9 +28,10 @@ def digest(arrays):
 
 
 class InNumpy:
-    def __init__(self, world, reproducible, placement="auto", **options):
+    def __init__(self, world, reproducible, placement="auto", store=None, **options):
         rng = np.random.default_rng(1)
-        self.loader = loader_of(world, placement, micro_batch_size=MICRO if reproducible else None)
+        micro = MICRO if reproducible else None
+        self.loader = loader_of(world, placement, store, micro_batch_size=micro)
         shapes = {"inner": (12, 40), "outer": (40, 3)}
         self.params = {k: rng.standard_normal(s, np.float32) / 4 for k, s in shapes.items()}
         self.grads = hpcload.Gradients(
@@ -35,10 +42,11 @@ class InNumpy:
     def step(self, batch, log):
         inner, outer = self.params["inner"], self.params["outer"]
         for part in self.loader.micro_batches(batch):
-            hidden = np.tanh(part["x"] @ inner)
-            error = (hidden @ outer - part["y"]) / len(hidden)
+            x, y = part["x"].reshape(-1, 12), part["y"].reshape(-1, 3)  # patches have an axis more
+            hidden = np.tanh(x @ inner)
+            error = (hidden @ outer - y) / len(hidden)
             back = error @ outer.T * (1 - hidden**2)
-            self.grads.add({"inner": part["x"].T @ back, "outer": hidden.T @ error}, len(hidden))
+            self.grads.add({"inner": x.T @ back, "outer": hidden.T @ error}, len(hidden))
             log({"loss": float(np.abs(error).sum())}, len(hidden))
         for name, mean in self.grads.reduce().items():
             self.params[name] -= 0.1 * mean

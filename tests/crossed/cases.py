@@ -27,6 +27,11 @@ class Source:
     fields: dict = dataclasses.field(repr=False)
     mappable: bool
     views: list = dataclasses.field(default_factory=list)  # (method, arguments, options, part)
+    cache_dir: Any = None
+
+    @property
+    def has_files(self):
+        return isinstance(self.formats, dict)
 
     def open(self, world, stack, options):
         n = len(self.rows["id"])
@@ -42,7 +47,9 @@ class Source:
         if self.formats in (*grids.OPENERS,):
             opener = grids.OPENERS[self.formats]
             return stack.enter_context(opener(world, self.rows, **self.fields, **options))
-        return stack.enter_context(Store.open(world, self.fields, **options))
+        return stack.enter_context(
+            Store.open(world, self.fields, cache_dir=self.cache_dir, **options)
+        )
 
     def placement(self, random):
         kinds = ["replicated", "sharded", "sharded", *["mapped"] * 3 * self.mappable]
@@ -66,6 +73,8 @@ class Case:
     refusal: str | None = None
     table: Table | None = dataclasses.field(default=None, repr=False)
     epochs: list | None = dataclasses.field(default=None, repr=False)  # the orders on one rank
+    fragile: str | None = None  # the field whose transform fails on some rows
+    bad: frozenset = frozenset()  # those rows
 
     def store(self, world, stack, random, shards):
         stores = {}
@@ -99,6 +108,7 @@ def _source(random, stem, names, dtype, grid):
         "x": rng.integers(0, 99, (n, 33)).astype(np.float32) / 4,  # wide enough to be compressed
         "doc": [rng.integers(97, 123, length).astype(dtype) for length in lengths],
     }
+    rows["labels"] = [reference.labels_of(doc) for doc in rows["doc"]]
     rows = {name: rows[name] for name in names}
     if grid:
         rows, layout = grids.drawn(grid, random, rows)
@@ -121,10 +131,33 @@ def unchanged(rows):
     return rows
 
 
+def twice(rows):
+    made = {}
+    for name, each in rows.items():
+        if isinstance(each, hpcload.Ragged):
+            lengths = np.diff(each.offsets).repeat(2)
+            values = np.concatenate([row for row in each for _ in range(2)])
+            made[name] = hpcload.Ragged(values, np.cumsum([0, *lengths]))
+        else:
+            made[name] = each.repeat(2, axis=0)
+    return made
+
+
+def _is_bad(row):
+    return int(np.sum(row)) % 5 == 0
+
+
+def fail_on_some(row, rng):
+    if _is_bad(row):
+        raise ValueError("a bad sample")
+    return row
+
+
 class _Views:
     """Takes views of a store and of its table alike. A mixture's sources share `alike`'s seed."""
 
-    def __init__(self, stack, store, source, random, alike):
+    def __init__(self, stack, store, source, random, alike, stem):
+        self.stem = stem
         self.stack, self.store, self.source = stack, store, source
         self.random, self.alike, self.table = random, alike, reference.whole(source.rows)
 
@@ -158,6 +191,8 @@ class _Views:
         for name in table.fields:
             several = name not in (*table.ragged, "time", "group") and alike.random() < 0.6
             fields[name] = name, alike.sample(range(-2, 3), 2) if several else alike.randint(-1, 1)
+        if "labels" in fields:
+            fields["labels"] = "labels", fields["doc"][1]
         fields["next"] = alike.choice([*table.fields]), 1
         time, within = (
             k
@@ -187,6 +222,12 @@ class _Views:
         separator = None if flat else alike.choice([None, 3])
         dtype, pad = self.store.fields[name].dtype, alike.randrange(2)
         options = {"separator": separator, "pad": pad}
+        names = name
+        if name == "doc" and "labels" in table.ragged:
+            names = ["doc", "labels"]
+            options["pad"] = {"doc": pad, "labels": reference.LABEL_PAD}
+            if separator is not None:
+                options["separator"] = {"doc": separator, "labels": reference.labels_of(separator)}
         if flat or alike.random() < 0.5:
             length, overlap = length // (6 if flat else 1), alike.randrange(2)
             overlap = min(overlap, length - 1)
@@ -194,17 +235,30 @@ class _Views:
             if flat and table.series is None:
                 self.source.views.append(("packed", (name, length), options, None))
                 raise RefusedError("random split has shuffled the tokens")
-            self.take("packed", name, length, **options)
+            self.take("packed", names, length, **options)
             pieces = reference.concatenated(table, name, length, overlap, separator)
         else:
-            self.take("packed", name, length, **options)
+            self.take("packed", names, length, **options)
             pieces = reference.best_fit(table, name, length, separator, self.store[:])
         self.table = reference.packed(pieces, name, dtype, length, pad)
+        if names != name:
+            self.table = reference.with_labels(self.table)
 
     def map(self):
-        if self.table.n:
-            self.take("map", unchanged, placement=self.random.choice(["replicated", "sharded"]))
-            self.table = reference.whole(self.table.fields)
+        random = self.random
+        if not self.table.n:
+            return
+        function = random.choice([unchanged, twice])
+        placement = random.choice(["replicated", "sharded", "mapped"])
+        options = {"placement": placement, "batch_size": random.choice([5, 1024])}
+        if placement == "mapped" or random.random() < 0.5:
+            options["to"] = f"{self.stem}-map-{len(self.source.views)}"
+        self.take("map", function, **options)
+        if "to" in options:  # a new folder, which the first job writes and the second reuses
+            options = options | {"to": f"{options['to']}-by-jobs"}
+            self.source.views[-1] = "map", (function,), options, None
+        rows = np.arange(self.table.n).repeat(2 if function is twice else 1)
+        self.table = reference.whole(reference.take(self.table, rows))
 
 
 def _options(random, table, is_mixture):
@@ -237,19 +291,22 @@ def _draw(case, random, world, stack, folder):
         "id",
         *(name for name in ("time", "group", "x", "doc", "doc") if random.random() < 0.6),
     ]
+    if "doc" in names and random.random() < 0.5:
+        names.append("labels")
     kinds = random.choices(
-        ["subset", "split", "windows", "packed", "map"], [3, 2, 3, 3, 1], k=random.randrange(4)
+        ["subset", "split", "windows", "packed", "map"], [3, 2, 3, 3, 2], k=random.randrange(4)
     )
     dtype, alike, stores, tables = random.choice(["u1", "i4"]), random.random(), {}, []
     grid = {0: "xarray", 1: "patches"}.get(case.seed // 10 % 6)
     for k in range(random.choice([1, 1, 1, 1, 2, 3])):
-        source = _source(random, folder / f"{case.seed}-{k}", names, dtype, grid)
+        stem = folder / f"{case.seed}-{k}"
+        source = _source(random, stem, names, dtype, grid)
         case.sources.append(source)
         if not source.mappable:
             with pytest.raises(hpcload.ArgumentError, match="cannot be mapped"):
                 source.open(world, stack, {"placement": "mapped"})
         store = source.open(world, stack, source.placement(random))
-        views = _Views(stack, store, source, random, None)
+        views = _Views(stack, store, source, random, None, stem)
         for step, kind in enumerate(kinds):
             views.alike = randoms.Random(alike + step)
             getattr(views, kind)()
@@ -265,6 +322,11 @@ def _draw(case, random, world, stack, folder):
             store.subset([0])
     case.options = _options(random, case.table, bool(case.mixture))
     reference.check_options(case.table, case.options, bool(case.mixture))
+    fixed = [name for name in case.table.fields if name not in case.table.ragged]
+    if fixed and random.random() < 0.25:
+        case.fragile = fixed[0]
+        rows = enumerate(case.table.fields[case.fragile])
+        case.bad = frozenset(k for k, row in rows if _is_bad(row))
     return store
 
 

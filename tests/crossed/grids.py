@@ -4,12 +4,14 @@ import numpy as np
 
 from hpcload import Store
 
+RAGGED = "doc", "labels"
+
 
 def drawn(kind, random, rows):
     """Return the rows that a store of this kind will have, and the options of its opener."""
     members = random.randint(1, min(len(rows["id"]), 4))
     steps = len(rows["id"]) // members
-    rows = {name: each[: members * steps] for name, each in rows.items() if name != "doc"}
+    rows = {name: each[: members * steps] for name, each in rows.items() if name not in RAGGED}
     if kind == "xarray":
         rows["member"] = np.arange(members).repeat(steps)
         rows["mask"] = np.tile(np.float32([1, 0, 2]), (members * steps, 1))

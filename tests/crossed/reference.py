@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+LABEL_PAD = 99
+
 
 class RefusedError(Exception):
     """The manual rules this out, and the library's error must match the pattern."""
@@ -119,6 +121,17 @@ def packed(rows, name, dtype, length, pad):
         segments[k, :used] = np.repeat(1 + np.arange(len(pieces)), [*map(len, pieces)])
         positions[k, used:] = 0
     return whole({name: tokens, "positions": positions, "segments": segments})
+
+
+def labels_of(tokens):
+    return tokens ^ 32  # letters stay letters, which every format can hold
+
+
+def with_labels(table):
+    """Add what packing makes of the labels, which are cut as the tokens are."""
+    fields = table.fields
+    labels = np.where(fields["segments"] > 0, labels_of(fields["doc"]), LABEL_PAD)
+    return whole(fields | {"labels": labels})
 
 
 def mixed(tables):
