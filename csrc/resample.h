@@ -32,7 +32,8 @@ uint8_t *hl_reserve(hl_scratch *scratch, size_t nbytes);
 void hl_needed(const hl_axis *axis, int64_t *low, int64_t *high);
 
 /* Write the result to `out`; with `split`, each byte of a pixel to a plane of its own. Unless by
- * `nearest` neighbour, resizing takes each byte for a channel. Returns false without memory. */
+ * `nearest` neighbour, resizing takes each byte for a channel. Returns false without memory.
+ * `scratch` may be NULL if nothing is resized or split. */
 bool hl_resample(const hl_image *source, const hl_axis *y, const hl_axis *x, bool nearest,
                  bool split, hl_scratch *scratch, uint8_t *out);
 

@@ -13,7 +13,7 @@ class Renderer:
         self,
         steps: NDArray[np.float64],
         decoder: Any,
-        first: bool,
+        channels_first: bool,
         nearest: bool,
         bits: np.random.BitGenerator,
     ) -> None: ...

@@ -1,6 +1,7 @@
-"""Take images through a list of built-in steps, without the GIL.
+"""Apply the built-in image steps, without the GIL. `loader/transforms/` is the Python side.
 
-The steps only choose windows. Pixels move once, and of a JPEG only those needed are decoded.
+The steps only compute which source pixels the result needs. Pixels are then copied once, and only
+that region of a JPEG is decoded.
 """
 
 cimport numpy as cnp
@@ -10,7 +11,9 @@ from libc.stdlib cimport free
 from numpy.random cimport bitgen_t
 
 from hpcload.kernels.gather cimport Job, plan, run
-from hpcload.kernels.windows cimport Step, hl_axis, resized, resizes, take_step
+from hpcload.kernels.windows cimport (
+    Step, crop, crop_fits, flip, hl_axis, resizes, take_step, untouched
+)
 
 import numpy as np
 
@@ -51,17 +54,45 @@ def bind_libjpeg(bytes path):
     return hl_jpeg_bind(path)
 
 
-cdef class Renderer:
-    """One thread's run of the `steps` over some images, drawing from the bit generator `bits`.
+# Users' Numba kernels call the next two by name: see `loader/transforms/numba_steps.py`. An image
+# is contiguous: `planes` of `rows` by `columns` pixels of `depth` bytes.
+cdef public int hpcload_crop_image(
+    void *data, int64_t planes, int64_t rows, int64_t columns, int64_t depth, int64_t height,
+    int64_t width, int64_t padding, double uniform_y, double uniform_x, void *out
+) noexcept nogil:
+    # Returns 0, and writes nothing, if the crop is larger than the padded image.
+    cdef hl_image image = hl_image(<uint8_t *>data, planes, rows, columns, depth, 0, 0)
+    cdef hl_axis y = untouched(rows)
+    cdef hl_axis x = untouched(columns)
+    if not crop_fits(&y, height, padding) or not crop_fits(&x, width, padding):
+        return 0
+    crop(&y, height, padding, uniform_y)
+    crop(&x, width, padding, uniform_x)
+    return hl_resample(&image, &y, &x, False, False, NULL, <uint8_t *>out)
 
-    Images are arrays, or files if there is a `decoder`, which reads those that libjpeg does not.
-    `first` says that arrays and results have their channels first. `row` is the row in hand.
+
+cdef public void hpcload_flip_image(
+    void *data, int64_t planes, int64_t rows, int64_t columns, int64_t depth, void *out
+) noexcept nogil:
+    cdef hl_image image = hl_image(<uint8_t *>data, planes, rows, columns, depth, 0, 0)
+    cdef hl_axis y = untouched(rows)
+    cdef hl_axis x = untouched(columns)
+    flip(&x)
+    hl_resample(&image, &y, &x, False, False, NULL, <uint8_t *>out)
+
+
+cdef class Renderer:
+    """Applies a table of `steps` to images, with random numbers from the bit generator `bits`.
+
+    Images are arrays, or encoded files if there is a `decoder`, which takes those that libjpeg
+    cannot. `channels_first` is the layout of arrays and results. `nearest` resizes by nearest
+    neighbour, for masks. After a failure, `row` is the position that failed. Not thread-safe.
     """
 
     cdef const double[:, ::1] steps
     cdef object decoder, generator, decoded
     cdef bitgen_t *bits
-    cdef bint first, nearest, encoded, in_jpeg
+    cdef bint channels_first, nearest, encoded, in_jpeg
     cdef int channels
     cdef int64_t most_pixels
     cdef readonly int64_t row, height, width  # the last two before any step
@@ -71,12 +102,17 @@ cdef class Renderer:
     cdef hl_scratch region, weights
     cdef hl_scratch between[2]
 
-    def __init__(self, steps, decoder, bint first, bint nearest, bits):
-        self.steps, self.decoder, self.first, self.nearest = steps, decoder, first, nearest
-        self.generator, self.encoded = bits, decoder is not None
+    def __init__(self, steps, decoder, bint channels_first, bint nearest, bits):
+        self.steps = steps
+        self.decoder = decoder
+        self.channels_first = channels_first
+        self.nearest = nearest
+        self.generator = bits
+        self.encoded = decoder is not None
         self.bits = <bitgen_t *>PyCapsule_GetPointer(bits.capsule, "BitGenerator")
         if self.encoded:
-            self.channels, self.most_pixels = decoder.channels, decoder.most_pixels
+            self.channels = decoder.channels
+            self.most_pixels = decoder.most_pixels
 
     def __dealloc__(self):
         self.close_jpeg()
@@ -116,12 +152,14 @@ cdef class Renderer:
             self.close_jpeg()
         return self.decode_whole(data, nbytes)
 
-    cdef int choose(self) except -1 nogil:
+    cdef int choose_windows(self) except -1 nogil:
         cdef int64_t k
         cdef const Step *step
         cdef uint8_t *data
-        self.height, self.width = self.image.height, self.image.width
-        self.y, self.x = resized(0, self.height, self.height), resized(0, self.width, self.width)
+        self.height = self.image.height
+        self.width = self.image.width
+        self.y = untouched(self.height)
+        self.x = untouched(self.width)
         cdef int turn = 0
         for k in range(self.steps.shape[0]):
             step = <const Step *>&self.steps[k, 0]
@@ -132,8 +170,8 @@ cdef class Renderer:
                 self.image = hl_image(
                     data, self.image.planes, self.y.length, self.x.length, self.image.depth, 0, 0
                 )
-                self.y = resized(0, self.y.length, self.y.length)
-                self.x = resized(0, self.x.length, self.x.length)
+                self.y = untouched(self.y.length)
+                self.x = untouched(self.x.length)
             if not take_step(step, self.bits, &self.y, &self.x):
                 self.refuse_crop(step)
         return 0
@@ -168,19 +206,27 @@ cdef class Renderer:
         cdef uint8_t *data = <uint8_t *>source.data
         cdef int64_t nbytes = cnp.PyArray_NBYTES(source)
         if not self.encoded:
-            self.image = _image(source, 0, self.first)
+            self.image = _image(source, 0, self.channels_first)
         with nogil:
             if self.encoded:
                 self.open_file(data, nbytes)
-            self.choose()
-        cdef tuple size = (self.y.length, self.x.length), others = (self.image.depth,)
-        if not self.encoded:
-            others = np.shape(source)[:source.ndim - 2] if self.first else np.shape(source)[2:]
+            self.choose_windows()
+        cdef tuple size = (self.y.length, self.x.length)
+        cdef tuple other_axes
+        if self.encoded:
+            other_axes = (self.image.depth,)
+        elif self.channels_first:
+            other_axes = np.shape(source)[:source.ndim - 2]
+        else:
+            other_axes = np.shape(source)[2:]
         cdef cnp.ndarray out
-        out = np.empty(others + size if self.first else size + others, source.dtype)
+        if self.channels_first:
+            out = np.empty(other_axes + size, source.dtype)
+        else:
+            out = np.empty(size + other_axes, source.dtype)
         data = <uint8_t *>out.data
         with nogil:
-            self.write(data, self.encoded and self.first)
+            self.write(data, self.encoded and self.channels_first)
         return out
 
     def many(
@@ -194,11 +240,12 @@ cdef class Renderer:
         cnp.ndarray out,
         tuple tables,
     ):
-        """Write the results for `rows` of `source` to `out`. Files lie there between `offsets`.
+        """Write the results for `rows` of `source` to `out`. `offsets` delimit encoded files.
 
-        Each row's random numbers begin at its key, which moves on, and its height and width go to
-        `sizes`. `room` holds one result, which `tables` normalise from there, as `gather` does.
-        Returns false at a result of another size.
+        Each row's generator is seeded with its key, which is replaced by the state afterwards, and
+        its original height and width go to `sizes`. With `tables`, each result is written to the
+        scratch row `room` and normalised from there, as by `gather`. Returns false on meeting a
+        result whose size is not that of `room`.
         """
         cdef uint64_t[::1] key = self.generator.key
         cdef int64_t i, at, zero = 0, nbytes = cnp.PyArray_NBYTES(room)
@@ -207,27 +254,34 @@ cdef class Renderer:
         cdef uint8_t *target = <uint8_t *>out.data
         cdef uint8_t *single = <uint8_t *>room.data
         cdef hl_image table
+        cdef bint split = self.encoded and self.channels_first
         cdef Job job = plan(room, np.zeros(1, np.int64), out, tables)
         job.rows = &zero
         if not self.encoded:
-            table = _image(source, 1, self.first)
+            table = _image(source, 1, self.channels_first)
         with nogil:
             for i in range(rows.shape[0]):
-                self.row, key[0], at = i, keys[i], rows[i]
+                self.row = i
+                key[0] = keys[i]
+                at = rows[i]
                 if self.encoded:
                     self.open_file(data + offsets[at], offsets[at + 1] - offsets[at])
                 else:
                     self.image = table
                     self.image.data += at * table.planes * table.height * table.width * table.depth
-                self.choose()
+                self.choose_windows()
                 if self.nbytes() != nbytes:
                     with gil:
                         return False
-                keys[i], sizes[i, 0], sizes[i, 1] = key[0], self.height, self.width
+                keys[i] = key[0]
+                sizes[i, 0] = self.height
+                sizes[i, 1] = self.width
                 job.out = <char *>target + i * out_bytes
-                self.write(single if job.table else <uint8_t *>job.out, self.encoded and self.first)
                 if job.table:
+                    self.write(single, split)
                     run(job)
+                else:
+                    self.write(<uint8_t *>job.out, split)
         return True
 
 
@@ -250,9 +304,9 @@ cdef uint8_t *_reserve(hl_scratch *scratch, size_t nbytes) except NULL nogil:
     return scratch.data
 
 
-cdef hl_image _image(cnp.ndarray array, int skipped, bint first):
+cdef hl_image _image(cnp.ndarray array, int skipped, bint channels_first):
     # The first image of an array whose `skipped` leading axes number its images.
-    cdef int axis, rows = array.ndim - 2 if first else skipped
+    cdef int axis, rows = array.ndim - 2 if channels_first else skipped
     cdef int64_t planes = 1, depth = cnp.PyArray_ITEMSIZE(array)
     for axis in range(skipped, rows):
         planes *= array.shape[axis]

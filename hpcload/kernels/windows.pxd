@@ -1,4 +1,5 @@
-# Where the built-in image steps cut. Each changes two axes, and touches no pixel.
+# The geometry of the built-in image steps. A step changes the two `hl_axis` of an image, which say
+# where each pixel of the result comes from. Only `hl_resample` moves pixels.
 
 from libc.math cimport exp, rint, sqrt
 from libc.stdint cimport int64_t
@@ -20,12 +21,40 @@ ctypedef struct Step:
 
 
 cdef inline hl_axis resized(int64_t origin, int64_t extent, int64_t size) noexcept nogil:
+    # The `extent` pixels from `origin` on, resized to `size`.
     return hl_axis(origin, extent, size, 0, 1, size, 0, size)
 
 
+cdef inline hl_axis untouched(int64_t length) noexcept nogil:
+    return resized(0, length, length)
+
+
 cdef inline void cut(hl_axis *axis, int64_t offset, int64_t length) noexcept nogil:
-    axis.start, axis.length = axis.start + axis.step * offset, length
-    axis.first, axis.last = max(axis.first - offset, 0), min(axis.last - offset, length)
+    # Keep `length` pixels from `offset` on. Those outside the image become padding.
+    axis.start += axis.step * offset
+    axis.length = length
+    axis.first = max(axis.first - offset, 0)
+    axis.last = min(axis.last - offset, length)
+
+
+cdef inline bint crop_fits(const hl_axis *axis, int64_t length, int64_t padding) noexcept nogil:
+    return length <= axis.length + 2 * padding
+
+
+cdef inline void crop(
+    hl_axis *axis, int64_t length, int64_t padding, double uniform
+) noexcept nogil:
+    # `uniform`, from [0, 1), picks one of the windows of the padded axis.
+    cdef int64_t windows = axis.length + 2 * padding - length + 1
+    cut(axis, <int64_t>(uniform * windows) - padding, length)
+
+
+cdef inline void flip(hl_axis *axis) noexcept nogil:
+    cdef int64_t first = axis.first
+    axis.start += axis.step * (axis.length - 1)
+    axis.step = -axis.step
+    axis.first = axis.length - axis.last
+    axis.last = axis.length - first
 
 
 cdef inline double draw(bitgen_t *bits) noexcept nogil:
@@ -43,14 +72,16 @@ cdef inline bint resizes(const Step *step) noexcept nogil:
 cdef inline void resized_crop(
     const Step *step, bitgen_t *bits, hl_axis *y, hl_axis *x
 ) noexcept nogil:
-    # As torchvision's RandomResizedCrop: ten tries, then the largest central window that may be.
+    # As torchvision's RandomResizedCrop: ten tries, then the largest central window whose aspect
+    # ratio is allowed.
     cdef int64_t rows = y.length, columns = x.length, height, width, top, left
     cdef double area, ratio
     for _ in range(10):
         area = step.least_scale + draw(bits) * (step.most_scale - step.least_scale)
         area *= rows * columns
         ratio = exp(step.least_ratio + draw(bits) * (step.most_ratio - step.least_ratio))
-        width, height = <int64_t>rint(sqrt(area * ratio)), <int64_t>rint(sqrt(area / ratio))
+        width = <int64_t>rint(sqrt(area * ratio))
+        height = <int64_t>rint(sqrt(area / ratio))
         if 0 < width <= columns and 0 < height <= rows:
             top = up_to(bits, rows - height)
             left = up_to(bits, columns - width)
@@ -58,7 +89,8 @@ cdef inline void resized_crop(
     else:
         height = <int64_t>max(min(rint(columns / exp(step.least_ratio)), <double>rows), 1.0)
         width = <int64_t>max(min(rint(rows * exp(step.most_ratio)), <double>columns), 1.0)
-        top, left = (rows - height) // 2, (columns - width) // 2
+        top = (rows - height) // 2
+        left = (columns - width) // 2
     y[0] = resized(top, height, <int64_t>step.height)
     x[0] = resized(left, width, <int64_t>step.width)
 
@@ -66,7 +98,10 @@ cdef inline void resized_crop(
 cdef inline void center(hl_axis *axis, int64_t length) noexcept nogil:
     # torchvision rounds a half to even when it cuts, and down when it pads.
     cdef int64_t spare = axis.length - length
-    cut(axis, <int64_t>rint(spare / 2.0) if spare >= 0 else -(-spare // 2), length)
+    if spare >= 0:
+        cut(axis, <int64_t>rint(spare / 2.0), length)
+    else:
+        cut(axis, -(-spare // 2), length)
 
 
 cdef inline bint take_step(const Step *step, bitgen_t *bits, hl_axis *y, hl_axis *x) noexcept nogil:
@@ -76,10 +111,10 @@ cdef inline bint take_step(const Step *step, bitgen_t *bits, hl_axis *y, hl_axis
     if resizes(step) and shorter == 0:
         return False
     if step.kind == CROP:
-        if height > y.length + 2 * padding or width > x.length + 2 * padding:
+        if not crop_fits(y, height, padding) or not crop_fits(x, width, padding):
             return False
-        cut(y, up_to(bits, y.length + 2 * padding - height) - padding, height)
-        cut(x, up_to(bits, x.length + 2 * padding - width) - padding, width)
+        crop(y, height, padding, draw(bits))
+        crop(x, width, padding, draw(bits))
     elif step.kind == RESIZED_CROP:
         resized_crop(step, bits, y, x)
     elif step.kind == CENTER_CROP:
@@ -89,6 +124,5 @@ cdef inline bint take_step(const Step *step, bitgen_t *bits, hl_axis *y, hl_axis
         center(y, height)
         center(x, width)
     elif draw(bits) < step.probability:
-        x.start, x.step = x.start + x.step * (x.length - 1), -x.step
-        x.first, x.last = x.length - x.last, x.length - x.first
+        flip(x)
     return True

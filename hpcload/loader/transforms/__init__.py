@@ -1,1 +1,1 @@
-"""What is done to samples on their way into a batch."""
+"""The loader's `transform` and `normalize` options, and the built-in image steps."""

@@ -7,7 +7,7 @@ from hpcload.errors import ArgumentError, ArgumentTypeError, amount, choice, int
 from hpcload.loader.transforms.decoder import CHANNELS, pillow
 from hpcload.loader.transforms.steps import Kind, Step
 
-_LONGEST_SIDE = 2**24  # keeps the kernels' arithmetic on places exact
+_LONGEST_SIDE = 2**24  # keeps the kernels' arithmetic on pixel coordinates exact
 
 
 def _pair(name: str, value: Any) -> tuple[Any, Any]:
@@ -17,7 +17,10 @@ def _pair(name: str, value: Any) -> tuple[Any, Any]:
 
 
 def _sides(size: Any) -> tuple[int, int]:
-    height, width = _pair("size", size) if isinstance(size, tuple | list) else (size, size)
+    if isinstance(size, tuple | list):
+        height, width = _pair("size", size)
+    else:
+        height = width = size
     return integer("size", height, 1, _LONGEST_SIDE), integer("size", width, 1, _LONGEST_SIDE)
 
 
@@ -68,7 +71,9 @@ def center_crop(
 
     `resize` first brings the shorter side of a uint8 image to that length, antialiased.
     """
-    shorter = 0 if resize is None else integer("resize", resize, 1, _LONGEST_SIDE)
+    shorter = 0
+    if resize is not None:
+        shorter = integer("resize", resize, 1, _LONGEST_SIDE)
     return Step(Kind.CENTER_CROP, bool(channels_first), *_sides(size), resize=shorter)
 
 

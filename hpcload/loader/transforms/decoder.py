@@ -1,4 +1,4 @@
-"""Image files to pixels, by Pillow. The kernel reads ordinary JPEGs with Pillow's libjpeg-turbo."""
+"""Decode image files with Pillow: all but ordinary JPEGs, which the kernel decodes itself."""
 
 import functools
 import io
@@ -20,26 +20,32 @@ _FORMATS = "JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM"  # none of which s
 
 @functools.cache
 def pillow() -> Any:
-    """Return Pillow's `Image` module, and lend its libjpeg to the kernel."""
+    """Import Pillow's `Image` module, and bind the kernel to the libjpeg that Pillow has loaded."""
     module = require("PIL.Image", "images")
     bind_libjpeg(os.fsencode(module.core.__file__))
     return module
 
 
 class Decoder:
-    """Gives (height, width, channels) in `mode`, or with None a mask's own values."""
+    """Decodes a file to (height, width, channels) in `mode`, or with None to a mask's labels.
+
+    The loader's threads call it, through the kernel and with the GIL. Thread-safe.
+    """
 
     most_pixels = 80_000_000
 
     def __init__(self, mode: str | None) -> None:
-        self._pillow, self._mode = pillow(), mode
-        self.channels = CHANNELS[mode] if mode else 0
+        self._pillow = pillow()
+        self._mode = mode
+        self.channels = 0  # for a mask, which the kernel never decodes itself
+        if mode:
+            self.channels = CHANNELS[mode]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Decoder, (self._mode,)
 
     def damaged(self, cause: object) -> DataError:
-        """Return the error for a file that begins as an image."""
+        """Return the error for a file whose header is an image's but whose data is bad."""
         return DataError(f"the image is truncated or damaged ({cause}).")
 
     def _too_large(self, found: object) -> DataError:
@@ -97,7 +103,9 @@ class Decoder:
             )
         if self._mode != "RGBA":
             image.info.pop("transparency", None)  # of which Pillow would warn
-        return np.asarray(image if image.mode == self._mode else image.convert(self._mode))
+        if image.mode != self._mode:
+            image = image.convert(self._mode)
+        return np.asarray(image)
 
 
 def _wide_grey(image: Any, largest: int) -> NDArray[np.uint16]:

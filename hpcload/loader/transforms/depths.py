@@ -1,4 +1,4 @@
-"""What an image file holds, where Pillow would give less without a word."""
+"""Find an image file's bit depth, bands and pages, some of which Pillow would silently drop."""
 
 import io
 import struct
@@ -11,8 +11,12 @@ from hpcload.errors import DataError
 
 OWN_DECODER = "Decode such files in a transform of your own, as with tifffile, or keep arrays."
 
-# TIFF's tags, and the values of two of them.
-_BITS, _PHOTOMETRIC, _BANDS, _EXTRA_BANDS, _SAMPLE_FORMAT = 258, 262, 277, 338, 339
+# TIFF's tags, and the values of some of them.
+_BITS = 258
+_PHOTOMETRIC = 262
+_BANDS = 277
+_EXTRA_BANDS = 338
+_SAMPLE_FORMAT = 339
 _KINDS = {1: "uint", 2: "int", 3: "float"}
 _COLOUR_BANDS = {0: 1, 1: 1, 2: 3, 3: 1, 5: 4, 6: 3, 8: 3}
 _ALPHA = ((1,), (2,))
@@ -23,7 +27,9 @@ def _first(value: Any) -> Any:
 
 
 def _type_of(tags: Any) -> str:
-    return f"{_KINDS.get(_first(tags.get(_SAMPLE_FORMAT, 1)), 'void')}{_first(tags.get(_BITS, 1))}"
+    kind = _KINDS.get(_first(tags.get(_SAMPLE_FORMAT, 1)), "void")
+    bits = _first(tags.get(_BITS, 1))
+    return f"{kind}{bits}"
 
 
 def type_name(image: Any) -> str:
@@ -39,9 +45,10 @@ def _tiff_tags(data: bytes) -> Any:
 
     if not data.startswith(tuple(TiffImagePlugin.PREFIXES)):
         return {}
-    is_big = 43 in data[2:4]
+    is_big_tiff = 43 in data[2:4]
+    header_bytes = 16 if is_big_tiff else 8
     try:
-        tags = TiffImagePlugin.ImageFileDirectory_v2(data[: 16 if is_big else 8])
+        tags = TiffImagePlugin.ImageFileDirectory_v2(data[:header_bytes])
         file = io.BytesIO(data)
         file.seek(tags.next)
         tags.load(file)
@@ -91,7 +98,9 @@ def largest_value(image: Any) -> int:
     decoder, _, _, arguments = image.tile[0]
     if decoder.startswith("ppm") and image.mode != "1":
         return max(int(arguments[-1]), 255)
-    return 65535 if ";16" in _first(arguments) else 255
+    if ";16" in _first(arguments):
+        return 65535
+    return 255
 
 
 def stored_values(image: Any, largest: int) -> NDArray[Any]:

@@ -18,7 +18,8 @@ def _then(first: Kernel, second: Kernel) -> Kernel:
 def compile_chain(kernels: tuple[Kernel, ...]) -> tuple[Kernel, Kernel]:
     """Return the chain as a function of one row, and as a loop over rows.
 
-    The loop sets `at[0]` to the row in hand, and returns false if that came out in another shape.
+    The loop keeps the position of its current row in `at[0]`, for error messages. It returns false
+    at a result whose shape is not that of a row of `out`.
     """
     chain = functools.reduce(_then, kernels)
 
@@ -31,11 +32,13 @@ def compile_chain(kernels: tuple[Kernel, ...]) -> tuple[Kernel, Kernel]:
         width = out.size // max(len(out), 1)
         flat = out.reshape(-1)
         for i in range(len(rows)):
-            at[0], key[0] = i, keys[i]
+            at[0] = i
+            key[0] = keys[i]
             result = single(source, rows[i], rng)
             if result.shape != out.shape[1:]:
                 return False
-            values, target = result.ravel(), flat[i * width : (i + 1) * width]
+            values = result.ravel()
+            target = flat[i * width : (i + 1) * width]
             for j in range(width):  # vectorised, unlike Numba's slice assignment
                 target[j] = values[j]
         return True

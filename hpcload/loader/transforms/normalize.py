@@ -1,4 +1,4 @@
-"""(x - mean) / std as float32, in the same pass that gathers the rows."""
+"""The loader's `normalize` option: (x - mean) / std as float32, fused with the gather."""
 
 import functools
 import math
@@ -13,7 +13,7 @@ from hpcload.kernels.gather import gather
 from hpcload.store.ragged import Ragged
 from hpcload.store.schema import Indices, Name, Values
 
-Tables = tuple[NDArray[np.float64], NDArray[np.float32]]
+Tables = tuple[NDArray[np.float64], NDArray[np.float32]]  # means and 1 / std, in both precisions
 _MIN_PERIOD = 1024  # a short period, such as 3 channels, is repeated to fill the vector unit
 
 
@@ -22,8 +22,10 @@ def _widened(source: NDArray[Any], rows: Indices, out: NDArray[Any], tables: Tab
 
 
 def gather_for(dtype: np.dtype[Any]) -> Callable[..., NDArray[Any]]:
-    """Return the kernel that normalises rows of `dtype`, or a detour if C has no such type."""
-    return _widened if dtype.char in "eg" or not dtype.isnative else gather
+    """Return the gather kernel, or for a dtype that it lacks a wrapper that converts first."""
+    if dtype.char in "eg" or not dtype.isnative:  # float16, long double, or byte-swapped
+        return _widened
+    return gather
 
 
 class Normalizer:
@@ -50,27 +52,34 @@ class Normalizer:
     def _tables(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Tables:
         if dtype.kind not in "biuf":
             raise ArgumentTypeError(f"Field {self._name!r} is {dtype}, which has no normalising.")
-        tail = shape[len(shape) - self._mean.ndim :] if self._mean.size > 1 else self._mean.shape
+        tail = self._mean.shape
+        if self._mean.size > 1:
+            tail = shape[len(shape) - self._mean.ndim :]
         try:
             table = np.array(
                 [np.broadcast_to(x, tail).ravel() for x in (self._mean, 1 / self._std)]
             )
         except ValueError as error:
-            channels = shape[:1] + (1,) * (len(shape) - 1)
-            advice = f" For one value a channel, reshape it to {channels}."
+            advice = ""
+            if self._mean.shape == shape[:1]:
+                channels = shape[:1] + (1,) * (len(shape) - 1)
+                advice = f" For one value a channel, reshape it to {channels}."
             raise ArgumentError(
                 f"normalize[{self._name!r}] has shape {self._mean.shape}, which does not "
-                f"broadcast to rows of shape {shape}.{advice * (self._mean.shape == shape[:1])}"
+                f"broadcast to rows of shape {shape}.{advice}"
             ) from error
-        if 1 < math.prod(tail) < _MIN_PERIOD:
-            table = np.tile(table, 64 * -(-_MIN_PERIOD // 64 // math.prod(tail)))
+        period = math.prod(tail)
+        if 1 < period < _MIN_PERIOD:
+            repeats = 64 * math.ceil(_MIN_PERIOD / 64 / period)
+            table = np.tile(table, repeats)
         return table, table.astype(np.float32)
 
     def __call__(self, rows: Any) -> Values:
         if isinstance(rows, Ragged):
             return Ragged(self(rows.values), rows.offsets)
         rows = np.ascontiguousarray(rows)
-        tables, out = self.tables(rows.shape[1:], rows.dtype), np.empty(rows.shape, np.float32)
+        tables = self.tables(rows.shape[1:], rows.dtype)
+        out = np.empty(rows.shape, np.float32)
         return gather_for(rows.dtype)(rows, np.arange(len(rows)), out, tables)
 
     def one(self, row: Any) -> Any:

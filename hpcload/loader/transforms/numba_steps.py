@@ -1,83 +1,94 @@
-"""Random crop and flip once more, for users' Numba kernels to call. The results are the same."""
+"""Let users' Numba kernels call `random_crop` and `random_flip`.
 
+Numba cannot call a Python object, so each step has a small compiled wrapper. That draws the random
+numbers and allocates the result. The work is done by the C functions of `kernels/images.pyx`.
+"""
+
+import ctypes
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from hpcload.kernels import images
+
 Transform = Callable[[Any, np.random.Generator], Any]
 
+# Numba links to those functions by name, which unlike an address can be cached and pickled. Their
+# names are made visible on import, since a kernel from Numba's cache runs none of the code below.
+ctypes.CDLL(images.__file__, ctypes.RTLD_GLOBAL)
 
-def crop_for(height: int, width: int, padding: int, first: bool) -> Transform:
-    """Return the Python of a crop."""
+
+@functools.cache
+def _layout_kernel(channels_first: bool) -> Any:
+    """Return a kernel that gives an image's planes, rows, columns and bytes a pixel."""
+    import numba
+
+    def layout(image: Any) -> tuple[int, int, int, int]:
+        rows_axis = image.ndim - 2 if channels_first else 0
+        planes = 1
+        for axis in range(rows_axis):
+            planes *= image.shape[axis]
+        depth = image.itemsize
+        for axis in range(rows_axis + 2, image.ndim):
+            depth *= image.shape[axis]
+        return planes, image.shape[rows_axis], image.shape[rows_axis + 1], depth
+
+    return numba.njit(inline="always")(layout)
+
+
+@functools.cache
+def crop_kernel(height: int, width: int, padding: int, channels_first: bool) -> Transform:
+    """Return `random_crop` as a Numba kernel. Cached, so that it is compiled once."""
+    import numba
+    from numba.types import ExternalFunction, float64, int64, intc, voidptr
+
+    signature = intc(voidptr, *[int64] * 7, float64, float64, voidptr)
+    crop_image = ExternalFunction("hpcload_crop_image", signature)
+    layout_of = _layout_kernel(channels_first)
 
     def crop(image: Any, rng: Any) -> Any:
         if image.ndim < 2:
             raise ValueError("random_crop needs an image with a height and a width")
-        whole = np.ascontiguousarray(image)
-        if first:
-            rows, columns = image.shape[-2], image.shape[-1]
-            out = np.zeros(image.shape[:-2] + (height, width), image.dtype)  # noqa: RUF005
+        source = np.ascontiguousarray(image)
+        if channels_first:
+            out = np.empty(image.shape[:-2] + (height, width), image.dtype)  # noqa: RUF005
         else:
-            rows, columns = image.shape[0], image.shape[1]
-            out = np.zeros((height, width) + image.shape[2:], image.dtype)  # noqa: RUF005
-        if height > rows + 2 * padding or width > columns + 2 * padding:
+            out = np.empty((height, width) + image.shape[2:], image.dtype)  # noqa: RUF005
+        planes, rows, columns, depth = layout_of(source)
+        y = rng.random()
+        x = rng.random()
+        fits = crop_image(
+            source.ctypes, planes, rows, columns, depth, height, width, padding, y, x, out.ctypes
+        )
+        if not fits:
             raise ValueError("the crop is larger than the padded image")
-        top = int(rng.random() * (rows + 2 * padding - height + 1)) - padding
-        left = int(rng.random() * (columns + 2 * padding - width + 1)) - padding
-        others = out.size // (height * width)
-        planes, depth = (others, 1) if first else (1, others)
-        source = whole.reshape(planes, rows, columns * depth)
-        target = out.reshape(planes, height, width * depth)
-        start, stop = max(left, 0), min(left + width, columns)
-        for plane in range(planes if start < stop else 0):
-            for y in range(max(top, 0), min(top + height, rows)):
-                given = source[plane, y, start * depth : stop * depth]
-                taken = target[plane, y - top, (start - left) * depth :]
-                for x in range(len(given)):
-                    taken[x] = given[x]
         return out
 
-    return crop
+    kernel: Transform = numba.njit(nogil=True)(crop)
+    return kernel
 
 
-def flip_for(probability: float, first: bool) -> Transform:
-    """Return the Python of a flip."""
+@functools.cache
+def flip_kernel(probability: float, channels_first: bool) -> Transform:
+    """Return `random_flip` as a Numba kernel. Cached, so that it is compiled once."""
+    import numba
+    from numba.types import ExternalFunction, int64, void, voidptr
+
+    flip_image = ExternalFunction("hpcload_flip_image", void(voidptr, *[int64] * 4, voidptr))
+    layout_of = _layout_kernel(channels_first)
 
     def flip(image: Any, rng: Any) -> Any:
         if image.ndim < 2:
             raise ValueError("random_flip needs an image with a height and a width")
-        whole = np.ascontiguousarray(image)
-        if rng.random() >= probability or whole.size == 0:
-            return whole
-        columns = image.shape[-1] if first else image.shape[1]
-        depth = 1 if first else whole.size // (image.shape[0] * columns)
-        out = np.empty_like(whole)
-        source, target = whole.reshape(-1, columns * depth), out.reshape(-1, columns * depth)
-        for y in range(len(source)):
-            given, taken = source[y], target[y]
-            # Unsigned indices need no test for wrapping round, and a constant depth vectorises.
-            if depth == 1:
-                for x in range(columns):
-                    taken[x] = given[np.uint64(columns - 1 - x)]
-            elif depth == 3:
-                for x in range(columns):
-                    for c in range(3):
-                        taken[np.uint64(3 * x + c)] = given[np.uint64(3 * (columns - 1 - x) + c)]
-            else:
-                for x in range(columns):
-                    for c in range(depth):
-                        taken[depth * x + c] = given[depth * (columns - 1 - x) + c]
+        source = np.ascontiguousarray(image)
+        if rng.random() >= probability:
+            return source
+        out = np.empty_like(source)
+        planes, rows, columns, depth = layout_of(source)
+        flip_image(source.ctypes, planes, rows, columns, depth, out.ctypes)
         return out
 
-    return flip
-
-
-@functools.cache
-def compiled(make: Callable[..., Transform], *arguments: Any) -> Transform:
-    """Return one kernel for each crop or flip, so that it is compiled once."""
-    import numba
-
-    kernel: Transform = numba.njit(nogil=True)(make(*arguments))
+    kernel: Transform = numba.njit(nogil=True)(flip)
     return kernel

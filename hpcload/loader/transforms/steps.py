@@ -1,4 +1,4 @@
-"""Built-in steps are descriptions. Those that follow each other are planned and run as one."""
+"""The built-in image steps. A `Step` only describes one, and consecutive steps are fused."""
 
 import enum
 import functools
@@ -22,14 +22,14 @@ _MOST_CHANNELS = 4  # of an image file
 
 
 class Kind(enum.IntEnum):
-    """The first four are numbered as in `kernels/windows.pxd`."""
+    """The type of a step. The first four are numbered as in `kernels/windows.pxd`."""
 
     CROP, FLIP, RESIZED_CROP, CENTER_CROP, DECODE = range(5)
 
 
 @dataclass(frozen=True, repr=False)
 class Step:
-    """A built-in transform: a function of (image, rng). One that draws nothing needs no rng."""
+    """A built-in transform, called with (image, rng). One that draws no numbers needs no rng."""
 
     kind: Kind
     channels_first: bool
@@ -49,7 +49,7 @@ class Step:
             raise ArgumentTypeError(
                 f"{self!r} takes (image, rng), with a numpy.random.Generator, not {rng!r:.80}."
             )
-        return _alone(self).run(image, rng)[0]
+        return _fused_alone(self).run(image, rng)[0]
 
     def __repr__(self) -> str:
         size = self.height, self.width
@@ -61,7 +61,9 @@ class Step:
             Kind.CENTER_CROP: f"center_crop({size}, resize={self.resize or None}",
             Kind.DECODE: f"decode_image({self.mode!r}",
         }[self.kind]
-        return f"{call}{', channels_first=True' * self.channels_first})"
+        if self.channels_first:
+            call += ", channels_first=True"
+        return f"{call})"
 
     def numbers(self) -> tuple[float, ...]:
         """Return the step as `kernels/windows.pxd` lays it out."""
@@ -70,34 +72,35 @@ class Step:
 
     @property
     def compiles(self) -> bool:
-        """Whether it has a `kernel`."""
+        """Whether a Numba kernel can call this step, through `kernel`."""
         return self.kind in (Kind.CROP, Kind.FLIP)
 
     @property
     def kernel(self) -> numba_steps.Transform:
-        """The same step for Numba."""
+        """The step as a Numba kernel. Raises `ArgumentTypeError` unless it `compiles`."""
         if not self.compiles:
             raise ArgumentTypeError(
                 "Of the built-in steps, a Numba kernel can call random_crop and random_flip. Put "
                 "the others in the list of transforms, before or after your kernel."
             )
         if self.kind == Kind.FLIP:
-            return numba_steps.compiled(numba_steps.flip_for, self.probability, self.channels_first)
-        sizes = self.height, self.width, self.padding
-        return numba_steps.compiled(numba_steps.crop_for, *sizes, self.channels_first)
+            return numba_steps.flip_kernel(self.probability, self.channels_first)
+        return numba_steps.crop_kernel(self.height, self.width, self.padding, self.channels_first)
 
     @property
-    def _numba_type_(self) -> Any:  # what Numba asks of an object that a kernel refers to
+    def _numba_type_(self) -> Any:  # Numba's hook for typing a global that a kernel refers to
         import numba
 
         return numba.typeof(self.kernel)
 
 
-def _fields(value: Any) -> list[Any]:
-    """Return the names in what is a whole sample, such as (image, label), and no array."""
+def _sample_fields(value: Any) -> list[Any]:
+    """Return the field names of a whole sample, such as (image, label), or none for an array."""
     if isinstance(value, tuple) and len(set(map(np.shape, value))) > 1:
         return list(range(len(value)))
-    return list(value) if isinstance(value, Mapping) else []
+    if isinstance(value, Mapping):
+        return list(value)
+    return []
 
 
 def _check_bytes(row: NDArray[Any]) -> None:
@@ -105,21 +108,32 @@ def _check_bytes(row: NDArray[Any]) -> None:
         raise DataError(f"decode_image takes a file's bytes, not {row.dtype} of shape {row.shape}.")
 
 
-class Plan:
-    """Steps that run as one. A `mask` keeps its values: no colour conversion, and no blending."""
+class FusedSteps:
+    """Consecutive built-in steps, which copy the pixels once. Thread-safe.
+
+    A `mask` keeps its values: it gets no colour conversion, and is resized by nearest neighbour.
+    """
 
     def __init__(self, steps: Sequence[Step], mask: bool) -> None:
-        self.steps, self._mask = steps, mask
-        self._decoder = Decoder(None if mask else steps[0].mode) if steps[0].mode else None
+        self.steps = steps
+        self._mask = mask
+        self._decoder = None
+        if steps[0].mode:
+            self._decoder = Decoder(None if mask else steps[0].mode)
         self._is_wide = steps[0].mode == WIDE and not mask
         self.channels_first = any(step.channels_first for step in steps)
-        self._blends = not mask and any(s.kind == Kind.RESIZED_CROP or s.resize for s in steps)
+        resizes = any(step.kind == Kind.RESIZED_CROP or step.resize for step in steps)
+        self._blends = resizes and not mask
         table = [step.numbers() for step in steps if step.kind != Kind.DECODE]
         self._table = np.array(table, np.float64).reshape(-1, len(steps[0].numbers()))
 
     def decodes(self, ndim: int) -> bool:
-        """Tell whether rows of `ndim` axes are files. A mask may be an array beside a file."""
-        return self._decoder is not None and not ((self._mask or self._is_wide) and ndim > 1)
+        """Tell whether the kernel must decode rows of `ndim` axes."""
+        if self._decoder is None:
+            return False
+        # A mask may be stored as an array beside an image file, and 16-bit grey is decoded earlier.
+        may_be_array = self._mask or self._is_wide
+        return not (may_be_array and ndim > 1)
 
     def keeps_one_shape(self, form: FieldInfo) -> bool:
         """Tell whether the kernel can give all rows of a field the same shape."""
@@ -130,7 +144,7 @@ class Plan:
         return not form.ragged
 
     def renderer(self, row: NDArray[Any], rng: np.random.Generator) -> Renderer:
-        """Return the kernel for rows like this one, or refuse them."""
+        """Return the kernel for rows like this one. Raises `DataError` if the steps do not fit."""
         decodes = self.decodes(row.ndim)
         if decodes:
             _check_bytes(row)
@@ -145,7 +159,10 @@ class Plan:
                 "with random_crop."
             )
         elif row.ndim == 3 and not all(step.compiles for step in self.steps):
-            channels, length = row.shape[::2] if self.channels_first else row.shape[::-2]
+            if self.channels_first:
+                channels, _, length = row.shape
+            else:
+                length, _, channels = row.shape
             if length <= _MOST_CHANNELS < channels:
                 raise DataError(
                     f"{self.steps[-1]!r} would take an image of shape {row.shape} to have "
@@ -155,10 +172,11 @@ class Plan:
         return Renderer(self._table, decoder, self.channels_first, self._mask, rng.bit_generator)
 
     def run(self, image: Any, rng: np.random.Generator) -> tuple[NDArray[Any], tuple[int, int]]:
-        """Return the result for one image, and the height and width that it had."""
+        """Return the result for one image, and the image's original height and width."""
         if isinstance(image, bytes):
             image = np.frombuffer(image, np.uint8)
-        elif fields := _fields(image):
+        fields = _sample_fields(image)
+        if fields:
             raise DataError(
                 f"{self.steps[0]!r} takes one image, not a sample with the fields {fields}. "
                 f"Name the field, as in transform={{{fields[0]!r}: steps}}."
@@ -170,33 +188,44 @@ class Plan:
         return renderer.one(row), (renderer.height, renderer.width)
 
     def _decode_wide(self, row: NDArray[Any]) -> NDArray[Any]:
-        """Decode before the kernel, which makes only uint8 of a file."""
+        """Decode 16-bit grey here, since the kernel decodes only to uint8."""
         assert self._decoder is not None
         _check_bytes(row)
         pixels = self._decoder(row.tobytes())
-        return pixels[None, :, :, 0] if self.channels_first else pixels
+        if self.channels_first:
+            return pixels[None, :, :, 0]
+        return pixels
 
 
 @functools.lru_cache(64)
-def _alone(step: Step) -> Plan:
-    return Plan((step,), False)
+def _fused_alone(step: Step) -> FusedSteps:
+    return FusedSteps((step,), False)
 
 
-def _follows(step: Any, run: Sequence[Any]) -> bool:
-    if not (isinstance(step, Step) and isinstance(run[0], Step)) or step.kind == Kind.DECODE:
+def _can_fuse(step: Any, run: Sequence[Any]) -> bool:
+    """Tell whether `step` can be appended to a run of transforms."""
+    if not isinstance(step, Step) or not isinstance(run[0], Step):
+        return False
+    if step.kind == Kind.DECODE:
         return False
     return run[0].kind == Kind.DECODE or step.channels_first == run[0].channels_first
 
 
-def planned(transforms: Sequence[Any], mask: bool) -> list[Any]:
-    """Return the transforms with each run of built-in steps as one `Plan`."""
+def fuse(transforms: Sequence[Any], mask: bool) -> list[Any]:
+    """Return the transforms with each run of built-in steps as one `FusedSteps`."""
     runs: list[list[Any]] = []
     for each in transforms:
-        if runs and _follows(each, runs[-1]):
+        if runs and _can_fuse(each, runs[-1]):
             runs[-1].append(each)
         else:
             runs.append([each])
-    return [Plan(run, mask) if isinstance(run[0], Step) else run[0] for run in runs]
+    stages = []
+    for run in runs:
+        if isinstance(run[0], Step):
+            stages.append(FusedSteps(run, mask))
+        else:
+            stages.append(run[0])
+    return stages
 
 
 def check_layouts(transforms: Sequence[Any]) -> None:
@@ -207,11 +236,12 @@ def check_layouts(transforms: Sequence[Any]) -> None:
     """
     if all(each.compiles for each in transforms if isinstance(each, Step)):
         return
-    stages = [(k, s) for k, s in enumerate(planned(transforms, False)) if isinstance(s, Plan)]
-    for (k, before), (later, after) in itertools.pairwise(stages):
-        if before.channels_first != after.channels_first and (
-            before.channels_first or later == k + 1
-        ):
+    stages = enumerate(fuse(transforms, False))
+    fused = [(place, stage) for place, stage in stages if isinstance(stage, FusedSteps)]
+    for (place, before), (next_place, after) in itertools.pairwise(fused):
+        if before.channels_first == after.channels_first:
+            continue
+        if before.channels_first or next_place == place + 1:
             raise ArgumentError(
                 "Some of a field's steps have channels_first=True and others do not, which would "
                 "crop or flip the wrong axes. Give it to each step that does not directly follow "

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -70,6 +73,42 @@ def test_steps_give_the_same_inside_before_and_after_a_kernel(alone):
         for steps in ([crop, flip], inside, [crop, flip.kernel], [crop.kernel, flip])
     )
     assert all((first == other).all() for other in others)
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_a_kernel_crops_and_flips_pixels_of_any_size(first):
+    import numba
+
+    crop = hpcload.random_crop(5, 37, padding=2, channels_first=first)
+    flip = hpcload.random_flip(1, channels_first=first)
+    inside = numba.njit(lambda image, rng: flip(crop(image, rng), rng))
+    for depth in range(35):
+        image = np.random.default_rng(depth).integers(0, 256, (6, 40, depth), np.uint8)
+        top, left = (np.random.default_rng(depth).random(2) * (6, 8)).astype(int)
+        padded = np.pad(image, [(2, 2), (2, 2), (0, 0)])
+        expected = padded[top : top + 5, left : left + 37][:, ::-1]
+        if first:
+            image = image.transpose(2, 0, 1).copy()
+            expected = expected.transpose(2, 0, 1)
+        np.testing.assert_array_equal(inside(image, np.random.default_rng(depth)), expected)
+    with pytest.raises(ValueError, match="larger than the padded image"):
+        inside(np.zeros((9, 9, 9), np.uint8), np.random.default_rng(0))
+
+
+def test_a_kernel_that_calls_a_step_runs_from_numbas_cache(tmp_path):
+    program = tmp_path / "cached.py"
+    program.write_text(
+        "import numba, numpy as np, hpcload\n"
+        "flip = hpcload.random_flip(1)\n"
+        "@numba.njit(cache=True)\n"
+        "def kernel(image, rng):\n"
+        "    return flip(image, rng)\n"
+        "result = kernel(np.array([[1, 2]]), np.random.default_rng(0))\n"
+        "print(result, len(kernel.stats.cache_hits))\n"
+    )
+    for hits in 0, 1:
+        output = subprocess.check_output([sys.executable, program], text=True, timeout=120)
+        assert output == f"[[2 1]] {hits}\n"
 
 
 def test_built_in_steps_compile_nothing_and_keep_their_numbers(start):
