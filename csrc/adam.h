@@ -9,10 +9,15 @@
 #include "clones.h"
 
 typedef struct {
-    float clip;
-    float shrink, pull; /* weight decay: of the parameter itself, or through its gradient */
-    float gain1, keep2, gain2;
-    float rate, unbias, eps;
+    float clip;   /* the factor on the gradient */
+    float shrink; /* decoupled weight decay: the factor on the parameter */
+    float pull;   /* L2 weight decay: how much of the parameter is added to its gradient */
+    float gain1;  /* 1 - beta1 */
+    float keep2;  /* beta2 */
+    float gain2;  /* 1 - beta2 */
+    float rate;   /* the learning rate, with the first moment's bias correction */
+    float unbias; /* the bias correction of the second moment's root */
+    float eps;
 } hl_adam_rule;
 
 typedef struct {

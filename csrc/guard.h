@@ -1,4 +1,4 @@
-/* Copy from mapped files that somebody may cut short, which would else end the process. */
+/* Copy from mapped files, and catch the SIGBUS that a truncated file raises. */
 #ifndef HL_GUARD_H
 #define HL_GUARD_H
 

@@ -58,7 +58,8 @@ bool hl_jpeg_bind(const char *path) {
         hl_jpeg jpeg;
         /* The library itself refuses a version or a size that is not its own. */
         if (create(&jpeg, interfaces[k][0], interfaces[k][1])) {
-            lib.size = interfaces[k][1], lib.version = interfaces[k][0];
+            lib.size = interfaces[k][1];
+            lib.version = interfaces[k][0];
             hl_jpeg_close(&jpeg);
         }
     }
@@ -78,7 +79,7 @@ bool hl_jpeg_readable(const uint8_t *data, size_t nbytes) {
 }
 
 bool hl_jpeg_open(hl_jpeg *jpeg, const uint8_t *data, size_t nbytes) {
-    jpeg->ends_well = !memcmp(data + nbytes - 2, "\xFF\xD9", 2);
+    jpeg->has_end_marker = !memcmp(data + nbytes - 2, "\xFF\xD9", 2);
     if (!create(jpeg, lib.version, lib.size)) return false;
     if (setjmp(jpeg->escape)) return false;
     lib.mem_src(jpeg, data, nbytes);
@@ -106,12 +107,13 @@ bool hl_jpeg_read(hl_jpeg *jpeg, int channels, int64_t top, int64_t bottom, int6
     unsigned first = *left > MARGIN ? *left - MARGIN : 0;
     unsigned width = (*right + MARGIN < jpeg->width ? *right + MARGIN : jpeg->width) - first;
     lib.crop_scanline(jpeg, &first, &width);
-    *left = first, *right = first + width;
+    *left = first;
+    *right = first + width;
     size_t pitch = (size_t)width * channels;
     if (top) lib.skip_scanlines(jpeg, top);
     read_rows(jpeg, bottom - top, pitch, out);
-    /* Without its end marker the file may be cut short below the region. Only going on tells. */
-    if (!jpeg->ends_well && bottom < jpeg->height) {
+    /* A file with no end marker may be truncated below the region, so decode its last row too. */
+    if (!jpeg->has_end_marker && bottom < jpeg->height) {
         lib.skip_scanlines(jpeg, jpeg->height - bottom - 1);
         read_rows(jpeg, 1, pitch, out + (bottom - top) * pitch);
     }

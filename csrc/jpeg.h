@@ -32,14 +32,14 @@ struct hl_jpeg {
     /* ours */
     hl_jpeg_errors errors;
     jmp_buf escape;
-    bool ends_well;
+    bool has_end_marker;
     char message[200];
 };
 
 /* Look for libjpeg-turbo among the libraries that the loaded library at `path` uses. */
 bool hl_jpeg_bind(const char *path);
 
-/* Tell whether these bytes are a JPEG that the library is there to read by region. */
+/* Tell whether the library is bound, and can decode a region of the JPEG in these bytes. */
 bool hl_jpeg_readable(const uint8_t *data, size_t nbytes);
 
 /* Read the header. On false, here and below, `message` has the cause. Always close afterwards. */

@@ -1,7 +1,7 @@
 /* Sums over any number of buffers, a few cache lines of floats or doubles at a time.
  *
- * They stay in registers from the first load to the last store, so a core has many lines under
- * way at once. The vectors are written out, since GCC turns such short loops into scalar code.
+ * The sums stay in registers from the first load to the last store, so a core has many loads in
+ * flight. The vectors are written out, since GCC turns such short loops into scalar code.
  * Pass `wide`, which says that the numbers are doubles, as a constant. `at` is in bytes. */
 #ifndef HL_LINES_H
 #define HL_LINES_H
@@ -55,7 +55,7 @@ static CYTHON_INLINE void hl_sum_lines(bool wide, int lines, char **sources, int
 
 typedef struct {
     char **rows, **targets;
-    const double *shares; /* of each row, and none is 0 */
+    const double *shares; /* the weight of each row, and none is 0 */
     int nrows, ntargets;
     double factor;
 } hl_blend;

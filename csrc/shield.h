@@ -1,9 +1,9 @@
 /* Lets a rank's forked children outlive the signals that tell the whole job to stop.
  *
  * A scheduler signals every process, and the rank needs its workers to finish the step. So while
- * the rank is `guarding`, a child puts such a signal off until the rank exits. One from the child's
- * parent, as in Pool.terminate, takes effect. That needs the sender, which Python's handlers are
- * not told. And unlike a blocked or ignored signal, a handler does not pass through exec.
+ * the rank is `guarding`, a child defers such a signal until the rank exits. One from the child's
+ * parent, as in Pool.terminate, takes effect. That needs the sender's pid, which Python's handlers
+ * do not get. And unlike a blocked or ignored signal, a handler is not inherited through exec.
  */
 #pragma once
 
@@ -18,10 +18,10 @@
 
 #include "flags.h"
 
-#define HL_SHIELD_TICK 100000000 /* ns between a child's looks at whether the rank has gone */
+#define HL_SHIELD_TICK 100000000 /* ns between a child's checks of whether the rank has exited */
 #define HL_SHIELD_HOLD (3 * HL_SHIELD_TICK)
 
-/* What a process tells its children, in memory that they share. */
+/* A process's state, in memory that it shares with its children. */
 typedef struct {
     atomic_bool guarding, exiting;
     _Atomic int64_t held_until; /* it has signalled itself, and perhaps its whole group */
@@ -30,7 +30,7 @@ typedef struct {
 static hl_board *hl_own_board, *hl_rank_board;
 static bool hl_has_guarded, hl_has_forked, hl_ends_itself;
 static pid_t hl_parent;
-static struct sigaction hl_behind[NSIG]; /* what each signal did before */
+static struct sigaction hl_previous[NSIG]; /* what each signal did before */
 
 static bool hl_new_board(void) {
     int flags = MAP_SHARED | MAP_ANONYMOUS;
@@ -39,8 +39,8 @@ static bool hl_new_board(void) {
     return memory != MAP_FAILED;
 }
 
-static void hl_pass_on(int number, siginfo_t *info, void *context) {
-    struct sigaction *action = &hl_behind[number];
+static void hl_call_previous(int number, siginfo_t *info, void *context) {
+    struct sigaction *action = &hl_previous[number];
     if (action->sa_handler == SIG_DFL) {
         signal(number, SIG_DFL);
         raise(number);
@@ -55,7 +55,7 @@ static void hl_put_in_front(int number, void (*handler)(int, siginfo_t *, void *
     struct sigaction action;
     sigaction(number, NULL, &action);
     if (action.sa_handler == SIG_IGN || action.sa_sigaction == handler) return;
-    hl_behind[number] = action;
+    hl_previous[number] = action;
     if (action.sa_handler == SIG_DFL) action.sa_flags = SA_RESTART;
     action.sa_flags |= SA_SIGINFO;
     action.sa_sigaction = handler;
@@ -66,7 +66,7 @@ static void hl_put_in_front(int number, void (*handler)(int, siginfo_t *, void *
  * here, where it ends no child, and its children put off what it has sent them meanwhile. */
 static void hl_in_rank(int number, siginfo_t *info, void *context) {
     int error = errno;
-    hl_pass_on(number, info, context);
+    hl_call_previous(number, info, context);
     if (hl_has_forked && info->si_code == SI_USER && info->si_pid == getpid()) {
         hl_own_board->held_until = hl_now() + HL_SHIELD_HOLD;
         while (hl_now() < hl_own_board->held_until) hl_sleep(HL_SHIELD_TICK / 10);
@@ -92,7 +92,7 @@ static bool hl_is_for_the_job(siginfo_t *info) {
 }
 
 /* Have the signal come again after a tick. The C library's calls are not safe in a handler. */
-static void hl_put_off(int number) {
+static void hl_defer(int number) {
     static int timers[NSIG];
     static pid_t owners[NSIG];
     if (owners[number] != getpid()) {
@@ -108,9 +108,9 @@ static void hl_in_child(int number, siginfo_t *info, void *context) {
     int error = errno;
     bool early = info->si_code == SI_TIMER ? !hl_rank_has_gone() : hl_is_for_the_job(info);
     if (!early) {
-        hl_pass_on(number, info, context);
+        hl_call_previous(number, info, context);
     } else if (!hl_ends_itself) {
-        hl_put_off(number);
+        hl_defer(number);
     }
     errno = error;
 }

@@ -1,4 +1,4 @@
-/* Stores that wait less for the lines that they overwrite. */
+/* Prefetching and non-temporal stores, for loops that are bound by memory. */
 #ifndef HL_STREAMING_H
 #define HL_STREAMING_H
 

@@ -11,7 +11,7 @@ def blend(
     shares: NDArray[np.float64],
     out: NDArray[Any] | None,
     factor: float = 1,
-    stand_in: NDArray[Any] | None = None,
+    substitute: NDArray[Any] | None = None,
     row: int = 0,
     skip: bool = False,
 ) -> float: ...

@@ -32,7 +32,8 @@ cdef enum:
     AHEAD = 2048  # bytes: a single stream gains from this on any processor
 
 
-cdef int _match(cnp.ndarray given, int64_t count, cnp.ndarray like) except -1:
+# Raise unless `given` has `count` elements of the size of `like`'s.
+cdef int _check_size(cnp.ndarray given, int64_t count, cnp.ndarray like) except -1:
     cdef bint fits = cnp.PyArray_SIZE(given) == count
     if not fits or cnp.PyArray_ITEMSIZE(given) != cnp.PyArray_ITEMSIZE(like):
         raise ValueError(f"{given.size} of {given.dtype} came for {count} of {like.dtype}.")
@@ -43,20 +44,20 @@ cdef inline int64_t _before_line(const floating *values, int64_t count) noexcept
     return min(count, <int64_t>(-<uintptr_t>values % LINE // sizeof(floating)))
 
 
-cdef inline void _look_ahead(const floating *values, size_t lead) noexcept nogil:
+cdef inline void _prefetch_to_read(const floating *values, size_t lead) noexcept nogil:
     cdef int line
     for line in range(<int>(LANES * sizeof(floating) // LINE)):
         prefetch(<const char *>values + lead + line * LINE)
 
 
-cdef inline void _claim_ahead(const floating *values, size_t lead) noexcept nogil:
+cdef inline void _prefetch_to_write(const floating *values, size_t lead) noexcept nogil:
     cdef int line
     for line in range(<int>(LANES * sizeof(floating) // LINE)):
         hl_prefetch_own(<const char *>values + lead + line * LINE)
 
 
 cdef inline void _add_lanes(
-    floating *total, const floating *values, floating keep, floating weight, floating *flaws,
+    floating *total, const floating *values, floating keep, floating weight, floating *nan_probe,
     int count, bint uncached
 ) noexcept nogil:
     cdef floating held[LANES]
@@ -67,7 +68,7 @@ cdef inline void _add_lanes(
         for i in range(count):
             held[i] += total[i] * keep
     for i in range(count):
-        flaws[i] += held[i] - held[i]  # 0 for a finite number, and NaN otherwise
+        nan_probe[i] += held[i] - held[i]  # 0 for a finite number, and NaN otherwise
     if uncached:
         hl_stream(total, held, sizeof(held))
     else:
@@ -79,29 +80,29 @@ cdef cloned _accumulate(
     floating *total, const floating *values, int64_t count, floating keep, floating weight,
     bint uncached, bint *finite
 ) noexcept nogil:
-    cdef floating flaws[LANES]
+    cdef floating nan_probe[LANES]
     cdef int i
     cdef int64_t at, turn, first = _before_line(total, count), blocks = (count - first) // LANES
     for i in range(LANES):
-        flaws[i] = 0
-    _add_lanes(total, values, keep, weight, flaws, first % LANES, False)
+        nan_probe[i] = 0
+    _add_lanes(total, values, keep, weight, nan_probe, first % LANES, False)
     if uncached and keep == 0:
         for turn in range(blocks):
             at = first + hl_weave(turn, blocks) * LANES
-            _look_ahead(values + at, AHEAD)
-            _add_lanes(total + at, values + at, 0, weight, flaws, LANES, True)
+            _prefetch_to_read(values + at, AHEAD)
+            _add_lanes(total + at, values + at, 0, weight, nan_probe, LANES, True)
         hl_stream_end()
     else:
         for turn in range(blocks):
             at = first + hl_weave(turn, blocks) * LANES
-            _look_ahead(values + at, AHEAD)
-            _claim_ahead(total + at, AHEAD)
-            _add_lanes(total + at, values + at, keep, weight, flaws, LANES, False)
+            _prefetch_to_read(values + at, AHEAD)
+            _prefetch_to_write(total + at, AHEAD)
+            _add_lanes(total + at, values + at, keep, weight, nan_probe, LANES, False)
     at = first + blocks * LANES
-    _add_lanes(total + at, values + at, keep, weight, flaws, (count - at) % LANES, False)
+    _add_lanes(total + at, values + at, keep, weight, nan_probe, (count - at) % LANES, False)
     finite[0] = True
     for i in range(LANES):
-        finite[0] &= flaws[i] == 0
+        finite[0] &= nan_probe[i] == 0
 
 
 def accumulate(
@@ -109,10 +110,10 @@ def accumulate(
 ):
     """Set `total` to `keep * total + weight * values`, and return whether that is finite.
 
-    With `keep` 0 the old contents are never read. `uncached` says that `total` would leave the
-    caches before its next use.
+    With `keep` 0 the old contents are never read. `uncached` asks for non-temporal stores, for a
+    `total` that would be evicted from the caches before its next use.
     """
-    _match(values, cnp.PyArray_SIZE(total), total)
+    _check_size(values, cnp.PyArray_SIZE(total), total)
     cdef void *out = cnp.PyArray_DATA(total)
     cdef void *given = cnp.PyArray_DATA(values)
     cdef int64_t count = cnp.PyArray_SIZE(total)
@@ -150,7 +151,7 @@ cdef inline void _blend_one(Blend how, floating *kind, double *square, int64_t a
         (<floating *>how.targets[k])[at] = result
 
 
-cdef inline int64_t _halve(
+cdef inline int64_t _mean_of_two(
     float **rows, float **targets, int ntargets, double factor, double *total, int64_t count
 ) noexcept nogil:
     # The mean of two equal shares needs no float64 to be rounded correctly, which halves the work.
@@ -166,13 +167,14 @@ cdef inline int64_t _halve(
         squares[i] = 0
     while at + LANES <= count:
         if ntargets == 2:
-            _claim_ahead(one + at, lead)
-            _claim_ahead(other + at, lead)
+            _prefetch_to_write(one + at, lead)
+            _prefetch_to_write(other + at, lead)
         else:
-            _look_ahead(one + at, lead)
-            _look_ahead(other + at, lead)
+            _prefetch_to_read(one + at, lead)
+            _prefetch_to_read(other + at, lead)
         for i in range(LANES):
-            a, b = one[at + i], other[at + i]
+            a = one[at + i]
+            b = other[at + i]
             # Halving first would lose a subnormal's last bit, and adding first can overflow.
             held[i] = (a + b) * half if fabsf(a + b) <= FLT_MAX else a * half + b * half
         for i in range(LANES):
@@ -194,7 +196,8 @@ cdef inline int64_t _blend_lines(
     cdef size_t lead = hl_lead()
     cdef int64_t at = 0
     cdef int i, lanes = LINE // size
-    how.nrows, how.ntargets = nrows, ntargets
+    how.nrows = nrows
+    how.ntargets = ntargets
     for i in range(LANES):
         squares[i] = 0
     while at + LANES <= count:
@@ -215,7 +218,7 @@ cdef cloned _blend(
     for i in range(LANES):
         squares[i] = 0
     if floating is float and halve:
-        at = _halve(
+        at = _mean_of_two(
             <float **>how.rows, <float **>how.targets, how.ntargets, how.factor, squares, count
         )
     elif floating is double or how.factor >= FLT_MIN:
@@ -236,12 +239,12 @@ cdef cloned _blend(
 
 def blend(
     cnp.ndarray buffers, cnp.ndarray shares, cnp.ndarray out, double factor=1,
-    cnp.ndarray stand_in=None, int row=0, bint skip=False
+    cnp.ndarray substitute=None, int row=0, bint skip=False
 ):
-    """Return the sum of squares of `shares @ buffers`, with any `stand_in` as that `row`.
+    """Form the weighted sum `shares @ buffers` of the rows, and return its sum of squares.
 
-    `shares` is float64. Unless `out` is None, write `factor` times the product to each of its rows,
-    or with `skip` to all but that `row`.
+    `shares` is float64. `substitute`, if given, is read instead of row number `row`. Unless `out`
+    is None, `factor` times the sum is written to each of its rows, or with `skip` to all but `row`.
     """
     cdef Rows rows = Rows(buffers), targets = rows if out is None else Rows(out)
     cdef cnp.ndarray counted = cnp.PyArray_Copy(shares)
@@ -251,19 +254,20 @@ def blend(
     cdef bint single = cnp.PyArray_ITEMSIZE(buffers) == 4
     cdef double result = 0
     cdef int k
-    _match(shares, rows.count, shares)
+    _check_size(shares, rows.count, shares)
     if out is not None:
-        _match(out, targets.count * count, buffers)
+        _check_size(out, targets.count * count, buffers)
         how.ntargets = targets.count - skip
         if skip:
             targets.at[row] = targets.at[how.ntargets]
-    if stand_in is not None:
-        _match(stand_in, count, buffers)
-        rows.at[row] = cnp.PyArray_BYTES(stand_in)
+    if substitute is not None:
+        _check_size(substitute, count, buffers)
+        rows.at[row] = cnp.PyArray_BYTES(substitute)
     cdef bint halve = rows.count == 2 and factors[0] == factors[1] == 0.5
     for k in range(rows.count):
         if factors[k] != 0:  # a rank that added nothing has stale numbers in its buffer
-            rows.at[how.nrows], factors[how.nrows] = rows.at[k], factors[k]
+            rows.at[how.nrows] = rows.at[k]
+            factors[how.nrows] = factors[k]
             how.nrows += 1
     with nogil:
         if single:
@@ -274,7 +278,7 @@ def blend(
 
 
 cdef inline void _spread_line(
-    const floating *values, double factor, floating **rows, int nrows, int unread, int64_t at,
+    const floating *values, double factor, floating **rows, int nrows, int streamed, int64_t at,
     int count, size_t lead
 ) noexcept nogil:
     cdef floating held[LANES]
@@ -285,7 +289,7 @@ cdef inline void _spread_line(
     _scale(held, factor, count)
     for k in range(nrows):
         row = rows[k] + at
-        if k == unread:
+        if k == streamed:
             hl_stream(row, held, LINE)
             continue
         hl_prefetch_own(<char *>row + lead)
@@ -294,9 +298,9 @@ cdef inline void _spread_line(
 
 
 cdef cloned _spread(
-    const floating *values, double factor, floating **rows, int nrows, int unread, int64_t count
+    const floating *values, double factor, floating **rows, int nrows, int streamed, int64_t count
 ) noexcept nogil:
-    cdef int64_t first = _before_line(rows[max(unread, 0)], count)
+    cdef int64_t first = _before_line(rows[max(streamed, 0)], count)
     cdef int64_t at, turn, blocks = (count - first) // LANES
     cdef size_t lead = hl_lead()
     cdef int i, lanes = LINE // sizeof(floating)
@@ -304,7 +308,7 @@ cdef cloned _spread(
     for turn in range(blocks):
         at = first + hl_weave(turn, blocks) * LANES
         for i in range(LANES // lanes):
-            _spread_line(values, factor, rows, nrows, unread, at + i * lanes, lanes, lead)
+            _spread_line(values, factor, rows, nrows, streamed, at + i * lanes, lanes, lead)
     hl_stream_end()
     at = first + blocks * LANES
     _spread_line(values, factor, rows, nrows, -1, at, (count - at) % LANES, lead)
@@ -313,13 +317,13 @@ cdef cloned _spread(
 def spread(cnp.ndarray values, double factor, cnp.ndarray buffers, int uncached=-1):
     """Write `factor * values` to every row of `buffers`, of which `values` may be one.
 
-    The row numbered `uncached` is in no cache, and is written past them.
+    The row numbered `uncached`, if any, is written with non-temporal stores.
     """
     cdef Rows rows = Rows(buffers)
     cdef void *given = cnp.PyArray_DATA(values)
     cdef int64_t count = buffers.shape[1]
     cdef bint single = cnp.PyArray_ITEMSIZE(buffers) == 4
-    _match(values, count, buffers)
+    _check_size(values, count, buffers)
     with nogil:
         if single:
             _spread(<float *>given, factor, <float **>rows.at, rows.count, uncached, count)

@@ -14,7 +14,7 @@ cdef extern from "adam.h" nogil:
         float *grad
         float *mean
         float *square
-    void hl_adam_line(Rule rule, Arrays on, int64_t at, int count, bint clips, bint pulls)
+    void hl_adam_line(Rule rule, Arrays arrays, int64_t at, int count, bint clips, bint pulls)
 
 cnp.import_array()
 
@@ -23,28 +23,30 @@ cdef enum:
     AHEAD = 256  # elements
 
 
-cdef inline void _lines(Rule rule, Arrays on, int64_t count, bint clips, bint pulls) noexcept nogil:
+cdef inline void _lines(
+    Rule rule, Arrays arrays, int64_t count, bint clips, bint pulls
+) noexcept nogil:
     cdef int64_t at = 0
     while at + LANES <= count:
-        hl_prefetch_own(on.param + at + AHEAD)
-        hl_prefetch_own(on.grad + at + AHEAD)
-        hl_prefetch_own(on.mean + at + AHEAD)
-        hl_prefetch_own(on.square + at + AHEAD)
-        hl_adam_line(rule, on, at, LANES, clips, pulls)
+        hl_prefetch_own(arrays.param + at + AHEAD)
+        hl_prefetch_own(arrays.grad + at + AHEAD)
+        hl_prefetch_own(arrays.mean + at + AHEAD)
+        hl_prefetch_own(arrays.square + at + AHEAD)
+        hl_adam_line(rule, arrays, at, LANES, clips, pulls)
         at += LANES
-    hl_adam_line(rule, on, at, count % LANES, clips, pulls)
+    hl_adam_line(rule, arrays, at, count % LANES, clips, pulls)
 
 
-cdef cloned _step(Rule rule, Arrays on, int64_t count) noexcept nogil:
+cdef cloned _step(Rule rule, Arrays arrays, int64_t count) noexcept nogil:
     cdef bint clips = rule.clip != 1, pulls = rule.pull != 0
     if clips and pulls:
-        _lines(rule, on, count, True, True)
+        _lines(rule, arrays, count, True, True)
     elif clips:
-        _lines(rule, on, count, True, False)
+        _lines(rule, arrays, count, True, False)
     elif pulls:
-        _lines(rule, on, count, False, True)
+        _lines(rule, arrays, count, False, True)
     else:
-        _lines(rule, on, count, False, False)
+        _lines(rule, arrays, count, False, False)
 
 
 def adam(
@@ -57,23 +59,32 @@ def adam(
     `clip` first. `decoupled` decay is AdamW's.
     """
     cdef cnp.ndarray param, grad, mean, square, steps
-    cdef float *taken
+    cdef float *step_count
     cdef int64_t count
-    cdef Arrays on
+    cdef Arrays arrays
     cdef Rule rule
-    rule.clip, rule.eps = clip, eps
-    rule.shrink, rule.pull = (1 - lr * decay, 0.0) if decoupled else (1.0, decay)
-    rule.gain1, rule.keep2, rule.gain2 = 1 - beta1, beta2, 1 - beta2
+    rule.clip = clip
+    rule.eps = eps
+    if decoupled:
+        rule.shrink = 1 - lr * decay
+        rule.pull = 0
+    else:
+        rule.shrink = 1
+        rule.pull = decay
+    rule.gain1 = 1 - beta1
+    rule.keep2 = beta2
+    rule.gain2 = 1 - beta2
     for param, grad, mean, square, steps in tensors:
-        taken, count = _floats(steps), cnp.PyArray_SIZE(param)
+        step_count = _floats(steps)
+        count = cnp.PyArray_SIZE(param)
         if not count == _size(grad) == _size(mean) == _size(square):
             raise ValueError("A parameter, its gradient and its state differ in size.")
-        taken[0] += 1
-        rule.rate = lr / (1 - pow(beta1, taken[0]))
-        rule.unbias = 1 / sqrt(1 - pow(beta2, taken[0]))
-        on = Arrays(_floats(param), _floats(grad), _floats(mean), _floats(square))
+        step_count[0] += 1
+        rule.rate = lr / (1 - pow(beta1, step_count[0]))
+        rule.unbias = 1 / sqrt(1 - pow(beta2, step_count[0]))
+        arrays = Arrays(_floats(param), _floats(grad), _floats(mean), _floats(square))
         with nogil:
-            _step(rule, on, count)
+            _step(rule, arrays, count)
 
 
 cdef inline int64_t _size(cnp.ndarray array) noexcept:

@@ -17,45 +17,50 @@ cdef extern from "<pthread.h>" nogil:
 cdef extern from "<signal.h>" nogil:
     int raise_signal "raise"(int)
 
-ctypedef struct Plan:
+ctypedef struct Deadlines:  # first of the warning, then of the exit
     int64_t stopped
     double due[2]
     const char *text[2]
 
 
 cdef void *_watch(void *given) noexcept nogil:
-    cdef Plan *plan = <Plan *>given
+    cdef Deadlines *deadlines = <Deadlines *>given
     cdef int stage
     for stage in range(2):
-        while hl_now() < plan.due[stage]:
-            if hl_reached(&plan.stopped, 1):
+        while hl_now() < deadlines.due[stage]:
+            if hl_reached(&deadlines.stopped, 1):
                 return NULL
             hl_sleep(10000000)
-        if write(2, plan.text[stage], strlen(plan.text[stage])) > 0:
+        if write(2, deadlines.text[stage], strlen(deadlines.text[stage])) > 0:
             hl_sleep(300000000 * stage)  # launchers drop the output that they have not forwarded
     _exit(1)
     return NULL
 
 
 cdef class Alarm:
-    """While its block runs, writes `warning` after `soon` seconds, and exits after `late`."""
+    """A context manager that writes `warning` after `soon` seconds, and exits after `late`.
 
-    cdef Plan plan
+    It writes `verdict` before it exits. Both go to standard error, from a native thread.
+    """
+
+    cdef Deadlines deadlines
     cdef pthread_t thread
-    cdef tuple texts
+    cdef tuple texts  # keeps the bytes alive
 
     def __init__(self, double soon, bytes warning, double late, bytes verdict):
         self.texts = warning, verdict
-        self.plan.text[0], self.plan.text[1] = warning, verdict
-        self.plan.due[0], self.plan.due[1] = hl_now() + soon * 1e9, hl_now() + late * 1e9
+        self.deadlines.text[0] = warning
+        self.deadlines.text[1] = verdict
+        self.deadlines.due[0] = hl_now() + soon * 1e9
+        self.deadlines.due[1] = hl_now() + late * 1e9
 
     def __enter__(self):
-        cdef int error = pthread_create(&self.thread, NULL, _watch, &self.plan)
+        cdef int error = pthread_create(&self.thread, NULL, _watch, &self.deadlines)
         if error:
             raise OSError(error, "A thread cannot be started")
 
     def __exit__(self, *_):
-        hl_publish(&self.plan.stopped, 1)
+        hl_publish(&self.deadlines.stopped, 1)
         with nogil:
             pthread_join(self.thread, NULL)
 
@@ -72,9 +77,9 @@ cdef void _note(int number) noexcept nogil:
 
 
 def note_signal(int number):
-    """Have `noted_signal` see a signal that `signal.signal` has just been given a handler for.
+    """Record each arrival of a signal at once. Call it just after `signal.signal` for that signal.
 
-    Python runs that handler only once the main thread is back in Python code.
+    Python runs its own handler only once the main thread is back in Python code.
     """
     cdef sigaction_t action
     sigaction(number, NULL, &action)
@@ -84,7 +89,7 @@ def note_signal(int number):
 
 
 def noted_signal():
-    """Return the latest such signal, or 0."""
+    """Return the number of the latest signal recorded through `note_signal`, or 0."""
     return _noted
 
 
@@ -110,9 +115,13 @@ cdef void *_guard(void *given) noexcept nogil:
         hl_sleep(TICK)
         if hl_reached(&guard.stopped, 1):
             return NULL
-        missed = missed + 1 if _noted or hl_reached(guard.waiting, 1) else 0
+        if _noted or hl_reached(guard.waiting, 1):
+            missed += 1
+        else:
+            missed = 0
         while hl_reached(&guard.beats, beats + 1):
-            beats, missed = beats + 1, 0
+            beats += 1
+            missed = 0
     cdef const char *verdict = guard.verdict[_noted != 0]
     if write(2, verdict, strlen(verdict)) > 0:
         raise_signal(guard.dump)
@@ -122,9 +131,11 @@ cdef void *_guard(void *given) noexcept nogil:
 
 
 cdef class Backstop:
-    """Exits if the watchdog gives no `beat` for `limit` seconds of a wait, or after a noted signal.
+    """A native thread that ends the process when the watchdog thread cannot get the GIL.
 
-    It first writes the verdict for that case, and raises the signal `dump`.
+    It fires after `limit` seconds with no `beat`, counted while the rank is in one of the timer's
+    waits or has had a stop signal. It writes `waiting` or `signalled` to standard error, and raises
+    the signal `dump` so that the stacks are printed. Use it as a context manager.
     """
 
     cdef Guard guard
@@ -133,12 +144,14 @@ cdef class Backstop:
 
     def __init__(self, Timer timer, double limit, bytes waiting, bytes signalled, int dump):
         self.kept = timer, waiting, signalled
-        self.guard.verdict[0], self.guard.verdict[1] = waiting, signalled
+        self.guard.verdict[0] = waiting
+        self.guard.verdict[1] = signalled
         self.guard.ticks = <int64_t>min(limit * 1e9 / TICK, 1e18)
-        self.guard.waiting, self.guard.dump = &timer.waiting, dump
+        self.guard.waiting = &timer.waiting
+        self.guard.dump = dump
 
     def beat(self):
-        """Show that the watchdog gets the GIL."""
+        """Restart the count. The watchdog thread calls this at every tick."""
         hl_publish(&self.guard.beats, self.guard.beats + 1)
 
     def __enter__(self):

@@ -1,4 +1,4 @@
-"""Find the rows of some windows in one call, since a small batch has no time for several."""
+"""Compute the source rows of a batch of sliding windows, for `store/views/windows.py`."""
 
 cimport numpy as cnp
 from libc.stdint cimport int64_t
@@ -9,13 +9,19 @@ cnp.import_array()
 
 
 cdef class Anchors:
-    """Stretch s has the windows `firsts[s]` to `firsts[s + 1]`, `stride` apart from `starts[s]`."""
+    """Maps a window's number to its anchor, the row that its offsets count from.
+
+    Contiguous stretch s has the windows `firsts[s]` to `firsts[s + 1]`. Their anchors are `stride`
+    apart, from row `starts[s]`.
+    """
 
     cdef const int64_t[::1] starts, firsts
     cdef int64_t stride
 
     def __init__(self, starts, firsts, stride):
-        self.starts, self.firsts, self.stride = starts, firsts, stride
+        self.starts = starts
+        self.firsts = firsts
+        self.stride = stride
 
     cdef inline int64_t _anchor(self, int64_t window) noexcept nogil:
         cdef int64_t low = 0, count = self.starts.shape[0], half

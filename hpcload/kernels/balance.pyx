@@ -8,8 +8,8 @@ cdef int ROUNDS = 8  # of swaps
 cdef double EVEN = 0.995  # the ratio of two loads from which no swap is sought
 
 cdef extern from *:
-    # A rank's cost, its count of items and its number, from the top. Costs of 0 or more are in the
-    # order of their bits, so one comparison without a branch tells the lighter rank.
+    # From the top bits down: a rank's total cost, its count of items and its number. Doubles of 0
+    # or more sort as their bits do, so one comparison without a branch finds the lighter rank.
     ctypedef unsigned long long Load "unsigned __int128"
 
 ctypedef union Cost:
@@ -23,27 +23,37 @@ def rising_order(keys):
     NumPy's plain sort is vectorised, so each half of the keys is sorted with the positions in its
     low bits.
     """
-    order, varying = None, int(np.bitwise_or.reduce(keys ^ keys[:1]))
+    order = None
+    varying = int(np.bitwise_or.reduce(keys ^ keys[:1]))
     for shift in 0, 32:
-        if varying >> shift & 0xFFFFFFFF:
-            packed = (keys if order is None else keys[order]) >> shift
-            packed <<= 32
-            packed |= np.arange(len(keys), dtype=np.uint64)
-            packed.sort()
-            packed &= 0xFFFFFFFF
-            order = packed.view(np.int64) if order is None else order[packed.view(np.int64)]
-    return np.arange(len(keys)) if order is None else order
+        if not varying >> shift & 0xFFFFFFFF:
+            continue
+        if order is None:
+            packed = keys >> shift
+        else:
+            packed = keys[order] >> shift
+        packed <<= 32
+        packed |= np.arange(len(keys), dtype=np.uint64)
+        packed.sort()
+        packed &= 0xFFFFFFFF
+        if order is None:
+            order = packed.view(np.int64)
+        else:
+            order = order[packed.view(np.int64)]
+    if order is None:
+        return np.arange(len(keys))
+    return order
 
 
 def falling_order(costs):
-    """Return the order of some costs of 0 or more: the dearest first, and equal ones as given."""
+    """Return the stable descending argsort of costs of 0 or more."""
     return rising_order(~np.abs(costs).view(np.uint64))
 
 
 def cut_under(const double[::1] falling, double budget, int64_t most):
     """Return the bounds of groups whose size times their first cost is within `budget`.
 
-    A group has at least one item, and `most` at most.
+    `falling` has the costs in descending order. A group has from one to `most` items.
     """
     cdef int64_t n = falling.shape[0], groups = 0, at = 0, size
     cdef int64_t[::1] bounds = np.zeros(n + 1, np.int64)
@@ -52,7 +62,8 @@ def cut_under(const double[::1] falling, double budget, int64_t most):
             size = 1
             while size < min(most, n - at) and (size + 1) * falling[at] <= budget:
                 size += 1
-            at, groups = at + size, groups + 1
+            at += size
+            groups += 1
             bounds[groups] = at
     return bounds.base[:groups + 1]
 
@@ -75,13 +86,15 @@ cdef _assign_in_turn(const double[::1] falling, int64_t size):
         for at in range(1, size):
             tree[at] = max(tree[2 * at], tree[2 * at + 1])
         for i in range(falling.shape[0]):
-            ranks[i], cost.bits = <uint32_t>load, load >> 64
+            ranks[i] = <uint32_t>load
+            cost.bits = load >> 64
             cost.value += falling[i]
             load = <Load>cost.bits << 64 | (<uint64_t>load + (1ULL << 32))
             at = (size + ranks[i]) >> 1
             while at:
                 other = tree[at]
-                tree[at], load = max(load, other), min(load, other)
+                tree[at] = max(load, other)
+                load = min(load, other)
                 at >>= 1
     return ranks.base
 
@@ -96,14 +109,16 @@ cdef bint _swap(
         for j in range(lights):
             left = abs(gap - 2 * (costs[heavy[i]] - costs[light[j]]))
             if left < least:
-                least, one, other = left, i, j
+                least = left
+                one = i
+                other = j
     if one >= 0:
         heavy[one], light[other] = light[other], heavy[one]
     return one >= 0
 
 
 def assign_evenly(const double[::1] falling, int64_t size):
-    """Return one of `size` ranks for each cost, so that the largest load is small."""
+    """Return one of `size` ranks for each of some descending costs, keeping the top load small."""
     ranks = _assign_in_turn(falling, size)
     totals = np.bincount(ranks, falling, size)
     if falling.shape[0] <= size or totals.min() >= EVEN * totals.max():
@@ -118,10 +133,12 @@ def assign_evenly(const double[::1] falling, int64_t size):
     # The rule leaves a few percent where ranks have few items, so heavy and light ones trade.
     for turn in range(ROUNDS):
         loads = np.bincount(ranks, falling, size)
-        order, swapped = loads.base.argsort(kind="stable"), False
+        order = loads.base.argsort(kind="stable")
+        swapped = False
         with nogil:
             for k in range(half):
-                light, heavy = order[(k + turn) % half], order[size - 1 - k]
+                light = order[(k + turn) % half]
+                heavy = order[size - 1 - k]
                 if loads[light] < EVEN * loads[heavy]:
                     swapped |= _swap(
                         &falling[0], &members[first[heavy]], count[heavy],

@@ -1,4 +1,4 @@
-"""Round float32 to bfloat16 for the way between nodes, and widen it again."""
+"""Convert between float32 and bfloat16, to halve the bytes that are sent between nodes."""
 
 from libc.stdint cimport int64_t, uint16_t, uint32_t
 

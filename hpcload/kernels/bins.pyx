@@ -1,4 +1,4 @@
-"""Reducer whose bits do not depend on the order or grouping of their terms.
+"""Sums whose bits do not depend on the order or grouping of their terms.
 
 After Demmel and Nguyen's reproducible summation. A term is written in base 2**32, with digits at
 fixed exponents. Each element keeps the `level` of its largest term's first digit, and the sums of
@@ -47,7 +47,8 @@ cdef inline double _power(int64_t biased_exponent) noexcept nogil:
 
 
 cdef inline double _lowered(int64_t by, double same, double above, double top) noexcept nogil:
-    # What stands in a place once the digits have moved `by` places down.
+    # The digit that lands in a place when all move `by` places down: its own (`same`), that of the
+    # place `above`, or that of the place above that (`top`). Written so that it vectorises.
     return same if by == 0 else above if by == 1 else top if by == 2 else 0.0
 
 
@@ -69,12 +70,16 @@ cdef inline void _split(
         second = (x + ROUNDER) - ROUNDER
         third = ((x - second) * BASE + ROUNDER) - ROUNDER
         if not fresh:
-            by, a, b = level - block.levels[i], block.digits[0][i], block.digits[1][i]
+            by = level - block.levels[i]
+            a = block.digits[0][i]
+            b = block.digits[1][i]
             first += _lowered(by, a, 0, 0)
             second += _lowered(by, b, a, 0)
             if floating is double:
                 third += _lowered(by, block.digits[2][i], b, a)
-        block.levels[i], block.digits[0][i], block.digits[1][i] = level, first, second
+        block.levels[i] = level
+        block.digits[0][i] = first
+        block.digits[1][i] = second
         if floating is double:
             block.digits[2][i] = third
 
@@ -108,7 +113,7 @@ cdef cloned _deposit(
 
 
 def deposit(cnp.ndarray levels, cnp.ndarray digits, cnp.ndarray values, double weight, bint fresh):
-    """Add `weight * values` to the sums, or begin them if `fresh`. Return whether it is finite.
+    """Add `weight * values` to the sums, or start them if `fresh`. Return whether all are finite.
 
     `digits` has a row for each place.
     """
@@ -138,7 +143,9 @@ cdef inline void _absorb(
     for i in range(count):
         wide[i] = levels[i]
     for i in range(count):
-        by, a, b = block.levels[i] - wide[i], digits[i], digits[pitch + i]
+        by = block.levels[i] - wide[i]
+        a = digits[i]
+        b = digits[pitch + i]
         block.digits[0][i] += _lowered(by, a, 0, 0)
         block.digits[1][i] += _lowered(by, b, a, 0)
         if depth == 3:
@@ -155,7 +162,7 @@ cdef inline void _start(Block *block, const uint8_t *levels, int depth, int coun
 
 
 def align(const uint8_t[::1] levels, double[:, ::1] digits, const uint8_t[::1] highest):
-    """Move the digits to the `highest` levels of all ranks, so that they can be added plainly."""
+    """Shift the digits to the `highest` levels of all ranks, so that a plain sum can add them."""
     cdef Block block
     cdef int64_t at = 0, total = levels.shape[0]
     cdef int k, count, depth = digits.shape[0]
@@ -178,9 +185,11 @@ cdef inline void _gather(
     cdef int i, k
     memset(highest, 0, count)
     for k in range(levels.shape[0]):
+        if lone[k] != 0:
+            continue
         row = &levels[k, at]
-        for i in range(count if lone[k] == 0 else 0):
-            highest[i] = row[i] if row[i] > highest[i] else highest[i]
+        for i in range(count):
+            highest[i] = max(row[i], highest[i])
     _start(block, highest, depth, count)
     for k in range(levels.shape[0]):
         if lone[k] == 0:
@@ -225,7 +234,7 @@ def withdraw(
 ):
     """Add up the ranks' sums, one a row, and write them times `factor` to every row of `out`.
 
-    Where `lone` is not 0, that rank's sum is a single term instead: that times its row of `out`.
+    Where `lone[k]` is not 0, rank k has no digits: its sum is the one term `lone[k] * out[k]`.
     """
     cdef const double[::1] weights = np.zeros(levels.shape[0]) if lone is None else lone
     cdef float[:, :] single

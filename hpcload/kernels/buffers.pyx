@@ -1,4 +1,4 @@
-"""Batch buffers that are used again once nobody refers to them, while they are still in cache."""
+"""A pool of batch buffers. One is reused once nothing refers to it, while it is still in cache."""
 
 cimport numpy as cnp
 from cpython.list cimport PyList_GET_ITEM
@@ -29,7 +29,10 @@ cdef enum:
 
 
 cdef class Buffers:
-    """Hands out arrays of rows of one shape and dtype, and keeps up to `keep` of them."""
+    """Allocates arrays of rows of one shape and dtype, and pools up to `keep` of their blocks.
+
+    Any thread may call `take`, which holds the GIL.
+    """
 
     cdef list blocks
     cdef cnp.dtype dtype
@@ -38,8 +41,11 @@ cdef class Buffers:
     cdef int ndim
 
     def __init__(self, tuple row_shape, dtype, Py_ssize_t keep):
-        self.blocks, self.dtype, self.keep = [], np.dtype(dtype), keep
-        self.ndim, self.width = 1, self.dtype.itemsize
+        self.blocks = []
+        self.dtype = np.dtype(dtype)
+        self.keep = keep
+        self.ndim = 1
+        self.width = self.dtype.itemsize
         for length in row_shape:
             self.shape[self.ndim] = length
             self.ndim += 1
@@ -49,7 +55,7 @@ cdef class Buffers:
         cdef Py_ssize_t i
         cdef cnp.ndarray block
         for i in range(len(self.blocks)):
-            # Every view and tensor of a batch holds its block, so one reference is ours alone.
+            # Every view and tensor of a batch refers to its block, so a count of 1 means unused.
             if Py_REFCNT(PyList_GET_ITEM(self.blocks, i)) == 1:
                 block = self.blocks[i]
                 if block.shape[0] < nbytes:

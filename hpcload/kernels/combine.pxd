@@ -3,7 +3,7 @@ from libc.stdint cimport int64_t
 cpdef enum Op:
     SUM, MIN, MAX
 
-ctypedef struct Fold:
+ctypedef struct Fold:  # an element-wise reduction, and the type of its elements
     Op op
     char kind  # NumPy's: "i", "u" or "f"
     int itemsize

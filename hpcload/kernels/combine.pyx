@@ -39,7 +39,7 @@ cdef enum:
     LINE = 64
     PAGE = 4096
     CACHED = 1048576  # bytes of each buffer that a core's own caches may hold
-    STREAMS = 8  # that keep an Intel core's way to memory full
+    STREAMS = 8  # concurrent streams that saturate an Intel core's memory bandwidth
 
 
 cdef inline void _fold_lanes(
@@ -85,7 +85,7 @@ cdef inline int64_t _sum_lines(
     bint wide, char **sources, int nsources, char **targets, int ntargets, int64_t nbytes,
     bint divide, double by
 ) noexcept nogil:
-    # Return the bytes that are done: all whole lines.
+    # Sum all whole cache lines, and return how many bytes that is.
     cdef size_t lead = hl_lead()
     cdef int64_t at = 0, apart
     cdef int k, places = STREAMS // max(nsources, 2)
@@ -136,7 +136,7 @@ cdef Fold describe(dtype, Op op, int divisor) except *:
 cdef void fold(
     Fold how, char **sources, int nsources, char **targets, int ntargets, int64_t count
 ) noexcept nogil:
-    # Sources are taken in order, so whoever folds the same buffers gets the same bits.
+    # Sources are reduced in order, so every rank that reduces the same buffers gets the same bits.
     cdef int k
     if nsources == 1 and how.divisor == 1:
         for k in range(ntargets):
@@ -169,7 +169,7 @@ cdef void fold(
 
 
 def combine(cnp.ndarray sources, cnp.ndarray targets, Op op, int divisor=1):
-    """Fold the rows of `sources` into each row of `targets`. Rows are contiguous."""
+    """Reduce the rows of `sources` into each row of `targets`. Rows are contiguous."""
     cdef Fold how = describe(sources.dtype, op, divisor)
     cdef Rows given = Rows(sources), wanted = Rows(targets)
     cdef int64_t count = sources.shape[1]

@@ -5,7 +5,7 @@ from hpcload.kernels.combine cimport Fold
 
 
 cdef inline bint agreed(const int64_t *words) noexcept nogil:
-    """Whether the ranks behind these maxima all made one call, and none has failed or left."""
+    """Tell from a sync point's maxima whether all ranks made one call, and none failed or left."""
     return words[0] == -words[1] and not words[2]
 
 
@@ -17,7 +17,7 @@ cdef class Doubling:
     cdef char *values
     cdef Fold how
     cdef int64_t count
-    cdef int tag, begun, peer, takes
+    cdef int tag, begun, peer, merge_as
 
     cdef void start(self, const int64_t *words, Fold how, int64_t count) noexcept
     cdef int test(self) except -1

@@ -1,7 +1,8 @@
-"""A sync point between nodes, by recursive doubling. A small array travels in its messages.
+"""The part of a sync point between nodes: an allreduce by recursive doubling among node leaders.
 
-Every call has the same rounds with the same peers, and any message fits the inbox. So ranks that
-make different calls still find each other, and no message is left over.
+A small array can be reduced in the same messages. Every call has the same rounds with the same
+peers, and any message fits the inbox. So ranks that make different calls still match each other's
+messages, and none is left over.
 """
 
 cimport numpy as cnp
@@ -16,26 +17,26 @@ import numpy as np
 cnp.import_array()
 
 cdef enum:
-    HEAD = 64  # bytes before the values: the words, and the length of the whole
-    LENGTH = WORDS
-    EAGER = 65000  # bytes that Open MPI sends over TCP without asking first
+    HEAD = 64  # bytes before the values: the sync point's words, and the message's length
+    LENGTH = WORDS  # the index of that length
+    EAGER = 65000  # Open MPI's eager limit over TCP, in bytes
 
 cdef enum:
-    NOTHING, AFTER, BEFORE, INSTEAD  # where a peer's values stand, beside this node's
+    NOTHING, AFTER, BEFORE, INSTEAD  # where a peer's values go in the reduction, relative to ours
 
 MOST_BYTES = STAGE
 
 
 cdef inline bint _in_two(int64_t length) noexcept:
-    """Two messages that go at once beat one that waits a round trip for the receiver."""
+    """Tell whether to send two eager messages, which beat one that needs a rendezvous."""
     return EAGER < length <= 2 * EAGER
 
 
 def rounds(int nodes, int node):
-    """Return this node's rounds: a peer, whether to send, and how to take what the peer sends.
+    """Return this node's rounds: a peer, whether to send, and how to merge what the peer sends.
 
-    Nodes past the largest power of two hand in their values first, and get the result last. Lower
-    nodes' values stand first in each fold, so that all get the same bits.
+    Nodes past the largest power of two send their values first, and get the result last. The lower
+    node's values are always the first operand, so that all get the same bits.
     """
     core = 1 << ((<object>nodes).bit_length() - 1)
     if node >= core:
@@ -48,10 +49,12 @@ def rounds(int nodes, int node):
 
 
 cdef class Doubling:
-    """The part of a node's first rank. `leaders` has that rank of every node."""
+    """A node leader's side of the exchange. `leaders` has the first rank of every node."""
 
     def __init__(self, comm, leaders, int node, int tag):
-        self.comm, self.tag, self.requests = comm, tag, []
+        self.comm = comm
+        self.tag = tag
+        self.requests = []
         self.rounds = [(int(leaders[peer]), *rest) for peer, *rest in rounds(len(leaders), node)]
         self.inbox, self.outbox = np.zeros((2, HEAD + STAGE), np.uint8)
         self.words = <int64_t *>cnp.PyArray_DATA(self.outbox)
@@ -60,10 +63,12 @@ cdef class Doubling:
     cdef void start(self, const int64_t *words, Fold how, int64_t count) noexcept:
         """Begin with this node's words, and the `count` elements that lie in `values`."""
         memcpy(self.words, words, WORDS * sizeof(int64_t))
-        self.how, self.count, self.begun = how, count, 0
+        self.how = how
+        self.count = count
+        self.begun = 0
 
     cdef int test(self) except -1:
-        """Go as far as can be without waiting, and return whether all rounds are done."""
+        """Make progress without blocking, and return whether all rounds are done."""
         cdef const int64_t *theirs = <int64_t *>cnp.PyArray_DATA(self.inbox)
         while True:
             if self.first is not None:
@@ -76,14 +81,14 @@ cdef class Doubling:
                 if not self.requests[0].Test():
                     return False
                 del self.requests[0]
-            if self.takes != NOTHING:
+            if self.merge_as != NOTHING:
                 self._merge()
-                self.takes = NOTHING
+                self.merge_as = NOTHING
             if self.begun == len(self.rounds):
                 return True
-            self.peer, sends, self.takes = self.rounds[self.begun]
+            self.peer, sends, self.merge_as = self.rounds[self.begun]
             self.begun += 1
-            if self.takes != NOTHING:
+            if self.merge_as != NOTHING:
                 self.first = self.comm.Irecv(self.inbox, self.peer, self.tag)
             if sends:
                 self._send()
@@ -100,10 +105,11 @@ cdef class Doubling:
     cdef void _merge(self) noexcept:
         cdef const int64_t *theirs = <int64_t *>cnp.PyArray_DATA(self.inbox)
         cdef char *pair[2]
-        cdef int i
+        cdef int i, operands
         for i in range(WORDS):
             self.words[i] = max(self.words[i], theirs[i])
         if self.count and agreed(self.words):
-            pair[self.takes != AFTER] = self.values
-            pair[self.takes == AFTER] = cnp.PyArray_BYTES(self.inbox) + HEAD
-            fold(self.how, pair, 1 if self.takes == INSTEAD else 2, &self.values, 1, self.count)
+            pair[self.merge_as != AFTER] = self.values
+            pair[self.merge_as == AFTER] = cnp.PyArray_BYTES(self.inbox) + HEAD
+            operands = 1 if self.merge_as == INSTEAD else 2
+            fold(self.how, pair, operands, &self.values, 1, self.count)

@@ -35,7 +35,7 @@ cdef extern from "<sys/resource.h>" nogil:
 
 
 cdef int64_t PAGE = os.sysconf("SC_PAGE_SIZE")
-# Linux cuts advice short at the device's read-ahead, which by default is this.
+# Linux truncates a request to prefetch at the device's read-ahead size, which by default is this.
 cdef int64_t AT_ONCE = max(1 << 17, PAGE)
 cdef bint guarded = False
 cdef int64_t in_use = 0
@@ -64,7 +64,7 @@ def total(const int64_t[::1] lengths):
 def page_runs(const int64_t[:] files, const int64_t[:] starts, const int64_t[:] lengths):
     """Return three rows: the files, starts and lengths of the whole pages that hold some spans.
 
-    A span is joined to the one before if it goes on from that.
+    A span that starts within the previous run, or right after it, extends that run.
     """
     cdef int64_t i, start, stop, last = -1
     result = np.empty((3, files.shape[0]), np.int64)
@@ -97,7 +97,7 @@ def will_need(int fd, const int64_t[::1] starts, const int64_t[::1] lengths):
 
 
 cdef class FileMaps:
-    """Room for the mappings of `count` files. The last reference unmaps them."""
+    """A table of the mappings of `count` files, which are unmapped when it is freed."""
 
     cdef hl_map *maps
     cdef int64_t count
@@ -123,12 +123,15 @@ cdef class FileMaps:
     def add(self, int64_t file, int fd, int64_t size):
         """Map an open file as number `file`, unless another thread has."""
         global in_use
-        cdef int64_t tail = int.from_bytes(
-            os.pread(fd, 8, size - 8) if size >= 8 else b"", sys.byteorder, signed=True
-        )
+        last_bytes = b""
+        if size >= 8:
+            last_bytes = os.pread(fd, 8, size - 8)
+        cdef int64_t tail = int.from_bytes(last_bytes, sys.byteorder, signed=True)
         if self.maps[file].data != NULL:
             return
-        cdef void *data = mmap(NULL, size, PROT_READ, MAP_SHARED, fd, 0) if size else <void *>self
+        cdef void *data = <void *>self  # an empty file cannot be mapped, but must not be NULL
+        if size:
+            data = mmap(NULL, size, PROT_READ, MAP_SHARED, fd, 0)
         if data == MAP_FAILED:
             raise OSError(errno, os.strerror(errno))
         self.maps[file] = hl_map(<const char *>data, size, tail)
@@ -141,7 +144,7 @@ cdef class FileMaps:
     def will_need(
         self, const int64_t[::1] files, const int64_t[::1] starts, const int64_t[::1] lengths
     ):
-        """Have the kernel begin to read runs of pages. A fault on those reads nothing around."""
+        """Prefetch runs of pages, so that a later page fault on them causes no read-around."""
         cdef int64_t i, at, stop
         cdef hl_map *mapped
         with nogil:

@@ -23,7 +23,7 @@ cdef double _next_double(void *state) noexcept nogil:
 
 
 cdef class KeyedBits(BitGenerator):
-    """SplitMix64. Its state is the array `key`, so one store reseeds it, from Numba as well."""
+    """SplitMix64. Its state is the array `key`, so one write reseeds it, from Numba as well."""
 
     cdef readonly object key
 
@@ -39,7 +39,7 @@ cdef class KeyedBits(BitGenerator):
 
 
 def keys(uint64_t seed, uint64_t epoch, uint64_t purpose, const int64_t[::1] samples):
-    """Return a key for each sample."""
+    """Return a generator key for each sample. `purpose` separates independent streams."""
     result = np.empty(samples.shape[0], np.uint64)
     cdef uint64_t[::1] out = result
     cdef uint64_t base = absorb(absorb(seed, epoch), purpose)

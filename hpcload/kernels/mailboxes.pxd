@@ -4,19 +4,19 @@ from libc.stdint cimport int64_t
 from hpcload.kernels.combine cimport Fold, Rows
 
 cdef enum:
-    WORDS = 5
-    NOTE = 4096  # the most bytes that ride along with a sync point
-    STAGE = 262144  # small enough to be in cache when the peer reads it
+    WORDS = 5  # the integers of a sync point: see sync_point.pyx
+    NOTE = 4096  # bytes of the largest array that is posted with those
+    STAGE = 262144  # bytes of the staging buffer: small enough to stay in cache for the peer
 
 ctypedef struct Post:
-    int64_t number
+    int64_t number  # of the sync point. It is written last, and publishes the rest
     int64_t words[WORDS]
-    char _apart[128 - 8 * (1 + WORDS)]
+    char _padding[128 - 8 * (1 + WORDS)]
     char note[NOTE]
 
 ctypedef struct Mailbox:
     int64_t barriers
-    char _apart[120]
+    char _padding[120]
     # A rank can be one sync point ahead of the slowest reader, never two.
     Post posts[2]
     char stage[STAGE]

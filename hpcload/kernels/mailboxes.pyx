@@ -1,4 +1,4 @@
-"""The memory through which a node's ranks synchronise, and the reductions that pass through it."""
+"""Barriers, sync points and allreduce among the ranks of one node, through shared memory."""
 
 cimport numpy as cnp
 from cpython.exc cimport PyErr_CheckSignals
@@ -22,11 +22,15 @@ MAILBOX_BYTES = sizeof(Mailbox)
 cdef class Mailboxes:
     """One mailbox for each rank of a node: a rank writes its own and reads the others'.
 
-    `idle` is called now and then during a wait, to keep MPI moving.
+    `idle` is called now and then during a wait, to drive MPI's progress. A `background` thread
+    sleeps instead of spinning. Not thread-safe: each channel has mailboxes of its own.
     """
 
     def __init__(self, cnp.ndarray memory, int rank, idle, bint background):
-        self.memory, self.rank, self.idle, self.background = memory, rank, idle, background
+        self.memory = memory
+        self.rank = rank
+        self.idle = idle
+        self.background = background
         self.size = memory.shape[0]
         self.mailboxes = <Mailbox *>cnp.PyArray_DATA(memory)
         self.scratch = Rows(memory)
@@ -50,7 +54,7 @@ cdef class Mailboxes:
         return 0
 
     def barrier(self):
-        """Wait until every rank of the node has come as far."""
+        """Wait for every rank of the node."""
         with nogil:
             self._barrier()
 
@@ -84,7 +88,7 @@ cdef class Mailboxes:
         fold(how, self.scratch.at, self.size, &target, 1, cnp.PyArray_SIZE(out))
 
     cdef int fold_shared(self, cnp.ndarray array, int64_t pitch, Fold how) except -1:
-        """Reduce in place a contiguous array of which each rank has a twin, `pitch` bytes apart."""
+        """Allreduce in place the ranks' arrays, which lie `pitch` bytes apart in shared memory."""
         cdef int64_t count = cnp.PyArray_SIZE(array), grains = (count + GRAIN - 1) // GRAIN
         cdef int64_t start = min(block_start(grains, self.size, self.rank) * GRAIN, count)
         cdef int64_t stop = min(block_start(grains, self.size, self.rank + 1) * GRAIN, count)
@@ -98,7 +102,7 @@ cdef class Mailboxes:
         return 0
 
     cdef int fold_staged(self, cnp.ndarray array, Fold how) except -1:
-        """Reduce a private contiguous array in place, a cacheful at a time."""
+        """Allreduce a private contiguous array in place, through the staging buffers."""
         cdef char *data = cnp.PyArray_BYTES(array)
         cdef int64_t left = cnp.PyArray_SIZE(array), count
         with nogil:
@@ -110,7 +114,7 @@ cdef class Mailboxes:
         return 0
 
     cdef int _fold_stage(self, Fold how, char *data, int64_t count) except -1 nogil:
-        # This rank's own slice never leaves `data`; the others' go out and come back reduced.
+        # Each rank reduces one slice. Its own never leaves `data`; the rest pass through `stage`.
         cdef char *stage = self.mailboxes[self.rank].stage
         cdef char **slices = self.scratch.at
         cdef int64_t start = block_start(count, self.size, self.rank) * how.itemsize

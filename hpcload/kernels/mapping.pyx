@@ -34,7 +34,7 @@ cdef enum:
     # MADV_POPULATE_WRITE and MADV_COLLAPSE (Linux 6.1); older headers lack the names.
     POPULATE = 23
     COLLAPSE = 25
-    MOST_KEPT = 128  # descriptors, and an eighth of the limit: a job may have thousands of stores
+    MOST_KEPT = 128  # open descriptors, since a job may have thousands of stores
 
 cdef int kept = 0
 
@@ -51,7 +51,8 @@ def nameless_file():
 cdef class Mapping:
     """The first `nbytes` of the file `fd`, as a buffer. The last reference unmaps it.
 
-    While few others do, it keeps a `descriptor` of the file, by which a child process can map it.
+    It keeps a duplicate `descriptor`, by which a child process can map the file. That is None once
+    other mappings hold `MOST_KEPT`, or an eighth of the process's limit.
     """
 
     cdef readonly object descriptor
@@ -71,7 +72,8 @@ cdef class Mapping:
         ):
             raise OSError(errno, os.strerror(errno))
         if kept < min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8, MOST_KEPT):
-            if (copy := fcntl(fd, F_DUPFD_CLOEXEC, 0)) >= 0:
+            copy = fcntl(fd, F_DUPFD_CLOEXEC, 0)
+            if copy >= 0:
                 self.descriptor = copy
                 kept += 1
 
@@ -89,7 +91,7 @@ cdef class Mapping:
         PyBuffer_FillInfo(view, self, self.data, self.nbytes, False, flags)
 
     def use_huge_pages(self, size_t start, size_t stop):
-        """Ask for huge pages where they begin within a range. Small ones serve if refused."""
+        """Ask for the huge pages that begin within a range. If refused, small pages remain."""
         cdef size_t at = (start + HUGE - 1) // HUGE * HUGE
         with nogil:
             while at < stop and at + HUGE <= self.nbytes:

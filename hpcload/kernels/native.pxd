@@ -46,7 +46,8 @@ cdef inline uint64_t scramble(uint64_t x) noexcept nogil:
 
 
 cdef inline uint64_t absorb(uint64_t key, uint64_t value) noexcept nogil:
-    # Scrambled apart, so that (seed + 1, epoch) has nothing in common with (seed, epoch + 1).
+    # Mix a value into a key. The key is scrambled first, so that (seed + 1, epoch) has nothing in
+    # common with (seed, epoch + 1).
     return scramble(scramble(key + 0x9E3779B97F4A7C15ULL) ^ (value * 0xD1342543DE82EF95ULL + 1))
 
 

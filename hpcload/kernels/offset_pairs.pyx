@@ -34,7 +34,7 @@ def find_pairs(
 
 
 def first_damaged(const int64_t[::1] pairs, const int64_t[::1] files, const int64_t[::1] room):
-    """Return the first pair that does not lie within the `room` of its file, or None."""
+    """Return the first pair of offsets that is out of order or past `room[file]`, or None."""
     cdef int64_t k
     for k in range(files.shape[0]):
         if not 0 <= pairs[2 * k] <= pairs[2 * k + 1] <= room[files[k]]:

@@ -18,7 +18,7 @@ cdef enum:
     AHEAD = 4  # pieces
 
 
-# The open rows by the room that they have left. A row is known by the document that opened it.
+# The open rows, indexed by their free space. A row's id is the document that opened it.
 ctypedef struct Rooms:
     int64_t *top  # for each size, a stack of rows
     int64_t *below  # for each row, the next in its stack
@@ -81,38 +81,52 @@ def best_fit(const int64_t[::1] offsets, int64_t length, int64_t run_tokens):
     cdef const int64_t *run
     with nogil:
         while first < n:
-            run, count = &offsets[first], 1
+            run = &offsets[first]
+            count = 1
             while first + count < n and run[count] - run[0] < run_tokens:
                 count += 1
+            # Bucket the documents by the size of their last piece, which does not fill a row.
             for k in range(count - 1, -1, -1):
                 size = (run[k + 1] - run[k]) % length
-                same_size[k], following[k], opens[k] = by_size[size], -1, False
+                same_size[k] = by_size[size]
+                following[k] = -1
+                opens[k] = False
                 by_size[size] = k
             by_size[0] = -1
+            # Put each, the longest first, in the open row that it fills best.
             for size in range(length - 1, 0, -1):
-                k, by_size[size] = by_size[size], -1
+                k = by_size[size]
+                by_size[size] = -1
                 while k >= 0:
                     room = _tightest(&rooms, size)
                     if room:
                         row = _pop(&rooms, room)
                         following[tail[row]] = k
                     else:
-                        row, room, opens[k] = k, length, True
+                        row = k
+                        room = length
+                        opens[k] = True
                     tail[row] = k
                     if room > size:
                         _push(&rooms, room - size, row)
                     k = same_size[k]
             sizes[:] = 0
             words[:] = 0
+            # Write the rows out: each document's full rows, then the row that it opened.
             for row in range(count):
                 for at in range((run[row + 1] - run[row]) // length):
-                    firsts[rows], starts[pieces] = pieces, run[row] + at * length
-                    rows, pieces = rows + 1, pieces + 1
+                    firsts[rows] = pieces
+                    starts[pieces] = run[row] + at * length
+                    rows += 1
+                    pieces += 1
                 if opens[row]:
-                    firsts[rows], rows, k = pieces, rows + 1, row
+                    firsts[rows] = pieces
+                    rows += 1
+                    k = row
                     while k >= 0:
                         starts[pieces] = run[k + 1] - (run[k + 1] - run[k]) % length
-                        pieces, k = pieces + 1, following[k]
+                        pieces += 1
+                        k = following[k]
             first += count
         firsts[rows] = pieces
     return starts.base[:pieces], firsts.base[:rows + 1]

@@ -33,26 +33,31 @@ cdef inline uint32_t _round(uint32_t half, uint64_t key, int bits) noexcept nogi
     return half >> (32 - bits)
 
 
-cdef cloned _encipher(const Network *net, uint64_t *values, int count, bint back) noexcept nogil:
+cdef cloned _encipher(const Network *net, uint64_t *values, int count, bint inverse) noexcept nogil:
     cdef uint32_t low[BLOCK]
     cdef uint32_t high[BLOCK]
     cdef int low_bits = net.low_bits, high_bits = net.high_bits, i, r
     cdef uint32_t low_mask = (1ULL << low_bits) - 1, high_mask = (1ULL << high_bits) - 1
     cdef int padded = (count + LANES - 1) & -LANES  # so that no round has a scalar tail
     cdef uint64_t first, second
-    for i in range(LANES if count else 0):
-        low[padded - LANES + i] = high[padded - LANES + i] = 0
+    if count == 0:
+        return
+    for i in range(padded - LANES, padded):
+        low[i] = 0
+        high[i] = 0
     for i in range(count):
         low[i] = values[i] & low_mask
         high[i] = values[i] >> low_bits
     for r in range(0, ROUNDS, 2):
-        if back:
-            first, second = net.keys[ROUNDS - 2 - r], net.keys[ROUNDS - 1 - r]
+        if inverse:
+            first = net.keys[ROUNDS - 2 - r]
+            second = net.keys[ROUNDS - 1 - r]
             for i in range(padded):
                 low[i] = (low[i] - _round(high[i], second, low_bits)) & low_mask
                 high[i] = (high[i] - _round(low[i], first, high_bits)) & high_mask
         else:
-            first, second = net.keys[r], net.keys[r + 1]
+            first = net.keys[r]
+            second = net.keys[r + 1]
             for i in range(padded):
                 high[i] = (high[i] + _round(low[i], first, high_bits)) & high_mask
                 low[i] = (low[i] + _round(high[i], second, low_bits)) & low_mask
@@ -60,7 +65,9 @@ cdef cloned _encipher(const Network *net, uint64_t *values, int count, bint back
         values[i] = (<uint64_t>high[i] << low_bits) | low[i]
 
 
-cdef void _walk(const Network *net, uint64_t *values, int64_t total, bint back) noexcept nogil:
+cdef void _cycle_walk(
+    const Network *net, uint64_t *values, int64_t total, bint inverse
+) noexcept nogil:
     # Values that land past n are packed together and go round again, so every pass is vectorised.
     cdef uint64_t strays[BLOCK]
     cdef int places[BLOCK]
@@ -69,18 +76,23 @@ cdef void _walk(const Network *net, uint64_t *values, int64_t total, bint back) 
     cdef int place
     while total > 0:
         count = min(total, <int64_t>BLOCK)
-        _encipher(net, values, count, back)
+        _encipher(net, values, count, inverse)
         left = 0
         for i in range(count):
             value = values[i]
-            strays[left], places[left] = value, i
+            strays[left] = value
+            places[left] = i
             left += value >= n
         while left:
-            count, left = left, 0
-            _encipher(net, strays, count, back)
+            count = left
+            left = 0
+            _encipher(net, strays, count, inverse)
             for i in range(count):
-                value, place = strays[i], places[i]
-                values[place], strays[left], places[left] = value, value, place
+                value = strays[i]
+                place = places[i]
+                values[place] = value
+                strays[left] = value
+                places[left] = place
                 left += value >= n
         values += BLOCK
         total -= BLOCK
@@ -95,7 +107,8 @@ def as_indices(indices, n):
         return np.empty(given.shape, np.int64)
     if given.dtype.kind not in "iu":
         raise ArgumentTypeError(f"Indices must be integers, not {given.dtype}.")
-    least, most = int(given.min()), int(given.max())
+    least = int(given.min())
+    most = int(given.max())
     if least < -n or most >= n:
         raise RangeError(f"Index {most if most >= n else least:,} is outside the {n:,} samples.")
     result = given.astype(np.int64, order="C")
@@ -148,10 +161,10 @@ cdef class Permutation:
         """Return the positions at which `values` come: the inverse of indexing."""
         return self._map(values, True)
 
-    cdef _map(self, given, bint back):
+    cdef _map(self, given, bint inverse):
         cdef cnp.ndarray values = as_indices(given, self.net.n)
         cdef uint64_t *data = <uint64_t *>cnp.PyArray_DATA(values)
         cdef int64_t count = cnp.PyArray_SIZE(values)
         with nogil:
-            _walk(&self.net, data, count, back)
+            _cycle_walk(&self.net, data, count, inverse)
         return values if values.ndim else int(values)

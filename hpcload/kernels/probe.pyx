@@ -15,16 +15,22 @@ ctypedef int (*Iprobe)(int source, int tag, uintptr_t comm, int *flag, void *sta
 
 
 cdef class Probe:
-    """Keeps MPI moving while it waits for a message, and slows down when nothing moves."""
+    """Waits for a message by polling, which drives MPI's progress. It backs off while MPI is idle.
+
+    One thread calls `wait`, and any may call `stop`.
+    """
 
     cdef Iprobe iprobe
     cdef uintptr_t comm
     cdef int source, tag
     cdef int64_t stopped
-    cdef int64_t idle_ns  # learnt, since it varies tenfold with the processor and the library
+    cdef int64_t idle_ns  # an idle probe's time. Measured, since it varies tenfold between systems
 
     def __init__(self, uintptr_t iprobe, uintptr_t comm, int source, int tag):
-        self.iprobe, self.comm, self.source, self.tag = <Iprobe>iprobe, comm, source, tag
+        self.iprobe = <Iprobe>iprobe
+        self.comm = comm
+        self.source = source
+        self.tag = tag
         self.idle_ns = MIN_IDLE_NS
 
     def wait(self, double seconds):
@@ -44,7 +50,8 @@ cdef class Probe:
                 streak += 1
                 busy_ns = BUSY * max(self.idle_ns, <int64_t>MIN_IDLE_NS)
                 if now - before > busy_ns:
-                    active = now if streak > 1 else active
+                    if streak > 1:
+                        active = now
                     if streak < 64:
                         continue
                 streak = 0

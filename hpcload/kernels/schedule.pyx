@@ -1,4 +1,4 @@
-"""Run a schedule of messages that reduces an array in place, with several of them in flight."""
+"""Execute an allreduce schedule from `comm/schedules.py`, with several messages in flight."""
 
 cimport numpy as cnp
 from cpython.exc cimport PyErr_CheckSignals
@@ -20,9 +20,9 @@ cdef enum:
     STALLED_NS = 50000000
 
 cpdef enum Flag:
-    FOLD = 1  # into the span, instead of over it
-    THEIRS_FIRST = 2
-    LAST = 4  # the fold that completes the span, and divides a mean
+    FOLD = 1  # reduce the message into its span, instead of overwriting that
+    THEIRS_FIRST = 2  # the peer's values are the first operand
+    LAST = 4  # the reduction that completes the span, and divides a mean
 
 
 cdef int _pause(int64_t since, bint background) except -1:
@@ -33,14 +33,14 @@ cdef int _pause(int64_t since, bint background) except -1:
 
 
 def until_moved(done, bint background=False):
-    """Call `done` until it returns true, while messages are on their way."""
+    """Call `done` until it returns true. For messages in flight, so it is slow to sleep."""
     cdef int64_t since = hl_now()
     while not done():
         _pause(since, background)
 
 
 cdef class Executor:
-    """Exchanges with `members` of `comm`, in messages of at most `chunk` bytes.
+    """Exchanges with `members` of `comm`, in messages of up to `chunk` bytes, `window` at a time.
 
     A long run of receives must never wait for this rank's own sends. Libfabric's TCP stops reading
     after 64 unexpected messages, and the answer that ends a send may lie behind them.
@@ -52,16 +52,23 @@ cdef class Executor:
     cdef list inbox, sends, receives  # requests stay here, so an interrupted one keeps its memory
 
     def __init__(self, comm, members, int tag, bint background, int window, int64_t chunk):
-        self.comm, self.members, self.tag, self.background = comm, members, tag, background
-        self.window, self.inbox = window, list(np.empty((window, chunk), np.uint8))
-        self.sends, self.receives = [None] * window, [None] * window
+        self.comm = comm
+        self.members = members
+        self.tag = tag
+        self.background = background
+        self.window = window
+        self.inbox = list(np.empty((window, chunk), np.uint8))
+        self.sends = [None] * window
+        self.receives = [None] * window
 
-    cdef void _fold(self, Fold how, char *data, const int64_t *row, cnp.ndarray came) noexcept:
+    cdef void _fold(self, Fold how, char *data, const int64_t *row, cnp.ndarray message) noexcept:
         cdef char *mine = data + row[START] * how.itemsize
         cdef bint second = row[FLAGS] & THEIRS_FIRST != 0
         cdef char *pair[2]
-        pair[second], pair[not second] = mine, cnp.PyArray_BYTES(came)
-        how.divisor = how.divisor if row[FLAGS] & LAST else 1
+        pair[second] = mine
+        pair[not second] = cnp.PyArray_BYTES(message)
+        if not row[FLAGS] & LAST:
+            how.divisor = 1
         with nogil:
             fold(how, pair, 2, &mine, 1, row[STOP] - row[START])
 
@@ -71,36 +78,46 @@ cdef class Executor:
     ):
         """Reduce a contiguous 1-d array. Each row of the schedule is a `Message`."""
         cdef Fold how = describe(array.dtype, op, divisor)
-        cdef int64_t sent = 0, gone = 0, asked = 0, got = 0, before, since = hl_now()
+        # How many sends and receives have been posted, and how many of those have completed.
+        cdef int64_t sends_posted = 0, sends_done = 0, posted = 0, received = 0
+        cdef int64_t before, since = hl_now()
         cdef int64_t window = self.window, size = how.itemsize
         cdef const int64_t *row
-        data, comm, members, tag = array.view(np.uint8), self.comm, self.members, self.tag
-        sends, receives = self.sends, self.receives
-        while got < incoming.shape[0] or gone < outgoing.shape[0]:
-            before = got + gone
-            while asked < min(incoming.shape[0], got + window):
-                row = &incoming[asked, 0]
+        data = array.view(np.uint8)
+        comm = self.comm
+        members = self.members
+        tag = self.tag
+        sends = self.sends
+        receives = self.receives
+        while received < incoming.shape[0] or sends_done < outgoing.shape[0]:
+            before = received + sends_done
+            while posted < min(incoming.shape[0], received + window):
+                row = &incoming[posted, 0]
                 if row[FLAGS] & FOLD:
-                    place = self.inbox[asked % window]
-                elif gone >= row[AFTER]:
+                    place = self.inbox[posted % window]
+                elif sends_done >= row[AFTER]:
                     place = data[row[START] * size:row[STOP] * size]
                 else:
                     break
-                receives[asked % window] = comm.Irecv(place, members[row[PEER]], tag)
-                asked += 1
-            while sent < min(outgoing.shape[0], gone + window) and got >= outgoing[sent, AFTER]:
-                row = &outgoing[sent, 0]
+                receives[posted % window] = comm.Irecv(place, members[row[PEER]], tag)
+                posted += 1
+            while sends_posted < min(outgoing.shape[0], sends_done + window):
+                row = &outgoing[sends_posted, 0]
+                if received < row[AFTER]:
+                    break
                 place = data[row[START] * size:row[STOP] * size]
-                sends[sent % window] = comm.Isend(place, members[row[PEER]], tag)
-                sent += 1
-            while gone < sent and sends[gone % window].Test():
-                gone += 1
-            if got < asked and gone >= incoming[got, AFTER] and receives[got % window].Test():
-                if incoming[got, FLAGS] & FOLD:
-                    row = &incoming[got, 0]
-                    self._fold(how, cnp.PyArray_BYTES(array), row, self.inbox[got % window])
-                got += 1
-            if got + gone > before:
+                sends[sends_posted % window] = comm.Isend(place, members[row[PEER]], tag)
+                sends_posted += 1
+            while sends_done < sends_posted and sends[sends_done % window].Test():
+                sends_done += 1
+            if received < posted:
+                row = &incoming[received, 0]
+                if sends_done >= row[AFTER] and receives[received % window].Test():
+                    if row[FLAGS] & FOLD:
+                        message = self.inbox[received % window]
+                        self._fold(how, cnp.PyArray_BYTES(array), row, message)
+                    received += 1
+            if received + sends_done > before:
                 since = hl_now()
                 continue
             _pause(since, self.background)

@@ -66,7 +66,7 @@ cdef class Shards:
 
 
 def of_counts(counts):
-    """Return blocks of any lengths."""
+    """Return block shards with these numbers of samples, which need not be balanced."""
     cdef Shards shards = Shards(sum(counts), len(counts))
     shards._bounds = np.cumsum([0, *counts])
     return shards
@@ -81,7 +81,8 @@ def locate(Shards shards, indices):
     """Return the owner of each valid index, and its position within that shard."""
     if shards.kind == "cyclic":
         return indices % shards.size, indices // shards.size
-    ranks, places = np.empty(len(indices), np.int64), np.empty(len(indices), np.int64)
+    ranks = np.empty(len(indices), np.int64)
+    places = np.empty(len(indices), np.int64)
     cdef const int64_t[::1] rows = (
         shards.order.index(indices) if shards.kind == "random" else indices
     )
@@ -98,7 +99,8 @@ def locate(Shards shards, indices):
                 rank -= 1
             while row >= bounds[rank + 1]:
                 rank += 1
-            rank_of[i], place_of[i] = rank, row - bounds[rank]
+            rank_of[i] = rank
+            place_of[i] = row - bounds[rank]
     return ranks, places
 
 
@@ -114,11 +116,13 @@ def assign_by_locality(pieces, int64_t total, const int32_t[::1] node_of, int ho
     cdef int64_t[::1] room = np.zeros(size, np.int64), batch
     for i in range(size):
         room[node_of[i]] += least + (i < longer)
-    hand, surplus = np.empty(room[home], np.int64), [np.empty(0, np.int64)]
-    cdef int64_t[::1] taken = hand
+    node_samples = np.empty(room[home], np.int64)
+    surplus = [np.empty(0, np.int64)]
+    cdef int64_t[::1] taken = node_samples
     cdef const int64_t[::1] indices, owners
     for indices, owners in pieces:
-        batch, spare = np.empty(indices.shape[0], np.int64), 0
+        batch = np.empty(indices.shape[0], np.int64)
+        spare = 0
         with nogil:
             for i in range(indices.shape[0]):
                 node = node_of[owners[i]]
@@ -133,10 +137,11 @@ def assign_by_locality(pieces, int64_t total, const int32_t[::1] node_of, int ho
         surplus.append(batch.base[:spare].copy())
     for node in range(home):
         skip += room[node]
-    hand[kept:] = np.concatenate(surplus)[skip:skip + room[home]]
-    shares, kept = {}, 0
+    node_samples[kept:] = np.concatenate(surplus)[skip:skip + room[home]]
+    shares = {}
+    kept = 0
     for i in range(size):
         if node_of[i] == home:
-            shares[i] = hand[kept:kept + least + (i < longer)]
+            shares[i] = node_samples[kept:kept + least + (i < longer)]
             kept += least + (i < longer)
     return shares

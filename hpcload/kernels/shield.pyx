@@ -24,7 +24,7 @@ _new_board()
 
 
 def guard(numbers):
-    """Have children put off these signals, for which this process has just set handlers."""
+    """Make children defer these signals. Call it after this process has set handlers for them."""
     global hl_has_guarded
     for number in numbers:
         hl_put_in_front(number, hl_in_rank)
@@ -38,18 +38,18 @@ def stop_guarding():
 
 
 def note_exit():
-    """Let the signals that children have put off take effect too."""
+    """Note that this process is exiting, so that the signals its children deferred take effect."""
     hl_own_board.exiting = True
 
 
 def note_fork():
-    """Call this in the parent."""
+    """Note that this process has children. Call it in the parent after a fork."""
     global hl_has_forked
     hl_has_forked = True
 
 
 def become_child():
-    """Call this in the child, before all else here."""
+    """Start to follow the parent's state. Call it first of all in the child after a fork."""
     hl_become_child()
     _new_board()
 

@@ -1,4 +1,4 @@
-"""A short way for an allreduce like a recent one.
+"""The fast path of `world.allreduce`: a cache of how recent calls were carried out.
 
 On cold caches the Python that plans a call takes half as long as reducing 256 KiB.
 """
@@ -17,6 +17,7 @@ cdef enum:
 
 
 cdef class _Buffer:
+    # `place` numbers the first byte, alike on every rank. `pitch` is the distance to the next rank.
     cdef int64_t start, width, place, pitch
     cdef object alive
 
@@ -28,13 +29,15 @@ cdef class _Route:
 
 
 cdef class Shortcut:
-    """Knows a channel's shared buffers, and the plans of its latest calls."""
+    """Knows a channel's shared buffers, and the routes of its latest allreduce calls."""
 
     cdef list buffers, routes
-    cdef int64_t handed  # bytes so far, so that a number tells both a buffer and a place in it
+    cdef int64_t next_place  # counts the bytes of all buffers, so a place identifies its buffer too
 
     def __init__(self):
-        self.buffers, self.routes, self.handed = [], [], 1
+        self.buffers = []
+        self.routes = []
+        self.next_place = 1
 
     def add(self, cnp.ndarray row, int64_t pitch, owner):
         """Note this rank's `row` of a shared buffer, for as long as `owner` lives.
@@ -42,13 +45,16 @@ cdef class Shortcut:
         A row is as long on every node, though the `pitch` between rows may differ.
         """
         cdef _Buffer each, buffer = _Buffer()
-        buffer.start, buffer.width = <int64_t>cnp.PyArray_DATA(row), cnp.PyArray_NBYTES(row)
-        buffer.place, buffer.pitch, buffer.alive = self.handed, pitch, weakref.ref(owner)
+        buffer.start = <int64_t>cnp.PyArray_DATA(row)
+        buffer.width = cnp.PyArray_NBYTES(row)
+        buffer.place = self.next_place
+        buffer.pitch = pitch
+        buffer.alive = weakref.ref(owner)
         self.buffers = [each for each in self.buffers if each.alive() is not None] + [buffer]
-        self.handed += buffer.width
+        self.next_place += buffer.width
 
     cpdef (int64_t, int64_t) find(self, cnp.ndarray array):
-        """Return the place of `array` in the buffers and the bytes to its next twin, or zeros."""
+        """Return the place and pitch of an array in a shared buffer, or zeros for any other."""
         cdef int64_t at = <int64_t>cnp.PyArray_DATA(array)
         cdef _Buffer each
         for each in self.buffers:
@@ -57,17 +63,22 @@ cdef class Shortcut:
         return 0, 0
 
     def learn(self, cnp.ndarray array, op, algorithm, reduce, call, fold, divisor):
-        """Keep the plan for arrays of this shape and dtype, which need no converting."""
+        """Remember the route for arrays of this shape and dtype, which need no conversion."""
         cdef _Route route = _Route()
-        route.dtype, route.ndim = array.dtype, cnp.PyArray_NDIM(array)
+        route.dtype = array.dtype
+        route.ndim = cnp.PyArray_NDIM(array)
         memcpy(route.shape, cnp.PyArray_DIMS(array), route.ndim * sizeof(cnp.npy_intp))
-        route.op, route.algorithm, route.reduce = op, algorithm, reduce
-        route.call, route.fold, route.divisor = call, fold, divisor
+        route.op = op
+        route.algorithm = algorithm
+        route.reduce = reduce
+        route.call = call
+        route.fold = fold
+        route.divisor = divisor
         self.routes.insert(0, route)
         del self.routes[RECENT:]
 
     def take(self, given, op, algorithm):
-        """Reduce `given` if a plan is at hand, and return whether one was."""
+        """Reduce `given` if a remembered route matches, and return whether one did."""
         if not cnp.PyArray_CheckExact(given) or not cnp.PyArray_ISCARRAY(given):
             return False
         cdef cnp.ndarray array = given

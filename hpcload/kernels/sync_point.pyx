@@ -1,7 +1,10 @@
-"""A rank's part in sync points. Compiled, since every collective comes here, on cold caches.
+"""The sync point that begins every collective. Compiled, since it often runs on cold caches.
 
-Ranks post to their node's mailboxes. Where there are several nodes, each one's first rank leads: it
-reads the posts, exchanges them with the other leaders, and only then posts, the outcome of all.
+It is an allreduce, by maximum, of five words: the call's signature and its negation, a code for a
+failure or an exit, and a value and its negation. A word and its negation give both extremes.
+
+Ranks post their words to their node's mailboxes. With several nodes, each node's first rank is its
+leader: it reads the others' posts, reduces them with the other leaders, and posts the result.
 """
 
 cimport numpy as cnp
@@ -29,11 +32,13 @@ cdef enum Phase:  # of a leader
 
 
 cdef class SyncPoint:
-    """Posts five integers, and collects their maxima over the ranks.
+    """The compiled base of `Channel`. One thread uses it, and the watchdog reads its attributes.
 
-    A subclass brings `_bootstrap`, which does that until there are mailboxes, `_answer` and
-    `_raise`. `with` marks the transfers that follow a sync point, which must not end in an error of
-    one rank.
+    It calls three methods of the subclass, on that thread: `_bootstrap` reduces the words until
+    there are mailboxes, `_answer` serves an open call, and `_raise` reports a disagreement.
+
+    Put the transfers that follow a sync point in a `with` block. It times them, and marks the
+    channel as broken if they raise on this rank alone.
     """
 
     cdef public Mailboxes mailboxes
@@ -46,12 +51,14 @@ cdef class SyncPoint:
     cdef int64_t words[WORDS]
     cdef double began
     cdef Phase phase
-    cdef char *carried  # between nodes: the array that the sync point reduces
+    cdef char *carried  # with several nodes: the array that is reduced along with the words
     cdef int64_t count
     cdef Fold how
 
     def __init__(self, call):
-        self.call, self.broken, self.timer = call, "", Timer()
+        self.call = call
+        self.broken = ""
+        self.timer = Timer()
 
     cdef void _begin(self) noexcept:
         self.busy += 1
@@ -102,28 +109,30 @@ cdef class SyncPoint:
             for i in range(WORDS):
                 self.words[i] = max(self.words[i], post.words[i])
             node.scratch.at[k] = node.mailboxes[k].stage
-        node.scratch.at[0], how.divisor = self.carried, 1
+        node.scratch.at[0] = self.carried
+        how.divisor = 1
         if self.count and agreed(self.words):
             fold(how, node.scratch.at, node.size, &self.doubling.values, 1, self.count)
         self.doubling.start(self.words, how, self.count)
         return True
 
-    cdef void _tell_node(self) noexcept:
+    cdef void _post_result(self) noexcept:
         cdef char *targets[2]
         cdef int wanted = min(self.mailboxes.size, 2)
         memcpy(self.words, self.doubling.words, sizeof(self.words))
-        targets[0], targets[1] = self.carried, self.mailboxes.mailboxes[0].stage
+        targets[0] = self.carried
+        targets[1] = self.mailboxes.mailboxes[0].stage
         if self.count and agreed(self.words):
             fold(self.how, &self.doubling.values, 1, targets, wanted, self.count)
         self.mailboxes.post(self.words, None)
 
     cpdef bint advance(self) except -1:
-        """Do what a leader can without waiting. Return whether nothing is left for it to do."""
+        """Make a leader's progress without blocking. Return whether it has finished."""
         if self.phase == WITHIN_NODE and self._gather_node():
             self.phase = BETWEEN_NODES
         if self.phase == BETWEEN_NODES and self.doubling.test():
             self.phase = DONE
-            self._tell_node()
+            self._post_result()
         return self.phase == DONE
 
     cdef int _lead(self) except -1:
@@ -132,7 +141,8 @@ cdef class SyncPoint:
         while not self.advance():
             now = hl_now()
             if self.doubling.begun != begun:  # or each round after a long wait would cost a sleep
-                since, begun = now, self.doubling.begun
+                since = now
+                begun = self.doubling.begun
             with nogil:
                 hl_pause(now - since, self.mailboxes.background)
             if now - idled > PATIENCE_NS:
@@ -164,7 +174,7 @@ cdef class SyncPoint:
         return self.words[0] == -self.words[1], self.words[2]
 
     cpdef bint _answered(self) except -1:
-        """After ranks have disagreed, answer an open call among theirs. Tell whether one was."""
+        """After a disagreement, serve the ranks' open calls. Return whether there were any."""
         return self.words[0] >= OPEN and self._answer(self.words[2])
 
     cdef bint _finish(self) except -1:
@@ -200,7 +210,9 @@ cdef class SyncPoint:
         if node.rank and not self.broken:
             memcpy(node.mailboxes[node.rank].stage, data, cnp.PyArray_NBYTES(flat))
         SyncPoint._post(self, call, 0, value)
-        self.carried, self.count, self.how = data, cnp.PyArray_SIZE(flat), how
+        self.carried = data
+        self.count = cnp.PyArray_SIZE(flat)
+        self.how = how
         if not self._finish():
             return False
         if node.rank:
@@ -219,9 +231,10 @@ cdef class SyncPoint:
         return -self.words[4], self.words[3]
 
     def reduce(self, call, cnp.ndarray flat, Op op, int divisor, int64_t place, int64_t pitch):
-        """Synchronise, and reduce a contiguous array in place. Between nodes it must fit a stage.
+        """Synchronise, and allreduce a contiguous array in place.
 
-        Arrays at the same `place` above 0 are twins in shared memory, `pitch` bytes apart.
+        With several nodes it must fit the staging buffer. If all ranks pass one `place` above 0,
+        their arrays lie `pitch` bytes apart in shared memory, and are reduced with no copy.
         """
         cdef Fold how = describe(flat.dtype, op, divisor)
         if not self.one_node or cnp.PyArray_NBYTES(flat) <= NOTE:

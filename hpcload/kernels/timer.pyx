@@ -13,11 +13,15 @@ def now():
 
 
 cdef class Timer:
-    """Seconds spent on each kind of thing but computing, and single spans while tracing."""
+    """A rank's seconds in each category other than computing, and its spans while tracing.
+
+    It belongs to one channel and that channel's thread. The watchdog only reads it.
+    """
 
     def __init__(self):
         self.seconds = dict.fromkeys(("data", "exchange", "waiting", "saving"), 0.0)
-        self.training, self.awaited = [], []
+        self.training = []
+        self.awaited = []
 
     def begin_wait(self, str what):
         """Have the watchdog time a wait for `what`, until `end_wait`. Return the time."""
@@ -41,7 +45,7 @@ cdef class Timer:
             self.end_wait(what)
 
     cpdef double enter(self, str kind, str name, double start):
-        """Book the time from `start` to now, less what an inner span has booked. Return it."""
+        """Record the time from `start` to now, less any inner span's. Return the seconds."""
         start = max(start, self.until)
         self.until = hl_now() * 1e-9
         self.seconds[kind] = <double>self.seconds[kind] + (self.until - start)
@@ -50,18 +54,22 @@ cdef class Timer:
         return self.until - start
 
     def deliver(self, loader, int64_t samples, double start):
-        """Book a batch, and return how long it was waited for."""
+        """Record the delivery of a batch, and return how long it was waited for."""
         if not self.training or loader in self.training:
             self.samples += samples
         return self.enter("data", "loader", start)
 
     @contextlib.contextmanager
     def booking(self, kind, name):
-        """Book a whole block as `kind`, whatever happens within it."""
-        start, seconds, spans = now(), dict(self.seconds), self.spans
+        """Record a whole block as `kind`, and discard what is recorded within it."""
+        start = now()
+        seconds = dict(self.seconds)
+        spans = self.spans
         self.spans = None
         try:
             yield
         finally:
-            self.seconds, self.spans, self.until = seconds, spans, start
+            self.seconds = seconds
+            self.spans = spans
+            self.until = start
             self.enter(kind, name, start)
