@@ -1,1 +1,1 @@
-"""The ways of making one batch."""
+"""Make one batch from a step's samples: gather or load them, transform, collate, pad and move."""

@@ -1,4 +1,4 @@
-"""Join samples into a batch of the same structure, and cut such batches."""
+"""The default collation of samples into a batch, and operations on batches of any structure."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,14 +15,22 @@ _LINE = 64  # bytes
 
 
 def like(sample: Any, parts: Sequence[Any]) -> Any:
-    """Return `parts` as the same kind of tuple as `sample`. In a batch, a list would hold rows."""
-    return walk.rebuild(() if isinstance(sample, list) else sample, dict(enumerate(parts)))
+    """Return `parts` as the same kind of tuple as `sample`. A list becomes a plain tuple.
+
+    In a batch, a list always means one item a row.
+    """
+    if isinstance(sample, list):
+        sample = ()
+    return walk.rebuild(sample, dict(enumerate(parts)))
 
 
 def _layout(sample: Any) -> object:
+    """Return a mapping's keys, a record's length, or None for a leaf."""
     if isinstance(sample, Mapping):
         return set(sample)
-    return len(sample) if is_record(sample) else None
+    if is_record(sample):
+        return len(sample)
+    return None
 
 
 def _arrays(samples: Sequence[Any], indices: Sequence[int]) -> list[NDArray[Any]]:
@@ -34,7 +42,7 @@ def _arrays(samples: Sequence[Any], indices: Sequence[int]) -> list[NDArray[Any]
     return found
 
 
-def _joined(rows: Sequence[Any], indices: Sequence[int]) -> Ragged:
+def _collate_ragged(rows: Sequence[Any], indices: Sequence[int]) -> Ragged:
     arrays = _arrays([as_row(x) if isinstance(x, str | bytes) else x for x in rows], indices)
     model = next((k for k, row in enumerate(arrays) if row.size), 0)
     for index, row in zip(indices, arrays, strict=True):
@@ -52,16 +60,20 @@ def collate(
 ) -> Any:
     """Stack numbers and arrays, within dicts and tuples. Anything else becomes a list.
 
-    `ragged` says of a sample, a field's name and its rows whether those may differ in length.
+    `indices` number the samples, for errors. `ragged(sample, name, rows)` tells whether a top-level
+    field is to become a `Ragged`. Raises `DataError` for samples that do not match.
     """
-    first, layout = samples[0], _layout(samples[0])
+    first = samples[0]
+    layout = _layout(first)
     for index, sample in zip(indices, samples, strict=True):
         if _layout(sample) != layout:
             raise DataError(f"sample {index} has other fields than sample {indices[0]}.")
 
     def field(name: Any) -> Any:
         rows = [sample[name] for sample in samples]
-        return (_joined if ragged and ragged(first, name, rows) else collate)(rows, indices)
+        if ragged is not None and ragged(first, name, rows):
+            return _collate_ragged(rows, indices)
+        return collate(rows, indices)
 
     if isinstance(first, Mapping):
         return walk.rebuild(first, {key: field(key) for key in first})
@@ -70,8 +82,9 @@ def collate(
     if isinstance(first, str | bytes) or _arrays([first], indices)[0].dtype.hasobject:
         return list(samples)
     rows = _arrays(samples, indices)
+    is_text = rows[0].dtype.kind in "US"
     for index, row in zip(indices, rows, strict=True):
-        if row.shape != rows[0].shape or (row.dtype.kind in "OUS") != (rows[0].dtype.kind in "US"):
+        if row.shape != rows[0].shape or (row.dtype.kind in "OUS") != is_text:
             raise DataError(
                 f"sample {index} has {row.dtype} of shape {row.shape} where sample {indices[0]} "
                 f"has {rows[0].dtype} of shape {rows[0].shape}. Crop images to one size. For "
@@ -82,17 +95,28 @@ def collate(
 
 
 def _fields(batch: Any) -> walk.Children | None:
-    return None if isinstance(batch, list) else walk.children(batch)  # a list holds rows
+    if isinstance(batch, list):  # it holds rows, not fields
+        return None
+    return walk.children(batch)
 
 
 def length(batch: Any) -> int:
     """Return how many rows a batch has."""
-    return next((len(part) for _, part in walk.leaves(batch, _fields) if _has_rows(part)), 0)
+    for _, part in walk.leaves(batch, _fields):
+        if _has_rows(part):
+            return len(part)
+    return 0
 
 
 def rows(batch: Any, start: int, stop: int) -> Any:
-    """Return views of some rows of a batch. What has no rows is passed on as it is."""
-    return walk.map_leaves(lambda _, x: x[start:stop] if _has_rows(x) else x, batch, _fields)
+    """Return views of some rows of a batch. A leaf that has no rows is passed on as it is."""
+
+    def cut(_: walk.Path, part: Any) -> Any:
+        if _has_rows(part):
+            return part[start:stop]
+        return part
+
+    return walk.map_leaves(cut, batch, _fields)
 
 
 def aligned(batch: Any) -> Any:
@@ -106,8 +130,10 @@ def aligned(batch: Any) -> Any:
 def _aligned(part: Any) -> Any:
     if isinstance(part, Ragged):
         return Ragged(_aligned(part.values), part.offsets)
-    if hasattr(part, "data_ptr"):  # PyTorch aligns what it allocates
-        return part.clone() if part.data_ptr() % _LINE else part
+    if hasattr(part, "data_ptr"):
+        if part.data_ptr() % _LINE:
+            return part.clone()  # PyTorch aligns what it allocates
+        return part
     if type(part) is not np.ndarray or part.dtype.kind not in "fc":
         return part
     if part.ctypes.data % _LINE == 0:
@@ -125,7 +151,10 @@ def _has_rows(part: Any) -> bool:
 
 def nbytes(batch: Any) -> int:
     """Return the size of the arrays in a batch."""
-    return sum(
-        int(x.values.nbytes + x.offsets.nbytes if type(x) is Ragged else getattr(x, "nbytes", 0))
-        for _, x in walk.leaves(batch)
-    )
+    total = 0
+    for _, part in walk.leaves(batch):
+        if type(part) is Ragged:
+            total += part.values.nbytes + part.offsets.nbytes
+        else:
+            total += int(getattr(part, "nbytes", 0))
+    return total

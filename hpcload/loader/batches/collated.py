@@ -1,4 +1,7 @@
-"""What the user's collate function makes. It cannot be cut, so micro-batches are collated too."""
+"""Batches from the user's collate function.
+
+Their structure is unknown, so they cannot be sliced: each micro-batch is collated by itself too.
+"""
 
 import collections
 import copy
@@ -12,7 +15,10 @@ from hpcload.trees import arrays, walk
 
 
 class Collated(NamedTuple):
-    """A batch and its micro-batches, unless it is one piece. With no `rows`, it is an example."""
+    """A collated batch and its micro-batches. `pieces` is empty if it is a single micro-batch.
+
+    If `rows` is 0, `batch` was made of one example, from which the empty batch is derived.
+    """
 
     batch: Any
     pieces: list[Any]
@@ -24,16 +30,18 @@ def copied(sample: Any) -> Any:
     if isinstance(sample, np.ndarray):
         return sample.copy("K")
     if arrays.is_array(sample):
-        return sample.clone() if hasattr(sample, "clone") else sample
+        if hasattr(sample, "clone"):
+            return sample.clone()
+        return sample  # JAX's arrays are immutable
     if type(sample) is list and all(kind in (int, float) for kind in set(map(type, sample))):
         return list(sample)
     if type(sample) in (list, tuple) or walk.is_named_tuple(sample):
         return walk.rebuild(sample, dict(enumerate(map(copied, sample))))
-    twin = copy.copy(sample)
+    duplicate = copy.copy(sample)
     if isinstance(sample, dict | collections.UserDict) or _is_dataclass(sample):
         children = walk.children(sample) or {}
-        return walk.update(twin, {key: copied(child) for key, child in children.items()})
-    return twin
+        return walk.update(duplicate, {key: copied(child) for key, child in children.items()})
+    return duplicate
 
 
 def _is_dataclass(value: Any) -> bool:
@@ -41,21 +49,26 @@ def _is_dataclass(value: Any) -> bool:
 
 
 def _version(part: Any) -> int | None:
-    """Return what changes when an array is written to."""
+    """Return a number that changes when an array is written to, or None if there is none."""
     if isinstance(part, np.ndarray):
-        return None if part.dtype.hasobject else xxhash.xxh3_64_intdigest(arrays.bits(part).data)
+        if part.dtype.hasobject:
+            return None
+        return xxhash.xxh3_64_intdigest(arrays.bits(part).data)
     if arrays.is_array(part) and hasattr(part, "is_inference") and not part.is_inference():
         return int(part._version)  # noqa: SLF001 - the one way that does not wait for a GPU
     return None
 
 
 def _children(node: Any) -> walk.Children | None:
-    is_long = isinstance(node, list) and not any(map(arrays.is_array, node[:1]))
-    return None if is_long else walk.children(node)
+    # A list of tokens or strings may be long, so it counts as one leaf.
+    is_plain_list = isinstance(node, list) and not any(map(arrays.is_array, node[:1]))
+    if is_plain_list:
+        return None
+    return walk.children(node)
 
 
 def _parts(batch: Any) -> list[Any]:
-    """Return the leaves, and after an object its attributes."""
+    """Return a batch's leaves, each followed by any arrays among its attributes."""
     parts = []
     for _, leaf in walk.leaves(batch, _children):
         parts.append(leaf)
@@ -64,20 +77,20 @@ def _parts(batch: Any) -> list[Any]:
 
 
 class Pieces:
-    """The micro-batches of a batch that was handed out, which show no later change to it."""
+    """The micro-batches of a delivered batch. They are copies, so it must stay unchanged."""
 
     def __init__(self, collated: Collated) -> None:
         self._pieces = collated.pieces
         self._parts = _parts(collated.batch)  # kept alive, so that no other object gets an id
-        self._marks = self._marks_of(self._parts)
+        self._versions = self._versions_of(self._parts)
 
     @staticmethod
-    def _marks_of(parts: list[Any]) -> list[tuple[int, int | None]]:
+    def _versions_of(parts: list[Any]) -> list[tuple[int, int | None]]:
         return [(id(part), _version(part)) for part in parts]
 
     def of(self, batch: Any) -> list[Any]:
-        """Return the micro-batches, or refuse a batch other than the one that they are of."""
-        if self._marks_of(_parts(batch)) != self._marks:
+        """Return the micro-batches. Raises `ArgumentError` if `batch` is another or changed."""
+        if self._versions_of(_parts(batch)) != self._versions:
             raise ArgumentError(
                 "With collate=, each micro-batch is collated by itself, so micro_batches takes the "
                 "batch just delivered, unchanged. Move or change each micro-batch in its loop, "

@@ -18,7 +18,9 @@ from hpcload.trees.objects import attributes
 
 def _map_arrays(convert: Callable[[Any], Any], batch: Any) -> Any:
     def leaf(_: walk.Path, part: Any) -> Any:
-        return Ragged(convert(part.values), part.offsets) if type(part) is Ragged else convert(part)
+        if type(part) is Ragged:
+            return Ragged(convert(part.values), part.offsets)
+        return convert(part)
 
     if type(batch) is dict and all(type(part) is np.ndarray for part in batch.values()):
         return {key: convert(part) for key, part in batch.items()}  # the usual case, in few calls
@@ -38,24 +40,29 @@ class Gpu(NamedTuple):
 
 
 def idle_gpus(gpus: Sequence[Gpu | None], local_rank: int) -> int:
-    """Count the GPUs that a rank could take, if it is the first of several that share one."""
-    if (mine := gpus[local_rank]) is None or gpus.count(mine) < 2 or mine in gpus[:local_rank]:
+    """Count the node's unused GPUs, if this is the lowest of several ranks that share one, or 0."""
+    mine = gpus[local_rank]
+    if mine is None or gpus.count(mine) < 2 or mine in gpus[:local_rank]:
         return 0
-    return mine.total - len({gpu for gpu in gpus if gpu and gpu.visible == mine.visible})
+    in_use = {gpu for gpu in gpus if gpu and gpu.visible == mine.visible}
+    return mine.total - len(in_use)
 
 
 def this_threads_gpu() -> Callable[[], None]:
-    """Return what gives a new thread this one's current GPU. It would begin on GPU 0."""
+    """Return a function that makes this thread's GPU current on another, which starts on GPU 0."""
     torch = sys.modules.get("torch")
-    if torch and torch.cuda.is_initialized() and (number := torch.cuda.current_device()):
-        return lambda: torch.cuda.set_device(number)
+    if torch and torch.cuda.is_initialized():
+        number = torch.cuda.current_device()
+        if number:
+            return lambda: torch.cuda.set_device(number)
     return lambda: None
 
 
 class Device:
-    """`send` runs where the batch was made, and `receive` on the consumer's thread.
+    """The loader's `device` option.
 
-    "cuda" is the GPU that is current now, whichever is later.
+    The thread that has made a batch calls `send`, and the consumer's then calls `receive`. A bare
+    "cuda" means the GPU that is current when this is constructed.
     """
 
     def __init__(self, device: Any) -> None:
@@ -65,9 +72,10 @@ class Device:
         except (RuntimeError, AssertionError, TypeError) as error:
             raise ArgumentError(f"device={device!r} cannot be used: {error}") from error
         self.copies = self._device.type != "cpu"
-        self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
+        self._stream = None
         self.gpu = None
-        if self._stream is not None:
+        if self._device.type == "cuda":
+            self._stream = torch.cuda.Stream(self._device)
             visible = tuple(os.environ.get(f"{k}_VISIBLE_DEVICES") for k in ("CUDA", "HIP", "ROCR"))
             self.gpu = Gpu(self._device.index, torch.cuda.device_count(), visible)
 
@@ -76,8 +84,9 @@ class Device:
             part = self._torch.from_numpy(part)
         if not self.copies or not isinstance(part, self._torch.Tensor):
             return part
-        pinned = part.pin_memory() if self._stream is not None and part.is_cpu else part
-        return pinned.to(self._device, non_blocking=self._stream is not None)
+        if self._stream is not None and part.is_cpu:
+            part = part.pin_memory()
+        return part.to(self._device, non_blocking=self._stream is not None)
 
     def send(self, batch: Any) -> Any:
         """Return the batch on the device."""
@@ -94,7 +103,7 @@ class Device:
     def receive(self, batch: Any) -> None:
         """Keep the side stream from reusing the batch's memory while the consumer's reads it."""
         if self._stream is not None:
-            _map_arrays(self._claim, batch)
+            _map_arrays(self._record_stream, batch)
 
     def place_objects(self, batch: Any) -> Any:
         """Move the objects in a batch, by their `to` or else by their attributes. It blocks."""
@@ -108,14 +117,14 @@ class Device:
         held = {k: x for k, x in attributes(part).items() if _has_arrays(x)}
         if not held:
             return part
-        twin = copy.copy(part)
+        duplicate = copy.copy(part)
         moved = self.send(held)
         self.receive(moved)
         for name, value in moved.items():
-            object.__setattr__(twin, name, value)
-        return twin
+            object.__setattr__(duplicate, name, value)
+        return duplicate
 
-    def _claim(self, part: Any) -> Any:
+    def _record_stream(self, part: Any) -> Any:
         if isinstance(part, self._torch.Tensor):
             part.record_stream(self._torch.cuda.current_stream(self._device))
         return part

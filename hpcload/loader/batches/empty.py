@@ -1,4 +1,7 @@
-"""A batch of no rows, from what the user's collate function has made of one example."""
+"""Derive a batch of no rows, for a rank with an empty share, from a collated batch of one example.
+
+The user's collate function is never called with an empty list, since few can take one.
+"""
 
 import collections
 import copy
@@ -40,8 +43,9 @@ class EmptyBatch:
 
     def __iter__(self) -> Iterator[Any]:
         parts = list(self.__example)
-        is_row = len(parts) == 1
-        return iter(()) if is_row else map(_emptied_part, parts)
+        if len(parts) == 1:  # it iterates over rows, and not over fields
+            return iter(())
+        return map(_emptied_part, parts)
 
     def __repr__(self) -> str:
         return f"<a {type(self.__example).__name__} of no samples>"
@@ -61,13 +65,16 @@ def emptied(batch: Any) -> Any:
     if arrays.is_array(batch) and arrays.kind_of(batch).structure(batch) == "sparse":
         return EmptyBatch(batch)
     if hasattr(type(batch), "ndim"):
-        return batch[:0] if batch.ndim else batch * 0
+        if batch.ndim:
+            return batch[:0]
+        return batch * 0
     if inspect.isroutine(batch):
         return lambda *arguments, **options: emptied(batch(*arguments, **options))
     children = walk.children(batch)
     if children is None:
-        holds_data = isinstance(batch, Sized) or attributes(batch)
-        return EmptyBatch(batch) if holds_data else batch
+        if isinstance(batch, Sized) or attributes(batch):
+            return EmptyBatch(batch)
+        return batch
     items = {key: _emptied_part(child) for key, child in children.items()}
     if isinstance(batch, collections.UserDict):  # as a tokenizer's, which has `to`
         return walk.update(copy.copy(batch), items)
@@ -87,4 +94,6 @@ def _is_of_one_row(part: Any) -> bool:
 
 def _emptied_part(part: Any) -> Any:
     """Within a batch of one example, a tuple of one item holds rows, as from `zip(*samples)`."""
-    return () if type(part) is tuple and len(part) == 1 else emptied(part)
+    if type(part) is tuple and len(part) == 1:
+        return ()
+    return emptied(part)

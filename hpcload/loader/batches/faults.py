@@ -1,4 +1,8 @@
-"""Tell a sample that is bad from a read that has failed, which says nothing about the sample."""
+"""Classify the errors that arise while a batch is made.
+
+A bad sample fails on every attempt, and `skip_bad` may leave it out. A failed read says nothing
+about the sample, and is retried. Any other error is raised.
+"""
 
 import gzip
 import http.client
@@ -49,7 +53,7 @@ def _modules(error: BaseException) -> list[str]:
     return [str(frame.f_globals.get("__name__")) for frame, _ in frames]
 
 
-def _is_of_reading(error: BaseException) -> bool:
+def _is_read_error(error: BaseException) -> bool:
     if isinstance(error, http.client.HTTPException):
         return True
     if not isinstance(error, OSError) or isinstance(error, gzip.BadGzipFile):
@@ -60,7 +64,7 @@ def _is_of_reading(error: BaseException) -> bool:
 
 
 def _blames_no_sample(error: BaseException) -> bool:
-    if isinstance(error, _NOT_OF_A_SAMPLE) or _is_of_reading(error):
+    if isinstance(error, _NOT_OF_A_SAMPLE) or _is_read_error(error):
         return True
     if isinstance(error, HpcloadError) and not isinstance(error, DataError):
         return True
@@ -71,11 +75,11 @@ def _blames_no_sample(error: BaseException) -> bool:
 
 def is_failed_read(error: BaseException) -> bool:
     """Tell whether another attempt may succeed."""
-    return hasattr(error, "is_failed_read") or any(map(_is_of_reading, _causes(error)))
+    return hasattr(error, "is_failed_read") or any(map(_is_read_error, _causes(error)))
 
 
 def with_retries(make: Callable[[], Any]) -> Any:
-    """Return what `make` does, with a few more attempts if a read fails."""
+    """Return the result of `make`, retrying a few times if a read fails."""
     for pause in _PAUSES:
         try:
             return make()
@@ -92,22 +96,35 @@ def bad_sample_of(error: BaseException) -> BadSample | None:
 
 
 def copy_findings(error: BaseException, copy: BaseException) -> None:
-    """Have a `copy` that is to leave this process, without its causes, be judged as `error` is."""
+    """Record on a `copy` how `error` is classified, since pickling drops causes and tracebacks."""
     vars(copy)["bad_sample"] = bad_sample_of(error)
     if is_failed_read(error):
         vars(copy)["is_failed_read"] = True
 
 
+def _file_of(data: Any, field: Name | None, index: int) -> str | None:
+    """Return the file that holds a sample's `field`, or else any of its fields, if one does."""
+    if not isinstance(data, Rows):
+        return None
+    names = list(data.schema)
+    if field is not None and field in data.schema:
+        names = [field]
+    for name in names:
+        file = data.sample_name(name, index)
+        if file:
+            return file
+    return None
+
+
 def sample_failure(data: Any, field: Name | None, index: int, error: BaseException) -> DataError:
-    """Return the error for a sample, with the file behind `field`, or any field, if it has one."""
-    names = () if not isinstance(data, Rows) else [field] if field in data.schema else data.schema
-    file = next(filter(None, (data.sample_name(name, int(index)) for name in names)), None)
+    """Return the error for a sample. It carries a `BadSample` if the sample is to blame."""
+    file = _file_of(data, field, int(index))
     text = str(failure(index, error))
     cause = text.removeprefix(f"sample {index} failed: ")[:_MOST_CHARACTERS]
     if file is not None:
         text = f"{file}: {text}"
     if any(map(_blames_no_sample, _causes(error))):
         return DataError(text)
-    told = DataError(f"{text} (Loader(skip_bad=n) leaves out up to n such samples.)")
-    vars(told)["bad_sample"] = BadSample(int(index), file, cause)
-    return told
+    blamed = DataError(f"{text} (Loader(skip_bad=n) leaves out up to n such samples.)")
+    vars(blamed)["bad_sample"] = BadSample(int(index), file, cause)
+    return blamed

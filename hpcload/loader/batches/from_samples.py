@@ -23,14 +23,14 @@ from hpcload.trees import arrays, walk
 
 
 class Task(NamedTuple):
-    """A step's samples, with their `rows` if a store has them. With `empty`, only an example."""
+    """All that is needed to make one batch. It is pickled if a worker process makes that."""
 
-    indices: Indices
-    drawn: Indices
+    indices: Indices  # of the samples
+    drawn: Indices  # their draws, which key their random numbers
     seed: int
-    number: int
-    rows: dict[Name, Values] | None
-    empty: bool
+    number: int  # of the epoch
+    rows: dict[Name, Values] | None  # their values, if the data is a store
+    empty: bool  # whether the share is empty, so that the one sample is only an example
     size: int  # to pad to, or 0
     cuts: list[tuple[int, int]]  # of the micro-batches that are to be collated by themselves
 
@@ -55,7 +55,11 @@ def _replaced(record: Any, name: Any, value: Any) -> Any:
 
 
 class FromSamples(Builder):
-    """`join` is True for our own collation, a function of a list of samples, or false for none."""
+    """Loads and transforms each sample in Python, then collates.
+
+    `join` is the loader's `collate`: True for the default, a function of a list of samples, or
+    false for none.
+    """
 
     def __init__(
         self,
@@ -66,8 +70,12 @@ class FromSamples(Builder):
         ragged_fields: RaggedFields,
         pad: bool,
     ) -> None:
-        self.data, self._chains, self._normalizers, self._join = data, chains, normalizers, join
-        self.ragged_fields, self.ragged = ragged_fields, ragged_fields.known()
+        self.data = data
+        self._chains = chains
+        self._normalizers = normalizers
+        self._join = join
+        self.ragged_fields = ragged_fields
+        self.ragged = ragged_fields.known()
         self.pads = pad
 
     @property
@@ -79,7 +87,7 @@ class FromSamples(Builder):
         return not (is_plain or isinstance(self.data, Rows))
 
     def find_generators(self) -> Generators:
-        """Get ready to seed the user's code, in this process and on this thread."""
+        """Find the random generators of the user's code, to seed them. Call it where that runs."""
         steps = [step for chain in self._chains for step in chain.in_python]
         self.generators = Generators({"data": self.data, "transform": steps, "collate": self._join})
         return self.generators
@@ -89,12 +97,16 @@ class FromSamples(Builder):
             self.generators.search()
 
     def task(self, epoch: Epoch, position: int, seed: int, number: int) -> Task:
-        """Return what `work` needs to know of the step at `position`."""
-        indices = epoch.samples_of(drawn := epoch.draws(position))
-        if empty := not len(indices) and bool(self._join):
-            # Only a real sample tells the shapes that a batch of no rows has.
+        """Describe the batch of the step at `position`, with its rows if the data is a store."""
+        drawn = epoch.draws(position)
+        indices = epoch.samples_of(drawn)
+        empty = len(indices) == 0 and bool(self._join)
+        if empty:
+            # Only a real sample shows the shapes that a batch of no rows has.
             indices = drawn = np.array([epoch.first_sample(position)])
-        rows = self.data.take(indices, not empty) if isinstance(self.data, Rows) else None
+        rows = None
+        if isinstance(self.data, Rows):
+            rows = self.data.take(indices, not empty)
         size = epoch.largest_share if self.pads else 0
         cuts = []
         if callable(self._join) and epoch.grouped and not empty:
@@ -102,29 +114,38 @@ class FromSamples(Builder):
         return Task(indices, drawn, seed, number, rows, empty, size, cuts)
 
     def _work(self, task: Task, before_collate: Callable[[int], None] = _ignore) -> Work:
-        """Start on a task. `before_collate` hears which sample is the first of each collation."""
-        data, rows, numbers = self.data, task.rows, task.indices.tolist()
+        """Start on a task. `before_collate` gets the position of each collation's first sample."""
+        data = self.data
+        rows = task.rows
+        numbers = task.indices.tolist()
         chains = [(c, c.keys(task.seed, task.number, task.drawn)) for c in self._chains]
         samples: list[Any] = [None] * len(numbers)
 
         def run(start: int, stop: int) -> None:
             for k in range(start, stop):
-                field, image_sizes = None, None
+                field = None
+                image_sizes = None
                 try:
-                    sample = data[numbers[k]] if rows is None else {n: rows[n][k] for n in rows}
+                    if rows is None:
+                        sample = data[numbers[k]]
+                    else:
+                        sample = {name: rows[name][k] for name in rows}
                     for chain, keys in chains:
+                        # A tuple may also be one field's name, as of a graph's edges.
                         if chain.grouped and isinstance(sample, Mapping) and chain.key in sample:
-                            if chain.image:  # the tuple is one field's name, as of a graph's edges
+                            if chain.image:
                                 continue
                             chain = chain.ungrouped
                         field = chain.field
-                        given = sample if field is None else _field(sample, field)
-                        value, sizes = chain.apply(keys[k], given)
+                        if field is None:
+                            sample, sizes = chain.apply(keys[k], sample)
+                        else:
+                            value, sizes = chain.apply(keys[k], _field(sample, field))
+                            sample = _replaced(sample, field, value)
                         if chain.image is None:
                             image_sizes = sizes
                         elif sizes != image_sizes:
                             raise chain.misfit(sizes, image_sizes)
-                        sample = value if field is None else _replaced(sample, field, value)
                 except (Exception, SystemExit) as error:
                     raise sample_failure(data, field, numbers[k], error) from error
                 samples[k] = sample
@@ -134,23 +155,30 @@ class FromSamples(Builder):
     def _finish(self, task: Task, samples: list[Any], before_collate: Callable[[int], None]) -> Any:
         count = 0 if task.empty else len(samples)
         places = list(range(len(samples)))
-        places += places[-1:] * (task.size - len(samples))
+        places += places[-1:] * (task.size - len(samples))  # padding repeats the last sample
 
         def join(start: int, stop: int, copy: bool) -> Any:
             chosen = places[start:stop]
             some = [samples[k] for k in chosen]
             if callable(self._join):
                 before_collate(start)
+                # The function may change its samples, so copy any that is collated more than once.
                 first_copy = 0 if copy else len(samples) - start
                 some[first_copy:] = map(copied, some[first_copy:])
             batch = self._collate(some, task.indices[chosen])
-            return with_valid(batch, count - start, len(some)) if self.pads else batch
+            if self.pads:
+                return with_valid(batch, count - start, len(some))
+            return batch
 
         if not callable(self._join):
             batch = join(0, len(places), copy=False)
-            return collate.rows(batch, 0, 0) if task.empty and not self.pads else batch
+            if task.empty and not self.pads:
+                return collate.rows(batch, 0, 0)
+            return batch
         is_one_piece = len(task.cuts) == 1 and task.cuts[0][1] >= len(places)
-        pieces = [] if is_one_piece else [join(*cut, copy=True) for cut in task.cuts]
+        pieces = []
+        if not is_one_piece:
+            pieces = [join(*cut, copy=True) for cut in task.cuts]
         return Collated(join(0, len(places), copy=task.empty), pieces, task.size or count)
 
     def _collate(self, samples: list[Any], indices: Indices) -> Any:
@@ -158,7 +186,7 @@ class FromSamples(Builder):
             return [self._normalize(sample, alone=True) for sample in samples]
         if self._join is True:
             for name in self.ragged_fields.stated:
-                _field(samples[0], name)
+                _field(samples[0], name)  # raises if there is none
             return self._normalize(collate.collate(samples, indices.tolist(), self.ragged_fields))
         try:
             batch = self._join(samples)
@@ -168,8 +196,11 @@ class FromSamples(Builder):
 
     def _normalize(self, record: Any, alone: bool = False) -> Any:
         for name, normalizer in self._normalizers.items():
-            change: Callable[[Any], Any] = normalizer.one if alone else normalizer
-            record = _replaced(record, name, change(_field(record, name)))
+            if alone:
+                value = normalizer.one(_field(record, name))
+            else:
+                value = normalizer(_field(record, name))
+            record = _replaced(record, name, value)
         return record
 
     def begin(self, epoch: Epoch, position: int, seed: int, number: int) -> Work:
@@ -187,13 +218,14 @@ class FromSamples(Builder):
     def seeded(self, task: Task, on_sample: Callable[[int], None] = _ignore) -> Any:
         """Do a task, with the generators seeded for each sample and each collation.
 
-        `on_sample` hears the number of each sample as it is begun, and -1 after the last.
+        `on_sample` is called on this thread with each sample's index before it is loaded, and with
+        -1 after the last.
         """
         generators = self.generators
         assert generators is not None
 
         def before_collate(first: int) -> None:
-            draw = ~task.drawn[first : first + 1]  # negative, as no sample's is
+            draw = ~task.drawn[first : first + 1]  # negative, so that no sample has the same seed
             generators.seed(generators.seeds(task.seed, task.number, draw)[0])
 
         work = self._work(task, before_collate)

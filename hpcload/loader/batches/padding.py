@@ -1,4 +1,4 @@
-"""Give every batch one shape, for compilers that trace a step once for each."""
+"""The loader's `pad` option: one batch shape, since XLA and its like recompile for each shape."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -24,7 +24,7 @@ def check_fields(names: Any, ragged: list[Any]) -> None:
 
 
 def with_valid(batch: Any, count: int, size: int) -> Any:
-    """Say in a batch of `size` rows that the first `count` are real."""
+    """Add the mask `valid` to a batch of `size` rows, true for the first `count`."""
     if not isinstance(batch, Mapping):
         raise ArgumentError(
             f"pad=True adds the field {VALID!r}, so a batch must be a dict, not a "
@@ -35,7 +35,7 @@ def with_valid(batch: Any, count: int, size: int) -> Any:
 
 
 def padded(batch: dict[Any, Any], count: int, size: int) -> Any:
-    """Fill up a store's `count` rows with copies of the last. If `count` is 0, there is one."""
+    """Pad a store's `count` rows to `size` by repeating the last. With none, it is an example."""
     if count < size:
         rows = np.arange(size).clip(max=max(count - 1, 0))
         batch = {name: part[rows] for name, part in batch.items()}

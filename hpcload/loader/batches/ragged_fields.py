@@ -11,29 +11,37 @@ from hpcload.store.schema import FieldInfo, Name
 
 
 def _has_length(row: Any) -> bool:
-    return not is_record(row) if isinstance(row, list) else getattr(row, "ndim", 0) > 0
+    if isinstance(row, list):
+        return not is_record(row)
+    return getattr(row, "ndim", 0) > 0
 
 
 class RaggedFields:
-    """A field is as `stated`. Otherwise an image is not ragged, and a store's ragged field is.
+    """Decides which fields are collated as `Ragged`. Called on the threads that make batches.
 
-    Any other result of a transform is, from the first batch on in which its lengths differ.
+    The user's `ragged=`, which is `stated`, comes first. Otherwise a decoded or cropped image is
+    not ragged, and a store's ragged field is. Any other transformed field becomes ragged at the
+    first batch whose rows differ in length, and stays so: `found` has those.
     """
 
     def __init__(
         self, schema: Mapping[Name, FieldInfo], chains: Sequence[Chain], stated: dict[Name, bool]
     ) -> None:
-        self.stated, self._transformed = stated, {chain.field for chain in chains}
+        self.stated = stated
+        self._transformed = {chain.field for chain in chains}
         images = {chain.field for chain in chains if chain.makes_images}
         self._stored = {name for name, form in schema.items() if form.ragged} - images
-        last = {chain.field: chain for chain in chains}
-        self._transformed -= {k for k in images - {None} if last[k].ends_built_in}
+        last_chain = {chain.field: chain for chain in chains}
+        for name in images - {None}:
+            if last_chain[name].ends_built_in:
+                self._transformed.discard(name)
         self.found: set[Name] = set()
 
     def known(self) -> list[Name]:
         """Return the fields that are ragged whatever the samples hold."""
         stored = [name for name in self._stored if name not in self.stated]
-        return sorted([*stored, *(name for name, value in self.stated.items() if value)], key=str)
+        stated = [name for name, is_ragged in self.stated.items() if is_ragged]
+        return sorted(stored + stated, key=str)
 
     def __call__(self, record: Any, name: Name, rows: Sequence[Any]) -> bool:
         """Tell whether the `rows` of a field, in samples like `record`, are ragged."""

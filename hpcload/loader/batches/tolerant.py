@@ -1,4 +1,4 @@
-"""Make a batch without its bad samples.
+"""The loader's `skip_bad` option: make a batch without its bad samples.
 
 A batch is first made as any other. Only if that fails are samples tried alone, each with its own
 random numbers, so which are bad does not depend on the others that a rank has.
@@ -18,13 +18,13 @@ from hpcload.loader.batches.builder import Builder, Work, one_sample
 from hpcload.loader.batches.faults import BadSample, bad_sample_of, is_failed_read, with_retries
 
 _ROUNDS = 4  # of trying samples alone, for those that fail only now and then
-_MOST_EXAMPLES = 1024  # to try, before it is plain that the program is at fault and not the data
+_MOST_EXAMPLES = 1024  # to try, before concluding that the program is at fault and not the data
 
 Make = Callable[[Epoch], Any]
 
 
 class Short(NamedTuple):
-    """A batch that has only the rows `kept` of its share. `bad` has an entry for each other one."""
+    """A batch without its bad samples. `kept` masks the share's rows, and `bad` has the others."""
 
     batch: Any
     kept: NDArray[np.bool_]
@@ -61,7 +61,10 @@ def _try_alone(make: Make, trial: _Trial) -> BadSample | None:
 
 
 class Tolerant(Builder):
-    """Gives a `Short` where `builder` would raise for bad samples, of data of this `length`."""
+    """Wraps a `builder`, and returns a `Short` where that would raise for bad samples.
+
+    `length` is the number of samples in the data.
+    """
 
     def __init__(self, builder: Builder, length: int) -> None:
         self.even = builder.even
@@ -70,7 +73,7 @@ class Tolerant(Builder):
         self.ragged = builder.ragged
         self._builder = builder
         self._length = length
-        self._example: int | None = None  # the last that has served
+        self._example: int | None = None  # the latest good example
 
     def prepare(self) -> None:
         self._builder.prepare()
@@ -126,7 +129,7 @@ class Tolerant(Builder):
         return self._of_good_example(make, one_sample, epoch.first_sample(position))
 
     def _recover(self, make: Make, epoch: Epoch, position: int, error: Exception) -> Short:
-        """Return what is left of a batch that has failed with `error`, or raise."""
+        """Return a batch that has failed with `error`, without its bad samples, or else raise."""
         samples = epoch.share(position)
         kept = np.ones(len(samples), bool)
         bad = []
@@ -161,7 +164,7 @@ class Tolerant(Builder):
         yield from np.random.default_rng(0).choice(self._length, count, replace=False).tolist()
 
     def _of_good_example(self, make: Make, step_of: Callable[[int], Epoch], first: int) -> Any:
-        """Make a batch that needs some real sample. One that fails here is not counted."""
+        """Make a batch that needs any one good sample. Bad ones met here are not counted."""
         error = None
         for example in self._examples(first):
             batch, error = _attempt(make, step_of(example))
