@@ -22,7 +22,7 @@ def say(text: str) -> None:
 
 
 def abort(text: str, code: int = 1) -> NoReturn:
-    """Say why, and end every rank."""
+    """Print `text`, and end every rank with MPI_Abort. Any thread may call it."""
     try:
         signal.alarm(15)  # in case MPI itself is stuck
         with contextlib.suppress(OSError, ValueError):
@@ -42,7 +42,7 @@ def _tell_supervisor(error: BaseException) -> None:
         tell("stop", status=130)
     elif isinstance(error, MPI.Exception):  # how a rank may learn that another has died
         tell("lost", text)
-    else:  # known again by its place, since its text may hold a time or a host
+    else:  # a repeat is recognised by its line numbers, since its text may hold a time or a host
         lines = [line for _, line in traceback.walk_tb(error.__traceback__)]
         tell("error", text, key=f"{type(error).__name__} {lines[-8:]}")
 
@@ -50,8 +50,10 @@ def _tell_supervisor(error: BaseException) -> None:
 @functools.cache
 def abort_on_uncaught_exception() -> None:
     """Make an uncaught exception end the job, instead of leaving the other ranks waiting."""
-    previous, pid = sys.excepthook, os.getpid()
-    rank, size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
+    previous = sys.excepthook
+    pid = os.getpid()
+    rank = MPI.COMM_WORLD.rank
+    size = MPI.COMM_WORLD.size
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         if os.getpid() == pid:
@@ -60,7 +62,7 @@ def abort_on_uncaught_exception() -> None:
             previous(kind, error, trace)
             return
         if rank and getattr(error, "on_every_rank", False):
-            time.sleep(2)  # rank 0 tells it, unless it has caught the error
+            time.sleep(2)  # so that only rank 0 prints it, unless that has caught the error
         text = "".join(traceback.format_exception(kind, error, trace))
         code = 130 if kind is KeyboardInterrupt else 1
         abort(f"rank {rank} on {socket.gethostname()} failed, which ends the job:\n{text}", code)

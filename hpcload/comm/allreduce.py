@@ -1,9 +1,14 @@
-"""Allreduce: check the arguments, bring the array into a plain form, and pick the algorithm."""
+"""`world.allreduce`: check the arguments, convert the array if need be, and pick the algorithm.
+
+On one node it runs in shared memory. Between nodes a small array is reduced along with the sync
+point ("carried"), and a large one after it: hierarchically, round a ring, or by MPI_Allreduce.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,16 +32,18 @@ _STAGE_BYTES = 1 << 24
 _WHAT = "world.allreduce"
 
 
-class _Plan(NamedTuple):
+class _Reduction(NamedTuple):
+    """How to reduce arrays of one shape and dtype."""
+
     call: Call
     op: Op
     mean: bool
-    exact: np.dtype[Any]  # holds the values while they are reduced
-    scalar: np.dtype[Any]  # the same bytes, as the kernels take them
+    working: np.dtype[Any]  # native byte order, and float32 for float16
+    scalar: np.dtype[Any]  # the same bytes as the kernels take them: real, and not boolean
 
 
 @functools.lru_cache(1024)
-def _plan(shape: tuple[int, ...], dtype: np.dtype[Any], op: str, algorithm: str) -> _Plan:
+def _reduction(shape: tuple[int, ...], dtype: np.dtype[Any], op: str, algorithm: str) -> _Reduction:
     fold = _OPS[op]
     if dtype.kind not in "biufc":
         raise ArgumentTypeError(f"allreduce takes numbers, not an array of {dtype}.")
@@ -45,31 +52,37 @@ def _plan(shape: tuple[int, ...], dtype: np.dtype[Any], op: str, algorithm: str)
     if dtype.kind == "c" and fold != Op.SUM:
         raise ArgumentTypeError(f"Complex numbers have no {op}.")
     native = np.dtype(dtype.newbyteorder("=").name)
-    exact = scalar = np.dtype(np.float32) if native == np.float16 else native
+    working = native
+    if native == np.float16:
+        working = np.dtype(np.float32)
+    scalar = working
     if dtype.kind == "c":
-        scalar = np.finfo(exact).dtype
+        scalar = np.finfo(working).dtype
     elif dtype.kind == "b":
-        scalar, fold = np.dtype(np.uint8), Op.MIN if fold == Op.MIN else Op.MAX
+        scalar = np.dtype(np.uint8)
+        if fold == Op.SUM:  # a sum of booleans is their logical or
+            fold = Op.MAX
     call = Call(_WHAT, {"shape": shape, "dtype": native.name, "op": op, "algorithm": algorithm})
-    return _Plan(call, fold, op == "mean", exact, scalar)
+    return _Reduction(call, fold, op == "mean", working, scalar)
 
 
 class Allreducer:
-    """The allreduce algorithms of one channel, and the shared buffers that it has handed out."""
+    """A channel's allreduce algorithms and shared buffers. For that channel's thread."""
 
     def __init__(self, channel: Channel) -> None:
-        self.channel, self.hierarchy = channel, Hierarchy(channel)
+        self.channel = channel
+        self.hierarchy = Hierarchy(channel)
         self._shortcut = Shortcut()
-        self._carried = carried_bytes(channel.topology.num_nodes, channel.topology.lanes)
+        self._most_carried = carried_bytes(channel.topology.num_nodes, channel.topology.lanes)
         self._stage: NDArray[np.uint8] | None = None
 
     @functools.cached_property
-    def _everyone(self) -> Group:
+    def _all_ranks(self) -> Group:
         channel = self.channel
         return Group(channel, range(channel.size), channel.rank, Tag.ALL_RANKS)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-        """Return an array that the node's other ranks can reach. Collective."""
+        """Allocate this rank's array in memory that its node's ranks share. Collective."""
         nbytes = math.prod(shape) * dtype.itemsize
         rows = allocate_rows(self.channel, nbytes, "world.empty")
         mine = rows[self.channel.topology.local_rank, :nbytes]
@@ -86,32 +99,47 @@ class Allreducer:
                 raise ArgumentTypeError(
                     f"allreduce works in place on a NumPy array, not a {type(array).__name__}."
                 )
-            choice("op", op, _OPS)  # here, since the cache of plans would fail on a list
+            choice("op", op, _OPS)  # before the cached call, which cannot hash a list
             choice("algorithm", algorithm, ALGORITHMS)
-            call, fold, mean, exact, scalar = _plan(array.shape, array.dtype, op, algorithm)
+            call, fold, mean, working, scalar = _reduction(array.shape, array.dtype, op, algorithm)
             flags = array.flags
             if not flags.writeable:
                 raise ArgumentError("allreduce works in place, but the array is read-only.")
-            direct = flags.carray and array.dtype == exact
-            plain = array if direct else np.array(array, exact, order="C")
+            in_place = flags.carray and array.dtype == working
+            contiguous = array
+            if not in_place:
+                contiguous = np.array(array, working, order="C")
         except Exception as error:
             channel.fail(_WHAT, error)
-        flat = plain if plain.ndim == 1 else np.asarray(plain).reshape(-1)
-        flat = flat if scalar is exact else flat.view(scalar)
+        flat = contiguous
+        if flat.ndim != 1:
+            flat = np.asarray(flat).reshape(-1)
+        if scalar is not working:
+            flat = flat.view(scalar)
         divisor = channel.size if mean else 1
-        ours = algorithm == "auto" or algorithm == "hierarchical"
-        place, pitch = self._shortcut.find(flat) if ours else (0, 0)
-        carried = ours if channel.one_node else algorithm == "auto" and flat.nbytes <= self._carried
-        reduce = channel.reduce if carried else functools.partial(self._after_sync_point, algorithm)
-        if ours and direct and scalar is exact:
+        uses_shared_memory = algorithm in ("auto", "hierarchical")
+        place = pitch = 0
+        if uses_shared_memory:
+            place, pitch = self._shortcut.find(flat)
+        reduce = self._route(algorithm, flat.nbytes)
+        if uses_shared_memory and in_place and scalar is working:
             self._shortcut.learn(array, op, algorithm, reduce, call, fold, divisor)
         reduce(call, flat, fold, divisor, place, pitch)
-        if not direct:
-            array[...] = plain
+        if not in_place:
+            array[...] = contiguous
+
+    def _route(self, algorithm: str, nbytes: int) -> Callable[..., None]:
+        """Return the sync point's own `reduce` if that can do the work, or else its stand-in."""
+        if self.channel.one_node:
+            if algorithm in ("auto", "hierarchical"):
+                return self.channel.reduce
+        elif algorithm == "auto" and nbytes <= self._most_carried:
+            return self.channel.reduce
+        return functools.partial(self._after_sync_point, algorithm)
 
     def add_up(self, call: Call, flat: NDArray[Any]) -> None:
         """Sum a private, contiguous array of floats in place, as the collective `call`."""
-        if self.channel.one_node or flat.nbytes <= self._carried:
+        if self.channel.one_node or flat.nbytes <= self._most_carried:
             self.channel.reduce(call, flat, Op.SUM, 1, 0, 0)
         else:
             self._after_sync_point("auto", call, flat, Op.SUM, 1, 0, 0)
@@ -127,31 +155,35 @@ class Allreducer:
         pitch: int,
     ) -> None:
         least, most = self.channel.synchronize(call, place)
+        if least != most:  # the ranks have passed different parts of their shared buffers
+            pitch = 0
         flat = array if array.ndim == 1 else array.reshape(-1)
         with self.channel:
-            self._run(flat, pitch * (least == most), op, divisor, algorithm)
+            self._run(flat, pitch, op, divisor, algorithm)
 
     def _run(self, flat: NDArray[Any], pitch: int, op: Op, divisor: int, algorithm: str) -> None:
         channel = self.channel
         if channel.size == 1 or not len(flat):
             return
         if algorithm == "mpi":
-            self._library(flat, op, divisor)
+            self._by_mpi(flat, op, divisor)
         elif algorithm == "ring" or channel.topology.lanes == 1:
-            self._everyone.allreduce(flat, op, divisor, algorithm)
+            self._all_ranks.allreduce(flat, op, divisor, algorithm)
         elif pitch:
-            self.hierarchy.reduce(self._twins(flat, pitch), op, divisor, algorithm)
+            self.hierarchy.reduce(self._node_rows(flat, pitch), op, divisor, algorithm)
         else:
             self._staged(flat, op, divisor, algorithm)
 
-    def _twins(self, flat: NDArray[Any], pitch: int) -> NDArray[Any]:
-        """Return a row for each rank of the node, of which `flat` is this rank's."""
-        topology, strides = self.channel.topology, (pitch, flat.itemsize)
+    def _node_rows(self, flat: NDArray[Any], pitch: int) -> NDArray[Any]:
+        """Return a view of the shared buffers of the node's ranks, one a row. `flat` is ours."""
+        topology = self.channel.topology
+        strides = (pitch, flat.itemsize)
         first = as_strided(flat, (topology.local_rank + 1, len(flat)), (-pitch, flat.itemsize))[-1]
         return as_strided(first, (topology.local_size, len(flat)), strides)
 
-    def _library(self, flat: NDArray[Any], op: Op, divisor: int) -> None:
-        comm, how = self.channel.comm, (MPI.SUM, MPI.MIN, MPI.MAX)[op]
+    def _by_mpi(self, flat: NDArray[Any], op: Op, divisor: int) -> None:
+        comm = self.channel.comm
+        how = (MPI.SUM, MPI.MIN, MPI.MAX)[op]
         for start in range(0, len(flat), MAX_COUNT):
             part = flat[start : start + MAX_COUNT]
             if op != Op.SUM and flat.dtype.kind == "f":
@@ -178,9 +210,11 @@ class Allreducer:
             flat /= divisor
 
     def _staged(self, flat: NDArray[Any], op: Op, divisor: int, algorithm: str) -> None:
+        """Reduce a private array hierarchically, a piece at a time through shared memory."""
         if self._stage is None:
             self._stage = allocate_rows(self.channel, _STAGE_BYTES, _WHAT)[:, :_STAGE_BYTES]
-        stage, local = self._stage.view(flat.dtype), self.channel.topology.local_rank
+        stage = self._stage.view(flat.dtype)
+        local = self.channel.topology.local_rank
         for start in range(0, len(flat), stage.shape[1]):
             part = flat[start : start + stage.shape[1]]
             rows = stage[:, : len(part)]

@@ -10,7 +10,7 @@ from hpcload.comm.world import World, context_of
 
 
 class Background:
-    """Runs tasks in order, with a `channel` of its own. Collective to make.
+    """Runs tasks in order on its own thread, which alone may use its `channel`. Collective to make.
 
     Every rank must submit the same tasks. The thread is a daemon, unlike an executor's, so that a
     rank which ends early still reaches the sync point at which the others learn of it.
@@ -28,8 +28,8 @@ class Background:
         context_of(world).on_close(self.close)
 
     def _run(self) -> None:
-        while queued := self._tasks.get():
-            task, over = queued
+        for queued in iter(self._tasks.get, None):
+            task, finished = queued
             try:
                 if self.error is None:
                     task()
@@ -37,13 +37,17 @@ class Background:
                 self.error = error
             del task, queued  # it may hold a whole checkpoint
             self.cpu_seconds = time.thread_time()
-            over.set()
+            finished.set()
             self._tasks.task_done()
 
     def submit(self, task: Callable[[], None]) -> threading.Event:
-        """Queue a task, and return the event of its end. After a failure all drop until `join`."""
-        self._tasks.put((task, over := threading.Event()))
-        return over
+        """Queue a task, and return an event that is set when it ends.
+
+        After a task has failed, later ones are skipped until `join` has raised the error.
+        """
+        finished = threading.Event()
+        self._tasks.put((task, finished))
+        return finished
 
     @property
     def busy(self) -> bool:
@@ -54,7 +58,8 @@ class Background:
         """Wait for the tasks so far, and raise the first error among them."""
         with self._awaiting():
             self._tasks.join()
-        error, self.error = self.error, None
+        error = self.error
+        self.error = None
         if error is not None:
             raise error
 

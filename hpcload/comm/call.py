@@ -10,7 +10,10 @@ _OPEN = 1 << 62  # above any other signature, so the maximum shows that some ran
 
 
 class Call:
-    """The name of a collective, and the arguments that must be the same on every rank."""
+    """The name of a collective, and the arguments that must be the same on every rank.
+
+    Sync points compare only its `signature`, a hash. The rest is for the error if those differ.
+    """
 
     __slots__ = ("details", "signature", "what")
 
@@ -33,7 +36,12 @@ class Call:
 
     def describe(self, keys: list[str]) -> str:
         """Name the call, and the arguments `keys`."""
-        parts = (f"{k} {self.details[k]}" if k in self.details else f"no {k}" for k in keys)
+        parts = []
+        for key in keys:
+            if key in self.details:
+                parts.append(f"{key} {self.details[key]}")
+            else:
+                parts.append(f"no {key}")
         return f"{self.what} with {', '.join(parts)}"
 
 
@@ -52,6 +60,7 @@ class OpenCall(Call, abc.ABC):
     def arbitrate(self, world: Any, calls: Sequence[Any]) -> None:
         """Choose among the ranks' open `calls`, which has None for a rank in another collective.
 
-        It is called on the first of them, on every rank. All must choose the same or raise the same
-        error. A rank whose own call is not the chosen one must make that one now.
+        The main thread of every rank calls this, on the lowest rank's open call, from within the
+        collective that it is in. All must choose the same or raise the same error. A rank whose own
+        call is not the chosen one must make that one now.
         """

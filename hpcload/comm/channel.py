@@ -32,22 +32,26 @@ from hpcload.kernels.sync_point import SyncPoint
 
 T = TypeVar("T")
 
-# The third word is 0, or one of these less the rank, so that the maximum picks the lowest rank.
-_FAILED, _LEAVING = 1 << 32, 1 << 33
+# A sync point's third word, `trouble`, is 0, or one of these less the rank. So its maximum gives
+# the lowest rank that is leaving, or else the lowest that has failed.
+_FAILED = 1 << 32
+_LEAVING = 1 << 33
 _LEAVE = Call("the end of the program")
 _plain_call = functools.cache(Call)
 
 
 class Tag(enum.IntEnum):
-    """Of the messages on a channel."""
+    """The MPI tags of the messages on a channel."""
 
     SYNC_POINT, ALL_RANKS, STREAM, VERDICT, NEVER_SENT, FIRST_LANE = range(6)
 
 
 class Channel(SyncPoint):
-    """One thread's way to the other ranks. Collective to make.
+    """A duplicate of a communicator, whose collectives check that all ranks make the same call.
 
-    `with channel:` marks the transfers that follow a sync point, for the watchdog and the timer.
+    Collective to make. It is not thread-safe: each thread that makes collective calls has its own.
+    `what` names a call, for comparison and for errors. Put the transfers that follow a sync point
+    in `with channel:`, so that the watchdog and the timer see them.
     """
 
     call: Call
@@ -57,31 +61,35 @@ class Channel(SyncPoint):
         self, comm: MPI.Intracomm, topology: Topology, *, background: bool = False
     ) -> None:
         super().__init__(_plain_call("init"))
-        self.comm, self.topology, self.background = comm.Dup(), topology, background
-        self.rank, self.size = topology.rank, topology.size
-        self.beats = 0  # signs of life in work that has no sync points
+        self.comm = comm.Dup()
+        self.topology = topology
+        self.background = background
+        self.rank = topology.rank
+        self.size = topology.size
+        self.beats = 0  # counts progress in work that has no sync points, for the watchdog
         self.deserted = False  # whether it is broken only because another rank has left
         self.expects_open_calls = False
-        self._failures = 0  # that all ranks have raised
-        self._beside: list[Channel] = []  # at exit: the other worlds that this rank is leaving
+        self._failures = 0  # counts the errors that all ranks have raised together
+        self._also_leaving: list[Channel] = []  # at exit: the channels of this rank's other worlds
         memory = allocate_rows(self, MAILBOX_BYTES, "init")
-        idle = functools.partial(_keep_moving, self.comm, self._beside)
+        idle = functools.partial(_drive_progress, self.comm, self._also_leaving)
         self.mailboxes = Mailboxes(memory, topology.local_rank, idle, background)
         self.one_node = topology.num_nodes == 1
         if topology.local_rank == 0 and not self.one_node:
             self.doubling = Doubling(self.comm, topology.leaders, topology.node, Tag.SYNC_POINT)
 
     def _bootstrap(self, words: list[int]) -> list[int]:
+        """Reduce a sync point's words by MPI, until the mailboxes exist."""
         most = np.array(words, np.int64)
         until(held(self.comm.Iallreduce(MPI.IN_PLACE, most, MPI.MAX)).Test, self.background)
         return list(most.tolist())
 
     def agree(self, what: str, value: int = 0) -> tuple[int, int]:
-        """Synchronise for a call that has no arguments to compare."""
+        """Synchronise, and return the least and the greatest `value` over the ranks. Collective."""
         return self.synchronize(_plain_call(what), value)
 
     def fail(self, what: str, error: Exception) -> NoReturn:
-        """Go to the sync point that the others expect, and make them raise `error` too."""
+        """Raise `error` on every rank. Call it in place of the sync point that the others await."""
         if self.broken:
             raise error
         while True:
@@ -92,23 +100,28 @@ class Channel(SyncPoint):
 
     @contextlib.contextmanager
     def together(self, what: str) -> Iterator[dict[str, Any]]:
-        """Run a local block, then synchronise. The dict takes what all ranks must agree on."""
+        """Run a local block, then synchronise. Collective.
+
+        If the block raises on any rank, all raise. Put in the yielded dict the values that must be
+        equal on every rank: all raise `MismatchError` if they are not.
+        """
         details: dict[str, Any] = {}
         failures = self._failures
         try:
             yield details
         except Exception as error:
-            if self._failures != failures:  # a collective within the block has told the others
+            if self._failures != failures:  # a collective within the block has raised it on all
                 raise
             self.fail(what, error)
         self.synchronize(Call(what, details))
 
     def _answer(self, trouble: int) -> bool:
-        """Let one of the ranks' open calls take place, unless a rank has failed."""
+        """Serve one of the ranks' open calls and return true, unless a rank has failed."""
         if 0 < trouble <= _FAILED:
             return False
+        mine = self.call if isinstance(self.call, OpenCall) else None
         with self:
-            calls = self.comm.allgather(self.call if isinstance(self.call, OpenCall) else None)
+            calls = self.comm.allgather(mine)
         try:
             next(filter(None, calls)).arbitrate(self.world, calls)
         except Exception as error:
@@ -120,6 +133,7 @@ class Channel(SyncPoint):
         return True
 
     def _raise(self, trouble: int, error: Exception | None) -> NoReturn:
+        """Raise for a failed sync point: a rank has left, or has failed, or the calls differ."""
         name = self.topology.name
         self._failures += 1
         if trouble > _FAILED:
@@ -131,8 +145,9 @@ class Channel(SyncPoint):
             )
         elif trouble:
             with self:
-                kind, text = self.comm.bcast(self._portable(error), _FAILED - trouble)
-            error = error or kind(text)
+                kind, text = self.comm.bcast(self._describe_error(error), _FAILED - trouble)
+            if error is None:
+                error = kind(text)
         else:
             with self:
                 first = self.comm.bcast(self.call)
@@ -145,7 +160,8 @@ class Channel(SyncPoint):
             )
         raise shared_by_all(error)
 
-    def _portable(self, error: Exception | None) -> tuple[type[HpcloadError], str]:
+    def _describe_error(self, error: Exception | None) -> tuple[type[HpcloadError], str]:
+        """Return a class and a text for the other ranks to raise. The error may not pickle."""
         where = f"{self.topology.name(self.rank)}, in {self.call.what}"
         if isinstance(error, HpcloadError) and type(error).__module__ == errors.__name__:
             return type(error), f"{error} (From {where}.)"
@@ -160,9 +176,9 @@ class Channel(SyncPoint):
     def all_left(self, leaving: list[Channel]) -> bool:
         """Wait for the last sync point. Return false if the others came for a collective.
 
-        They may wait in any of the channels that this rank is `leaving`, so it leads those too.
+        The others may wait on any channel that this rank is `leaving`, so it makes progress on all.
         """
-        self._beside[:] = [each for each in leaving if each is not self]
+        self._also_leaving[:] = [each for each in leaving if each is not self]
         try:
             while not self._outcome()[0]:
                 with contextlib.suppress(HpcloadError):  # the rank that asked raises it too
@@ -171,7 +187,7 @@ class Channel(SyncPoint):
                 self.announce_leaving()
             return True
         finally:
-            self._beside.clear()
+            self._also_leaving.clear()
 
     def all_follow(self, seconds: float) -> bool:
         """Once a rank has left too early, tell whether all others handle that and leave in time."""
@@ -201,9 +217,13 @@ class Channel(SyncPoint):
         except Exception as error:
             self.fail(what, error)
         _, length = self.agree(what, len(data))
-        wire = np.frombuffer(data, np.uint8) if data else np.empty(length, np.uint8)
+        if self.rank == root:
+            self.spread_bytes(np.frombuffer(data, np.uint8), root)
+            return value
+        wire = np.empty(length, np.uint8)
         self.spread_bytes(wire, root)
-        return value if self.rank == root else pickle.loads(wire.data)
+        received: T = pickle.loads(wire.data)
+        return received
 
     def gather(self, what: str, value: T) -> list[T]:
         """Return every rank's value, on every rank. Collective."""
@@ -217,7 +237,7 @@ class Channel(SyncPoint):
         return [pickle.loads(each) for each in everyones]
 
     def merge(self, what: str, value: T, combine: Callable[[T, T], T]) -> T:
-        """Combine the ranks' values up a tree, in rank order, and give all the result."""
+        """Allreduce Python values with `combine`, in rank order. Collective."""
         self.agree(what)
         with self:
             result: T = self.comm.allreduce(value, combine)
@@ -229,8 +249,8 @@ class Channel(SyncPoint):
         self.comm.Free()
 
 
-def _keep_moving(comm: MPI.Comm, channels: list[Channel]) -> None:
-    comm.Iprobe(tag=Tag.NEVER_SENT)  # a probe that finds a message moves no other
+def _drive_progress(comm: MPI.Comm, channels: list[Channel]) -> None:
+    comm.Iprobe(tag=Tag.NEVER_SENT)  # a probe that matches a message would make no other progress
     for channel in channels:
         channel.advance()
 

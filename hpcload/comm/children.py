@@ -1,7 +1,7 @@
-"""Keep a rank's forked children at work through a signal to the whole job, until the rank exits.
+"""Keep a rank's forked children running through a signal to the whole job, until the rank exits.
 
 Every fork since this module's import is covered, since workers may be older than the Run. While no
-Run listens, signals do to a child what they would have done anyway.
+Run catches signals, they affect a child as usual. The handlers are in csrc/shield.h.
 """
 
 import functools
@@ -30,7 +30,7 @@ def _unblock() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, _masks.pop(threading.get_ident()))
 
 
-def _follow_torch() -> None:
+def _patch_torch_workers() -> None:
     module = sys.modules.get(_TORCH_MODULE)
     set_handlers = getattr(module, _TORCH_FUNCTION, None)
     if set_handlers is None:
@@ -47,7 +47,7 @@ def _follow_torch() -> None:
 
 
 def watch_forks(drop_handlers: Callable[[], None]) -> None:
-    """Shield all later children, once `drop_handlers` has taken the rank's own from them."""
+    """Shield all later children. Each first calls `drop_handlers`, to remove those it inherited."""
 
     def in_parent() -> None:
         shield.note_fork()
@@ -58,7 +58,7 @@ def watch_forks(drop_handlers: Callable[[], None]) -> None:
             shield.become_child()
             drop_handlers()
             shield.shield(SIGNALS, ends_itself=False)
-            _follow_torch()
+            _patch_torch_workers()
         finally:
             _unblock()
 
@@ -67,7 +67,7 @@ def watch_forks(drop_handlers: Callable[[], None]) -> None:
 
 
 def guard() -> None:
-    """Have children put the signals off. Call it once the rank has set its own handlers."""
+    """Make children defer the signals. Call it once the rank has set its own handlers."""
     shield.guard(SIGNALS)
 
 

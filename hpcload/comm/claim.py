@@ -17,12 +17,12 @@ from hpcload.errors import HpcloadError
 
 LOCK = "lock"
 _CLAIMS = "claims"
-_DYING = 2.0  # seconds that a killed job's processes may take to go
+_DYING = 2.0  # seconds that a killed job's processes may take to exit
 _BEAT = 1.0  # seconds between heartbeats
 _SILENCE = 20.0  # seconds without one, after which a job on another host counts as dead
 _POLL = 0.05  # seconds
-# A record lock, since `flock` holds only within a node on GPFS. It is the open file's and not the
-# process's, so a second Run in this process is refused too.
+# A record lock, since `flock` holds only within a node on GPFS. It belongs to the open file and not
+# to the process (an OFD lock), so a second Run in this process is refused too.
 _WHOLE_FILE = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
 _locks: weakref.WeakSet[TextIO] = weakref.WeakSet()
 
@@ -41,7 +41,7 @@ class _InUseError(Exception):
 
 
 def _take_lock(lock: TextIO) -> bool:
-    """Return false if the file system has no locks."""
+    """Lock a file, or raise `_InUseError`. Return false if the file system has no locks."""
     deadline = time.monotonic() + _DYING
     while True:
         try:
@@ -57,7 +57,7 @@ def _take_lock(lock: TextIO) -> bool:
 
 
 def _host() -> str:
-    """Return what is equal for processes that see each other's ids, and count time alike."""
+    """Identify the host, its boot and the pid namespace, within which pids can be compared."""
     names = [socket.gethostname()]
     with contextlib.suppress(OSError):
         names.append(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
@@ -65,13 +65,15 @@ def _host() -> str:
     return " ".join(names)
 
 
-def _started(pid: int) -> str | None:
-    """Return when a live process began, in ticks since the boot. Ids are used again."""
+def _start_time(pid: int) -> str | None:
+    """Return a live process's start time in ticks since the boot, which tells a reused pid."""
     try:
         status, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     except OSError:
         return None
-    return None if status in ("Z", "X") else fields[18]
+    if status in ("Z", "X"):  # a zombie, or dead
+        return None
+    return fields[18]
 
 
 class _Heartbeat:
@@ -85,7 +87,7 @@ class _Heartbeat:
         self._directory = directory
         self._folder = directory / _CLAIMS
         self._folder.mkdir(exist_ok=True)
-        self._holder = {"host": _host(), "pid": os.getpid(), "started": _started(os.getpid())}
+        self._holder = {"host": _host(), "pid": os.getpid(), "started": _start_time(os.getpid())}
         self._beats = 0
         self.lost = False
         while not self._try_to_claim():
@@ -102,7 +104,7 @@ class _Heartbeat:
         self._number = max(earlier, default=0) + 1
         try:
             if earlier:
-                self._outlive(self._folder / str(earlier[-1]))
+                self._wait_for_end(self._folder / str(earlier[-1]))
             self._write("x")
         except (FileExistsError, FileNotFoundError):  # another job was faster
             return False
@@ -111,17 +113,17 @@ class _Heartbeat:
                 (self._folder / str(number)).unlink()
         return self._numbers()[-1] == self._number
 
-    def _outlive(self, claim: Path) -> None:
+    def _wait_for_end(self, claim: Path) -> None:
         """Return once the job of `claim` has ended. Raise if it shows a sign of life."""
         began = time.monotonic()
         first_beat = None
         while True:
-            holder, silence = self._look(claim)
+            holder, silence = self._read_claim(claim)
             waited = time.monotonic() - began
             if holder.get("ended"):
                 return
             if holder.get("host") == self._holder["host"]:
-                if _started(holder["pid"]) != holder["started"]:
+                if _start_time(holder["pid"]) != holder["started"]:
                     return
                 if waited > _DYING:
                     raise _InUseError
@@ -133,7 +135,7 @@ class _Heartbeat:
                     raise _InUseError
             time.sleep(_POLL)
 
-    def _look(self, claim: Path) -> tuple[dict[str, Any], float]:
+    def _read_claim(self, claim: Path) -> tuple[dict[str, Any], float]:
         """Return a claim's contents, and its age by the file system's clock: hosts' may differ."""
         (self._directory / LOCK).touch()
         now = (self._directory / LOCK).stat().st_mtime
@@ -153,7 +155,7 @@ class _Heartbeat:
 
     def look_for_successor(self) -> None:
         """Set `lost` if another job has taken the directory."""
-        with contextlib.suppress(OSError):  # a passing fault shows no other job
+        with contextlib.suppress(OSError):  # a transient error is no evidence of another job
             self.lost |= self._numbers()[-1:] != [self._number]
 
     def _beat(self) -> None:
@@ -163,7 +165,7 @@ class _Heartbeat:
             self.look_for_successor()
 
     def close(self) -> None:
-        """Let the next job in at once."""
+        """Mark the claim as ended, so that the next job need not wait."""
         self._stop.set()
         self._thread.join()
         with contextlib.suppress(OSError):
@@ -173,8 +175,9 @@ class _Heartbeat:
 class Claim:
     """Holds a directory until `close`, or until this process ends. For rank 0.
 
-    Raises what `refusal` makes of a text if a live job has the directory, and `OSError` if it
-    cannot be written. `sweep` is called once it is held, since leftovers may fill the disk.
+    Raises `refusal(text)` if a live job has the directory, and `OSError` if it cannot be written.
+    `sweep(directory)` is called on this thread as soon as it is held and before anything is
+    written, since a dead job's leftovers may fill the disk.
     """
 
     def __init__(
@@ -228,5 +231,5 @@ class Claim:
             )
 
     def close(self) -> None:
-        """Let go of the directory."""
+        """Release the directory."""
         self._held.close()

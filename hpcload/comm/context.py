@@ -35,9 +35,10 @@ class Origin(NamedTuple):
 
 
 class Context:
-    """Collective to make. `began` is when `init` was called, on the monotonic clock.
+    """The state behind a `World` that other layers use, through `context_of`. Collective to make.
 
     `root` is the world that `init` made, and `parts` are the open ones split from this one.
+    `began` is when `init` was called, on the monotonic clock. For the main thread.
     """
 
     def __init__(self, comm: MPI.Intracomm, timeout: float, origin: Origin | None = None) -> None:
@@ -49,8 +50,10 @@ class Context:
         if origin is not None:
             topology.place_within(origin.parent.channel.topology, origin.colors)
         self.channel: Channel = Channel(comm, topology)
-        self.allreducer, self.watchdog = Allreducer(self.channel), Watchdog(self.channel, timeout)
-        self.began, self.exit_code = time.monotonic(), 1
+        self.allreducer = Allreducer(self.channel)
+        self.watchdog = Watchdog(self.channel, timeout)
+        self.began = time.monotonic()
+        self.exit_code = 1
         self._closers: dict[Callable[[], None], weakref.ref[Any] | None] = {}
         self._attributes: dict[type, Any] = {}
         if origin is not None:
@@ -72,8 +75,10 @@ class Context:
         return *parent.colors_within(whole), colors[parent.channel.rank]
 
     def attribute(self, kind: type[T]) -> T:
-        """Return this world's one `kind`. Higher layers cache theirs here, as on a communicator."""
-        found: T = self._attributes.get(kind) or self._attributes.setdefault(kind, kind())
+        """Return this world's one instance of `kind`, made on first use, like an MPI attribute."""
+        if kind not in self._attributes:
+            self._attributes.setdefault(kind, kind())
+        found: T = self._attributes[kind]
         return found
 
     def side_channel(self) -> Channel:
@@ -83,20 +88,29 @@ class Context:
         return channel
 
     def on_close(self, close: Callable[[], None], owner: object = None) -> None:
-        """Have a collective `close` called at the end, or once all ranks have dropped `owner`."""
-        self._closers[close] = None if owner is None else weakref.ref(owner)
+        """Register a collective `close`, to be called on the main thread when the world closes.
+
+        With an `owner`, `close_dropped` calls it sooner, once that is garbage on every rank.
+        """
+        if owner is None:
+            self._closers[close] = None
+        else:
+            self._closers[close] = weakref.ref(owner)
 
     def forget(self, close: Callable[[], None]) -> None:
         """Undo `on_close`."""
         self._closers.pop(close, None)
 
     def close_dropped(self) -> None:
-        """Close what no rank has an owner for. Collective, which a finaliser could not be."""
-        if owners := {close: owner for close, owner in self._closers.items() if owner}:
-            gc.collect()
-            gone = np.array([owner() is None for owner in owners.values()])
-            self.allreducer.allreduce(gone, "min", "auto")
-            for close in [close for close, dropped in zip(owners, gone, strict=True) if dropped]:
+        """Close what has lost its owner on every rank. Collective, as a finaliser could not be."""
+        owners = {close: owner for close, owner in self._closers.items() if owner}
+        if not owners:
+            return
+        gc.collect()
+        gone = np.array([owner() is None for owner in owners.values()])
+        self.allreducer.allreduce(gone, "min", "auto")
+        for close, is_gone in zip(owners, gone, strict=True):
+            if is_gone:
                 self.forget(close)
                 close()
 
@@ -114,7 +128,8 @@ class Context:
     def free(self) -> None:
         """Release all that the world holds, once every rank has left."""
         while self._closers:
-            self._closers.popitem()[0]()
+            close, _ = self._closers.popitem()
+            close()
         self.watchdog.close()
         self.channel.topology.node_comm.Free()
         self.channel.free()
@@ -123,7 +138,7 @@ class Context:
 
 
 def open_contexts() -> list[Context]:
-    """Return those of the worlds that are open, the oldest first, for what is given no world."""
+    """Return the contexts of the open worlds, the oldest first, for code that is given no world."""
     return list(_open)
 
 
@@ -132,6 +147,7 @@ def _abort_broken(channel: Channel) -> None:
 
 
 def _leave(contexts: list[Context]) -> None:
+    """Wait until every rank has left these worlds, and free them. Abort if one never will."""
     # Announce on all before waiting on any: the others may be in a collective of any of them.
     for context in contexts:
         _open.remove(context)
@@ -149,9 +165,9 @@ def _leave(contexts: list[Context]) -> None:
     # An open call is answered only on the channel that is waited on.
     for context in sorted(contexts, key=lambda each: not each.channel.expects_open_calls):
         channel = context.channel
-        if channel in channels and not (
-            channel.all_left(channels) or channel.all_follow(_FOLLOW_WAIT)
-        ):
+        if channel not in channels:
+            continue
+        if not channel.all_left(channels) and not channel.all_follow(_FOLLOW_WAIT):
             name = channel.topology.name(channel.rank)
             abort(f"{name} has ended while other ranks wait for it.", context.exit_code)
     for context in contexts:

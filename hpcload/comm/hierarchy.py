@@ -1,4 +1,7 @@
-"""The two-level exchange: shared memory within a node, then messages for each slice."""
+"""Hierarchical allreduce: through shared memory within a node, and by messages between nodes.
+
+The buffer is cut into a slice for each lane, so that all of a node's ranks share the work.
+"""
 
 from __future__ import annotations
 
@@ -18,13 +21,16 @@ class Hierarchy:
     """This rank's slices of its node's buffers, and the lanes that carry them to other nodes."""
 
     def __init__(self, channel: Channel) -> None:
-        self._channel, topology = channel, channel.topology
+        self._channel = channel
+        topology = channel.topology
         mine = range(topology.local_rank, topology.lanes, topology.local_size)
         self.lanes = {number: Lane(channel, number) for number in mine}
 
     def slices(self, count: int) -> list[tuple[int, slice, Lane]]:
         """Return this rank's lanes, each with its number and its part of `count` elements."""
-        grains, lanes, parts = -(-count // _GRAIN), self._channel.topology.lanes, []
+        grains = -(-count // _GRAIN)
+        lanes = self._channel.topology.lanes
+        parts = []
         for number, lane in self.lanes.items():
             start, stop = block(grains, lanes, number)
             if start < stop:
@@ -32,7 +38,10 @@ class Hierarchy:
         return parts
 
     def reduce(self, rows: NDArray[Any], op: Op, divisor: int, algorithm: str) -> None:
-        """Reduce several nodes' buffers, one a row, in place. All must be written beforehand."""
+        """Allreduce in place. `rows` has the shared buffer of each rank of this node. Collective.
+
+        Every rank of the node must have finished writing its row.
+        """
         local = self._channel.topology.local_rank
         for _, part, lane in self.slices(rows.shape[1]):
             theirs = rows[:, part]

@@ -1,4 +1,4 @@
-"""What the launcher and the MPI library made of the processes."""
+"""Identify the launcher and the MPI library, and check at `init` that they fit together."""
 
 import atexit
 import contextlib
@@ -40,36 +40,45 @@ def library_file() -> str:
 
 
 def starting(timeout: float) -> Alarm:
-    """Return a time limit for the start, when the watchdog cannot yet reach the other ranks."""
-    soon, late = min(60.0, timeout / 3 + _STARTING), timeout + _STARTING
+    """Return a time limit for `init`, during which the watchdog cannot reach the other ranks."""
+    soon = min(60.0, timeout / 3 + _STARTING)
+    late = timeout + _STARTING
     wait = f"process {os.getpid()} on {socket.gethostname()} has waited"
     cause = "s in init. Some rank has not called it: look for its own error above."
     warning = f"hpcload: warning: {wait} {soon:.0f} {cause}\n"
     verdict = f"hpcload: {wait} {late:.0f} {cause} That is past the timeout, which ends the job.\n"
     tell("in MPI")
     atexit.register(tell, "out of MPI")
-    told = news("stuck", "a rank did not reach init")
-    return Alarm(soon, warning.encode(), late, told + verdict.encode())
+    for_supervisor = news("stuck", "a rank did not reach init")
+    return Alarm(soon, warning.encode(), late, for_supervisor + verdict.encode())
 
 
 def outer_launcher() -> tuple[str, int] | None:
     """Return the launcher that has started this as one of several processes, and their number."""
     variable = next((name for name in _LAUNCHERS if name in os.environ), None)
-    if variable is None or (count := int(os.environ[variable])) <= 1:
+    if variable is None:
         return None
-    by_slurm = os.environ.get("SLURM_STEP_NUM_TASKS") == os.environ[variable]
-    return "srun" if by_slurm else _LAUNCHERS[variable], count
+    count = int(os.environ[variable])
+    if count <= 1:
+        return None
+    if os.environ.get("SLURM_STEP_NUM_TASKS") == os.environ[variable]:
+        return "srun", count
+    return _LAUNCHERS[variable], count
 
 
 def fitting_plugin(version: str, default: str) -> str:
-    """Return the site's `default` if a library of that `version` speaks it, or else one it does."""
+    """Return Slurm's PMI plugin for the MPI of this `version`: the site's `default` if it fits."""
     if "Open MPI" in version:
         plugins = ["pmix"]
     elif "CRAY MPICH" in version:
         plugins = ["cray_shasta", "pmi2", "pmix"]
+    elif re.search("--with-pmi(x|=pmix|lib=pmix)", version):
+        plugins = ["pmix"]
     else:
-        plugins = ["pmix"] if re.search("--with-pmi(x|=pmix|lib=pmix)", version) else ["pmi2"]
-    return default if default.startswith(tuple(plugins)) else plugins[0]
+        plugins = ["pmi2"]
+    if default.startswith(tuple(plugins)):
+        return default
+    return plugins[0]
 
 
 def slurm_plugin() -> str:
@@ -83,13 +92,17 @@ def slurm_plugin() -> str:
 
 def check_launch() -> None:
     """Refuse to run as one of several worlds of size 1."""
-    if MPI.COMM_WORLD.size > 1 or not (outer := outer_launcher()):
+    if MPI.COMM_WORLD.size > 1:
         return
+    outer = outer_launcher()
+    if outer is None:
+        return
+    launcher, count = outer
     fix = "Use `hpcload launch`, or the mpiexec that came with that library."
-    if outer[0] == "srun":
+    if launcher == "srun":
         fix = f"Use `hpcload launch`, or `srun --mpi={slurm_plugin()}`."
     raise HpcloadError(
-        f"{outer[0]} started {outer[1]} processes, but {library()} made each a world of size 1, so "
+        f"{launcher} started {count} processes, but {library()} made each a world of size 1, so "
         f"each would train alone. {fix}"
     )
 
@@ -99,8 +112,9 @@ def on_terminal() -> bool:
     """Tell whether this rank's errors reach a terminal, though a launcher may pipe them there."""
     if sys.stderr.isatty():
         return True
-    if told := launch():
-        return told["terminal"]
+    supervised = launch()
+    if supervised:
+        return supervised["terminal"]
     with contextlib.suppress(psutil.Error, OSError):
         for parent in psutil.Process().parents()[:3]:
             if parent.name().startswith(("mpiexec", "mpirun", "prterun")):
@@ -111,7 +125,7 @@ def on_terminal() -> bool:
 
 
 def check_threads() -> None:
-    """Refuse an MPI that our threads may not call."""
+    """Start MPI if need be, and refuse one without MPI_THREAD_MULTIPLE."""
     if MPI.Is_finalized():
         raise HpcloadError("MPI has been finalised, and cannot be started twice in one process.")
     if not MPI.Is_initialized():

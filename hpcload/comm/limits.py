@@ -16,7 +16,7 @@ _VERSION_2 = ("", "memory.max", "memory.current", "")
 
 
 class Room(NamedTuple):
-    """A memory limit, how much of it is in use, and who sets it."""
+    """A memory limit in bytes, how much of it is in use, and what imposes it."""
 
     limit: int
     used: int
@@ -30,23 +30,27 @@ class Room(NamedTuple):
 
 @functools.cache
 def _limit_files(membership: Path, root: Path) -> list[tuple[Path, str, str]]:
-    """Find the files once: a run reads them every second."""
+    """Find the cgroups' limit files, each with its usage file's name and its statistics' prefix."""
+    if not membership.exists():
+        return []
     found = []
-    for line in membership.read_text().splitlines() if membership.exists() else ():
+    for line in membership.read_text().splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
         mount, limit_file, usage_file, prefix = _VERSION_1 if controllers else _VERSION_2
         # Slurm limits the job, a few levels above the task. A container sees only the top.
         for level in (Path(group), *Path(group).parents):
-            if (path := root / mount / level.relative_to("/") / limit_file).exists():
+            path = root / mount / level.relative_to("/") / limit_file
+            if path.exists():
                 found.append((path, usage_file, prefix))
     return found
 
 
 def _cgroups(below: int) -> Iterator[Room]:
     for path, usage_file, prefix in _limit_files(_MEMBERSHIP, _MOUNT):
-        if (limit := path.read_bytes().strip()) != b"max" and int(limit) < below:
+        limit = path.read_bytes().strip()
+        if limit != b"max" and int(limit) < below:
             stat = dict(map(str.split, path.with_name("memory.stat").read_text().splitlines()))
             cache = sum(int(stat[f"{prefix}{age}_file"]) for age in ("active", "inactive"))
             used = int(path.with_name(usage_file).read_text()) - cache
@@ -54,9 +58,10 @@ def _cgroups(below: int) -> Iterator[Room]:
 
 
 def _slurm(pids: Iterable[int], shared: int) -> Iterator[Room]:
-    mebibytes = int(os.environ.get("SLURM_MEM_PER_NODE", 0)) or (
-        int(os.environ.get("SLURM_MEM_PER_CPU", 0)) * int(os.environ.get("SLURM_CPUS_ON_NODE", 0))
-    )
+    mebibytes = int(os.environ.get("SLURM_MEM_PER_NODE", 0))
+    if not mebibytes:
+        per_cpu = int(os.environ.get("SLURM_MEM_PER_CPU", 0))
+        mebibytes = per_cpu * int(os.environ.get("SLURM_CPUS_ON_NODE", 0))
     if mebibytes:
         usage = [psutil.Process(pid).memory_info() for pid in pids if psutil.pid_exists(pid)]
         private = sum(each.rss - each.shared for each in usage)

@@ -18,7 +18,8 @@ else:
             except RuntimeError as error:  # mpi4py has found no library
                 fix = "Load an MPI, or install hpcload's 'mpich' extra."
                 raise RuntimeError(f"{error}\n{fix}") from None
-            setattr(self, name, value := getattr(module, name))
+            value = getattr(module, name)
+            setattr(self, name, value)
             return value
 
     MPI = _Deferred()

@@ -27,13 +27,13 @@ children.watch_forks(_drop_handlers)
 
 
 class Unhandled:
-    """A world's signal that came too late for one Run, and so stops the next."""
+    """A world's attribute that holds a signal which came too late for one Run, to stop the next."""
 
     signal = ""
 
 
 class Stopped(SystemExit):
-    """The exit of work that has stopped itself on all ranks, and that a rerun takes up."""
+    """Raised on every rank when work has stopped early, so that a rerun can resume it."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(PREEMPTED)
@@ -41,20 +41,30 @@ class Stopped(SystemExit):
 
 
 def listener() -> "Preemption | None":
-    """Return what catches the signals now, such as an open Run's."""
-    return _listening[-1] if _listening else None
+    """Return the innermost `Preemption` that is catching signals, such as an open Run's."""
+    if not _listening:
+        return None
+    return _listening[-1]
 
 
 class Preemption:
-    """`began` is when `time_limit` started to count, on the monotonic clock."""
+    """Tells one rank when to stop. `listen` and `release` belong on the main thread.
+
+    `began` is when `time_limit` started to count, on the monotonic clock. `signalled` names a
+    signal that has already arrived, or is "". The watchdog's thread calls `_wait`.
+    """
 
     def __init__(self, began: float, time_limit: float | None, signalled: str) -> None:
-        ends = math.inf if time_limit is None else began + time_limit
-        if slurm_ends := int(os.environ.get("SLURM_JOB_END_TIME", 0)):
+        ends = math.inf
+        if time_limit is not None:
+            ends = began + time_limit
+        slurm_ends = int(os.environ.get("SLURM_JOB_END_TIME", 0))
+        if slurm_ends:
             ends = min(ends, time.monotonic() + slurm_ends - time.time())
         self._stop_at = ends - min(_MARGIN, abs(ends - began) / 10)
         self._previous: dict[int, Any] = {}
-        self._last, self._longest_gap = time.monotonic(), 0.0
+        self._last = time.monotonic()
+        self._longest_gap = 0.0
         self.longest_save = 0.0
         self.reason = self.signalled = signalled
 
@@ -81,16 +91,21 @@ class Preemption:
 
     def _wait(self) -> Wait | None:
         name = self.arrived()
-        waits = self._previous and name
-        return Wait(f"since {name} for a step to stop at", (self._last,)) if waits else None
+        if not name or not self._previous:
+            return None
+        return Wait(f"since {name} for a step to stop at", (self._last,))
 
     def _catch(self, number: int, _: object) -> None:
         if self.signalled != "SIGTERM":  # which `hpcload launch` may repeat as SIGUSR1
             self.reason = self.signalled = signal.Signals(number).name
 
     def look(self, now: float) -> str:
-        """Return why to stop, if there may be no time for another step and a save."""
-        gap, self._last = now - self._last, now
+        """Return a reason to stop, or "". Call it once a step, to learn how long steps take.
+
+        The time limit is a reason once there may be no time for another step and a save.
+        """
+        gap = now - self._last
+        self._last = now
         if gap > self._longest_gap:
             self._longest_gap = gap
         if now + self._longest_gap + 2 * self.longest_save > self._stop_at:
@@ -100,7 +115,10 @@ class Preemption:
     def release(self, leaving: bool) -> None:
         """Stop catching. A job that is `leaving` ignores repeats, so that it keeps its status."""
         for number, handler in self._previous.items():
-            signal.signal(number, signal.SIG_IGN if leaving else handler or signal.SIG_DFL)
+            if leaving:
+                signal.signal(number, signal.SIG_IGN)
+            else:
+                signal.signal(number, handler or signal.SIG_DFL)
         self._previous = {}
         if self in _listening:
             _listening.remove(self)

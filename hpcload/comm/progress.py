@@ -1,4 +1,4 @@
-"""Keep MPI moving while the main thread computes.
+"""Drive MPI's progress while the main thread computes.
 
 Over TCP, a one-sided read waits until its target next enters MPI.
 """
@@ -15,7 +15,7 @@ from hpcload.kernels.probe import Probe
 
 
 def probe(comm: MPI.Comm, tag: int) -> Probe:
-    """Return a way to wait for a message with `tag` that needs neither the GIL nor a core."""
+    """Return a `Probe`, which waits for a message with `tag` without the GIL or a busy core."""
     # Looked up through mpi4py's own module, so it is the library that mpi4py chose.
     iprobe = ctypes.cast(ctypes.CDLL(MPI.__file__).MPI_Iprobe, ctypes.c_void_p)
     return Probe(iprobe.value or 0, comm.handle, MPI.ANY_SOURCE, tag)

@@ -1,4 +1,4 @@
-"""Where `torch.distributed` meets under a launcher that does not say."""
+"""Choose a rendezvous address for `torch.distributed`, under a launcher that sets none."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ def offer_address(comm: MPI.Intracomm) -> None:
         with socket.socket() as free:
             free.bind(("127.0.0.1", 0))
             port = free.getsockname()[1]
-        address = ("127.0.0.1" if len(set(hosts)) == 1 else hosts[0], port)
+        on_one_host = len(set(hosts)) == 1
+        address = ("127.0.0.1" if on_one_host else hosts[0], port)
     host, port = comm.bcast(address)
     os.environ.setdefault("MASTER_ADDR", host)
     os.environ.setdefault("MASTER_PORT", str(port))

@@ -15,11 +15,12 @@ from hpcload.kernels.schedule import until_moved
 from hpcload.kernels.sync_point import SyncPoint
 
 _held: list[MPI.Request] = []
-_lock, _sweep_at = threading.Lock(), 64
+_lock = threading.Lock()
+_sweep_at = 64
 
 
 def held(request: MPI.Request) -> MPI.Request:
-    """Return `request`, which now lives until a test or a wait completes it, or else for ever."""
+    """Keep `request` alive until a test or a wait completes it, and return it. Thread-safe."""
     global _sweep_at
     with _lock:
         if len(_held) >= _sweep_at:
@@ -30,13 +31,16 @@ def held(request: MPI.Request) -> MPI.Request:
 
 
 def wait(channel: SyncPoint, done: Callable[[], object], *, moving: bool = False) -> None:
-    """Wait for messages. If that is interrupted, they must not reach a later call instead.
+    """Poll `done` until it is true. An interruption breaks the channel, so no later call is misled.
 
-    `moving` says that they are on their way, and so worth keeping the core for.
+    `moving` says that the messages are already in flight, so the wait is slow to sleep.
     """
     try:
         with channel:
-            (until_moved if moving else until)(done)
+            if moving:
+                until_moved(done)
+            else:
+                until(done)
     except BaseException:
         channel.interrupt()  # even a lone rank, whose server would answer late
         raise

@@ -1,4 +1,8 @@
-"""The messages of each allreduce between nodes, and the choice among them. Needs no MPI."""
+"""The allreduce algorithms between nodes, as lists of messages. Needs no MPI.
+
+`kernels/schedule.pyx` executes them. Each takes the group's size, this member's position, the
+number of elements, and the most elements in a message.
+"""
 
 from __future__ import annotations
 
@@ -17,15 +21,16 @@ from hpcload.kernels.shards import block
 CHUNK = 768 << 10  # bytes a message of a long array
 LATENCY = 1 << 15  # bytes that a link could carry in the time that one message takes
 _LONG = 16 * LATENCY  # a message whose latency no longer matters
-_LEADER_BYTES = 1 << 20  # the most that one rank folds for its whole node
+_LEADER_BYTES = 1 << 20  # the most that a leader reduces for its whole node
 
 Span = tuple[int, int]
 
 
 class Message(NamedTuple):
-    """Elements `start` to `stop` go to `peer`, or come from it.
+    """Elements `start` to `stop` are sent to `peer`, or received from it.
 
-    They leave only `after` so many messages came in, and change only `after` so many left.
+    A send is posted only `after` that many receives have completed. A receive changes the array
+    only `after` that many sends have.
     """
 
     start: int
@@ -44,25 +49,34 @@ def _chunks(start: int, stop: int, chunk: int) -> list[Span]:
 
 
 def pairwise(size: int, position: int, count: int, chunk: int) -> Messages:
-    """Two members swap all in one message: the bytes of a ring, in one round instead of two."""
-    flags, peer = Flag.FOLD | Flag.LAST | Flag.THEIRS_FIRST * position, 1 - position
+    """Two members swap whole arrays: the bytes of a ring, in one round instead of two."""
+    peer = 1 - position
+    flags = Flag.FOLD | Flag.LAST
+    if position == 1:
+        flags |= Flag.THEIRS_FIRST
     return [Message(0, count, peer, 0)], [Message(0, count, peer, 1, flags)]
 
 
 def halving(size: int, position: int, count: int, chunk: int) -> Messages:
-    """The bytes of a ring in 2⌈log₂ size⌉ rounds, for any size.
+    """Recursive halving and doubling: the bytes of a ring in 2⌈log₂ size⌉ rounds, for any size.
 
-    Counting blocks from its own, a member hands on the farther half of those that it still holds,
-    until only its own is left. The allgather runs that backwards. See Träff, "Optimal,
+    Counting blocks from its own, a member sends the farther half of those that it still holds,
+    until only its own is left. The all-gather runs that backwards. See Träff, "Optimal,
     non-pipelined reduce-scatter and allreduce algorithms", 2024.
     """
 
     def spans(near: int, far: int) -> list[Span]:
         first = (position + near) % size
         last = first + far - near
-        runs = [(first, last)] if last <= size else [(first, size), (0, last - size)]
-        bounds = [(block(count, size, a)[0], block(count, size, b - 1)[1]) for a, b in runs]
-        return [span for bound in bounds for span in _chunks(*bound, chunk)]
+        runs = [(first, min(last, size))]
+        if last > size:
+            runs.append((0, last - size))
+        found = []
+        for first_block, stop_block in runs:
+            start, _ = block(count, size, first_block)
+            _, stop = block(count, size, stop_block - 1)
+            found += _chunks(start, stop, chunk)
+        return found
 
     held = [size]
     while held[-1] > 1:
@@ -71,10 +85,15 @@ def halving(size: int, position: int, count: int, chunk: int) -> Messages:
     into: list[Message] = []
     rounds = []
     for before, half in itertools.pairwise(held):
-        ahead, behind = (position + half) % size, (position - half) % size
-        far, near = spans(half, before), spans(0, before - half)
+        ahead = (position + half) % size
+        behind = (position - half) % size
+        far = spans(half, before)
+        near = spans(0, before - half)
         out += [Message(*span, ahead, len(into)) for span in far]
-        into += [Message(*span, behind, 0, Flag.FOLD | Flag.LAST * (half == 1)) for span in near]
+        flags = int(Flag.FOLD)
+        if half == 1:
+            flags |= Flag.LAST
+        into += [Message(*span, behind, 0, flags) for span in near]
         rounds.append((ahead, behind, far, near, len(out)))
     for ahead, behind, far, near, left in reversed(rounds):
         out += [Message(*span, behind, len(into)) for span in near]
@@ -84,8 +103,10 @@ def halving(size: int, position: int, count: int, chunk: int) -> Messages:
 
 def ring(size: int, position: int, count: int, chunk: int) -> Messages:
     """2(size - 1) rounds between neighbours, which pass each chunk on as soon as it has come."""
-    chunks = max(-(-count // (size * chunk)), 1)  # a block
-    half, right, left = (size - 1) * chunks, (position + 1) % size, (position - 1) % size
+    chunks = max(-(-count // (size * chunk)), 1)  # in each block
+    half = (size - 1) * chunks  # messages of the reduce-scatter, and as many of the all-gather
+    right = (position + 1) % size
+    left = (position - 1) % size
 
     def span(k: int, behind: int) -> Span:
         first, last = block(count, size, (position - k // chunks - behind) % size)
@@ -93,33 +114,44 @@ def ring(size: int, position: int, count: int, chunk: int) -> Messages:
         return first + start, first + stop
 
     def flags(k: int) -> int:
-        return Flag.FOLD | Flag.LAST * (k >= half - chunks) if k < half else 0
+        if k >= half:
+            return 0
+        if k >= half - chunks:
+            return Flag.FOLD | Flag.LAST
+        return Flag.FOLD
 
-    # A fold halts this member's sends. With nothing else in flight, folds would come in turn.
+    # Reducing stalls this member's sends. If it has only one, let that finish first, or the two
+    # members would reduce one after the other.
     least = int(half == 1)
-    return (
-        [Message(*span(k, 0), right, k - chunks + 1) for k in range(2 * half)],
-        [Message(*span(k, 1), left, max(k - half + 1, least), flags(k)) for k in range(2 * half)],
-    )
+    out = []
+    into = []
+    for k in range(2 * half):
+        out.append(Message(*span(k, 0), right, k - chunks + 1))
+        into.append(Message(*span(k, 1), left, max(k - half + 1, least), flags(k)))
+    return out, into
 
 
 def choose(size: int, nbytes: int) -> Algorithm:
-    """Return the algorithm for an array that no sync point carries."""
-    if size == 2:
-        return pairwise if nbytes <= CHUNK else ring
+    """Return the algorithm for an array that is too large to be reduced with its sync point."""
+    if size == 2 and nbytes <= CHUNK:
+        return pairwise
     # With long messages a ring's many rounds cost little, and neighbours share fewer links.
-    return ring if nbytes > size * _LONG else halving
+    if size == 2 or nbytes > size * _LONG:
+        return ring
+    return halving
 
 
 def carried_bytes(nodes: int, lanes: int) -> int:
-    """Return the size up to which an array is best carried by its call's sync point.
+    """Return the size up to which an array is best reduced in its sync point's own messages.
 
-    Each round of that sends the whole array, where `halving` would follow with rounds of its own.
+    Each of their rounds sends the whole array, but `halving` would add rounds of its own.
     """
     saved = 2 * (nodes - 1).bit_length() * LATENCY
     extra = len(doubling.rounds(nodes, 0)) - 2 * (nodes - 1) / nodes  # arrays on the busiest link
     most = min(doubling.MOST_BYTES, _LEADER_BYTES // lanes)
-    return most if extra * most <= saved else int(saved / extra)
+    if extra * most <= saved:
+        return most
+    return int(saved / extra)
 
 
 @functools.lru_cache(256)

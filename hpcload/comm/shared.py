@@ -1,7 +1,6 @@
 """Memory that the ranks of a node share.
 
-It lives in a file with no name, so the size of /dev/shm does not limit it and SIGKILL leaves
-nothing behind.
+It lives in a memfd, so the size of /dev/shm does not limit it and SIGKILL leaves nothing behind.
 """
 
 from __future__ import annotations
@@ -28,7 +27,10 @@ _held: weakref.WeakKeyDictionary[Mapping, int] = weakref.WeakKeyDictionary()
 
 
 class Ranks(Protocol):
-    """What allocating needs of a channel, which itself lives in such memory."""
+    """The part of `Channel` that allocation uses, since a channel itself needs shared memory.
+
+    The thread that allocates calls both methods, which are collective.
+    """
 
     topology: Topology
 
@@ -55,20 +57,24 @@ def node_room(topology: Topology) -> Room:
 def _reopen(path: str, inode: int) -> int | None:
     try:
         # In a container of its own, a rank may find another process under that number.
-        return os.open(path, os.O_RDWR) if os.stat(path).st_ino == inode else None
+        if os.stat(path).st_ino != inode:
+            return None
+        return os.open(path, os.O_RDWR)
     except OSError:
         return None
 
 
 @contextlib.contextmanager
 def _listening(channel: Ranks, what: str) -> Iterator[tuple[socket.socket, str]]:
-    """Yield a socket, and the path at which that of the node's first rank listens."""
-    node, path = channel.topology.node_comm, ""
+    """Yield a Unix socket, and the path at which the node's first rank listens. Collective."""
+    node = channel.topology.node_comm
+    path = ""
     with socket.socket(socket.AF_UNIX) as end, contextlib.ExitStack() as stack:
         with channel.together(what):
             if node.rank == 0:
                 folder = tempfile.TemporaryDirectory(prefix="hpcload-", dir=_SHM)
-                end.bind(path := f"{stack.enter_context(folder)}/socket")
+                path = f"{stack.enter_context(folder)}/socket"
+                end.bind(path)
                 end.listen(node.size)
         path = node.bcast(path)
         with channel.together(what):
@@ -77,26 +83,39 @@ def _listening(channel: Ranks, what: str) -> Iterator[tuple[socket.socket, str]]
         yield end, path
 
 
+def _pass_descriptor(channel: Ranks, what: str, fd: int | None) -> int:
+    """Send the first rank's `fd` over a socket to those of its node that have None. Collective."""
+    node = channel.topology.node_comm
+    lacking = node.allreduce(int(fd is None))
+    with _listening(channel, what) as (end, path), channel.together(what):
+        if fd is None:
+            end.connect(path)
+            _, (fd,), _, _ = socket.recv_fds(end, 1, 1)
+        elif node.rank == 0:
+            for _ in range(lacking):
+                connection, _ = end.accept()
+                with connection:
+                    socket.send_fds(connection, [b"."], [fd])
+    return fd
+
+
 @contextlib.contextmanager
 def _node_file(channel: Ranks, what: str) -> Iterator[int]:
-    node, fd, offer = channel.topology.node_comm, None, ("", 0)
+    """Yield a descriptor of one new memfd, on every rank of a node. Collective."""
+    node = channel.topology.node_comm
+    fd = None
+    path_and_inode = "", 0
     try:
         with channel.together(what):
             if node.rank == 0:
                 fd = nameless_file()
-                offer = f"/proc/{os.getpid()}/fd/{fd}", os.fstat(fd).st_ino
-        offer = node.bcast(offer)
-        fd = _reopen(*offer) if node.rank else fd
-        if not channel.agree(what, int(fd is not None))[0]:
-            # Ranks in containers of their own are handed the file. The socket takes no room.
-            lacking = node.allreduce(int(fd is None))
-            with _listening(channel, what) as (end, path), channel.together(what):
-                if fd is None:
-                    end.connect(path)
-                    (fd,) = socket.recv_fds(end, 1, 1)[1]
-                for _ in range(0 if node.rank else lacking):
-                    with end.accept()[0] as other:
-                        socket.send_fds(other, [b"."], [fd])
+                path_and_inode = f"/proc/{os.getpid()}/fd/{fd}", os.fstat(fd).st_ino
+        path_and_inode = node.bcast(path_and_inode)
+        if node.rank != 0:
+            fd = _reopen(*path_and_inode)
+        all_have_it, _ = channel.agree(what, int(fd is not None))
+        if not all_have_it:  # ranks in containers of their own do not share /proc
+            fd = _pass_descriptor(channel, what, fd)
         assert fd is not None
         yield fd
     finally:
@@ -105,18 +124,24 @@ def _node_file(channel: Ranks, what: str) -> Iterator[int]:
 
 
 def allocate(channel: Ranks, nbytes: int, what: str) -> NDArray[np.uint8]:
-    """Return `nbytes` of zeros, the same memory on every rank of this node. Collective."""
+    """Return `nbytes` of zeros, the same memory on every rank of this node. Collective.
+
+    Raises `CapacityError` on every rank if a node has too little memory.
+    """
     topology = channel.topology
     needs = f"{what} needs {size_text(nbytes)} on {topology.host(topology.rank)}"
     with channel.together(what):
-        if topology.local_rank == 0 and nbytes > (left := node_room(topology)).free:
-            raise CapacityError(f"{needs}, but {left.source} leaves {size_text(left.free)} free.")
+        if topology.local_rank == 0:
+            left = node_room(topology)
+            if nbytes > left.free:
+                free = size_text(left.free)
+                raise CapacityError(f"{needs}, but {left.source} leaves {free} free.")
     length = aligned(max(nbytes, 1), 4096)
     with _node_file(channel, what) as fd, channel.together(what):
         try:
             os.ftruncate(fd, length)
             mapping = Mapping(fd, length)
-            # Each rank claims its part now, near its own cores: a later fault would be SIGBUS.
+            # Each rank allocates its part now, on its own NUMA node. A failure later is SIGBUS.
             start, stop = block(length, topology.local_size, topology.local_rank)
             mapping.use_huge_pages(start, stop)
             os.posix_fallocate(fd, start, max(stop - start, 1))
@@ -129,10 +154,11 @@ def allocate(channel: Ranks, nbytes: int, what: str) -> NDArray[np.uint8]:
 def allocate_rows(channel: Ranks, nbytes: int, what: str) -> NDArray[np.uint8]:
     """Return a row of at least `nbytes` for each rank of this node. Collective.
 
-    How much longer it is depends on the node, so nothing that nodes share may follow from that.
+    The padding depends on the node, so nothing that nodes must agree on may be derived from it.
     """
-    rows, width = channel.topology.local_size, aligned(nbytes)
+    rows = channel.topology.local_size
+    width = aligned(nbytes)
     if rows > 2 and width >= 1 << 22:
-        # Rows a power of two apart compete for the same cache sets, and 8 take half as long again.
+        # Rows a power of two apart compete for the same cache sets: 8 of them are 50% slower.
         width = aligned(width, 1 << 17) + (1 << 16) + (1 << 12) + (1 << 7)
     return allocate(channel, rows * width, what).reshape(rows, width)

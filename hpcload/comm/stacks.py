@@ -10,7 +10,7 @@ _THREADS = 3
 
 
 def stacks(main: int) -> str:
-    """Return the stack of thread `main`, and those of hpcload's threads that have work in hand."""
+    """Return the stack of thread `main`, and those of a few of hpcload's threads that are busy."""
     frames = sys._current_frames()  # noqa: SLF001 - documented, despite its name
     found: dict[str, str] = {}
     for thread in threading.enumerate():

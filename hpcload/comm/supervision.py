@@ -1,8 +1,8 @@
 """A rank's side of `hpcload launch`.
 
-The supervisor speaks through the environment, and the ranks through marked lines on standard
-error. Every launcher carries both, so neither a port nor a shared folder is needed. A line has the
-job's own random mark, a length, and so much JSON, so that no other output passes for one.
+The supervisor passes its state in an environment variable, and the ranks report in marked lines on
+standard error. Every launcher carries both, so neither a port nor a shared folder is needed. A line
+has the job's random mark, a length, and that much JSON, so that no other output passes for one.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ _LONGEST = 400  # bytes of a text, as JSON has it: Slurm cuts lines at 1,024
 
 
 class Restart(TypedDict):
-    """A failure that no run's events hold yet. `run` was open, since `began`, or else none was."""
+    """A restart that no Run has logged yet. `run` is the Run that was open when the job failed."""
 
     number: int
     cause: str
@@ -28,9 +28,9 @@ class Restart(TypedDict):
 
 
 class Launch(TypedDict):
-    """What the supervisor tells a job. `ranks` is how many were asked for, and `size` it has.
+    """The supervisor's state, as a job gets it.
 
-    `counts` are its ranks on each host.
+    `ranks` is how many were asked for, `size` how many it has, and `counts` how many on each host.
     """
 
     command: list[str]
@@ -44,30 +44,33 @@ class Launch(TypedDict):
 
 @functools.cache
 def launch() -> Launch | None:
-    """Return what the supervisor has told this job, if there is one."""
-    # Taken away, since a program that a rank starts is no rank.
-    told: Launch | None = json.loads(os.environ.pop(VARIABLE, "null"))
-    return told
+    """Return the supervisor's state, or None outside `hpcload launch`."""
+    # Removed from the environment, since a program that a rank starts is no rank.
+    launched: Launch | None = json.loads(os.environ.pop(VARIABLE, "null"))
+    return launched
 
 
 def launched_ranks(size: int) -> int:
-    """Return the ranks that a job of `size` began with. Part of a job counts as it is."""
-    return told["ranks"] if (told := launch()) and told["size"] == size else size
+    """Return the rank count first asked for, if a world of `size` is the whole job, or `size`."""
+    launched = launch()
+    if launched and launched["size"] == size:
+        return launched["ranks"]
+    return size
 
 
 def news(kind: str, text: str = "", **facts: Any) -> bytes:
     """Return a line for the supervisor, or nothing if there is none."""
-    told = launch()
-    if told is None:
+    launched = launch()
+    if launched is None:
         return b""
     text = text[:_LONGEST]
     while len(json.dumps(text)) > _LONGEST:
         text = text[:-1]
     line = json.dumps({"kind": kind, "text": text, **facts})
-    return f"{told['mark']}{len(line)}{line}\n".encode()
+    return f"{launched['mark']}{len(line)}{line}\n".encode()
 
 
 def tell(kind: str, text: str = "", **facts: Any) -> None:
-    """Send `news`."""
+    """Send a line to the supervisor, if there is one. Any thread may call it."""
     with contextlib.suppress(OSError):
         os.write(2, news(kind, text, **facts))

@@ -12,12 +12,18 @@ from hpcload.comm.mpi import MPI
 
 
 class Topology:
-    """Where each rank of a communicator runs. Collective to make."""
+    """Where each rank of a communicator runs. Collective to make.
+
+    `leaders` has each node's first rank, and `counts` its number of ranks. `lanes` is the largest
+    count: the hierarchical allreduce cuts a buffer into that many slices.
+    """
 
     def __init__(self, comm: MPI.Intracomm) -> None:
-        self.rank, self.size = comm.rank, comm.size
+        self.rank = comm.rank
+        self.size = comm.size
         self.node_comm = MPI.Intracomm(comm.Split_type(MPI.COMM_TYPE_SHARED, key=self.rank))
-        self.local_rank, self.local_size = self.node_comm.rank, self.node_comm.size
+        self.local_rank = self.node_comm.rank
+        self.local_size = self.node_comm.size
         neighbours = self.node_comm.allgather((self.rank, os.getpid()))
         self.pids: dict[int, int] = dict(neighbours)  # of this node's ranks
         mine = np.array(
@@ -29,13 +35,14 @@ class Topology:
             everyone["leader"], return_inverse=True, return_counts=True
         )
         self.node_of = node_of.astype(np.int32)
-        self.node, self.num_nodes = int(node_of[self.rank]), len(self.leaders)
+        self.node = int(node_of[self.rank])
+        self.num_nodes = len(self.leaders)
         self.lanes = int(self.counts.max())
         self._hosts = everyone["host"][self.leaders]
         self.by_node = np.argsort(node_of, kind="stable")
         self.firsts = np.cumsum(self.counts) - self.counts  # of each node, in `by_node`
         self.is_part = False
-        self.node_fraction = 1.0  # of the whole world's ranks on this node, that are in this one
+        self.node_fraction = 1.0  # after a split: this part's share of the ranks on this node
         self._numbers = np.arange(self.size)  # in the whole world
 
     def place_within(self, outer: Topology, colors: list[int]) -> None:
@@ -45,7 +52,7 @@ class Topology:
         self._numbers = outer._numbers[np.equal(colors, colors[outer.rank])]
 
     def lane(self, lane: int) -> list[int]:
-        """Return the rank of each node that carries `lane`. Smaller nodes carry several a rank."""
+        """Return the rank of each node that serves `lane`. On a smaller node, each has several."""
         return list(self.by_node[self.firsts + lane % self.counts].tolist())
 
     def host(self, rank: int) -> str:
@@ -59,5 +66,7 @@ class Topology:
     def names(self, ranks: Iterable[int], most: int = 8) -> str:
         """Return how messages refer to several ranks."""
         ranks = list(ranks)
-        rest = f" and {len(ranks) - most:,} more" if len(ranks) > most else ""
-        return ", ".join(map(self.name, ranks[:most])) + rest
+        text = ", ".join(map(self.name, ranks[:most]))
+        if len(ranks) > most:
+            text += f" and {len(ranks) - most:,} more"
+        return text

@@ -28,11 +28,18 @@ class Vote:
 def vote(channel: Channel, yes: bool | Callable[[Any], bool], key: str | None, value: Any) -> Vote:
     """Put the lowest rank's proposal, if any, to all ranks, and count. Collective."""
     first, _ = channel.agree(_WHAT, channel.size if value is None else channel.rank)
-    proposer, named = None, key
+    proposer = None
+    named = key
     if first < channel.size:
-        proposer, (named, value) = first, channel.share(_WHAT, lambda: (key, value), first)
+        proposer = first
+        named, value = channel.share(_WHAT, lambda: (key, value), proposer)
     with channel.together(_WHAT) as details:
         details["key"] = named if key is None else key
-        ballot = proposer is not None and bool(yes(value)) if callable(yes) else bool(yes)
+        if not callable(yes):
+            ballot = bool(yes)
+        elif proposer is None:
+            ballot = False
+        else:
+            ballot = bool(yes(value))
     tally = channel.merge(_WHAT, int(ballot), operator.add)
     return Vote(2 * tally > channel.size, tally, channel.size, named, value, proposer)

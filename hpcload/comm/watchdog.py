@@ -19,62 +19,84 @@ from hpcload.comm.stacks import stacks
 from hpcload.comm.supervision import news, tell
 from hpcload.kernels.alarm import Backstop
 
-_TICK = 0.2
-_ANSWER_WITHIN = 1.5
-_SUSPENDED = 5.0  # seconds between ticks, beyond which the job has not been running
-_QUESTION, _ANSWER = 1, 2
-_OWN, _STOP = -1, -2  # keys of waits, beside those of the channels
-_DUMP = signal.SIGRTMAX - 3
+_TICK = 0.2  # seconds between checks
+_ANSWER_WITHIN = 1.5  # seconds
+_SUSPENDED = 5.0  # seconds between ticks, beyond which the job counts as having been suspended
+_QUESTION = 1  # the MPI tags
+_ANSWER = 2
+# Each wait has a key: a channel's number, from 0, or one of these.
+_OWN = -1  # the rank waits for something of its own, such as a batch
+_STOP = -2  # a stop signal waits for the end of a step
+_DUMP = signal.SIGRTMAX - 3  # makes faulthandler print the stacks
 
 
 class Wait(NamedTuple):
-    """`what` follows "has waited 3 s". It is the same wait for as long as `place` is the same."""
+    """A wait in progress. It counts as the same one for as long as `place` does not change.
+
+    `what` completes the sentence "rank 0 has waited 3 s".
+    """
 
     what: str
     place: tuple[float, ...]
 
 
+class _Tracked(NamedTuple):
+    wait: Wait
+    since: float
+    due: float  # seconds of waiting at which to report next
+
+
 class _Answer(NamedTuple):
-    inside: bool  # the same collective as the rank that asks
-    in_collective: bool  # any
-    working: bool  # it has lately done work that needs no sync point
+    """A rank's reply to the watchdog of one that has waited long."""
+
+    inside: bool  # whether it is in the same collective as the rank that asks
+    in_collective: bool  # whether it is in any
+    working: bool  # whether it has lately made progress in work that has no sync points
     stack: str
-    stopped: list[int]  # ranks of its node
+    stopped: list[int]  # the ranks of its node that a signal has stopped
 
 
 class Watchdog:
     """Watches a world's channels, its rank's own waits, and `stopping`. Collective to make.
 
-    `stopping` returns the wait for a step that follows a signal to stop.
+    The watchdog's thread calls `stopping` at every tick, so that must be thread-safe. It returns
+    the wait for the end of a step after a stop signal, or None.
     """
 
     def __init__(self, channel: Channel, timeout: float) -> None:
         self.timeout = timeout
-        self._topology, self._comm = channel.topology, channel.comm.Dup()
+        self._topology = channel.topology
+        self._comm = channel.comm.Dup()
         self._channels = {0: channel}
-        self._made = 1
+        self._next_key = 1
         self._family = [channel]  # the main channels of a world and of all its parts
         self._main = threading.get_ident()
         self.stopping: Callable[[], Wait | None] = lambda: None
-        self._waits: dict[int, tuple[Wait, float, float]] = {}
-        self._clock, self._read_at = 0.0, time.monotonic()
-        self._beats, self._beaten = 0, -float("inf")
-        self._asked = -float("inf")
+        self._waits: dict[int, _Tracked] = {}
+        self._clock = 0.0
+        self._read_at = time.monotonic()
+        self._beats = 0
+        self._last_beat_at = -float("inf")
+        self._last_asked_at = -float("inf")
         self._inquiries = 0
         self._answers: dict[int, _Answer] = {}
         self._sends: list[MPI.Request] = []
         # Ranks take turns to ask, halving the gaps between them, so that a hang is not n² messages.
-        rank, levels = channel.rank, (channel.size - 1).bit_length()
-        self._turn = 2 * _TICK * (levels + 1 - (rank & -rank).bit_length() if rank else 0)
+        rank = channel.rank
+        levels = (channel.size - 1).bit_length()
+        self._stagger = 0.0
+        if rank:
+            lowest_bit = (rank & -rank).bit_length()
+            self._stagger = 2 * _TICK * (levels + 1 - lowest_bit)
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="hpcload-watchdog", daemon=True)
         self._thread.start()
 
     def watch(self, channel: Channel) -> None:
         """Watch one more channel. Every rank adds its channels in the same order."""
-        live = {key: each for key, each in self._channels.items() if not each.broken or not key}
-        self._channels = {**live, self._made: channel}
-        self._made += 1
+        live = {key: each for key, each in self._channels.items() if key == 0 or not each.broken}
+        self._channels = {**live, self._next_key: channel}
+        self._next_key += 1
 
     def join(self, parent: Watchdog) -> None:
         """Count work in a part as a sign of life in the world, and the other way round."""
@@ -86,73 +108,85 @@ class Watchdog:
         return min(60.0, self.timeout / 3)
 
     def _now(self) -> float:
-        before, self._read_at = self._read_at, time.monotonic()
+        """Return the seconds for which this thread has run, without long suspensions."""
+        before = self._read_at
+        self._read_at = time.monotonic()
         self._clock += min(self._read_at - before, _SUSPENDED)
         return self._clock
 
     def _backstop(self) -> Backstop:
-        """Return what stands in for this thread while it cannot get the GIL."""
+        """Return the native thread that ends the process if this one cannot get the GIL."""
         faulthandler.register(_DUMP, 2)
         limit = self.timeout + 2 * _ANSWER_WITHIN
         cause = f"{self._topology.name(self._topology.rank)} is stuck in code that holds the GIL"
         text = f"hpcload: {cause}, past init(timeout={self.timeout:g}), which ends the job.\n"
         host = self._topology.host(self._topology.rank)
         waiting, signalled = (news(kind, cause, hosts=[host]) for kind in ("stuck", "stop"))
-        timer, verdict = self._channels[0].timer, text.encode()
+        timer = self._channels[0].timer
+        verdict = text.encode()
         return Backstop(timer, limit, waiting + verdict, signalled + verdict, _DUMP)
 
     def _run(self) -> None:
-        with (backstop := self._backstop()):
+        backstop = self._backstop()
+        with backstop:
             while not self._stop.wait(_TICK):
                 backstop.beat()
                 self._listen()
                 beats = sum(each.beats for each in tuple(self._family))
                 if beats != self._beats:
                     self._beats = beats
-                    self._beaten = self._now()
+                    self._last_beat_at = self._now()
                 for key in _STOP, *self._channels, _OWN:
-                    self._look(key, self._now())
+                    self._check_wait(key, self._now())
 
-    def _wait(self, key: int) -> Wait | None:
+    def _current_wait(self, key: int) -> Wait | None:
         if key == _STOP:
             return self.stopping()
         if key == _OWN:
-            timer = (main := self._channels[0]).timer
-            outermost = [] if main.busy else timer.awaited[:1]
-            return Wait(f"for {outermost[0]}", (timer.waits,)) if outermost else None
-        if (channel := self._channels.get(key)) is None or not channel.busy:
+            main = self._channels[0]
+            outermost = main.timer.awaited[:1]  # a copy, since the main thread changes the list
+            if main.busy or not outermost:
+                return None
+            return Wait(f"for {outermost[0]}", (main.timer.waits,))
+        channel = self._channels.get(key)
+        if channel is None or not channel.busy:
             return None
         return Wait(f"in {channel.call.what}", (channel.sync_points, channel.beats))
 
-    def _look(self, key: int, now: float) -> None:
-        if (wait := self._wait(key)) is None:
+    def _check_wait(self, key: int, now: float) -> None:
+        """Once a wait is overdue, ask all ranks where they are, and warn or end the job."""
+        wait = self._current_wait(key)
+        if wait is None:
             self._waits.pop(key, None)
             return
-        if key not in self._waits or self._waits[key][0] != wait:
-            self._waits[key] = wait, now, self._warn_after
-        _, since, due = self._waits[key]
-        waited, due = now - since, min(due, self.timeout)
-        if waited < due + self._turn:
+        if key not in self._waits or self._waits[key].wait != wait:
+            self._waits[key] = _Tracked(wait, now, self._warn_after)
+        since = self._waits[key].since
+        due = min(self._waits[key].due, self.timeout)
+        waited = now - since
+        if waited < due + self._stagger:
             return
-        if self._asked > since + due - 2 * _TICK:  # another rank has taken this turn
+        if self._last_asked_at > since + due - 2 * _TICK:  # another rank has asked, and reports
             if due < self.timeout:
-                self._waits[key] = wait, since, 2 * due
-            if waited < self.timeout + self._turn + 3 * _ANSWER_WITHIN:
+                self._waits[key] = _Tracked(wait, since, 2 * due)
+            if waited < self.timeout + self._stagger + 3 * _ANSWER_WITHIN:
                 return
         answers = self._inquire(key, wait.place[0])
-        if self._wait(key) != wait:
+        if self._current_wait(key) != wait:
             return
-        if key >= 0 and any(answer.working for answer in answers.values()):
+        is_collective = key >= 0
+        if is_collective and any(answer.working for answer in answers.values()):
             del self._waits[key]
             return
         head = f"{self._topology.name(self._topology.rank)} has waited {waited:.0f} s {wait.what}"
-        report = f"{head}.\n{self._places(answers, 'Missing: ' if key >= 0 else '')}"
+        prefix = "Missing: " if is_collective else ""
+        report = f"{head}.\n{self._describe_ranks(answers, prefix)}"
         if waited >= self.timeout:
-            stopping = self.stopping() is not None
-            tell("stop" if stopping else "stuck", head, hosts=self._suspects(answers))
+            kind = "stuck" if self.stopping() is None else "stop"
+            tell(kind, head, hosts=self._suspects(answers))
             abort(f"{report}\nThat is past init(timeout={self.timeout:g}), which ends the job.")
         say(f"warning: {report}\nThe job ends if the wait reaches {self.timeout:g} s.")
-        self._waits[key] = wait, since, 2 * due
+        self._waits[key] = _Tracked(wait, since, 2 * due)
 
     def _suspects(self, answers: dict[int, _Answer]) -> list[str]:
         """Return the hosts that hold the job up, unless all do."""
@@ -160,19 +194,26 @@ class Watchdog:
         silent = [rank for rank in ranks if rank not in answers]
         late = [rank for rank, answer in answers.items() if not answer.in_collective]
         hosts = set(map(self._topology.host, silent or late))
-        return sorted(hosts)[:8] if len(hosts) < self._topology.num_nodes else []
+        if len(hosts) >= self._topology.num_nodes:
+            return []
+        return sorted(hosts)[:8]
 
     def _listen(self) -> None:
+        """Answer the other ranks' questions, and collect their answers to ours."""
         status = MPI.Status()
         # Some libraries move a message in one probe and show it only in the next.
         self._comm.Iprobe()
-        while message := self._comm.improbe(status=status):
-            source, tag = status.source, status.tag
+        while True:
+            message = self._comm.improbe(status=status)
+            if not message:
+                break
+            source = status.source
+            tag = status.tag
             inquiry, content = message.recv()
             if tag == _QUESTION:
                 answer = self._answer(*content)
                 self._sends.append(self._comm.isend((inquiry, answer), source, _ANSWER))
-                self._asked = self._now()
+                self._last_asked_at = self._now()
             elif inquiry == self._inquiries:
                 self._answers[source] = content
         if self._sends and MPI.Request.Testall(self._sends):
@@ -180,12 +221,16 @@ class Watchdog:
 
     def _answer(self, key: int, sync_points: float) -> _Answer:
         channel = self._channels.get(key)
+        inside = channel is not None and channel.sync_points >= sync_points and channel.busy > 0
+        stopped = []
+        if self._topology.local_rank < 2:  # two report for a node, since one may be stopped itself
+            stopped = self._stopped()
         return _Answer(
-            channel is not None and channel.sync_points >= sync_points and channel.busy > 0,
-            (channel or self._channels[0]).busy > 0,
-            self._now() - self._beaten < self._warn_after,
-            stacks(self._main),
-            self._stopped() if self._topology.local_rank < 2 else [],
+            inside=inside,
+            in_collective=(channel or self._channels[0]).busy > 0,
+            working=self._now() - self._last_beat_at < self._warn_after,
+            stack=stacks(self._main),
+            stopped=stopped,
         )
 
     def _stopped(self) -> list[int]:
@@ -198,7 +243,8 @@ class Watchdog:
 
     def _inquire(self, key: int, sync_points: float) -> dict[int, _Answer]:
         self._inquiries += 1
-        rank, size = self._topology.rank, self._topology.size
+        rank = self._topology.rank
+        size = self._topology.size
         self._answers = {rank: self._answer(key, sync_points)._replace(stopped=self._stopped())}
         question = self._inquiries, (key, sync_points)
         for other in range(size):
@@ -210,7 +256,7 @@ class Watchdog:
             self._listen()
         return self._answers
 
-    def _places(self, answers: dict[int, _Answer], head: str) -> str:
+    def _describe_ranks(self, answers: dict[int, _Answer], head: str) -> str:
         stopped = {rank for answer in answers.values() for rank in answer.stopped}
         places = defaultdict(list)
         for rank in range(self._topology.size):

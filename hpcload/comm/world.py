@@ -32,12 +32,16 @@ class World:
 
     def __init__(self, comm: MPI.Intracomm, timeout: float, origin: Origin | None = None) -> None:
         self._context = context = Context(comm, timeout, origin)
-        self._channel, self._allreducer = context.channel, context.allreducer
+        self._channel = context.channel
+        self._allreducer = context.allreducer
         context.channel.world = self
         topology = context.channel.topology
-        self.rank, self.size = topology.rank, topology.size
-        self.local_rank, self.local_size = topology.local_rank, topology.local_size
-        self.node, self.num_nodes = topology.node, topology.num_nodes
+        self.rank = topology.rank
+        self.size = topology.size
+        self.local_rank = topology.local_rank
+        self.local_size = topology.local_size
+        self.node = topology.node
+        self.num_nodes = topology.num_nodes
         self.comm = comm.Dup()
         context.on_close(self.comm.free)
 
@@ -117,7 +121,8 @@ class World:
         if error is None:
             self.close()
         elif isinstance(error, SystemExit) and error.code not in (None, 0, PREEMPTED):
-            self._context.expect_failure(error.code if isinstance(error.code, int) else 1)
+            code = error.code if isinstance(error.code, int) else 1
+            self._context.expect_failure(code)
 
 
 def init(comm: MPI.Intracomm | None = None, *, timeout: float = 1800.0) -> World:
@@ -126,7 +131,8 @@ def init(comm: MPI.Intracomm | None = None, *, timeout: float = 1800.0) -> World
     `comm` defaults to all ranks. A collective that waits `timeout` seconds ends the job, and so
     does an uncaught exception on any rank.
     """
-    with starting(timeout := amount("timeout", timeout)):
+    timeout = amount("timeout", timeout)
+    with starting(timeout):
         start_mpi(comm, timeout)
         if comm is None:
             comm = MPI.COMM_WORLD
@@ -137,7 +143,7 @@ def init(comm: MPI.Intracomm | None = None, *, timeout: float = 1800.0) -> World
 
 
 def context_of(world: World) -> Context:
-    """Return the private side of `world`, or refuse what is no world."""
+    """Return the private side of `world`. Raises `ArgumentTypeError` if it is not a `World`."""
     if not isinstance(world, World):
         raise ArgumentTypeError(
             f"The first argument must be what hpcload.init() returns, not {type(world).__name__}."

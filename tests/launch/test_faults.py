@@ -276,7 +276,7 @@ def test_an_interrupted_request_to_a_server_leaves_its_reply_to_no_other(start):
 def test_an_interrupted_sum_leaves_its_data_to_no_other(start, layout):
     program = """
         world, array = hpcload.init(), np.ones(1 << 22)
-        call = hpcload.comm.allreduce._plan(array.shape, array.dtype, "sum", "auto").call
+        call = hpcload.comm.allreduce._reduction(array.shape, array.dtype, "sum", "auto").call
         other = world.broadcast(os.getpid())
         if world.rank:  # passes the sync point, and interrupts the transfer that follows
             world._channel.synchronize(call)

@@ -1,4 +1,4 @@
-"""A rank's side: start MPI with a PMI server of its own, or refuse."""
+"""Start MPI in a rank. Under torchrun, give it a PMI server so that the ranks form one world."""
 
 import contextlib
 import ctypes
@@ -26,13 +26,13 @@ from hpcload.comm.torchrun.place import (
 from hpcload.errors import HpcloadError
 from hpcload.extras import require
 
-# By these, MPI would find a launcher further out.
+# The prefixes of the variables by which MPI would find an outer launcher, such as srun.
 _OUTER = "PMI_", "PMIX_", "MPI_LOCAL", "OMPI_COMM_WORLD_", "SLURM_"
 
 
 @contextlib.contextmanager
 def _environment(**variables: str) -> Iterator[None]:
-    """Show MPI these variables in the place of another launcher's. Children inherit none."""
+    """Set these variables and hide an outer launcher's, for a block. Children inherit none."""
     hidden = [name for name in os.environ if name.startswith(_OUTER) or name in variables]
     before = {name: os.environ.pop(name) for name in hidden}
     os.environ.update(variables)

@@ -1,4 +1,4 @@
-"""What the ranks' PMI servers tell each other, through PyTorch's store."""
+"""The rendezvous of the ranks' PMI servers, and their exchanges, through PyTorch's TCPStore."""
 
 import contextlib
 import datetime
@@ -11,7 +11,7 @@ from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined
 
 from hpcload.comm.torchrun.place import Place
 
-LONGEST_PAUSE = 0.5  # seconds between looks at the store
+LONGEST_PAUSE = 0.5  # seconds between polls of the store
 
 
 class EndedError(Exception):
@@ -19,7 +19,10 @@ class EndedError(Exception):
 
 
 class Meeting:
-    """One attempt of a job. Its waits call `check`, which raises to end them."""
+    """One attempt of a job, as one rank's server sees it. For the server's main thread.
+
+    Its waits call `check` at every poll, which raises to end them.
+    """
 
     def __init__(self, place: Place, timeout: float, check: Callable[[], None]) -> None:
         self._place = place
@@ -77,7 +80,7 @@ class Meeting:
             self._wait(lambda: self._store.add("left", 0) == self._place.size - 1)
 
     def end(self, cause: str) -> None:
-        """Have every rank ended. The first cause is kept."""
+        """Make every server kill its rank. The first cause is kept."""
         self._store.compare_set("ended", "", cause)
 
     def check(self) -> None:

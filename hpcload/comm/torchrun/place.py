@@ -1,4 +1,8 @@
-"""Where a launcher of PyTorch's kind has put this process, if that is the innermost launcher."""
+"""Read this process's rank from RANK, WORLD_SIZE and their like, as torchrun sets them.
+
+Launchers nest, and children inherit their variables, so most of this decides whether those
+variables describe this process at all.
+"""
 
 import contextlib
 import os
@@ -30,9 +34,10 @@ _OF_MPI = (
 
 
 class Place(NamedTuple):
-    """A rank of a job whose store is at `host` and `port`.
+    """A rank of a job whose TCPStore is at `host` and `port`.
 
-    Rank 0 serves that store, unless it is the `agents`. An `elastic` rank is torchrun's.
+    Rank 0 serves that store, unless torchrun's `agents` do. `elastic` says that torchrun is the
+    launcher. The default is a process that runs alone.
     """
 
     rank: int = 0
@@ -64,7 +69,7 @@ def _is_within_mpi(size: int, mpi_size: int) -> bool:
     """Tell whether PyTorch's variables come from a launcher that MPI's launcher has started."""
     if _ELASTIC not in os.environ and size <= mpi_size:
         return False  # `hpcload launch` or a job script has set them for the same ranks
-    own = (_ELASTIC,) if _ELASTIC in os.environ else ("WORLD_SIZE",)
+    own = (_ELASTIC if _ELASTIC in os.environ else "WORLD_SIZE",)
     # A launcher lacks the values that it gives its children.
     with contextlib.suppress(psutil.Error):  # Slurm's daemon is another user's
         for parent in psutil.Process().parents():
@@ -81,7 +86,10 @@ def _process(pid: int) -> str:
 
 
 def _place_under_mpi() -> Place | None:
-    """A rank's child is alone. It has the rank's variables, but the launcher would not answer."""
+    """Return None to leave the place to MPI, unless this is a rank's child, which runs alone.
+
+    A child has the rank's variables, but the launcher would not answer it.
+    """
     if os.environ.get(_RANK_PROCESS) == _process(os.getppid()):
         return Place()
     return None
@@ -94,7 +102,7 @@ def note_rank_process() -> None:
 
 
 def find_place() -> Place | None:
-    """Return this process's place, or None if MPI knows it better."""
+    """Return this process's place, or None if MPI's own launcher decides it."""
     if os.environ.get("WORLD_SIZE", "") in ("", "0", "-1"):  # as scripts say "not distributed"
         return _place_under_mpi()
     size = _number("WORLD_SIZE", 1, 2**31 - 1)
@@ -103,7 +111,9 @@ def find_place() -> Place | None:
     if outer and not _is_within_mpi(size, outer[1]):
         return _place_under_mpi()
     if size == 1 or os.environ.get(_TAKEN) == _values(_OF_TORCH, os.environ):
-        return Place() if elastic or outer else _place_under_mpi()
+        if elastic or outer:
+            return Place()
+        return _place_under_mpi()
     if not outer and os.environ.get(_ELASTIC, "").startswith(RUN_ID_PREFIX):
         return None  # `hpcload launch` has used a launcher, such as PALS, that MPI alone knows
     missing = [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]
@@ -124,6 +134,6 @@ def find_place() -> Place | None:
 
 
 def take_place() -> None:
-    """Tell the programs that this rank starts, which inherit its variables, that they are none."""
+    """Mark this rank's variables as used, so that a program that inherits them runs alone."""
     if "WORLD_SIZE" in os.environ:
         os.environ[_TAKEN] = _values(_OF_TORCH, os.environ)

@@ -17,11 +17,11 @@ import psutil
 from hpcload.comm.abort import say
 from hpcload.comm.torchrun.place import Place
 
-_GRACE = 1.0  # seconds for the rank to tell its own error, and for the server to tell the others
+_GRACE = 1.0  # seconds for the rank to print its own error, and for the server to notify the others
 
 
 def _outlives(pid: int, seconds: float) -> bool:
-    """Tell whether the rank is still there after so long."""
+    """Tell whether the rank, which is this process's parent, is still alive after `seconds`."""
     deadline = time.monotonic() + seconds
     while os.getppid() == pid and time.monotonic() < deadline:
         time.sleep(min(0.2, seconds / 50))
