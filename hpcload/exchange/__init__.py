@@ -1,1 +1,1 @@
-"""Keep the ranks' models equal: replicas, servers, federated means and streams."""
+"""Exchange models between ranks: replica checks, parameter server, federated mean and streams."""

@@ -14,7 +14,7 @@ from hpcload.trees.arrays import arrays_in, bits, describe, digest, empty_like, 
 
 def _hashes(channel: Channel, what: str, held: Any) -> list[int] | None:
     """Return every rank's hash, or None if all are equal."""
-    channel.agree(what)  # where this rank may yet answer a forward pass that changes its buffers
+    channel.agree(what)  # first, since an open call here may run a forward pass and change buffers
     with channel.together(what):
         digests = [(path, digest(value)) for path, value in arrays_in(held).items()]
         if not digests:
@@ -25,22 +25,30 @@ def _hashes(channel: Channel, what: str, held: Any) -> list[int] | None:
 def _compare(channel: Channel, what: str, digests: Any) -> list[int] | None:
     mine = xxhash.xxh3_64_intdigest(repr(digests).encode()) >> 1
     least, most = channel.agree(what, mine)
-    return None if least == most else channel.gather(what, mine)
+    if least == most:
+        return None
+    return channel.gather(what, mine)
 
 
 def _commonest(hashes: list[int]) -> int:
-    return Counter(hashes).most_common(1)[0][0]  # of equals, the first met
+    return Counter(hashes).most_common(1)[0][0]  # in a tie, the first
+
+
+def _ranks_without(hashes: list[int], good: int) -> list[int]:
+    return [rank for rank, each in enumerate(hashes) if each != good]
 
 
 def differences(channel: Channel, what: str, held: Any) -> tuple[list[int], list[Any]] | None:
     """Return the ranks that differ from the majority, and in which arrays, or None. Collective."""
     with channel.together(what):
         mine = {walk.name_of(path): digest(value) for path, value in arrays_in(held).items()}
-    if (hashes := _compare(channel, what, mine)) is None:
+    hashes = _compare(channel, what, mine)
+    if hashes is None:
         return None
-    first, majority = channel.share(what, lambda: mine), _commonest(hashes)
-    names = channel.merge(what, {k for k in first | mine if mine.get(k) != first.get(k)}, set.union)
-    return [rank for rank, each in enumerate(hashes) if each != majority], sorted(names, key=repr)
+    first = channel.share(what, lambda: mine)
+    differing = {name for name in first | mine if mine.get(name) != first.get(name)}
+    names = channel.merge(what, differing, set.union)
+    return _ranks_without(hashes, _commonest(hashes)), sorted(names, key=repr)
 
 
 def copy_from(channel: Channel, what: str, held: Any, root: int) -> None:
@@ -50,11 +58,16 @@ def copy_from(channel: Channel, what: str, held: Any, root: int) -> None:
         details.update({repr(walk.name_of(path)): describe(x) for path, x in arrays.items()})
     replaced = {}
     for path, value in arrays.items():
-        landing = value if channel.rank == root else empty_like(value)
-        channel.spread_bytes(bits(landing), root)
-        if channel.rank != root and (new := restore(value, landing)) is not value:
-            replaced[path] = new
+        if channel.rank == root:
+            channel.spread_bytes(bits(value), root)
+            continue
+        buffer = empty_like(value)
+        channel.spread_bytes(bits(buffer), root)
+        restored = restore(value, buffer)
+        if restored is not value:  # it is immutable
+            replaced[path] = restored
     with channel.together(what):
+        # This pops each array that it puts in its container, so any that is left has none.
         kept = not replaced or walk.map_leaves(replaced.pop, held, make=walk.update) is held
         if replaced or not kept:
             raise ArgumentError("Immutable arrays are replaced within a dict, so put them in one.")
@@ -67,8 +80,9 @@ def check_replicas(world: World, arrays: Any) -> list[int]:
     lowest rank counts as the majority.
     """
     hashes = _hashes(channel_of(world), "check_replicas", arrays)
-    majority = _commonest(hashes) if hashes else None
-    return [rank for rank, each in enumerate(hashes or ()) if each != majority]
+    if hashes is None:
+        return []
+    return _ranks_without(hashes, _commonest(hashes))
 
 
 def repair_replicas(world: World, arrays: Any, *, version: int | None = None) -> list[int]:
@@ -76,14 +90,16 @@ def repair_replicas(world: World, arrays: Any, *, version: int | None = None) ->
 
     If each rank passes the `version` that it holds, only those with the newest are counted.
     """
-    channel, what = channel_of(world), "repair_replicas"
+    channel = channel_of(world)
+    what = "repair_replicas"
     with channel.together(what) as details:
         details["a version"] = version is not None
         version = 0 if version is None else integer("version", version)
-    if (hashes := _hashes(channel, what, arrays)) is None:
+    hashes = _hashes(channel, what, arrays)
+    if hashes is None:
         return []
     versions = channel.gather(what, version)
     newest = max(versions)
     good = _commonest([h for h, v in zip(hashes, versions, strict=True) if v == newest])
     copy_from(channel, what, arrays, hashes.index(good))
-    return [rank for rank, each in enumerate(hashes) if each != good]
+    return _ranks_without(hashes, good)

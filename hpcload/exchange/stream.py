@@ -7,7 +7,7 @@ import math
 import pickle
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
@@ -15,6 +15,7 @@ from tqdm import tqdm
 from hpcload.comm.channel import Channel
 from hpcload.comm.mpi import MAX_COUNT
 from hpcload.comm.shared import node_room
+from hpcload.comm.topology import Topology
 from hpcload.comm.world import World, channel_of
 from hpcload.errors import (
     ArgumentError,
@@ -33,17 +34,20 @@ _WHAT = "stream"
 
 
 class _Entry(NamedTuple):
+    """What the receivers must know of an array to allocate it and to convert it back."""
+
     name: Any
     shape: tuple[int, ...]
     dtype: Any
     nbytes: int
-    host_kind: str  # in which it travels
-    kind: str
-    note: Any
+    host_kind: str  # the array library in whose form it is sent
+    kind: str  # its own library
+    note: Any  # from `ArrayKind.to_host`
 
     @classmethod
     def of(cls, name: Any, array: Any) -> _Entry:
-        host, note = (kind := kind_of(array)).to_host(array)
+        kind = kind_of(array)
+        host, note = kind.to_host(array)
         form = tuple(host.shape), host.dtype, host.nbytes
         return cls(name, *form, kind_of(host).NAME, kind.NAME, note)
 
@@ -52,30 +56,31 @@ class _Entry(NamedTuple):
 
 
 def _contents(tree: Any, priority: Mapping[Any, float] | None) -> tuple[list[_Entry], bool]:
-    """Return the arrays in the order of sending, and whether they are in a mere dict."""
-    named(tree)
+    """Describe the arrays in the order of sending, and tell whether they are in a plain dict."""
+    named(tree)  # raises unless it is a tree of arrays
     arrays = by_name(tree)
     if not isinstance(priority, Mapping | None):
         raise ArgumentTypeError(f"priority must map names to numbers, not {priority!r}.")
     ranking = {name: real("A priority", value) for name, value in (priority or {}).items()}
-    if unknown := ranking.keys() - arrays.keys():
+    unknown = ranking.keys() - arrays.keys()
+    if unknown:
         raise ArgumentError(f"priority names {unknown.pop()!r}, which is not among the arrays.")
-    entries = [
-        _Entry.of(name, a)
-        for name, a in sorted(arrays.items(), key=lambda item: -ranking.get(item[0], 0))
-    ]
+    order = sorted(arrays, key=lambda name: -ranking.get(name, 0))
+    entries = [_Entry.of(name, arrays[name]) for name in order]
     return entries, is_flat(tree) and not isinstance(tree, OrderedDict)
 
 
 def _containers(channel: Channel, tree: Any, names: set[Any], receives: bool, root: int) -> Any:
-    """Return a tree to put the arrays in: this rank's if it has them all, or else the root's."""
+    """Return a tree to put the arrays in: this rank's, or the root's if any receiver lacks one."""
     fits = is_tree(tree) and by_name(tree).keys() == names
-    if not channel.agree(_WHAT, receives and not fits)[1]:
+    _, any_lacks_one = channel.agree(_WHAT, receives and not fits)
+    if not any_lacks_one:
         return tree
 
     def emptied() -> Any:
         try:
-            pickle.dumps(result := walk.fill(tree, dict.fromkeys(names)))
+            result = walk.fill(tree, dict.fromkeys(names))
+            pickle.dumps(result)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise ArgumentTypeError(
                 f"The arrays' containers cannot travel: {error}. "
@@ -84,6 +89,46 @@ def _containers(channel: Channel, tree: Any, names: set[Any], receives: bool, ro
         return result
 
     return channel.share(_WHAT, emptied, root)
+
+
+def _receivers(to: Any, root: int, size: int) -> set[int]:
+    if to is None:
+        to = range(size)
+    if not isinstance(to, Iterable):
+        raise ArgumentTypeError(f"to must list ranks, such as [1], not {to!r}.")
+    return {integer("A rank in `to`", rank, 0, size - 1) for rank in to} - {root}
+
+
+def _check_memory(topology: Topology, receivers: set[int], nbytes: int) -> None:
+    need = nbytes * sum(topology.node_of[rank] == topology.node for rank in receivers)
+    room = node_room(topology)
+    if need > room.free:
+        raise CapacityError(
+            f"The receivers of a node need {size_text(need)}, but {room.source} leaves "
+            f"{size_text(room.free)} free."
+        )
+
+
+def _chain(topology: Topology, root: int, receivers: set[int]) -> list[int]:
+    """Order the ranks node by node, the root's first, so that the data enters each node once."""
+    node_of = topology.node_of
+
+    def position(rank: int) -> tuple[bool, int, int]:
+        return node_of[rank] != node_of[root], node_of[rank], rank
+
+    return [root, *sorted(receivers, key=position)]
+
+
+@contextlib.contextmanager
+def _reporter(progress: Any, is_root: bool, total: int) -> Iterator[Any]:
+    """Yield the function to call with each `StreamProgress`, or None."""
+    if callable(progress):
+        yield progress
+    elif progress and is_root:
+        with tqdm(desc=_WHAT, total=total, unit="B", unit_scale=True) as bar:
+            yield lambda done: bar.update(done.bytes - bar.n)
+    else:
+        yield None
 
 
 def stream(
@@ -111,57 +156,51 @@ def stream(
     - `deadline` bounds the seconds from this call to the last chunk.
     - At most `window` chunks of `chunk_bytes` are in flight between two ranks.
     """
-    channel, began = channel_of(world), time.monotonic()
+    channel = channel_of(world)
+    began = time.monotonic()
     with channel.together(_WHAT) as details:
         details["root"] = root = integer("root", root, 0, world.size - 1)
-        chosen = range(world.size) if to is None else to
-        if not isinstance(chosen, Iterable):
-            raise ArgumentTypeError(f"to must list ranks, such as [1], not {to!r}.")
         if on_tensor is not None and not callable(on_tensor):
             raise ArgumentTypeError(f"on_tensor must be a function, not {on_tensor!r}.")
-        ranks = {integer("A rank in `to`", rank, 0, world.size - 1) for rank in chosen} - {root}
+        ranks = _receivers(to, root, world.size)
         details["to"] = sorted(ranks)
         details["chunk_bytes"] = chunk_bytes = integer("chunk_bytes", chunk_bytes, 1, MAX_COUNT)
         window = integer("window", window, 1, 1024)
-        ends = began + (math.inf if deadline is None else amount("deadline", deadline))
+        ends = math.inf
+        if deadline is not None:
+            ends = began + amount("deadline", deadline)
         if not callable(progress) and not isinstance(progress, bool):
             raise ArgumentTypeError(f"progress must be a function or a bool, not {progress!r}.")
-    contents, mere = channel.share(_WHAT, lambda: _contents(arrays, priority), root)
-    names = {entry.name for entry in contents}
-    containers = None if mere else _containers(channel, arrays, names, world.rank in ranks, root)
-    total, node_of = sum(entry.nbytes for entry in contents), channel.topology.node_of
-    held: dict[Any, Any] | None = None
-    landed, entries = dict[Any, Any](), {entry.name: entry for entry in contents}
+    contents, is_plain_dict = channel.share(_WHAT, lambda: _contents(arrays, priority), root)
+    entries = {entry.name: entry for entry in contents}
+    containers = None
+    if not is_plain_dict:
+        containers = _containers(channel, arrays, set(entries), world.rank in ranks, root)
+    total = sum(entry.nbytes for entry in contents)
+    buffers: dict[Any, Any] | None = None
+    results: dict[Any, Any] = {}
 
-    def land(name: Any, host: Any) -> None:
-        landed[name] = kind_named(entries[name].kind).from_host(host, entries[name].note)
+    def receive(name: Any, host: Any) -> None:
+        results[name] = kind_named(entries[name].kind).from_host(host, entries[name].note)
         if on_tensor:
-            on_tensor(name, landed[name])
+            on_tensor(name, results[name])
 
     with channel.together(_WHAT):
         if world.rank in ranks:
-            need = total * sum(node_of[rank] == world.node for rank in ranks)
-            if need > (room := node_room(channel.topology)).free:
-                raise CapacityError(
-                    f"The receivers of a node need {size_text(need)}, but {room.source} leaves "
-                    f"{size_text(room.free)} free."
-                )
-            held = {entry.name: entry.empty() for entry in contents}
+            _check_memory(channel.topology, ranks, total)
+            buffers = {entry.name: entry.empty() for entry in contents}
         elif world.rank == root:
             given = by_name(arrays)
-            landed = {entry.name: given[entry.name] for entry in contents}
-            held = {name: to_host(array) for name, array in landed.items()}
-    # Node by node, so that the data crosses into each node once.
-    chain = [root, *sorted(ranks, key=lambda r: (node_of[r] != node_of[root], node_of[r], r))]
-    with channel.together(_WHAT), contextlib.ExitStack() as stack:
-        if held is not None and ranks:
-            if progress is True and world.rank == root:
-                bar = stack.enter_context(tqdm(desc=_WHAT, total=total, unit="B", unit_scale=True))
-                progress = lambda done: bar.update(done.bytes - bar.n)  # noqa: E731
-            report = progress if callable(progress) else None
-            Relay(channel, chain, held, chunk_bytes, window, ends).run(
-                land, report, bool(on_tensor)
-            )
-    if held is None:
+            results = {entry.name: given[entry.name] for entry in contents}
+            buffers = {name: to_host(array) for name, array in results.items()}
+    chain = _chain(channel.topology, root, ranks)
+    with channel.together(_WHAT):
+        if buffers is not None and ranks:
+            relay = Relay(channel, chain, buffers, chunk_bytes, window, ends)
+            with _reporter(progress, world.rank == root, total) as report:
+                relay.run(receive, report, bool(on_tensor))
+    if buffers is None:
         return None
-    return landed if mere else walk.fill(containers, landed)
+    if is_plain_dict:
+        return results
+    return walk.fill(containers, results)

@@ -1,1 +1,1 @@
-"""Nested state, and the arrays of any library within it."""
+"""Walk nested containers (pytrees), and treat NumPy's, PyTorch's and JAX's arrays alike."""

@@ -22,7 +22,11 @@ _LIBRARIES = {  # each one's module, class and adapter
 
 
 class ArrayKind(Protocol):
-    """What we need of an array library. Each has a module of these functions."""
+    """The adapter of an array library: a module with these functions. `kind_of` finds it.
+
+    They keep no state and are not collective, so any thread may call them. Checkpoints, the
+    exchanges and the loader do.
+    """
 
     NAME: str  # in checkpoints
 
@@ -30,16 +34,16 @@ class ArrayKind(Protocol):
         """Return the name that the libraries share for the dtype."""
 
     def flaw(self, x: Any, writable: bool) -> str:
-        """Say why `x` is no plain array of numbers, if it is none."""
+        """Return why `x` is no plain array of numbers, as the rest of a sentence, or else ""."""
 
     def numbers(self, x: Any, /) -> NDArray[Any]:
-        """Return the values in host memory: a view if may be, and float32 for types NumPy lacks."""
+        """Return the values on the host, as a view if possible. Types NumPy lacks are float32."""
 
     def bits(self, x: Any) -> Bytes:
         """Return the bytes in C order: a view if `x` is contiguous and in host memory."""
 
     def to_host(self, x: Any) -> tuple[Any, Any]:
-        """Return `x` as an array of a `MutableKind`, and a JSON-safe note, or None if it is one."""
+        """Return `x` as an array of a `MutableKind`, and a JSON-safe note for `from_host`."""
 
     def from_host(self, host: Any, note: Any) -> Any:
         """Undo `to_host`, perhaps taking over the memory."""
@@ -67,13 +71,13 @@ class ArrayKind(Protocol):
 
 
 class MutableKind(ArrayKind, Protocol):
-    """A library whose arrays we also cut, lay out and fill."""
+    """The adapter of a library whose arrays can be written in place: NumPy or PyTorch."""
 
     def elements(self, x: Any, start: int, stop: int) -> Bytes:
         """Return the bytes of some elements in C order, copying at most those."""
 
     def in_order(self, x: Any, axes: list[int]) -> Any:
-        """Return the same values, laid out in the `memory_order` `axes`."""
+        """Return the same values, with the layout `axes` that `memory_order` has returned."""
 
     def empty(self, shape: tuple[int, ...], dtype: Any, memory: Bytes | None = None) -> Any:
         """Return a contiguous array in host memory, of which `bits` is a view."""
@@ -88,7 +92,7 @@ class MutableKind(ArrayKind, Protocol):
         """Undo `take_apart`."""
 
     def training_role(self, x: Any) -> list[bool] | None:
-        """Return what makes `x` a trainable variable, in a form for `with_role`, if it is one."""
+        """Describe how `x` is trainable, for `with_role`, or return None if it is not."""
 
     def with_role(self, x: Any, role: list[bool]) -> Any:
         """Return a new array `x` as the variable that `training_role` described."""
@@ -97,16 +101,16 @@ class MutableKind(ArrayKind, Protocol):
         """Name the device that `x` lies on, such as "cpu" or "cuda:1"."""
 
     def on_device(self, x: Any, device: str) -> Any:
-        """Return `x` on that device, in its training role; or as it is, if there is no such."""
+        """Move `x` to a device, in its training role. If that is unavailable, return `x`."""
 
     def identity(self, x: Any) -> Hashable:
-        """Return what is equal for two views of the same elements, while they live."""
+        """Return a key that is equal for two views of the same elements, while they live."""
 
     def once_a_node(self, x: Any) -> bool:
-        """Tell whether the ranks of a node share `x`, and nodes keep it equal."""
+        """Tell whether `x` is in memory that a node's ranks share, and equal across nodes."""
 
     def device_hash(self, x: Any) -> int | None:
-        """Hash the bits where they lie, unless that is host memory."""
+        """Hash the bits on the device that holds them, or return None for host memory."""
 
 
 @functools.cache
@@ -125,7 +129,7 @@ def _library_of(value: Any) -> str | None:
 
 
 def kind_of(value: Any) -> ArrayKind:
-    """Return the adapter of an array. NumPy's takes all else that has numbers."""
+    """Return the adapter of an array. That is NumPy's for anything of no other library."""
     kind: ArrayKind = kind_named(_library_of(value) or numpy_arrays.NAME)
     return kind
 
@@ -146,10 +150,11 @@ def is_array(value: Any) -> bool:
 
 
 def by_name(tree: Any) -> dict[Any, Any]:
-    """Return the leaves of a tree by name, but for None."""
+    """Return the leaves of a tree by name, except those that are None."""
     found = {}
     for path, value in walk.leaves(tree):
-        if (name := walk.name_of(path)) in found:
+        name = walk.name_of(path)
+        if name in found:
             raise ArgumentError(f"Two arrays have the name {name!r}. Rename one.")
         if value is not None:
             found[name] = value
@@ -162,7 +167,10 @@ def is_tree(value: Any) -> bool:
 
 
 def named(tree: Any, *, writable: bool = False) -> dict[Any, Any]:
-    """Return the arrays of a tree by name, in an order that all ranks share, or refuse it."""
+    """Return the arrays of a tree by name, in an order that is the same on all ranks.
+
+    Raises for a leaf that is no plain array of numbers, or with `writable` is read-only.
+    """
     if not is_tree(tree):
         raise ArgumentTypeError(f"Give a dict of arrays by name, not a {type(tree).__name__}.")
     arrays = by_name(tree)
@@ -171,9 +179,14 @@ def named(tree: Any, *, writable: bool = False) -> dict[Any, Any]:
             raise ArgumentTypeError(
                 f"{name!r} must be an array of numbers, not a {type(value).__name__}."
             )
-        for error, changed in (ArgumentTypeError, False), (ArgumentError, writable):
-            if flaw := kind_of(value).flaw(value, changed):
-                raise error(f"{name!r} {flaw}.")
+        kind = kind_of(value)
+        flaw = kind.flaw(value, False)
+        if flaw:
+            raise ArgumentTypeError(f"{name!r} {flaw}.")
+        if writable:
+            flaw = kind.flaw(value, True)
+            if flaw:
+                raise ArgumentError(f"{name!r} {flaw}.")
     return {name: arrays[name] for name in sorted(arrays, key=repr)}
 
 
@@ -189,7 +202,9 @@ def is_sharded(value: Any) -> bool:
 
 def sharded(value: Any) -> Sharded | None:
     """Return this rank's pieces of an array that is sharded over ranks."""
-    return value if isinstance(value, Sharded) else kind_of(value).sharded(value)
+    if isinstance(value, Sharded):
+        return value
+    return kind_of(value).sharded(value)
 
 
 def state_of(value: Any) -> Any:
@@ -198,7 +213,9 @@ def state_of(value: Any) -> Any:
 
 
 def _state_children(node: Any) -> walk.Children | None:
-    return walk.state_children(state_of(node) if hasattr(node, "state_dict") else node)
+    if hasattr(node, "state_dict"):
+        node = state_of(node)
+    return walk.state_children(node)
 
 
 def arrays_in(held: Any) -> dict[walk.Path, Any]:
@@ -207,13 +224,15 @@ def arrays_in(held: Any) -> dict[walk.Path, Any]:
     Sharded ones are no replicas, and are left out.
     """
     leaves = walk.leaves(held, _state_children)
-    found = (pair for pair in leaves if is_array(pair[1]) and not sharded(pair[1]))
-    return dict(sorted(found, key=lambda pair: repr(pair[0])))
+    found = {path: leaf for path, leaf in leaves if is_array(leaf) and not sharded(leaf)}
+    return {path: found[path] for path in sorted(found, key=repr)}
 
 
 def dtype_name(value: Any) -> str:
     """Return the name that the libraries share for the dtype of `value`."""
-    return value.dtype if isinstance(value, Partial) else kind_of(value).dtype_name(value)
+    if isinstance(value, Partial):
+        return value.dtype
+    return kind_of(value).dtype_name(value)
 
 
 def describe(value: Any) -> str:
@@ -233,7 +252,8 @@ def bits(value: Any) -> Bytes:
 
 def memory_order(value: Any) -> list[int] | None:
     """Return the axes from the slowest in memory to the fastest, or None for C order."""
-    if (strides := kind_of(value).strides(value)) is None:
+    strides = kind_of(value).strides(value)
+    if strides is None:
         return None
     return sorted(range(value.ndim), key=lambda axis: -abs(strides[axis]))
 
@@ -241,15 +261,17 @@ def memory_order(value: Any) -> list[int] | None:
 def empty_like(value: Any, memory: Bytes | None = None) -> Any:
     """Return a contiguous array in host memory and native byte order."""
     value = to_host(value)
-    memory = np.empty(value.nbytes, np.uint8) if memory is None else memory
+    if memory is None:
+        memory = np.empty(value.nbytes, np.uint8)
     return mutable_kind(value).empty(tuple(value.shape), value.dtype, memory)
 
 
 def restore(target: Any, source: Any) -> Any:
     """Return `target` with the values of `source`, which may be of another library."""
     kind = kind_of(target)
-    foreign = kind is not kind_of(source) and not isinstance(source, np.ndarray)
-    return kind.restore(target, numbers(source) if foreign else source)
+    if kind is not kind_of(source) and not isinstance(source, np.ndarray):
+        source = numbers(source)
+    return kind.restore(target, source)
 
 
 def digest(value: Any) -> int:
@@ -259,12 +281,14 @@ def digest(value: Any) -> int:
 
 
 def replica_digest(value: Any) -> int:
-    """Return what tells two ranks' copies apart, at the least cost: nothing moves to the host."""
+    """Hash an array to compare replicas, with no copy to the host. It is 0 if it is no replica."""
     if sharded(value):
         return 0
-    kind = mutable_kind(host := to_host(value))
+    host = to_host(value)
+    kind = mutable_kind(host)
     if kind.once_a_node(host):
         return 0
-    if (found := kind.device_hash(host)) is None:
+    found = kind.device_hash(host)
+    if found is None:
         return digest(value)
     return xxhash.xxh3_64_intdigest(describe(value).encode(), found)

@@ -1,4 +1,4 @@
-"""The `ArrayKind` of JAX, whose arrays are immutable and pass through NumPy's."""
+"""The `ArrayKind` of JAX. Its arrays are immutable, so they are read and written through NumPy."""
 
 from collections.abc import Callable
 from typing import Any
@@ -36,21 +36,28 @@ def flaw(x: Any, writable: bool) -> str:
         return "is being traced. Call hpcload outside jit, grad and vmap"
     if x.is_deleted():
         return "has been deleted, as by donating it to jit. Put the new one in its place"
-    return "" if x.is_fully_addressable else "is sharded over processes. Gather it first"
+    if not x.is_fully_addressable:
+        return "is sharded over processes. Gather it first"
+    return ""
 
 
 def _host(x: Any) -> NDArray[Any]:
-    if problem := flaw(x, False):
+    problem = flaw(x, False)
+    if problem:
         raise ArgumentTypeError(f"A JAX array {problem}.")
-    return np.asarray(jax.random.key_data(x) if _is_key(x) else x)
+    if _is_key(x):
+        x = jax.random.key_data(x)
+    return np.asarray(x)
 
 
 def to_host(x: Any) -> tuple[Any, Any]:
     if _is_key(x):
         return _host(x), {"key": str(jax.random.key_impl(x))}
     host = _host(x)
-    odd = host.dtype.isbuiltin == 2 and host.dtype.name != _IN_FILES
-    return host.view(np.uint8) if odd else host, {"dtype": host.dtype.name, "weak": x.weak_type}
+    note = {"dtype": host.dtype.name, "weak": x.weak_type}
+    if host.dtype.isbuiltin == 2 and host.dtype.name != _IN_FILES:  # of ml_dtypes, such as float8
+        host = host.view(np.uint8)
+    return host, note
 
 
 def from_host(host: Any, note: Any) -> Any:
@@ -62,7 +69,7 @@ def from_host(host: Any, note: Any) -> Any:
     array = jax.device_put(host)
     if not note["weak"]:
         return array
-    # A weak type promotes otherwise, and a strong one in its place would make jit compile again.
+    # A weak type promotes differently, and a strong one in its place would make jit recompile.
     weak = jax.numpy.asarray(host.dtype.type(0).item())
     return jax.vmap(lambda value: jax.lax.full_like(weak, value))(array.ravel()).reshape(host.shape)
 
@@ -83,13 +90,15 @@ def restore(x: Any, source: Any) -> Any:
     if not isinstance(source, jax.Array):
         # A copy, since JAX may take over the memory and read it later.
         host, note = to_host(x)
-        as_bytes = source.dtype == host.dtype
-        source = from_host(
-            np.array(source, host.dtype if as_bytes or _is_key(x) else x.dtype), note
-        )
+        dtype = x.dtype
+        if source.dtype == host.dtype or _is_key(x):  # it is already in the form of `to_host`
+            dtype = host.dtype
+        source = from_host(np.array(source, dtype), note)
     if not x.is_fully_addressable:
         return _assembled(x, source.__getitem__)
-    return jax.device_put(source, x.sharding) if x.committed else source
+    if x.committed:
+        return jax.device_put(source, x.sharding)
+    return source
 
 
 def _offset(shard: Any, ndim: int) -> tuple[int, ...]:
@@ -108,7 +117,8 @@ def sharded(x: Any) -> Sharded | None:
     firsts = [shard for shard in x.addressable_shards if shard.replica_id == 0]
     pieces = [Piece(_offset(shard, len(shape)), to_host(shard.data)[0]) for shard in firsts]
     found = Sharded(numpy_arrays.NAME, host.dtype.name, shape, pieces)
-    found.note, found.identity = note, id(x)
+    found.note = note
+    found.identity = id(x)
     return found
 
 

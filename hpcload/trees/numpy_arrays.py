@@ -32,12 +32,16 @@ def flaw(x: Any, writable: bool) -> str:
         return "is masked. Give its plain values"
     if x.dtype.hasobject:
         return "must be an array of numbers, not an array of objects"
-    return "is changed in place, but it is read-only" if writable and not x.flags.writeable else ""
+    if writable and not x.flags.writeable:
+        return "is changed in place, but it is read-only"
+    return ""
 
 
 def numbers(x: Any) -> NDArray[Any]:
     array = np.asarray(x)
-    return array.astype(np.float32) if array.dtype.isbuiltin == 2 else array  # as JAX's bfloat16
+    if array.dtype.isbuiltin == 2:  # a dtype that another library has added, such as bfloat16
+        return array.astype(np.float32)
+    return array
 
 
 def bits(x: Any) -> NDArray[np.uint8]:
@@ -45,7 +49,9 @@ def bits(x: Any) -> NDArray[np.uint8]:
 
 
 def elements(x: Any, start: int, stop: int) -> NDArray[np.uint8]:
-    flat = np.asarray(x).reshape(-1) if x.flags.c_contiguous else x.flat
+    flat = x.flat
+    if x.flags.c_contiguous:
+        flat = np.asarray(x).reshape(-1)
     return np.asarray(flat[start:stop]).view(np.uint8)
 
 
@@ -58,7 +64,9 @@ def from_host(host: Any, note: Any) -> Any:
 
 
 def strides(x: Any) -> tuple[int, ...] | None:
-    return None if x.flags.c_contiguous else x.strides
+    if x.flags.c_contiguous:
+        return None
+    return tuple(x.strides)
 
 
 def in_order(x: Any, axes: list[int]) -> Any:
@@ -68,7 +76,9 @@ def in_order(x: Any, axes: list[int]) -> Any:
 def empty(shape: tuple[int, ...], dtype: Any, memory: NDArray[np.uint8] | None = None) -> Any:
     if isinstance(dtype, str):
         dtype = dtype_named(dtype)
-    return np.ndarray(shape, dtype if memory is None else dtype.newbyteorder("="), memory)
+    if memory is not None:
+        dtype = dtype.newbyteorder("=")
+    return np.ndarray(shape, dtype, memory)
 
 
 def restore(x: Any, source: Any) -> Any:
@@ -80,7 +90,9 @@ def restore(x: Any, source: Any) -> Any:
 
 
 def structure(x: Any) -> str:
-    return "masked" if isinstance(x, np.ma.MaskedArray) else ""
+    if isinstance(x, np.ma.MaskedArray):
+        return "masked"
+    return ""
 
 
 def is_random_key(x: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Look into objects that are no containers, without running their code."""
+"""Read the attributes of objects that are not containers, without running their properties."""
 
 import contextlib
 import types

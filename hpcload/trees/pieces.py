@@ -15,36 +15,49 @@ class Box(NamedTuple):
     shape: Shape
 
     def slices(self, origin: Shape | None = None) -> tuple[Any, ...]:
-        """Return what views it in an array that begins at `origin`, even with no axes."""
-        starts = zip(self.offset, origin or (0,) * len(self.offset), self.shape, strict=True)
-        return *(slice(at - base, at - base + n) for at, base, n in starts), ...
+        """Return the index that views this box in an array which begins at `origin`."""
+        if not origin:
+            origin = (0,) * len(self.offset)
+        index = []
+        for at, base, length in zip(self.offset, origin, self.shape, strict=True):
+            index.append(slice(at - base, at - base + length))
+        return *index, ...  # with the ellipsis, an array of no axes gives a view too
 
     def overlap(self, other: "Box") -> "Box | None":
-        """Return the elements that are in both."""
-        offset = tuple(map(max, self.offset, other.offset))
-        ends = (map(sum, zip(*box, strict=True)) for box in (self, other))
-        shape = tuple(end - at for at, end in zip(offset, map(min, *ends), strict=True))
-        return Box(offset, shape) if all(n > 0 for n in shape) else None
+        """Return the intersection, or None if it is empty."""
+        offset = []
+        shape = []
+        for at, length, other_at, other_length in zip(*self, *other, strict=True):
+            start = max(at, other_at)
+            stop = min(at + length, other_at + other_length)
+            if stop <= start:
+                return None
+            offset.append(start)
+            shape.append(stop - start)
+        return Box(tuple(offset), tuple(shape))
 
     def span(self, within: "Box") -> range:
-        """Return the places, in C order, from its first element to its last."""
+        """Return the C-order positions in `within` from this box's first element to its last."""
         first = last = 0
         for at, n, base, length in zip(*self, *within, strict=True):
-            first, last = first * length + at - base, last * length + at - base + n - 1
+            first = first * length + at - base
+            last = last * length + at - base + n - 1
         return range(first, last + 1)
 
     def cut(self, within: "Box", most: int) -> Iterator["Box"]:
-        """Yield its parts, whose `span` is `most` elements at most."""
+        """Halve the box until each part's `span` has at most `most` elements, and yield those."""
         if 0 in self.shape:
             return
         if len(self.span(within)) <= most:
             yield self
             return
         axis = next(axis for axis, n in enumerate(self.shape) if n > 1)
-        at, half = self.offset[axis], self.shape[axis] // 2
-        for part in (at, half), (at + half, self.shape[axis] - half):
-            sides = ((*x[:axis], n, *x[axis + 1 :]) for x, n in zip(self, part, strict=True))
-            yield from Box(*sides).cut(within, most)
+        at = self.offset[axis]
+        half = self.shape[axis] // 2
+        for start, length in (at, half), (at + half, self.shape[axis] - half):
+            offset = (*self.offset[:axis], start, *self.offset[axis + 1 :])
+            shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
+            yield from Box(offset, shape).cut(within, most)
 
 
 def boxes_of(shape: Shape, start: int, stop: int) -> Iterator[Box]:
@@ -55,7 +68,8 @@ def boxes_of(shape: Shape, start: int, stop: int) -> Iterator[Box]:
     row = math.prod(shape[1:])
     while start < stop:
         at, within = divmod(start, row)
-        if not within and (rows := (stop - start) // row):
+        rows = (stop - start) // row
+        if within == 0 and rows:
             yield Box((at, *[0] * len(shape[1:])), (rows, *shape[1:]))
             start += rows * row
         else:
@@ -75,15 +89,17 @@ class Partial:
     """What is known of an array whose values are not all here. `kind` names its library."""
 
     def __init__(self, kind: str, dtype: str, shape: Shape) -> None:
-        self.kind, self.dtype, self.shape = kind, dtype, shape
+        self.kind = kind
+        self.dtype = dtype
+        self.shape = shape
 
 
 class Sharded(Partial):
     """This rank's `pieces`. Those of all ranks together hold each element once."""
 
     note: Any = None  # as `ArrayKind.to_host` gives
-    identity: Hashable = None  # equal for arrays that are tied
-    group: int | None = None  # equal on the ranks that make up one array, if its library tells
+    identity: Hashable = None  # equal for tied weights
+    group: int | None = None  # equal on the ranks that share one array, if its library says
 
     def __init__(self, kind: str, dtype: str, shape: Shape, pieces: list[Piece]) -> None:
         super().__init__(kind, dtype, shape)
@@ -91,7 +107,7 @@ class Sharded(Partial):
 
 
 class Lazy(Partial, abc.ABC):
-    """An array that is read only as far as it is needed."""
+    """A stored array that is read on demand. The thread that restores a state calls it."""
 
     @abc.abstractmethod
     def read(self, offset: Shape, out: Any) -> None:

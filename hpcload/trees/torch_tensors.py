@@ -25,19 +25,23 @@ def dtype_name(x: Any) -> str:
 def flaw(x: Any, writable: bool) -> str:
     if hasattr(x, "device_mesh"):
         return "is sharded over ranks. Give its full_tensor()"
-    return "is quantised. Give its plain values" if x.is_quantized else ""
+    if x.is_quantized:
+        return "is quantised. Give its plain values"
+    return ""
 
 
 class _Memory:
     """The bytes of a contiguous tensor. Its own `numpy` would forbid resizing it for good."""
 
     def __init__(self, dense: torch.Tensor) -> None:
-        self._dense, data = dense, (dense.data_ptr(), False)
+        self._dense = dense  # keeps the memory alive
+        data = dense.data_ptr(), False
         self.__array_interface__ = {"shape": (dense.nbytes,), "typestr": "|u1", "data": data}
 
 
 def numbers(x: Any) -> NDArray[Any]:
-    x = x.detach().float() if x.is_floating_point() and x.itemsize < 4 else x
+    if x.is_floating_point() and x.itemsize < 4:
+        x = x.detach().float()
     return bits(x).view(dtype_name(x)).reshape(x.shape)
 
 
@@ -47,7 +51,9 @@ def bits(x: Any) -> NDArray[np.uint8]:
     dense = x.detach().cpu().resolve_conj().resolve_neg().contiguous()
     if dense.untyped_storage().nbytes() < dense.nbytes or (dense.nbytes and not dense.data_ptr()):
         raise ArgumentTypeError(f"A {type(x).__name__} with no memory of its own cannot be read.")
-    return np.asarray(_Memory(dense)) if dense.nbytes else np.empty(0, np.uint8)
+    if not dense.nbytes:
+        return np.empty(0, np.uint8)
+    return np.asarray(_Memory(dense))
 
 
 def elements(x: Any, start: int, stop: int) -> NDArray[np.uint8]:
@@ -65,7 +71,9 @@ def from_host(host: Any, note: Any) -> Any:
 
 
 def strides(x: Any) -> tuple[int, ...] | None:
-    return None if x.is_contiguous() else x.stride()
+    if x.is_contiguous():
+        return None
+    return tuple(x.stride())
 
 
 def in_order(x: Any, axes: list[int]) -> Any:
@@ -73,14 +81,15 @@ def in_order(x: Any, axes: list[int]) -> Any:
 
 
 def empty(shape: tuple[int, ...], dtype: Any, memory: NDArray[np.uint8] | None = None) -> Any:
-    dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+    if isinstance(dtype, str):
+        dtype = getattr(torch, dtype)
     if memory is None or not len(memory):
         return torch.empty(shape, dtype=dtype, device="cpu")
     return torch.from_numpy(memory).view(dtype).view(shape)
 
 
 def restore(x: Any, source: Any) -> Any:
-    if structure(x):  # a detached one would take new indices for itself alone
+    if structure(x):  # copying into a detached sparse tensor would not change the indices of `x`
         with torch.no_grad():
             return x.copy_(source)
     x.detach().copy_(torch.as_tensor(source, device=getattr(source, "device", "cpu")))
@@ -88,7 +97,9 @@ def restore(x: Any, source: Any) -> Any:
 
 
 def structure(x: Any) -> str:
-    return "" if x.layout is torch.strided else "sparse"
+    if x.layout is torch.strided:
+        return ""
+    return "sparse"
 
 
 def is_random_key(x: Any) -> bool:
@@ -155,7 +166,9 @@ def on_device(x: Any, device: str) -> Any:
         return x
     moved = x.detach().to(device)
     role = training_role(x)
-    return moved if role is None else with_role(moved, role)
+    if role is None:
+        return moved
+    return with_role(moved, role)
 
 
 def _piece(x: Any) -> Piece | None:
@@ -164,9 +177,9 @@ def _piece(x: Any) -> Piece | None:
         raise ArgumentTypeError("A DTensor of partial sums cannot be read. Redistribute it first.")
     planner = importlib.import_module("torch.distributed.checkpoint.default_planner")
     items = planner.create_default_local_save_plan({"": x}, True).items
-    return (
-        Piece(tuple(items[0].tensor_data.chunk.offsets), x.detach().to_local()) if items else None
-    )
+    if not items:
+        return None
+    return Piece(tuple(items[0].tensor_data.chunk.offsets), x.detach().to_local())
 
 
 def is_sharded(x: Any) -> bool:
@@ -176,16 +189,23 @@ def is_sharded(x: Any) -> bool:
 def sharded(x: Any) -> Sharded | None:
     if not is_sharded(x):
         return None
-    piece, where = _piece(x), x.device_mesh.get_coordinate() or ()
-    a_copy = any(k and each.is_replicate() for k, each in zip(where, x.placements, strict=False))
-    found = Sharded(NAME, dtype_name(x), tuple(x.shape), [piece] if piece and not a_copy else [])
+    piece = _piece(x)
+    coordinates = x.device_mesh.get_coordinate() or ()
+    # Along an axis of the mesh that replicates, only the first rank counts as holding the piece.
+    axes = zip(coordinates, x.placements, strict=False)
+    is_copy = any(coordinate and placement.is_replicate() for coordinate, placement in axes)
+    pieces = []
+    if piece is not None and not is_copy:
+        pieces.append(piece)
+    found = Sharded(NAME, dtype_name(x), tuple(x.shape), pieces)
     found.identity = identity(x.detach().to_local()), found.shape
     found.group = int(x.device_mesh.mesh.min())
     return found
 
 
 def restore_pieces(x: Any, source: Lazy) -> Any:
-    if piece := _piece(x):
+    piece = _piece(x)
+    if piece is not None:
         source.read(*piece)
     return x
 
@@ -200,11 +220,13 @@ def once_a_node(x: Any) -> bool:
 
 
 def device_hash(x: Any) -> int | None:
-    return None if x.is_cpu else hash_in_place(x)
+    if x.is_cpu:
+        return None
+    return hash_in_place(x)
 
 
 def hash_in_place(x: Any) -> int:
-    """Sum a mix of each word with its place, modulo 2**64, so that one number leaves the device."""
+    """Hash on the device: mix each word with its position, and sum those modulo 2**64."""
     flat = x.detach().resolve_conj().resolve_neg().contiguous().view(-1)
     words = flat.view({1: torch.int8, 2: torch.int16}.get(x.itemsize, torch.int32))
     total = torch.zeros((), dtype=torch.int64, device=x.device)

@@ -12,6 +12,14 @@ Path = tuple[Any, ...]
 Children = Mapping[Any, Any]
 
 
+def _jax_key(entry: Any) -> Any:
+    """Return the attribute name, index or dict key in an entry of one of JAX's key paths."""
+    for attribute in "name", "idx", "key":
+        if hasattr(entry, attribute):
+            return getattr(entry, attribute)
+    return entry
+
+
 def _jax_node(node: Any) -> tuple[Children, Any] | None:
     """Return the children and the structure of a node of a class that is registered with JAX."""
     util = sys.modules.get("jax.tree_util")
@@ -21,13 +29,13 @@ def _jax_node(node: Any) -> tuple[Children, Any] | None:
     if util.all_leaves([node]):
         return None
     pairs, structure = util.tree_flatten_with_path(node, lambda each: each is not node)
-    names = (getattr(k, "name", getattr(k, "idx", getattr(k, "key", k))) for (k,), _ in pairs)
-    return dict(zip(names, (each for _, each in pairs), strict=True)), structure
+    return {_jax_key(entry): child for (entry,), child in pairs}, structure
 
 
 def children(node: Any) -> Children | None:
     """Return what a container holds, by key, place or field. A leaf gives None."""
-    if found := _jax_node(node):
+    found = _jax_node(node)
+    if found:
         return found[0]
     if isinstance(node, Mapping):
         return node
@@ -54,24 +62,34 @@ def is_named_tuple(node: Any) -> bool:
 
 def rebuild(node: Any, items: Children) -> Any:
     """Return a new container of the type of `node`, which holds `items`."""
-    if found := _jax_node(node):
-        return found[1].unflatten([items[key] for key in found[0]])
+    found = _jax_node(node)
+    if found:
+        old_children, structure = found
+        return structure.unflatten([items[key] for key in old_children])
     if is_named_tuple(node):
         return tuple.__new__(type(node), items.values())
-    if isinstance(node, list | tuple):
-        return (list if isinstance(node, list) else tuple)(items.values())
+    if isinstance(node, list):
+        return list(items.values())
+    if isinstance(node, tuple):
+        return tuple(items.values())
     if isinstance(node, deque):
         return deque(items.values(), node.maxlen)
     if isinstance(node, SimpleNamespace):
         return update(copy.copy(node), items)
     if isinstance(node, Mapping):
         # A copy keeps the attributes. Those of other classes may mirror or share the contents.
-        known = type(node) in (OrderedDict, defaultdict, Counter)
-        return update(copy.copy(node), items) if known else dict(items)
-    twin = copy.copy(node)
+        if type(node) in (OrderedDict, defaultdict, Counter):
+            return update(copy.copy(node), items)
+        return dict(items)
+    duplicate = copy.copy(node)
     for name, value in items.items():
-        object.__setattr__(twin, name, value)
-    return twin
+        object.__setattr__(duplicate, name, value)
+    return duplicate
+
+
+def _is_mutable_dataclass(node: Any) -> bool:
+    options = getattr(node, "__dataclass_params__", None)
+    return options is not None and not options.frozen
 
 
 def update(node: Any, items: Children) -> Any:
@@ -97,7 +115,7 @@ def update(node: Any, items: Children) -> Any:
         if isinstance(node, dict) and list(node) != list(items):
             for key in items:
                 node[key] = node.pop(key)
-    elif (options := getattr(node, "__dataclass_params__", None)) and not options.frozen:
+    elif _is_mutable_dataclass(node):
         for name, value in changed.items():
             setattr(node, name, value)
     else:
@@ -109,7 +127,8 @@ def leaves(
     tree: Any, expand: Callable[[Any], Children | None] = children, path: Path = ()
 ) -> Iterator[tuple[Path, Any]]:
     """Yield each leaf with its path. `expand` may open more nodes than `children`, or fewer."""
-    if (items := expand(tree)) is None:
+    items = expand(tree)
+    if items is None:
         yield path, tree
     else:
         for key, each in items.items():
@@ -124,16 +143,20 @@ def map_leaves(
     path: Path = (),
 ) -> Any:
     """Return the same tree with each leaf converted; with `make=update`, in place."""
-    if (items := expand(tree)) is None:
+    items = expand(tree)
+    if items is None:
         return convert(path, tree)
-    return make(
-        tree, {k: map_leaves(convert, each, expand, make, (*path, k)) for k, each in items.items()}
-    )
+    converted = {
+        key: map_leaves(convert, child, expand, make, (*path, key)) for key, child in items.items()
+    }
+    return make(tree, converted)
 
 
 def name_of(path: Path) -> Any:
     """Return how users refer to a leaf: by its key at the top, and as "a/b/0" further down."""
-    return path[0] if len(path) == 1 else "/".join(map(str, path))
+    if len(path) == 1:
+        return path[0]
+    return "/".join(map(str, path))
 
 
 def fill(tree: Any, values: Children, make: Callable[[Any, Children], Any] = rebuild) -> Any:

@@ -1,1 +1,1 @@
-"""The parameter server: its clients, the rank that orders their requests, and the shards."""
+"""The parameter server: `client` is its interface, `serving` its threads, `rounds` its policy."""

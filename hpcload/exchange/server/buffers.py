@@ -3,7 +3,6 @@
 MPI would copy them in small pieces, each of which waits for both sides to get a core.
 """
 
-import itertools
 import math
 from typing import Any
 
@@ -20,14 +19,22 @@ Buffers = dict[Any, NDArray[Any]]
 def allocate_buffers(
     channel: Channel, what: str, held: dict[int, list[Any]], forms: Shapes
 ) -> dict[int, Buffers]:
-    """Return for each rank of this node room for the arrays that the node serves. Collective."""
+    """Allocate, for each rank of this node, a copy of the arrays that the node serves. Collective.
+
+    `held` has the names that each server rank holds.
+    """
     neighbours = channel.topology.pids
-    names = [name for rank in held if rank in neighbours for name in held[rank]]
-    sizes = [aligned(math.prod(forms.shapes[k]) * forms.dtypes[k].itemsize) for k in names]
-    starts = dict(zip(names, itertools.accumulate(sizes, initial=0), strict=False))
-    return {
-        rank: {
-            k: np.ndarray(forms.shapes[k], forms.dtypes[k], row[at:]) for k, at in starts.items()
+    starts = {}
+    total = 0
+    for server, names in held.items():
+        if server in neighbours:
+            for name in names:
+                starts[name] = total
+                total += aligned(math.prod(forms.shapes[name]) * forms.dtypes[name].itemsize)
+    buffers: dict[int, Buffers] = {}
+    for rank, row in zip(neighbours, allocate_rows(channel, total, what), strict=True):
+        buffers[rank] = {
+            name: np.ndarray(forms.shapes[name], forms.dtypes[name], row[start:])
+            for name, start in starts.items()
         }
-        for rank, row in zip(neighbours, allocate_rows(channel, sum(sizes), what), strict=True)
-    }
+    return buffers

@@ -65,7 +65,7 @@ class Push:
 
 
 @dataclass
-class _Flight:
+class _PendingPush:
     sends: list[MPI.Request]
     accepted: bool | None = None
 
@@ -89,7 +89,9 @@ class ParameterServer:
         quorum: int = 1,
         deadline: float | None = None,
     ) -> None:
-        self._world, self._channel = world, (channel := channel_of(world))
+        channel = channel_of(world)
+        self._world = world
+        self._channel = channel
         with channel.together(_WHAT) as details:
             self._forms = Shapes(params)
             if not self._forms.flat or not all(isinstance(x, np.ndarray) for x in params.values()):
@@ -103,39 +105,49 @@ class ParameterServer:
                 details["deadline"] = deadline = amount("deadline", deadline)
             details.update({repr(name): describe(array) for name, array in named(params).items()})
         self._dtypes = {name: array.dtype for name, array in params.items()}
-        shares = _spread({name: params[name].size for name in self._forms.shapes}, servers)
+        shares = _partition({name: params[name].size for name in self._forms.shapes}, servers)
         # Evenly over the ranks, and so over the nodes.
-        self._held = {k * world.size // servers: names for k, names in enumerate(shares)}
+        self._names_by_server = {k * world.size // servers: names for k, names in enumerate(shares)}
         zeros = dict.fromkeys(params, 0)
         self._rounds = Rounds(
             ServerStats(shares, zeros, quorum, dict(zeros)), lr, max_staleness, deadline
         )
-        self._lock, self._flying = threading.RLock(), deque[_Flight]()
-        self._pushed_to = dict(zeros)  # that this rank last pushed to
-        self._final: dict[str, Any] | None = None
-        self._buffers = allocate_buffers(channel, _WHAT, self._held, self._forms)
+        self._lock = threading.RLock()
+        self._pending = deque[_PendingPush]()
+        self._pushed_to = dict(zeros)  # each name's version when this rank last pushed to it
+        self._final: dict[str, Any] | None = None  # the state, once closed
+        self._buffers = allocate_buffers(channel, _WHAT, self._names_by_server, self._forms)
         self._own_buffers = self._buffers[world.rank]
         self._comm = channel.comm.Dup()
-        self._progress = None if world.rank in self._held else Progress(self._comm)
+        self._progress = None
+        if world.rank not in self._names_by_server:  # a server's own thread drives MPI's progress
+            self._progress = Progress(self._comm)
         self._serve(params, {})
         context_of(world).on_close(self.close)
 
     def _serve(self, params: Mapping[Any, Any], sums: Mapping[Any, Any]) -> None:
+        """Broadcast rank 0's `params`, and start the server threads. Collective."""
         copies = {
             k: np.array(params[k], dtype, order="C") for k, dtype in self._forms.dtypes.items()
         }
         copy_from(self._channel, _WHAT, copies, 0)
         self._serving = None
-        if (mine := self._held.get(self._world.rank)) is not None:
+        mine = self._names_by_server.get(self._world.rank)
+        if mine is not None:
             share = {name: copies[name] for name in mine}
             open_sums = {k: np.array(sums[k], np.float64) for k in mine if k in sums}
             self._serving = Serving(
-                self._comm, list(self._held), share, open_sums, self._buffers, self._rounds
+                self._comm,
+                list(self._names_by_server),
+                share,
+                open_sums,
+                self._buffers,
+                self._rounds,
             )
         self._channel.agree(_WHAT)
 
     def _stop(self, what: str) -> None:
-        self._land_all()
+        self._complete_pushes()
         self._channel.agree(what)
         if self._world.rank == 0:
             self._ask("stop")
@@ -158,39 +170,47 @@ class ParameterServer:
             raise HpcloadError(f"{_WAITING.what} cannot run: {self._channel.broken}.")
         return held(self._comm.isend(request, 0, REQUEST))
 
-    def _land(self) -> None:
-        push, rounds = self._flying.popleft(), self._reply()
+    def _complete_oldest_push(self) -> None:
+        """Wait for the reply to the oldest pending push. Replies come in the order of requests."""
+        push = self._pending.popleft()
+        rounds = self._reply()
         self._await(functools.partial(MPI.Request.Testall, push.sends))
-        push.accepted, push.sends = rounds is not None, []
+        push.accepted = rounds is not None
+        push.sends = []
         self._pushed_to.update(rounds or {})
 
-    def _land_all(self) -> None:
+    def _complete_pushes(self) -> None:
         with self._lock:
-            while self._flying:
-                self._land()
+            while self._pending:
+                self._complete_oldest_push()
 
     @property
     def __participant__(self) -> JobWide:
-        return JobWide(self._land_all)
+        return JobWide(self._complete_pushes)
 
     def _ask(self, *request: Any) -> Any:
+        """Send a request to the first server, and return its reply."""
         with self._lock:
             sent = self._request(*request)
-            self._land_all()
+            self._complete_pushes()
             reply = self._reply()
             sent.Wait()
             return reply
 
-    def _done(self, server: int) -> list[MPI.Request]:
+    def _await_done(self, server: int) -> list[MPI.Request]:
+        """Post the receive for a server's notice that it has finished with our shared buffers."""
         return post(self._comm.Irecv, [np.empty(1, np.uint8)], server, PULLED)
 
     def _receive(self, params: Arrays, sums: Arrays) -> None:
+        """Receive the arrays of a pull. Servers on this node put `params` in shared memory."""
         arrivals = []
-        for rank, names in self._held.items():
+        for rank, names in self._names_by_server.items():
             if rank in self._buffers:
-                arrivals += self._done(rank)
-            groups = [sums] if rank in self._buffers else [params, sums]
-            parts = [group[name] for group in groups for name in names if name in group]
+                arrivals += self._await_done(rank)
+                parts = []
+            else:
+                parts = [params[name] for name in names if name in params]
+            parts += [sums[name] for name in names if name in sums]
             arrivals += post(self._comm.Irecv, parts, rank, PULLED)
         self._await(functools.partial(MPI.Request.Testall, arrivals))
         for name in params.keys() & self._own_buffers.keys():
@@ -201,14 +221,12 @@ class ParameterServer:
         return {name: np.empty(forms.shapes[name], dtype or forms.dtypes[name]) for name in names}
 
     def _names(self, names: Any) -> list[Any]:
-        chosen = (
-            self._forms.shapes
-            if names is None
-            else [names]
-            if isinstance(names, str | int)
-            else names
-        )
-        if not (known := self._forms.known(list(chosen))):
+        if names is None:
+            names = self._forms.shapes
+        elif isinstance(names, str | int):
+            names = [names]
+        known = self._forms.known(list(names))
+        if not known:
             raise ArgumentError("names is empty. Leave it out to mean all.")
         return known
 
@@ -224,11 +242,16 @@ class ParameterServer:
         else:
             with self._lock:
                 versions = self._ask("pull", chosen)
-                self._receive(params := self._empty(chosen), {})
+                params = self._empty(chosen)
+                self._receive(params, {})
         version = Version(max(versions.values()))
         version.names = versions
-        dtypes = self._dtypes.items()
-        return {k: params[k].astype(t, copy=False) for k, t in dtypes if k in params}, version
+        pulled = {
+            name: params[name].astype(dtype, copy=False)
+            for name, dtype in self._dtypes.items()
+            if name in params
+        }
+        return pulled, version
 
     def push(self, grads: Mapping[Any, Any], version: int, *, weight: float = 1.0) -> bool:
         """Send gradients of some or all names. Return false if they were refused as stale.
@@ -239,39 +262,42 @@ class ParameterServer:
 
     def start_push(self, grads: Mapping[Any, Any], version: int, *, weight: float = 1.0) -> Push:
         """Begin a `push` and return at once. The arrays are copied, so they may be reused."""
-        weight, number = amount("weight", weight, zero=True), integer("version", version)
+        weight = amount("weight", weight, zero=True)
+        number = integer("version", version)
         given = self._forms.check(grads, whole=False)
         pulled = getattr(version, "names", dict.fromkeys(given, number))
-        if self._rounds.max_staleness is not None and (others := given.keys() - pulled.keys()):
-            raise ArgumentError(f"The version is of a pull without {others.pop()!r}.")
+        unpulled = given.keys() - pulled.keys()
+        if unpulled and self._rounds.max_staleness is not None:
+            raise ArgumentError(f"The version is of a pull without {unpulled.pop()!r}.")
         bases = {name: pulled.get(name, number) for name in given}
         if PROBE is not None:
             PROBE.exchange(ASYNCHRONOUS, {})
         if not weight:
             return Push(lambda: True)
         with self._lock:
-            if len(self._flying) >= _IN_FLIGHT:
-                self._land()
-            by_memory = not self._flying  # an earlier push may still lie there
-            copies = self._empty(
-                name for name in given if not by_memory or name not in self._own_buffers
-            )
+            if len(self._pending) >= _IN_FLIGHT:
+                self._complete_oldest_push()
+            by_memory = not self._pending  # or an earlier push may still be in the shared buffers
+            shared = self._own_buffers if by_memory else {}
+            copies = self._empty(name for name in given if name not in shared)
+            targets = shared | copies
             for name, values in given.items():
-                target = copies[name] if name in copies else self._own_buffers[name]
+                target = targets[name]
                 if not accumulate(target, np.ascontiguousarray(values, target.dtype), 0, 1):
                     raise NonFiniteError(f"The gradient of {name!r} holds NaN or infinity.")
-            push = _Flight([self._request("push", bases, weight, by_memory)])
-            for rank, names in self._held.items():
+            push = _PendingPush([self._request("push", bases, weight, by_memory)])
+            for rank, names in self._names_by_server.items():
                 parts = [copies[name] for name in names if name in copies]
                 push.sends += post(self._comm.Isend, parts, rank, PUSHED)
-                push.sends += self._done(rank) if by_memory and rank in self._buffers else []
-            self._flying.append(push)
+                if by_memory and rank in self._buffers:
+                    push.sends += self._await_done(rank)
+            self._pending.append(push)
         return Push(functools.partial(self._outcome, push))
 
-    def _outcome(self, push: _Flight) -> bool:
+    def _outcome(self, push: _PendingPush) -> bool:
         with self._lock:
             while push.accepted is None:
-                self._land()
+                self._complete_oldest_push()
             return push.accepted
 
     def ready(self, name: Any) -> bool:
@@ -286,7 +312,9 @@ class ParameterServer:
     @property
     def lr(self) -> float:
         """The learning rate. Any rank may set it, for all."""
-        return self._rounds.lr if self._final else float(self._ask("lr", None))
+        if self._final:
+            return self._rounds.lr
+        return float(self._ask("lr", None))
 
     @lr.setter
     def lr(self, lr: float) -> None:
@@ -294,9 +322,9 @@ class ParameterServer:
 
     def stats(self) -> ServerStats:
         """Return the servers' counts."""
-        stats: ServerStats = (
-            copy.deepcopy(self._rounds.stats) if self._final else self._ask("stats")
-        )
+        if self._final:
+            return copy.deepcopy(self._rounds.stats)
+        stats: ServerStats = self._ask("stats")
         return stats
 
     def state_dict(self) -> dict[str, Any]:
@@ -305,7 +333,8 @@ class ParameterServer:
             return copy.deepcopy(self._final)
         with self._lock:
             rounds = self._ask("state")
-            params, sums = self._empty(self._dtypes), self._empty(rounds["weights"], np.float64)
+            params = self._empty(self._dtypes)
+            sums = self._empty(rounds["weights"], np.float64)
             self._receive(params, sums)
         return {"version": _STATE_VERSION, "params": params, "sums": sums, **rounds}
 
@@ -330,7 +359,7 @@ class ParameterServer:
         if self._final is not None:
             return
         what = "server.close"
-        self._land_all()
+        self._complete_pushes()
         self._channel.agree(what)
         self.apply()
         final = self.state_dict()
@@ -351,9 +380,10 @@ class ParameterServer:
             self.close()
 
 
-def _spread(sizes: dict[Any, int], servers: int) -> list[list[Any]]:
+def _partition(sizes: dict[Any, int], servers: int) -> list[list[Any]]:
     """Give each name, largest first, to the server that holds least."""
-    loads, owner = [0] * servers, {}
+    loads = [0] * servers
+    owner = {}
     for name in sorted(sizes, key=lambda name: -sizes[name]):
         owner[name] = least = loads.index(min(loads))
         loads[least] += sizes[name]

@@ -31,7 +31,10 @@ class ServerStats:
 
 @dataclass
 class Rounds:
-    """A name's open round has a `weight`, and is due at `deadline` seconds after its first push."""
+    """The open rounds. Each has a total weight, and is due `deadline` seconds after its first push.
+
+    Not thread-safe: while the first server's thread runs, only that uses it.
+    """
 
     stats: ServerStats
     lr: float
@@ -62,7 +65,8 @@ class Rounds:
 
     def due(self, now: float) -> list[Any]:
         """Return the names whose rounds are full or late."""
-        received, quorum = self.stats.received, self.stats.expected
+        received = self.stats.received
+        quorum = self.stats.expected
         return [name for name, due in self._due.items() if received[name] >= quorum or due <= now]
 
     def close_rounds(self, names: list[Any]) -> dict[Any, float]:
@@ -81,6 +85,7 @@ class Rounds:
 
     def restore(self, state: dict[str, Any], now: float) -> None:
         """Undo `state`. Open rounds get their whole deadline again."""
-        self.lr, self.weights = state["lr"], dict(state["weights"])
+        self.lr = state["lr"]
+        self.weights = dict(state["weights"])
         vars(self.stats).update(copy.deepcopy(state["counts"]))
         self._due = dict.fromkeys(self.weights, now + (self.deadline or math.inf))

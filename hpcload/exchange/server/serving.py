@@ -26,7 +26,11 @@ from hpcload.kernels.mailboxes import until
 
 
 class Serving:
-    """`ranks` are the servers, and the first of them keeps the `rounds`."""
+    """A server's thread, which starts at once. An error in it ends the job.
+
+    `ranks` are all the servers, and the first of them keeps the `rounds`. `params` and `sums` are
+    this server's, and `buffers` the shared memory of each client on its node.
+    """
 
     def __init__(
         self,
@@ -37,26 +41,33 @@ class Serving:
         buffers: dict[int, Buffers],
         rounds: Rounds,
     ) -> None:
-        self._comm, self._ranks, self.rounds = comm, ranks, rounds
-        self.params, self._buffers = params, buffers
+        self._comm = comm
+        self._ranks = ranks
+        self.rounds = rounds
+        self.params = params
+        self._buffers = buffers
         self.sums = sums  # of the open rounds, which may fall due as soon as the thread runs
         self._inbox = {name: np.empty_like(array) for name, array in params.items()}
         self._sends: list[MPI.Request] = []
-        self._probe, self._running = probe(comm, REQUEST), True
+        self._probe = probe(comm, REQUEST)
+        self._running = True
         self._thread = threading.Thread(target=self._run, name="hpcload-server", daemon=True)
         self._thread.start()
 
     def _run(self) -> None:
-        first, status = self._comm.rank == self._ranks[0], MPI.Status()
+        is_first = self._comm.rank == self._ranks[0]
+        status = MPI.Status()
         try:
             while self._running:
-                patience = self.rounds.next_due() - time.monotonic() if first else 1.0
-                found = self._probe.wait(min(patience, 1.0))
-                if first:
+                patience = 1.0
+                if is_first:
+                    patience = min(self.rounds.next_due() - time.monotonic(), patience)
+                found = self._probe.wait(patience)
+                if is_first:
                     self._close_rounds(self.rounds.due(time.monotonic()))
                 if found:
                     kind, *arguments = self._comm.recv(None, MPI.ANY_SOURCE, REQUEST, status)
-                    if first:
+                    if is_first:
                         reply = getattr(self, f"_on_{kind}")(status.source, *arguments)
                         self._sends.append(self._comm.isend(reply, status.source, REPLY))
                     else:
@@ -68,12 +79,14 @@ class Serving:
             abort(f"the parameter server on rank {self._comm.rank}:\n{traceback.format_exc()}")
 
     def _order(self, kind: str, *arguments: Any) -> None:
+        """On the first server: have every server call its method `_do_<kind>`."""
         for rank in self._ranks[1:]:
             self._sends.append(self._comm.isend((kind, *arguments), rank, REQUEST))
         getattr(self, f"_do_{kind}")(*arguments)
 
     def _close_rounds(self, names: list[Any]) -> list[Any]:
-        if steps := self.rounds.close_rounds(names):
+        steps = self.rounds.close_rounds(names)
+        if steps:
             self._order("step", steps)
         return list(steps)
 
@@ -82,12 +95,16 @@ class Serving:
     def _on_push(
         self, client: int, bases: dict[Any, int], weight: float, by_memory: bool
     ) -> dict[Any, int] | None:
-        rounds, now = self.rounds, time.monotonic()
+        rounds = self.rounds
+        now = time.monotonic()
         accepted = rounds.push(bases, weight, now)
         versions = {name: rounds.stats.versions[name] for name in bases}
-        steps = rounds.close_rounds(rounds.due(now)) if accepted else {}
-        self._order("push", client, list(bases), weight if accepted else 0.0, steps, by_memory)
-        return versions if accepted else None
+        if not accepted:  # the servers must still receive its arrays
+            self._order("push", client, list(bases), 0.0, {}, by_memory)
+            return None
+        steps = rounds.close_rounds(rounds.due(now))
+        self._order("push", client, list(bases), weight, steps, by_memory)
+        return versions
 
     def _on_pull(self, client: int, names: list[Any]) -> dict[Any, int]:
         self._order("send", client, names)
@@ -104,7 +121,8 @@ class Serving:
         return self.rounds.stats
 
     def _on_lr(self, client: int, lr: float | None) -> float:
-        self.rounds.lr = self.rounds.lr if lr is None else lr
+        if lr is not None:
+            self.rounds.lr = lr
         return self.rounds.lr
 
     def _on_stop(self, client: int) -> None:
@@ -121,12 +139,13 @@ class Serving:
         if not by_memory:
             arrivals = post(self._comm.Irecv, grads.values(), client, PUSHED)
             until(functools.partial(MPI.Request.Testall, arrivals), True)
-        for name, grad in grads.items() if weight else ():
-            if name in steps and name not in self.sums:  # a round of one needs no sum
-                accumulate(self.params[name], grad, 1, -steps[name] * weight)
-            else:
-                total = self.sums.setdefault(name, np.zeros(grad.shape))
-                total += np.multiply(grad, weight, dtype=np.float64)
+        if weight:
+            for name, grad in grads.items():
+                if name in steps and name not in self.sums:  # a round of one push needs no sum
+                    accumulate(self.params[name], grad, 1, -steps[name] * weight)
+                else:
+                    total = self.sums.setdefault(name, np.zeros(grad.shape))
+                    total += np.multiply(grad, weight, dtype=np.float64)
         self._do_step(steps)
         if by_memory:
             self._sends += post(self._comm.Isend, DONE, client, PULLED)
@@ -136,6 +155,7 @@ class Serving:
             self.params[name] -= steps[name] * self.sums.pop(name)
 
     def _do_send(self, client: int, names: list[Any] | None) -> None:
+        """Send the parameters `names`, or with None all of them and the open rounds' sums."""
         chosen = [name for name in names or self.params if name in self.params]
         if client in self._buffers:
             for name in chosen:
