@@ -1,4 +1,4 @@
-"""`hpcload doctor`: print the findings, and say what to change."""
+"""`hpcload doctor`: print the findings of `survey`, with advice on what to change."""
 
 import json
 import sys
@@ -16,7 +16,8 @@ _ETHERNET = 2e9  # bytes a second: an RDMA fabric in use does better
 
 
 def _host_advice(host: dict[str, Any]) -> Iterator[str]:
-    ranks, cpus = len(host["ranks"]), {cpu for mask in host["binding"] for cpu in mask}
+    ranks = len(host["ranks"])
+    cpus = {cpu for mask in host["binding"] for cpu in mask}
     if ranks > len(cpus):
         yield "Ranks outnumber their cores. Start fewer ranks on a node, or ask for more cores."
     elif max(map(len, host["binding"])) == 1 and host["cores"] >= 2 * ranks:
@@ -38,10 +39,11 @@ def _host_advice(host: dict[str, Any]) -> Iterator[str]:
 
 
 def advice(found: dict[str, Any]) -> list[str]:
-    """Return what to change."""
+    """Return lines of advice on the findings."""
     hosts = found["hosts"]
     lines = [line for host in hosts for line in _host_advice(host)]
-    if (mpi := found["mpi"])["wheel"] and mpi["passed_over"]:
+    mpi = found["mpi"]
+    if mpi["wheel"] and mpi["passed_over"]:
         lines.append(
             f"The {mpi['wheel']} wheel wins over the MPI in {mpi['passed_over'][0]}, so loading "
             f"that module has no effect. To use it, run `pip uninstall {mpi['wheel']}`."
@@ -64,25 +66,37 @@ def advice(found: dict[str, Any]) -> list[str]:
     return list(dict.fromkeys(lines))
 
 
-def _cpus(cpus: list[int]) -> str:
+def _cpu_ranges(cpus: list[int]) -> str:
+    """Format CPU numbers as Linux does, such as 0-3,8."""
     starts = [cpu for cpu in cpus if cpu - 1 not in cpus]
     stops = [cpu for cpu in cpus if cpu + 1 not in cpus]
-    return ",".join(f"{a}-{b}" if a < b else f"{a}" for a, b in zip(starts, stops, strict=True))
+    ranges = []
+    for start, stop in zip(starts, stops, strict=True):
+        if start == stop:
+            ranges.append(str(start))
+        else:
+            ranges.append(f"{start}-{stop}")
+    return ",".join(ranges)
 
 
 def _lines(found: dict[str, Any]) -> Iterator[str]:
     hosts = found["hosts"]
     yield f"MPI        {found['mpi']['library']}, {found['mpi']['thread_level']}"
     wheel = found["mpi"]["wheel"]
-    note = f", of the {wheel} wheel, which wins over any loaded module" if wheel else ""
+    note = ""
+    if wheel:
+        note = f", of the {wheel} wheel, which wins over any loaded module"
     yield f"  from     {found['mpi']['file']}{note}"
     yield f"Job        ranks: {found['ranks']:,}, hosts: {len(hosts):,}"
     for host in hosts[:_HOSTS_SHOWN]:
-        memory, numa = host["memory"], host["numa_nodes"].items()
+        memory = host["memory"]
+        numa = host["numa_nodes"].items()
         bound = zip(host["ranks"], host["binding"], strict=True)
         yield f"Host       {host['name']}, {host['cores']} cores"
-        yield f"  binding  {'; '.join(f'rank {rank} on {_cpus(mask)}' for rank, mask in bound)}"
-        yield f"  NUMA     {'; '.join(f'node {node} has {_cpus(cpus)}' for node, cpus in numa)}"
+        bindings = [f"rank {rank} on {_cpu_ranges(mask)}" for rank, mask in bound]
+        nodes = [f"node {node} has {_cpu_ranges(cpus)}" for node, cpus in numa]
+        yield f"  binding  {'; '.join(bindings)}"
+        yield f"  NUMA     {'; '.join(nodes)}"
         yield (
             f"  memory   {memory['free'] / 2**30:.1f} of {memory['limit'] / 2**30:.1f} GiB free "
             f"({memory['set_by']}), all usable as shared memory; "
@@ -98,7 +112,8 @@ def _lines(found: dict[str, Any]) -> Iterator[str]:
             f"({each['bytes'] / each['seconds'] / 1e9:.2f} GB/s); MPI's own takes "
             f"{each['mpi_seconds'] * 1e6:,.0f} us"
         )
-    if "error" in (reads := found["one_sided"]):
+    reads = found["one_sided"]
+    if "error" in reads:
         yield "One-sided  refused"
     else:
         route = "from another node" if reads["remote"] else "through the one node's shared memory"
@@ -116,15 +131,17 @@ def doctor(as_json: bool) -> int:
         world = init(timeout=120)
     except (HpcloadError, RuntimeError) as error:  # mpi4py raises the latter without a library
         if not isinstance(error, HpcloadError) or MPI.COMM_WORLD.rank == 0:
-            text = str(error)
-            print(
-                json.dumps({"error": text}) if as_json else text,
-                file=None if as_json else sys.stderr,
-            )
+            if as_json:
+                print(json.dumps({"error": str(error)}))
+            else:
+                print(error, file=sys.stderr)
         return 1
     with world:
         found = survey(world)
         found["advice"] = advice(found)
         if world.rank == 0:
-            print(json.dumps(found, indent=2) if as_json else "\n".join(_lines(found)), flush=True)
+            if as_json:
+                print(json.dumps(found, indent=2), flush=True)
+            else:
+                print("\n".join(_lines(found)), flush=True)
     return 0

@@ -1,4 +1,4 @@
-"""Say what some files hold, and how to open them. It needs no MPI."""
+"""`hpcload inspect`: list the fields in some files, and print the code that opens them. No MPI."""
 
 import numpy as np
 
@@ -14,37 +14,56 @@ from hpcload.store.schema import Name
 from hpcload.store.sources.mounting import CacheOptions, call_each, mount_for
 
 
-def _cells(parts: Parts) -> list[str]:
-    form, names = parts.form, parts.form.categories
-    shape = ", ".join(
-        [f"{parts.rows:,}".replace(",", "_"), *["any"] * form.ragged, *map(str, form.shape)]
-    )
-    chunks = f"{parts.chunk_rows:,} rows" if parts.chunk_rows > 1 else "by row"
-    notes = [f"{len(names):,} categories: {listed(names, 5)}"] if names else []
+def _notes(parts: Parts) -> list[str]:
+    notes = []
+    categories = parts.form.categories
+    if categories:
+        notes.append(f"{len(categories):,} categories: {listed(categories, 5)}")
     first = parts.sources[0]
-    notes += ["text or bytes"] * first.text
+    if first.text:
+        notes.append("text or bytes")
     if first.grids and any(first.grids[0].names):
         notes.append(f"over {', '.join(dim or '?' for dim in first.grids[0].names)}")
     if "calendar" in first.meaning:
         notes.append('times, which Field(..., dtype="datetime64[s]") gives as dates')
-    elif units := first.meaning.get("units"):
-        notes.append(f"units {units}")
-    size = "about " * form.ragged + size_text(parts.nbytes)
-    cells = parts.name, form.dtype, f"({shape})", chunks if parts.seekable else "none", size
-    return [*map(printable, cells), printable("; ".join(notes))]
+    elif first.meaning.get("units"):
+        notes.append(f"units {first.meaning['units']}")
+    return notes
 
 
-def _spelled(field: Field) -> str:
+def _cells(parts: Parts) -> list[str]:
+    """Return a field's row of the table."""
+    form = parts.form
+    axes = [f"{parts.rows:_}"]
+    size = size_text(parts.nbytes)
+    if form.ragged:
+        axes.append("any")
+        size = f"about {size}"
+    axes += map(str, form.shape)
+    if not parts.seekable:
+        chunks = "none"
+    elif parts.chunk_rows > 1:
+        chunks = f"{parts.chunk_rows:,} rows"
+    else:
+        chunks = "by row"
+    cells = parts.name, form.dtype, f"({', '.join(axes)})", chunks, size, "; ".join(_notes(parts))
+    return list(map(printable, cells))
+
+
+def _as_python(field: Field) -> str:
+    """Return the shortest Python expression for a field that `Store.open` takes."""
     if field.raw is not None or len(field.paths) > 1:
         return f"hpcload.{field!r}"
-    return repr(field.paths[0] if field.key is None else (field.paths[0], field.key))
+    if field.key is None:
+        return repr(field.paths[0])
+    return repr((field.paths[0], field.key))
 
 
 def _stream_lines(path: str, finder: Finder) -> list[str]:
     stream = Stream(Field(path), finder, call_each)
     count = len(stream.files)
     size = size_text(sum(file.stamp.size for file in stream.files))
-    what = ", ".join(f"{name!r}: {_spelled(head.field)}" for name, head in stream.heads.items())
+    what = ", ".join(f"{name!r}: {_as_python(head.field)}" for name, head in stream.heads.items())
     return [
         f"{printable(path)}: compressed {stream.files[0].format} in {count:,} "
         f"part{'s' * (count > 1)}, {size} packed. The first rows have:",
@@ -62,14 +81,17 @@ def inspect(path: str, raw: str | None) -> list[str]:
     report_crashes()
     whole = Field(path, raw=raw)
     with storage.mounted(mount_for([whole], CacheOptions())):
-        return _lines(whole.paths[0] if storage.is_url(whole.paths[0]) else path, whole)
+        if storage.is_url(whole.paths[0]):
+            path = whole.paths[0]
+        return _lines(path, whole)
 
 
 def _lines(path: str, whole: Field) -> list[str]:
     finder = Finder(call_each)
     if is_stream(whole, finder, call_each):
         return _stream_lines(path, finder)
-    fields, found = finder.fields(whole), dict[Name, Parts]()
+    fields = finder.fields(whole)
+    found: dict[Name, Parts] = {}
     for name, field in fields.items():
         try:
             found[name] = finder.parts(name, field)
@@ -100,10 +122,9 @@ def _lines(path: str, whole: Field) -> list[str]:
     elif largest.chunk_rows > 1:
         lines.append('If it is larger than memory, give the Loader shuffle="blocks".')
     chosen = [name for name, parts in found.items() if parts.rows == largest.rows]
-    what = ", ".join(f"{name!r}: {_spelled(fields[name])}" for name in chosen)
-    # Files that a folder's names part into fields may be too many to spell.
-    brief = len(chosen) == len(fields) and (len(what) > 300 or not finder.warnings)
-    return [
-        *lines,
-        f"store = hpcload.Store.open(world, {_spelled(whole) if brief else f'{{{what}}}'})",
-    ]
+    what = ", ".join(f"{name!r}: {_as_python(fields[name])}" for name in chosen)
+    argument = f"{{{what}}}"
+    # A folder's fields may have too many files to list.
+    if len(chosen) == len(fields) and (len(what) > 300 or not finder.warnings):
+        argument = _as_python(whole)
+    return [*lines, f"store = hpcload.Store.open(world, {argument})"]

@@ -33,7 +33,9 @@ def _add_verify(parser: argparse.ArgumentParser) -> None:
 
 
 def _program(words: list[str]) -> list[str]:
-    return words[1:] if words[:1] == ["--"] else words
+    if words[:1] == ["--"]:
+        return words[1:]
+    return words
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -82,13 +84,21 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _continues(change: str, before: str, word: str) -> bool:
+    """Tell whether `word`, which follows `before`, belongs to the `change` so far."""
+    name, equals, value = change.partition("=")
+    if not name or value:
+        return False
+    if not equals:
+        return word.startswith("=")
+    return before == "=" or "=" not in word
+
+
 def _joined(words: list[str]) -> list[str]:
     """Undo the shell's splitting of `lr = 0.01`. After a lone `=`, any word is the value."""
     changes: list[str] = []
     for before, word in itertools.pairwise(["", *words]):
-        name, equals, text = changes[-1].partition("=") if changes else ("", "", "")
-        is_value = not text and (before == "=" or "=" not in word)
-        if name and (is_value if equals else word.startswith("=")):
+        if changes and _continues(changes[-1], before, word):
             changes[-1] += word
         else:
             changes.append(word)
@@ -96,12 +106,15 @@ def _joined(words: list[str]) -> list[str]:
 
 
 def _set(directory: Path, words: list[str], wait: float) -> None:
-    values, changes = {}, _joined(words)
+    values = {}
+    changes = _joined(words)
     for change in changes:
         name, equals, text = change.partition("=")
         if not equals or name.strip() in values:
             raise ArgumentError(f"Give each name once, as NAME=VALUE, not {change!r}.")
-        values[name.strip()] = text.lstrip() if name.endswith(" ") else text
+        if name.endswith(" "):  # as in "lr = 0.01", within quotes
+            text = text.lstrip()
+        values[name.strip()] = text
     kinds = [record["event"] for record in logs.read(directory / logs.EVENTS)]
     if kinds[-1:] == ["end"]:
         raise ArgumentError(f"The job in {directory} has ended, so nothing was changed.")

@@ -40,11 +40,12 @@ def allocated_ranks() -> dict[str, int]:
     try:
         for host, slots in _READERS[variable](variable):
             ranks[host] += int(slots)
-        if not +ranks:
+        ranks = +ranks  # drops the hosts with no slots
+        if not ranks:
             raise ValueError("it names none")
     except (OSError, ValueError) as error:
         raise HpcloadError(
             f"The job's hosts cannot be read from ${variable}: {error}. Run this on the job's "
             "first host, or unset that variable."
         ) from error
-    return dict(+ranks)
+    return dict(ranks)

@@ -1,4 +1,4 @@
-"""Which launcher fits the MPI and the scheduler at hand."""
+"""Choose the launcher for the MPI library and the scheduler in use."""
 
 import os
 import shutil
@@ -13,11 +13,12 @@ from hpcload.errors import ArgumentError, HpcloadError
 
 
 def _mpiexec(names: tuple[str, ...]) -> str:
-    """Return the one beside the library, since the first on PATH may be another MPI's."""
+    """Find an mpiexec, beside the library if possible: the first on PATH may be another MPI's."""
     folders = [str(folder / "bin") for folder in Path(library_file()).parents[1:3]]
     for folder in [*folders, *os.get_exec_path()]:
         for name in names:
-            if found := shutil.which(name, path=folder):
+            found = shutil.which(name, path=folder)
+            if found:
                 return found
     raise HpcloadError(f"{library()} has no mpiexec beside it, and there is none on PATH.")
 
@@ -31,9 +32,11 @@ def mpich_launcher(program: str) -> Launcher:
 
 def find_launcher(command: str = "launch") -> Launcher:
     """Return the launcher of the MPI that mpi4py loads here, without starting that."""
-    if outer := outer_launcher():
+    outer = outer_launcher()
+    if outer:
+        name, count = outer
         raise ArgumentError(
-            f"{outer[0]} has started {outer[1]} of this command, and each would start a job. "
+            f"{name} has started {count} of this command, and each would start a job. "
             f"Run `hpcload {command}` by itself."
         )
     mpi4py.rc.initialize = mpi4py.rc.finalize = False

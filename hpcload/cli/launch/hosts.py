@@ -40,14 +40,22 @@ def assign(launcher: Launcher, n: int | None, hosts: str | None) -> Ranks:
 
 
 class Hosts:
-    """`ranks` are those of the hosts in use. A host keeps its count, so losing one loses ranks."""
+    """The hosts of a supervised job. `ranks` has those in use, of which there must be `least`.
+
+    A host keeps its rank count, so losing a host loses ranks. `stop` tells whether a signal has
+    come, and is called from the threads that probe the hosts.
+    """
 
     def __init__(
         self, launcher: Launcher, ranks: Ranks, least: int, timeout: float, stop: Callable[[], bool]
     ) -> None:
-        self._launcher, self._all, self._stop = launcher, ranks, stop
-        self.ranks, self.least, self.timeout = ranks, least, timeout
-        self._names: dict[str, str] = {}  # what each calls itself
+        self._launcher = launcher
+        self._all = ranks
+        self._stop = stop
+        self.ranks = ranks
+        self.least = least
+        self.timeout = timeout
+        self._hostnames: dict[str, str] = {}  # each host's own name for itself
         self._ports: dict[str, int] = {}  # one that was free when each last answered
         self._failures = Counter[str]()
         self._gone: set[str] = set()
@@ -58,8 +66,8 @@ class Hosts:
         return [host for host in self._all if host not in self.ranks]
 
     def named(self, name: str) -> list[str]:
-        """Return the hosts that call themselves `name`."""
-        return [host for host in self._names if self._names[host] == name]
+        """Return the hosts whose own hostname is `name`."""
+        return [host for host in self._hostnames if self._hostnames[host] == name]
 
     def rendezvous(self) -> tuple[str, int]:
         """Return the address of the next job's rank 0, and a free port there."""
@@ -69,36 +77,47 @@ class Hosts:
         if len(self.ranks) == 1:
             return "127.0.0.1", self._ports[host]
         # Any other name that the launcher took may be known only to ssh or the scheduler.
-        address = host if _IP_ADDRESS.fullmatch(host) else self._names[host]
-        return address, self._ports[host]
+        if _IP_ADDRESS.fullmatch(host):
+            return host, self._ports[host]
+        return self._hostnames[host], self._ports[host]
 
     def _answers(self, host: str, timeout: float) -> bool:
-        began, probes = time.monotonic(), list[Started]()
+        """Start a probe on `host`, and tell whether it reports in time. Runs on a pool thread."""
+        began = time.monotonic()
+        probes: list[Started] = []
         launcher = self._launcher.for_probe()
         with tempfile.TemporaryFile("ab+") as out:
             streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": out}
             while True:
-                # Open MPI's launcher now and then hangs by itself, so a second one has a try.
-                if len(probes) <= (late := 2 * (time.monotonic() - began) / timeout) < 2:
+                elapsed = time.monotonic() - began
+                # Open MPI's launcher sometimes hangs by itself, so start a second one halfway.
+                wanted = 1 if elapsed < timeout / 2 else 2
+                if len(probes) < wanted and elapsed < timeout:
                     command = [*rank.SCRIPT, rank.PROBE]
                     probes.append(Started(launcher, {host: 1}, command, {}, **streams))
-                over = all(each.poll() is not None for each in probes)
-                said = os.pread(out.fileno(), 1 << 16, 0).decode(errors="replace")
-                if (name := _ANSWER.search(said)) or over or late >= 2 or self._stop():
+                all_exited = all(each.poll() is not None for each in probes)
+                output = os.pread(out.fileno(), 1 << 16, 0).decode(errors="replace")
+                answer = _ANSWER.search(output)
+                if answer or all_exited or elapsed >= timeout or self._stop():
                     break
                 time.sleep(0.005)
         for each in probes:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                each.wait(1 if name else 0)
+                each.wait(1 if answer else 0)
             if each.returncode != 0:
                 each.end()
-        if name:
-            self._names[host] = name[1]
-            self._ports[host] = int(name[2])
-        elif not self._stop():
-            reason = " ".join(said.replace("--", "").split())[:300]
-            say(f"{host} does not answer" + (f": {reason}" if over else f" within {timeout:g} s."))
-        return bool(name)
+        if answer:
+            self._hostnames[host] = answer[1]
+            self._ports[host] = int(answer[2])
+            return True
+        if self._stop():
+            return False
+        if all_exited:
+            reason = " ".join(output.replace("--", "").split())[:300]
+            say(f"{host} does not answer: {reason}")
+        else:
+            say(f"{host} does not answer within {timeout:g} s.")
+        return False
 
     def silent(self, hosts: Iterable[str], patience: int = 1) -> list[str]:
         """Return those of `hosts` on which the launcher cannot start a process."""
@@ -108,7 +127,10 @@ class Hosts:
         return [host for host, answered in zip(asked, answers, strict=True) if not answered]
 
     def choose(self, blamed: Iterable[str], lost: list[str], patience: int = 1) -> list[str]:
-        """Settle the next job's hosts. Return those of the last job that do not answer."""
+        """Choose the next job's hosts. Return those of the last job that do not answer.
+
+        `blamed` hosts get a failure counted, and `lost` ones are known not to answer.
+        """
         candidates = [host for host in self._all if host not in self._gone]
         silent = lost + self.silent((host for host in candidates if host not in lost), patience)
         self._failures.update({*blamed, *silent})
@@ -117,5 +139,6 @@ class Hosts:
         for host in sorted(chosen, key=self._failures.__getitem__, reverse=True):
             if self._failures[host] >= _FAILURES and len(chosen) > self.least:
                 chosen.remove(host)
-        before, self.ranks = self.ranks, {host: self._all[host] for host in chosen}
+        before = self.ranks
+        self.ranks = {host: self._all[host] for host in chosen}
         return [host for host in silent if host in before]

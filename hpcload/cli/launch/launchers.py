@@ -17,18 +17,24 @@ _NOT_PASSED_ON = re.compile(r"HOSTNAME|DISPLAY|_|(SSH|XDG|OMPI|PRTE|PMIX)_.*|.*\
 
 
 class Launcher:
-    """MPICH's mpiexec, which Intel MPI and MVAPICH have too."""
+    """MPICH's mpiexec, which Intel MPI and MVAPICH have too, and the base of the other launchers.
 
-    save_signal = signal.SIGTERM  # what a SIGTERM is passed on as
+    The threads that probe hosts call its methods at the same time, so those change no state.
+    """
+
+    save_signal = signal.SIGTERM  # sent to the launcher when the supervisor gets SIGTERM
     rank_variable = "PMI_RANK"
 
     def __init__(self, program: str) -> None:
-        self.program, self.environment = program, dict(os.environ)
+        self.program = program
+        self.environment = dict(os.environ)
 
     def line(self, ranks: Ranks, variables: Iterable[str]) -> list[str]:
-        """Return what precedes a command whose ranks are to have those `variables`."""
-        hosts = [] if HERE in ranks else ["-hosts", _with_counts(ranks)]
-        return [self.program, *hosts, "-n", str(sum(ranks.values()))]
+        """Return the launcher's part of a command line. The ranks are to inherit `variables`."""
+        line = [self.program]
+        if HERE not in ranks:
+            line += ["-hosts", _with_counts(ranks)]
+        return [*line, "-n", str(sum(ranks.values()))]
 
     def variables(self, ranks: Ranks) -> dict[str, str]:
         """Return the environment of the launcher."""
@@ -39,7 +45,7 @@ class Launcher:
         return allocated_ranks() or {HERE: 1}
 
     def for_probe(self) -> "Launcher":
-        """Return what starts a process that needs none of a rank's resources."""
+        """Return a launcher for a process that needs none of a rank's resources."""
         return self
 
     def first_host(self, ranks: Ranks) -> str:
@@ -59,7 +65,8 @@ def open_mpi_defaults() -> dict[str, str]:
     # A rank that spins in MPI would take the core from its own threads.
     defaults = {"OMPI_MCA_mpi_yield_when_idle": "1"}
     # By default it gives the ranks of a failed job a second or two, in which they do nothing.
-    defaults[f"{'PRTE' if version[0] > 4 else 'OMPI'}_MCA_odls_base_sigkill_timeout"] = "0"
+    prefix = "PRTE" if version[0] > 4 else "OMPI"
+    defaults[f"{prefix}_MCA_odls_base_sigkill_timeout"] = "0"
     if version[0] < 5:  # pt2pt refuses threads, and Debian rules out ucx, which takes them
         defaults["OMPI_MCA_osc"] = "^pt2pt"
     return defaults
@@ -73,11 +80,13 @@ class OpenMpi(Launcher):
 
     def line(self, ranks: Ranks, variables: Iterable[str]) -> list[str]:
         line = [self.program, "--oversubscribe", "--bind-to", "none"]
-        line += ["--allow-run-as-root"] * (os.geteuid() == 0)
+        if os.geteuid() == 0:
+            line.append("--allow-run-as-root")
         if HERE not in ranks:
             line += ["--host", _with_counts(ranks), "--map-by", "slot"]
-        for name in variables:  # as the other launchers do unasked
-            line += [] if _NOT_PASSED_ON.fullmatch(name) else ["-x", name]
+        for name in variables:  # the other launchers forward them by default
+            if not _NOT_PASSED_ON.fullmatch(name):
+                line += ["-x", name]
         return [*line, "-n", str(sum(ranks.values()))]
 
 
@@ -87,7 +96,8 @@ class Pals(Launcher):
     rank_variable = "PALS_RANKID"
 
     def line(self, ranks: Ranks, variables: Iterable[str]) -> list[str]:
-        *full, last = counts = list(ranks.values())
+        counts = list(ranks.values())
+        *full, last = counts
         if any(count != counts[0] for count in full) or last > counts[0]:
             raise ArgumentError(
                 f"PALS gives each host but the last as many ranks, not {_with_counts(ranks)}. "

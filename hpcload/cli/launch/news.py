@@ -1,4 +1,4 @@
-"""Part the ranks' news from what else they print. `comm.supervision` has the format."""
+"""Separate the ranks' reports ("news") from their other output. `comm.supervision` writes them."""
 
 import json
 import re
@@ -10,12 +10,12 @@ _LONGEST = 4096  # bytes of a line of news
 
 
 def new_mark() -> str:
-    """Return what begins one job's news. No data, and no log of another job, will hold it."""
+    """Return a random prefix for one job's news, which no other output will contain."""
     return f"\x1e{secrets.token_hex(8)}:"
 
 
 class NewsFilter:
-    """Takes the lines with `mark` out of a stream, and gives their content to `hear`."""
+    """Removes the lines with `mark` from a stream. `feed` calls `hear` with each, on its thread."""
 
     def __init__(self, mark: str, hear: Callable[[dict[str, Any]], None]) -> None:
         self._mark = mark.encode()
@@ -35,7 +35,7 @@ class NewsFilter:
         return text[:start]
 
     def _take(self, line: re.Match[bytes]) -> bytes:
-        news = _whole(line[2], int(line[1]))
+        news = _parse(line[2], int(line[1]))
         if news is not None:
             self._hear(news)
             return b""
@@ -45,7 +45,7 @@ class NewsFilter:
         return line[2] + b"\n"
 
 
-def _whole(text: bytes, length: int) -> dict[str, Any] | None:
+def _parse(text: bytes, length: int) -> dict[str, Any] | None:
     if len(text) != length:
         return None
     try:

@@ -15,7 +15,7 @@ _CLEAN_UP = 1.0  # seconds in which a launcher can reach other hosts, and remove
 
 
 class Started(subprocess.Popen[bytes]):
-    """A launcher that runs `command`. Ctrl-C does not reach it, so that it is passed on once."""
+    """A running launcher. It has its own session, so Ctrl-C reaches it only when forwarded."""
 
     def __init__(
         self,
@@ -36,7 +36,8 @@ class Started(subprocess.Popen[bytes]):
         found = []
         for pid in psutil.pids():
             with contextlib.suppress(psutil.Error):
-                if (process := psutil.Process(pid)).environ().get(_TAG) == self._tag:
+                process = psutil.Process(pid)
+                if process.environ().get(_TAG) == self._tag:
                     found.append(process)
         return found
 
@@ -46,7 +47,10 @@ class Started(subprocess.Popen[bytes]):
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.wait(_CLEAN_UP)
         deadline = time.monotonic() + 10 * _CLEAN_UP  # one in a hung file system cannot die
-        while (family := self.family()) and time.monotonic() < deadline:
+        while time.monotonic() < deadline:
+            family = self.family()
+            if not family:
+                break
             for each in family:
                 with contextlib.suppress(psutil.Error):
                     each.kill()

@@ -1,4 +1,4 @@
-"""The parent of each rank: it sets its variables, shows that its host lives, and tells the end.
+"""The parent of each rank: it sets the rank's variables, sends heartbeats, and reports the exit.
 
 Launchers differ in what they say of a dead rank, and say nothing of a host that is cut off. This
 runs as a script that imports nothing of hpcload, so that it adds only milliseconds to a start.
@@ -23,6 +23,13 @@ _FOR_THE_RANK = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
 def die_with_parent() -> None:
     """Have the kernel kill this process when its parent ends."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+
+def shell_status(returncode: int) -> int:
+    """Turn Python's negative code for a death by a signal into the shell's 128 plus the signal."""
+    if returncode < 0:
+        return 128 - returncode
+    return returncode
 
 
 def slurm_counts(text: str) -> list[int]:
@@ -73,42 +80,47 @@ def place(rank_variable: str, counts: list[int]) -> dict[str, int]:
     }
 
 
-def _become(command: list[str]) -> None:
+def _exec(command: list[str]) -> None:
     die_with_parent()
     for number in signal.SIGPIPE, signal.SIGXFSZ:  # which Python ignores
         signal.signal(number, signal.SIG_DFL)
     try:
         os.execvp(command[0], command)
     except OSError as error:
-        advice = " Put `python` before it." * command[0].endswith(".py")
+        advice = ""
+        if command[0].endswith(".py"):
+            advice = " Put `python` before it."
         os.write(2, f"hpcload: {command[0]} cannot be run: {error.strerror}.{advice}\n".encode())
     os._exit(127)
 
 
 def main(variable: str, rank_variable: str) -> int:
     """Run the command that the supervisor has put in `variable`, and return its status."""
-    told = json.loads(os.environ[variable])
+    launch = json.loads(os.environ[variable])
 
     def tell(kind: str, **facts: int) -> None:
         news = json.dumps({"kind": kind, "host": os.uname().nodename, **facts})
-        os.write(2, f"{told['mark']}{len(news)}{news}\n".encode())
+        os.write(2, f"{launch['mark']}{len(news)}{news}\n".encode())
 
-    mine = place(rank_variable, told["counts"])
+    mine = place(rank_variable, launch["counts"])
     os.environ.update({name: str(number) for name, number in mine.items()})
     threads = max(len(os.sched_getaffinity(0)) // mine["LOCAL_WORLD_SIZE"], 1)
     os.environ.setdefault("OMP_NUM_THREADS", str(threads))
     if mine["RANK"] == 0:
         _reserve(int(os.environ["MASTER_PORT"])).detach()  # open until this process ends
     die_with_parent()
-    if not (child := os.fork()):
-        _become(told["command"])
+    child = os.fork()
+    if child == 0:
+        _exec(launch["command"])
     signal.pthread_sigmask(signal.SIG_BLOCK, {*_FOR_THE_RANK, signal.SIGCHLD})
-    while not (ended := os.waitpid(child, os.WNOHANG))[0]:
+    while True:
+        ended, wait_status = os.waitpid(child, os.WNOHANG)
+        if ended:
+            break
         if mine["LOCAL_RANK"] == 0:
             tell("alive")
         signal.sigtimedwait([signal.SIGCHLD], 1)
-    status = os.waitstatus_to_exitcode(ended[1])
-    status = status if status >= 0 else 128 - status  # as a shell has it
+    status = shell_status(os.waitstatus_to_exitcode(wait_status))
     tell("exit" if status else "done", status=status)
     return status
 

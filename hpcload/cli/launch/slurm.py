@@ -48,9 +48,11 @@ def _gpus_of_hosts(job: str) -> dict[str, int]:
         if record.startswith(f"JobId={job} "):  # an array's id shows its other tasks too
             for nodelist, gres in _NODE_GPUS.findall(record):
                 nodelists[sum(map(int, _GPU_COUNT.findall(gres)))].append(nodelist)
-    return {
-        host: count for count, lists in nodelists.items() for host in _hostnames(",".join(lists))
-    }
+    gpus = {}
+    for count, lists in nodelists.items():
+        for host in _hostnames(",".join(lists)):
+            gpus[host] = count
+    return gpus
 
 
 class Srun(Launcher):
@@ -75,7 +77,7 @@ class Srun(Launcher):
         self._gpus = self._take_over_gpus()
 
     def _take_over_gpus(self) -> dict[str, int]:
-        """Return each host's GPUs, if the job's own request would not do for a step."""
+        """Unset GPU requests that would not suit a step, and then return each host's GPU count."""
         env = self.environment
         if int(env.get("SLURM_GPUS_PER_TASK", "1").rpartition(":")[2]) > 1:
             env.pop("SLURM_GPUS", None)
@@ -102,11 +104,14 @@ class Srun(Launcher):
         fewest = min(filter(None, self._gpus.values()))
         if fewest < max(ranks.values()) and all(ranks[host] <= gpus[host] for host in ranks):
             # No one count suits all nodes. A step that inherits --gpus-per-task is not bound.
-            return [] if self._per_task else ["--gpus-per-task=1", "--gpu-bind=none"]
+            if self._per_task:
+                return []
+            return ["--gpus-per-task=1", "--gpu-bind=none"]
         return [f"--gpus-per-node={fewest}"]
 
     def _cpus_a_rank(self, ranks: Ranks) -> int:
-        if unknown := ranks.keys() - self._cpus.keys():
+        unknown = ranks.keys() - self._cpus.keys()
+        if unknown:
             raise ArgumentError(
                 f"--hosts names {unknown.pop()}, but the allocation has {', '.join(self._cpus)}."
             )
@@ -120,11 +125,16 @@ class Srun(Launcher):
         line = [self.program, f"--mpi={self._plugin}", "--overlap", "--kill-on-bad-exit"]
         line += ["--export=ALL", *self._gpu_options(ranks)]
         line += ["--disable-status", f"--nodes={len(ranks)}", f"--ntasks={sum(ranks.values())}"]
-        cpus, counts = self._cpus_a_rank(ranks), set(ranks.values())
-        line += [f"--cpus-per-task={cpus}"] if cpus else ["--overcommit"]
+        cpus = self._cpus_a_rank(ranks)
+        if cpus:
+            line.append(f"--cpus-per-task={cpus}")
+        else:
+            line.append("--overcommit")
         # Uneven counts are left to Slurm: under --distribution=arbitrary, MPICH takes each rank
         # for a node of its own.
-        line += [f"--ntasks-per-node={counts.pop()}"] if len(counts) == 1 else []
+        counts = set(ranks.values())
+        if len(counts) == 1:
+            line.append(f"--ntasks-per-node={counts.pop()}")
         return [*line, f"--nodelist={','.join(ranks)}"]
 
     def variables(self, ranks: Ranks) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Decide whether a job that has ended is started again, and pass signals on."""
+"""The main loop of `hpcload launch`: start a job, forward signals, and decide on restarts."""
 
 import json
 import signal
@@ -18,30 +18,46 @@ from hpcload.errors import ArgumentError, amount, integer
 
 _FIRST_PATIENCE = 3  # Slurm may run a node's prolog before its first step
 _LONGEST_COMMAND = 100_000  # it travels in one variable, of which Linux takes 128 KiB
-_UNRECORDED = 50  # restarts, since they travel in the environment
+_UNRECORDED = 50  # the most restarts that are passed to a job, since that is in the environment
 
 
 class _Signals:
-    """Passes signals on to `job`. After one, `status` is what to end with between two jobs."""
+    """Forwards signals to `job`. After one, `status` is the supervisor's own exit status."""
 
     def __init__(self, launcher: Launcher) -> None:
-        self._launcher, self.status = launcher, 0
+        self._launcher = launcher
+        self.status = 0
         self.job: Job | None = None
         for number in signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 signal.signal(number, self._catch)
 
     def _catch(self, number: int, _: object) -> None:
-        again = self.status and number == signal.SIGINT
-        self.status = 128 + number if number == signal.SIGINT else self.status or PREEMPTED
-        if self.job and again:
+        is_repeat = self.status != 0
+        if number == signal.SIGINT:
+            self.status = 128 + number
+        elif not is_repeat:
+            self.status = PREEMPTED
+        if self.job is None:
+            return
+        if number == signal.SIGINT and is_repeat:
             self.job.give_up()
-        elif self.job:
-            same = number in (signal.SIGINT, signal.SIGUSR1)
-            self.job.pass_on(number if same else self._launcher.save_signal)
+        elif number in (signal.SIGINT, signal.SIGUSR1):
+            self.job.pass_on(number)
+        else:
+            self.job.pass_on(self._launcher.save_signal)
+
+    def exit_status(self, job_status: int) -> int:
+        """Return the status to exit with after the last job."""
+        if self.status == 128 + signal.SIGINT and job_status > 0:
+            return self.status
+        # Outside a Run a signal kills the ranks, and a rerun still goes on from the last save.
+        if self.status and job_status > 128:
+            return self.status
+        return job_status
 
     def watch(self, job: Job) -> None:
-        """Take on a job, which a signal may just have missed."""
+        """Forward signals to `job` from now on. End it if one came while it was starting."""
         self.job = job
         if self.status:
             job.give_up()
@@ -58,7 +74,7 @@ def _unrecorded(restarts: list[Restart], job: Job, new: Restart) -> list[Restart
 
 
 def _torchrun_variables(hosts: Hosts, name: str, restart: int, most: int) -> dict[str, str]:
-    """Return those that all ranks share. Each rank's parent adds its place."""
+    """Return torchrun's variables that all ranks share. Each rank's parent adds the rest."""
     address, port = hosts.rendezvous()
     return {
         "MASTER_ADDR": address,
@@ -71,23 +87,26 @@ def _torchrun_variables(hosts: Hosts, name: str, restart: int, most: int) -> dic
 
 
 def _restart_loop(
-    launcher: Launcher, hosts: Hosts, told: Launch, most: int, signals: _Signals
+    launcher: Launcher, hosts: Hosts, launch: Launch, most: int, signals: _Signals
 ) -> int:
-    number, faults = 0, set[tuple[str, int | None]]()
+    number = 0
+    faults = set[tuple[str, int | None]]()
     name = RUN_ID_PREFIX + uuid.uuid4().hex
     while True:
         began = time.time()
-        told["size"] = sum(hosts.ranks.values())
-        told["counts"] = list(hosts.ranks.values())
-        job = Job(launcher, hosts, told, _torchrun_variables(hosts, name, number, most))
+        launch["size"] = sum(hosts.ranks.values())
+        launch["counts"] = list(hosts.ranks.values())
+        job = Job(launcher, hosts, launch, _torchrun_variables(hosts, name, number, most))
         signals.watch(job)
-        outcome, ended = job.wait(), time.time()
+        outcome = job.wait()
+        ended = time.time()
         if signals.status or not outcome.cause:
-            # Outside a Run a signal kills the ranks, and a rerun still goes on from the last save.
-            stopped = outcome.status > (0 if signals.status == 128 + signal.SIGINT else 128)
-            return signals.status if signals.status and stopped else outcome.status
+            return signals.exit_status(outcome.status)
         cause = outcome.cause.rstrip(".")
-        if number < most and (lost := hosts.choose(outcome.blamed, job.lost)):
+        lost = []
+        if number < most:
+            lost = hosts.choose(outcome.blamed, job.lost)
+        if lost:
             cause = f"{', '.join(lost)} stopped answering"
         elif outcome.faults & faults:
             step = "" if job.step is None else f" at step {job.step:,}"
@@ -105,29 +124,39 @@ def _restart_loop(
             return outcome.status
         number += 1
         new = Restart(number=number, cause=cause, left_out=hosts.left_out, began=began, ended=ended)
-        told["restarts"] = _unrecorded(told["restarts"], job, new)
+        launch["restarts"] = _unrecorded(launch["restarts"], job, new)
         say(f"{cause}. Restart {number} of {most}, {_size(hosts)}.")
 
 
 def _size(hosts: Hosts) -> str:
-    count, without = sum(hosts.ranks.values()), ", ".join(hosts.left_out)
-    return f"on {count:,} rank{'s' * (count != 1)}" + (f", without {without}" if without else "")
+    count = sum(hosts.ranks.values())
+    text = f"on {count:,} rank{'s' * (count != 1)}"
+    if hosts.left_out:
+        text += f", without {', '.join(hosts.left_out)}"
+    return text
 
 
 def supervise(
     command: list[str], n: int | None, names: str | None, least: int, most: int, timeout: float
 ) -> int:
-    """Run `command` on `n` ranks, on at `least` so many hosts, with at `most` so many restarts."""
+    """Run `command` on `n` ranks, and return the exit status.
+
+    `names`, `least`, `most` and `timeout` are --hosts, --min-nodes, --restarts and --host-timeout.
+    """
     if not command:
         raise ArgumentError("Give a command, as in `hpcload launch -n 4 -- python train.py`.")
-    if (length := len(json.dumps(command))) > _LONGEST_COMMAND:
+    length = len(json.dumps(command))
+    if length > _LONGEST_COMMAND:
         raise ArgumentError(
             f"The command may have {_LONGEST_COMMAND:,} characters, not {length:,}. Pass a glob in "
             "quotes, or a file that lists the names."
         )
-    most, timeout = integer("--restarts", most), amount("--host-timeout", timeout)
-    ranks = assign(launcher := find_launcher(), n, names)
-    least, signals = integer("--min-nodes", least, 1, len(ranks)), _Signals(launcher)
+    most = integer("--restarts", most)
+    timeout = amount("--host-timeout", timeout)
+    launcher = find_launcher()
+    ranks = assign(launcher, n, names)
+    least = integer("--min-nodes", least, 1, len(ranks))
+    signals = _Signals(launcher)
     hosts = Hosts(launcher, ranks, least, timeout, lambda: bool(signals.status))
     hosts.choose([], [], _FIRST_PATIENCE)
     if signals.status:
@@ -137,7 +166,7 @@ def supervise(
         return 1
     if hosts.left_out:
         say(f"starting {_size(hosts)}.")
-    told = Launch(
+    launch = Launch(
         command=command,
         ranks=sum(ranks.values()),
         size=0,
@@ -146,4 +175,4 @@ def supervise(
         terminal=sys.stderr.isatty(),
         restarts=[],
     )
-    return _restart_loop(launcher, hosts, told, most, signals)
+    return _restart_loop(launcher, hosts, launch, most, signals)

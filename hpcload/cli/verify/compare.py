@@ -81,7 +81,9 @@ def _distance(one: ByRank, other: ByRank) -> float:
     theirs = _vectors(dict(sorted(other.items())))
     if not ours or not theirs:
         same = set(_digests(one).values()) == set(_digests(other).values())
-        return 0.0 if same or _first(one).partial else math.inf
+        if same or _first(one).partial:
+            return 0.0
+        return math.inf
     if len({len(each) for each in (*ours, *theirs)}) > 1:
         return math.inf
     if len(ours) != len(theirs):
@@ -102,12 +104,14 @@ def _gap(where: Gap, reference: ByRank, other: ByRank, scale: float, slack: floa
     if shapes[0] != shapes[1]:
         return where._replace(size=math.inf, detail=f"has shape {shapes[0]} against {shapes[1]}")
     excess = max(_distance(reference, other) - slack, 0.0)
-    size = excess / scale if scale else math.inf
+    size = 0.0
+    if excess:
+        size = excess / scale if scale else math.inf
     detail = ""
     if _first(reference).text and _first(other).text:
         detail = f"is {_shown(other)} against {_shown(reference)}"
     among_ranks = _ranks_differ(reference)
-    return where._replace(size=size if excess else 0.0, detail=detail, among_ranks=among_ranks)
+    return where._replace(size=size, detail=detail, among_ranks=among_ranks)
 
 
 def _missing(where: Gap, is_in_reference: bool) -> Gap:
@@ -204,7 +208,9 @@ class Comparison:
         if where.name in self._reference.entry:
             moved = min(_distance(self._reference.entry[where.name], ours), size) or size
         dtype = _first(ours).dtype
-        rounding = 0.0 if "int" in dtype else _ROUNDING.get(dtype, _FLOAT_ROUNDING)
+        rounding = _ROUNDING.get(dtype, _FLOAT_ROUNDING)
+        if "int" in dtype:
+            rounding = 0.0
         return _gap(where, ours, theirs, moved, rounding * size)
 
     def kinds(self) -> set[Kind]:

@@ -61,7 +61,8 @@ class Verification:
         self._check_resumes()
         leader = self._leader
         notes = wording.of_draws(leader) + wording.of_noise(self._noise or {}, NOISE_FACTOR)
-        notes += [] if leader.method else wording.of_shares(leader)
+        if not leader.method:
+            notes += wording.of_shares(leader)
         lines = [
             wording.paragraph(f"- {note}", "  ") for note in dict.fromkeys(self._notes + notes)
         ]
@@ -74,6 +75,7 @@ class Verification:
         return Plan(str(folder), str(folder / "runs"), self._ranks, self._steps, draws, {}, [])
 
     def _follow(self, leader: Trace, **changes: Any) -> Trace:
+        """Launch the program to repeat the steps of `leader`, with some `changes` to its plan."""
         last = max(leader.steps)
         if leader.end == "loop":  # the probe ends a loop in time, so this one may run too long
             last = Step(last.phase, last.number + 1)
@@ -114,7 +116,9 @@ class Verification:
     # Comparisons
 
     def _compare(self, leader: Trace, other: Trace) -> Comparison:
-        return Comparison(leader, other, COARSE if leader.is_coarse or other.is_coarse else FINE)
+        if leader.is_coarse or other.is_coarse:
+            return Comparison(leader, other, COARSE)
+        return Comparison(leader, other, FINE)
 
     def _measure_noise(self) -> Noise:
         """Launch one rank again, with other rounding and other unaligned draws."""

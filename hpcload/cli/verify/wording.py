@@ -67,7 +67,9 @@ _ON_OTHER_RANKS = "State that belongs to one rank's rows, or is made from the ra
 
 def ranks(count: int) -> str:
     """Spell a number of ranks."""
-    return "1 rank" if count == 1 else f"{count:,} ranks"
+    if count == 1:
+        return "1 rank"
+    return f"{count:,} ranks"
 
 
 def paragraph(text: str, indent: str = "") -> str:
@@ -76,7 +78,9 @@ def paragraph(text: str, indent: str = "") -> str:
 
 
 def _percent(size: float) -> str:
-    return f"{size:.0%}" if size >= 0.1 else f"{100 * size:.2g}%"
+    if size >= 0.1:
+        return f"{size:.0%}"
+    return f"{100 * size:.2g}%"
 
 
 def _listing(words: list[str]) -> str:
@@ -96,7 +100,9 @@ def _describe(gap: Gap) -> str:
     if gap.kind == "samples":
         return f"the batch has other samples: {gap.detail}"
     subject = {"field": "the batch's field ", "gradient": "the gradient of ", "state": "state "}
-    name = gap.name if gap.name.startswith("the ") else subject[gap.kind] + gap.name
+    name = gap.name
+    if not name.startswith("the "):
+        name = subject[gap.kind] + name
     if not math.isfinite(gap.size) or (gap.detail and gap.kind == "state"):
         return f"{name} {gap.detail or 'differs'}"
     measure = " of its change in training" if gap.kind == "state" else ""
@@ -107,11 +113,15 @@ def _causes(gap: Gap, leader: Trace, other: Trace) -> list[str]:
     if other.plan.resumes and other.plan.ranks != leader.plan.ranks:
         return [_ON_OTHER_RANKS]
     if other.plan.resumes:
-        return _BATCHES_AFTER_RESUME if gap.kind in ("samples", "field") else _AFTER_RESUME
+        if gap.kind in ("samples", "field"):
+            return _BATCHES_AFTER_RESUME
+        return _AFTER_RESUME
     if gap.among_ranks and gap.kind in _AMONG_RANKS:
         return _AMONG_RANKS[gap.kind]
     is_fed = any(each.batches for each in leader.steps.values())
-    return ([] if is_fed else [_UNFED]) + _ACROSS_RANKS[gap.kind]
+    if is_fed:
+        return _ACROSS_RANKS[gap.kind]
+    return [_UNFED, *_ACROSS_RANKS[gap.kind]]
 
 
 def _with_causes(lines: list[str], causes: list[str]) -> str:
@@ -127,7 +137,7 @@ def _contrast(leader: Trace, other: Trace) -> str:
 
 
 def difference(gaps: list[Gap], leader: Trace, other: Trace) -> str:
-    """Tell of the first gaps that count."""
+    """Describe the first gaps that count."""
     lines = [f"First difference, at step {gaps[0].step.number:,} {_contrast(leader, other)}:"]
     lines += [f"  {_describe(gap)}" for gap in gaps[:_LISTED]]
     if len(gaps) > _LISTED:
@@ -136,7 +146,7 @@ def difference(gaps: list[Gap], leader: Trace, other: Trace) -> str:
 
 
 def other_length(leader: Trace, other: Trace) -> str:
-    """Tell of a launch that has not ended at the leader's last step."""
+    """Describe a launch that has not ended at the leader's last step."""
     expected = max(leader.steps).number
     found = max(other.steps, default=None)
     if found is None:
@@ -167,7 +177,7 @@ def failure(trace: Trace, title: str) -> str:
 
 
 def nothing_reported(trace: Trace) -> str:
-    """Tell of a program that has ended with no step."""
+    """Describe a program that has ended with no step."""
     seen = "The program ended" if trace.ranks else "The program never used hpcload, and ended"
     return paragraph(
         f"Nothing to compare. {seen} without a step that verify can see: that of a "
@@ -177,7 +187,7 @@ def nothing_reported(trace: Trace) -> str:
 
 
 def unrepeatable(name: str, size: float) -> str:
-    """Tell of a program whose launches have nothing in common."""
+    """Describe a program whose launches have nothing in common."""
     what = "The batches have other samples"
     if name:
         what = f"The gradient of {name} differs by {_percent(min(size, 100))}"
