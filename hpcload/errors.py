@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def printable(text: object) -> str:
-    """Escape control codes: names come from users' files, and must not steer a terminal."""
+    """Escape control characters, since names come from users' files and reach a terminal."""
     spelled = str(text)
     if spelled.isprintable():
         return spelled
@@ -68,9 +68,10 @@ def integer(name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -> int
         if isinstance(value, bool) or not isinstance(value, numbers.Integral):
             raise ArgumentTypeError(f"{name} must be an integer, not {value!r}.")
         value = int(value)
-    if not least <= value <= most:
-        bound = f"at least {least:,}" if value < least else f"at most {most:,}"
-        raise ArgumentError(f"{name} must be {bound}, not {value:,}.")
+    if value < least:
+        raise ArgumentError(f"{name} must be at least {least:,}, not {value:,}.")
+    if value > most:
+        raise ArgumentError(f"{name} must be at most {most:,}, not {value:,}.")
     return value  # type: ignore[no-any-return]
 
 
@@ -104,5 +105,6 @@ def choice(name: str, value: T, allowed: Collection[Any]) -> T:
 
 def size_text(nbytes: int) -> str:
     """Spell a size both exactly and readably."""
-    unit, shift = ("GiB", 30) if nbytes >= 2**30 else ("MiB", 20)
-    return f"{nbytes:,} bytes ({nbytes / 2**shift:,.1f} {unit})"
+    if nbytes >= 2**30:
+        return f"{nbytes:,} bytes ({nbytes / 2**30:,.1f} GiB)"
+    return f"{nbytes:,} bytes ({nbytes / 2**20:,.1f} MiB)"

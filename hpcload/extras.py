@@ -1,4 +1,4 @@
-"""Import the libraries that only some users need."""
+"""Import optional dependencies."""
 
 import importlib
 from typing import Any

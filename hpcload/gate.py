@@ -1,4 +1,7 @@
-"""The one gate that every save passes: may the state be saved now?"""
+"""Decide whether a Run may save now, and let the objects that it trains with prepare for that.
+
+It lies below the loader, the gradients and the Run, which all use it.
+"""
 
 import contextlib
 import contextvars
@@ -16,19 +19,23 @@ _read: contextvars.ContextVar[list[object] | None] = contextvars.ContextVar("rea
 
 
 class Participant:
-    """What has a say in saving. An object in a Run's state shows its own as `__participant__`."""
+    """The hooks by which an object takes part in a Run's saves and restores.
+
+    An object in the Run's state exposes one as `__participant__`, and any other registers it with
+    `Gate.watch`. The Run calls the hooks on its own thread, so they need not be thread-safe.
+    """
 
     def before_run(self) -> None:
-        """Hear that a Run begins."""
+        """Prepare for a Run that is beginning. Only for those that the gate watches."""
 
     def after_restore(self) -> None:
-        """Hear that a Run has restored its state."""
+        """Adapt to the state that a Run has restored. Only for those that the gate watches."""
 
     def discard(self) -> None:
-        """Drop what is half done, since a Run is about to take its steps back."""
+        """Drop unfinished work, since a Run is about to roll back. Only for those watched."""
 
     def at_boundary(self) -> bool:
-        """Tell whether a checkpoint could hold all that this rank has done."""
+        """Tell whether a checkpoint taken now would hold all that this rank has done."""
         return True
 
     def before_save(self) -> None:
@@ -36,7 +43,10 @@ class Participant:
 
 
 class JobWide(Participant):
-    """Of a state that is the job's and no replica, once the ranks have `settle`d it."""
+    """For state that belongs to the whole job, such as a parameter server's, and is no replica.
+
+    Every rank calls `settle` before a save, to complete its operations in flight.
+    """
 
     def __init__(self, settle: Callable[[], None]) -> None:
         self._settle = settle
@@ -48,7 +58,9 @@ class JobWide(Participant):
 def participant_of(value: object) -> Participant | None:
     """Return the participant of an object in the state, if it has one."""
     found = getattr(value, "__participant__", None)
-    return found if isinstance(found, Participant) else None
+    if isinstance(found, Participant):
+        return found
+    return None
 
 
 @contextlib.contextmanager
@@ -85,14 +97,17 @@ def _no_reads(since: int) -> None:
 
 
 class Gate:
-    """Asks those `found` in the state, and those that a world `watch`es wherever they are."""
+    """A world's check before each save. For the main thread.
+
+    It asks the participants that are `found` in the Run's state, and all that it `watch`es.
+    """
 
     def __init__(self) -> None:
         self._watched: weakref.WeakValueDictionary[int, Participant] = weakref.WeakValueDictionary()
-        self.final: Path | None = None  # the last save, if that was within a window
+        self.final: Path | None = None  # the last save, if gradients were half accumulated at it
         self.unchecked = False  # whether something new has trained since a Run checked its state
         self.trainers: weakref.WeakSet[object] = weakref.WeakSet()  # all that call `on_training`
-        # Of each trainer, the options that take its gradients for those of the whole model.
+        # For each trainer, its options that assume that its gradients are the whole model's.
         self.model_wide = weakref.WeakKeyDictionary[object, list[str]]()
         self.on_training: Callable[[object], None] = _ignore  # an open Run's listener
         # Raises if a file has changed that this rank has read since a `time.monotonic_ns()`.
@@ -102,53 +117,58 @@ class Gate:
 
     def of_parts(self) -> list[tuple[Channel, "Gate"]]:
         """Return the gates of the world's parts, at any depth, each with its channel."""
-        parts = [] if self.context is None else self.context.family()[1:]
+        if self.context is None:
+            return []
+        parts = self.context.family()[1:]
         return [(each.channel, each.attribute(Gate)) for each in parts]
 
     def family(self) -> list["Gate"]:
         """Return this gate and those of the world's parts."""
         return [self, *(gate for _, gate in self.of_parts())]
 
-    def _everyone(self) -> list[Participant]:
+    def _participants(self) -> list[Participant]:
         return [each for gate in self.family() for each in gate._watched.values()]  # noqa: SLF001
 
     def watch(self, participant: Participant) -> None:
-        """Ask `participant` for as long as it lives. All ranks watch theirs in the same order."""
+        """Register `participant`, by a weak reference. All ranks must do so in the same order."""
         self._watched[next(self._numbers)] = participant
 
     def before_run(self) -> None:
-        """Tell them that a Run begins."""
-        for each in self._everyone():
+        """Notify the watched participants that a Run begins."""
+        for each in self._participants():
             each.before_run()
 
     def after_restore(self) -> None:
-        """Tell them that a Run has restored its state."""
-        for each in self._everyone():
+        """Notify the watched participants that a Run has restored its state."""
+        for each in self._participants():
             each.after_restore()
 
     def discard(self) -> None:
-        """Have them drop what is half done."""
-        for each in self._everyone():
+        """Make the watched participants drop their unfinished work."""
+        for each in self._participants():
             each.discard()
 
     def is_open(self, channel: Channel, found: Iterable[Participant], collect: bool) -> bool:
-        """Tell whether all are at a boundary on all ranks. Collective.
+        """Tell whether every participant is at a boundary, on all ranks. Collective.
 
-        One that was dropped may live on in a reference cycle. `collect` takes the time to see that.
+        One that the program has dropped may live on in a reference cycle. With `collect`, the
+        garbage collector runs before such a one can refuse.
         """
         ready = all(each.at_boundary() for each in found)
         if ready and collect and not self._at_boundary():
             gc.collect()
-        return bool(channel.agree(_WHAT, ready and self._at_boundary())[0])
+        all_ready, _ = channel.agree(_WHAT, ready and self._at_boundary())
+        return bool(all_ready)
 
     def _at_boundary(self) -> bool:
-        return all(each.at_boundary() for each in self._everyone())
+        return all(each.at_boundary() for each in self._participants())
 
     def before_save(self, channel: Channel, found: Iterable[Participant]) -> None:
-        """Have them make ready. Collective."""
+        """Call each participant's `before_save`, and check the files that were read. Collective."""
         watched = dict(self._watched)  # ranks may differ in which the collector has freed
         everywhere: set[int] = channel.merge(_WHAT, set(watched), set.intersection)
-        for each in dict.fromkeys([*found, *map(watched.__getitem__, sorted(everywhere))]):
+        on_all_ranks = [watched[number] for number in sorted(everywhere)]
+        for each in dict.fromkeys([*found, *on_all_ranks]):  # each one once, in order
             each.before_save()
         with channel.together(_WHAT):
             self.check_reads(0)

@@ -80,7 +80,8 @@ def global_states() -> dict[str, Any]:
         "python": (version, np.array(words, np.uint32), gauss),
         "numpy": np.random.get_state(legacy=False),
     }
-    if torch := sys.modules.get("torch"):
+    torch = sys.modules.get("torch")
+    if torch:
         found["torch"] = torch.get_rng_state().numpy()
         if torch.cuda.is_initialized():
             found["cuda"] = torch.cuda.get_rng_state().numpy()
@@ -100,7 +101,8 @@ def set_global_states(saved: Mapping[str, Any]) -> None:
     version, words, gauss = saved["python"]
     random.setstate((version, tuple(words.tolist()), gauss))
     np.random.set_state(saved["numpy"])
-    if "torch" in saved and (torch := sys.modules.get("torch")):
+    torch = sys.modules.get("torch")
+    if torch and "torch" in saved:
         torch.set_rng_state(torch.tensor(saved["torch"], device="cpu"))
         if "cuda" in saved and torch.cuda.is_available():
             for gpu, state in enumerate(saved.get("gpus", ())[: torch.cuda.device_count()]):
@@ -112,8 +114,16 @@ def set_global_states(saved: Mapping[str, Any]) -> None:
 def global_generators() -> dict[str, Any]:
     """Return the generators that code draws from when it names none."""
     torch = sys.modules.get("torch")
-    found = {"Python's": random, "NumPy's": np.random}
-    return found | ({"PyTorch's": torch.default_generator} if torch else {})
+    found: dict[str, Any] = {"Python's": random, "NumPy's": np.random}
+    if torch:
+        found["PyTorch's"] = torch.default_generator
+    return found
+
+
+def _as_list(_: walk.Path, leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray):
+        return leaf.tolist()
+    return leaf
 
 
 def plain_state(generator: Any) -> Any:
@@ -123,9 +133,11 @@ def plain_state(generator: Any) -> Any:
     if hasattr(generator, "getstate"):
         version, words, gauss = generator.getstate()
         return [version, list(words), gauss]
-    legacy = hasattr(generator, "get_state")
-    state = generator.get_state(legacy=False) if legacy else generator.bit_generator.state
-    return walk.map_leaves(lambda _, x: x.tolist() if isinstance(x, np.ndarray) else x, state)
+    if hasattr(generator, "get_state"):
+        state = generator.get_state(legacy=False)
+    else:
+        state = generator.bit_generator.state
+    return walk.map_leaves(_as_list, state)
 
 
 def set_plain_state(generator: Any, state: Any) -> None:
@@ -150,10 +162,10 @@ class Snapshot:
         self.states = {name: plain_state(each) for name, each in generators.items()}
 
     def drawn(self) -> list[str]:
-        """Name those that have been drawn from since."""
+        """Return the names of those that have been drawn from since the snapshot."""
         return [k for k, each in self._generators.items() if plain_state(each) != self.states[k]]
 
     def restore(self) -> None:
-        """Take those draws back."""
+        """Put the generators back in the snapshot's states."""
         for name in self.drawn():
             set_plain_state(self._generators[name], self.states[name])

@@ -8,7 +8,7 @@ import xxhash
 from hpcload.comm.channel import Channel, shared_by_all
 from hpcload.errors import MismatchError
 
-_LONGEST_PAUSE = 1024  # updates
+_LONGEST_PAUSE = 1024  # updates between comparisons
 
 
 def is_time_to_compare(count: int) -> bool:
@@ -16,7 +16,7 @@ def is_time_to_compare(count: int) -> bool:
     return count & (count - 1) == 0 or count % _LONGEST_PAUSE == 0
 
 
-def _united(one: dict[Any, list[int]], other: dict[Any, list[int]]) -> dict[Any, list[int]]:
+def _merge_ranks(one: dict[Any, list[int]], other: dict[Any, list[int]]) -> dict[Any, list[int]]:
     return {name: sorted(one.get(name, []) + other.get(name, [])) for name in one | other}
 
 
@@ -27,7 +27,7 @@ def differing(channel: Channel, what: str, digests: Mapping[Any, int]) -> dict[A
         return {}
     first = channel.share(what, lambda: digests)
     mine = {name: [channel.rank] for name, each in digests.items() if first.get(name, each) != each}
-    return channel.merge(what, mine, _united)
+    return channel.merge(what, mine, _merge_ranks)
 
 
 def weights_differ(channel: Channel, when: str, name: Any, ranks: list[int]) -> Exception:

@@ -1,4 +1,8 @@
-"""What the user's own computation must have in common for results to repeat, where we see it."""
+"""The checks of `reproducible=True`.
+
+Bits repeat only with the same processor, libraries and thread counts on all ranks and in all jobs,
+and if gradients are added a micro-batch at a time.
+"""
 
 import platform
 import sys
@@ -29,7 +33,7 @@ def _agree(key: str, ours: str, theirs: str) -> bool:
     return _libraries(ours) <= _libraries(theirs) or _libraries(theirs) <= _libraries(ours)
 
 
-def _contrast(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
+def _describe_differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
     """Say how two sets of conditions differ, or nothing."""
     keys = [key for key in ours if not _agree(key, ours[key], theirs.get(key, ours[key]))]
     return "; ".join(f"{key} {ours[key]} against {theirs[key]}" for key in keys)
@@ -38,37 +42,41 @@ def _contrast(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
 def _observe() -> dict[str, str]:
     simd = np.show_config("dicts")["SIMD Extensions"]
     pools = [pool for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"]
+    blas = sorted(
+        f"{pool['prefix']} {pool['version']} {pool.get('architecture')}" for pool in pools
+    )
     found = {
         "processor": " ".join([platform.machine(), *simd.get("found", ())]),
         "NumPy": np.__version__,
-        "BLAS": " ".join(
-            sorted(
-                f"{pool['prefix']} {pool['version']} {pool.get('architecture')}" for pool in pools
-            )
-        ),
+        "BLAS": " ".join(blas),
         "BLAS threads": str(max((pool["num_threads"] for pool in pools), default=1)),
     }
-    if torch := sys.modules.get("torch"):
+    torch = sys.modules.get("torch")
+    if torch:
         found.update({"PyTorch": torch.__version__, "PyTorch threads": torch.get_num_threads()})
-    if jax := sys.modules.get("jax"):
+    jax = sys.modules.get("jax")
+    if jax:
         found["JAX"] = jax.__version__
     return {key: str(value) for key, value in found.items()}
 
 
 class Reproducibility:
-    """What a world's loaders, gradients and runs must know of each other for results to repeat."""
+    """A world's record for `reproducible=True`, shared by its loaders, gradients and runs."""
 
     def __init__(self) -> None:
         self.conditions: dict[str, str] = {}  # rank 0's, which checkpoints keep
-        self.reseed: Callable[[int], None] | None = None  # a framework's generator
-        self.micro_batches = self.last_pieces = 0  # yielded in all, and of the latest batch
+        self.reseed: Callable[[int], None] | None = None  # seeds the framework's generator
+        self.micro_batches = 0  # that loaders have yielded in all
+        self.last_pieces = 0  # the micro-batches of the latest batch
 
     def compare(self, channel: Channel) -> None:
         """Raise if a rank's conditions are not those of rank 0 or the last job. Collective."""
         mine = _observe()
         first = channel.share(_WHAT, lambda: mine)
-        difference = _contrast(mine, first)
-        text = difference and f"{channel.topology.name(channel.rank)} has {difference} on rank 0."
+        difference = _describe_differences(mine, first)
+        text = ""
+        if difference:
+            text = f"{channel.topology.name(channel.rank)} has {difference} on rank 0."
         text = channel.merge(_WHAT, text, lambda one, other: one or other)
         if text:
             raise _refusal(f"{text} Make the ranks alike, or drop {_WHAT}.")
@@ -77,8 +85,8 @@ class Reproducibility:
         self.resume(before)
 
     def resume(self, before: dict[str, str]) -> None:
-        """Raise if the conditions are not those of the job `before`. All ranks find the same."""
-        difference = _contrast(self.conditions, before)
+        """Raise if the conditions are not those of the job `before`. All ranks decide alike."""
+        difference = _describe_differences(self.conditions, before)
         if difference:
             raise _refusal(
                 f"this job has {difference} in the job before. Restore those, as threads with "
@@ -88,7 +96,10 @@ class Reproducibility:
 
 
 class AddCheck:
-    """Raises if a loader is in use, but a step's adds were not of its micro-batches. Collective."""
+    """Raises if a loader is in use, but a step's adds were not of its micro-batches.
+
+    Call it at each step, with the numbers of adds that had a weight and that had none. Collective.
+    """
 
     def __init__(self, record: Reproducibility, channel: Channel) -> None:
         self._record = record
@@ -103,8 +114,9 @@ class AddCheck:
         # Earlier pieces may have been an evaluation's, so only the last batch's must all be added.
         too_few = adds + weightless < min(pieces, record.last_pieces)
         has_loader = self._channel.timer.samples > self._samples
-        astray = has_loader and adds > 0 and (too_few or not pieces)
-        if self._channel.agree(_WHAT, astray)[1]:
+        mismatched = has_loader and adds > 0 and (too_few or not pieces)
+        _, on_any_rank = self._channel.agree(_WHAT, mismatched)
+        if on_any_rank:
             raise _refusal(
                 "a rank's batch changes with the rank count. Give the loader a micro_batch_size, "
                 "and add a gradient for each of loader.micro_batches(batch), with weight 0 for one "

@@ -1,4 +1,7 @@
-"""What loaders and steps tell each other: that a step has come, and which rows have fed it."""
+"""The hooks between loaders and optimizers, which do not import each other.
+
+A loader learns that a step was taken, and an optimizer which rows its gradient was computed from.
+"""
 
 import threading
 import weakref
@@ -11,23 +14,26 @@ from numpy.typing import NDArray
 class Share(NamedTuple):
     """This rank's part of a global batch, or one micro-batch of that part."""
 
-    serial: int  # tells batches and micro-batches apart; a batch's is equal on all ranks
+    serial: int  # identifies the batch or micro-batch; a batch's is equal on all ranks
     rows: int  # this rank's real rows, in the batch or the micro-batch
-    total: int  # of the whole global batch, which is 0 if all its samples were bad
+    total: int  # rows of the whole global batch, which is 0 if all its samples were bad
     micro: int | None = None  # this micro-batch's number among those of the global batch
     micro_batches: int = 0  # in the global batch, or 0 if the loader makes none
     stepped: bool = False  # a step has been taken since it was delivered
     mixed: bool = False  # a zipped loader gave this rank another fraction of its batch
-    ahead: bool = False  # the program reads ahead, so it may be at work on an earlier batch
-    unsure: bool = False  # it may be at work on other rows, and the ranks' shares are uneven
-    earlier: "Share | None" = None  # if `total` is 0, that of the last batch that had rows
+    ahead: bool = False  # the program reads ahead, so it may be training on an earlier batch
+    unsure: bool = False  # it may be training on other rows, and the ranks' shares are uneven
+    earlier: "Share | None" = None  # if `total` is 0, the share of the last batch that had rows
 
 
 class Listener(Protocol):
-    """What must know when the program is done with a share."""
+    """An object that must know when the program has finished with a share.
+
+    Loaders call it through `Updates`, and only on the thread that takes the steps.
+    """
 
     def before_delivery(self) -> None:
-        """Hear that a loader is asked for a batch or a micro-batch, of which there may be none."""
+        """Act on the current share: a loader was asked for the next, though there may be none."""
 
 
 def _ignore() -> None:
@@ -62,7 +68,7 @@ class Updates:
         self.thread = threading.get_ident()  # that takes the steps
 
     def listen(self, listener: Listener) -> None:
-        """Tell `listener` of each request on the thread of the steps, for as long as it lives."""
+        """Register `listener`, by a weak reference."""
         self.ignore(listener)
         self.listeners.append(weakref.ref(listener))
 
@@ -71,7 +77,7 @@ class Updates:
         self.listeners = [k for k in self.listeners if k() is not None and k() is not listener]
 
     def before_delivery(self) -> None:
-        """Call this as a loader is asked for more, while `share` is still the one before."""
+        """Notify the listeners. A loader calls it on each request, before `share` changes."""
         if threading.get_ident() != self.thread:
             return
         for reference in self.listeners:
