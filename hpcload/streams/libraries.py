@@ -195,9 +195,10 @@ class TorchStream:
         self.get = generator.get_state
         self.set = generator.set_state
         self.seed = generator.manual_seed
+        self._state_type = ctypes.c_char * generator.get_state().nbytes
 
     def digest(self, state: Any, salt: int) -> int:
-        return xxh3_64_intdigest(ctypes.string_at(state.data_ptr(), state.nbytes), salt)
+        return xxh3_64_intdigest(self._state_type.from_address(state.data_ptr()), salt)
 
     def follows(self, key: int) -> bool:
         return bool(self._generator.initial_seed() == key)

@@ -5,6 +5,7 @@
 import contextlib
 import datetime
 import functools
+import operator
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -54,12 +55,12 @@ class Listener:
 def begin_step(optimizer: Any) -> bool:
     """Mark the optimizer as stepped, and return whether it has step hooks."""
     mark_stepped(optimizer)
-    return bool(
-        any(not isinstance(each, Listener) for each in optimizer._optimizer_step_pre_hooks.values())
-        or optimizer._optimizer_step_post_hooks
-        or len(_OPTIM._global_optimizer_pre_hooks) > len(_listeners)
-        or _OPTIM._global_optimizer_post_hooks
-    )
+    for hook in optimizer._optimizer_step_pre_hooks.values():
+        if not isinstance(hook, Listener):
+            return True
+    if len(_OPTIM._global_optimizer_pre_hooks) > len(_listeners):
+        return True
+    return bool(optimizer._optimizer_step_post_hooks or _OPTIM._global_optimizer_post_hooks)
 
 
 @contextlib.contextmanager
@@ -94,9 +95,8 @@ def step_without_hooks(optimizer: Any) -> None:
     type(optimizer).step.__wrapped__(optimizer)
 
 
-def writes(tensor: torch.Tensor) -> int:
-    """Return how often a tensor has been changed in place."""
-    return tensor._version
+# How often a tensor has been changed in place. It is read for every parameter at every step.
+writes: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 
 
 def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:

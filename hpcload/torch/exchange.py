@@ -95,7 +95,7 @@ class Exchange:
         if self.window.takes_at_once:
             self.window.flush()
 
-    def backward(self, loss: torch.Tensor, weight: float, last: bool, **kwargs: Any) -> None:
+    def backward(self, loss: torch.Tensor, weight: float, last: bool, retain_graph: bool) -> None:
         """Add the gradient of `loss`, and start the exchange if it is the `last`."""
         self._carry_over()
         for stage in self.stages:
@@ -107,13 +107,20 @@ class Exchange:
                 self.window.start()
             self._listener.begin(self.stages, self.window.put)
             try:
-                loss.backward(**kwargs)  # type: ignore[no-untyped-call]
+                loss.backward(retain_graph=retain_graph)  # type: ignore[no-untyped-call]
             finally:
                 self._listener.end()
         else:
-            loss.backward(**kwargs)  # type: ignore[no-untyped-call]
+            loss.backward(retain_graph=retain_graph)  # type: ignore[no-untyped-call]
             self.window.begin(weight)
         self._collect(self.window.lend if last else self.window.put)
+
+    def has_new(self) -> bool:
+        """Tell whether any parameter has a gradient other than the one that the last step left."""
+        for stage in self.stages:
+            if stage.param.grad is not None and stage.is_new():
+                return True
+        return False
 
     def add_left(self, weight: float | None, scale: float = 1.0) -> None:
         """Add what other backward passes have left. With no `weight` it counts 1, if any is."""
@@ -127,13 +134,18 @@ class Exchange:
 
     def _carry_over(self) -> None:
         """Count the last mean again, with the weight and scale `carried`, unless it was cleared."""
-        (weight, scale), self.carried = self.carried or (0, 1), None
-        if weight and (standing := [stage for stage in self.stages if stage.is_untouched()]):
-            added_to = any(stage.is_new() for stage in self.stages)
-            for stage in standing:
-                stage.forget()
-            if not added_to:
-                self.add_left(weight, scale)
+        if self.carried is None:
+            return
+        weight, scale = self.carried
+        self.carried = None
+        standing = [stage for stage in self.stages if stage.is_untouched()]
+        if not weight or not standing:
+            return
+        added_to = self.has_new()
+        for stage in standing:
+            stage.forget()
+        if not added_to:
+            self.add_left(weight, scale)
 
     def reduce(self, tolerant: bool, mark: bool) -> bool:
         """Give the parameters the mean, if there is one. Collective."""

@@ -36,11 +36,10 @@ class Follower:
         self._is_clipped = False  # by a hook
         self._clipping_hooks = ClippingHooks(param, self._on_clipping)
         self._hooks: list[Any] = []
-        self._table: dict[int, Any] = {}  # of all hooks on the parameter, if it has ours
-        self._paused: tuple[int, Any] | None = None
+        self.hook_table: dict[int, Any] = {}  # of all hooks on the parameter, if it has ours
         if not is_sharded(param):  # FSDP's gradients are those of all ranks already
             self._hooks.append(compat.hook_gradient(param, self._before))
-            self._table = compat.gradient_hooks(param)
+            self.hook_table = compat.gradient_hooks(param)
         if passes.size > 1:
             self._clipping_hooks.watch()
 
@@ -73,18 +72,6 @@ class Follower:
     def _holds_untouched_stand_in(self) -> bool:
         is_there = self._stand_in is not None and self.param.grad is self._stand_in
         return is_there and not self._stand_in_uses.zeroed
-
-    def pause(self) -> None:
-        """Spare `opt.backward` the call of our hook, unless its order among others matters."""
-        if len(self._table) == 1:
-            self._paused = self._table.popitem()
-
-    def resume(self) -> None:
-        """Undo `pause`."""
-        if self._paused is not None:
-            key, hook = self._paused
-            self._paused = None
-            self._table[key] = hook
 
     def _on_clipping(self) -> None:
         if self._passes.is_for_whole_share():

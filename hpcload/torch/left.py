@@ -40,6 +40,7 @@ class Left:
         self._last_serial: int | None = None  # of the share that last weighted a step
         self._followers: list[Follower] = []
         self._set: set[Follower] = set()
+        self._hook_tables: list[dict[int, Any]] = []
         self._modules: list[ModuleWeights] = []
         for module in fsdp.units(model).values():
             if id(module) not in passes.sharded_modules:
@@ -61,6 +62,7 @@ class Left:
                 follower.is_guarding |= self._is_partial
                 self._set.add(follower)
                 self._followers.append(follower)
+                self._hook_tables.append(follower.hook_table)
 
     def _settle(self, is_weighted: bool = False) -> None:
         for follower in self._followers:
@@ -83,7 +85,9 @@ class Left:
         for module in self._modules:
             module.forget()
 
-    def add(self, exchange: Exchange, loss: Any, weight: float, last: bool, **kwargs: Any) -> None:
+    def add(
+        self, exchange: Exchange, loss: Any, weight: float, last: bool, retain_graph: bool
+    ) -> None:
         """Add the gradient of `loss`, or with None what is left, with a given weight."""
         passes = self._passes
         self._settle(is_weighted=True)
@@ -92,13 +96,13 @@ class Left:
         else:
             passes.taken = self._set
             passes.weight = weight
-            for follower in self._followers:
-                follower.pause()
+            # Our hooks have no work in this pass. Those beside a program's own stay, in order.
+            paused = [(table, table.popitem()) for table in self._hook_tables if len(table) == 1]
             try:
-                exchange.backward(loss, weight, last, **kwargs)
+                exchange.backward(loss, weight, last, retain_graph)
             finally:
-                for follower in self._followers:
-                    follower.resume()
+                for table, (key, hook) in paused:
+                    table[key] = hook
                 passes.taken = set()
                 passes.weight = None
         for follower in self._followers:
@@ -132,7 +136,7 @@ class Left:
         passes.stop_listening()
         followed = [each for each in self._followers if each.fraction is not None]
         try:
-            if not any(stage.is_new() for stage in exchange.stages):
+            if not exchange.has_new():
                 return None, 1.0
             share = passes.updates.share()
             if followed:
@@ -209,6 +213,7 @@ class Left:
             module.users -= 1
         self._followers = []
         self._set = set()
+        self._hook_tables = []
         self._modules = []
         for known in self._passes.followers, self._passes.sharded_modules:
             for key in [key for key, each in known.items() if not each.users]:

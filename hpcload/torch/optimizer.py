@@ -141,14 +141,10 @@ class DistributedOptimizer(compat.Scaled):
         copied = [each for _, each in walk.leaves(tensors) if isinstance(each, torch.Tensor)]
         self._shared.accept([*self._model.parameters(), *copied])
 
-    @property
-    def _exchange(self) -> Exchange:
-        return self._update.exchange
-
     def _follow(self) -> Exchange:
         if self._closed:
             raise refusals.CLOSED()
-        if len(self.param_groups) != self._groups:
+        if len(self.optimizer.param_groups) != self._groups:
             self._groups = len(self.param_groups)
             self._left.cover(parameters_of(self._model, self.optimizer).values())
         return self._update.follow()
@@ -174,7 +170,7 @@ class DistributedOptimizer(compat.Scaled):
         With `set_to_none=False`, a parameter that goes unused steps on zeros, as in one process.
         """
         STREAMS.on_zero_grad()
-        self._exchange.carried = None
+        self._update.exchange.carried = None
         self._zeroed = not set_to_none
         self._left.discard()
         if set_to_none:
@@ -184,7 +180,7 @@ class DistributedOptimizer(compat.Scaled):
                 group.pop(zeroed.KEY, None)
         else:
             self.optimizer.zero_grad(False)
-            zeroed.begin(self.param_groups, self._exchange, bool(self._window.steps))
+            zeroed.begin(self.param_groups, self._update.exchange, bool(self._window.steps))
         if not self._window.steps and self._window.adds:
             self._window.clear()
             self._review.forget_adds()
@@ -213,13 +209,29 @@ class DistributedOptimizer(compat.Scaled):
             if weight or self._backend.shards_model:
                 raise refusals.NO_LOSS(kind=type(loss).__name__)
             loss = None
+        if not self._coupling.links.count:  # no operation has spanned the ranks' batches
+            counts = weight > 0 or self._backend.shards_model
+            self._add(exchange, loss, weight, counts, last, retain_graph)
+            return
         with self._coupling.backward(exchange, loss, weight) as (counts, root):
-            if counts:
-                self._check_buffers()
-                last = last and self._window.steps == self._accumulate - 1
-                self._left.add(exchange, root, weight, last, retain_graph=retain_graph)
-            else:
-                self._window.weightless += 1
+            self._add(exchange, root, weight, counts, last, retain_graph)
+
+    def _add(
+        self,
+        exchange: Exchange,
+        loss: torch.Tensor | None,
+        weight: float,
+        counts: bool,
+        last: bool,
+        retain_graph: bool,
+    ) -> None:
+        if not counts:
+            self._window.weightless += 1
+            return
+        if self._buffers is not None:
+            self._check_buffers()
+        is_last_step = self._window.steps == self._accumulate - 1
+        self._left.add(exchange, loss, weight, last and is_last_step, retain_graph)
 
     def _check_buffers(self) -> None:
         name = self._buffers and self._buffers.changed()
@@ -295,16 +307,16 @@ class DistributedOptimizer(compat.Scaled):
             weight = self._window.weight
             skipped = self.skipped
             found = self._reduce()
-            self._exchange.remember()
+            self._update.exchange.remember()
             if carry and found:
-                self._exchange.carried = weight, 1 / self._options.clip(self.norm or 0)
+                self._update.exchange.carried = weight, 1 / self._options.clip(self.norm or 0)
             return weight, None if self.skipped > skipped else found
 
         try:
             with OurStep():
                 result, weight, taken = closures.step(self._world, self.optimizer, watched, reduce)
         finally:
-            self._exchange.carried = None
+            self._update.exchange.carried = None
         self._finish(taken, weight)
         return result
 
@@ -323,7 +335,8 @@ class DistributedOptimizer(compat.Scaled):
 
     def _reduce(self) -> bool:
         spent = self._left.zeroed()
-        self._any_zeroed = zeroed.add(self.param_groups, self._exchange, self._zeroed, spent)
+        groups = self.optimizer.param_groups
+        self._any_zeroed = zeroed.add(groups, self._update.exchange, self._zeroed, spent)
         self._window.stamp = self._review.stamp(self._replicas.rates())
         found = self._update.reduce(tolerant=self._scaled)
         if not self._review.settle(self._window.stamps_agree):
@@ -336,10 +349,10 @@ class DistributedOptimizer(compat.Scaled):
             self._update.buffers.recover()
             return
         self._zeroed = False
-        zeroed.note(self.param_groups, self._exchange, self._any_zeroed)
-        self._exchange.remember()
+        zeroed.note(self.optimizer.param_groups, self._update.exchange, self._any_zeroed)
+        self._update.exchange.remember()
         if self._update.sharding or self._backend.shards_model:
-            self._left.leave_spent(self._exchange)
+            self._left.leave_spent(self._update.exchange)
         self._update.buffers.average(weight)
         self._replicas.after_update()
         self._coupling.after_update()

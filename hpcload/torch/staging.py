@@ -49,11 +49,13 @@ class Staging:
 
     def take(self) -> Any:
         """Remove the parameter's gradient, if it has one, and return it as the sums take it."""
-        if (grad := self.param.grad) is None:
+        grad = self.param.grad
+        if grad is None:
             return None
         if grad.shape != self._shape:
             raise self._changed("shape")
-        self.param.grad, self.taken = None, True
+        self.param.grad = None
+        self.taken = True
         return self._for_sums(grad)
 
     def zeros(self) -> Any:
@@ -61,11 +63,15 @@ class Staging:
         return self._for_sums(torch.zeros_like(self.param))
 
     def _for_sums(self, grad: torch.Tensor) -> Any:
-        plain = grad.dtype is self._wide and grad.is_cpu and not grad.is_sparse
-        if not plain or grad.requires_grad or grad.is_conj():
-            grad = grad.detach().to_dense().to("cpu", self._wide).resolve_conj()
-        values = np.ascontiguousarray((grad.permute(self.order) if self.order else grad).numpy())
-        return values if values.dtype is self.dtype else values.view(self.dtype)
+        if grad.dtype is not self._wide or grad.is_sparse:
+            grad = grad.detach().to_dense().to("cpu", self._wide)
+        if self.order:
+            grad = grad.permute(self.order)
+        # `force` detaches, copies to the host and resolves a conjugate, each only if need be.
+        values = np.ascontiguousarray(grad.numpy(force=True))
+        if values.dtype is not self.dtype:  # complex numbers are summed as pairs of floats
+            return values.view(self.dtype)
+        return values
 
     def give(self) -> tuple[torch.Tensor, torch.Tensor] | None:
         """Make the reduced gradient the parameter's. Return any copy that is left to do."""
@@ -109,9 +115,13 @@ class Staging:
 
     def drop_old(self) -> None:
         """Remove a gradient that is not new."""
-        self.note_cleared()
-        if self._given and not self.is_new():
-            self.zeroed = self.param.grad is not None and not self.is_untouched()
+        if self._given is None:
+            return
+        if self.param.grad is None:
+            self.cleared = True
+            self.zeroed = False
+        elif not self.is_new():
+            self.zeroed = not self.is_untouched()
             self.param.grad = None
         self._given = None
 
@@ -130,7 +140,11 @@ def forms_of(stages: Iterable[Staging]) -> Forms:
 
 def give_all(stages: Iterable[Staging]) -> None:
     """Make the reduced gradients the parameters', with one operation for all that need a copy."""
-    copies = [copy for copy in [stage.give() for stage in stages] if copy is not None]
+    copies = []
+    for stage in stages:
+        copy = stage.give()
+        if copy is not None:
+            copies.append(copy)
     if copies:
         copy_each(*zip(*copies, strict=True))
 

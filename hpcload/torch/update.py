@@ -129,14 +129,21 @@ class Update:
 
     def apply(self) -> None:
         """Have the optimizer step. Collective."""
-        with self.sharding.stepping() if self.sharding else contextlib.nullcontext():
-            if self._fused:
-                self._fused.step(self._options.clip(self.window.norm or 0), self.window.marked)
-                return
-            if isinstance(self._optimizer, torch.optim.SparseAdam):
-                for param in self._trained.values():
-                    param.grad = None if param.grad is None else param.grad.to_sparse(1)
-            self._optimizer.step()
+        if self.sharding is None:
+            self._step()
+            return
+        with self.sharding.stepping():
+            self._step()
+
+    def _step(self) -> None:
+        if self._fused:
+            self._fused.step(self._options.clip(self.window.norm or 0), self.window.marked)
+            return
+        if isinstance(self._optimizer, torch.optim.SparseAdam):
+            for param in self._trained.values():
+                if param.grad is not None:
+                    param.grad = param.grad.to_sparse(1)
+        self._optimizer.step()
 
     def close(self) -> None:
         """Free the gradients, with any open window, and the threads and hooks. Collective."""

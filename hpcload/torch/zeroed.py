@@ -4,12 +4,14 @@ Sharded steps leave no gradient to zero, and no checkpoint holds one. So each gr
 places of those that would have one, and the optimizer's state dict carries that list.
 """
 
+import operator
 from typing import Any
 
 from hpcload.torch.exchange import Exchange
 
 KEY = "zeroed_gradients"
 Groups = list[dict[str, Any]]
+_IS_ZEROED = operator.attrgetter("zeroed")
 
 
 def _list_used(groups: Groups, exchange: Exchange) -> None:
@@ -37,7 +39,7 @@ def add(groups: Groups, exchange: Exchange, by_optimizer: bool, spent: set[int])
     Those are the listed, if the optimizer has zeroed them, and any that other code has: the
     gradient itself, or its stand-in if its id is in `spent`. Return whether there are any.
     """
-    if not (by_optimizer or spent or any(stage.zeroed for stage in exchange.stages)):
+    if not (by_optimizer or spent or any(map(_IS_ZEROED, exchange.stages))):
         return False
     listing = groups if by_optimizer else []
     listed = {id(group["params"][k]) for group in listing for k in group.get(KEY, ())}

@@ -155,8 +155,8 @@ class _FsdpExchange(Exchange):
         self._shards = cast(list[_ShardStaging], stages)
         self._weight = 0.0  # of the window, before the present add
 
-    def backward(self, loss: torch.Tensor, weight: float, last: bool, **kwargs: Any) -> None:
-        super().backward(loss * weight, weight, last, **kwargs)
+    def backward(self, loss: torch.Tensor, weight: float, last: bool, retain_graph: bool) -> None:
+        super().backward(loss * weight, weight, last, retain_graph)
 
     def _collect(self, put: Callable[[int, Any], None]) -> None:
         if self.window.adds == 1:

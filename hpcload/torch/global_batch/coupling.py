@@ -31,9 +31,9 @@ class Coupling:
         backend: Backend,
     ) -> None:
         self._batch = batch = global_batch_of(world)
-        self._links = batch.part(Links)
+        self.links = batch.part(Links)
         self._statistics = batch.part(Statistics)
-        self._links.optimizers.add(optimizer)
+        self.links.optimizers.add(optimizer)
         self.on_meeting()
         self._weighs_loss = backend.shards_model
         if backend.group is not None:
@@ -73,11 +73,8 @@ class Coupling:
         With weight 0 it may add what other ranks' losses owe this rank's rows, which is weighted
         already.
         """
-        links = self._links
+        links = self.links
         counts = weight > 0 or self._weighs_loss
-        if not links.count:
-            yield counts, loss
-            return
         if loss is None:
             yield self._has_crossed(exchange, weight) or counts, None
             return
@@ -92,8 +89,8 @@ class Coupling:
 
     def _has_crossed(self, exchange: Exchange, weight: float) -> bool:
         """Tell whether what an earlier pass has left holds gradients of other ranks' losses."""
-        used = self._links.crossed_with
-        if used is None or not any(stage.is_new() for stage in exchange.stages):
+        used = self.links.crossed_with
+        if used is None or not exchange.has_new():
             return False
         if used != weight:
             self._batch.channel.fail("opt.backward", refusals.LATE_WEIGHT(given=weight, used=used))
@@ -103,7 +100,7 @@ class Coupling:
         """Hear that `opt.step` begins."""
         self._statistics.settle(self._batch)  # the program may have left its micro-batches early
         self._batch.steps += 1
-        self._links.release()
+        self.links.release()
 
     def on_meeting(self) -> None:
         """Hear that all ranks are at the same step, even if some have caught an error."""
@@ -124,4 +121,4 @@ class Coupling:
             else:
                 layer.remove()
         self._layers = []
-        self._links.release()
+        self.links.release()
