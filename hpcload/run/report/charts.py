@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hpcload.extras import require
-from hpcload.run.report.history import Job
+from hpcload.run.report.history import Attempt
 from hpcload.run.telemetry.timing import KINDS
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
@@ -35,12 +35,14 @@ def _svg(axes: Any) -> str:
 
 def curve(steps: Sequence[int], values: Sequence[float], restarts: Sequence[int]) -> str:
     """Draw values by step. A long series becomes the mean and the range of each stretch."""
-    axes, points = _axes(4.4, 2.3), np.array([steps, values], float)
+    axes = _axes(4.4, 2.3)
+    points = np.array([steps, values], float)
     points = points[:, np.isfinite(points[1])]
-    if count := min(points.shape[1], _POINTS):
-        parts = np.array_split(points, count, axis=1)
-        x, y = np.array([part.mean(1) for part in parts]).T
-        low, high = np.array([(part[1].min(), part[1].max()) for part in parts]).T
+    count = min(points.shape[1], _POINTS)
+    if count:
+        stretches = np.array_split(points, count, axis=1)
+        x, y = np.array([stretch.mean(1) for stretch in stretches]).T
+        low, high = np.array([(stretch[1].min(), stretch[1].max()) for stretch in stretches]).T
         axes.fill_between(x, low, high, color=COLOURS["computing"], alpha=0.2, linewidth=0)
         axes.plot(x, y, color=COLOURS["computing"], linewidth=1.2, marker="." * (count < 40))
     for step in restarts:
@@ -49,9 +51,10 @@ def curve(steps: Sequence[int], values: Sequence[float], restarts: Sequence[int]
     return _svg(axes)
 
 
-def split(job: Job) -> str:
+def split(job: Attempt) -> str:
     """Draw each rank's shares of the time, stacked."""
-    axes, ranks = _axes(9.2, 2.4), len(job.hosts)
+    axes = _axes(9.2, 2.4)
+    ranks = len(job.hosts)
     tops = 100 * np.cumsum(job.seconds, 0) / job.seconds.sum(0)
     for kind, top, bottom in zip(KINDS, tops, [np.zeros(ranks), *tops], strict=False):
         if ranks <= _BARS:

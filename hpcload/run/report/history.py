@@ -1,4 +1,4 @@
-"""A run as its logs tell it."""
+"""Read a run's event and metrics logs into the records that the report shows."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -14,8 +14,11 @@ from hpcload.run.telemetry.timing import KINDS
 
 
 @dataclass(eq=False)
-class Job:
-    """One start of a run. `seconds` has a row for each of `KINDS` and a column for each rank."""
+class Attempt:
+    """One launch of a run, which the report calls a job.
+
+    `seconds` has a row for each of `KINDS` and a column for each rank.
+    """
 
     began: float
     first_step: int
@@ -36,40 +39,44 @@ class Job:
 class History:
     """`curves` maps a metric to its steps and values."""
 
-    jobs: list[Job]
+    jobs: list[Attempt]
     changes: list[dict[str, Any]]
     curves: dict[str, tuple[list[int], list[float]]]
     skipped: list[tuple[int, str, int, str, str]] = field(default_factory=list)  # see `_skip`
     sources: list[tuple[int, str, str, str]] = field(default_factory=list)  # see `_source_changes`
 
     @property
-    def timed(self) -> Job | None:
+    def timed(self) -> Attempt | None:
         """The latest job that has timed any steps."""
         return next((job for job in reversed(self.jobs) if job.steps), None)
 
 
-def _add(job: Job, record: dict[str, Any]) -> None:
+def _apply_event(job: Attempt, record: dict[str, Any]) -> None:
     job.last_step = record["step"]
     if record["event"] == "end":
         job.outcome = record["reason"]
     elif record["event"] == "restart":
-        without = ", ".join(record["left_out"])
-        cause = record["cause"] + f" (going on without {without})" * bool(without)
+        cause = record["cause"]
+        if record["left_out"]:
+            cause += f" (going on without {', '.join(record['left_out'])})"
         job.restarts.append((cause, float(record["seconds_lost"])))
     elif record["event"] == "timing" and len(record["ranks"]["data"]) == len(job.hosts):
         job.seconds += [record["ranks"][kind] for kind in KINDS]
         job.steps += record["steps"]
         if record["steps"]:
-            rates = (record[key] / record["seconds"] for key in ("steps", "samples"))
-            job.rates.append((record["step"], next(rates), next(rates)))
+            step_rate = record["steps"] / record["seconds"]
+            sample_rate = record["samples"] / record["seconds"]
+            job.rates.append((record["step"], step_rate, sample_rate))
 
 
 def _skip(record: dict[str, Any]) -> tuple[int, str, int, str, str]:
+    """Return the report's row for a bad sample: step, source, sample, file and cause."""
     file = record["file"] or ""
     return record["step"], record["source"], record["sample"], file, record["cause"]
 
 
 def _source_changes(record: dict[str, Any]) -> list[tuple[int, str, str, str]]:
+    """Return the report's rows for a change to a mixture: step, loader, change and sources."""
     names = {kind: record.get(kind) for kind in ("added", "dropped", "returned")}
     names["renamed"] = [f"{old} to {new}" for old, new in record.get("renamed", {}).items()]
     changes = [(kind, ", ".join(each)) for kind, each in names.items() if each]
@@ -85,17 +92,20 @@ def read_history(directory: Path) -> History:
         for record in logs.read(directory / logs.EVENTS):
             if record["event"] == "start":
                 hosts = [host for host, ranks in record["hosts"] for _ in range(ranks)]
-                step, seconds = record["step"], np.zeros((len(KINDS), len(hosts)))
-                history.jobs.append(Job(record["time"], step, step, hosts, seconds))
+                step = record["step"]
+                seconds = np.zeros((len(KINDS), len(hosts)))
+                history.jobs.append(Attempt(record["time"], step, step, hosts, seconds))
+                # Changes after the checkpoint were lost with the job that made them.
                 history.changes = [each for each in history.changes if each["step"] <= step]
                 continue
             if history.jobs:  # or else a crash has lost the start
-                _add(history.jobs[-1], record)
+                _apply_event(history.jobs[-1], record)
             if record["event"] == "skip":
                 history.skipped.append(_skip(record))
             if record["event"] == "sources":
                 history.sources += _source_changes(record)
-            history.changes += [record] * (record["event"] == "change")
+            if record["event"] == "change":
+                history.changes.append(record)
         for record in logs.read(directory / logs.METRICS):
             for name, value in record["metrics"].items():
                 history.curves[name][0].append(record["step"])

@@ -9,11 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from hpcload.run.report import charts
-from hpcload.run.report.history import History, Job, read_history
+from hpcload.run.report.history import Attempt, History, read_history
 from hpcload.run.report.verdict import verdicts
 from hpcload.run.telemetry.timing import KINDS
 
-_RANKS_LISTED, _CURVES_DRAWN, _ROWS = 8, 60, 50
+_RANKS_LISTED = 8
+_CURVES_DRAWN = 60
+_ROWS = 50
 _SKIPS_LISTED = 1000
 _LABELS = {"data": "waiting for data", "exchange": "exchanging", "waiting": "waiting for ranks"}
 _STYLE = """
@@ -32,12 +34,20 @@ th, td { text-align: left; padding: .2rem .6rem; border-bottom: 1px solid #ddd;
 
 
 def _table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [f"<tr>{''.join(f'<th>{head}</th>' for head in heads)}</tr>"]
-    lines += [f"<tr>{''.join(f'<td>{escape(str(c))}</td>' for c in row)}</tr>" for row in rows]
+    lines = ["<tr>" + "".join(f"<th>{head}</th>" for head in heads) + "</tr>"]
+    for row in rows:
+        cells = "".join(f"<td>{escape(str(cell))}</td>" for cell in row)
+        lines.append(f"<tr>{cells}</tr>")
     return f'<div class="table"><table>{"".join(lines)}</table></div>'
 
 
-def _time(job: Job) -> Iterator[str]:
+def _number(value: float) -> str:
+    if 1000 <= abs(value) < 1e12:
+        return f"{value:,.0f}"
+    return f"{value:.4g}"
+
+
+def _time_section(job: Attempt) -> Iterator[str]:
     labels = [_LABELS.get(kind, kind) for kind in KINDS]
     yield "<h2>Where the time goes</h2><p class=note>"
     for colour, label in zip(charts.COLOURS.values(), labels, strict=True):
@@ -52,33 +62,42 @@ def _time(job: Job) -> Iterator[str]:
     yield _table(["rank", "host", *labels], rows)
 
 
-def _curves(history: History) -> Iterator[str]:
+def _curves_section(history: History) -> Iterator[str]:
     restarts = [job.first_step for job in history.jobs[1:]][-_ROWS:]
     series = list(history.curves.items())[:_CURVES_DRAWN]
-    if rates := sorted(rate for job in history.jobs for rate in job.rates):
+    rates = sorted(rate for job in history.jobs for rate in job.rates)
+    if rates:
         steps, by_step, by_sample = map(list, zip(*rates, strict=True))
-        unit, values = ("samples", by_sample) if any(by_sample) else ("steps", by_step)
-        series.append((f"{unit} a second", (steps, values)))
+        if any(by_sample):
+            series.append(("samples a second", (steps, by_sample)))
+        else:
+            series.append(("steps a second", (steps, by_step)))
     yield "<h2>Metrics and throughput</h2><div class=charts>"
     for name, (steps, values) in series:
-        odd = sum(not math.isfinite(value) for value in values)
-        last = f"{values[-1]:,.0f}" if 1000 <= abs(values[-1]) < 1e12 else f"{values[-1]:.4g}"
-        note = f"last {last}" + f"; {odd:,} not finite" * (odd > 0)
+        not_finite = sum(not math.isfinite(value) for value in values)
+        note = f"last {_number(values[-1])}"
+        if not_finite:
+            note += f"; {not_finite:,} not finite"
         yield f"<figure><figcaption><b>{escape(name)}</b> <span class=note>{note}</span>"
         yield f"</figcaption>{charts.curve(steps, values, restarts)}</figure>"
     yield "</div>"
-    if (more := len(history.curves) - _CURVES_DRAWN) > 0:
+    more = len(history.curves) - _CURVES_DRAWN
+    if more > 0:
         yield f"<p class=note>{more:,} more metrics are in metrics.jsonl.</p>"
 
 
-def _jobs(history: History) -> Iterator[str]:
+def _jobs_section(history: History) -> Iterator[str]:
     rows = []
     for number, job in enumerate(history.jobs, 1):
         began = datetime.datetime.fromtimestamp(job.began, datetime.UTC)
-        silent = "running, or killed" if job is history.jobs[-1] else "killed"
+        outcome = job.outcome
+        if not outcome and job is history.jobs[-1]:
+            outcome = "running, or killed"
+        elif not outcome:
+            outcome = "killed"
         steps = f"{job.first_step:,} to {job.last_step:,}"
         size = len(job.hosts), len(set(job.hosts))
-        rows.append((number, f"{began:%Y-%m-%d %H:%M:%S}", *size, steps, job.outcome or silent))
+        rows.append((number, f"{began:%Y-%m-%d %H:%M:%S}", *size, steps, outcome))
     yield "<h2>Starts and restarts</h2>"
     yield _table(["job", "began (UTC)", "ranks", "hosts", "steps", "ended by"], rows[-_ROWS:])
     restarts = [
@@ -101,7 +120,7 @@ def _jobs(history: History) -> Iterator[str]:
         yield _table(["step", "loader", "change", "sources"], history.sources[-_ROWS:])
 
 
-def _skipped(history: History) -> Iterator[str]:
+def _skipped_section(history: History) -> Iterator[str]:
     count = len(history.skipped)
     if not count:
         return
@@ -113,7 +132,8 @@ def _skipped(history: History) -> Iterator[str]:
 
 def write_report(directory: Path, output: Path) -> list[str]:
     """Write the page, and return its verdicts."""
-    history, title = read_history(directory), escape(directory.resolve().name)
+    history = read_history(directory)
+    title = escape(directory.resolve().name)
     job = history.timed
     findings = verdicts(job)
     parts = [
@@ -122,11 +142,15 @@ def write_report(directory: Path, output: Path) -> list[str]:
     ]
     if job is not None:
         parts.append(
-            f"<p class=note>Job {history.jobs.index(job) + 1}: {job.steps:,} steps in "
+            f"<p class=note>Attempt {history.jobs.index(job) + 1}: {job.steps:,} steps in "
             f"{job.seconds.sum(0).mean():,.1f} s on {len(job.hosts):,} ranks</p>"
         )
     parts += [f"<p class=verdict>{escape(line)}</p>" for line in findings]
-    parts += [*(_time(job) if job else ()), *_curves(history), *_jobs(history)]
-    parts += [*_skipped(history), "</html>"]
+    if job is not None:
+        parts += _time_section(job)
+    parts += _curves_section(history)
+    parts += _jobs_section(history)
+    parts += _skipped_section(history)
+    parts.append("</html>")
     output.write_text("\n".join(parts), "utf-8", "backslashreplace")
     return findings

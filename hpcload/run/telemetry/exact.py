@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 
-_LONG = 16
+_MAX_TERMS = 16
 _HALF = 2**26  # numbers of up to half a float's bits have an exact product
 
 
@@ -13,15 +13,24 @@ def total(terms: Sequence[float]) -> float:
     try:
         return math.fsum(terms)
     except (ValueError, OverflowError):  # infinities of both signs, or an overflow on the way
-        if odd := [term for term in terms if not math.isfinite(term)]:
-            return sum(odd)
+        not_finite = [term for term in terms if not math.isfinite(term)]
+        if not_finite:
+            return sum(not_finite)
         exact = sum(map(Fraction, terms), Fraction())
-        return float(exact) if abs(exact) < 2**1023 else math.inf if exact > 0 else -math.inf
+        if abs(exact) < 2**1023:
+            return float(exact)
+        if exact > 0:
+            return math.inf
+        return -math.inf
 
 
 def quotient(terms: Sequence[float], divisor: float) -> float:
     """Return the sum over `divisor`, rounded once. So the mean of equal values is that value."""
-    if not math.isfinite((rounded := total(terms)) * divisor) or not total([*terms, -rounded]):
+    rounded = total(terms)
+    if not math.isfinite(rounded * divisor):
+        return rounded / divisor
+    rounding_error = total([*terms, -rounded])
+    if not rounding_error:
         return rounded / divisor
     return float(sum(map(Fraction, terms)) / Fraction(divisor))
 
@@ -37,11 +46,13 @@ def product(value: float, count: float) -> tuple[float, float]:
 
 def compact(terms: list[float]) -> list[float]:
     """Return a few floats with exactly the sum of `terms`."""
-    if len(terms) <= _LONG:
+    if len(terms) <= _MAX_TERMS:
         return terms
     parts: list[float] = []
-    while part := total([*terms, *(-each for each in parts)]):
-        if not math.isfinite(part):
-            return [part]
-        parts.append(part)
-    return parts
+    while True:
+        remainder = total([*terms, *(-each for each in parts)])
+        if not remainder:
+            return parts
+        if not math.isfinite(remainder):
+            return [remainder]
+        parts.append(remainder)

@@ -18,25 +18,36 @@ _WHAT = "metrics.gather"
 def gather(channel: Channel, values: Any, indices: Any) -> Rows:
     """Return all ranks' rows of `values` in the order of their `indices`. Collective."""
     with channel.together(_WHAT):
-        places = _of_batches(indices) if _count_in_batches(indices) else _of_batch(indices)
-        if isinstance(places, Ragged) or places.ndim != 1:
+        if _count_in_batches(indices):
+            positions = _of_batches(indices)
+        else:
+            positions = _of_batch(indices)
+        if isinstance(positions, Ragged) or positions.ndim != 1:
             raise ArgumentError("indices must be one number a sample, or a list with each batch's.")
         counted = _count_in_batches(values)
-    # A list of arrays has one for each batch or for each sample. One rank's may fit both ways.
-    has_batches = channel.agree(_WHAT, counted == len(places))[0]
+    # A list may hold an array for each batch or for each sample. One rank's list can fit both
+    # readings, so it is taken for batches only if every rank's fits that.
+    has_batches = channel.agree(_WHAT, counted == len(positions))[0]
     with channel.together(_WHAT):
-        rows = _of_batches(values) if has_batches else _of_batch(values)
-        if len(rows) != len(places):
-            found = counted if counted and counted != len(places) else len(rows)
-            raise ArgumentError(f"There are {found:,} values for {len(places):,} indices.")
-    parts = channel.gather(_WHAT, (rows, places))
+        if has_batches:
+            rows = _of_batches(values)
+        else:
+            rows = _of_batch(values)
+        if len(rows) != len(positions):
+            found = len(rows)
+            if counted and counted != len(positions):
+                found = counted
+            raise ArgumentError(f"There are {found:,} values for {len(positions):,} indices.")
+    all_rows, all_positions = zip(*channel.gather(_WHAT, (rows, positions)), strict=True)
     try:
-        rows = _joined([part[0] for part in parts])
+        rows = _joined(all_rows)
     except ArgumentError as error:
         raise shared_by_all(error) from None
-    places = np.concatenate([part[1] for part in parts if len(part[1])] or [places])
-    unique, order, counts = np.unique(places, return_index=True, return_counts=True)
-    if len(unique) < len(places):
+    non_empty = [each for each in all_positions if len(each)]
+    if non_empty:
+        positions = np.concatenate(non_empty)
+    unique, order, counts = np.unique(positions, return_index=True, return_counts=True)
+    if len(unique) < len(positions):
         raise shared_by_all(ArgumentError(f"Sample {unique[counts.argmax()]} came twice."))
     if not isinstance(rows, Ragged):
         return rows[order]
@@ -83,25 +94,38 @@ def _of_batch(batch: Any) -> Rows:
 
 
 def _of_sample(sample: Any) -> NDArray[Any]:
-    row = _of_batch(sample) if _has_rows(sample) else _array(sample)
-    return _objects([row]) if isinstance(row, Ragged) else row[None]
+    """Return one sample as a batch of one row."""
+    if not _has_rows(sample):
+        return _array(sample)[None]
+    row = _of_batch(sample)
+    if isinstance(row, Ragged):
+        return _objects([row])
+    return row[None]
 
 
 def _joined(blocks: Sequence[Rows]) -> Rows:
-    """Return an array if all rows have one shape, a Ragged if only their lengths differ."""
+    """Concatenate blocks of rows.
+
+    The result is an array if all rows have one shape, a Ragged if only their lengths differ, and
+    otherwise an array of objects.
+    """
     full = [each for each in blocks if len(each)]
     if not full:
-        return blocks[0] if blocks else np.empty(0)
+        if blocks:
+            return blocks[0]
+        return np.empty(0)
     arrays = [each for each in full if not isinstance(each, Ragged)]
     if len(arrays) == len(full) and len({each.shape[1:] for each in arrays}) == 1:
         return np.concatenate(arrays)
     flat = [each for each in arrays if each.ndim == 1]
     if any(each.dtype != object for each in flat):
         raise ArgumentError("The values differ in shape: some are single numbers, and some rows.")
-    ragged = [] if flat else [_as_ragged(each) for each in full]
+    if flat:
+        return _objects([row for each in full for row in each])
+    ragged = [_as_ragged(each) for each in full]
     # An empty row, such as [], says nothing of the others' shape and dtype.
     values = [each.values for each in ragged if len(each.values)]
-    if flat or len({each.shape[1:] for each in values}) > 1:
+    if len({each.shape[1:] for each in values}) > 1:
         return _objects([row for each in full for row in each])
     lengths = np.concatenate([each.lengths for each in ragged])
     return Ragged(np.concatenate(values or [ragged[0].values]), offsets_of(lengths))

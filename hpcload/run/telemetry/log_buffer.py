@@ -1,4 +1,4 @@
-"""Logged values on their way to the log: each rank's, then their mean for each step."""
+"""Buffers the values of `run.log` until `Monitor.flush` averages them over the ranks."""
 
 import math
 import sys
@@ -8,13 +8,13 @@ from typing import Any
 
 from hpcload.errors import ArgumentTypeError, amount, real
 from hpcload.run.telemetry.exact import compact, product, quotient, total
-from hpcload.run.telemetry.metrics import COUNTS, NO_ROWS, Summary, check_name
+from hpcload.run.telemetry.metrics import MAX_UNCHECKED_WEIGHT, NO_ROWS, Summary, check_name
 from hpcload.steps import Updates
 
-# (step, name) -> terms of the weighted sum and of the weight, in turns. Flat tuples are quick to
+# (step, name) -> alternating terms of the weighted sum and of the weight. Flat tuples are quick to
 # send, and the garbage collector leaves them alone.
 Entries = dict[tuple[int, str], tuple[float, ...]]
-_LONG = 32
+_MAX_TERMS = 32
 
 
 def union(one: Entries, other: Entries) -> Entries:
@@ -22,12 +22,17 @@ def union(one: Entries, other: Entries) -> Entries:
     joined = one | other
     for key in one.keys() & other.keys():
         terms = one[key] + other[key]
-        joined[key] = terms if len(terms) <= _LONG else _shortened(terms)
+        joined[key] = _shortened(terms, _MAX_TERMS)
     return joined
 
 
-def _shortened(terms: tuple[float, ...]) -> tuple[float, ...]:
-    pairs = zip_longest(compact([*terms[::2]]), compact([*terms[1::2]]), fillvalue=0.0)
+def _shortened(terms: tuple[float, ...], limit: int) -> tuple[float, ...]:
+    """Return `terms`, or fewer with the same two sums if there are more than `limit`."""
+    if len(terms) <= limit:
+        return terms
+    sums = compact(list(terms[::2]))
+    weights = compact(list(terms[1::2]))
+    pairs = zip_longest(sums, weights, fillvalue=0.0)
     return tuple(term for pair in pairs for term in pair)
 
 
@@ -36,7 +41,7 @@ def _is_tensor(value: Any) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def _kept(name: str, value: Any) -> Any:
+def _snapshot(name: str, value: Any) -> Any:
     """Return a float, or else a copy of a tensor, since reading that would wait for its device."""
     if _is_tensor(value) and value.numel() == 1 and not value.is_complex():
         return value.detach().clone()
@@ -56,7 +61,7 @@ class LogBuffer:
         self.latest: dict[str, float] = {}
 
     def add(self, step: int, values: Mapping[str, Any], weight: Any, updates: Updates) -> None:
-        """Take this rank's values. The caches are cold after a step, so all else waits."""
+        """Buffer this rank's values. It runs at every step, so the arithmetic waits for `take`."""
         if type(values) is not dict and not isinstance(values, Mapping):
             raise ArgumentTypeError(f"Log a dict by name, not a {type(values).__name__}.")
         if weight is None:
@@ -66,8 +71,8 @@ class LogBuffer:
             elif share.rows:  # for an empty share it stays None
                 weight = share.rows
         elif _is_tensor(weight) and not weight.is_cpu:
-            weight = _kept("weight", weight)
-        elif type(weight) is not int or not 0 < weight < COUNTS:
+            weight = _snapshot("weight", weight)
+        elif type(weight) is not int or not 0 < weight < MAX_UNCHECKED_WEIGHT:
             weight = amount("weight", weight, zero=True)
             if not weight:
                 return
@@ -75,7 +80,10 @@ class LogBuffer:
         for name, value in values.items():
             if type(name) is not str or type(value) is not float:
                 check_name(name)
-                value = value.mean if isinstance(value, Summary) else _kept(repr(name), value)
+                if isinstance(value, Summary):
+                    value = value.mean
+                else:
+                    value = _snapshot(repr(name), value)
             checked.append((step, name, value, weight))
         self._added += checked
 
@@ -98,11 +106,11 @@ class LogBuffer:
             terms = (*entries.get(key, ()), high, count)
             if low:
                 terms = (*terms, low, 0.0)
-            entries[key] = terms if len(terms) <= 8 * _LONG else _shortened(terms)
+            entries[key] = _shortened(terms, 8 * _MAX_TERMS)
         return entries
 
     def finished(self, everyones: Entries, before: int) -> dict[int, dict[str, float]]:
-        """Take all ranks' entries, and return the means of the steps `before` that one."""
+        """Add all ranks' entries, then remove and return the means of the steps below `before`."""
         self.open = union(self.open, everyones)
         steps: dict[int, dict[str, float]] = {}
         entries = self.restored | self.open
@@ -111,7 +119,8 @@ class LogBuffer:
             # A value from an empty share counts only if no rank with rows has logged that name.
             if step < before and (name == key or (step, name) not in entries):
                 mean = quotient(terms[::2], total(terms[1::2]))
-                steps.setdefault(step, {})[name] = self.latest[name] = mean
+                steps.setdefault(step, {})[name] = mean
+                self.latest[name] = mean
         self.open = {key: each for key, each in self.open.items() if key[0] >= before}
         self.restored = {key: each for key, each in self.restored.items() if key[0] >= before}
         return steps

@@ -13,7 +13,8 @@ from hpcload.errors import DataError
 from hpcload.run.telemetry.tensorboard import TensorBoard
 
 VERSION = 1
-METRICS, EVENTS = "metrics.jsonl", "events.jsonl"
+METRICS = "metrics.jsonl"
+EVENTS = "events.jsonl"
 _HEAD = b'{"version": '
 _BLOCK = 1 << 20  # bytes
 
@@ -26,11 +27,9 @@ def read(path: Path) -> Iterator[dict[str, Any]]:
             if hole:
                 text = f"Line {number:,} of {path} has NUL bytes, where a crash has lost records."
                 warnings.warn(text, RuntimeWarning, stacklevel=2)
-            if (
-                not line.endswith(b"\n")
-                or not line.strip()
-                or (hole and not line.startswith(_HEAD))
-            ):
+            is_complete = line.endswith(b"\n")
+            lacks_start = hole and not line.startswith(_HEAD)
+            if not is_complete or lacks_start or not line.strip():
                 continue
             try:
                 record = json.loads(line)
@@ -43,11 +42,19 @@ def read(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def _append(path: Path, records: list[dict[str, Any]]) -> None:
-    # One call is several times as fast as a call a record. Quotes within text are escaped, and
+    # One `dumps` of the list is several times as fast as one a record. Quotes are escaped, and
     # only records begin with this key, so it marks where to break the lines.
     text = json.dumps(records)[1:-1].replace(', {"version": ', '\n{"version": ')
     with path.open("a") as file:
-        file.write(text + "\n" * bool(records))
+        if records:
+            file.write(text + "\n")
+
+
+def _for_json(value: float) -> float | str:
+    """JSON has no NaN or infinity, so they are written as text."""
+    if math.isfinite(value):
+        return value
+    return str(value)
 
 
 def _whole_lines(path: Path, most: float) -> int:
@@ -55,19 +62,28 @@ def _whole_lines(path: Path, most: float) -> int:
     with path.open("rb") as file:
         end = int(min(file.seek(0, os.SEEK_END), most))
         while end:
-            file.seek(start := max(end - 65536, 0))
-            if (at := file.read(end - start).rfind(b"\n")) >= 0:
-                return start + at + 1
+            start = max(end - 65536, 0)
+            file.seek(start)
+            newline = file.read(end - start).rfind(b"\n")
+            if newline >= 0:
+                return start + newline + 1
             end = start
     return 0
 
 
 class Logs:
-    """Metrics go back to `length` bytes, as of the checkpoint at `step`. Events only ever grow."""
+    """Rank 0's writer of the metrics log, the event log and TensorBoard's file.
+
+    The metrics are truncated to `length` bytes, as they were at the checkpoint of `step`. Events
+    are only ever appended.
+    """
 
     def __init__(self, directory: Path, step: int, length: int, tensorboard: bool) -> None:
-        self.metrics, self._events = directory / METRICS, directory / EVENTS
-        self._board = TensorBoard(directory / "tensorboard", step) if tensorboard else None
+        self.metrics = directory / METRICS
+        self._events = directory / EVENTS
+        self._board: TensorBoard | None = None
+        if tensorboard:
+            self._board = TensorBoard(directory / "tensorboard", step)
         for path, most in (self.metrics, length), (self._events, math.inf):
             path.touch()
             os.truncate(path, _whole_lines(path, most))
@@ -81,14 +97,10 @@ class Logs:
 
     def write(self, steps: dict[int, dict[str, float]]) -> None:
         """Record the metrics of finished steps."""
-        records = [
-            {
-                "version": VERSION,
-                "step": step,
-                "metrics": {k: v if math.isfinite(v) else str(v) for k, v in each.items()},
-            }
-            for step, each in steps.items()
-        ]
+        records = []
+        for step, values in steps.items():
+            metrics = {name: _for_json(value) for name, value in values.items()}
+            records.append({"version": VERSION, "step": step, "metrics": metrics})
         _append(self.metrics, records)
         if self._board is not None:
             self._board.write(steps)
@@ -133,7 +145,7 @@ def inherit_log(directory: Path, parent: Path | None, length: int) -> int:
         return 0
     source = parent / METRICS
     length = _whole_lines(source, length)
-    # An earlier start of this branch has copied them, and `Logs` takes back what it added.
+    # An earlier start of this branch has copied them, and `Logs` truncates what it added.
     if length and log.exists():
         pairs = zip(_blocks(source, length), _blocks(log, length), strict=True)
         if all(theirs == ours for theirs, ours in pairs):

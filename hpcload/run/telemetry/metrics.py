@@ -1,4 +1,8 @@
-"""Weighted means over ranks, and per-sample values in the data set's order."""
+"""`Metrics`: weighted means over ranks, and per-sample values in the data set's order.
+
+An `add` only appends to a list. The lists are folded into exact sums (`_Tally`), which the ranks
+merge at `reduce` and before a checkpoint.
+"""
 
 from __future__ import annotations
 
@@ -21,9 +25,10 @@ from hpcload.trees.arrays import numbers
 
 Floats = NDArray[np.float64]
 _STATE_VERSION = 2
-_AT_ONCE = 1024
-NO_ROWS = "\0"  # follows the name of a value from a rank with an empty share
-COUNTS = 1 << 30  # weights below this skip the call that checks them: caches are cold after a step
+_FOLD_AFTER = 1024  # values of one name
+NO_ROWS = "\0"  # suffix of a metric's name, for values from a rank that had no rows
+# Positive int weights below this skip `amount`: a call is slow while the caches are cold.
+MAX_UNCHECKED_WEIGHT = 1 << 30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +59,8 @@ def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class _Tally(NamedTuple):
+    """One metric's running sums. Each list holds floats whose exact sum is the quantity."""
+
     products: list[float]
     weights: list[float]
     least: float
@@ -65,9 +72,12 @@ class _Tally(NamedTuple):
     def of(cls, values: Floats, weights: Floats, given: Floats | None = None) -> _Tally:
         with np.errstate(over="ignore"):
             products = compact((values * weights).tolist())
-            totals = products if given is None else compact((values * given).tolist())
-        # NumPy's keep NaN whatever the order, and adding 0 drops the sign of a zero.
-        least, most = float(values.min()) + 0.0, float(values.max()) + 0.0
+            totals = products
+            if given is not None:
+                totals = compact((values * given).tolist())
+        # NumPy's min and max propagate NaN in any order, and adding 0 turns -0.0 into 0.0.
+        least = float(values.min()) + 0.0
+        most = float(values.max()) + 0.0
         return cls(products, compact(weights.tolist()), least, most, len(values), totals)
 
     def __or__(self, other: _Tally) -> _Tally:
@@ -87,12 +97,18 @@ class _Tally(NamedTuple):
 
 
 def _stored_tally(items: list[Any]) -> _Tally:
-    """Earlier releases kept no totals, which were the products."""
-    return _Tally(*items) if len(items) == len(_Tally._fields) else _Tally(*[*items, items[0]])
+    """Rebuild a tally from a state dict. Older ones lack `totals`, which equal the products."""
+    if len(items) == len(_Tally._fields):
+        return _Tally(*items)
+    return _Tally._make([*items, items[0]])
 
 
 def _summaries(tallies: dict[str, _Tally]) -> dict[str, Summary]:
-    """Values from empty shares count in the total, and in the rest only if there are no others."""
+    """Summarise the tallies, by name.
+
+    Values from ranks without rows always count in `total`. They count in the other fields only if
+    no rank with rows has added that name.
+    """
     found = {name: each for name, each in tallies.items() if not name.endswith(NO_ROWS)}
     for key in tallies.keys() - found.keys():
         name = key.removesuffix(NO_ROWS)
@@ -104,10 +120,14 @@ def _summaries(tallies: dict[str, _Tally]) -> dict[str, Summary]:
 
 
 def _union(one: dict[str, _Tally], other: dict[str, _Tally]) -> dict[str, _Tally]:
-    return one | {name: one[name] | each if name in one else each for name, each in other.items()}
+    joined = one | other
+    for name in one.keys() & other.keys():
+        joined[name] = one[name] | other[name]
+    return joined
 
 
-_ByPart = dict[tuple[int, ...], dict[str, _Tally]]  # by the colors of a part, or () for all ranks
+# Keyed by a part's `split` colors, or () for the whole world.
+_ByPart = dict[tuple[int, ...], dict[str, _Tally]]
 
 
 def _union_by_part(one: _ByPart, other: _ByPart) -> _ByPart:
@@ -115,7 +135,10 @@ def _union_by_part(one: _ByPart, other: _ByPart) -> _ByPart:
 
 
 def _count_once(by_part: _ByPart) -> dict[str, _Tally]:
-    """Take each name from the first of the parts that have it, since they share their samples."""
+    """Merge the parts' tallies. Parts share their samples, so a name counts from only the first.
+
+    Raises `ArgumentError` if the parts disagree on a name.
+    """
     unshared = by_part.pop((), {})
     shared: dict[str, _Tally] = {}
     for colors in sorted(by_part):
@@ -143,19 +166,22 @@ class Metrics:
         self._channel = channel_of(world)
         self.history: deque[dict[str, Summary]] = deque(maxlen=integer("history", history))
         self._context = self._source = context_of(world)
-        self._colors: dict[str, tuple[int, ...]] = {}  # of the part whose batches a name is of
+        self._colors: dict[str, tuple[int, ...]] = {}  # for each name, the part whose loader fed it
         self._updates = self._context.attribute(Updates)
-        self._left_over = self._updates.newest_share()  # of a look, or a loop that was broken off
+        # Delivered before this object was made, so it weights nothing.
+        self._stale_share = self._updates.newest_share()
         self._share: Share | None = None
-        self._on_share = defaultdict[str, list[float]](list)  # which are to divide its rows
+        # Unweighted values, which divide the rows of `_share`.
+        self._on_share = defaultdict[str, list[float]](list)
+        # (value, weight, weight as given), not yet folded.
         self._recent = defaultdict[str, list[tuple[float, float, float]]](list)
-        self._mine: dict[str, _Tally] = {}
+        self._mine: dict[str, _Tally] = {}  # this rank's sums
         self._common: dict[str, _Tally] = {}  # merged for a checkpoint, but not yet reduced
 
     def add(self, name: str, value: Any, weight: Any = None) -> None:
         """Add a value that is the mean over `weight` samples. Weight 0 adds nothing.
 
-        With no weight, a number is the mean over this rank's rows of the batch in hand, if there is
+        With no weight, a number is the mean over this rank's rows of the current batch, if there is
         one. An array adds each of its values, and `weight` may then be an array that broadcasts to
         it. Masked values and weights are left out.
         """
@@ -172,11 +198,15 @@ class Metrics:
                 weight = weight.filled(0)
             self._add_array(name, numbers(value), numbers(weight), np.ma.getmask(value))
             return
-        if weight is not None and (type(weight) is not int or not 0 < weight < COUNTS):
+        if weight is not None and (
+            type(weight) is not int or not 0 < weight < MAX_UNCHECKED_WEIGHT
+        ):
             weight = amount("weight", weight, zero=True)
         if weight == 0:
             return
-        number = value if type(value) is float else real(f"metric {name!r}", value)
+        number = value
+        if type(value) is not float:
+            number = real(f"metric {name!r}", value)
         if weight is None:
             self._add_on_share(name, number)
         else:
@@ -190,12 +220,12 @@ class Metrics:
     def _add_number(self, name: str, number: float, weight: float, given: float) -> None:
         recent = self._recent[name]
         recent.append((number, weight, given))
-        if len(recent) >= _AT_ONCE:
+        if len(recent) >= _FOLD_AFTER:
             self._fold_recent()
 
     def _add_on_share(self, name: str, number: float) -> None:
         share = self._updates.newest_share()
-        if share is self._left_over:
+        if share is self._stale_share:
             share = None
         if share is not self._share:
             self._weigh_by_share()
@@ -205,12 +235,14 @@ class Metrics:
             return
         held = self._on_share[name]
         held.append(number)
-        if len(held) == max(share.rows, _AT_ONCE):  # any more would weigh 1 each too
+        if len(held) == max(share.rows, _FOLD_AFTER):  # any more would weigh 1 each too
             self._weigh_by_share()
 
     def _weigh_by_share(self) -> None:
         """Divide a share's rows among a name's numbers, of which there may be one a sample."""
-        rows = self._share.rows if self._share else 0
+        rows = 0
+        if self._share is not None:
+            rows = self._share.rows
         for name, held in self._on_share.items():
             weight = max(rows / len(held), 1)
             for number in held:
@@ -229,29 +261,35 @@ class Metrics:
         for extreme in weights.min(initial=0), weights.max(initial=0):
             amount("weight", extreme.item(), zero=True)
         try:
-            weights = np.broadcast_to(
-                weights.item() if weights.size == 1 else weights, values.shape
-            )
+            if weights.size == 1:
+                weights = weights.reshape(())
+            weights = np.broadcast_to(weights, values.shape)
         except ValueError as error:
             raise ArgumentError(
                 f"weight must broadcast to the shape {values.shape} of metric {name!r}, which "
                 f"{weights.shape} does not."
             ) from error
-        if (kept := (weights > 0) & ~masked).any():
+        kept = (weights > 0) & ~masked
+        if kept.any():
             tally = _Tally.of(values[kept].astype(np.float64), weights[kept].astype(np.float64))
-            self._mine[name] = self._mine[name] | tally if name in self._mine else tally
+            if name in self._mine:
+                tally = self._mine[name] | tally
+            self._mine[name] = tally
 
     def _fold(self) -> None:
         self._weigh_by_share()
         self._fold_recent()
 
     def _fold_recent(self) -> None:
-        tallies = {k: _Tally.of(*np.array(adds, np.float64).T) for k, adds in self._recent.items()}
+        tallies = {}
+        for name, adds in self._recent.items():
+            values, weights, given = np.array(adds, np.float64).T
+            tallies[name] = _Tally.of(values, weights, given)
         self._mine = _union(self._mine, tallies)
         self._recent.clear()
 
-    def _settle(self, what: str) -> None:
-        """Make the adds so far common to all ranks. Collective."""
+    def _merge_ranks(self, what: str) -> None:
+        """Merge all ranks' adds so far into `_common`. Collective."""
         self._fold()
         mine: _ByPart = {}
         for name, tally in self._mine.items():
@@ -264,11 +302,11 @@ class Metrics:
 
     @property
     def __participant__(self) -> JobWide:
-        return JobWide(lambda: self._settle("saving Metrics"))
+        return JobWide(lambda: self._merge_ranks("saving Metrics"))
 
     def reduce(self) -> dict[str, Summary]:
         """Summarise all ranks' adds since the last call. Any rank may lack a name. Collective."""
-        self._settle("metrics.reduce")
+        self._merge_ranks("metrics.reduce")
         summaries = _summaries(self._common)
         self._common = {}
         self.history.append(summaries)
@@ -285,8 +323,11 @@ class Metrics:
     def state_dict(self) -> dict[str, Any]:
         """Return the history and the open sums. `Run` first makes those common to all ranks."""
         self._fold()
-        common, mine = ({k: list(t) for k, t in d.items()} for d in (self._common, self._mine))
-        history = [{k: list(vars(x).values()) for k, x in each.items()} for each in self.history]
+        common = {name: list(tally) for name, tally in self._common.items()}
+        mine = {name: list(tally) for name, tally in self._mine.items()}
+        history = []
+        for summaries in self.history:
+            history.append({name: list(vars(each).values()) for name, each in summaries.items()})
         return {"version": _STATE_VERSION, "history": history, "common": common, "mine": mine}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -295,10 +336,8 @@ class Metrics:
             state = _from_version_1(state)
         if state.get("version") != _STATE_VERSION:
             raise ArgumentError(f"This is no Metrics state of version 1 to {_STATE_VERSION}.")
-        self._common, self._mine = (
-            {name: _stored_tally(tally) for name, tally in state[key].items()}
-            for key in ("common", "mine")
-        )
+        self._common = {name: _stored_tally(items) for name, items in state["common"].items()}
+        self._mine = {name: _stored_tally(items) for name, items in state["mine"].items()}
         self._recent.clear()
         self._on_share.clear()
         self.history.clear()

@@ -1,4 +1,7 @@
-"""The bookkeeping that a run does about once a second: logs, timing, readings and the display."""
+"""A run's periodic bookkeeping: metric logs, timing, batch-size readings and the progress bar.
+
+`Run` calls `Monitor.flush` about once a second, so that an ordinary step writes nothing.
+"""
 
 import contextlib
 import itertools
@@ -23,27 +26,35 @@ def _sample_of(record: dict[str, Any]) -> tuple[Any, ...]:
     return record["data"], record["source"], record["sample"], record["file"]
 
 
+def _maxima(one: tuple[float, ...], other: tuple[float, ...]) -> tuple[float, ...]:
+    return tuple(map(max, one, other))
+
+
 class Monitor:
-    """Only rank 0 has `logs` and a display."""
+    """Every rank has one, used on the program's thread. Only rank 0 has `logs` and a display."""
 
     def __init__(self, channel: Channel, directory: Path) -> None:
-        self._channel, self._directory = channel, directory
-        self.log_buffer, self.advisor = LogBuffer(), Advisor()
+        self._channel = channel
+        self._directory = directory
+        self.log_buffer = LogBuffer()
+        self.advisor = Advisor()
         self.logs: Logs | None = None
         self._progress: Progress | None = None
         self._timing: Timing | None = None
-        self._length = 0
-        self._skipped: set[tuple[Any, ...]] | None = None  # what the events have, once asked
-        self.timers = [channel.timer]  # the last is that of the world that the loaders are on
+        self._length = 0  # of the metrics log, in bytes
+        # The bad samples in the event log, read on first use.
+        self._skipped: set[tuple[Any, ...]] | None = None
+        self.timers = [channel.timer]  # the last belongs to the world that the loaders use
 
     def state(self) -> dict[str, Any]:
-        """Return what a checkpoint keeps. Follows `flush`."""
+        """Return what a checkpoint keeps. Call it right after `flush`."""
         unwritten = self.log_buffer.restored | self.log_buffer.open
         return {"length": self._length, "unwritten": unwritten, "advisor": self.advisor.state()}
 
     def restore(self, state: dict[str, Any], same_ranks: bool) -> None:
-        """Undo `state`."""
-        self._length, self.log_buffer.restored = state["length"], state["unwritten"]
+        """Load a `state`. The advisor's readings hold only for the same number of ranks."""
+        self._length = state["length"]
+        self.log_buffer.restored = state["unwritten"]
         if same_ranks:
             self.advisor.restore(state["advisor"])
 
@@ -67,39 +78,57 @@ class Monitor:
                 names = map(channel.topology.host, range(channel.size))
                 hosts = [[host, len(list(ranks))] for host, ranks in itertools.groupby(names)]
                 self.logs.event("start", step, hosts=hosts)
-                self._progress = Progress(step, total) if progress else None
+                if progress:
+                    self._progress = Progress(step, total)
+        trace_path = None
+        if trace:
+            trace_path = self._directory / TRACE
         with self.writing():
-            self._timing = Timing(
-                channel, self.timers, step, self._directory / TRACE if trace else None
-            )
+            self._timing = Timing(channel, self.timers, step, trace_path)
         self._read_at = time.monotonic(), self.timers[-1].samples, step
 
     def _reading(self, step: int) -> tuple[float, float]:
-        """Return rank 0's throughput, or 0 if no step has passed, and the node's memory use."""
-        channel, now = self._channel, time.monotonic()
-        since, samples, then = self._read_at
-        if step == then:
+        """Return the throughput since the last reading, and the used fraction of the node's memory.
+
+        Rank 0 measures the first and each node's first rank the second. Others give 0, so a maximum
+        over the ranks finds both.
+        """
+        channel = self._channel
+        now = time.monotonic()
+        last_time, last_samples, last_step = self._read_at
+        if step == last_step:
             return 0.0, 0.0
-        self._read_at = now, self.timers[-1].samples, step
-        throughput = (self.timers[-1].samples - samples or step - then) / (now - since)
+        samples = self.timers[-1].samples
+        self._read_at = now, samples, step
         if channel.topology.local_rank:
             return 0.0, 0.0
-        room = node_memory(channel.topology)
-        return throughput * (channel.rank == 0), room.used / room.limit
+        memory = node_memory(channel.topology)
+        throughput = 0.0
+        if channel.rank == 0:
+            work = samples - last_samples
+            if not work:  # no loader has counted samples
+                work = step - last_step
+            throughput = work / (now - last_time)
+        return throughput, memory.used / memory.limit
 
     def flush(self, step: int, epoch: int | None, *, last: bool = False) -> None:
         """Write the metrics of the steps before `step`, and all else that is due. Collective."""
-        channel, timing = self._channel, self._timing
+        channel = self._channel
+        timing = self._timing
         assert timing is not None
-        mine: tuple[float, ...] = *self._reading(step), last or (channel.rank == 0 and timing.due())
-        throughput, memory, timed = channel.merge(_WHAT, mine, lambda a, b: tuple(map(max, a, b)))
+        is_timing_due = last or (channel.rank == 0 and timing.due())
+        mine: tuple[float, ...] = (*self._reading(step), is_timing_due)
+        throughput, memory, timed = channel.merge(_WHAT, mine, _maxima)
         if throughput:
             self.advisor.read(throughput, memory)
         with channel.together(_WHAT):  # a weight on a device is checked only now
             taken = self.log_buffer.take()
         with channel:
             entries = channel.comm.reduce(taken, union)
-        facts, spans = timing.record(step) if timed else None, timing.gather_spans()
+        facts = None
+        if timed:
+            facts = timing.record(step)
+        spans = timing.gather_spans()
         with self.writing():
             if self.logs is not None:
                 self.logs.write(self.log_buffer.finished(entries or {}, step))
@@ -127,7 +156,7 @@ class Monitor:
             self.logs.event("skip", step, **record)
 
     def finish(self, step: int, epoch: int | None) -> None:
-        """Write the last step's metrics. A resume takes the line back, and may add to it."""
+        """Write the last step's metrics. A resume truncates that line, and may write it anew."""
         if self.logs is not None:
             self.logs.write(self.log_buffer.finished({}, step + 1))
         if self._progress is not None:

@@ -1,4 +1,7 @@
-"""Which part of a world a `Metrics`' samples come from, so that those it shares count once."""
+"""Metrics on a split world, whose parts may all train on the same batches.
+
+With model parallelism several parts report on the same samples, which must count only once.
+"""
 
 import math
 
@@ -7,24 +10,29 @@ from hpcload.comm.context import Context
 from hpcload.errors import ArgumentError
 from hpcload.steps import Updates
 
-_SAME = 1e-5  # relative: ranks that repeat a computation may round differently
+_RELATIVE_TOLERANCE = 1e-5  # ranks that repeat a computation may round differently
 
 
 def feeding(context: Context, before: Context) -> Context:
-    """Return the world, or part of it, whose batch is in hand. Else that which has had batches."""
+    """Return the world, or the part of it, whose loader has delivered the current batch.
+
+    Between batches it is the first that has delivered any, beginning with `before`.
+    """
     family = context.family()
     for each in family:
         if each.attribute(Updates).newest_share() is not None:
             return each
-    fed = [each for each in (before, *family) if each.channel.timer.samples]
-    return fed[0] if fed else before
+    for each in (before, *family):
+        if each.channel.timer.samples:
+            return each
+    return before
 
 
 def require_same(name: str, one: tuple[float, float], other: tuple[float, float]) -> None:
     """Raise on every rank unless two parts have found the same mean and weight."""
     for ours, theirs in zip(one, other, strict=True):
         both_nan = math.isnan(ours) and math.isnan(theirs)
-        if not (both_nan or math.isclose(ours, theirs, rel_tol=_SAME)):
+        if not (both_nan or math.isclose(ours, theirs, rel_tol=_RELATIVE_TOLERANCE)):
             text = (
                 f"Parts of the world that share their batches have added other values of {name!r}: "
                 f"a mean of {one[0]:g} at weight {one[1]:g}, and {other[0]:g} at {other[1]:g}. "

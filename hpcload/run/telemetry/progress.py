@@ -15,7 +15,9 @@ class Progress:
     """Rank 0's display, from step `start` on."""
 
     def __init__(self, start: int, total: int | None) -> None:
-        self._start, self._total, self._shown = start, total, (start, "")
+        self._start = start
+        self._total = total
+        self._shown = (start, "")
         self._began = self._due = time.monotonic()
         self._bar = None
         if on_terminal():
@@ -23,17 +25,28 @@ class Progress:
 
     def show(self, step: int, epoch: int | None, values: dict[str, float], last: bool) -> None:
         """Bring the display up to date."""
-        figures = [f"{name} {value:.4g}" for name, value in list(values.items())[:_SHOWN]]
-        text, now = ", ".join([f"epoch {epoch}"] * (epoch is not None) + figures), time.monotonic()
+        figures = []
+        if epoch is not None:
+            figures.append(f"epoch {epoch}")
+        for name, value in list(values.items())[:_SHOWN]:
+            figures.append(f"{name} {value:.4g}")
+        text = ", ".join(figures)
         if self._bar is not None:
             self._bar.set_postfix_str(text, refresh=False)
             self._bar.update(step - self._bar.n)
-        elif (now >= self._due or last) and step > self._start and (step, text) != self._shown:
-            rate = (step - self._start) / (now - self._began)
-            of = f" of {self._total:,}" if self._total else ""
-            line = f"step {step:,}{of}, {rate:,.1f} steps/s, {text}".rstrip(", ")
-            print(line, file=sys.stderr, flush=True)
-            self._due, self._shown = now + _LINE_EVERY, (step, text)
+            return
+        now = time.monotonic()
+        is_due = last or now >= self._due
+        is_new = step > self._start and (step, text) != self._shown
+        if not (is_due and is_new):
+            return
+        position = f"step {step:,}"
+        if self._total:
+            position += f" of {self._total:,}"
+        rate = (step - self._start) / (now - self._began)
+        print(f"{position}, {rate:,.1f} steps/s, {text}".rstrip(", "), file=sys.stderr, flush=True)
+        self._due = now + _LINE_EVERY
+        self._shown = step, text
 
     def close(self) -> None:
         """End the bar's line."""

@@ -8,7 +8,7 @@ from hpcload.extras import require
 
 
 class TensorBoard:
-    """A new file, which takes back what earlier ones hold from `step` on."""
+    """A new event file. Its START event makes TensorBoard drop earlier values from `step` on."""
 
     def __init__(self, folder: Path, step: int) -> None:
         self._protos = require("tensorboardX.proto.event_pb2", "tensorboard")

@@ -15,42 +15,60 @@ TRACE = "trace.json"
 _END = b"\n]\n"
 
 
+def _rank_labels(channel: Channel) -> list[dict[str, Any]]:
+    """Return the trace's metadata events, which name each rank's track."""
+    return [
+        {"ph": "M", "name": "process_name", "pid": rank, "args": {"name": name}}
+        for rank, name in enumerate(map(channel.topology.name, range(channel.size)))
+    ]
+
+
 class Timing:
-    """Reads a world's and its part's `timers` from `step` on. Make it right after a sync point."""
+    """Reads the timers of a world and of its part, from `step` on.
+
+    Make it right after a collective call, which is the ranks' common time zero.
+    """
 
     def __init__(
         self, channel: Channel, timers: list[timer.Timer], step: int, trace: Path | None
     ) -> None:
-        self._channel, self._timer, self._trace = channel, channel.timer, trace
+        self._channel = channel
+        self._timer = channel.timer
+        self._trace = trace
         self._timers = timers
         # The ranks' clocks differ, but they left that sync point together.
-        self._began = self._since = self._traced = timer.now()
-        self._booked, self._step = self._seconds(), step
+        self._began = self._since = self._traced_until = timer.now()
+        self._recorded = self._seconds()
+        self._step = step
         self._samples = timers[-1].samples
         if trace is not None:
             self._timer.spans = []
             if channel.rank == 0:
-                names = [
-                    {"ph": "M", "name": "process_name", "pid": rank, "args": {"name": name}}
-                    for rank, name in enumerate(map(channel.topology.name, range(channel.size)))
-                ]
-                trace.write_bytes(json.dumps(names)[:-1].encode() + _END)
+                trace.write_bytes(json.dumps(_rank_labels(channel))[:-1].encode() + _END)
 
     def _seconds(self) -> dict[str, float]:
-        return {k: sum(each.seconds[k] for each in self._timers) for k in self._timer.seconds}
+        totals = {}
+        for kind in self._timer.seconds:
+            totals[kind] = sum(each.seconds[kind] for each in self._timers)
+        return totals
 
     def due(self) -> bool:
         """Tell whether to record. Records grow rarer with the run's age and the rank count."""
         now = timer.now()
-        return now - self._since > max(min((now - self._began) / 10, 300), self._channel.size / 50)
+        by_age = min((now - self._began) / 10, 300)
+        by_size = self._channel.size / 50
+        return now - self._since > max(by_age, by_size)
 
     def record(self, step: int) -> dict[str, Any] | None:
-        """Return on rank 0 all ranks' seconds since the last record. Follows a sync point."""
-        now, seconds = timer.now(), self._seconds()
-        spent = {kind: seconds[kind] - self._booked[kind] for kind in seconds}
+        """Return on rank 0 all ranks' seconds since the last record. Collective."""
+        now = timer.now()
+        seconds = self._seconds()
+        spent = {kind: seconds[kind] - self._recorded[kind] for kind in seconds}
         spent["computing"] = max(now - self._since - sum(spent.values()), 0)
-        mine, channel = np.array([spent[kind] for kind in KINDS]), self._channel
-        everyone = np.empty((0 if channel.rank else channel.size, len(KINDS)))
+        mine = np.array([spent[kind] for kind in KINDS])
+        channel = self._channel
+        receives = channel.rank == 0
+        everyone = np.empty((channel.size * receives, len(KINDS)))
         with channel:
             channel.comm.Gather(mine, everyone)
         facts = {
@@ -59,26 +77,42 @@ class Timing:
             "samples": self._timers[-1].samples - self._samples,
             "ranks": dict(zip(KINDS, everyone.T.round(5).tolist(), strict=True)),
         }
-        self._since, self._booked = now, seconds
-        self._step, self._samples = step, self._timers[-1].samples
-        return None if channel.rank else facts
+        self._since = now
+        self._recorded = seconds
+        self._step = step
+        self._samples = self._timers[-1].samples
+        if channel.rank:
+            return None
+        return facts
 
     def gather_spans(self) -> bytes:
-        """Return on rank 0 all ranks' spans since the last call, as JSON. Follows a sync point."""
+        """Return on rank 0 all ranks' spans since the last call, as JSON. Collective."""
         if self._timer.spans is None:
             return b""
-        spans, self._timer.spans, events = self._timer.spans, [], []
+        spans = self._timer.spans
+        self._timer.spans = []
+        events = []
         for kind, name, start, stop in spans:
-            gap = "computing", "computing", self._traced, start
-            for cat, label, a, b in gap, (kind, f"{kind}: {name}", start, stop):
-                ts, dur = round((a - self._began) * 1e6, 3), round((b - a) * 1e6, 3)
-                if dur > 0:
-                    events.append({"ph": "X", "cat": cat, "name": label, "ts": ts, "dur": dur})
-            self._traced = stop
-        rank = self._channel.rank
-        text = "".join(",\n" + json.dumps({**each, "pid": rank, "tid": rank}) for each in events)
+            # The time between two spans is the program's own.
+            events.append(self._event("computing", "computing", self._traced_until, start))
+            events.append(self._event(kind, f"{kind}: {name}", start, stop))
+            self._traced_until = stop
+        text = "".join(",\n" + json.dumps(event) for event in events if event["dur"] > 0)
         with self._channel:
-            return "".join(self._channel.comm.gather(text) or ()).encode()
+            texts = self._channel.comm.gather(text)
+        return "".join(texts or ()).encode()
+
+    def _event(self, kind: str, name: str, start: float, stop: float) -> dict[str, Any]:
+        """Return a span in the Trace Event Format, whose times are in microseconds."""
+        return {
+            "ph": "X",
+            "cat": kind,
+            "name": name,
+            "ts": round((start - self._began) * 1e6, 3),
+            "dur": round((stop - start) * 1e6, 3),
+            "pid": self._channel.rank,
+            "tid": self._channel.rank,
+        }
 
     def write_spans(self, spans: bytes) -> None:
         """Add to the trace, which is whole JSON after every call."""
