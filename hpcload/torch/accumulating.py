@@ -10,12 +10,15 @@ from hpcload.trees.arrays import is_sharded
 
 
 def _is_zero(grad: Any) -> bool:
-    local = grad.to_local() if is_sharded(grad) else grad
-    return not bool((local.coalesce().values() if local.is_sparse else local).any())
+    if is_sharded(grad):
+        grad = grad.to_local()
+    if grad.is_sparse:
+        grad = grad.coalesce().values()
+    return not bool(grad.any())
 
 
-class Accumulating:
-    """Follows the optimizers' steps by a `clock` that counts the Run's."""
+class ManualAccumulation:
+    """Tells when a save must wait for the next update. `clock` returns the Run's step count."""
 
     def __init__(self, clock: Callable[[], int]) -> None:
         self._clock = clock
@@ -25,7 +28,7 @@ class Accumulating:
         self._is_growing = False
 
     def note_step(self) -> None:
-        """Hear that an optimizer steps."""
+        """Record that an optimizer steps."""
         self._stepped_at = self._clock()
 
     def is_under_way(self, optimizers: Iterable[torch.optim.Optimizer]) -> bool:

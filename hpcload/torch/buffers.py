@@ -25,7 +25,7 @@ Named = dict[str, torch.Tensor]
 
 
 class _Pack:
-    """Buffers of one dtype and device, end to end. `agreed` is what all ranks last had."""
+    """Buffers of one dtype and device, as one flat tensor. `agreed` is what all ranks last had."""
 
     def __init__(self, buffers: Named) -> None:
         self.names = list(buffers)
@@ -35,7 +35,7 @@ class _Pack:
         self.agreed = self.read().clone()
 
     def follow(self, buffers: Named) -> None:
-        """Take up any that the model has replaced by another tensor of the same form."""
+        """Pick up buffers that the model has replaced by tensors of the same shape and dtype."""
         ours = [buffers[name] for name in self.names]
         places = [(each.data_ptr(), each.stride()) for each in ours]
         if places != self._places:
@@ -44,30 +44,34 @@ class _Pack:
             self._views = [
                 each.view(-1) if each.is_contiguous() else None for each in self._buffers
             ]
-            self._stage: torch.Tensor | None = None
+            self._scratch: torch.Tensor | None = None
 
     def read(self) -> torch.Tensor:
         """Return the values, perhaps in the buffer's own memory."""
         pairs = zip(self._buffers, self._views, strict=True)
         parts = [each.reshape(-1) if view is None else view for each, view in pairs]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        if len(parts) == 1:
+            return parts[0]
+        return torch.cat(parts)
 
     def write(self, values: torch.Tensor) -> None:
         """Give the buffers these values, which all ranks have."""
-        if self._stage is None:
-            self._stage = torch.empty_like(self.agreed)
+        if self._scratch is None:
+            self._scratch = torch.empty_like(self.agreed)
             spans = zip(self._buffers, itertools.pairwise(self.bounds.tolist()), strict=True)
-            self._slots = [self._stage[a:b].view(each.shape) for each, (a, b) in spans]
-        self._stage.copy_(values)
+            self._slots = [self._scratch[a:b].view(each.shape) for each, (a, b) in spans]
+        self._scratch.copy_(values)
         compat.copy_each(self._buffers, self._slots)
-        self.agreed.copy_(self._stage)
+        self.agreed.copy_(self._scratch)
 
     def differences(self, values: torch.Tensor) -> torch.Tensor:
         """Return which of `values` have other bits than was agreed."""
         # Kernels update statistics without raising a tensor's version, so only a copy can tell.
         kind = _INTEGERS[min(values.itemsize, 8)]
         differ = values.view(kind) != self.agreed.view(kind)
-        return differ.view(-1, 2).any(1) if values.itemsize > 8 else differ
+        if values.itemsize > 8:
+            return differ.view(-1, 2).any(1)
+        return differ
 
     def names_of(self, mask: torch.Tensor) -> list[str]:
         """Return the buffers that have an element in a mask on the host."""
@@ -79,8 +83,12 @@ def _pack(buffers: Named) -> list[_Pack]:
     groups: dict[object, Named] = {}
     for name, each in buffers.items():
         is_alone = each.is_cpu and each.nbytes > _LARGE_BYTES
-        if each.numel():
-            groups.setdefault(name if is_alone else (each.device, each.dtype), {})[name] = each
+        if not each.numel():
+            continue
+        if is_alone:
+            groups[name] = {name: each}
+        else:
+            groups.setdefault((each.device, each.dtype), {})[name] = each
     return [_Pack(group) for group in groups.values()]
 
 
@@ -103,7 +111,7 @@ class Buffers:
         self.accept()
 
     def accept(self) -> None:
-        """Take the present values for those of all ranks."""
+        """Record the present values as the ones that all ranks have."""
         now = self._now()
         self._forms = _forms(now)
         self._packs = _pack(now)
@@ -167,7 +175,9 @@ class Buffers:
                     f"The buffer {invalid[0]!r} holds NaN. Check that rank's data."
                 )
         names = pack.names_of(mask)
-        label = names[0] if len(names) == 1 else f"{names[0]}, or a later buffer"
+        label = names[0]
+        if len(names) > 1:
+            label += ", or a later buffer"
         values[mask] = federated_average(self._world, {label: values[mask]}, weight=weight)[label]
         pack.write(values)
 
@@ -209,7 +219,7 @@ class Buffers:
 
 
 class DeviceBuffers(Buffers):
-    """Averages on the device, where the host cannot know which have changed: so all travel."""
+    """Averages on the device. The host cannot tell which have changed, so all are reduced."""
 
     def __init__(self, world: World, model: torch.nn.Module, group: Group) -> None:
         super().__init__(world, model)
@@ -229,7 +239,10 @@ class DeviceBuffers(Buffers):
 
     def _mean(self, values: torch.Tensor, changed: torch.Tensor, weight: float) -> torch.Tensor:
         weighted = torch.cat([values.new_ones(1), values]).double()
-        weighted = weighted * weight if weight else torch.zeros_like(weighted)
+        if weight:
+            weighted = weighted * weight
+        else:  # they may be NaN
+            weighted = torch.zeros_like(weighted)
         sums = self._reduce(torch.cat([weighted, changed]), dist.ReduceOp.SUM)
         total, weighted, changes = torch.split(sums, [1, len(values), len(values)])
         return torch.where(changes > 0, weighted / total, values)

@@ -1,4 +1,4 @@
-"""Refuse programs whose ranks would part ways."""
+"""Checks that raise on every rank if the replicas of a model would diverge."""
 
 import contextvars
 import weakref
@@ -11,14 +11,14 @@ from hpcload.comm.channel import Channel, shared_by_all
 from hpcload.gradients.window import Window
 from hpcload.steps import Updates
 from hpcload.torch import compat, refusals
-from hpcload.torch.left import Left
+from hpcload.torch.pending import PendingGradients
 from hpcload.trees.arrays import replica_digest
 
 _WHAT = "opt.step"
 _is_our_step = contextvars.ContextVar("is_our_step", default=False)
 
 
-class Replicas:
+class ReplicaCheck:
     """Compares the ranks' parameters, frozen ones too, and their learning rates."""
 
     def __init__(self, channel: Channel, model: torch.nn.Module, optimizer: Any) -> None:
@@ -61,15 +61,15 @@ class Replicas:
             others.pop(id(param), None)
         held = params | {f"parameter {k}": param for k, param in enumerate(others.values())}
         digests = {name: replica_digest(each) for name, each in held.items()}
-        odd = replicas.differing(self._channel, "comparing the replicas", digests)
-        if odd:
-            name = next((name for name in held if name in odd), min(odd))
-            ranks = self._channel.topology.names(odd[name])
+        differing = replicas.differing(self._channel, "comparing the replicas", digests)
+        if differing:
+            name = next((name for name in held if name in differing), min(differing))
+            ranks = self._channel.topology.names(differing[name])
             raise shared_by_all(refusals.REPLICAS_DIFFER(when=when, name=name, ranks=ranks))
 
 
 class OurStep:
-    """A block within which a wrapped optimizer's own step is in order."""
+    """A block within which `DirectStepGuard` allows the wrapped optimizer's `step`."""
 
     def __enter__(self) -> None:
         self._token = _is_our_step.set(True)
@@ -84,29 +84,34 @@ def _digest(grad: torch.Tensor | None) -> int:
     return replica_digest(grad.to_dense() if grad.is_sparse else grad)
 
 
-class BareSteps(compat.Listener):
-    """Refuses the wrapped optimizer's own `step`, unless all ranks have the same gradients.
+class DirectStepGuard(compat.Listener):
+    """A step pre-hook that refuses direct calls of the wrapped optimizer's `step`. Collective.
 
-    They do under DDP, or in a second step on one mean.
+    It allows them if all ranks have the same gradients, as under DDP or in a second step on one
+    mean.
     """
 
-    def __init__(self, channel: Channel, optimizer: Any, window: Window, left: Left) -> None:
+    def __init__(
+        self, channel: Channel, optimizer: Any, window: Window, pending: PendingGradients
+    ) -> None:
         self._channel = channel
         self._window = weakref.ref(window)
-        self._left = left
+        self._pending = pending
         self._hook = optimizer.register_step_pre_hook(self)
 
     def __call__(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if _is_our_step.get():
             return
-        self._left.lift_stand_ins()
+        self._pending.remove_placeholders()
         window = self._window()
-        is_taken = window is not None and window.adds > 0
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        is_to_come = closure is not None and self._channel.size > 1
+        is_in_window = window is not None and window.adds > 0
+        closure = kwargs.get("closure")
+        if len(args) > 1:
+            closure = args[1]
+        will_compute = closure is not None and self._channel.size > 1
         method = f"{type(optimizer).__name__}.step"
-        _, is_unseen = self._channel.agree(method, is_taken or is_to_come)
-        if is_unseen or not self._are_equal(optimizer, method):
+        _, cannot_compare = self._channel.agree(method, is_in_window or will_compute)
+        if cannot_compare or not self._are_equal(optimizer, method):
             raise shared_by_all(refusals.BYPASSED(method=method))
 
     def _are_equal(self, optimizer: Any, what: str) -> bool:
@@ -119,7 +124,7 @@ class BareSteps(compat.Listener):
         return least == most
 
     def close(self) -> None:
-        """Let go of the optimizer."""
+        """Remove the hook."""
         self._hook.remove()
 
 
@@ -145,13 +150,14 @@ class ChangingBuffers:
         self._before = self._digests()
 
     def after_step(self) -> None:
-        """Hear that the program may now change them."""
+        """Forget the digests, since a program may change buffers between steps."""
         self._before = None
 
     def changed(self) -> str | None:
-        """At a backward pass, name one that the forward pass has changed."""
+        """At a backward pass, name a buffer that the forward pass has changed, if any."""
         before = self._before
-        self._before = now = self._digests()
+        now = self._digests()
+        self._before = now
         if before is None:
             return None
         return next((name for name in now if now[name] != before[name]), None)

@@ -24,12 +24,12 @@ class _Clips(TorchFunctionMode):
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "").removesuffix("_")
-        if name in _CLIPS and args and _are_one(args[0], self._grad):
+        if name in _CLIPS and args and _share_memory(args[0], self._grad):
             self.results.append(result)
         return result
 
 
-def _are_one(one: torch.Tensor, other: torch.Tensor) -> bool:
+def _share_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
     return compat.is_plain(one) and compat.is_plain(other) and one.data_ptr() == other.data_ptr()
 
 
@@ -43,8 +43,10 @@ class _Watched:
             return self.hook(grad)
         with _Clips(grad) as clips:
             result = self.hook(grad)
-        passed_on = grad if result is None else result
-        if any(_are_one(each, passed_on) for each in clips.results):
+        passed_on = result
+        if result is None:
+            passed_on = grad
+        if any(_share_memory(each, passed_on) for each in clips.results):
             self._on_clipping()
         return result
 
@@ -57,7 +59,7 @@ class ClippingHooks:
         self._on_clipping = on_clipping
 
     def watch(self) -> None:
-        """Take in the hooks that are new. Within a backward pass, that holds from the next."""
+        """Wrap the hooks that are new. Called within a backward pass, it acts from the next one."""
         hooks = compat.gradient_hooks(self._param)
         for key, hook in hooks.items():
             if not (compat.is_unsaved(hook) or isinstance(hook, _Watched)):

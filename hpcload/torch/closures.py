@@ -12,7 +12,7 @@ from hpcload.comm.channel import shared_by_all
 from hpcload.comm.world import World, channel_of, context_of
 from hpcload.errors import NonFiniteError, real
 from hpcload.torch import refusals
-from hpcload.torch.passes import Passes
+from hpcload.torch.passes import BackwardPasses
 
 
 class _SkipError(Exception):
@@ -27,15 +27,21 @@ def calls_closure(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def _mean(world: World, loss: Any, weight: float) -> Any:
-    """Return the same number on all ranks, so that their searches take the same turns."""
-    given = isinstance(loss, numbers.Real) or (isinstance(loss, torch.Tensor) and loss.numel() == 1)
-    value = real("The closure's loss", loss) if given else 0.0
-    weighted = [value * weight, weight] if given and weight else [0, 0]
-    sums = world.allreduce(np.array([weighted, [value, given]], np.float64)).tolist()
-    mean = next((a / b for a, b in sums if b), None)
-    if mean is None or not (given or loss is None):  # such as a tuple with the outputs
+    """Return the weighted mean loss, so that all ranks' line searches take the same branches."""
+    is_number = isinstance(loss, numbers.Real)
+    is_scalar = is_number or (isinstance(loss, torch.Tensor) and loss.numel() == 1)
+    sums = np.zeros((2, 2))  # (sum, count): weighted, and plain in case no rank has weight
+    if is_scalar:
+        value = real("The closure's loss", loss)
+        sums[1] = value, 1
+        if weight:
+            sums[0] = value * weight, weight
+    means = [total / count for total, count in world.allreduce(sums).tolist() if count]
+    if not means or not (is_scalar or loss is None):  # such as a tuple with the outputs
         return loss
-    return mean if isinstance(loss, numbers.Real) else torch.tensor(mean, dtype=torch.float64)
+    if is_number:
+        return means[0]
+    return torch.tensor(means[0], dtype=torch.float64)
 
 
 def _check_searchable(world: World, loss: Any, is_rescaled: bool) -> None:
@@ -43,7 +49,9 @@ def _check_searchable(world: World, loss: Any, is_rescaled: bool) -> None:
     channel = channel_of(world)
     if not channel.agree("opt.step", is_rescaled)[1]:
         return
-    losses = channel.gather("opt.step", None if loss is None else real("The closure's loss", loss))
+    if loss is not None:
+        loss = real("The closure's loss", loss)
+    losses = channel.gather("opt.step", loss)
     if len(set(losses) - {None}) > 1:
         raise shared_by_all(refusals.UNEVEN_CLOSURE())
 
@@ -60,8 +68,10 @@ def step(
     is told whether the mean counts again, as earlier gradients do unless the closure clears them.
     Return what the optimizer does, the last weight, and whether the step was taken.
     """
-    (weight, begun), calls, loss = reduce(True), 0, None
-    passes = context_of(world).attribute(Passes)
+    weight, begun = reduce(True)
+    calls = 0
+    loss = None
+    passes = context_of(world).attribute(BackwardPasses)
     searches = any(group.get("line_search_fn") for group in optimizer.param_groups)
 
     def averaged() -> Any:
@@ -72,16 +82,21 @@ def step(
         mine, found = reduce(False)
         if searches and found:
             _check_searchable(world, loss, passes.rescalings > rescalings)
-        loss, calls = _mean(world, loss, mine), calls + 1
+        loss = _mean(world, loss, mine)
+        calls = calls + 1
         if found is None and begun:
             raise NonFiniteError("A gradient is not finite in a step that is too far on to skip.")
         if found is None:
             raise _SkipError
-        weight, begun = (mine, True) if found else (weight, begun)
+        if found:
+            weight = mine
+            begun = True
         return loss
 
+    if begun is None:  # the gradient from before the closure was not finite
+        return None, weight, False
     try:
-        result = None if begun is None else optimizer.step(averaged)
+        result = optimizer.step(averaged)
         if begun is False and not calls:  # it takes a closure, but leaves that to its caller
             result = averaged()
             optimizer.step()

@@ -30,8 +30,9 @@ def step_is_known() -> bool:
 
 
 def step_is_replaced(optimizer: Any) -> bool:
-    """Tell whether anything but a scheduler has put its own `step` on the optimizer."""
-    if (step := vars(optimizer).get("step")) is None:
+    """Tell whether anything but a scheduler has patched the optimizer's `step`."""
+    step = vars(optimizer).get("step")
+    if step is None:
         return False
     scheduled = hasattr(step, "_wrapped_by_lr_sched")  # which `functools.wraps` copies
     plain = type(optimizer).step
@@ -49,7 +50,7 @@ def mark_stepped(optimizer: Any) -> None:
 
 
 class Listener:
-    """A step hook that our own step need not call."""
+    """Marks a step pre-hook of ours, which the fused step need not call."""
 
 
 def begin_step(optimizer: Any) -> bool:
@@ -129,7 +130,7 @@ def sharded_like(param: Any, local: torch.Tensor) -> Any:
 
 
 def unguarded() -> Any:
-    """Return a block in which subclasses of tensors do not hear of operations."""
+    """Return a context in which tensor subclasses do not intercept operations."""
     return torch._C.DisableTorchFunctionSubclass()
 
 
@@ -263,9 +264,11 @@ class Scaled(torch.optim.Optimizer):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        # Next the scaler warns that `step` takes it as `grad_scaler`, which is no user's fault.
-        # There is no other way to reach it. Any change of the filters repeats other warnings.
-        first = warnings.filters[0][1] if warnings.filters else None
+        # The scaler is about to warn that `step` takes `grad_scaler`, our only way to reach it.
+        # Add the filter only if it is not first: each change makes other warnings show again.
+        first = None
+        if warnings.filters:
+            first = warnings.filters[0][1]
         if getattr(first, "pattern", None) != _SCALER_WARNING:
             warnings.filterwarnings("ignore", _SCALER_WARNING, FutureWarning)
         return True

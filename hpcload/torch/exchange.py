@@ -1,4 +1,4 @@
-"""Collect a model's gradients into the sums, and hand their mean back."""
+"""Move a model's gradients into the accumulation window, and their mean back to `grad`."""
 
 import functools
 import itertools
@@ -16,9 +16,11 @@ _BYTES_A_HOOK = 1 << 20  # a hook costs about as much as copying a small tensor
 
 
 class _Listener:
-    """Puts gradients as backward computes them. The model's hooks hold it, and so no window.
+    """Puts gradients into the window as backward computes them, so that sending can overlap.
 
-    Small tensors have no hook of their own, and are taken at that of a later one.
+    Autograd calls `on_gradient`, on its own thread, between `begin` and `end`. Small tensors have
+    no hook of their own, and are taken at a later tensor's. The model's hooks keep this object
+    alive, so it refers to the window only during a pass.
     """
 
     def __init__(self) -> None:
@@ -76,7 +78,8 @@ class Exchange:
         unhooked_bytes = 0
         for k, (stage, flat) in enumerate(zip(self.stages, self.window.results, strict=True)):
             stage.attach(flat)
-            param, trainable = stage.param, stage.param.requires_grad
+            param = stage.param
+            trainable = param.requires_grad
             param.requires_grad_(True)  # hooks need it, and it may be frozen just for now
             if param.itemsize < 4:
                 self._hooks += WideSum(param).hooks
@@ -99,7 +102,7 @@ class Exchange:
         """Add the gradient of `loss`, and start the exchange if it is the `last`."""
         self._carry_over()
         for stage in self.stages:
-            stage.drop_old()
+            stage.drop_stale()
         is_early = last and self.window.overlaps and self.window.expects_no_more()
         if is_early or self.window.takes_at_once:
             self.window.begin(weight)
@@ -113,39 +116,50 @@ class Exchange:
         else:
             loss.backward(retain_graph=retain_graph)  # type: ignore[no-untyped-call]
             self.window.begin(weight)
-        self._collect(self.window.lend if last else self.window.put)
+        if last:
+            self._collect(self.window.lend)
+        else:
+            self._collect(self.window.put)
 
     def has_new(self) -> bool:
         """Tell whether any parameter has a gradient other than the one that the last step left."""
-        for stage in self.stages:
+        for stage in self.stages:  # noqa: SIM110 - a generator would cost a call a parameter
             if stage.param.grad is not None and stage.is_new():
                 return True
         return False
 
-    def add_left(self, weight: float | None, scale: float = 1.0) -> None:
-        """Add what other backward passes have left. With no `weight` it counts 1, if any is."""
+    def add_pending(self, weight: float | None, scale: float = 1.0) -> None:
+        """Add the gradients that are in `grad`. With no `weight`, any that there are weigh 1."""
         self._carry_over()
-        left = [stage for stage in self.stages if stage.param.grad is not None]
-        for stage in left:
-            stage.drop_old()
-        if weight is not None or (left and any(stage.param.grad is not None for stage in left)):
-            self.window.begin(1.0 if weight is None else weight)
-            self._collect(lambda k, values: self.window.put(k, values, scale))
+        has_gradient = False
+        for stage in self.stages:
+            if stage.param.grad is not None:
+                stage.drop_stale()
+                has_gradient |= stage.param.grad is not None
+        if weight is None:
+            if not has_gradient:
+                return
+            weight = 1.0
+        self.window.begin(weight)
+        self._collect(lambda k, values: self.window.put(k, values, scale))
 
     def _carry_over(self) -> None:
-        """Count the last mean again, with the weight and scale `carried`, unless it was cleared."""
+        """Add the last mean again with the weight and scale in `carried`, unless it was cleared.
+
+        This serves closures that do not zero the gradients: in one process they would accumulate.
+        """
         if self.carried is None:
             return
         weight, scale = self.carried
         self.carried = None
-        standing = [stage for stage in self.stages if stage.is_untouched()]
-        if not weight or not standing:
+        untouched = [stage for stage in self.stages if stage.is_untouched()]
+        if not weight or not untouched:
             return
         added_to = self.has_new()
-        for stage in standing:
+        for stage in untouched:
             stage.forget()
         if not added_to:
-            self.add_left(weight, scale)
+            self.add_pending(weight, scale)
 
     def reduce(self, tolerant: bool, mark: bool) -> bool:
         """Give the parameters the mean, if there is one. Collective."""
@@ -155,7 +169,7 @@ class Exchange:
         return reduced
 
     def used(self) -> Iterator[Staging]:
-        """Yield those of which some rank had a gradient in the last step."""
+        """Yield the stages for which some rank had a gradient in the last step."""
         return itertools.compress(self.stages, self.window.used)
 
     def remember(self) -> None:
@@ -164,7 +178,7 @@ class Exchange:
             stage.remember()
 
     def close(self) -> None:
-        """Let go of the parameters. Collective."""
+        """Remove the hooks and close the window. Collective."""
         self._unhook()
         self.window.close()
 

@@ -21,7 +21,9 @@ class Fingerprint:
     def take(self, whole: bool) -> None:
         """Note the present values."""
         self._sample = self._sampled.tobytes()
-        self._hash = self._hash_all() if whole else None
+        self._hash = None
+        if whole:
+            self._hash = self._hash_all()
 
     def _hash_all(self) -> int:
         return xxhash.xxh3_64_intdigest(self._memory.data)

@@ -31,7 +31,9 @@ def _layers(path: walk.Path, model: Any) -> dict[str, list[Any]]:
             parent, _, own = name.rpartition(".")
             plain_names[name] = plain_names[parent]
             if not _wraps(layers[parent], own):
-                plain_names[name] += own if plain_names[name].endswith("/") else f".{own}"
+                if not plain_names[name].endswith("/"):
+                    plain_names[name] += "."
+                plain_names[name] += own
         found.setdefault(plain_names[name], []).append(layer)
     return found
 
@@ -65,7 +67,7 @@ def _switched(now: Mapping[str, bool], first: Mapping[str, bool]) -> dict[str, b
 
 
 class Flags:
-    """Made with the state as the job begins."""
+    """Records the flags as the job begins, to tell later which have been switched."""
 
     def __init__(self, leaves: Leaves) -> None:
         self._models: dict[walk.Path, _Modes] = {}
@@ -76,7 +78,7 @@ class Flags:
         self._first_requires_grad = {name: each.requires_grad for name, each in params.items()}
 
     def follow(self, leaves: Leaves) -> None:
-        """Take in the models and layers that the program has replaced."""
+        """Pick up the models and layers that the program has replaced."""
         known = self._models
         self._models = {}
         for path, model in names.modules(leaves).items():
@@ -89,7 +91,7 @@ class Flags:
             self._models[path] = modes
 
     def note_step(self) -> None:
-        """Hear that an optimizer steps."""
+        """Record the modes at an optimizer's step, which are those of training."""
         self._has_stepped = True
         for each in self._models.values():
             each.note_step()

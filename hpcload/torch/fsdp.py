@@ -26,7 +26,7 @@ def units(model: torch.nn.Module) -> dict[str, Any]:
 
 
 def places(unit: torch.nn.Module) -> list[Place]:
-    """Return a unit's sharded parameters, each after its module and name. Inner units' are not."""
+    """Return (module, name, parameter) for a unit's sharded parameters, without inner units'."""
     own = unit.named_parameters(recurse=False)
     found: list[Place] = [(unit, k, p) for k, p in own if hasattr(p, "device_mesh")]
     for child in unit.children():
@@ -44,8 +44,9 @@ def mesh_device(model: Any) -> torch.device:
 
 
 def copies(world: World, model: torch.nn.Module, params: dict[str, Any]) -> int:
-    """Return on how many ranks each shard lies, or refuse what `fully_shard` alone has not made."""
-    counts, managed = set[int](), bool(units(model))
+    """Return on how many ranks each shard lies. Refuse sharding other than `fully_shard`'s."""
+    counts = set[int]()
+    managed = bool(units(model))
     for name, param in params.items():
         mesh = getattr(param, "device_mesh", None)
         spans = managed and mesh is not None and mesh.size() == world.size

@@ -5,15 +5,15 @@ from typing import Any
 import torch
 
 from hpcload.torch import compat, fsdp
-from hpcload.torch.passes import Passes
+from hpcload.torch.passes import BackwardPasses
 from hpcload.torch.refusals import Refusal
 from hpcload.trees.arrays import is_sharded
 
 
 class ModuleWeights:
-    """For one module that `fully_shard` was applied to."""
+    """The gradient hooks of one module that `fully_shard` was applied to. Autograd calls them."""
 
-    def __init__(self, passes: Passes, module: torch.nn.Module) -> None:
+    def __init__(self, passes: BackwardPasses, module: torch.nn.Module) -> None:
         self.users = 0  # optimizers
         self.refusal: Refusal | None = None
         self.has_rows = False  # in any plain pass since the last step
@@ -32,13 +32,16 @@ class ModuleWeights:
 
     def _weigh(self, grad: torch.Tensor | None) -> torch.Tensor | None:
         passes = self._passes
-        passes.lift_stand_ins()
+        passes.remove_placeholders()
         if passes.weight is not None:  # opt.backward has put it in the loss
             factor = float(passes.weight > 0)
         else:
             share = passes.share()
-            self.refusal = self.refusal or passes.refusal(share)
-            factor = 1.0 if share is None else passes.size * share.rows / max(share.total, 1)
+            if self.refusal is None:
+                self.refusal = passes.refusal(share)
+            factor = 1.0
+            if share is not None:
+                factor = passes.size * share.rows / max(share.total, 1)
             self.has_rows |= factor > 0
         if grad is None or factor == 1:
             return None
@@ -47,11 +50,11 @@ class ModuleWeights:
         return grad * factor
 
     def forget(self) -> None:
-        """Hear that the gradients have been taken or discarded."""
+        """Reset, once the gradients have been taken or discarded."""
         self.refusal = None
         self.has_rows = False
 
     def close(self) -> None:
-        """Let go of the module."""
+        """Remove the hooks."""
         for hook in self._hooks:
             hook.remove()

@@ -21,7 +21,10 @@ _SMALLEST = float(np.finfo(np.float32).tiny)
 
 
 def suits(optimizer: torch.optim.Optimizer) -> bool:
-    """On several threads PyTorch's own kernel is the faster, and a subclass may step otherwise."""
+    """Tell whether our kernel can step `optimizer`.
+
+    On several threads PyTorch's own kernel is faster, and a subclass may step in another way.
+    """
     params = [param for group in optimizer.param_groups for param in group["params"]]
     return (
         compat.step_is_known()
@@ -42,8 +45,13 @@ def _flat(tensor: torch.Tensor, like: torch.Tensor) -> NDArray[Any] | None:
     """Return a view of the memory of `tensor`, if that is dense and in the order of `like`."""
     if not _plain(tensor) or tensor.is_sparse or tensor.shape != like.shape:
         return None
-    ordered = tensor.detach().permute(axes) if (axes := memory_order(like)) else tensor.detach()
-    return ordered.view(-1).numpy() if ordered.is_contiguous() else None
+    ordered = tensor.detach()
+    axes = memory_order(like)
+    if axes:
+        ordered = ordered.permute(axes)
+    if ordered.is_contiguous():
+        return ordered.view(-1).numpy()
+    return None
 
 
 class FusedAdam:
@@ -51,14 +59,16 @@ class FusedAdam:
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer: Any = optimizer
-        self._decoupled = type(optimizer) is torch.optim.AdamW  # where no group says
+        # For groups without `decoupled_weight_decay`.
+        self._decoupled = type(optimizer) is torch.optim.AdamW
         # The views keep their memory alive, so no other tensor can come to lie at those addresses.
         self._views: dict[int, tuple[list[int], _Arrays]] = {}
 
     def step(self, clip: float, replaced: bool) -> None:
         """Multiply the gradients by `clip`, and update the parameters.
 
-        The two kernels round differently, so `replaced` is true on all ranks if it is on any.
+        `replaced` says that some rank has patched `optimizer.step`. All ranks then use PyTorch's
+        kernel, since the two round differently.
         """
         optimizer = self._optimizer
         if replaced:
@@ -85,7 +95,8 @@ class FusedAdam:
         optimizer = self._optimizer
         calls: list[tuple[Any, ...]] = []
         for group in optimizer.param_groups:
-            if (arrays := self._arrays(group)) is None:
+            arrays = self._arrays(group)
+            if arrays is None:
                 self._clip(clip)
                 align_state(optimizer)
                 compat.step_without_hooks(optimizer)
@@ -96,23 +107,27 @@ class FusedAdam:
             adam(*call)
 
     def _arrays(self, group: dict[str, Any]) -> list[_Arrays] | None:
-        """Return what the kernel takes, or None if PyTorch must step, as at first."""
+        """Return a group's arrays for the kernel, or None if PyTorch must step, as at first."""
         if group["amsgrad"] or group["maximize"] or not group["fused"]:
             return None
-        found, states = [], self._optimizer.state
+        found = []
+        states = self._optimizer.state
         for param in group["params"]:
-            if (grad := param.grad) is None:
+            grad = param.grad
+            if grad is None:
                 continue
-            if not (state := states.get(param)):
+            state = states.get(param)
+            if not state:
                 return None
             tensors = param, grad, state["exp_avg"], state["exp_avg_sq"], state["step"]
-            places = [*map(_address, tensors)]
+            addresses = [*map(_address, tensors)]
             known = self._views.get(id(param))
-            if known is None or known[0] != places:
+            if known is None or known[0] != addresses:
                 views = [*(_flat(t, param) for t in tensors[:4]), _flat(tensors[4], tensors[4])]
                 arrays = tuple(view for view in views if view is not None)
                 if len(arrays) < len(views):
                     return None
-                known = self._views[id(param)] = places, arrays
+                known = addresses, arrays
+                self._views[id(param)] = known
             found.append(known[1])
         return found

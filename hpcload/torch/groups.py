@@ -6,16 +6,24 @@ from typing import Any
 
 
 def _ids(param_group: Any) -> set[int]:
-    given = param_group["params"] if isinstance(param_group, dict) else None
-    if isinstance(given, Iterator):
-        given = list(given)
-        param_group["params"] = given
-    listed = given if isinstance(given, list | tuple) else [given]
-    return {id(each[1] if type(each) is tuple else each) for each in listed}
+    params = None
+    if isinstance(param_group, dict):
+        params = param_group["params"]
+    if isinstance(params, Iterator):  # the optimizer must still be able to read it
+        params = list(params)
+        param_group["params"] = params
+    if not isinstance(params, list | tuple):
+        params = [params]
+    ids = set()
+    for each in params:
+        if type(each) is tuple:  # from `named_parameters`
+            each = each[1]
+        ids.add(id(each))
+    return ids
 
 
 class _AddParamGroup:
-    """Stands in for an optimizer's method, and passes over each `restored` group once."""
+    """Replaces an optimizer's `add_param_group`, and skips each `restored` group once."""
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = weakref.ref(optimizer)

@@ -47,8 +47,8 @@ class Guarded(torch.Tensor):
     """A gradient, a view of it, or a multiple of it."""
 
     uses: Uses
-    is_gradient: bool  # or a view of it
-    stands_in: bool  # for a gradient that is elsewhere: it reads as zeros, and ignores writes
+    is_gradient: bool  # or a view of it, rather than a multiple
+    is_placeholder: bool  # the real one is elsewhere: this reads as zeros, and ignores writes
 
     @classmethod
     def __torch_function__(
@@ -74,10 +74,10 @@ class Guarded(torch.Tensor):
         return copy.deepcopy(self._plain(), memo)
 
 
-def guard(tensor: torch.Tensor, uses: Uses, is_gradient: bool, stands_in: bool) -> None:
+def guard(tensor: torch.Tensor, uses: Uses, is_gradient: bool, is_placeholder: bool) -> None:
     """Have a plain tensor note its `uses`. It stays the same object."""
     tensor.__class__ = Guarded
-    vars(tensor).update(uses=uses, is_gradient=is_gradient, stands_in=stands_in)
+    vars(tensor).update(uses=uses, is_gradient=is_gradient, is_placeholder=is_placeholder)
 
 
 def unguard(tensor: torch.Tensor) -> None:
@@ -86,10 +86,10 @@ def unguard(tensor: torch.Tensor) -> None:
     vars(tensor).clear()
 
 
-def stand_in_for(param: torch.Tensor, uses: Uses) -> torch.Tensor:
+def placeholder_for(param: torch.Tensor, uses: Uses) -> torch.Tensor:
     """Return a guarded tensor that takes no memory, and can be the `grad` of `param`."""
     tensor = torch.zeros((), dtype=param.dtype, device=param.device).expand(param.shape)
-    guard(tensor, uses, is_gradient=True, stands_in=True)
+    guard(tensor, uses, is_gradient=True, is_placeholder=True)
     return tensor
 
 
@@ -106,11 +106,14 @@ def _guarded(values: Iterable[Any]) -> list[Guarded]:
 
 
 def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run a torch function on guarded operands, and record in their `uses` what it does."""
     name = getattr(func, "__name__", "")
     writes = name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
     if name in ("__get__", "__set__"):
         writes = name == "__set__" and func.__self__.__name__ == "data"
-        name = "copy" if writes else func.__self__.__name__
+        name = func.__self__.__name__
+        if writes:
+            name = "copy"
         if writes and args[0] is args[1]:  # as in a `model.to` that moves nothing
             return None
     if name in _LEAVES_VALUES:
@@ -118,14 +121,18 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     operation = name.strip("_").removeprefix("foreach_")
     given = [*args, *(value for key, value in kwargs.items() if key != "out")]
     operands = _guarded(given)
-    written = given[0] if writes else kwargs.get("out")
+    written = kwargs.get("out")
+    if writes:
+        written = given[0]
     targets = [each for each in _guarded([written]) if each.is_gradient]
     is_linear = _is_linear(operation, operands)
     if targets:
         for target in targets:
             _note_write(operation, is_linear, target)
-        if any(each.stands_in for each in targets):
-            return None if name in ("copy", "__setitem__") else written
+        if any(each.is_placeholder for each in targets):
+            if name in ("copy", "__setitem__"):
+                return None
+            return written
         return func(*args, **kwargs)
     result = func(*args, **kwargs)
     if operation in _MOVES and result is given[0]:
@@ -134,7 +141,7 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if len(operands) == 1 and written is None and (is_view or is_linear):
         source = operands[0]
         if type(result) is torch.Tensor:
-            guard(result, source.uses, is_view and source.is_gradient, source.stands_in)
+            guard(result, source.uses, is_view and source.is_gradient, source.is_placeholder)
             return result
     if is_view and isinstance(result, Guarded):
         return result
@@ -145,6 +152,7 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _is_linear(operation: str, operands: list[Guarded]) -> bool:
+    """Tell whether the operation is linear in each gradient, and so commutes with the mean."""
     if operation in _SUMS:
         return True
     gradients = [id(each.uses) for each in operands]

@@ -14,10 +14,19 @@ from hpcload.trees import torch_tensors, walk
 from hpcload.trees.arrays import is_sharded
 
 
+def _has_custom_loader(module: Any) -> bool:
+    """Tell whether a class outside PyTorch overrides a method such as `_load_from_state_dict`."""
+    for kind in type(module).__mro__:
+        if kind.__module__.startswith("torch."):
+            continue
+        if any("load" in name and name.endswith("state_dict") for name in vars(kind)):
+            return True
+    return False
+
+
 def _plainly_loaded(module: Any, prefix: str = "") -> Iterator[str]:
-    """Name the tensors that loading only copies into. Other code may look at the old values."""
-    own = (kind for kind in type(module).__mro__ if not kind.__module__.startswith("torch."))
-    if not any("load" in name and name.endswith("state_dict") for k in own for name in vars(k)):
+    """Name the tensors that loading only copies into. A custom loader may read the old values."""
+    if not _has_custom_loader(module):
         for tensors in module.named_parameters, module.named_buffers:
             yield from (prefix + name for name, _ in tensors(recurse=False))
         for name, child in module.named_children():
@@ -34,7 +43,7 @@ def load_module(module: Any, saved: Mapping[str, Any], path: walk.Path) -> None:
             places[key,] = each
         elif is_sharded(each):
             places[key,] = torch.empty_like(each)
-    # Loading copies these, so on their device they would be a second model there.
+    # The rest is read to the host. Loading copies it, so on a device it would double the model.
     on_host = torch.empty(0, device="cpu")
     twins = {(key,): on_host for key in mine if not key.endswith("_extra_state")}
     give(module, read(names.renamed(mine, saved), places, twins), path)

@@ -41,7 +41,7 @@ def _compare_module(module: Any, saved: Any, path: walk.Path) -> None:
 
 
 class Matching:
-    """The program's objects beside the saved ones. Raises `CheckpointError` unless they fit."""
+    """Pairs the program's objects with the saved ones. Raises `CheckpointError` unless they fit."""
 
     def __init__(self, restore: Restore, layout: Mapping[str, Any]) -> None:
         self._optimizers = layout["optimizers"]

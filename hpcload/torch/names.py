@@ -11,8 +11,8 @@ from hpcload.checkpoint.framework import Leaves
 from hpcload.gate import participant_of
 from hpcload.trees import walk
 
-_DEPTH = 4  # of attributes and containers, within an object of the user's own
-_LONGEST = 64  # items of a container there: a longer one holds data
+_DEPTH = 4  # how deep a user's own object is searched for modules
+_MAX_ITEMS = 64  # a longer container is taken to hold data, and is not searched
 
 
 def bare(key: Any) -> Any:
@@ -38,7 +38,7 @@ def renamed(ours: Mapping[str, Any], saved: Any) -> Any:
     if list(keys.values()) == list(keys):
         return saved
     result = OrderedDict((keys[key], value) for key, value in saved.items())
-    for name, layers in getattr(ours, "__dict__", {}).items():  # their versions
+    for name, layers in getattr(ours, "__dict__", {}).items():  # `_metadata`, the layers' versions
         theirs = getattr(saved, name, {})
         theirs = {bare(f"{layer}.".lstrip(".")): each for layer, each in theirs.items()}
         versions = {k: theirs.get(bare(f"{k}.".lstrip(".")), x) for k, x in layers.items()}
@@ -73,7 +73,7 @@ def _held_modules(value: Any, path: walk.Path, depth: int) -> Iterator[tuple[wal
         held: Any = {}
         if has_state(value):
             held = getattr(value, "__dict__", {})
-        elif isinstance(value, dict | list | tuple) and len(value) <= _LONGEST:
+        elif isinstance(value, dict | list | tuple) and len(value) <= _MAX_ITEMS:
             held = walk.children(value)
         for key, each in held.items():
             yield from _held_modules(each, (*path, key), depth - 1)

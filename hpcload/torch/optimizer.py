@@ -1,4 +1,9 @@
-"""Any PyTorch optimizer, stepping on the weighted mean gradient of all ranks."""
+"""`DistributedOptimizer`: any PyTorch optimizer, stepping on all ranks' weighted mean gradient.
+
+It drives the rest of this package. `PendingGradients` weights what backward leaves in `param.grad`,
+`Exchange` adds that to the accumulation window, and `Update` reduces it and steps. All runs on the
+program's thread.
+"""
 
 import contextlib
 import functools
@@ -21,11 +26,11 @@ from hpcload.steps import Updates
 from hpcload.streams.rank_streams import STREAMS
 from hpcload.torch import closures, compat, refusals, scaler, zeroed
 from hpcload.torch.backends.choice import choose_backend
-from hpcload.torch.checks import BareSteps, ChangingBuffers, OurStep, Replicas
+from hpcload.torch.checks import ChangingBuffers, DirectStepGuard, OurStep, ReplicaCheck
 from hpcload.torch.exchange import Exchange
 from hpcload.torch.global_batch.coupling import Coupling
-from hpcload.torch.left import Left
 from hpcload.torch.optimizer_state import align_state
+from hpcload.torch.pending import PendingGradients
 from hpcload.torch.shared_parameters import SharedParameters
 from hpcload.torch.update import Update, parameters_of
 from hpcload.trees import walk
@@ -36,17 +41,19 @@ _WHAT = "DistributedOptimizer"
 def _reseed(key: int) -> None:
     torch.default_generator.manual_seed(key)  # torch.manual_seed takes 100 times as long
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        torch.cuda.manual_seed_all(key)  # the model may not be on the current one
+        torch.cuda.manual_seed_all(key)  # the model may not be on the current device
 
 
-class _Theirs:
+class _Delegated:
     """An attribute that is read from and written to the wrapped optimizer."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
     def __get__(self, wrapper: Any, owner: type) -> Any:
-        return self if wrapper is None else getattr(wrapper.optimizer, self._name)
+        if wrapper is None:
+            return self
+        return getattr(wrapper.optimizer, self._name)
 
     def __set__(self, wrapper: Any, value: Any) -> None:
         setattr(wrapper.optimizer, self._name, value)
@@ -63,7 +70,9 @@ class DistributedOptimizer(compat.Scaled):
     - The other options are those of `Gradients`.
     """
 
-    param_groups, state, defaults = _Theirs(), _Theirs(), _Theirs()
+    param_groups = _Delegated()
+    state = _Delegated()
+    defaults = _Delegated()
 
     def __init__(
         self,
@@ -81,7 +90,9 @@ class DistributedOptimizer(compat.Scaled):
         shard: bool = False,
         batch_norm: str = "global",
     ) -> None:
-        self.optimizer, self._world, self._model = optimizer, world, model
+        self.optimizer = optimizer
+        self._world = world
+        self._model = model
         with (channel := channel_of(world)).together(_WHAT) as details:
             options = Options(max_norm, algorithm, reproducible, compression, nonfinite)
             self._options = options = options.checked((*ALGORITHMS, "torch"))
@@ -91,36 +102,37 @@ class DistributedOptimizer(compat.Scaled):
             is_global = choice("batch_norm", batch_norm, ("global", "local")) == "global"
             refusals.check_batch_norms(model, is_global, options.reproducible, world.size)
             details.update(options._asdict(), accumulate=self._accumulate, batch_norm=batch_norm)
-            details.update(overlap=(overlap := bool(overlap)), shard=shard)
+            overlap = bool(overlap)
+            details.update(overlap=overlap, shard=shard)
         self._shared = context_of(world).attribute(SharedParameters)
         params = parameters_of(model, optimizer)
         self._backend = choose_backend(world, model, params, options, overlap)
         self._copy_weights(_WHAT)
         if world.size > 1 and not self._backend.shards_model:
-            state = channel.share(_WHAT, lambda: walk.map_leaves(_on_host, optimizer.state_dict()))
-            with channel.together(_WHAT):
-                if world.rank:
-                    optimizer.load_state_dict(state)
-            del state
+            self._copy_optimizer_state()
         align_state(optimizer)
         updates = context_of(world).attribute(Updates)
         self._review = Review(channel, updates, "opt.step")
-        self._left = Left(world, model, self._review, self._accumulate > 1)
-        weakref.finalize(self, self._left.close).atexit = False
-        self._left.cover(params.values())
+        self._pending = PendingGradients(world, model, self._review, self._accumulate > 1)
+        weakref.finalize(self, self._pending.close).atexit = False
+        self._pending.cover(params.values())
         self._groups = len(optimizer.param_groups)
-        self._replicas = Replicas(channel, model, optimizer)
+        self._replicas = ReplicaCheck(channel, model, optimizer)
         self._update = Update(
             world, model, optimizer, options, self._backend, shard, self._replicas.compare
         )
         self._window = self.__participant__ = self._update.window
-        self._bare_steps = BareSteps(channel, optimizer, self._window, self._left)
-        self._buffers = ChangingBuffers(model, updates) if options.reproducible else None
+        self._direct_steps = DirectStepGuard(channel, optimizer, self._window, self._pending)
+        self._changing_buffers: ChangingBuffers | None = None
+        if options.reproducible:
+            self._changing_buffers = ChangingBuffers(model, updates)
         self._coupling = Coupling(
             world, model, optimizer, is_global, options.reproducible, self._backend
         )
-        self._scaled = self._closed = self._has_stepped = False
-        self._weighted = False  # since the last step
+        self._closed = False
+        self._has_stepped = False
+        self._scaled = False  # the last step came through a GradScaler
+        self._weighted = False  # `backward` has been called since the last step
         self._zeroed = False  # in place by `zero_grad`, since the last update
         self._any_zeroed = False  # also by other code, at the last reduction
         self._gate = context_of(world).attribute(Gate)
@@ -130,23 +142,34 @@ class DistributedOptimizer(compat.Scaled):
         if reproducible:
             context_of(world).attribute(reproducibility.Reproducibility).reseed = _reseed
 
+    def _copy_optimizer_state(self) -> None:
+        """Give all ranks the state of rank 0's optimizer. Collective."""
+        channel = channel_of(self._world)
+        optimizer = self.optimizer
+        state = channel.share(_WHAT, lambda: walk.map_leaves(_on_host, optimizer.state_dict()))
+        with channel.together(_WHAT):
+            if channel.rank:
+                optimizer.load_state_dict(state)
+
     def _copy_weights(self, what: str) -> None:
-        state, params = self._model.state_dict(), parameters_of(self._model, self.optimizer)
+        state = self._model.state_dict()
+        params = parameters_of(self._model, self.optimizer)
         self._copy_first(what, {"model": state, "params": params})
         self._backend.copy_first_replica()
 
     def _copy_first(self, what: str, tensors: Any) -> None:
-        """Give all ranks rank 0's values. Those that a node shares are left as they are by it."""
+        """Broadcast rank 0's tensors. Parameters in shared memory take the result as valid."""
         copy_from(channel_of(self._world), what, tensors, 0)
         copied = [each for _, each in walk.leaves(tensors) if isinstance(each, torch.Tensor)]
         self._shared.accept([*self._model.parameters(), *copied])
 
     def _follow(self) -> Exchange:
+        """Pick up parameters that were added or unfrozen, and return the current exchange."""
         if self._closed:
             raise refusals.CLOSED()
         if len(self.optimizer.param_groups) != self._groups:
             self._groups = len(self.param_groups)
-            self._left.cover(parameters_of(self._model, self.optimizer).values())
+            self._pending.cover(parameters_of(self._model, self.optimizer).values())
         return self._update.follow()
 
     @property
@@ -172,7 +195,7 @@ class DistributedOptimizer(compat.Scaled):
         STREAMS.on_zero_grad()
         self._update.exchange.carried = None
         self._zeroed = not set_to_none
-        self._left.discard()
+        self._pending.discard()
         if set_to_none:
             for group in self.optimizer.param_groups:
                 for param in group["params"]:
@@ -225,16 +248,18 @@ class DistributedOptimizer(compat.Scaled):
         last: bool,
         retain_graph: bool,
     ) -> None:
+        """Run one backward pass into the window. Unless it `counts`, only note the call."""
         if not counts:
             self._window.weightless += 1
             return
-        if self._buffers is not None:
-            self._check_buffers()
+        self._check_buffers()
         is_last_step = self._window.steps == self._accumulate - 1
-        self._left.add(exchange, loss, weight, last and is_last_step, retain_graph)
+        self._pending.add(exchange, loss, weight, last and is_last_step, retain_graph)
 
     def _check_buffers(self) -> None:
-        name = self._buffers and self._buffers.changed()
+        if self._changing_buffers is None:
+            return
+        name = self._changing_buffers.changed()
         if name:
             self._review.object(refusals.REPRODUCIBLE_BUFFER(name=name))
 
@@ -246,7 +271,9 @@ class DistributedOptimizer(compat.Scaled):
         it the mean of all ranks' gradients and losses. `grad_scaler` is for `scaler.step` to pass.
         """
         STREAMS.before_update()
-        loss = self._step(None if closure is None else STREAMS.owning(closure), grad_scaler)
+        if closure is not None:
+            closure = STREAMS.owning(closure)
+        loss = self._step(closure, grad_scaler)
         STREAMS.after_update()
         return loss
 
@@ -255,9 +282,10 @@ class DistributedOptimizer(compat.Scaled):
         self._window.updates.on_update()
         self._gate.on_training(self)
         if not self._has_stepped:
-            # Until now a wrapper that was dropped may have been taken for a change to `optimizer`.
+            # A wrapper that is dropped before its first step keeps its guard: the program may think
+            # that wrapping has changed `optimizer` in place, and call that one's `step`.
             self._has_stepped = True
-            weakref.finalize(self, self._bare_steps.close).atexit = False
+            weakref.finalize(self, self._direct_steps.close).atexit = False
         if compat.is_scaled_unseen(self):
             raise refusals.UNKNOWN_SCALER()
         loss = None
@@ -266,30 +294,31 @@ class DistributedOptimizer(compat.Scaled):
                 return self._step_with(closure)
             with torch.enable_grad():
                 loss = closure()
-        self._add_left(grad_scaler)
+        self._add_pending(grad_scaler)
         self._window.steps += 1
         if self._window.steps == self._accumulate:
             self.flush()
         return loss
 
-    def _add_left(self, grad_scaler: Any = None) -> None:
-        """Add the gradients that lie in the parameters."""
+    def _add_pending(self, grad_scaler: Any = None) -> None:
+        """Add to the window what plain `loss.backward()` has left in `param.grad`."""
         exchange = self._follow()
         weighted = self._weighted
         self._weighted = False
         self._scaled = grad_scaler is not None
-        weight, scale = self._left.weigh(exchange)
+        weight, scale = self._pending.weigh(exchange)
         if self._scaled:
             if weighted:
                 raise refusals.SCALED_BACKWARD()
             scale /= scaler.share_overflow(channel_of(self._world), grad_scaler, self, exchange)
-        exchange.add_left(weight, scale)
-        if self._buffers is not None:
+        exchange.add_pending(weight, scale)
+        if self._changing_buffers is not None:
             if weight:
                 self._check_buffers()
-            self._buffers.after_step()
+            self._changing_buffers.after_step()
 
     def _step_with(self, closure: Callable[[], Any]) -> Any:
+        """Step an optimizer that calls the closure itself, with a reduction after each call."""
         kind = type(self.optimizer).__name__
         if self._update.sharding or self._backend.shards_model:
             raise refusals.SHARDED_CLOSURE(kind=kind)
@@ -303,14 +332,16 @@ class DistributedOptimizer(compat.Scaled):
             return loss
 
         def reduce(carry: bool) -> tuple[float, bool | None]:
-            self._add_left()
+            self._add_pending()
             weight = self._window.weight
             skipped = self.skipped
             found = self._reduce()
             self._update.exchange.remember()
             if carry and found:
                 self._update.exchange.carried = weight, 1 / self._options.clip(self.norm or 0)
-            return weight, None if self.skipped > skipped else found
+            if self.skipped > skipped:
+                return weight, None
+            return weight, found
 
         try:
             with OurStep():
@@ -326,7 +357,7 @@ class DistributedOptimizer(compat.Scaled):
             self._window.steps = 0
             weight = self._window.weight
             if self._weighted:  # since the last step
-                self._left.lift_stand_ins()
+                self._pending.remove_placeholders()
             found = self._reduce()
             if found:
                 with OurStep():
@@ -334,7 +365,8 @@ class DistributedOptimizer(compat.Scaled):
             self._finish(found, weight)
 
     def _reduce(self) -> bool:
-        spent = self._left.zeroed()
+        """Form the mean gradient, and return whether there is one. Collective."""
+        spent = self._pending.zeroed()
         groups = self.optimizer.param_groups
         self._any_zeroed = zeroed.add(groups, self._update.exchange, self._zeroed, spent)
         self._window.stamp = self._review.stamp(self._replicas.rates())
@@ -344,7 +376,8 @@ class DistributedOptimizer(compat.Scaled):
         return found
 
     def _finish(self, updated: bool, weight: float) -> None:
-        self._coupling.on_meeting()
+        """Tidy up after a reduction, and average the model's buffers. Collective."""
+        self._coupling.reset_clock()
         if not updated:
             self._update.buffers.recover()
             return
@@ -352,7 +385,7 @@ class DistributedOptimizer(compat.Scaled):
         zeroed.note(self.optimizer.param_groups, self._update.exchange, self._any_zeroed)
         self._update.exchange.remember()
         if self._update.sharding or self._backend.shards_model:
-            self._left.leave_spent(self._update.exchange)
+            self._pending.set_spent_placeholders(self._update.exchange)
         self._update.buffers.average(weight)
         self._replicas.after_update()
         self._coupling.after_update()
@@ -364,7 +397,8 @@ class DistributedOptimizer(compat.Scaled):
         With `shard=True` this is the only way to change parameters, and each rank has its own
         copy of them meanwhile.
         """
-        channel, what = channel_of(self._world), "opt.edit_parameters"
+        channel = channel_of(self._world)
+        what = "opt.edit_parameters"
         if self._shared.editing:
             raise refusals.NESTED_EDIT()
         if self._update.sharding:
@@ -399,9 +433,9 @@ class DistributedOptimizer(compat.Scaled):
             STREAMS.remove_trainer(self)
             self._gate.model_wide.pop(self, None)
             self._replicas.is_closed = True
-            self._bare_steps.close()
+            self._direct_steps.close()
             self.zero_grad()
-            self._left.close()
+            self._pending.close()
             self._update.close()
             self._coupling.close()
 
@@ -432,11 +466,13 @@ class DistributedOptimizer(compat.Scaled):
         def watched(*args: Any, **kwargs: Any) -> Any:
             if self._shared.editing and self._update.sharding:
                 raise refusals.SHARDED_METHOD(method=name)
-            with self._left.unused(f"{type(self.optimizer).__name__}.{name}"):
+            with self._pending.unused(f"{type(self.optimizer).__name__}.{name}"):
                 return found(*args, **kwargs)
 
         return watched
 
 
 def _on_host(_: walk.Path, value: Any) -> Any:
-    return value.cpu() if isinstance(value, torch.Tensor) else value
+    if isinstance(value, torch.Tensor):
+        return value.cpu()
+    return value

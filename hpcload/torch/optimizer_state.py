@@ -17,19 +17,22 @@ def axes_of(param: Any) -> list[int]:
 def align_state(optimizer: Any) -> None:
     """Lay a PyTorch optimizer's state out as its parameters: fused steps pair them by address."""
     for param, state in getattr(optimizer, "state", {}).items():  # some wrappers keep none
-        for name, value in state.items() if is_array(param) and type(state) is dict else ():
-            if problem := state_misfit(optimizer, param, name, value):
+        if not is_array(param) or type(state) is not dict:
+            continue
+        for name, value in state.items():
+            problem = state_misfit(optimizer, param, name, value)
+            if problem:
                 raise ArgumentError(f"The optimizer's {name!r} {problem}.")
-            twin = not getattr(value, "is_sparse", True) and value.shape == param.shape
-            if twin and memory_order(value) != memory_order(param):
+            is_like_param = not getattr(value, "is_sparse", True) and value.shape == param.shape
+            if is_like_param and memory_order(value) != memory_order(param):
                 state[name] = mutable_kind(value).in_order(value, axes_of(param))
 
 
 def state_misfit(optimizer: Any, param: Any, name: str, value: Any) -> str:
     """Say how an entry of an optimizer's state would make PyTorch write out of bounds, if so."""
     inner = getattr(optimizer, "optimizer", optimizer)
-    stock = type(inner).step.__module__.startswith("torch.optim.")
+    is_pytorchs = type(inner).step.__module__.startswith("torch.optim.")
     shaped = is_array(value) or isinstance(value, Partial)
-    if stock and name in BY_ELEMENT and shaped and value.shape != param.shape:
+    if is_pytorchs and name in BY_ELEMENT and shaped and value.shape != param.shape:
         return f"has shape {tuple(value.shape)}, for a parameter of shape {tuple(param.shape)}"
     return ""

@@ -10,7 +10,8 @@ from hpcload.gradients.layout import Slice
 from hpcload.torch.optimizer_state import axes_of
 from hpcload.trees.pieces import Piece, boxes_of
 
-# Elements. Each then meets the same vector instruction of a kernel wherever the cuts are.
+# Cuts fall on multiples of this many elements, so each element meets the same vector instruction
+# of a kernel wherever they are.
 _GRAIN = 1024
 
 
@@ -20,39 +21,65 @@ def flat(param: torch.Tensor) -> torch.Tensor:
 
 
 def pieces(param: torch.Tensor, held: Slice, values: torch.Tensor) -> Iterator[Piece]:
-    """Yield views of `values`, which stand for a slice of `flat(param)`, with their places."""
+    """Yield `values`, the slice `held` of `flat(param)`, as boxes with their offsets in `param`."""
     axes = axes_of(param)
-    back, at = [axes.index(axis) for axis in range(param.ndim)], 0
+    inverse = [axes.index(axis) for axis in range(param.ndim)]
+    start = 0
     for offset, shape in boxes_of(tuple(param.shape[axis] for axis in axes), held.start, held.stop):
-        view = values[at : (at := at + math.prod(shape))].view(shape).permute(back)
-        yield Piece(tuple(offset[axis] for axis in back), view)
+        stop = start + math.prod(shape)
+        view = values[start:stop].view(shape).permute(inverse)
+        yield Piece(tuple(offset[axis] for axis in inverse), view)
+        start = stop
 
 
 class Ownership:
-    """Evens out the ranks' elements. What has been assigned stays, and so no state ever moves."""
+    """Balances the elements over the ranks. Assignments are final, so no state ever moves."""
 
     def __init__(self, size: int) -> None:
         self._loads = [0] * size
         self.slices: dict[torch.Tensor, list[Slice]] = {}
 
     def add(self, params: list[torch.Tensor], cut: bool) -> None:
-        """Assign parameters: whole, or else `cut` into a stretch of them for each rank."""
+        """Assign new parameters to ranks. With `cut`, large ones may be split between ranks."""
+        whole = []
+        cuttable = []
+        for param in params:
+            if cut and param.numel() > _GRAIN and not param.is_complex():
+                cuttable.append(param)
+            else:
+                whole.append(param)
+        self._assign_whole(whole)
+        self._assign_slices(cuttable)
+
+    def _assign_whole(self, params: list[torch.Tensor]) -> None:
+        """Give each, the largest first, to the rank with the least load."""
         loads = self._loads
-        whole, cuttable = list[torch.Tensor](), list[torch.Tensor]()
-        for p in params:
-            (cuttable if cut and p.numel() > _GRAIN and not p.is_complex() else whole).append(p)
-        heapq.heapify(least := [(load, rank) for rank, load in enumerate(loads)])
-        for param in sorted(whole, key=lambda param: -param.numel()):
-            rank = least[0][1]
+        heap = [(load, rank) for rank, load in enumerate(loads)]
+        heapq.heapify(heap)
+        for param in sorted(params, key=lambda param: -param.numel()):
+            _, rank = heap[0]
             loads[rank] += param.numel()
-            heapq.heapreplace(least, (loads[rank], rank))
+            heapq.heapreplace(heap, (loads[rank], rank))
             self.slices[param] = [Slice(rank, 0, param.numel())]
-        even, rank = -(-(sum(loads) + sum(p.numel() for p in cuttable)) // len(loads)), 0
-        for param in cuttable:
-            self.slices[param], start = [], 0
+
+    def _assign_slices(self, params: list[torch.Tensor]) -> None:
+        """Fill the ranks in order, each up to an even share of all elements."""
+        loads = self._loads
+        total = sum(loads) + sum(param.numel() for param in params)
+        even = _divide_up(total, len(loads))
+        rank = 0
+        for param in params:
+            self.slices[param] = []
+            start = 0
             while start < param.numel():
                 while loads[rank] >= even:
                     rank += 1
-                stop = min(start - (loads[rank] - even) // _GRAIN * _GRAIN, param.numel())
+                room = _divide_up(even - loads[rank], _GRAIN) * _GRAIN
+                stop = min(start + room, param.numel())
                 self.slices[param].append(Slice(rank, start, stop))
-                loads[rank], start = loads[rank] + stop - start, stop
+                loads[rank] += stop - start
+                start = stop
+
+
+def _divide_up(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)

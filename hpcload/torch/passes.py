@@ -1,4 +1,4 @@
-"""Which rows a backward pass is for, as all optimizers of a world must know it."""
+"""Which rows the current backward pass is for. All optimizers of a world share this state."""
 
 from typing import Any
 
@@ -9,31 +9,37 @@ from hpcload.torch import compat, refusals
 from hpcload.torch.refusals import Refusal
 
 
-class Passes:
-    """One for a world, since optimizers may have parameters in common, or one model."""
+class BackwardPasses:
+    """One for each world, since optimizers may have parameters or a model in common.
+
+    Gradient hooks call it on autograd's thread, while the program's waits. It is not thread-safe.
+    Results are cached by autograd's number for the pass, since every parameter asks.
+    """
 
     def __init__(self) -> None:
         self.updates = Updates()
         self.size = 1
-        self.followers: dict[int, Any] = {}  # by the id of a parameter
+        self.trackers: dict[int, Any] = {}  # by the id of a parameter
         self.sharded_modules: dict[int, Any] = {}  # by the id of a module of FSDP
-        self.taken: set[Any] = set()  # the followers of the optimizer in whose `backward` we are
-        self.weight: float | None = None  # of that
-        self.last_share: Share | None = None  # of a plain pass, or a later one of its epoch
-        self.rescalings = 0  # of gradients whose batches divide differently among the ranks
+        self.taken: set[Any] = set()  # the trackers of the optimizer whose `backward` is running
+        self.weight: float | None = None  # given to that `backward`
+        # Of the last plain pass, or of a later batch of its epoch.
+        self.last_share: Share | None = None
+        self.rescalings = 0  # how often a gradient was converted to another fraction
         self._share: Share | None = None
-        self._shared_in = -1  # the number of a backward pass
-        self._lifted_in = -1
-        self._judged_in = -1
+        self._share_pass = -1  # the pass for which `_share` was looked up
+        self._removal_pass = -1
+        self._returns_pass = -1
         self._returns = False
         self._is_listening = False
 
     def share(self) -> Share | None:
         """Within a plain backward pass, return the share that it is for."""
         number = compat.backward_pass()
-        if number != self._shared_in:
-            self._shared_in = number
-            self._share = self.last_share = self.updates.weighed_share()
+        if number != self._share_pass:
+            self._share_pass = number
+            self._share = self.updates.weighed_share()
+            self.last_share = self._share
             if self._share is not None and not self._is_listening:
                 self._is_listening = True
                 self.updates.listen(self)
@@ -56,8 +62,8 @@ class Passes:
     def returns(self, param: torch.Tensor) -> bool:
         """In a hook of `param`, tell whether the pass is `autograd.grad`, which sets no `grad`."""
         number = compat.backward_pass()
-        if number != self._judged_in:
-            self._judged_in = number
+        if number != self._returns_pass:
+            self._returns_pass = number
             self._returns = compat.will_return_gradient(param)
         return self._returns
 
@@ -68,13 +74,13 @@ class Passes:
             return self.weight is None
         return share.micro is None and self.weight in (None, share.rows)
 
-    def lift_stand_ins(self) -> None:
-        """Within a backward pass, take all stand-ins out of `grad`."""
+    def remove_placeholders(self) -> None:
+        """Within a backward pass, take all placeholders out of `grad`."""
         number = compat.backward_pass()
-        if number != self._lifted_in:
-            self._lifted_in = number
-            for follower in list(self.followers.values()):
-                follower.lift_stand_in()
+        if number != self._removal_pass:
+            self._removal_pass = number
+            for tracker in list(self.trackers.values()):
+                tracker.remove_placeholder()
 
     @property
     def weighed(self) -> Share | None:

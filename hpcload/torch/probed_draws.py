@@ -22,15 +22,21 @@ _BLOCK = 64  # kernels make the last numbers of a shorter draw in another way
 
 
 def _device(given: Arguments) -> torch.device:
-    tensors = [each for each in given.values() if isinstance(each, torch.Tensor)]
-    return torch.device(given.get("device") or (tensors[0].device if tensors else "cpu"))
+    if given.get("device"):
+        return torch.device(given["device"])
+    for each in given.values():
+        if isinstance(each, torch.Tensor):
+            return each.device
+    return torch.device("cpu")
 
 
 @contextlib.contextmanager
 def _seeded(device: torch.device, seed: int) -> Iterator[None]:
     generator = torch.default_generator
     if device.type == "cuda":
-        index = torch.cuda.current_device() if device.index is None else device.index
+        index = device.index
+        if index is None:
+            index = torch.cuda.current_device()
         generator = torch.cuda.default_generators[index]
     before = generator.get_state()
     generator.manual_seed(seed)
@@ -50,9 +56,14 @@ def _fill(op: Any, given: Arguments, seed: int) -> Any:
     width = DRAWS.width(drawn.shape)
     DRAWS.note(width)
     length = (width // _BLOCK + 2) * _BLOCK
-    one_row = {"size": [length]} if "size" in given else {"self": drawn.new_empty(length)}
+    if "size" in given:
+        one_row: Arguments = {"size": [length]}
+    else:
+        one_row = {"self": drawn.new_empty(length)}
     row = _call(op, given | one_row, seed)
-    return drawn.copy_(row[:width] if drawn.ndim else row[0])
+    if not drawn.ndim:
+        return drawn.copy_(row[0])
+    return drawn.copy_(row[:width])
 
 
 def _row_by_row(op: Any, given: Arguments, seed: int, by_element: bool) -> Any:
@@ -82,7 +93,7 @@ def _order(op: Any, given: Arguments, seed: int) -> Any:
 
 
 def _dropout(given: Arguments, seed: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Serve the one kernel that GPUs use for it."""
+    """Replace `native_dropout`, the fused kernel that GPUs use."""
     values = given["input"]
     kept = 1 - given["p"]
     blank = {"self": torch.empty_like(values), "p": kept}
@@ -125,7 +136,9 @@ def draw(op: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
     DRAWS.note_real(torch.rand((), generator=own, device=_device(given)).item())
     if own is not None:
         given["generator"] = None
-    drawn = _aligned(op, given, tensors) if DRAWS.aligns else None
+    drawn = None
+    if DRAWS.aligns:
+        drawn = _aligned(op, given, tensors)
     if drawn is None:
         return _call(op, given, DRAWS.seed(can_align=False))
     return drawn

@@ -12,7 +12,8 @@ from hpcload.probe.draws.draws import DRAWS
 from hpcload.probe.probe import Probe
 from hpcload.torch import compat, probed_draws
 
-_SUMS = {"addmm", "baddbmm", "bmm", "convolution", "mm", "mv"}  # whose order a batch's size sets
+# Operators whose order of summation depends on the batch size.
+_SUMS = {"addmm", "baddbmm", "bmm", "convolution", "mm", "mv"}
 _UNITS = 2  # in the last place
 _FLIPPED = 1e-3  # of 16-bit results, which are rounded from a sum in float32
 
@@ -78,14 +79,18 @@ class _PlainOptimizers:
             grad = param.grad
             if grad is not None and _reported.get(grad) != compat.writes(grad):
                 name = self._names.get(param)
-                means[f"parameter {number}" if name is None or name in means else name] = grad
+                if name is None or name in means:
+                    name = f"parameter {number}"
+                means[name] = grad
         if means and optimizer not in _wrapped:
             report(self._probe, optimizer, means)
 
 
 def _dense(grad: Any) -> Any:
     """A sparse gradient is compared, but only this copy of it is overwritten."""
-    return grad.to_dense() if getattr(grad, "is_sparse", False) else grad
+    if getattr(grad, "is_sparse", False):
+        return grad.to_dense()
+    return grad
 
 
 def report(

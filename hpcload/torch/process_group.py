@@ -27,7 +27,7 @@ def _timeout(world: World) -> datetime.timedelta:
 
 
 class _NodeStore:
-    """That of a world on one node. A TCPStore would open a port, and ask DNS even for 127.0.0.1."""
+    """The rendezvous store on one node. A TCPStore would open a port and ask DNS for 127.0.0.1."""
 
     def __init__(self) -> None:
         self.store: Store | None = None

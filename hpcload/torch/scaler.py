@@ -15,11 +15,13 @@ def share_overflow(
 ) -> float:
     """Tell `scaler` of all ranks' gradients. Return what they are still scaled by. Collective."""
     for stage in exchange.stages:
-        stage.drop_old()
+        stage.drop_stale()
     grads = [stage.param.grad for stage in exchange.stages if stage.param.grad is not None]
     is_unscaled = compat.is_unscaled(scaler, optimizer)
     found = bool(grads) and compat.finds_overflow(scaler, optimizer)
     if found and is_unscaled:
         grads[0].mul_(math.nan)  # clipping by value may have hidden it from the step
     compat.set_overflow(scaler, optimizer, bool(channel.agree("scaler.step", found)[1]))
-    return 1.0 if is_unscaled else float(scaler.get_scale())
+    if is_unscaled:
+        return 1.0
+    return float(scaler.get_scale())

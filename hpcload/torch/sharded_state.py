@@ -1,4 +1,4 @@
-"""An optimizer that holds state for this rank's slices alone, and that state's way in and out."""
+"""The optimizer state of `shard=True`, which a rank holds only for its own slices."""
 
 import contextlib
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _WHAT = "opt.state_dict"
 
 
 class Held(NamedTuple):
-    """This rank's slice of a parameter, and what the optimizer steps: it, or a flat view."""
+    """This rank's slice, and the tensor that is stepped: the parameter, or a flat view of it."""
 
     slice: Slice
     tensor: torch.Tensor
@@ -31,12 +31,14 @@ class ShardedState:
     """
 
     def __init__(self, channel: Channel, optimizer: Any) -> None:
-        self._channel, self._optimizer = channel, optimizer
+        self._channel = channel
+        self._optimizer = optimizer
         self.ownership = Ownership(channel.size)
         self.held: dict[torch.Tensor, Held] = {}
         self._cut: list[torch.Tensor] = []  # of which this rank holds only a part
         optimizer.__sharded__ = self
-        optimizer.state_dict, optimizer.load_state_dict = self._whole_state, self._load
+        optimizer.state_dict = self._whole_state
+        optimizer.load_state_dict = self._load
 
     def assign(self, params: list[torch.Tensor], cut: bool) -> None:
         """Find owners for new parameters, and drop the state that is not this rank's."""
@@ -44,12 +46,16 @@ class ShardedState:
         state = self._optimizer.state
         for param in params:
             slices = self.ownership.slices[param]
-            for each in (each for each in slices if each.rank == self._channel.rank):
-                tensor = param if len(slices) == 1 else flat(param)[each.start : each.stop]
-                self.held[param] = Held(each, tensor)
-                if tensor is not param:
+            for each in slices:
+                if each.rank != self._channel.rank:
+                    continue
+                tensor = param
+                if len(slices) > 1:
+                    tensor = flat(param)[each.start : each.stop]
                     self._cut.append(param)
-            if (found := state.pop(param, None)) is not None and param in self.held:
+                self.held[param] = Held(each, tensor)
+            found = state.pop(param, None)
+            if found is not None and param in self.held:
                 state[self.held[param].tensor] = self._own_part(param, found)
 
     def follow(self) -> None:
@@ -62,7 +68,8 @@ class ShardedState:
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
         """Show the optimizer only what this rank steps."""
-        groups, held = self._optimizer.param_groups, self.held
+        groups = self._optimizer.param_groups
+        held = self.held
         whole = [group["params"] for group in groups]
         try:
             for group in groups:
@@ -81,7 +88,9 @@ class ShardedState:
         def convert(_: walk.Path, value: Any) -> Any:
             shaped = isinstance(value, Lazy | torch.Tensor) and value.shape == param.shape
             if not shaped or held is None or held.tensor is param:
-                return value.whole() if isinstance(value, Lazy) else value
+                if isinstance(value, Lazy):
+                    return value.whole()
+                return value
             own = empty(held.tensor.shape, dtype_name(value)).to(param.device)
             for offset, view in pieces(param, held.slice, own):
                 if isinstance(value, Lazy):
@@ -93,54 +102,65 @@ class ShardedState:
         return walk.map_leaves(convert, state)
 
     def _rekey(self, to_params: bool) -> None:
+        """Key the state by whole parameters, as a state dict needs, or by the stepped tensors."""
         state = self._optimizer.state
         for param, (_, tensor) in self.held.items():
-            old, new = (tensor, param) if to_params else (param, tensor)
-            if old in state:
-                state[new] = state.pop(old)
+            if to_params and tensor in state:
+                state[param] = state.pop(tensor)
+            elif not to_params and param in state:
+                state[tensor] = state.pop(param)
 
-    def _by_number(self, state_dict: Any) -> dict[Any, torch.Tensor]:
-        groups = zip(self._optimizer.param_groups, state_dict["param_groups"], strict=False)
-        return {k: p for a, b in groups for p, k in zip(a["params"], b["params"], strict=False)}
+    def _params_by_index(self, state_dict: Any) -> dict[Any, torch.Tensor]:
+        params: dict[Any, torch.Tensor] = {}
+        for ours, saved in zip(
+            self._optimizer.param_groups, state_dict["param_groups"], strict=False
+        ):
+            params.update(zip(saved["params"], ours["params"], strict=False))
+        return params
 
     def _load(self, state_dict: Any) -> None:
         """Keep this rank's part of a whole state."""
-        params, state = self._by_number(state_dict), {}
+        params = self._params_by_index(state_dict)
+        state = {}
         for number, each in state_dict["state"].items():
             param: Any = params.get(number)
-            if param in self.held or param not in self.ownership.slices:
-                state[number] = _read(each) if param is None else self._own_part(param, each)
+            if param is None:
+                state[number] = _read(each)
+            elif param in self.held or param not in self.ownership.slices:
+                state[number] = self._own_part(param, each)
         rest = _read({key: each for key, each in state_dict.items() if key != "state"})
-        self._rekey(True)
+        self._rekey(to_params=True)
         try:
             type(self._optimizer).load_state_dict(self._optimizer, {**rest, "state": state})
         finally:
-            self._rekey(False)
+            self._rekey(to_params=False)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state as it would be unsharded, with `Sharded` for its tensors. Collective."""
-        self._rekey(True)
+        self._rekey(to_params=True)
         try:
             result: dict[str, Any] = type(self._optimizer).state_dict(self._optimizer)
         finally:
-            self._rekey(False)
-        params, own = self._by_number(result), result["state"]
+            self._rekey(to_params=False)
+        params = self._params_by_index(result)
+        own = result["state"]
         mine = {k: params[k] for k in own if params.get(k) in self.held}
-        outlines = {k: self._outline(p, own[k]) for k, p in mine.items() if self._is_first(p)}
-        outlines = self._channel.merge(_WHAT, outlines, dict.__or__)
+        metadata = {k: self._metadata(p, own[k]) for k, p in mine.items() if self._is_first(p)}
+        metadata = self._channel.merge(_WHAT, metadata, dict.__or__)
         for number, param in mine.items():
-            held, values = self.held[param], dict(walk.leaves(own[number]))
-            for path, each in walk.leaves(outlines[number]):
+            held = self.held[param]
+            values = dict(walk.leaves(own[number]))
+            for path, each in walk.leaves(metadata[number]):
                 if isinstance(each, Sharded) and held.tensor is not param:
                     each.pieces = list(pieces(param, held.slice, values[path]))
                 elif isinstance(each, Sharded) and values[path].numel():
                     each.pieces = [Piece((0,) * len(each.shape), values[path])]
-        return {**result, "state": dict(sorted((own | outlines).items(), key=_number))}
+        return {**result, "state": dict(sorted((own | metadata).items(), key=_sort_key))}
 
     def _is_first(self, param: torch.Tensor) -> bool:
         return self.held[param].slice.start == 0
 
-    def _outline(self, param: torch.Tensor, state: Any) -> Any:
+    def _metadata(self, param: torch.Tensor, state: Any) -> Any:
         """Return what all ranks must know of a parameter's state: all but its tensors' values."""
 
         def convert(_: walk.Path, value: Any) -> Any:
@@ -148,7 +168,9 @@ class ShardedState:
                 return value
             if not value.ndim:
                 return value.detach().to("cpu", copy=True)
-            shape = value.shape if self.held[param].tensor is param else param.shape
+            shape = param.shape
+            if self.held[param].tensor is param:
+                shape = value.shape
             return Sharded(NAME, dtype_name(value), tuple(shape), [])
 
         return walk.map_leaves(convert, state)
@@ -169,9 +191,16 @@ class ShardedState:
         return walk.map_leaves(gather, self.state_dict())
 
 
-def _number(item: tuple[Any, Any]) -> tuple[bool, Any]:
-    return (False, item[0]) if isinstance(item[0], int) else (True, repr(item[0]))
+def _sort_key(item: tuple[Any, Any]) -> tuple[bool, Any]:
+    if isinstance(item[0], int):
+        return (False, item[0])
+    return (True, repr(item[0]))
 
 
 def _read(tree: Any) -> Any:
-    return walk.map_leaves(lambda _, x: x.whole() if isinstance(x, Lazy) else x, tree)
+    def read(_: walk.Path, value: Any) -> Any:
+        if isinstance(value, Lazy):
+            return value.whole()
+        return value
+
+    return walk.map_leaves(read, tree)

@@ -1,4 +1,4 @@
-"""The sharded step: each rank takes its slice of the mean, steps it, and hands on the result."""
+"""`shard=True`, as in ZeRO-1: each rank steps its slices, and the results are all-gathered."""
 
 import contextlib
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ from hpcload.trees.torch_tensors import NAME
 
 _WHAT = "DistributedOptimizer"
 _BY_ELEMENT = "SGD Adam AdamW RMSprop Adagrad Adamax Adadelta NAdam RAdam ASGD Rprop"
-_CUT_ANYWHERE = [getattr(torch.optim, name) for name in _BY_ELEMENT.split()]
+_ELEMENTWISE_OPTIMIZERS = [getattr(torch.optim, name) for name in _BY_ELEMENT.split()]
 
 
 def _refuse_step(*_: object) -> None:
@@ -40,8 +40,8 @@ class Sharding:
         self._shared = context_of(world).attribute(SharedParameters)
         # Threads would cut a slice at other places than the whole, and round its ends otherwise.
         exact = not options.reproducible or torch.get_num_threads() == 1
-        self._known = type(optimizer) in _CUT_ANYWHERE
-        self._cut = bool(self._channel.agree(_WHAT, self._known and exact)[0])
+        self._is_elementwise = type(optimizer) in _ELEMENTWISE_OPTIMIZERS
+        self._can_cut = bool(self._channel.agree(_WHAT, self._is_elementwise and exact)[0])
         self._state = ShardedState(self._channel, optimizer)
         self._slices = self._state.ownership.slices
         self._updates = 0
@@ -53,12 +53,14 @@ class Sharding:
                 if param.is_sparse or type(param) not in (torch.Tensor, torch.nn.Parameter):
                     raise refusals.SHARDED_KIND(name=name)
         self._replica.hold(trained, frozen)
-        self._state.assign([p for p in trained.values() if p not in self._slices], self._cut)
+        self._state.assign([p for p in trained.values() if p not in self._slices], self._can_cut)
         self._replica.route(self._slices)
-        return [  # a complex number is two in the sums
-            [Slice(k, a << p.is_complex(), b << p.is_complex()) for k, a, b in self._slices[p]]
-            for p in trained.values()
-        ]
+        found = []
+        for param in trained.values():
+            reals = 1 + param.is_complex()  # a complex element is two in the sums
+            slices = self._slices[param]
+            found.append([Slice(rank, start * reals, stop * reals) for rank, start, stop in slices])
+        return found
 
     def check(self, what: str = "saving a checkpoint") -> None:
         """Raise if the program has written to shared parameters. Collective."""
@@ -94,7 +96,7 @@ class Sharding:
 
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
-        """Let the optimizer step this rank's slices, then give all ranks all. Collective."""
+        """Let the optimizer step this rank's slices, then all-gather the parameters. Collective."""
         with self._channel.together("opt.step"), self._state.stepping():
             yield
         self._replica.gather()
@@ -102,20 +104,29 @@ class Sharding:
             torch.autograd.graph.increment_version(param)
         self._shared.accept(self._slices)
         self._updates += 1
-        if not self._updates & (self._updates - 1):
+        if self._updates.bit_count() == 1:  # at updates 1, 2, 4, 8 and so on
             trim_heap()  # making the state leaves holes between the freed gradients
-            if not self._known:
+            if not self._is_elementwise:
                 self._compare_groups()
 
     def _compare_groups(self) -> None:
-        """An optimizer that sums over its parameters, as Prodigy does, keeps the sums there."""
-        groups = enumerate(self._optimizer.param_groups)
-        mine = {(n, k): x for n, g in groups for k, x in g.items() if isinstance(x, float)}
+        """Refuse an optimizer that sums over its parameters, as Prodigy does. Collective.
+
+        Such sums are kept in the parameter groups, where they then differ between the ranks.
+        """
+        mine = {}
+        for number, group in enumerate(self._optimizer.param_groups):
+            for key, value in group.items():
+                if isinstance(value, float) and key != "lr":
+                    mine[number, key] = value
         first = self._channel.share("opt.step", lambda: mine)
-        odd = {key for n, key in mine if key != "lr" and first.get((n, key)) != mine[n, key]}
-        if odd := self._channel.merge("opt.step", odd, set.union):
+        differing = {
+            key for (number, key), value in mine.items() if first.get((number, key)) != value
+        }
+        differing = self._channel.merge("opt.step", differing, set.union)
+        if differing:
             kind = type(self._optimizer).__name__
-            raise shared_by_all(refusals.SHARDED_SUM(kind=kind, key=min(odd)))
+            raise shared_by_all(refusals.SHARDED_SUM(kind=kind, key=min(differing)))
 
     def close(self) -> None:
         """Give each rank parameters of its own again. The state stays sharded."""

@@ -1,4 +1,8 @@
-"""Parameters that live once a node, and the guard against writes that would race with reads."""
+"""Parameters that a node's ranks keep in one shared-memory window, under `shard=True`.
+
+A program's own write to them would race with other ranks' reads. Version counters and fingerprints
+detect such writes, and `private` gives a safe way to make them.
+"""
 
 import contextlib
 import ctypes
@@ -29,17 +33,17 @@ Named = dict[str, torch.Tensor]
 
 @dataclasses.dataclass
 class _Record:
-    memory: Bytes  # of all that were shared at once
+    memory: Bytes  # the whole allocation that holds it
     data: torch.Tensor
     fingerprint: Fingerprint
     writes: int = 0
-    accepted: int = 0  # how often it has been written to rightly
+    accepted: int = 0  # how many legitimate writes it has had
     checks: int = 0  # since then
     holder: object = None  # the last optimizer to train it, or else to share it
     trained: bool = False
 
     def accept(self, param: torch.Tensor) -> None:
-        """Take the present values for right."""
+        """Record the present values as legitimate."""
         self.writes = writes(param)
         self.accepted += 1
         self.checks = 0
@@ -55,26 +59,33 @@ class _Record:
 
 def trim_heap() -> None:
     """Return freed memory to the system, which glibc would keep."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    if trim:
         trim(0)
 
 
 def _refuse_overlaps(params: Named) -> None:
     """Separate copies would untie parameters that are views of one tensor."""
-    end, last = 0, ""
-    for name, p in sorted(params.items(), key=lambda item: item[1].data_ptr()):
-        if p.numel() and p.data_ptr() < end:
+    end = 0
+    last = ""
+    for name, param in sorted(params.items(), key=lambda item: item[1].data_ptr()):
+        if not param.numel():
+            continue
+        if param.data_ptr() < end:
             raise refusals.SHARED_MEMORY(one=last, other=name)
-        reach = 1 + sum((n - 1) * step for n, step in zip(p.shape, p.stride(), strict=True))
-        end, last = (p.data_ptr() + reach * p.itemsize, name) if p.numel() else (end, last)
+        axes = zip(param.shape, param.stride(), strict=True)
+        extent = 1 + sum((length - 1) * stride for length, stride in axes)
+        end = param.data_ptr() + extent * param.itemsize
+        last = name
 
 
 class SharedParameters(Participant):
-    """Those of one world, whichever of its optimizers has shared them."""
+    """All shared parameters of one world, whichever of its optimizers has shared them."""
 
     def __init__(self) -> None:
         self._records: Any = WeakIdKeyDictionary()
-        self.additions, self.editing = 0, False
+        self.additions = 0
+        self.editing = False
 
     def _holds(self, param: torch.Tensor) -> bool:
         record = self._records.get(param)
@@ -106,13 +117,14 @@ class SharedParameters(Participant):
         trim_heap()  # of the ranks' old copies
         for name, param in params.items():
             if name in trained or not self._records[param].trained:
-                self._records[param].holder, self._records[param].trained = holder, name in trained
+                self._records[param].holder = holder
+                self._records[param].trained = name in trained
         self.additions += 1
         channel.agree(what)
         self.accept(new.values())
 
     def release(self, params: Iterable[torch.Tensor], holder: object = None) -> None:
-        """Give this rank its own copies again; with `holder`, only of those that are its."""
+        """Give this rank private copies again. With `holder`, only of those that it holds."""
         for param in params:
             record = self._records.get(param)
             if record and holder in (None, record.holder):
@@ -120,9 +132,10 @@ class SharedParameters(Participant):
                 param.data = param.data.clone()
 
     def accept(self, params: Iterable[torch.Tensor]) -> None:
-        """Take the writes so far for our own. The node's other ranks must have made theirs."""
+        """Record the writes so far as legitimate. The node's other ranks must have made theirs."""
         for param in params:
-            if record := self._records.get(param):
+            record = self._records.get(param)
+            if record:
                 record.accept(param)
 
     def after_restore(self) -> None:
@@ -130,7 +143,8 @@ class SharedParameters(Participant):
 
     def _problem(self, params: Named, trained: Any, thorough: bool) -> str:
         for name, param in params.items():
-            if (record := self._records.get(param)) is None:
+            record = self._records.get(param)
+            if record is None:
                 if param in trained:
                     return str(refusals.ALSO_UNSHARDED(name=name))
             elif record.has_changed(param, thorough):
@@ -139,9 +153,9 @@ class SharedParameters(Participant):
 
     def check(self, channel: Channel, what: str, params: Named, trained: Any) -> None:
         """Raise if any rank has written to the parameters. Collective."""
-        problem = (
-            "" if self.editing else self._problem(params, trained, thorough=what != "opt.step")
-        )
+        problem = ""
+        if not self.editing:
+            problem = self._problem(params, trained, thorough=what != "opt.step")
         if channel.agree(what, bool(problem))[1]:
             self.accept(params.values())
             raise shared_by_all(HpcloadError(channel.merge(what, problem, max)))
@@ -176,12 +190,15 @@ class SharedParameters(Participant):
 
 def _mapping_of(memory: Any) -> Mapping:
     while not isinstance(memory, Mapping):
-        memory = memory.obj if isinstance(memory, memoryview) else memory.base
+        if isinstance(memory, memoryview):
+            memory = memory.obj
+        else:
+            memory = memory.base
     return memory
 
 
 def _move_back(name: str, param: torch.Tensor, data: torch.Tensor) -> None:
-    """Take in the values of `param.data = new`."""
+    """Copy into shared memory the values that the program assigned by `param.data = new`."""
     if describe(param) != describe(data):
         raise refusals.RETYPED_IN_EDIT(name=name, now=describe(param), before=describe(data))
     if param.data_ptr() != data.data_ptr():

@@ -1,4 +1,4 @@
-"""Carry one parameter's gradient to and from a flat buffer."""
+"""Move one parameter's gradient into a flat reduction buffer, and the mean back out."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -14,17 +14,24 @@ from hpcload.trees.arrays import memory_order
 
 
 class Staging:
-    """The buffer holds the gradient in the parameter's memory order, as float32 or float64."""
+    """One parameter's place in the buffer, which is in its memory order, as float32 or float64.
+
+    It also remembers the gradient that the last step left in `grad`, to tell it from a new one.
+    """
 
     def __init__(self, name: str, param: torch.Tensor) -> None:
-        self.name, self.param = name, param
+        self.name = name
+        self.param = param
         self._wide = torch.promote_types(param.dtype, torch.float32)
         self.dtype = np.dtype(f"f{self._wide.to_real().itemsize}")
         self.length = param.numel() * (1 + param.is_complex())
         self.order = memory_order(param)
-        self._param_dtype, self._shape, self._strides = param.dtype, param.shape, param.stride()
-        self._given: tuple[torch.Tensor, int] | None = None
-        self.taken = self.zeroed = False  # whether `take` has had one; `drop_old` one of zeros
+        self._param_dtype = param.dtype
+        self._shape = param.shape
+        self._strides = param.stride()
+        self._left_by_step: tuple[torch.Tensor, int] | None = None
+        self.taken = False  # `take` has found a gradient since the last update
+        self.zeroed = False  # `drop_stale` has found the last step's gradient zeroed in place
         self.cleared = False  # whether other code has set a step's gradient to None
 
     def attach(self, flat: Any) -> None:
@@ -74,14 +81,18 @@ class Staging:
         return values
 
     def give(self) -> tuple[torch.Tensor, torch.Tensor] | None:
-        """Make the reduced gradient the parameter's. Return any copy that is left to do."""
-        param, self.cleared = self.param, False
+        """Put the mean in `grad`. Where a view will not do, return (target, source) to copy."""
+        param = self.param
+        self.cleared = False
         if param.dtype is not self._param_dtype or param.shape != self._shape:
             raise self._changed("shape" if param.shape != self._shape else "dtype")
         if self._view.data_ptr() != self._address:  # as `model.to` and `share_memory` leave it
             self.attach(self._flat)
-        beside = param.is_cpu if self._view.is_cpu else param.device == self._view.device
-        if beside and param.dtype is self._wide and param.stride() == self._strides:
+        if self._view.is_cpu:
+            same_device = param.is_cpu
+        else:
+            same_device = param.device == self._view.device
+        if same_device and param.dtype is self._wide and param.stride() == self._strides:
             param.grad = self._view
             return None
         param.grad = torch.empty_like(param)  # fused optimizers take the layouts to be the same
@@ -90,32 +101,44 @@ class Staging:
     def remember(self) -> None:
         """Note the gradient as the step has left it."""
         grad = self.param.grad
-        self._given = None if grad is None else (grad, writes(grad))
+        if grad is None:
+            self._left_by_step = None
+        else:
+            self._left_by_step = grad, writes(grad)
 
     def forget(self) -> None:
         """Undo `remember`."""
-        self._given = None
+        self._left_by_step = None
 
     def is_untouched(self) -> bool:
         """Tell whether the gradient is just as the step has left it."""
-        given = self._given
-        return given is not None and self.param.grad is given[0] and writes(given[0]) == given[1]
+        if self._left_by_step is None:
+            return False
+        grad, version = self._left_by_step
+        return self.param.grad is grad and writes(grad) == version
 
     def is_new(self) -> bool:
-        """Tell whether there is a gradient but the last step's, as it was or zeroed in place."""
-        grad, given = self.param.grad, self._given
-        if grad is None or not given or grad is not given[0]:
-            return grad is not None
-        changes = writes(grad) - given[1]
-        return changes > 1 or (changes == 1 and bool(grad.to_dense().any()))
+        """Tell whether `grad` holds anything but the last step's gradient, zeroed or not."""
+        grad = self.param.grad
+        if grad is None:
+            return False
+        if self._left_by_step is None:
+            return True
+        old, version = self._left_by_step
+        if grad is not old:
+            return True
+        changes = writes(grad) - version
+        if changes == 1:  # either zeroed or added to
+            return bool(grad.to_dense().any())
+        return changes > 1
 
     def note_cleared(self) -> None:
-        """Look whether the gradient that the step has left is gone."""
-        self.cleared |= self._given is not None and self.param.grad is None
+        """Set `cleared` if the gradient that the last step left has been set to None."""
+        self.cleared |= self._left_by_step is not None and self.param.grad is None
 
-    def drop_old(self) -> None:
+    def drop_stale(self) -> None:
         """Remove a gradient that is not new."""
-        if self._given is None:
+        if self._left_by_step is None:
             return
         if self.param.grad is None:
             self.cleared = True
@@ -123,14 +146,16 @@ class Staging:
         elif not self.is_new():
             self.zeroed = not self.is_untouched()
             self.param.grad = None
-        self._given = None
+        self._left_by_step = None
 
 
 class DeviceStaging(Staging):
     """For a buffer on the parameter's own device."""
 
     def _for_sums(self, grad: torch.Tensor) -> Any:
-        return grad if grad.layout is torch.strided else grad.to_dense()
+        if grad.layout is torch.strided:
+            return grad
+        return grad.to_dense()
 
 
 def forms_of(stages: Iterable[Staging]) -> Forms:
@@ -163,13 +188,20 @@ class WideSum:
         ]
 
     def _before(self, grad: torch.Tensor | None) -> None:
-        old, last, self._next = self._param.grad, self._rounded, None
-        if grad is not None and old is not None and not old.is_sparse:
-            ours = last is not None and old is last[0] and writes(old) == last[1]
-            self._next = (self._sum if ours and self._sum is not None else old.float()) + grad
+        old = self._param.grad
+        self._next = None
+        if grad is None or old is None or old.is_sparse:
+            return
+        last = self._rounded
+        is_our_rounding = last is not None and old is last[0] and writes(old) == last[1]
+        if is_our_rounding and self._sum is not None:
+            self._next = self._sum + grad
+        else:
+            self._next = old.float() + grad
 
     def _after(self, param: torch.Tensor) -> None:
-        self._sum, self._rounded = self._next, None
+        self._sum = self._next
+        self._rounded = None
         if self._sum is not None and param.grad is not None:
             param.grad.copy_(self._sum)
             self._rounded = param.grad, writes(param.grad)

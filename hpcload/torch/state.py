@@ -10,10 +10,10 @@ from hpcload.checkpoint.fit import value_at
 from hpcload.checkpoint.framework import Leaves, Restore
 from hpcload.errors import CheckpointError
 from hpcload.torch import compat, loading, names
-from hpcload.torch.accumulating import Accumulating
+from hpcload.torch.accumulating import ManualAccumulation
 from hpcload.torch.flags import Flags
 from hpcload.torch.matching import Matching, group_names
-from hpcload.torch.stepping import Stepping
+from hpcload.torch.stepping import OptimizerAudit
 from hpcload.trees import walk
 from hpcload.trees.arrays import describe, is_sharded, replica_digest
 
@@ -39,9 +39,13 @@ def _uses_process_group() -> bool:
 
 
 def _bare_groups(leaves: Leaves) -> dict[walk.Path, list[list[Any]]]:
+    """Return each optimizer's groups, as parameter names without wrappers' prefixes."""
+
     def bare(name: str | None) -> Any:
-        owner, _, key = (name or "").rpartition("/")
-        return name and f"{owner}/{names.bare(key)}".lstrip("/")
+        if not name:
+            return name
+        owner, _, key = name.rpartition("/")
+        return f"{owner}/{names.bare(key)}".lstrip("/")
 
     return {
         path: [[bare(name) for name in group] for group in groups]
@@ -57,8 +61,8 @@ class Adapter:
     def __init__(self, leaves: Leaves) -> None:
         self._flags = Flags(leaves)
         self._adopted_flags: dict[str, Any] | None = None
-        self._stepping = Stepping()
-        self._accumulating = Accumulating(int)
+        self._stepping = OptimizerAudit()
+        self._accumulating = ManualAccumulation(int)
         self._first_groups = _bare_groups(leaves)
         self._first_tensors = {path for path, x in leaves.items() if isinstance(x, torch.Tensor)}
 
@@ -75,7 +79,9 @@ class Adapter:
             name = names.bare(name)
             # Buffers may be resized as they load, and a lazy layer has no shape yet.
             fixed = name in params and not torch.nn.parameter.is_lazy(each)
-            found[repr(name)] = describe(each) if fixed else ""
+            found[repr(name)] = ""
+            if fixed:
+                found[repr(name)] = describe(each)
         return found
 
     def layout(self, leaves: Leaves, keep_modes: bool) -> dict[str, Any]:
@@ -137,7 +143,7 @@ class Adapter:
         ]
 
     def weights_digest(self, leaves: Leaves) -> int:
-        """With no process group, ranks whose weights differ are a federation of whole models."""
+        """Return 0 with no process group: ranks may then rightly hold different models."""
         if not _uses_process_group():
             return 0
         params = names.parameters(leaves).values()
@@ -159,7 +165,7 @@ class Adapter:
     def watching(
         self, older: Iterable[object], clock: Callable[[], int]
     ) -> contextlib.AbstractContextManager[None]:
-        self._accumulating = Accumulating(clock)
+        self._accumulating = ManualAccumulation(clock)
         self._stepping.older.update(older)
         return compat.hearing_steps(self._note_plain_step)
 

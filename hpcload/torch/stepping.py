@@ -16,7 +16,7 @@ from hpcload.trees import torch_tensors
 from hpcload.trees.arrays import describe, digest, is_array, is_sharded, kind_of
 
 _HOW = 'before making the Run, as in state={"model": model, "opt": opt}'
-_MOST_DOUBTS = 2  # that are settled at once: a program may make a new optimizer at every step
+_MAX_RECHECKS = 2  # a bound, since a program may make a new optimizer at every step
 
 
 @dataclasses.dataclass
@@ -25,8 +25,8 @@ class _Record:
     older: bool  # known to have been made before the Run
     options: list[Any]  # at its first step
     scheduled: bool = False  # by one of PyTorch's schedulers
-    read: bool = False  # whether the state's contents have its `state_dict`
-    problem: str = ""  # that stands if it steps again
+    read: bool = False  # saving the Run's state calls its `state_dict`
+    problem: str = ""  # raised if it steps again
 
 
 def _options(optimizer: Any) -> list[Any]:
@@ -36,7 +36,7 @@ def _options(optimizer: Any) -> list[Any]:
     ]
 
 
-def _place(tensor: Any) -> object:
+def _storage_of(tensor: Any) -> object:
     """Return what a tensor has in common with its views in a state dict."""
     if is_sharded(tensor):
         tensor = tensor.detach().to_local()
@@ -45,23 +45,23 @@ def _place(tensor: Any) -> object:
     return tensor.untyped_storage()
 
 
-class _Contents:
+class _SavedTensors:
     """The tensors that a checkpoint of the state would hold."""
 
     def __init__(self, leaves: Leaves, captured: Mapping[str, Any]) -> None:
         self._ids = set(map(id, names.parameters(leaves).values()))
         self._captured = captured
         self._arrays: list[Any] | None = None
-        self._places: set[object] = set()
+        self._storages: set[object] = set()
 
     def has(self, tensor: Any, *, copies: bool = False) -> bool:
-        """Tell whether they have `tensor`, a view of it, or with `copies` one equal to it."""
+        """Tell whether `tensor`, a view of it, or with `copies` an equal tensor is saved."""
         if id(tensor) in self._ids:
             return True
         if self._arrays is None:
             self._arrays = [x for x in saved_leaves(self._captured).values() if is_array(x)]
-            self._places = {_place(x) for x in self._arrays if isinstance(x, torch.Tensor)}
-        if _place(tensor) in self._places:
+            self._storages = {_storage_of(x) for x in self._arrays if isinstance(x, torch.Tensor)}
+        if _storage_of(tensor) in self._storages:
             return True
         if not copies or is_sharded(tensor):
             return False
@@ -69,7 +69,7 @@ class _Contents:
         return digest(tensor) in (digest(x) for x in alike if not kind_of(x).flaw(x, False))
 
 
-class Stepping:
+class OptimizerAudit:
     """The optimizers that have stepped within one Run.
 
     One that may have been made for a single step, as for a probe or a local round, is refused
@@ -79,11 +79,11 @@ class Stepping:
     def __init__(self) -> None:
         self._records: weakref.WeakKeyDictionary[Any, _Record] = weakref.WeakKeyDictionary()
         self._problem = ""
-        self._doubts = 0
+        self._rechecks = 0
         self.older: weakref.WeakSet[object] = weakref.WeakSet()
 
     def note_step(self, optimizer: Any, wrapper: object = None) -> bool:
-        """Hear of a step, and return whether that calls for a check."""
+        """Record a step. Return true for an optimizer's first, which calls for a `check`."""
         record = self._records.get(optimizer)
         if record is None:
             older = wrapper is not None and wrapper in self.older
@@ -112,22 +112,22 @@ class Stepping:
         """As `Framework.check`. Call it after `reading` the state."""
         if self._problem:
             raise CheckpointError(self._problem)
-        contents = _Contents(leaves, captured)
+        contents = _SavedTensors(leaves, captured)
         listed = set(map(id, names.optimizers(leaves).values()))
-        new_doubt = False
+        needs_recheck = False
         for optimizer, record in list(self._records.items()):
             record.read |= id(optimizer) in listed
-            lost_state, lost_weights = _losses(optimizer, record, contents)
+            lost_state, lost_weights = _what_is_lost(optimizer, record, contents)
             problem = lost_state or lost_weights
             # The only check of a Run that counts no step is at its end, and a rerun repeats it all.
             if record.older and (lost_state or (lost_weights and record.problem)):
                 raise CheckpointError(problem)
-            if problem and not record.problem and self._doubts < _MOST_DOUBTS:
-                self._doubts += 1
-                new_doubt = True
+            if problem and not record.problem and self._rechecks < _MAX_RECHECKS:
+                self._rechecks += 1
+                needs_recheck = True
             record.problem = problem
         self._check_schedulers(captured)
-        return new_doubt
+        return needs_recheck
 
     def _check_schedulers(self, captured: Mapping[str, Any]) -> None:
         scheduled = [k for k, record in self._records.items() if record.scheduled and record.read]
@@ -144,8 +144,8 @@ def _count_schedulers(captured: Mapping[str, Any]) -> int:
     return sum(path[-1] == "last_epoch" for path in saved_leaves(captured))
 
 
-def _losses(optimizer: Any, record: _Record, contents: _Contents) -> tuple[str, str]:
-    """Say how a resume would lose an optimizer's state, and how its weights, or else ""."""
+def _what_is_lost(optimizer: Any, record: _Record, contents: _SavedTensors) -> tuple[str, str]:
+    """Return two messages, for lost optimizer state and for lost weights. Each may be empty."""
     name = type(optimizer).__name__
     params = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
     if not (record.wrapped or record.read or any(map(contents.has, params))):
@@ -165,7 +165,7 @@ def _losses(optimizer: Any, record: _Record, contents: _Contents) -> tuple[str, 
     return "", ""
 
 
-def _has_unsaved_state(optimizer: Any, record: _Record, contents: _Contents) -> bool:
+def _has_unsaved_state(optimizer: Any, record: _Record, contents: _SavedTensors) -> bool:
     held = [x for x in saved_leaves(list(optimizer.state.values())).values() if x is not None]
     tensors = [each for each in held if isinstance(each, torch.Tensor) and each.ndim]
     if tensors and all(map(contents.has, tensors)):

@@ -1,4 +1,4 @@
-"""The way from gradients to new parameters, as the options and the optimizer choose it."""
+"""Reduce the gradients and step the optimizer: plainly, with our fused Adam, or sharded."""
 
 import contextlib
 import operator
@@ -30,9 +30,10 @@ def parameters_of(model: torch.nn.Module, optimizer: Any) -> Named:
 
 
 class Update:
-    """Covers the parameters that have ever been trained. Collective to make.
+    """Owns the window and the exchange of all parameters that have ever been trained.
 
-    `before_save` is the caller's own check, which must not refer to the caller.
+    Collective to make. `before_save` runs before each checkpoint. It must not refer to the caller,
+    which could then not be freed by dropping it.
     """
 
     def __init__(
@@ -52,9 +53,11 @@ class Update:
         self._backend = backend
         self._shared = context_of(world).attribute(SharedParameters)
         self.buffers = backend.buffers()
-        sharding = Sharding(world, optimizer, options, backend.replica()) if shard else None
+        sharding = None
+        if shard:
+            sharding = Sharding(world, optimizer, options, backend.replica())
         self.sharding = sharding
-        if sharding:  # nothing would guard the parameters of an optimizer that has been dropped
+        if sharding:  # unshare the parameters once this is dropped, since nothing guards them then
             weakref.finalize(self, sharding.close).atexit = False
 
         def check() -> None:
@@ -63,24 +66,24 @@ class Update:
             before_save()
 
         self.window = Window(world, STEP, options, check)
-        self._covered: set[int] = set()
+        self._covered: set[int] = set()  # ids of the parameters that have ever been trained
+        self._fused: fused.FusedAdam | None = None
         self._cover()
         if PROBE is not None:
             probing.wrap(PROBE, optimizer)
 
     def _cover(self) -> None:
+        """Build the exchange for the parameters as they are now. Collective."""
         params = parameters_of(self._model, self._optimizer)
         self._covered |= {id(p) for p in params.values() if p.requires_grad}
         self._frozen = [p for p in params.values() if id(p) not in self._covered]
         self.groups = len(self._optimizer.param_groups)
         # Backward reaches the last layers first.
         self._trained = {k: params[k] for k in reversed(params) if id(params[k]) in self._covered}
-        # With slices, whether a step is ours or PyTorch's would depend on the rank count.
-        suits = self._backend.group is None and not (self.sharding and self._options.reproducible)
-        # Ours clips only as it steps, so a probe would see other gradients with other threads.
-        suits = suits and PROBE is None and fused.suits(self._optimizer)
-        everywhere, _ = channel_of(self._world).agree(_WHAT, suits)
-        self._fused = fused.FusedAdam(self._optimizer) if everywhere else None
+        everywhere, _ = channel_of(self._world).agree(_WHAT, self._can_fuse())
+        self._fused = None
+        if everywhere:
+            self._fused = fused.FusedAdam(self._optimizer)
         options = self._options
         if self._fused or self.sharding:  # they clip as they go
             options = options._replace(max_norm=None)
@@ -92,8 +95,18 @@ class Update:
         self.exchange = self._backend.exchange(self.window, self._trained, options, slices)
         self._additions = -1
 
+    def _can_fuse(self) -> bool:
+        """Tell whether our Adam kernel may take this rank's steps."""
+        if self._backend.group is not None:
+            return False
+        if self.sharding and self._options.reproducible:
+            return False  # which kernel steps would depend on the slices, and so on the rank count
+        if PROBE is not None:
+            return False  # ours clips only as it steps, so the probe would see unclipped gradients
+        return fused.suits(self._optimizer)
+
     def follow(self) -> Exchange:
-        """Take in parameters that have been added or unfrozen."""
+        """Rebuild the exchange if parameters were added or unfrozen, and return it."""
         thawed = self._frozen and any(p.requires_grad for p in self._frozen)
         if thawed or len(self._optimizer.param_groups) != self.groups:
             if self.window.adds or self.window.steps:
@@ -106,7 +119,9 @@ class Update:
         """Form the mean gradient, if there is one. Collective."""
         found = self._reduce(tolerant)
         if found and PROBE is not None:
-            mean_of = self.sharding.mean_of if self.sharding else operator.attrgetter("grad")
+            mean_of: Callable[[torch.Tensor], Any] = operator.attrgetter("grad")
+            if self.sharding:
+                mean_of = self.sharding.mean_of
             means = {stage.name: mean_of(stage.param) for stage in self.exchange.used()}
             probing.report(PROBE, self, means, self.window.norm)
         return found
@@ -119,10 +134,13 @@ class Update:
             self.sharding.check(STEP)
             if not self.window.reduce(tolerant=tolerant, mark=replaced):
                 return False
-            clip = 1.0 if self._fused else self._options.clip(self.window.norm or 0)
+            clip = 1.0
+            if not self._fused:
+                clip = self._options.clip(self.window.norm or 0)
             self.sharding.give(self.exchange, clip)
             return True
-        if self._additions != self._shared.additions:  # every rank is about to write to these
+        # Another optimizer may have put these in shared memory, where the ranks' steps would race.
+        if self._additions != self._shared.additions:
             self._additions = self._shared.additions
             self._shared.release(self._trained.values())
         return self.exchange.reduce(tolerant, replaced)

@@ -1,7 +1,7 @@
-"""After any `zero_grad(set_to_none=False)`, step on zeros for parameters that go unused.
+"""Make `zero_grad(set_to_none=False)` act as in one process: unused parameters step on zeros.
 
-Sharded steps leave no gradient to zero, and no checkpoint holds one. So each group lists the
-places of those that would have one, and the optimizer's state dict carries that list.
+Sharded steps leave no gradient to zero, and no checkpoint holds one. So each parameter group lists
+under `KEY` the indices of those that would have one, and the optimizer's state dict saves that.
 """
 
 import operator
@@ -21,7 +21,7 @@ def _list_used(groups: Groups, exchange: Exchange) -> None:
 
 
 def begin(groups: Groups, exchange: Exchange, within_window: bool) -> None:
-    """Hear that the gradients have been zeroed in place."""
+    """Call this when `opt.zero_grad` has zeroed the gradients in place."""
     new = [group for group in groups if KEY not in group]
     for group in new:
         group[KEY] = []
@@ -34,29 +34,33 @@ def begin(groups: Groups, exchange: Exchange, within_window: bool) -> None:
 
 
 def add(groups: Groups, exchange: Exchange, by_optimizer: bool, spent: set[int]) -> bool:
-    """Complete this rank's last add with zeros, so that all ranks count the zeroed as used.
+    """Put zeros into this rank's last add for zeroed parameters, so that they count as used.
 
-    Those are the listed, if the optimizer has zeroed them, and any that other code has: the
-    gradient itself, or its stand-in if its id is in `spent`. Return whether there are any.
+    With `by_optimizer`, those are the ones listed under `KEY`. Other code may also have zeroed a
+    gradient, or the placeholder of a parameter whose id is in `spent`. Return whether any of these
+    has happened.
     """
     if not (by_optimizer or spent or any(map(_IS_ZEROED, exchange.stages))):
         return False
-    listing = groups if by_optimizer else []
-    listed = {id(group["params"][k]) for group in listing for k in group.get(KEY, ())}
+    listed: set[int] = set()
+    if by_optimizer:
+        listed = {id(group["params"][k]) for group in groups for k in group.get(KEY, ())}
     for k, stage in enumerate(exchange.stages):
         stage.note_cleared()
         stage.zeroed |= id(stage.param) in spent
-        stands = stage.zeroed or (id(stage.param) in listed and not stage.cleared)
-        if stands and stage.param.requires_grad and exchange.window.adds and not stage.taken:
+        is_zero = stage.zeroed or (id(stage.param) in listed and not stage.cleared)
+        if is_zero and stage.param.requires_grad and exchange.window.adds and not stage.taken:
             exchange.window.put(k, stage.zeros())
-        stage.taken = stage.cleared = False
+        stage.taken = False
+        stage.cleared = False
     return True
 
 
 def note(groups: Groups, exchange: Exchange, were_zeroed: bool) -> None:
-    """Hear of an update, and list those that it has used if the program zeroes in place."""
+    """After an update, list the parameters that it used, if the program zeroes in place."""
     for stage in exchange.stages:
-        stage.taken = stage.zeroed = False
+        stage.taken = False
+        stage.zeroed = False
     if were_zeroed:
         _list_used(groups, exchange)
     else:

@@ -28,7 +28,7 @@ class Replica(Protocol):
         """Make parameters ready to be cut into slices. It may have been given some before."""
 
     def route(self, owners: Owners) -> None:
-        """Hear who steps which slices."""
+        """Record which rank steps which slices."""
 
     def check(self, what: str) -> None:
         """Raise if the program has changed the parameters in a way that ranks could race on."""

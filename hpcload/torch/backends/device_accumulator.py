@@ -128,7 +128,7 @@ class DeviceAccumulator:
         self._taken.update(members)
 
     def take_back(self) -> None:
-        """Hear that the transport is done with all arrays."""
+        """Record that the transport is done with all arrays."""
         self._taken = set()
 
     def late(self) -> Flats:

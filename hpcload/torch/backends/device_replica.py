@@ -23,7 +23,7 @@ class _Bucket(NamedTuple):
 
 
 class DeviceReplica:
-    """A `Replica` that is a rank's own."""
+    """A `Replica` in which each rank has a private copy, updated by broadcasts."""
 
     def __init__(self, channel: Channel, group: Group) -> None:
         self._channel = channel
@@ -66,12 +66,12 @@ class DeviceReplica:
         with self._channel:
             for bucket in self._buckets:
                 if len(under_way) == _IN_FLIGHT:
-                    self._land(*under_way.popleft())
+                    self._finish_broadcast(*under_way.popleft())
                 message = self._message(bucket)
                 work = self._group.backend.broadcast(message, bucket.owner)
                 under_way.append((bucket, message, work))
             while under_way:
-                self._land(*under_way.popleft())
+                self._finish_broadcast(*under_way.popleft())
 
     def _message(self, bucket: _Bucket) -> torch.Tensor:
         if len(bucket.slices) == 1:
@@ -80,7 +80,7 @@ class DeviceReplica:
             return torch.cat(bucket.slices)
         return bucket.slices[0].new_empty(sum(bucket.lengths))
 
-    def _land(self, bucket: _Bucket, message: torch.Tensor, work: Any) -> None:
+    def _finish_broadcast(self, bucket: _Bucket, message: torch.Tensor, work: Any) -> None:
         work.wait()
         if len(bucket.slices) > 1 and bucket.owner != self._channel.rank:
             compat.copy_each(bucket.slices, message.split_with_sizes(bucket.lengths))

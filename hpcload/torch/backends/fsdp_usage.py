@@ -28,7 +28,7 @@ class _Record:
         self.used: set[int] = set()
         self.hooks: list[Any] = []
 
-    def meet(self, which_pass: str, unit: int) -> None:
+    def require_same_unit(self, which_pass: str, unit: int) -> None:
         """Raise unless all ranks have come to the same unit. Collective."""
         least, most = self._channel.agree(f"the {which_pass} pass of an FSDP model", unit)
         if least != most:
@@ -104,7 +104,7 @@ class _Unit:
     def _before_gather(self, *_: object) -> None:
         module, name, _param = self._places[0]
         if torch.is_grad_enabled() and is_sharded(getattr(module, name)):
-            self._record.meet("forward", self._number)
+            self._record.require_same_unit("forward", self._number)
 
     def _after_gather(self, *_: object) -> None:
         """Hook the gathered parameters, which FSDP has just put in the sharded ones' places."""
@@ -126,4 +126,4 @@ class _Unit:
             torch.autograd.graph.register_multi_grad_hook(tensors, self._on_backward, mode="any")
 
     def _on_backward(self, _: object) -> None:
-        self._record.meet("backward", self._number)
+        self._record.require_same_unit("backward", self._number)

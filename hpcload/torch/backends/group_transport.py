@@ -59,7 +59,7 @@ class _Round:
 class GroupTransport:
     """A `Transport` and an `EarlyTransport`. A bucket's mean is formed only on its owner.
 
-    If the sums are spoilt, a second round brings what came late.
+    If gradients were added after their bucket had left, a second round reduces those.
     """
 
     def __init__(
@@ -119,7 +119,7 @@ class GroupTransport:
         self._discarded = True
 
     def prepare(self) -> None:
-        """Send all that is left: another rank's device may wait for it, and that rank for that."""
+        """Send the remaining buckets: another rank may be blocked on its device until they come."""
         if not self.started:
             self.started = True
             self._sent_sums = self._sums.total > 0
@@ -135,9 +135,11 @@ class GroupTransport:
 
     def finish(self, spoilt: bool) -> float:
         is_kept = self._sent_sums and not self._discarded
-        fates = np.array([self._discarded, is_kept], np.int64)
+        flags = np.array([self._discarded, is_kept], np.int64)
         self.abandon()
-        rounds = self._add_late(fates) if spoilt else [self._round]
+        rounds = [self._round]
+        if spoilt:
+            rounds = self._add_late(flags)
         norm, weight = self._norm.with_weight(self._sums.total)
         norm /= weight
         if math.isfinite(norm):
@@ -146,10 +148,10 @@ class GroupTransport:
             self._find_culprit(rounds)
         return norm
 
-    def _add_late(self, fates: Any) -> list[_Round]:
+    def _add_late(self, flags: Any) -> list[_Round]:
         """Take the second round, and return those that count. Collective."""
-        self._allreducer.allreduce(fates, "max", "auto")
-        discarded, kept = fates.tolist()
+        self._allreducer.allreduce(flags, "max", "auto")
+        discarded, kept = flags.tolist()
         if discarded and kept:
             raise shared_by_all(refusals.CLEARED_IN_FLIGHT())
         second = _Round(self._group, self._buckets, self._sums.late())

@@ -82,7 +82,9 @@ class Normalisation(Forward):
         both = total.reshape(2, -1) / max(count, 1)
         mean = both[0]
         if self.is_double:  # the difference below would lose digits that such inputs have
-            spread = None if local is None else (local[1] + (local[0] - mean) ** 2) * rows
+            spread = None
+            if local is not None:
+                spread = (local[1] + (local[0] - mean) ** 2) * rows
             total, _ = batch.add_up(self, form._replace(length=self.channels), spread)
             both[1] = total / max(count, 1)
         else:
@@ -90,7 +92,10 @@ class Normalisation(Forward):
         moments = Moments(int(count), both, link)
         module = batch.part(Statistics).modules.get(self.layer)
         if self.tracking is not None and module is not None:
-            track(module, [self.tracking], [unbiased(moments)] if count else None)
+            statistics = None
+            if count:
+                statistics = [unbiased(moments)]
+            track(module, [self.tracking], statistics)
         return moments
 
 
@@ -149,11 +154,15 @@ class _Normalise(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor, _: torch.Tensor) -> Any:
-        method = _differentiable_backward if torch.is_grad_enabled() else _backward
-        # Before the exchange, since a checkpoint runs its layers again when this is read.
+        method: Any = _backward
+        if torch.is_grad_enabled():
+            method = _differentiable_backward
+        # Before the exchange, since reading it makes activation checkpointing rerun its layers.
         saved = ctx.saved_tensors
         of_x, of_weight, of_bias = method(ctx, gradient, *saved)
-        return of_x, of_weight, of_bias if ctx.needs_input_grad[2] else None, *[None] * 5
+        if not ctx.needs_input_grad[2]:
+            of_bias = None
+        return of_x, of_weight, of_bias, *[None] * 5
 
 
 @np.errstate(all="ignore")  # a GradScaler expects overflows

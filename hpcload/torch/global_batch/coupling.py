@@ -1,4 +1,4 @@
-"""An optimizer's side of the operations over the global batch."""
+"""Connects one optimizer to the operations that span all ranks' rows: BatchNorm, `all_gather`."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ from hpcload.torch.global_batch.layers import Layer, layer_of
 from hpcload.torch.global_batch.roots import root_of
 from hpcload.torch.global_batch.state import global_batch_of
 from hpcload.torch.global_batch.statistics import Statistics
-from hpcload.torch.global_batch.strays import WRAPPED, Strays
+from hpcload.torch.global_batch.strays import WRAPPED, UnwrappedLayers
 
 
 class Coupling:
@@ -30,11 +30,12 @@ class Coupling:
         reproducible: bool,
         backend: Backend,
     ) -> None:
-        self._batch = batch = global_batch_of(world)
+        batch = global_batch_of(world)
+        self._batch = batch
         self.links = batch.part(Links)
         self._statistics = batch.part(Statistics)
         self.links.optimizers.add(optimizer)
-        self.on_meeting()
+        self.reset_clock()
         self._weighs_loss = backend.shards_model
         if backend.group is not None:
             batch.device = backend.group.device
@@ -45,7 +46,9 @@ class Coupling:
             if compat.is_batch_norm(module):
                 WRAPPED.add(module)
                 self._wrap(name, module, takes_over, reproducible)
-        self._strays = Strays(batch.channel) if is_global and world.size > 1 else None
+        self._unwrapped: UnwrappedLayers | None = None
+        if is_global and world.size > 1:
+            self._unwrapped = UnwrappedLayers(batch.channel)
         if self._layers:
             settle = functools.partial(self._statistics.after_micro_batches, batch)
             batch.updates.after_micro_batches = settle
@@ -68,10 +71,11 @@ class Coupling:
     def backward(
         self, exchange: Exchange, loss: torch.Tensor | None, weight: float
     ) -> Iterator[tuple[bool, torch.Tensor | None]]:
-        """Yield whether `opt.backward` adds anything in this block, and what stands for `loss`.
+        """Wrap an `opt.backward` in a world where such operations have run.
 
-        With weight 0 it may add what other ranks' losses owe this rank's rows, which is weighted
-        already.
+        Yields whether the pass adds anything, and the tensor to differentiate in place of `loss`.
+        Even with weight 0 it may add the gradient of other ranks' losses with respect to this
+        rank's rows, which is weighted already.
         """
         links = self.links
         counts = weight > 0 or self._weighs_loss
@@ -81,7 +85,10 @@ class Coupling:
         root = root_of(self._batch, loss, counts)
         links.crossed_with = None
         links.given_weight = weight
-        links.weight = float(weight > 0) if self._weighs_loss else weight or 1.0
+        if self._weighs_loss:
+            links.weight = float(weight > 0)
+        else:
+            links.weight = weight or 1.0
         try:
             yield root is not None, root
         finally:
@@ -97,21 +104,21 @@ class Coupling:
         return True
 
     def on_step(self) -> None:
-        """Hear that `opt.step` begins."""
+        """Call this as `opt.step` begins."""
         self._statistics.settle(self._batch)  # the program may have left its micro-batches early
         self._batch.steps += 1
         self.links.release()
 
-    def on_meeting(self) -> None:
-        """Hear that all ranks are at the same step, even if some have caught an error."""
+    def reset_clock(self) -> None:
+        """Restart the ranks' common clock, once a collective has shown all to be at one step."""
         self._batch.steps = 0
         self._batch.last_layer = None
         self._batch.missed.clear()
 
     def after_update(self) -> None:
         """Raise if a layer outside the wrapped models has trained. Collective."""
-        if self._strays is not None:
-            self._strays.after_update()
+        if self._unwrapped is not None:
+            self._unwrapped.after_update()
 
     def close(self) -> None:
         """Leave the layers as they were, unless another optimizer wraps them."""

@@ -27,7 +27,8 @@ class _Gather(Forward):
         rank = batch.world.rank
         is_owner = x is not None and needs_gradient(x)
         counts = [0] * batch.world.size
-        counts[rank] = 0 if x is None else len(x)
+        if x is not None:
+            counts[rank] = len(x)
         owners, *counts = map(int, batch.count(self, [is_owner, *counts]))
         link = new_link(batch, _WHAT, owners, is_owner)
         shape = sum(counts), *self.row_shape
@@ -42,7 +43,9 @@ class _Gather(Forward):
         # Each byte is zero on all ranks but one, so a sum keeps the bits of any dtype.
         flat = result.view(-1).view(torch.uint8)
         flat.copy_(batch.add_up(self, form, flat)[0])
-        return result if link is None else connect(link, x, result, rows)
+        if link is None:
+            return result
+        return connect(link, x, result, rows)
 
     def answer(self, batch: GlobalBatch) -> None:
         self.run(batch, None)

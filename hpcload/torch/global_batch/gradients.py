@@ -19,7 +19,7 @@ _HELD_GATHERS = 16  # a loop that never steps must not keep all its graphs
 
 
 class Link(NamedTuple):
-    """An operation from which `owners` ranks need the gradient of their rows."""
+    """An operation over the global batch. `owners` ranks need the gradient of their rows in it."""
 
     batch: GlobalBatch
     what: str
@@ -36,22 +36,23 @@ class Held(NamedTuple):
 
 
 class Links:
-    """What a world knows of the backward passes that are to come, and of the one under way."""
+    """A world's recorded operations, and the weight of the backward pass under way."""
 
     def __init__(self) -> None:
         self.count = 0
         self._layers: dict[int, Held] = {}  # the latest call of each
         self._gathers: deque[Held] = deque(maxlen=_HELD_GATHERS)
         self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
-        self.weight: float | None = None  # that scales what crosses, within `opt.backward`
+        self.weight: float | None = None  # scales the gradients between ranks, in `opt.backward`
         self.given_weight = 0.0  # to that call
-        self.crossed_with: float | None = None  # the rank's weight in the last pass that crossed
+        # This rank's weight in the last pass that sent gradients.
+        self.crossed_with: float | None = None
         self._moment: Moment | None = None  # of the operations that are held
         self._judged = -1, False
 
     def hold(self, link: Link, token: torch.Tensor, layer: int | None = None) -> None:
         """Keep an operation, in case another rank's loss uses it and this rank's does not."""
-        if compat.is_in_backward():  # it would keep what a checkpoint has computed again
+        if compat.is_in_backward():  # it would keep what activation checkpointing has recomputed
             return
         if link.batch.moment != self._moment:
             self._moment = link.batch.moment
@@ -99,7 +100,9 @@ def needs_gradient(x: torch.Tensor) -> bool:
 
 def recorded(x: torch.Tensor) -> torch.Tensor:
     """Have autograd visit an operation on `x`, since other ranks' rows need its gradient."""
-    return x if x.requires_grad else x.detach().requires_grad_()
+    if x.requires_grad:
+        return x
+    return x.detach().requires_grad_()
 
 
 def weight_of_pass(link: Link) -> float:
@@ -111,7 +114,9 @@ def weight_of_pass(link: Link) -> float:
     weight = links.weight
     if weight is None:
         share = batch.updates.share()
-        weight = 1.0 if share is None else float(share.rows)
+        weight = 1.0
+        if share is not None:
+            weight = float(share.rows)
         links.crossed_with = weight or None
     else:
         links.crossed_with = links.given_weight
@@ -130,7 +135,7 @@ class _Sum(Backward):
     ) -> tuple[Vectors, Link | None]:
         total, (owners,) = batch.add_up(self, self.form, values, [is_owner])
         batch.last_layer = None
-        batch.went_back = True
+        batch.ran_backward = True
         return total, new_link(batch, self.what, owners, is_owner)
 
     def answer(self, batch: GlobalBatch) -> None:

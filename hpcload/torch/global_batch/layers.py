@@ -1,7 +1,7 @@
-"""Turn a model's BatchNorm layers to the global batch, and leave the model as it is otherwise.
+"""Make a model's BatchNorm layers use the statistics of the global batch.
 
-A layer keeps its class, its state and its own `forward`. Only the call of `batch_norm` within
-that is replaced, so subclasses work. Copies and pickles get the plain layer.
+A layer keeps its class, its state and its own `forward`. Only the call of `batch_norm` within that
+is replaced, so subclasses work. Copies and pickles get the plain layer.
 """
 
 import functools
@@ -26,7 +26,9 @@ class Layer:
     def __init__(self, batch: GlobalBatch, module: Any, name: str, reproducible: bool) -> None:
         self.batch = batch
         self.module = module
-        self.what = f"the layer {name!r}" if name else "BatchNorm"
+        self.what = "BatchNorm"
+        if name:
+            self.what = f"the layer {name!r}"
         self.number = 0
         self.reproducible = reproducible
         self.wraps = 0
@@ -34,7 +36,7 @@ class Layer:
         inherited = getattr(self.plain, "layer", None)  # by a copy of a wrapped model
         if inherited is not None:
             self.plain = inherited.plain
-        module.forward = types.MethodType(_stand_in(self), module)
+        module.forward = types.MethodType(_patched_forward(self), module)
 
     def remove(self) -> None:
         """Give the module its own `forward` back."""
@@ -55,10 +57,12 @@ class Layer:
 def layer_of(module: torch.nn.Module) -> Layer | None:
     """Return what stands in for the module's `forward`, if anything."""
     layer = getattr(module.forward, "layer", None)
-    return layer if isinstance(layer, Layer) and layer.module is module else None
+    if isinstance(layer, Layer) and layer.module is module:
+        return layer
+    return None
 
 
-def _stand_in(layer: Layer) -> Callable[..., Any]:
+def _patched_forward(layer: Layer) -> Callable[..., Any]:
     """Return a function that passes for the layer's own. A method is pickled by its name alone."""
 
     def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
@@ -96,7 +100,9 @@ class _Call(TorchFunctionMode):
         self._layer = layer
         self._batch = layer.batch
         self._counter = layer.module.num_batches_tracked
-        self._writes = 0 if self._counter is None else compat.writes(self._counter)
+        self._writes = 0
+        if self._counter is not None:
+            self._writes = compat.writes(self._counter)
         self.has_normalised = False
 
     def __torch_function__(
@@ -158,7 +164,9 @@ class _Call(TorchFunctionMode):
             return Tracking(float(momentum), False)
         vectors.count(counter, -1)
         self._writes = compat.writes(counter)
-        return Tracking(None if module.momentum is None else float(momentum), True)
+        if module.momentum is None:
+            return Tracking(None, True)
+        return Tracking(float(momentum), True)
 
     def _check_whole_batch(self, tracking: Tracking | None, x: torch.Tensor) -> None:
         what = self._layer.what

@@ -1,8 +1,8 @@
-"""The open calls of operations over the global batch, and which of several goes first.
+"""Orders the ranks' requests for operations over the global batch, when they differ.
 
 Ranks may ask for different things at once: one has no rows and is a batch ahead, or one runs a
-layer that the others skip. Every rank then chooses the same request, and those that did not make
-it answer with no rows. Where that order proves wrong, the program is refused.
+layer that the others skip. Every rank then chooses the same request, and those that did not make it
+answer with no rows. Where that order proves wrong, the program is refused.
 """
 
 import abc
@@ -31,7 +31,12 @@ class Stage(enum.IntEnum):
 
 
 class Request(OpenCall):
-    """Requests with the same `place` are one operation, so their `details` must agree."""
+    """A collective that other ranks can join without having called it.
+
+    When the ranks' calls differ, the channel calls `arbitrate` on every rank, on the thread that is
+    in the collective. Requests with the same `place` are one operation, so their `details` must
+    agree.
+    """
 
     def __init__(self, what: str, place: Hashable, details: Mapping[str, Any]) -> None:
         super().__init__(what, {**details, "place": place})
@@ -70,15 +75,15 @@ class Forward(Request):
         self.stage = stage
         self.layer = layer
         self.with_grad = torch.is_grad_enabled()
-        # One rank's look at the model, under no_grad, is no part of the others' training pass.
+        # One rank's forward pass under no_grad is no part of the others' training pass.
         mode = stage is Stage.LAYER and self.with_grad
         super().__init__(what, (*self.moment, stage.value, layer, mode), details)
 
     def check_turn(self, batch: GlobalBatch, refusal: refusals.Refusal) -> None:
-        """Refuse, on every rank, a request that the others have had without this rank's rows."""
+        """Raise on every rank if this operation has already run without this rank's rows."""
         batch.moment = self.moment
-        if batch.went_back and not compat.is_in_backward():
-            batch.went_back = False
+        if batch.ran_backward and not compat.is_in_backward():
+            batch.ran_backward = False
             batch.missed.clear()
         if self.place in batch.missed:
             batch.missed.clear()
@@ -116,7 +121,8 @@ def _choose(batch: GlobalBatch, calls: Sequence[Request | None]) -> Request:
 def _earliest(batch: GlobalBatch, requests: Sequence[Forward]) -> Forward:
     rows: Counter[Moment] = Counter()
     for each in requests:
-        rows[each.moment] += each.share.rows if each.share else 0
+        if each.share is not None:
+            rows[each.moment] += each.share.rows
 
     def lateness(each: Forward) -> tuple[float, ...]:
         """A rank gets ahead by having no rows, so a batch whose rows are all here is earlier."""

@@ -23,7 +23,9 @@ def _either(one: _Use, other: _Use) -> _Use:
 class _Roots(Forward):
     def run(self, batch: GlobalBatch, mine: _Use) -> _Use:
         least, most = batch.channel.synchronize(self, hash(mine) >> 2)
-        return mine if least == most else batch.channel.merge(_WHAT, mine, _either)
+        if least == most:
+            return mine
+        return batch.channel.merge(_WHAT, mine, _either)
 
     def answer(self, batch: GlobalBatch) -> None:
         self.run(batch, _Use(frozenset(), False))
@@ -32,7 +34,9 @@ class _Roots(Forward):
 def _find_links(loss: torch.Tensor, batch: GlobalBatch, enough: set[int] | None) -> list[Link]:
     """Return the operations behind `loss`. The search ends once it has found `enough`."""
     found = []
-    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+    nodes: list[Any] = []
+    if loss.grad_fn:
+        nodes.append(loss.grad_fn)
     seen = set(nodes)
     for node in nodes:
         link = getattr(node, "link", None)
@@ -58,7 +62,10 @@ def root_of(batch: GlobalBatch, loss: torch.Tensor, counts: bool) -> torch.Tenso
     held = batch.part(Links).held()
     if counts and not held:
         return loss
-    links = _find_links(loss, batch, {each.link.number for each in held} if counts else None)
+    enough = None
+    if counts:
+        enough = {each.link.number for each in held}
+    links = _find_links(loss, batch, enough)
     owned = {link.number for link in [*links, *(each.link for each in held)] if link.is_owner}
     if not counts and not owned:
         return None
@@ -88,4 +95,7 @@ class _Joined(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        return gradient if ctx.counts else None, None, *[None] * ctx.tokens
+        of_loss = None
+        if ctx.counts:
+            of_loss = gradient
+        return of_loss, None, *[None] * ctx.tokens

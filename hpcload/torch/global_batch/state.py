@@ -43,7 +43,7 @@ class GlobalBatch:
         self.moment: Moment | None = None  # of this rank's last forward call
         self.last_layer: tuple[Moment, int] | None = None  # since the last backward pass
         self.missed: set[Hashable] = set()  # calls that took place while this rank made another
-        self.went_back = False  # since this rank's last forward call
+        self.ran_backward = False  # since this rank's last forward call
         self.device: torch.device | None = None  # where an optimizer keeps its gradients
         self._group: Group | None = None
 
@@ -71,7 +71,9 @@ class GlobalBatch:
     def micro_batch(self) -> int | None:
         """Return the number of the micro-batch that the program is working on, if any."""
         share = self.updates.share()
-        return None if share is None else share.micro
+        if share is None:
+            return None
+        return share.micro
 
     def is_on_device(self, tensor: torch.Tensor) -> bool:
         """Tell whether the device's process group is to carry this tensor."""

@@ -32,11 +32,15 @@ def track(module: Any, calls: Sequence[Tracking], statistics: Sequence[Vectors] 
     if statistics is None:
         return
     is_cumulative = any(call.momentum is None for call in calls)
-    number = int(module.num_batches_tracked) if is_cumulative else 0
+    number = 0
+    if is_cumulative:
+        number = int(module.num_batches_tracked)
     kept = 1.0
     added: Vectors = 0.0
     for call, values in zip(reversed(calls), reversed(statistics), strict=True):
-        momentum = 1 / number if call.momentum is None else call.momentum
+        momentum = call.momentum
+        if momentum is None:
+            momentum = 1 / number
         added = added + values * (momentum * kept)
         kept *= 1 - momentum
         number -= call.counts
@@ -52,7 +56,7 @@ class _Record(NamedTuple):
 
 
 class Statistics:
-    """A world's layers by number, and what their micro-batches are still to add to them."""
+    """A world's layers by number, and their micro-batches' statistics, not yet applied."""
 
     def __init__(self) -> None:
         self.modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -73,8 +77,10 @@ class Statistics:
         self._values.append(values)
 
     def after_micro_batches(self, batch: GlobalBatch) -> None:
-        """Hear that this rank's loop over a batch's micro-batches has ended."""
-        self.listed_batch = None if self._records else batch.now().batch
+        """Call this when this rank's loop over a batch's micro-batches has ended."""
+        self.listed_batch = None
+        if not self._records:
+            self.listed_batch = batch.now().batch
         self.settle(batch)
 
     def settle(self, batch: GlobalBatch) -> None:

@@ -33,8 +33,8 @@ def _counter(layer: Any) -> torch.Tensor | None:
     return counter
 
 
-class Strays:
-    """Watches such layers over some updates of one optimizer."""
+class UnwrappedLayers:
+    """Finds such layers on the heap, and checks over some updates whether they train."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
