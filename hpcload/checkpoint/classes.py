@@ -22,7 +22,9 @@ def find(module: str, name: str, known: Known) -> Any:
     found: Any = sys.modules.get(module)
     for part in name.split("."):
         found = getattr(found, "__dict__", {}).get(part)
-    return found if isinstance(found, type) else None
+    if isinstance(found, type):
+        return found
+    return None
 
 
 def make_record(kind: Any, items: dict[Any, Any]) -> Any:

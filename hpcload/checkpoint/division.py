@@ -1,4 +1,8 @@
-"""How a run's ranks fall into parts, each of which is fed whole batches and may hold one stage."""
+"""How a run's ranks are split into parts, as for pipeline or tensor parallelism.
+
+A part is a world from `world.split`. Its loaders feed it whole global batches, and it may hold one
+stage of the model.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -22,7 +26,9 @@ class Division:
         self.part = part.channel
         self.is_split = part is not whole
         mine = part.colors_within(whole)
-        colors = self.whole.gather(_WHAT, mine) if self.is_split else [mine] * self.whole.size
+        colors = [mine] * self.whole.size
+        if self.is_split:
+            colors = self.whole.gather(_WHAT, mine)
         groups: dict[tuple[int, ...], list[int]] = {each: [] for each in sorted(colors)}
         for rank, color in enumerate(colors):
             groups[color].append(rank)
@@ -34,13 +40,17 @@ class Division:
 
         With another number of parts, the saved ones must be alike.
         """
-        return saved[self.index if len(saved) == len(self.groups) else 0]
+        if len(saved) == len(self.groups):
+            return saved[self.index]
+        return saved[0]
 
     def of_each_part(self, what: str, value: T) -> list[T]:
         """Return the value of each part's first rank, or without parts this rank's. Collective."""
         if not self.is_split:
             return [value]
-        mine = {} if self.part.rank else {self.index: value}
+        mine = {}
+        if self.part.rank == 0:
+            mine[self.index] = value
         found = self.whole.merge(what, mine, lambda one, other: one | other)
         return [found[index] for index in sorted(found)]
 
@@ -49,6 +59,11 @@ class Division:
         if len(self.groups) > 1:
             return {"groups": self.groups, "stages": [ranks[0] for ranks in self.groups]}
         with self.whole.together(_SAVING):
-            mine = {models() if self.whole.size > 1 else "": self.whole.rank}
+            digest = ""
+            if self.whole.size > 1:
+                digest = models()
+        mine = {digest: self.whole.rank}
         firsts = self.whole.merge(_SAVING, mine, lambda one, other: other | one)
-        return {"stages": sorted(firsts.values())} if len(firsts) > 1 else {}
+        if len(firsts) > 1:
+            return {"stages": sorted(firsts.values())}
+        return {}

@@ -49,10 +49,15 @@ class Arrays:
 
     def add(self, path: str, value: Any) -> str:
         """Return the name of an array."""
-        tie = value.identity if isinstance(value, Sharded) else mutable_kind(value).identity(value)
+        if isinstance(value, Sharded):
+            tie = value.identity
+        else:
+            tie = mutable_kind(value).identity(value)
         while path in self.by_name:
             path += "'"
-        name = path if tie is None else self._names.setdefault(tie, path)
+        name = path
+        if tie is not None:
+            name = self._names.setdefault(tie, path)
         self.by_name.setdefault(name, value)
         self.used.append(name)
         return name
@@ -92,7 +97,9 @@ def encode(value: Any, path: str, arrays: Arrays) -> Any:
     if value is None or isinstance(value, bool | int | str):
         return value
     if isinstance(value, float):
-        return value if math.isfinite(value) else {"float": repr(value)}
+        if math.isfinite(value):
+            return value
+        return {"float": repr(value)}
     held = walk.state_children(value)
     if held is None:
         return _encode_leaf(value, path, arrays)
@@ -113,7 +120,9 @@ def _encode_leaf(value: Any, path: str, arrays: Arrays) -> Any:
     if isinstance(value, set | frozenset):
         # The order of a set depends on the process, and equal ones must be equal on all ranks.
         members = sorted((encode(each, f"{path}/member", arrays) for each in value), key=json.dumps)
-        return {"set" if isinstance(value, set) else "frozenset": members}
+        if isinstance(value, set):
+            return {"set": members}
+        return {"frozenset": members}
     raise _unsaveable(path, f"is a {type(value).__name__}")
 
 
@@ -127,14 +136,16 @@ def _encode_container(value: Any, held: walk.Children, path: str, arrays: Arrays
         return {"deque": [items, value.maxlen]}
     keys = (encode(key, f"{path}/key", arrays) for key in held)
     pairs = [list(pair) for pair in zip(keys, items, strict=True)]
-    if isinstance(value, OrderedDict):  # a model's state dict may have one more beside, of versions
-        beside = {k: each for k, each in vars(value).items() if type(each) is OrderedDict}
-        return {"ordered_dict": [pairs, encode(beside, path, arrays)]}
+    if isinstance(value, OrderedDict):  # a model's state dict has `_metadata` as an attribute
+        attributes = {k: each for k, each in vars(value).items() if type(each) is OrderedDict}
+        return {"ordered_dict": [pairs, encode(attributes, path, arrays)]}
     if isinstance(value, defaultdict) and value.default_factory:
         names = (name for name, known in FACTORIES.items() if known is value.default_factory)
         return {"default_dict": [pairs, next(names, None), path]}
+    if isinstance(value, Counter):
+        return {"counter": pairs}
     if isinstance(value, Mapping):
-        return {"counter" if isinstance(value, Counter) else "dict": pairs}
+        return {"dict": pairs}
     if isinstance(value, SimpleNamespace):
         return {"namespace": pairs}
     return {"record": [*classes.name_of(type(value)), pairs]}
@@ -222,7 +233,7 @@ def _decode_array(kind: str, content: Any, load: Load, lazy: bool) -> Any:
     if kind == "variable":
         array, role = decode(content, load, lazy)
         if isinstance(array, Stored):
-            array.then.append(lambda whole: mutable_kind(whole).with_role(whole, role))
+            array.conversions.append(lambda whole: mutable_kind(whole).with_role(whole, role))
         elif lazy:
             array = mutable_kind(array).with_role(array, role)
         return array
@@ -231,17 +242,19 @@ def _decode_array(kind: str, content: Any, load: Load, lazy: bool) -> Any:
     else:
         stored, note = decode(content, load, True)
         if kind == "ordered":
-            stored.then.append(lambda array: mutable_kind(array).in_order(array, note))
+            stored.conversions.append(lambda array: mutable_kind(array).in_order(array, note))
         elif kind == "device":
             stored.device = note
         elif not isinstance(stored, Stored):
             return kind_named(kind).from_host(stored, note)
         else:
-            stored.then.append(functools.partial(kind_named(kind).from_host, note=note))
+            stored.conversions.append(functools.partial(kind_named(kind).from_host, note=note))
             if "dtype" not in note:  # random keys, whose shape is not that of their numbers
                 return stored.alone().whole()
             stored.dtype = note["dtype"]
-    return stored if lazy else stored.whole()
+    if lazy:
+        return stored
+    return stored.whole()
 
 
 def _ordered_dict(pairs: list[Any], attributes: dict[str, Any]) -> Any:
@@ -251,7 +264,9 @@ def _ordered_dict(pairs: list[Any], attributes: dict[str, Any]) -> Any:
 
 
 def _default_dict(pairs: list[Any], factory: str | None, path: str) -> Any:
-    return defaultdict(FACTORIES[factory] if factory else LostFactory(path), pairs)
+    if factory:
+        return defaultdict(FACTORIES[factory], pairs)
+    return defaultdict(LostFactory(path), pairs)
 
 
 def _element(parts: dict[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Whether what was saved fits the program's state, told before anything is changed."""
+"""Check that a saved state fits the program's, before a restore changes anything."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -31,7 +31,9 @@ def is_object(value: Any) -> bool:
 
 def parts(node: Any) -> walk.Children | None:
     """Return what a container of the state holds."""
-    return None if is_object(node) else walk.state_children(node)
+    if is_object(node):
+        return None
+    return walk.state_children(node)
 
 
 def saved_leaves(tree: Any) -> dict[walk.Path, Any]:
@@ -61,7 +63,7 @@ def fits(ours: Any, saved: Any) -> bool:
 
 
 def summary(leaf: Any) -> Any:
-    """Return what is equal for equal leaves. A stored array is read by this rank alone."""
+    """Return a value that is equal for equal leaves. Reading a stored array is not collective."""
     if isinstance(leaf, Stored):
         leaf = leaf.alone().whole()
     if isinstance(leaf, np.ma.MaskedArray):
@@ -83,9 +85,10 @@ def same_leaf(one: Any, other: Any) -> bool:
 def compare_keys(ours: Any, saved: Any, path: walk.Path) -> None:
     """Raise, naming a key that only one of the two has."""
     for key in (*ours, *saved):
-        if (key in ours) != (key in saved):
-            where = "the program" if key in ours else "the checkpoint"
-            raise misfit((*path, key), f"is only in {where}")
+        if key not in saved:
+            raise misfit((*path, key), "is only in the program")
+        if key not in ours:
+            raise misfit((*path, key), "is only in the checkpoint")
 
 
 def compare(ours: Any, saved: Any, path: walk.Path) -> None:
@@ -93,8 +96,9 @@ def compare(ours: Any, saved: Any, path: walk.Path) -> None:
     if is_array(ours):
         number = type(ours) is np.ndarray and not ours.ndim and np.isscalar(saved)
         if not number and not fits(ours, saved):  # 0-d arithmetic gives a number
-            shaped = is_array(saved) or isinstance(saved, Lazy)
-            theirs = describe(saved) if shaped else f"a {type(saved).__name__}"
+            theirs = f"a {type(saved).__name__}"
+            if is_array(saved) or isinstance(saved, Lazy):
+                theirs = describe(saved)
             raise misfit(path, f"is {describe(ours)}, but was saved as {theirs}")
         return
     mine = parts(ours)
@@ -104,7 +108,9 @@ def compare(ours: Any, saved: Any, path: walk.Path) -> None:
     pairs = (ours, saved), (saved, ours)
     crossed = any(isinstance(a, Mapping) and isinstance(b, list | tuple) for a, b in pairs)
     if items is None or crossed:
-        was = "an array" if isinstance(saved, Lazy) else f"a {type(saved).__name__}"
+        was = f"a {type(saved).__name__}"
+        if isinstance(saved, Lazy):
+            was = "an array"
         raise misfit(path, f"is a {type(ours).__name__}, but was {was}")
     if holds_references(ours):
         compare_keys(mine, items, path)

@@ -19,7 +19,7 @@ import xxhash
 
 from hpcload.checkpoint.folders import CONFIRMED, MANIFEST, folder_of, reading
 from hpcload.checkpoint.migrations import VERSION, migrate_manifest
-from hpcload.checkpoint.stored import BLOCK_BYTES, DTYPES, Part, Source, Stored
+from hpcload.checkpoint.stored import BLOCK_BYTES, DTYPES, SafetensorsFile, Source, Stored
 from hpcload.errors import CheckpointError
 from hpcload.trees.arrays import Bytes, bits, mutable_kind
 from hpcload.trees.pieces import Box, Shape
@@ -67,7 +67,7 @@ class Raw(NamedTuple):
 
 
 class InPlace(NamedTuple):
-    """An array that there is no room to copy, though it may be strided or on a device."""
+    """An array that is written without a snapshot. It may be strided or on a device."""
 
     dtype: str
     shape: Shape
@@ -117,21 +117,23 @@ def write_part(path: Path, arrays: Mapping[str, Raw | InPlace], own: dict[int, A
         safetensors.serialize_file(specs, path, metadata={"own": json.dumps(own)})
     else:
         _write_in_blocks(path, arrays, json.dumps(own))
-    path.chmod(path.parent.stat().st_mode & 0o666)  # it makes files private, whatever the umask
-    with concurrent.futures.ThreadPoolExecutor(1) as beside:  # the disk needs no processor
-        checksum = beside.submit(checksum_of, path)
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:  # hash while fsync waits for the disk
+        checksum = pool.submit(checksum_of, path)
         sync(path)
     return checksum.result()
 
 
-def _sealed(manifest: dict[str, Any]) -> str:
+def _manifest_checksum(manifest: dict[str, Any]) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(manifest).encode())
 
 
 def write_manifest(folder: Path, contents: dict[str, Any]) -> None:
     """Write the manifest, with the format's version and a checksum of its own."""
     manifest = {"version": VERSION, **contents}
-    (folder / MANIFEST).write_text(json.dumps({**manifest, "checksum": _sealed(manifest)}))
+    (folder / MANIFEST).write_text(
+        json.dumps({**manifest, "checksum": _manifest_checksum(manifest)})
+    )
     sync(folder / MANIFEST)
     sync(folder)
 
@@ -146,14 +148,14 @@ def _read_manifest(path: Path) -> dict[str, Any]:
     with reading(path):
         try:
             manifest: dict[str, Any] = json.loads(path.read_bytes())
-            if manifest.pop("checksum") == _sealed(manifest):
+            if manifest.pop("checksum") == _manifest_checksum(manifest):
                 return manifest
         except (FileNotFoundError, ValueError, KeyError, AttributeError, TypeError):
             pass
     raise DamageError(f"{path} is missing, truncated or altered.")
 
 
-class _NamedPart(Part):
+class _NamedFile(SafetensorsFile):
     """A part whose read errors give its `name`, though it may be read through another `path`."""
 
     def __init__(self, path: Path, name: Path) -> None:
@@ -203,8 +205,10 @@ class Checkpoint:
         return self.manifest.get("stages") or [0]
 
     def _owner(self, rank: int) -> int:
-        """Return the rank whose file has what is `rank`'s own."""
-        return rank if part_name(rank) in self.manifest["parts"] else rank - rank % GROUP
+        """Return the rank whose file holds what differs in `rank`'s state."""
+        if part_name(rank) in self.manifest["parts"]:
+            return rank
+        return rank - rank % GROUP
 
     def _place(self, key: str, rank: int) -> str:
         """Return the file of a stored array that was `rank`'s to write."""
@@ -240,9 +244,13 @@ class Checkpoint:
                 raise DamageError(f"{self.path / part} is missing, truncated or altered.")
 
     def reader(self, rank: int = 0) -> tuple[dict[str, Any], Callable[[str, str], Stored]]:
-        """Return each entry in its JSON form, as `rank` had it, and what finds its arrays."""
-        part = functools.cache(lambda file: _NamedPart(self._file(file), self.path / file))
-        trees, homes = dict(self.manifest["trees"]), self.manifest["homes"]
+        """Return `rank`'s entries in their JSON form, and a function that finds their arrays.
+
+        The entries are rank 0's, with the changes that `rank` has recorded in its file's metadata.
+        """
+        part = functools.cache(lambda file: _NamedFile(self._file(file), self.path / file))
+        trees = dict(self.manifest["trees"])
+        homes = self.manifest["homes"]
         changes = {}
         if rank and part_name(self._owner(rank)) in self.manifest["parts"]:
             metadata = part(part_name(self._owner(rank)))["__metadata__"]
@@ -257,7 +265,8 @@ class Checkpoint:
 
         def load(name: str, kind: str) -> Stored:
             name = changes.get("sharded", {}).get(name, name)
-            if name not in own and (found := self.manifest["sharded"].get(name)):
+            found = self.manifest["sharded"].get(name)
+            if found and name not in own:
                 sources = []
                 for home, offset, shape in found["pieces"]:
                     key = piece_name(name, offset)

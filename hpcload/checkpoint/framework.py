@@ -23,9 +23,11 @@ class Restore(NamedTuple):
 
 
 class Framework(Protocol):
-    """Follows one state through one job, on the main thread. No method synchronises the ranks.
+    """The adapter that tells checkpoints about one framework's models and optimizers.
 
-    An adapter's module has a class `Adapter`, which is made with the state's first `Leaves`.
+    `State` and `resume.restore` call it, on the program's thread. It is not thread-safe, and no
+    method is collective. An adapter's module has a class `Adapter`, which is made with the state's
+    first `Leaves` and serves that state for one job.
     """
 
     def signature(self, value: Any) -> Mapping[str, str] | None:
@@ -71,16 +73,16 @@ class Framework(Protocol):
     def watching(
         self, older: Iterable[object], clock: Callable[[], int]
     ) -> contextlib.AbstractContextManager[None]:
-        """Hear of steps within this block. The trainers `older` were made before it.
+        """Record optimizers' steps within this block.
 
-        `clock` gives the Run's step.
+        The trainers in `older` were made before it. `clock` returns the Run's step.
         """
 
     def is_accumulating(self, leaves: Leaves) -> bool:
-        """Tell whether the last step has left gradients in the framework's hands, for an update."""
+        """Tell whether gradients are being accumulated by hand, for a later update."""
 
     def note_step(self, trainer: object) -> bool:
-        """Hear that one of our optimizers steps. Return whether for the first time."""
+        """Record that a DistributedOptimizer steps. Return true for its first step."""
 
     def reading(self) -> contextlib.AbstractContextManager[None]:
         """Mark the block in which the state is read for `check`."""
@@ -88,7 +90,7 @@ class Framework(Protocol):
     def check(self, leaves: Leaves, captured: Mapping[str, Any]) -> bool:
         """Raise `CheckpointError` if a resume would lose what is trained.
 
-        Return whether a new doubt has come up, which the next steps will settle.
+        Return true for a new suspicion, which only the next steps can confirm.
         """
 
 

@@ -35,8 +35,8 @@ class Link(NamedTuple):
     keys: list[str]
 
 
-class Advice(NamedTuple):
-    """What one rank learns from the checkpoint before."""
+class LinkAdvice(NamedTuple):
+    """What one rank is to link, and which of its arrays the previous checkpoint had too."""
 
     linking: bool  # whether any rank has links to make
     links: list[Link]  # that this rank makes
@@ -87,13 +87,15 @@ class Earlier(NamedTuple):
             keys = [key for key in contents["digests"] if unchanged.get(key)]
             useful = sum(digests[key].nbytes for key in keys)
             # A completion lies in the folder of that file, so stale bytes take no more room.
-            least = 0 if completing else (1 - _MOST_STALE) * contents["nbytes"]
+            least = (1 - _MOST_STALE) * contents["nbytes"]
+            if completing:
+                least = 0
             if useful >= max(least, WORTH_A_FILE):
                 checksum = self.manifest["parts"][file]
                 links.append(Link(self.path / file, checksum, contents["nbytes"], keys))
         return links
 
-    def advise(self, by_rank: list[dict[str, Digest]], completing: bool) -> list[Advice]:
+    def advise(self, by_rank: list[dict[str, Digest]], completing: bool) -> list[LinkAdvice]:
         """Return each rank's advice, given the digests of what each has to write."""
         now = {key: each for digests in by_rank for key, each in digests.items()}
         then: dict[str, str] = {}
@@ -103,7 +105,7 @@ class Earlier(NamedTuple):
         links = self._links(now, unchanged, completing)
         files = {key: shared_name(link.checksum) for link in links for key in link.keys}
         return [
-            Advice(
+            LinkAdvice(
                 linking=bool(links),
                 links=links[rank :: len(by_rank)],
                 linked={key: files[key] for key in digests if key in files},

@@ -1,4 +1,4 @@
-"""Give saved values to the program's arrays, containers and objects, with no second copy of all."""
+"""Copy saved values into the program's arrays, containers and objects, in place if possible."""
 
 from collections import defaultdict, deque
 from collections.abc import Container, Hashable, Iterator, Mapping, MutableMapping
@@ -40,14 +40,18 @@ def _fill(ours: Any, saved: Any) -> Any:
 
 
 def _read_anew(leaf: Any, twin: Any) -> Any:
-    """Return a saved array on the device of its `twin`, or else on the kind that it came from."""
-    array = leaf.whole() if isinstance(leaf, Stored) else leaf
+    """Read a new array, onto the device of `twin`, or else the type of device it was saved from."""
+    array = leaf
+    if isinstance(leaf, Stored):
+        array = leaf.whole()
     if not is_array(array) or to_host(array) is not array:
         return array
     kind = mutable_kind(array)
     if is_array(twin) and kind_of(twin) is kind:
         return kind.on_device(array, kind.device_of(twin))
-    return kind.on_device(array, leaf.device) if isinstance(leaf, Stored) else array
+    if isinstance(leaf, Stored):
+        return kind.on_device(array, leaf.device)
+    return array
 
 
 def read(saved: Any, places: _ByPath = _NONE, twins: _ByPath = _NONE) -> Any:
@@ -72,7 +76,7 @@ def read(saved: Any, places: _ByPath = _NONE, twins: _ByPath = _NONE) -> Any:
 
 
 def _skip(saved: Any) -> None:
-    """Take part in reading what this rank has already, since others may not have."""
+    """Join the collective reads of arrays that this rank has already, but others may not."""
     for each in saved_leaves(saved).values():
         if isinstance(each, Stored) and each.stage:
             each.whole()
@@ -95,7 +99,8 @@ class Assignment:
     def __init__(self, retyped: Container[Any]) -> None:
         self.objects: list[tuple[Any, Any, walk.Path]] = []
         self._retyped = retyped
-        self._done: dict[int, tuple[Any, Any, Any]] = {}  # by id: it, what it got, and the result
+        # By id: the object, its saved value, and the result.
+        self._done: dict[int, tuple[Any, Any, Any]] = {}
 
     def assign(self, ours: Any, saved: Any, path: walk.Path, taken: bool = False) -> Any:
         """Return what belongs at `path`: `ours` itself, where that can take `saved`.
@@ -111,10 +116,12 @@ class Assignment:
                 _skip(saved)
                 return result
             taken = True
-        if parts(ours) is None:
-            result = read(saved) if taken else _assign_leaf(ours, saved)
-        else:
+        if parts(ours) is not None:
             result = self._assign_container(ours, saved, path, taken)
+        elif taken:
+            result = read(saved)
+        else:
+            result = _assign_leaf(ours, saved)
         if is_array(ours) or isinstance(ours, set | bytearray) or parts(ours) is not None:
             self._done.setdefault(id(ours), (ours, saved, result))
         return result
@@ -168,11 +175,16 @@ def give(ours: Any, contents: Any, path: walk.Path) -> None:
         raise misfit(path, f"refuses it: {str(error).rstrip('.')}") from error
 
 
+def _unstaged(_: walk.Path, leaf: Any) -> Any:
+    if isinstance(leaf, Stored):
+        return leaf.alone()
+    return leaf
+
+
 def load(ours: Any, saved: Any, path: walk.Path) -> None:
     """Have a generator, or an object of the user's own, take its saved state."""
     if hasattr(ours, "__sharded__"):  # each rank reads what it owns, alone
-        unstaged = walk.map_leaves(lambda _, x: x.alone() if isinstance(x, Stored) else x, saved)
-        give(ours, unstaged, path)
+        give(ours, walk.map_leaves(_unstaged, saved), path)
         return
     incomplete = dict(_without_factory(saved))
     has_arrays = any(isinstance(x, Stored) or is_array(x) for x in saved_leaves(saved).values())

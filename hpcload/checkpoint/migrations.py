@@ -72,7 +72,9 @@ def _node_from_2(node: Any) -> Any:
     names = ("mean", "min", "max", "count", "weight")
     values = dict(zip(names, (value for _, value in content[2]), strict=True))
     mean = values["mean"]
-    values["total"] = mean if isinstance(mean, dict) else mean * values["weight"]  # NaN is a dict
+    values["total"] = mean
+    if not isinstance(mean, dict):  # NaN and infinity are stored as dicts
+        values["total"] = mean * values["weight"]
     return {kind: [*_SUMMARY, [list(pair) for pair in values.items()]]}
 
 

@@ -1,4 +1,7 @@
-"""The state as a job begins with it, which is what a rerun will restore into."""
+"""The structure of the state as a job begins, which is what a rerun will restore into.
+
+Whatever the program adds or replaces later must be something that a rerun can rebuild.
+"""
 
 import dataclasses
 import enum
@@ -34,13 +37,16 @@ def _classes_in(captured: Mapping[str, Any]) -> Iterator[tuple[walk.Path, type]]
     for path, node in _nodes(captured):
         if walk.is_named_tuple(node) or dataclasses.is_dataclass(type(node)):
             yield path, type(node)
-        for each in node if isinstance(node, dict | set | frozenset) else [node]:
+        members: Any = [node]
+        if isinstance(node, dict | set | frozenset):
+            members = node
+        for each in members:
             if isinstance(each, enum.Enum):
                 yield path, type(each)
 
 
 def _form(container: Any) -> object:
-    """Return what the program decides of a container that is restored in place."""
+    """Return a container's type and settings, which a restore in place leaves as they are."""
     if isinstance(container, deque):
         return type(container), container.maxlen
     if isinstance(container, defaultdict):

@@ -61,13 +61,14 @@ def _differences(ours: Any, theirs: Any) -> set[walk.Path]:
 
 
 def _within(path: walk.Path, roots: Collection[walk.Path]) -> walk.Path | None:
+    """Return the shortest prefix of `path` that is in `roots`, if any."""
     return next((path[:n] for n in range(1, len(path) + 1) if path[:n] in roots), None)
 
 
 def contrast(
     first: Any, other: Any, leaves: Leaves, from_first_rank: set[walk.Path]
 ) -> tuple[set[walk.Path], set[walk.Path]]:
-    """Return the random streams in which two ranks' entries differ, and the values that matter."""
+    """Compare two ranks' entries. Return the paths of differing random streams, and of others."""
     generators = {path for path, each in leaves.items() if is_generator(each)}
     settled = {path for path, x in leaves.items() if isinstance(participant_of(x), JobWide)}
     settled |= from_first_rank
@@ -80,7 +81,9 @@ def contrast(
             streams.add(_within(path, generators) or path)
         elif all(_is_key(value_at(x, path)) for x in (first, other)):
             streams.add(path)
-        elif not _within(path, settled) and MARKS not in path:  # one rank may look
+        elif (
+            not _within(path, settled) and MARKS not in path
+        ):  # one rank alone may have peeked at a loader
             values.add(path)
     return streams, values
 
@@ -165,7 +168,9 @@ class Regrouping:
             elif is_generator(leaves.get(path)):
                 values[path] = seeded_state(leaves[path], self._seed(stream))
             elif _is_key(stream):
-                key = stream.whole() if isinstance(stream, Stored) else stream
+                key = stream
+                if isinstance(stream, Stored):
+                    key = stream.whole()
                 source = np.random.default_rng(self._seed(key))
                 words = source.integers(2**32, size=to_host(key).shape, dtype=np.uint32)
                 values[path] = restore(key, words)

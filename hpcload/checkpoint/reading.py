@@ -31,7 +31,10 @@ def load_checkpoint(
         untried = (each for each in _candidates(given) if each not in damaged)
         return list(itertools.islice(untried, 2))
 
-    while listed := next_two():
+    while True:
+        listed = next_two()
+        if not listed:
+            raise CheckpointError(f"There is no checkpoint in {given}.")
         try:
             return _load(listed[0], best, part)
         except CheckpointError as error:
@@ -41,7 +44,6 @@ def load_checkpoint(
                 raise
             damaged.append(listed[0])
             warnings.warn(f"{error} Trying the checkpoint before.", RuntimeWarning, stacklevel=2)
-    raise CheckpointError(f"There is no checkpoint in {given}.")
 
 
 def _candidates(given: Path) -> Iterator[Path]:
@@ -62,7 +64,9 @@ def _load(path: Path, best: bool, part: int | None) -> dict[str, Any]:
     ranks = checkpoint.stages
     if part is not None:
         ranks = [ranks[integer("part", part, 0, len(ranks) - 1)]]
-    parts = checkpoint.parts_of_first_rank() if ranks == [0] else checkpoint.manifest["parts"]
+    parts = checkpoint.manifest["parts"]
+    if ranks == [0]:
+        parts = checkpoint.parts_of_first_rank()
     with checkpoint.held_open(parts):
         checkpoint.verify(parts)
         return stages.read(checkpoint, ranks)

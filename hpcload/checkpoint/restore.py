@@ -1,4 +1,4 @@
-"""Find the checkpoint that a job starts from: its run's newest whole one, or another run's."""
+"""Find the checkpoint that a job starts from: its run's newest intact one, or another run's."""
 
 import contextlib
 import os
@@ -59,7 +59,9 @@ def _folders_at(start_from: Path) -> list[Path]:
         return folders.newest_first(start_from.parent)
     found = folders.newest_first(start_from)
     if not found:
-        fault = "holds no checkpoint" if start_from.exists() else "does not exist"
+        fault = "does not exist"
+        if start_from.exists():
+            fault = "holds no checkpoint"
         raise CheckpointError(
             f"start_from={start_from} {fault}. Give a checkpoint's folder or a run's, or leave "
             "start_from out to start afresh."
@@ -81,7 +83,7 @@ def _resumable(listed: list[Path], final: Path | None = None) -> Iterator[Checkp
 
 
 def _damage(channel: Channel, found: Checkpoint) -> str:
-    """Have the ranks share the checking of the parts. Return what is wrong, if anything."""
+    """Verify the checksums, divided among the ranks. Return any fault. Collective."""
     problem = ""
     with channel.together(WHAT):
         try:
@@ -172,7 +174,9 @@ def origin(channel: Channel, start_from: Path, held: contextlib.ExitStack) -> Ch
 def run_of(folder: Path) -> Path | None:
     """Return the directory of the run that a checkpoint lies in, unless it was copied away."""
     parent = folder.resolve().parent
-    return parent.parent if parent.name == folders.FOLDER else None
+    if parent.name == folders.FOLDER:
+        return parent.parent
+    return None
 
 
 def _never_completed(folder: Path) -> str:
@@ -181,7 +185,9 @@ def _never_completed(folder: Path) -> str:
         "completed, so only load_checkpoint reads it."
     )
     run = run_of(folder)
-    listed = [] if run is None else folders.newest_first(run)
+    listed = []
+    if run is not None:
+        listed = folders.newest_first(run)
     earlier = [each for each in listed if each.name < folder.name]
     for other in _resumable(earlier + listed):
         if isinstance(other, Checkpoint):

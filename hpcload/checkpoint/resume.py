@@ -1,4 +1,7 @@
-"""What a run's checkpoint holds, and how the program's state comes back from one."""
+"""Collect the entries that a checkpoint holds, and restore a program's state from one.
+
+`restore.py` chooses the checkpoint, and `loading.py` copies the values.
+"""
 
 import functools
 import math
@@ -48,7 +51,8 @@ def restore(
     ones. Raises `CheckpointError`, before anything is changed, if the checkpoint does not fit.
     """
     context = context_of(world)
-    division = division or Division(context, context)
+    if division is None:
+        division = Division(context, context)
     if len(found.groups) != len(division.groups):
         _require_alike_parts(division, found, state)
     gate = gate_of(context)
@@ -60,7 +64,7 @@ def restore(
 
 
 def _require_alike_parts(division: Division, found: Checkpoint, state: State) -> None:
-    """Raise unless any of the saved parts can stand for all, as those of sharded arrays can."""
+    """Raise unless the saved parts of the world are equal, but for their random streams."""
     channel = division.whole
     groups = found.groups
     names = [key.removeprefix(STATE) for key in found.manifest["differing"]]
@@ -100,9 +104,9 @@ def _restore_part(
         layout = source.layout()
         saved = source.state()
     with channel.together(WHAT):
-        news = ""
+        notice = ""
         if branching and layout["outline"] != state.outline.hash:
-            saved, news = _branch(state, saved, again)
+            saved, notice = _branch(state, saved, again)
         if not again:
             _compare(state, saved, layout, branching)
         leaves = {path: each for path, each in state.leaves().items() if path[0] in saved}
@@ -136,8 +140,8 @@ def _restore_part(
         else:
             regrouping.restore_global_generators(loading.read)
         facts = source.facts()
-    if news and channel.rank == 0:
-        say(f"{news}.")
+    if notice and channel.rank == 0:
+        say(f"{notice}.")
     return facts
 
 
@@ -154,7 +158,9 @@ class _Source:
         self.manifest = found.manifest
         self.savers = savers  # the ranks whose state this channel's ranks take
         self.same_ranks = len(savers) == channel.size
-        self.saver = savers[channel.rank if self.same_ranks else 0]
+        self.saver = savers[0]
+        if self.same_ranks:
+            self.saver = savers[channel.rank]
 
     def _open(self, rank: int) -> tuple[dict[str, Any], encoding.Load]:
         trees, load = self._found.reader(rank)
@@ -163,7 +169,9 @@ class _Source:
     def entry(self, rank: int, name: str | None) -> Any:
         """Return an entry or the `GLOBAL` generators as `rank` had them, for this rank to read."""
         trees, load = self._reader(rank)
-        key = "generators" if name is None else STATE + name
+        key = "generators"
+        if name is not None:
+            key = STATE + name
         return encoding.decode(trees.get(key), load, True, self._classes)
 
     def facts(self) -> dict[str, Any]:
@@ -183,8 +191,12 @@ class _Source:
         """Return this rank's entries, or the first saver's on another count. Collective to read."""
         channel = self._channel
         trees, load = self._reader(self.saver)
-        stage = NodeStage(channel, WHAT) if channel.topology.lanes > 1 else None
-        apart = self._found.manifest["differing"] if self.same_ranks else ()
+        stage = None
+        if channel.topology.lanes > 1:
+            stage = NodeStage(channel, WHAT)
+        per_rank = []  # entries that each rank must read by itself
+        if self.same_ranks:
+            per_rank = self._found.manifest["differing"]
 
         def staged(name: str, kind: str) -> Stored:
             stored = load(name, kind)
@@ -195,7 +207,9 @@ class _Source:
         saved = {}
         for key, tree in trees.items():
             if key.startswith(STATE):
-                loader = load if key in apart else staged
+                loader: encoding.Load = staged
+                if key in per_rank:
+                    loader = load
                 saved[key.removeprefix(STATE)] = encoding.decode(tree, loader, True, self._classes)
         return saved
 
@@ -219,7 +233,9 @@ def _compare(
     ours = state.declared()
     first = layout["entry_outlines"]
     if not branching:
-        added_later = saved.keys() - first.keys() - ours.keys() if first else set()
+        added_later = set()
+        if first:  # older checkpoints have no outlines
+            added_later = saved.keys() - first.keys() - ours.keys()
         compare_keys(ours, [name for name in saved if name not in added_later], ())
     for name in saved:
         if name in ours and first.get(name) != state.outline.entry_hashes[name]:
@@ -266,11 +282,11 @@ def _load_objects(
             loading.load(value, saved, path)
 
     with channel.together(WHAT):  # first, since an optimizer may look at its model as it loads
-        for each in objects:
-            if is_model(each[0]):
-                load(*each)
+        for value, saved, path in objects:
+            if is_model(value):
+                load(value, saved, path)
     for name in state.outline.entry_hashes:  # one at a time, since some are collective
         with channel.together(WHAT):
-            for each in objects:
-                if each[2][0] == name and not is_model(each[0]):
-                    load(*each)
+            for value, saved, path in objects:
+                if path[0] == name and not is_model(value):
+                    load(value, saved, path)

@@ -31,7 +31,7 @@ class Record(NamedTuple):
     reason: Reason
     resumable: bool
     best: str | None  # as of this checkpoint
-    abandoned: list[str]  # earlier folders that a rerun went back behind, and so does again
+    abandoned: list[str]  # folders ahead of the checkpoint that a rerun resumed from
 
 
 def record_of(checkpoint: Checkpoint) -> Record:

@@ -13,13 +13,14 @@ from hpcload.checkpoint.wholes import WHAT, find_wholes
 from hpcload.trees.arrays import digest, replica_digest
 from hpcload.trees.pieces import Box, Sharded
 
-__all__ = ["WHAT", "Share", "divide"]
+__all__ = ["WHAT", "WriteShare", "divide"]
 
 _PART_BYTES = 1 << 24  # less is not worth a file that every node must open
 _MAX_WRITERS = 64
+_TwoSets = tuple[set[str], set[str]]
 
 
-class Share(NamedTuple):
+class WriteShare(NamedTuple):
     """What one rank has to write."""
 
     arrays: dict[str, Any]  # by their stored names
@@ -27,10 +28,15 @@ class Share(NamedTuple):
     changes: dict[int, Any]  # by rank, how its state differs from rank 0's
 
 
-def _homes(arrays: dict[str, Any], size: int) -> dict[str, int]:
-    """Give each array, largest first, to the writer that has least."""
+def _assign_writers(arrays: dict[str, Any], size: int) -> dict[str, int]:
+    """Give each array, largest first, to the writer with the fewest bytes. Return their ranks.
+
+    The manifest calls that rank the array's home.
+    """
     total = sum(array.nbytes for array in arrays.values())
-    loads, homes = [0] * min(size, _MAX_WRITERS, total // _PART_BYTES + 1), {}
+    writers = min(size, _MAX_WRITERS, total // _PART_BYTES + 1)
+    loads = [0] * writers
+    homes = {}
     for name in sorted(arrays, key=lambda name: -arrays[name].nbytes):
         least = loads.index(min(loads))
         loads[least] += arrays[name].nbytes
@@ -44,12 +50,12 @@ def _digests(division: Division, arrays: dict[str, Any]) -> dict[str, int]:
     found = {name: replica_digest(array) for name, array in arrays.items()}
     if not division.is_split:
         return found
-    # That is 0 for what a node shares, but each part shares memory of its own.
+    # `replica_digest` is 0 for arrays in shared memory, but each part has its own such memory.
     return {name: each or digest(arrays[name]) for name, each in found.items()}
 
 
 def _borrowed(division: Division, digests: dict[str, int], own: set[str]) -> set[str]:
-    """Return those of `own` that the first rank of this part writes as its own. Collective."""
+    """Return those of `own` that equal the copy of this part's first rank. Collective."""
     part = division.part
     if not division.is_split:
         return set()
@@ -57,22 +63,30 @@ def _borrowed(division: Division, digests: dict[str, int], own: set[str]) -> set
     return {name for name in own if part.rank and first.get(name) == digests[name]}
 
 
+def _unions(one: _TwoSets, other: _TwoSets) -> _TwoSets:
+    return one[0] | other[0], one[1] | other[1]
+
+
 def divide(
     division: Division, entries: Callable[[], dict[str, Any]]
-) -> tuple[Share, dict[str, Any]]:
+) -> tuple[WriteShare, dict[str, Any]]:
     """Return this rank's share of what `entries` gives, and the manifest's part. Collective."""
     channel = division.whole
-    rank, found, trees, names = channel.rank, encoding.Arrays(), {}, {}
+    rank = channel.rank
+    found = encoding.Arrays()
+    trees = {}
+    names = {}
     with channel.together(WHAT):
         for key, value in entries().items():
             found.used = []
-            trees[key], names[key] = encoding.encode(value, key, found), found.used
+            trees[key] = encoding.encode(value, key, found)
+            names[key] = found.used
         sharded = {k: each for k, each in found.by_name.items() if isinstance(each, Sharded)}
         arrays = {k: each for k, each in found.by_name.items() if k not in sharded}
         hashes = {k: xxhash.xxh3_64_intdigest(json.dumps(t).encode()) for k, t in trees.items()}
         digests = _digests(division, arrays)
     first_hashes, first_digests, homes = channel.share(
-        WHAT, lambda: (hashes, digests, _homes(arrays, channel.size))
+        WHAT, lambda: (hashes, digests, _assign_writers(arrays, channel.size))
     )
     own = {key for key, each in digests.items() if first_digests.get(key) != each}
     borrowed = _borrowed(division, digests, own)
@@ -83,8 +97,8 @@ def divide(
     changed = {key: trees[key] for key in trees if first_hashes.get(key) != hashes[key]}
     absent = first_hashes.keys() - trees.keys()
     other = own | renamed.keys()
-    apart = {key for key in trees if key in changed or not other.isdisjoint(names[key])} | absent
-    unable, apart = channel.merge(WHAT, (unable, apart), lambda a, b: (a[0] | b[0], a[1] | b[1]))
+    per_rank = {key for key in trees if key in changed or not other.isdisjoint(names[key])} | absent
+    unable, per_rank = channel.merge(WHAT, (unable, per_rank), _unions)
     homes |= dict.fromkeys(unable, 0)
     change = {
         "trees": changed,
@@ -93,13 +107,17 @@ def divide(
         "sharded": renamed,
         "absent": sorted(absent),
     }
-    changes = {rank: change} if any(change.values()) else {}
-    share = Share({key: arrays[key] for key, home in homes.items() if home == rank}, {}, changes)
+    changes = {}
+    if any(change.values()):
+        changes[rank] = change
+    share = WriteShare(
+        {key: arrays[key] for key, home in homes.items() if home == rank}, {}, changes
+    )
     share.arrays.update({own_name(rank, key): arrays[key] for key in sorted(own - borrowed)})
     for name in wholes.to_write:
         for offset, values in sharded[name].pieces:
             key = piece_name(wholes.names[name], offset)
             share.arrays[key] = values
             share.pieces[key] = wholes.names[name], Box(offset, tuple(values.shape))
-    differing = sorted(key for key in apart if key.startswith(STATE))
+    differing = sorted(key for key in per_rank if key.startswith(STATE))
     return share, {"trees": trees, "homes": homes, "differing": differing, "sharded": wholes.listed}

@@ -15,7 +15,7 @@ _MOST_OF_FREE = 0.5  # training goes on beside the copy, and needs more within a
 
 
 class Snapshots:
-    """Copies into one block, the last save's if it will do: page faults outlast the copy."""
+    """Copies into one reused block, since faulting in new pages takes longer than the copy."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
@@ -51,7 +51,9 @@ class Snapshots:
             except MemoryError:
                 self.release()
         everywhere = self._channel.agree(WHAT, int(len(copies) == len(arrays)))[0]
-        return copies if everywhere else None
+        if everywhere:
+            return copies
+        return None
 
     def _fits(self, needed: int) -> bool:
         channel = self._channel

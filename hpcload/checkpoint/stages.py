@@ -13,7 +13,7 @@ from hpcload.trees import walk
 
 
 class _Clash(Exception):
-    """Two stages have other values at the path that is its argument."""
+    """Two stages have different values. The argument is their path."""
 
 
 class Joined(dict[str, Any]):
@@ -38,12 +38,14 @@ def _are_equal(one: Any, other: Any) -> bool:
 def _join(one: Any, other: Any, path: walk.Path) -> Any:
     """Return the union of two dicts at any depth. All else must be equal."""
     if not (isinstance(one, dict) and isinstance(other, Mapping)):
-        if MARKS in path or _are_equal(one, other):  # one rank may have looked at a loader
+        if MARKS in path or _are_equal(one, other):  # one rank may have peeked at a loader
             return one
         raise _Clash(path)
     for key, value in other.items():
-        one[key] = _join(one[key], value, (*path, key)) if key in one else value
-    if isinstance(one, OrderedDict):  # a model's has the versions of its layers beside
+        if key in one:
+            value = _join(one[key], value, (*path, key))
+        one[key] = value
+    if isinstance(one, OrderedDict):  # merge `_metadata`, the versions of a model's layers
         for name, versions in getattr(other, "__dict__", {}).items():
             vars(one)[name] = versions | vars(one).get(name, {})
     return one
@@ -61,7 +63,9 @@ def read(checkpoint: Checkpoint, ranks: list[int]) -> dict[str, Any]:
                 continue
             value = encoding.decode(tree, load)
             try:
-                state[name] = _join(state[name], value, (name,)) if name in state else value
+                if name in state:
+                    value = _join(state[name], value, (name,))
+                state[name] = value
             except _Clash as clash:
                 del state[name]
                 state.refusals[name] = (
@@ -70,4 +74,6 @@ def read(checkpoint: Checkpoint, ranks: list[int]) -> dict[str, Any]:
                     "cannot be given as one whole. Read each with load_checkpoint(path, part=k), "
                     "or give the stages' layers or entries names of their own."
                 )
-    return state if state.refusals else dict(state)
+    if state.refusals:
+        return state
+    return dict(state)

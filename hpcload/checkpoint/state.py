@@ -1,4 +1,7 @@
-"""The user's dict of state: what a checkpoint reads from it, and whether that would resume."""
+"""The user's dict of state: reading it for a checkpoint, and checking that it would resume.
+
+`Run` owns one `State`, and uses it on the program's thread.
+"""
 
 import contextlib
 import weakref
@@ -23,7 +26,7 @@ from hpcload.trees.arrays import is_array, state_of
 from hpcload.trees.trained import Trained
 
 _WHAT = "checking the Run's state"
-_RECHECKS = 3  # that follow a doubt: a step's check and a save's may come before the next step
+_RECHECKS = 3  # after a suspicion, since a step's check and a save's may both precede the next step
 
 
 def _contents(_: walk.Path, value: Any) -> Any:
@@ -103,7 +106,7 @@ class State:
         return {path: each for path, each in found if is_array(each) or is_object(each)}
 
     def objects(self) -> Iterator[Any]:
-        """Yield all that has a state of its own, at any depth. The top level comes first."""
+        """Yield the objects that have a state of their own, at any depth, the top level first."""
         declared = sorted(self.declared().values(), key=is_object, reverse=True)
         return (each for _, each in walk.leaves(declared, parts) if is_object(each))
 
@@ -124,7 +127,7 @@ class State:
         }
 
     def models_digest(self) -> str:
-        """Return what is equal on ranks that hold the same models, and not stages or slices."""
+        """Return a digest that is equal on ranks with the same models, and not on stages."""
         leaves = self.leaves()
         found = []
         for each in self.frameworks.values():
@@ -161,7 +164,7 @@ class State:
 
     @contextlib.contextmanager
     def watching(self, world: World, clock: Callable[[], int]) -> Iterator[None]:
-        """Hear of what trains within this block, for `check`. Enter it after the first restore."""
+        """Record which trainers step within this block, for `check`. Enter after the restore."""
         gate = gate_of(context_of(world))
         self._gate = gate
         self._clock = clock
@@ -170,11 +173,11 @@ class State:
             for framework in self.frameworks.values():
                 self._watches.enter_context(framework.watching(_trainers(gate), clock))
             for each in gate.family():
-                self._watches.enter_context(self._hearing(each))
+                self._watches.enter_context(self._hooking(each))
             yield
 
     @contextlib.contextmanager
-    def _hearing(self, gate: Gate) -> Iterator[None]:
+    def _hooking(self, gate: Gate) -> Iterator[None]:
         outer = gate.on_training
 
         def on_training(trainer: object) -> None:
@@ -212,8 +215,8 @@ class State:
     def check(self, channel: Channel) -> None:
         """Raise `CheckpointError` on every rank if a resume would go wrong. Collective.
 
-        Call it before each save, now and then, and at a step at which `Gate.unchecked` is set.
-        It clears that, unless the next steps must settle a doubt.
+        Call it before each save, now and then, and at a step at which `Gate.unchecked` is set. It
+        clears that flag, unless a suspicion needs further steps to confirm.
         """
         self._gate.unchecked = False
         with channel.together(_WHAT):
@@ -229,15 +232,18 @@ class State:
             self.outline.check_classes(captured)
             leaves = self.leaves()
             arrays = _arrays(leaves)
-            doubts = [each.check(leaves, captured) for each in self.frameworks.values()]
+            suspicions = [each.check(leaves, captured) for each in self.frameworks.values()]
             for trained, weights in list(self._weights.items()):
-                doubts.append(weights.check(trained, arrays, captured, self.updated_in_place))
+                suspicions.append(weights.check(trained, arrays, captured, self.updated_in_place))
         self._compare_weights(channel, self._gate, arrays)
         with channel.together(_WHAT):
             for part, gate in self._gate.of_parts():
                 self._compare_weights(part, gate, arrays)
-        _, in_doubt = channel.agree(_WHAT, any(doubts))
-        self._rechecks = _RECHECKS if in_doubt else max(self._rechecks - 1, 0)
+        _, is_suspect = channel.agree(_WHAT, any(suspicions))
+        if is_suspect:
+            self._rechecks = _RECHECKS
+        elif self._rechecks:
+            self._rechecks -= 1
         self._gate.unchecked = self._rechecks > 0
 
     def _compare_weights(self, channel: Channel, gate: Gate, arrays: dict[walk.Path, Any]) -> None:
@@ -252,10 +258,12 @@ class State:
             if weights.mean_at >= self._clock() - 1 and not trained.are_buffers:
                 groups += weights.candidates(arrays)
         digests = {name: each for group in groups for name, each in group.items()}
-        odd = replicas.differing(channel, _WHAT, digests)
-        names = {next(iter(group)) for group in groups if group.keys() <= odd.keys()}
-        if odd:
+        differing = replicas.differing(channel, _WHAT, digests)
+        names = {next(iter(group)) for group in groups if group.keys() <= differing.keys()}
+        if differing:
             names = channel.merge(_WHAT, names, set.union)
         if names:
             name = min(names, key=str)
-            raise replicas.weights_differ(channel, f"At step {self._clock():,}", name, odd[name])
+            raise replicas.weights_differ(
+                channel, f"At step {self._clock():,}", name, differing[name]
+            )

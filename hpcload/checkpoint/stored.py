@@ -22,8 +22,8 @@ DTYPES |= {
 }
 
 
-class Part:
-    """A safetensors file. That library reads through a map of it all, which counts as memory."""
+class SafetensorsFile:
+    """Reads with plain file reads. The library maps the whole file, which counts as memory."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -49,32 +49,40 @@ class Source(NamedTuple):
     """Where a box of an array is stored."""
 
     box: Box
-    part: Part
+    part: SafetensorsFile
     key: str
 
 
 class Stage(Protocol):
-    """Memory through which the ranks of a node take the same block, and one of them reads it."""
+    """Shared memory through which one rank of a node reads a block for all.
 
-    def pass_on(self, name: str, nbytes: int, read: Callable[[Bytes], None]) -> tuple[Bytes, bool]:
-        """Return the block, and whether this rank has read it. Collective."""
+    `Stored` calls it on the program's thread, for the same blocks in the same order on all ranks.
+    """
+
+    def read_block(
+        self, name: str, nbytes: int, read: Callable[[Bytes], None]
+    ) -> tuple[Bytes, bool]:
+        """Return the block, and whether this rank has filled it, by calling `read`. Collective."""
 
 
 class Stored(Lazy):
     """An array of a checkpoint. With a `stage`, reading all of it is collective."""
 
     stage: Stage | None = None
-    in_pieces = False  # as it was saved
-    device = "cpu"  # the type of that on which it was saved
+    in_pieces = False  # whether it was saved as a sharded array
+    device = "cpu"  # the type of device that it was saved from
 
     def __init__(self, name: str, kind: str, dtype: str, shape: Shape, sources: list[Source]):
         super().__init__(kind, dtype, shape)
-        self.name, self.sources, self._stored_dtype = name, sources, dtype
-        self.then: list[Callable[[Any], Any]] = []  # make it the array that was saved
+        self.name = name
+        self.sources = sources
+        self._stored_dtype = dtype
+        self.conversions: list[Callable[[Any], Any]] = []  # applied in order by `whole`
 
     def alone(self) -> Self:
         """Return the same array, for a rank to read without the others."""
-        (twin := copy.copy(self)).stage = None
+        twin = copy.copy(self)
+        twin.stage = None
         return twin
 
     def read(self, offset: Shape, out: Any) -> None:
@@ -85,18 +93,24 @@ class Stored(Lazy):
         self._copy(Box((0,) * len(self.shape), self.shape), out, self.stage)
 
     def whole(self) -> Any:
-        self.fill(array := kind_named(self.kind).empty(self.shape, self._stored_dtype))
-        return functools.reduce(lambda array, convert: convert(array), self.then, array)
+        array = kind_named(self.kind).empty(self.shape, self._stored_dtype)
+        self.fill(array)
+        for convert in self.conversions:
+            array = convert(array)
+        return array
 
     def _copy(self, wanted: Box, out: Any, stage: Stage | None) -> None:
         sources = [source for source in self.sources if source.box.overlap(wanted)]
-        shared, itemsize = mutable_kind(out).once_a_node(out), out.itemsize
+        shared = mutable_kind(out).once_a_node(out)
+        itemsize = out.itemsize
         for box in wanted.cut(wanted, BLOCK_BYTES // itemsize):
-            read, view = functools.partial(_read, sources, box), out[box.slices(wanted.offset)]
+            read = functools.partial(_read, sources, box)
+            view = out[box.slices(wanted.offset)]
             if stage:
-                block, mine = stage.pass_on(self.name, view.nbytes, read)
+                block, mine = stage.read_block(self.name, view.nbytes, read)
             else:
-                block, mine = np.empty(view.nbytes, np.uint8), True
+                block = np.empty(view.nbytes, np.uint8)
+                mine = True
                 read(block)
             if mine or not shared:
                 restore(view, empty_like(view, block))
@@ -109,10 +123,15 @@ def _read(sources: list[Source], box: Box, block: Bytes) -> None:
     for whole, part, key in sources:
         strides = [itemsize * math.prod(whole.shape[k + 1 :]) for k in range(len(whole.shape))]
         common = whole.overlap(box)
-        for each in common.cut(whole, BLOCK_BYTES // itemsize) if common else ():
-            span, into = each.span(whole), elements[each.slices(box.offset)]
-            direct = into.flags.c_contiguous and len(span) == into.size
-            landing = into.reshape(-1) if direct else np.empty(len(span), into.dtype)
-            part.read(key, span.start * itemsize, landing.view(np.uint8))
-            if not direct:
-                into[...] = np.ndarray(each.shape, into.dtype, landing, strides=strides)
+        if not common:
+            continue
+        for each in common.cut(whole, BLOCK_BYTES // itemsize):
+            span = each.span(whole)
+            target = elements[each.slices(box.offset)]
+            if target.flags.c_contiguous and len(span) == target.size:
+                part.read(key, span.start * itemsize, target.reshape(-1).view(np.uint8))
+                continue
+            # Read the span that covers the box, and pick the box out of that.
+            scratch = np.empty(len(span), target.dtype)
+            part.read(key, span.start * itemsize, scratch.view(np.uint8))
+            target[...] = np.ndarray(each.shape, target.dtype, scratch, strides=strides)

@@ -25,8 +25,8 @@ from hpcload.trees.arrays import (
 from hpcload.trees.trained import Trained
 
 Arrays = Mapping[walk.Path, Any]
-# Steps with a mean but no update. A warm-up may begin with a rate of 0, and where other arrays of
-# those shapes change, the program may be accumulating means in them.
+# How many steps may reduce gradients and leave the weights unchanged. A warm-up may begin with a
+# rate of 0. Where other arrays of those shapes change, the program may be accumulating in them.
 _PATIENCE = 3
 _PATIENCE_IF_ACCUMULATING = 8
 
@@ -62,7 +62,7 @@ def _is_copy(array: Any, original: Any) -> bool:
     return np.array_equal(found.astype(values.dtype, copy=False), values)
 
 
-class _Mark:
+class _ArrayVersion:
     """Tells whether a place still has the same array, with the same bits."""
 
     def __init__(self, array: Any) -> None:
@@ -71,7 +71,9 @@ class _Mark:
 
     @staticmethod
     def _digest(array: Any) -> int | None:
-        return digest(array) if isinstance(array, np.ndarray) else None
+        if isinstance(array, np.ndarray):
+            return digest(array)
+        return None
 
     def replaced(self, array: Any) -> bool:
         """Tell whether `array` is another one."""
@@ -93,11 +95,13 @@ class Weights:
         self._shapes = set(trained.shapes.values())
         self._places = self._find(like, arrays)
         self._own = [k for k in self._places if _is_among(arrays[k], like.values())]
-        self._outside: dict[Any, _Mark] | None = None  # the arrays `like`, if the state has none
+        self._outside: dict[Any, _ArrayVersion] | None = (
+            None  # the arrays `like`, if the state has none
+        )
         if not self._places:
             self._outside = {}
-            self._places = self._namesakes(trained, arrays)
-        self._marks: dict[walk.Path, _Mark] | None = None
+            self._places = self._same_names(trained, arrays)
+        self._versions: dict[walk.Path, _ArrayVersion] | None = None
         self._means = 0
         self.mean_at = -2  # the Run's step when the last mean was given
         self._idle_steps = 0
@@ -119,7 +123,7 @@ class Weights:
         return places
 
     @staticmethod
-    def _namesakes(trained: Trained, arrays: Arrays) -> list[walk.Path]:
+    def _same_names(trained: Trained, arrays: Arrays) -> list[walk.Path]:
         """Return the places that have the names and shapes of a `Gradients` made from a model."""
         return [
             path
@@ -131,19 +135,19 @@ class Weights:
     @property
     def started(self) -> bool:
         """Whether `start` has been called."""
-        return self._marks is not None
+        return self._versions is not None
 
     def start(self, trained: Trained, arrays: Arrays) -> None:
         """Note the arrays as they are, at the first mean within the Run."""
         self._means = trained.means - 1
         trained.in_run = True
-        self._mark(arrays)
+        self._record(arrays)
         if self._outside is not None:
-            self._outside = {name: _Mark(each) for name, each in trained.arrays.items()}
+            self._outside = {name: _ArrayVersion(each) for name, each in trained.arrays.items()}
 
-    def _mark(self, arrays: Arrays) -> None:
-        self._marks = {
-            path: _Mark(array)
+    def _record(self, arrays: Arrays) -> None:
+        self._versions = {
+            path: _ArrayVersion(array)
             for path, array in arrays.items()
             if path in self._places or tuple(array.shape) in self._shapes
         }
@@ -151,12 +155,16 @@ class Weights:
     def candidates(self, arrays: Arrays) -> list[dict[Any, int]]:
         """Return groups of digests by name. In each group, some array should be a replica.
 
-        A copy or a namesake of the weights may be something else, such as a rank's own residual.
+        An array with the weights' values or names may be something else, such as a rank's own
+        residual.
         """
         groups: dict[Any, dict[Any, int]] = {}
         for path in self._own or self._places:
             if path in arrays and _is_readable(arrays[path]):
-                group = groups.setdefault(path if self._own else arrays[path].shape, {})
+                key = arrays[path].shape
+                if self._own:
+                    key = path
+                group = groups.setdefault(key, {})
                 group[walk.name_of(path)] = replica_digest(arrays[path])
         return list(groups.values())
 
@@ -168,19 +176,23 @@ class Weights:
         `in_place` names the places that have ever been written to, and gains those that are now.
         They are trusted, since a rate of 0 or converged weights leave the same bits too.
         """
-        if self._marks is None or trained.means == self._means:
+        if self._versions is None or trained.means == self._means:
             return False
         self._means = trained.means
         self._check_outside(trained, captured)
         names = {path: str(walk.name_of(path)) for path in self._places}
         if not names or not in_place.isdisjoint(names.values()):
             return False
-        written = {k for k, mark in self._marks.items() if mark.written(arrays.get(k, mark))}
-        replaced = {k for k, mark in self._marks.items() if mark.replaced(arrays.get(k, mark))}
+        written = {
+            k for k, version in self._versions.items() if version.written(arrays.get(k, version))
+        }
+        replaced = {
+            k for k, version in self._versions.items() if version.replaced(arrays.get(k, version))
+        }
         in_place.update(names[path] for path in written if path in names)
         changed = written | replaced
         if changed:
-            self._mark(arrays)
+            self._record(arrays)
         identified = self._outside is None
         if not changed.isdisjoint(names) or (changed and not identified):
             self._idle_steps = 0
@@ -188,7 +200,10 @@ class Weights:
             return False
         self._idle_steps += 1
         self._accumulating |= bool(changed)
-        if self._idle_steps < (_PATIENCE_IF_ACCUMULATING if self._accumulating else _PATIENCE):
+        patience = _PATIENCE
+        if self._accumulating:
+            patience = _PATIENCE_IF_ACCUMULATING
+        if self._idle_steps < patience:
             return True
         key = self._places[0][0]
         raise CheckpointError(

@@ -56,10 +56,12 @@ def _identify(division: Division, arrays: dict[str, Sharded]) -> dict[str, _Arra
         in_parts = {name for name, each in arrays.items() if held[name] == math.prod(each.shape)}
     found = {}
     for name, each in arrays.items():
-        group = division.groups[division.index][0] if name in in_parts else -1
-        found[name] = _Array(
-            name, group if each.group is None else each.group, each.dtype, each.shape
-        )
+        group = -1
+        if each.group is not None:
+            group = each.group
+        elif name in in_parts:
+            group = division.groups[division.index][0]
+        found[name] = _Array(name, group, each.dtype, each.shape)
     return found
 
 
@@ -68,7 +70,7 @@ def find_wholes(division: Division, arrays: dict[str, Sharded]) -> Wholes:
     channel = division.whole
     mine = _identify(division, arrays)
     counts = {mine[name]: _elements(each) for name, each in arrays.items()}
-    namesakes = defaultdict[str, list[_Array]](list)
+    by_name = defaultdict[str, list[_Array]](list)
     for each, count in channel.merge(WHAT, counts, _add).items():  # in the order of the ranks
         if count != math.prod(each.shape):
             text = (
@@ -76,20 +78,22 @@ def find_wholes(division: Division, arrays: dict[str, Sharded]) -> Wholes:
                 f"{each.shape}. All ranks that hold a piece must be in the Run, and name it alike."
             )
             raise shared_by_all(CheckpointError(text))
-        namesakes[each.name].append(each)
+        by_name[each.name].append(each)
     with channel.together(WHAT):
-        hashes = {mine[k]: _fingerprint(x) for k, x in arrays.items() if len(namesakes[k]) > 1}
+        hashes = {mine[k]: _fingerprint(x) for k, x in arrays.items() if len(by_name[k]) > 1}
     hashes = channel.merge(WHAT, hashes, _add)
     of_first_rank = channel.share(WHAT, lambda: set(mine.values()))
     originals: dict[_Array, _Array] = {}
-    for candidates in namesakes.values():
+    for candidates in by_name.values():
         seen: dict[object, _Array] = {}
         for each in candidates:
             originals[each] = seen.setdefault((each.dtype, each.shape, hashes.get(each)), each)
     stored = {}
     for each in dict.fromkeys(originals.values()):
-        number = namesakes[each.name].index(each)
-        stored[each] = each.name if each in of_first_rank else f"group/{number}/{each.name}"
+        number = by_name[each.name].index(each)
+        stored[each] = each.name
+        if each not in of_first_rank:
+            stored[each] = f"group/{number}/{each.name}"
     return Wholes(
         names={name: stored[originals[each]] for name, each in mine.items()},
         to_write=[name for name, each in mine.items() if each in stored],

@@ -1,4 +1,7 @@
-"""Take a snapshot on all ranks, and write and publish it while training goes on."""
+"""Write a checkpoint: snapshot the state on all ranks, then write it in a background thread.
+
+Files go to a `.partial` folder, which rank 0 renames once the manifest is on disk.
+"""
 
 import contextlib
 import functools
@@ -14,14 +17,14 @@ from hpcload.checkpoint import format as checkpoint
 from hpcload.checkpoint.claim import Claim
 from hpcload.checkpoint.division import Division
 from hpcload.checkpoint.retention import Reason, Retention
-from hpcload.checkpoint.shares import WHAT, Share, divide
+from hpcload.checkpoint.shares import WHAT, WriteShare, divide
 from hpcload.checkpoint.snapshot import Snapshots
 from hpcload.comm.background import Background
 from hpcload.comm.world import World, channel_of
 from hpcload.errors import CheckpointError
 from hpcload.trees.arrays import bits, dtype_name
 
-_PARCEL_BYTES = 1 << 20
+_SMALL_BYTES = 1 << 20  # a smaller share is sent to another rank, not written to its own file
 
 
 class _File(NamedTuple):
@@ -34,9 +37,11 @@ class _File(NamedTuple):
 
 
 class Writer:
-    """Rank 0's state is written once, shared among the ranks; others add what differs in theirs.
+    """Writes rank 0's state once, divided among the ranks. The others add what differs in theirs.
 
-    Collective to make. Only rank 0 has the `claim`, and only its `earlier` is used.
+    Collective to make. Call it on the program's thread. `_write` and `_confirm` run on the
+    background thread, which has its own communicator. Only rank 0 has the `claim`, and only its
+    `earlier` is used.
     """
 
     def __init__(
@@ -76,7 +81,9 @@ class Writer:
         """
         share, contents = divide(self._division, entries)
         manifest = {**facts, "ranks": self._channel.size, **contents}
-        arrays = share.arrays if waited_for else self.snapshots.take(share.arrays)
+        arrays: dict[str, Any] | None = share.arrays
+        if not waited_for:
+            arrays = self.snapshots.take(share.arrays)
         in_place = arrays is None
         if in_place or facts["reason"] == Reason.TIMED.value:
             self.snapshots.release_if_large()
@@ -117,13 +124,18 @@ class Writer:
                 ) from error
 
     def _write(
-        self, path: Path, share: Share, frozen: set[str], manifest: dict[str, Any], logs: list[Path]
+        self,
+        path: Path,
+        share: WriteShare,
+        frozen: set[str],
+        manifest: dict[str, Any],
+        logs: list[Path],
     ) -> None:
         side = self._side
         partial = folders.partial_of(path)
         began = time.monotonic()
         try:
-            self._pool(share, side.rank in manifest["homes"].values())
+            self._gather_small(share, side.rank in manifest["homes"].values())
             with self._writing(path):
                 if self._claim is not None:
                     self._claim.check()
@@ -146,30 +158,36 @@ class Writer:
             if self._claim is not None and not self._claim.lost:
                 shutil.rmtree(partial, ignore_errors=True)
 
-    def _pool(self, share: Share, writer: bool) -> None:
-        """Hand small shares to the first rank of the group: every rank has its generators'."""
+    def _gather_small(self, share: WriteShare, writer: bool) -> None:
+        """Send small shares to the group's first rank. Every rank has one, of generator states."""
         nbytes = sum(x.nbytes for x in share.arrays.values())
-        hands_over = self._group.rank > 0 and not writer and nbytes <= _PARCEL_BYTES
+        hands_over = self._group.rank > 0 and not writer and nbytes <= _SMALL_BYTES
         self._side.agree(WHAT)
+        outgoing = WriteShare({}, {}, {})
+        if hands_over:
+            outgoing = share
         with self._side:
-            parcels = self._group.gather(share if hands_over else Share({}, {}, {}))
-        for k, ours in enumerate[Any](share):
-            if hands_over:
-                ours.clear()
-            for theirs in parcels or ():
-                ours.update(theirs[k])
+            received = self._group.gather(outgoing)
+        if hands_over:
+            share.arrays.clear()
+            share.pieces.clear()
+            share.changes.clear()
+        for theirs in received or ():
+            share.arrays.update(theirs.arrays)
+            share.pieces.update(theirs.pieces)
+            share.changes.update(theirs.changes)
 
     def _link(
         self, path: Path, all_digests: list[dict[str, links.Digest]] | None
-    ) -> tuple[links.Advice, list[_File]]:
-        """Link what is unchanged. Return this rank's advice and the files that it has linked."""
+    ) -> tuple[links.LinkAdvice, list[_File]]:
+        """Hard-link unchanged files. Return this rank's advice, and the files that it linked."""
         side = self._side
         everyones = None
         with self._writing(path):
             if all_digests is not None:
                 everyones = self._earlier.advise(all_digests, folders.folder_of(path) != path)
         with side:
-            advice: links.Advice = side.comm.scatter(everyones)
+            advice: links.LinkAdvice = side.comm.scatter(everyones)
         files: list[_File] = []
         if not advice.linking:
             return advice, files
@@ -211,20 +229,22 @@ def _raw(array: Any) -> checkpoint.Raw:
 
 
 def _in_place(array: Any) -> checkpoint.Raw | checkpoint.InPlace:
-    if array.nbytes <= _PARCEL_BYTES:  # it may be sent to another rank
+    if array.nbytes <= _SMALL_BYTES:  # it may be sent to another rank
         return _raw(array)
     return checkpoint.InPlace(dtype_name(array), tuple(array.shape), array.nbytes, array)
 
 
 def _write_files(
-    folder: Path, rank: int, share: Share, frozen: set[str], advice: links.Advice
+    folder: Path, rank: int, share: WriteShare, frozen: set[str], advice: links.LinkAdvice
 ) -> list[_File]:
-    """Write a rank's part, and apart from it the arrays that later checkpoints may link to."""
+    """Write a rank's file, and separate ones for arrays that later checkpoints may link to."""
     arrays = {key: raw for key, raw in share.arrays.items() if key not in advice.linked}
     known_frozen = []
     seen_unchanged = []
     for key in arrays:
-        name = share.pieces[key][0] if key in share.pieces else key
+        name = key
+        if key in share.pieces:
+            name, _ = share.pieces[key]
         if name in frozen and advice.unchanged.get(key, True):
             known_frozen.append(key)
         elif advice.unchanged.get(key, False):

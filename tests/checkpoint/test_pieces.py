@@ -59,8 +59,10 @@ def test_a_tied_array_is_stored_once_and_a_node_reads_it_once(world, folder, mon
     with hpcload.Run(world, folder, state={"model": model(3)}):
         pass
     assert 1e6 < sum(each.stat().st_size for each in folder.rglob("*.safetensors")) < 1.1e6
-    counts, read = [], stored.Part.read
-    monkeypatch.setattr(stored.Part, "read", lambda *a: (counts.append(a[3].nbytes), read(*a)))
+    counts, read = [], stored.SafetensorsFile.read
+    monkeypatch.setattr(
+        stored.SafetensorsFile, "read", lambda *a: (counts.append(a[3].nbytes), read(*a))
+    )
     with hpcload.Run(world, folder, state={"model": (again := model(0))}):
         assert again[1].weight.unique().tolist() == [3]
         large = sum(count for count in counts if count > 1e4)

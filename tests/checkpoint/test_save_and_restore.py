@@ -216,7 +216,7 @@ def test_a_read_error_after_the_checksums_names_the_file(world, folder, monkeypa
         raise OSError(errno.EIO, "Input/output error")
 
     count_to(world, folder, 1)
-    monkeypatch.setattr("hpcload.checkpoint.stored.Part.read", fail)
+    monkeypatch.setattr("hpcload.checkpoint.stored.SafetensorsFile.read", fail)
     for read in lambda: load_checkpoint(folder), lambda: count_to(world, folder, 1):
         with pytest.raises(CheckpointError, match=r"step-1/part-0\.safetensors cannot be read"):
             read()
