@@ -22,7 +22,7 @@ class Snapshots:
         self.release()
 
     def release(self) -> None:
-        """Let go of the block. It is freed once the last copy in it has been written."""
+        """Drop the block. It is freed once the last copy in it has been written."""
         self._block = np.empty(0, np.uint8)
 
     def release_if_large(self) -> None:

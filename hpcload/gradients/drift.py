@@ -21,7 +21,7 @@ class Drift:
         self._channel = channel
         self._trained = trained
         self._digests: dict[Any, int] = {}
-        self._odd: dict[Any, list[int]] = {}  # at the last comparison
+        self._differing: dict[Any, list[int]] = {}  # at the last comparison
 
     def check(self) -> None:
         """Compare them, if that is due at this mean. Collective."""
@@ -33,14 +33,14 @@ class Drift:
             return
         arrays = {k: x for k, x in trained.arrays.items() if not kind_of(x).flaw(x, False)}
         digests = {name: replica_digest(array) for name, array in arrays.items()}
-        odd = replicas.differing(channel, _WHAT, digests)
-        replaced = {name: ranks for name, ranks in self._odd.items() if name not in arrays}
+        differing = replicas.differing(channel, _WHAT, digests)
+        replaced = {name: ranks for name, ranks in self._differing.items() if name not in arrays}
         written = {name for name, each in digests.items() if self._digests.get(name, each) != each}
-        found = replaced | {name: ranks for name, ranks in odd.items() if name in written}
-        if odd or self._odd:
+        found = replaced | {name: ranks for name, ranks in differing.items() if name in written}
+        if differing or self._differing:
             found = channel.merge(_WHAT, found, dict.__or__)
         self._digests = digests
-        self._odd = odd
+        self._differing = differing
         if found:
             name = min(found, key=str)
             raise replicas.weights_differ(channel, f"At mean {trained.means:,}", name, found[name])

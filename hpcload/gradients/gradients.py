@@ -23,9 +23,11 @@ from hpcload.trees.trained import Trained
 
 
 def _converter(like: Any) -> Callable[[NDArray[Any]], Any] | None:
-    """Return what makes a mean into an array such as `like`, unless it is one."""
-    kind, dtype = kind_of(like), like.dtype
-    if (note := kind.to_host(like)[1]) is None and dtype.itemsize >= 4:
+    """Return a function that gives a mean the library and dtype of `like`, if it needs one."""
+    kind = kind_of(like)
+    dtype = like.dtype
+    _, note = kind.to_host(like)
+    if note is None and dtype.itemsize >= 4:
         return None
     return lambda mean: kind.from_host(mean.astype(dtype), note)
 
@@ -54,18 +56,26 @@ class Gradients:
     ) -> None:
         with channel_of(world).together("Gradients") as details:
             options = Options(max_norm, algorithm, reproducible, compression, nonfinite).checked()
-            self._forms = forms = Shapes(like)
+            forms = Shapes(like)
+            self._forms = forms
             # Only the containers are kept, so that the caller may let go of the arrays.
-            tree, like = like, by_name(like)
-            mere = type(tree) is dict and forms.flat
-            self._tree = None if mere else walk.fill(tree, dict.fromkeys(like, ...))
+            tree = like
+            like = by_name(like)
+            is_flat_dict = type(tree) is dict and forms.flat
+            self._tree = None
+            if not is_flat_dict:
+                self._tree = walk.fill(tree, dict.fromkeys(like, ...))
             details.update(options._asdict())
             details.update({repr(name): describe(array) for name, array in like.items()})
         flat = {name: (like[name].size, dtype) for name, dtype in forms.dtypes.items()}
         self._window = host_window(world, "grads.reduce", flat, options)
         means = dict(zip(flat, self._window.results, strict=True))
         self._means = {name: means[name].reshape(array.shape) for name, array in like.items()}
-        self._converters = {k: each for k, a in like.items() if (each := _converter(a))}
+        self._converters = {}
+        for name, array in like.items():
+            convert = _converter(array)
+            if convert is not None:
+                self._converters[name] = convert
         self._trained = Trained(like)
         self._drift = Drift(channel_of(world), self._trained)
         self._review = Review(channel_of(world), self._window.updates, "grads.reduce")
@@ -106,7 +116,9 @@ class Gradients:
         if not self._trained.means:
             self._trained.note_gradients(given.values())
         window.closed = bool(last)
-        put = window.lend if last else window.put
+        put: Callable[[int, Any], None] = window.put
+        if last:
+            put = window.put_stable
         if weight:
             window.begin(weight)
             for k, values in enumerate(given.values()):
@@ -149,4 +161,6 @@ class Gradients:
 
     def _shaped(self, means: dict[Any, NDArray[Any]]) -> Any:
         means = means | {k: each(means[k]) for k, each in self._converters.items()}
-        return means if self._tree is None else walk.fill(self._tree, means)
+        if self._tree is None:
+            return means
+        return walk.fill(self._tree, means)

@@ -52,9 +52,13 @@ class Layout:
         self, forms: Forms, order: Iterable[int] | None = None, *, alike: bool = True
     ) -> None:
         self.names = list(forms)
-        self.signature = dict(forms) if alike else self.names
+        self.signature: Any = self.names
+        if alike:
+            self.signature = dict(forms)
         self.lengths: dict[np.dtype[Any], int] = {}
-        self._order = list(range(len(forms)) if order is None else order)
+        if order is None:
+            order = range(len(forms))
+        self._order = list(order)
         slots = {}
         for k in self._order:
             length, dtype = forms[self.names[k]]

@@ -23,9 +23,13 @@ class Options(NamedTuple):
         if self.reproducible and self.algorithm == "torch":
             raise ArgumentError('reproducible=True needs our own sums, so not algorithm="torch".')
         if self.compression and (self.reproducible or self.algorithm in ("mpi", "torch")):
-            other = "reproducible=True" if self.reproducible else f'algorithm="{self.algorithm}"'
+            other = f'algorithm="{self.algorithm}"'
+            if self.reproducible:
+                other = "reproducible=True"
             raise ArgumentError(f"compression rounds what our own exchange sends, so not {other}.")
-        max_norm = None if self.max_norm is None else amount("max_norm", self.max_norm)
+        max_norm = self.max_norm
+        if max_norm is not None:
+            max_norm = amount("max_norm", max_norm)
         return self._replace(max_norm=max_norm, reproducible=bool(self.reproducible))
 
     def model_wide(self) -> list[str]:
@@ -35,4 +39,6 @@ class Options(NamedTuple):
 
     def clip(self, norm: float) -> float:
         """Return the factor that brings `norm` within `max_norm`."""
-        return 1.0 if self.max_norm is None or norm <= self.max_norm else self.max_norm / norm
+        if self.max_norm is None or norm <= self.max_norm:
+            return 1.0
+        return self.max_norm / norm

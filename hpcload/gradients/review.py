@@ -1,4 +1,7 @@
-"""The weights of adds that name none, and the faults that one rank sees and all must raise."""
+"""Default weights for adds, and errors that one rank detects but all must raise.
+
+Such errors wait for the next reduction, whose sync point shows that there is one.
+"""
 
 from hpcload.comm.channel import Channel, shared_by_all
 from hpcload.errors import ArgumentError
@@ -27,7 +30,7 @@ _PIECES = (
 
 
 class Review:
-    """Of one update. It costs no message unless a rank has something to tell.
+    """Collects one update's findings. It costs no message unless a rank has one.
 
     Before each reduction give the window a `stamp`, and afterwards call `settle`.
     """
@@ -39,13 +42,14 @@ class Review:
         self._objection: Exception | None = None
         self._adds: dict[Share, int] = {}  # with no weight
         self._stamped: tuple[Exception | None, dict[Share, int]] = (None, {})
-        self._has_news = False
+        self._has_report = False
         self._rows_ahead: set[int] = set()  # of shares that may be a later batch's
         updates.on_trainer()
 
     def object(self, error: Exception) -> None:
         """Have all ranks raise `error` at the coming update."""
-        self._objection = self._objection or error
+        if self._objection is None:
+            self._objection = error
 
     def default_weight(self) -> float:
         """Return the weight of an add that names none: the rows of the loader, or else 1."""
@@ -58,30 +62,31 @@ class Review:
             self.object(ArgumentError(UNSURE))
         self.note(share)
         if share.rows:
-            count = self._adds[share] = self._adds.get(share, 0) + 1
+            count = self._adds.get(share, 0) + 1
+            self._adds[share] = count
             if count > 1 and share.micro_batches and share.micro is None:
                 self.object(ArgumentError(_LISTED))
         return float(share.rows)
 
     def note(self, share: Share | None) -> None:
-        """Hear that `share` weights an add. If the program reads ahead, all must be equal."""
+        """Record that `share` weights an add. If the program reads ahead, all must be equal."""
         if share is not None and share.ahead:
             self._rows_ahead.add(share.rows)
             if len(self._rows_ahead) > 1:
                 self.object(ArgumentError(UNSURE))
 
     def forget_adds(self) -> None:
-        """Hear that the adds so far have been discarded."""
+        """Call this when the adds so far have been discarded."""
         self._adds = {}
         self._rows_ahead.clear()
 
     def stamp(self, common: tuple[float, ...] = ()) -> int:
-        """Return a number that differs between ranks if `common` does, or if one has news."""
-        self._has_news = self._objection is not None or self._may_be_pieces()
+        """Return a hash that differs between ranks if `common` does, or if one has a finding."""
+        self._has_report = self._objection is not None or self._may_be_pieces()
         self._stamped = (self._objection, self._adds)
         self._objection = None
         self.forget_adds()
-        if self._has_news:
+        if self._has_report:
             return hash((common, self._channel.rank + 1))
         return hash(common)
 
@@ -96,7 +101,7 @@ class Review:
 
     def settle(self, stamps_agree: bool) -> bool:
         """Raise what any rank has found. Return whether the stamps were all equal. Collective."""
-        if stamps_agree and not self._has_news:
+        if stamps_agree and not self._has_report:
             return True
         objection, adds = self._stamped
         mine = {(share.rows, count) for share, count in adds.items()}

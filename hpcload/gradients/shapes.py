@@ -52,7 +52,9 @@ class Shapes:
         checked = {}
         for name in names:
             values = arrays[name]
-            checked[name] = values = values if type(values) is np.ndarray else numbers(values)
+            if type(values) is not np.ndarray:
+                values = numbers(values)
+            checked[name] = values
             if values.dtype.kind not in "fiu":
                 raise ArgumentTypeError(f"The gradient of {name!r} is {values.dtype}, not real.")
             if values.shape != self.shapes[name]:

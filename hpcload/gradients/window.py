@@ -1,4 +1,8 @@
-"""The accumulation window: all bookkeeping of what has been added since the last update."""
+"""The accumulation window: the gradients added since the last update, and their reduction.
+
+`Gradients` and `DistributedOptimizer` each own one. It sums locally through an `Accumulator`, and
+between the ranks through a `Transport`.
+"""
 
 import functools
 from collections import deque
@@ -19,11 +23,12 @@ from hpcload.gradients.transports.transport import EarlyTransport, Transport
 from hpcload.reproducibility import AddCheck, Reproducibility
 from hpcload.steps import Updates
 
+# A rank's state at the step's sync point. It travels above the bits of the stamp.
 _EARLY = 1
 _UNUSUAL = 2
 _STAMP_BITS = 60
 _WATCHED = 2  # updates before the first early exchange: one alone may have a short batch
-_REMEMBERED = 100  # updates
+_HISTORY = 100  # updates
 
 
 class Sums(NamedTuple):
@@ -37,25 +42,25 @@ class Sums(NamedTuple):
 
 
 class _Facts(NamedTuple):
-    """What the ranks have found out about a step: the greatest of each."""
+    """What the ranks report of an unusual step. An allreduce takes the maximum of each."""
 
     stamp: int
     negated_stamp: int
     culprit: int
     marked: int
     early: int
-    spoilt: int
+    stale: int
 
 
-class _Claims:
-    """Tells which add is the last, in programs that claim it of every one, as the default does."""
+class _LastAddPredictor:
+    """Guesses which add is a step's last, where each says `last=True`, as by default."""
 
     def __init__(self) -> None:
         self.count = 0
-        self._counts: deque[int] = deque(maxlen=_REMEMBERED)
+        self._counts: deque[int] = deque(maxlen=_HISTORY)
 
     def is_credible(self) -> bool:
-        """Count a claim, and return whether no recent update has had more."""
+        """Count an add that claims to be last. Return whether no recent update has had more."""
         self.count += 1
         return len(self._counts) >= _WATCHED and self.count >= max(self._counts, default=1)
 
@@ -67,11 +72,13 @@ class _Claims:
 class Window(Participant):
     """Counts the adds, and decides with all ranks whether they make a mean. Collective to make.
 
-    After `take`, an add is `begin`, then `put` or `lend` for any of the arrays. After `reduce`,
-    `results` hold the mean until the next add, and `used` says which arrays any rank had.
+    After `take`, an add is `begin`, then `put` or `put_stable` for any of the arrays. After
+    `reduce`, `results` hold the mean until the next add, and `used` says which arrays any rank had.
+    Its owner calls it on the program's thread, and `put` also on autograd's while that one waits.
 
-    No checkpoint holds gradients, so saves wait for it, be it in a Run's state or not. Only its
-    owner refers to it, so that dropping the owner drops the window. `check` runs before each save.
+    No checkpoint holds gradients, so saves wait until it is empty, be it in a Run's state or not.
+    Only its owner refers to it, so dropping the owner drops the window. `check` runs before each
+    save.
     """
 
     def __init__(
@@ -104,9 +111,9 @@ class Window(Participant):
         layout, self._accumulator, self._transport, self._early, self.takes_at_once = make()
         self._names = layout.names
         self._call = Call(self._what, {"arrays": layout.signature, **self._options._asdict()})
-        self._claims = _Claims()
+        self._predictor = _LastAddPredictor()
         self._all = [True] * len(layout.slots)
-        self._spoilt = False  # whether the sums have changed since an early exchange began
+        self._stale = False  # whether the sums have changed since an early exchange began
         self.slots = layout.slots
         self.results = self._accumulator.results
         self.used = self._all
@@ -120,14 +127,14 @@ class Window(Participant):
 
     def clear(self) -> None:
         """Forget the adds so far."""
-        if self._early is not None and self._claims.count:
-            self.start()  # as other ranks may have done, whose claim was believed
+        if self._early is not None and self._predictor.count:
+            self.start()  # other ranks may have started, and all must take part
             self._early.discard()
-            self._spoilt = True
+            self._stale = True
         self._accumulator.clear()
         self.weight = 0.0
         self.adds = 0
-        self.weightless = 0  # adds that the owner has passed over
+        self.weightless = 0  # adds of weight 0, which the owner has skipped
         self.closed = False  # the owner has said that no add follows
         self._old_adds = 0  # from before a Run began, which does not wait for them
         self._have = [False] * len(self.slots)
@@ -138,14 +145,14 @@ class Window(Participant):
         self.weight += weight
         self.adds += 1
         if self._early is not None and self._early.started:
-            self._spoilt = True
+            self._stale = True
 
     def expects_no_more(self) -> bool:
-        """Hear that the coming add may be the last. Return whether to `start` on that belief.
+        """Call before an add that may be the last. Return whether to `start` the exchange early.
 
         An add that follows all the same still counts, at the cost of a second exchange.
         """
-        return self._claims.is_credible()
+        return self._predictor.is_credible()
 
     def start(self) -> None:
         """Send the add that has just begun as its arrays are put, if the window `overlaps`."""
@@ -157,18 +164,18 @@ class Window(Participant):
         self._accumulator.put(k, values, scale)
         self._have[k] = True
         if self._early is not None and self._early.started and not self._early.offer(k):
-            self._spoilt = True
+            self._stale = True
 
-    def lend(self, k: int, values: Any) -> None:
+    def put_stable(self, k: int, values: Any) -> None:
         """As `put`, for an array that stays unchanged until `reduce`."""
         if self._early is None:
-            self._accumulator.lend(k, values)
+            self._accumulator.put_stable(k, values)
             self._have[k] = True
         else:
             self.put(k, values)
 
     def flush(self) -> None:
-        """Let go of the arrays that have been put, which sums that take them at once may hold."""
+        """Release the arrays that have been put, which the accumulator may still refer to."""
         self._accumulator.flush()
 
     def disown(self, k: int) -> None:
@@ -181,12 +188,12 @@ class Window(Participant):
         If `tolerant`, NaN and infinity skip the step whatever the options say. `marked` then tells
         whether any rank passed `mark`, which spares the caller a sync point.
         """
-        culprit, early, spoilt = self._synchronize(mark)
+        culprit, early, stale = self._synchronize(mark)
         try:
             if not culprit and any(self.used):
                 with self._channel:
                     if early and self._early is not None:
-                        self.norm = self._early.finish(bool(spoilt))
+                        self.norm = self._early.finish(bool(stale))
                     else:
                         self.norm = self._transport.exchange()
                 if self.norm < np.inf:
@@ -203,11 +210,11 @@ class Window(Participant):
             self.skipped += bool(culprit)
             return False
         finally:
-            self._spoilt = False
+            self._stale = False
             self.clear()
 
     def _synchronize(self, mark: bool) -> tuple[int, int, int]:
-        """Return the culprit, whether any rank has started early, and whether any is spoilt.
+        """Return the culprit, whether any rank started early, and whether any sent stale sums.
 
         An ordinary step takes one sync point. Only an unusual one needs an allreduce of the facts.
         """
@@ -216,12 +223,14 @@ class Window(Participant):
         summed = self._accumulator.seal(self.weight)
         early = False
         if self._early is not None:
-            self._claims.note_update()
+            self._predictor.note_update()
             self._early.prepare()
             early = self._early.started
         finite = self._accumulator.not_finite is None
-        unusual = mark or self._spoilt or not finite or not all(self._have)
-        state = _UNUSUAL if unusual else _EARLY * early
+        unusual = mark or self._stale or not finite or not all(self._have)
+        state = _EARLY * early
+        if unusual:
+            state = _UNUSUAL
         stamp = self.stamp % (1 << _STAMP_BITS)
         least, most = self._channel.synchronize(self._call, state << _STAMP_BITS | stamp, summed)
         if least == most and not unusual:
@@ -229,17 +238,17 @@ class Window(Participant):
             self.marked = False
             self.stamps_agree = True
             return 0, early, False
-        mine = _Facts(stamp, -stamp, self._culprit(), mark, early, self._spoilt)
+        mine = _Facts(stamp, -stamp, self._culprit(), mark, early, self._stale)
         greatest = np.array([*mine, *self._have], np.int64)
         self._context.allreducer.allreduce(greatest, "max", "auto")
         facts = _Facts(*greatest[: len(mine)].tolist())
         self.used = greatest[len(mine) :].tolist()
         self.marked = bool(facts.marked)
         self.stamps_agree = facts.stamp == -facts.negated_stamp
-        return facts.culprit, facts.early, facts.spoilt
+        return facts.culprit, facts.early, facts.stale
 
     def _culprit(self) -> int:
-        """Number this rank's array that is not finite, or 0. The lowest rank has the highest."""
+        """Encode this rank and its non-finite array, or 0. A maximum picks the lowest rank."""
         k = self._accumulator.not_finite
         if k is None:
             return 0

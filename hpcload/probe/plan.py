@@ -20,7 +20,7 @@ class Step(NamedTuple):
     number: int
 
 
-class Plan(NamedTuple):
+class LaunchPlan(NamedTuple):
     """The first launch is the *leader*, and the others follow what it has recorded."""
 
     folder: str  # for this launch's records
@@ -43,7 +43,7 @@ class Plan(NamedTuple):
         return path
 
 
-def read_plan() -> Plan | None:
+def read_plan() -> LaunchPlan | None:
     """Return this process's plan, if `hpcload verify` has started it."""
     if VARIABLE not in os.environ:
         return None
@@ -51,4 +51,4 @@ def read_plan() -> Plan | None:
     for name in "last", "stop":
         if fields[name] is not None:
             fields[name] = Step(*fields[name])
-    return Plan(**fields)
+    return LaunchPlan(**fields)

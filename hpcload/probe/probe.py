@@ -19,7 +19,7 @@ from hpcload.comm.mpi import MPI
 from hpcload.probe import leftovers, records
 from hpcload.probe.draws import libraries
 from hpcload.probe.draws.draws import DRAWS
-from hpcload.probe.plan import Plan, Step, read_plan
+from hpcload.probe.plan import LaunchPlan, Step, read_plan
 from hpcload.probe.sketches import Sketch, sketch, sketch_rows
 
 NORM = "the norm before clipping"
@@ -40,7 +40,7 @@ class Probe:
     A report that ends a step may never return. Nothing here is collective.
     """
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: LaunchPlan) -> None:
         self.plan = plan
         self._rank: int | None = None
         self._adapters: set[str] = set()
@@ -72,7 +72,7 @@ class Probe:
         records.append(self.plan.folder, kind, **facts)
 
     def join(self) -> None:
-        """Hear that the program has begun to use hpcload. Call it as often as you like."""
+        """Start recording, once the program uses hpcload. Repeated calls do no harm."""
         for framework, adapter in _ADAPTERS.items():
             if framework in sys.modules and framework not in self._adapters:
                 self._adapters.add(framework)
@@ -115,21 +115,21 @@ class Probe:
         return self.plan.sizes.get(key, asked)
 
     def deliver(self, loader: object, samples: NDArray[Any], fields: Mapping[str, Any]) -> None:
-        """Hear that a loader hands out this rank's `samples`. `fields` have a row for each."""
+        """Record that a loader gives this rank `samples`. `fields` have a row for each."""
         listed = samples.tolist()
         sketches = {name: sketch_rows(rows, listed) for name, rows in fields.items()}
         self._delivered[loader] = _Batch(listed, sketches)
         self.begin_batch()
 
     def begin_batch(self) -> None:
-        """Hear that the draws which follow are for a batch, if the program has a model by now."""
+        """Align the draws that follow, if the program has a model by now."""
         self.join()
         # An adapter itself tells a model's first weights from other draws.
         if self._trains or self._adapters:
             self._begin_aligning()
 
     def consume(self, loader: object, samples: NDArray[Any]) -> None:
-        """Hear that a step follows these `samples`, which need not be the last delivered."""
+        """Record that a step follows these `samples`, which need not be the last delivered."""
         batch = self._delivered.pop(loader, None)
         if batch is None or batch.samples != samples.tolist():
             batch = _Batch(samples.tolist(), {})
@@ -137,19 +137,19 @@ class Probe:
         self._trained_on.add(loader)
 
     def run_out(self, loader: object) -> None:
-        """Hear that a loop over a loader's `epochs` or `steps` has ended."""
+        """Called when a loop over a loader's `epochs` or `steps` has ended."""
         if self._made and loader in self._trained_on:
             self._end("loop")
 
     # Gradients
 
     def add_trainer(self) -> None:
-        """Hear that something has been made to train a model."""
+        """Called when an optimizer, a `Gradients` or a Run is made."""
         self.join()
         self._trains = True
 
     def note_coarse(self) -> None:
-        """Hear that the program computes with fewer bits than float32 has."""
+        """Record that the program computes with fewer bits than float32 has."""
         if not self._is_coarse:
             self._is_coarse = True
             self._write("coarse")
@@ -163,7 +163,7 @@ class Probe:
                 self.note_coarse()
 
     def update(self, trainer: object, means: Mapping[Any, Any], norm: float | None = None) -> None:
-        """Hear of the mean gradients that `trainer` is about to apply, as arrays or `Sharded`.
+        """Record the mean gradients that `trainer` is about to apply, as arrays or `Sharded`.
 
         In a follower they are overwritten with the leader's. All launches thus keep the same
         weights, and rounding cannot grow from step to step.
@@ -174,7 +174,9 @@ class Probe:
             self.forget_step()
         self._updates[id(trainer)] += 1
         count = self._updates.total()
-        suffix = f" of update {count}" if count > 1 else ""
+        suffix = ""
+        if count > 1:
+            suffix = f" of update {count}"
         named = {f"{name!r}{suffix}": value for name, value in means.items()}
         sketches = {name: sketch(value) for name, value in named.items()}
         if norm is not None:
@@ -192,7 +194,7 @@ class Probe:
             self._end("steps")
 
     def exchange(self, method: str, arrays: Mapping[Any, Any]) -> None:
-        """Hear of a round of training that is not meant to equal one process's, and its result."""
+        """Record a round of training that is not meant to equal one process's, and its result."""
         self.join()
         self._write("method", method=method)
         self._consumed += self._delivered.values()
@@ -223,7 +225,7 @@ class Probe:
         return path
 
     def enter_run(self, steps_done: Callable[[], int], state: Mapping[str, Any]) -> None:
-        """Hear that a run has been restored. From now on it counts the steps."""
+        """Called once a run has been restored. From now on the run counts the steps."""
         self.add_trainer()
         self._phase += 1
         self._run_step = steps_done
@@ -232,7 +234,7 @@ class Probe:
         self._begin_aligning()
 
     def step(self, state: Mapping[str, Any] | None) -> bool:
-        """Hear that the run has counted a step. Return whether it must now save and stop.
+        """Record a step that the run has counted. Return whether it must now save and stop.
 
         `state` has the leaves that a checkpoint would, or is None while gradients accumulate.
         """
@@ -253,7 +255,7 @@ class Probe:
         DRAWS.begin_batch()
 
     def leave_run(self, stopped: bool) -> None:
-        """Hear that the run has ended without an error, or has `stopped` as preempted."""
+        """Called when the run has ended without an error, or has `stopped` as preempted."""
         if stopped:
             self._end("stop")
         if self._made:
@@ -272,13 +274,19 @@ class Probe:
     def _count_step(self, step: Step) -> None:
         self._made += 1
         last = self.plan.last
-        if self._made >= self.plan.steps if last is None else step >= last:
+        if last is None:
+            is_done = self._made >= self.plan.steps
+        else:
+            is_done = step >= last
+        if is_done:
             self._end("steps")
 
 
 def _from_environment() -> Probe | None:
     plan = read_plan()
-    return None if plan is None else Probe(plan)
+    if plan is None:
+        return None
+    return Probe(plan)
 
 
 PROBE = _from_environment()

@@ -80,8 +80,12 @@ def _of_pieces(value: Sharded) -> Sketch:
 
 def _of_array(dtype: str, array: NDArray[Any]) -> Sketch:
     digest = xxhash.xxh3_64_intdigest(array.tobytes())
-    values = _fold(array).tolist() if array.dtype.kind in "biufc" else []
-    text = f"{array.item():.7g}" if array.size == 1 and array.dtype.kind == "f" else ""
+    values = []
+    if array.dtype.kind in "biufc":
+        values = _fold(array).tolist()
+    text = ""
+    if array.size == 1 and array.dtype.kind == "f":
+        text = f"{array.item():.7g}"
     return Sketch(dtype, list(array.shape), values, digest, text=text)
 
 

@@ -22,40 +22,43 @@ class CachedBatches:
         self._idle_steps = 0
 
     def on_step(self, fed: list[Position], step: int) -> bool:
-        """Hear which loaders have fed a step. Return whether the next step must be heard of."""
-        spent = None if fed == self._fed else self._spent()
-        if spent is not None:
+        """Record which loaders fed a step. Return whether to call this at the next step too."""
+        exhausted = None
+        if fed != self._fed:
+            exhausted = self._exhausted()
+        if exhausted is not None:
             self._idle_steps += 1
-            self._check(spent, fed, step)
+            self._check(exhausted, fed, step)
         if fed:
             self._fed = fed
             self._idle_steps = 0
             for each in fed:
-                walk = each.latest
-                if walk is not None and walk.state is _CONSUMED:  # and not yet at its end
-                    self._passes[each] = (walk, walk.delivered)
-        return spent is not None
+                pass_ = each.latest
+                if pass_ is not None and pass_.state is _CONSUMED:  # and not yet at its end
+                    self._passes[each] = (pass_, pass_.delivered)
+        return exhausted is not None
 
-    def _spent(self) -> Position | None:
+    def _exhausted(self) -> Position | None:
         """Return a loader that has had no batch left since it fed a step."""
         for each in self._fed:
-            walk = each.latest
-            if walk is None or walk.state is not State.TRAINED or each.loops:
+            pass_ = each.latest
+            if pass_ is None or pass_.state is not State.TRAINED or each.loops:
                 continue
-            if self._passes.get(each) == (walk, walk.delivered) and each in self._loaders:
+            if self._passes.get(each) == (pass_, pass_.delivered) and each in self._loaders:
                 return each
         return None
 
     def _is_in_same_pass(self, position: Position) -> bool:
-        walk, _ = self._passes.get(position, (None, 0))
-        return position in self._fed and walk is position.latest
+        pass_, _ = self._passes.get(position, (None, 0))
+        return position in self._fed and pass_ is position.latest
 
-    def _check(self, spent: Position, fed: list[Position], step: int) -> None:
+    def _check(self, exhausted: Position, fed: list[Position], step: int) -> None:
         is_zipped = bool(fed) and all(map(self._is_in_same_pass, fed))
         is_alone = not fed and self._idle_steps > 1  # one more step may flush what has accumulated
         if is_zipped or is_alone:
+            name = self._loaders.name(exhausted)
             text = (
-                f"Step {step:,} goes on though the pass over {self._loaders.name(spent)!r} has run "
+                f"Step {step:,} goes on though the pass over {name!r} has run "
                 "out, as with itertools.cycle, which repeats batches that it has kept. A rerun "
                 "would not have those. Use loader.steps(n), or begin a new pass when one ends."
             )

@@ -53,10 +53,16 @@ class _Last(NamedTuple):
     confirmable: bool  # written by this job, and not yet resumable
 
 
+def _set_aside(damaged: list[Path]) -> None:
+    for path in damaged:
+        path.rename(path.with_name(f"{path.name}.damaged"))
+
+
 class Checkpointer:
     """Saves and restores the user's `state`, the generators, and the run's own facts.
 
-    `keep` is how many asked-for steps stay, or None for all. For the main thread alone.
+    `keep` is how many requested checkpoints stay, or None for all. Only the thread that entered the
+    Run may call it.
     """
 
     def __init__(
@@ -120,10 +126,10 @@ class Checkpointer:
         elif self._start_from is not None:
             resumed = self._branch(restore.origin(channel, self._start_from, self._parents_files))
         else:
-            news = self._on_first_rank(lambda: keep_old_log(self._directory))
-            if news and channel.rank == 0:
-                say(news)
-        self._take_stock(own)
+            notice = self._on_first_rank(lambda: keep_old_log(self._directory))
+            if notice and channel.rank == 0:
+                say(notice)
+        self._list_existing(own)
         self._writer = Writer(
             self._world, self.division, self._directory, self._keep, self._claim, earlier
         )
@@ -159,7 +165,7 @@ class Checkpointer:
 
     def _resume(self, found: Checkpoint, damaged: list[Path]) -> Resumed:
         resumed = self._restore(found)
-        self._on_first_rank(lambda: [x.rename(x.with_name(f"{x.name}.damaged")) for x in damaged])
+        self._on_first_rank(lambda: _set_aside(damaged))
         best = _Best(found.manifest["best"], found.manifest["best_loss"])
         if best.name is None or self._on_first_rank(found.folder.with_name(best.name).exists):
             self._best = best
@@ -183,7 +189,7 @@ class Checkpointer:
             say(f"starting {self._directory} from {found.folder} at step {step:,}")
         return resumed
 
-    def _take_stock(self, own: Checkpoint | None) -> None:
+    def _list_existing(self, own: Checkpoint | None) -> None:
         """Note what the folder holds beside the checkpoint that this job resumes."""
         self._serial = self._on_first_rank(lambda: folders.last_serial(self._directory))
         listed = self._on_first_rank(lambda: folders.newest_first(self._directory))
@@ -230,12 +236,16 @@ class Checkpointer:
     @property
     def longest(self) -> float:
         """The most seconds that writing a checkpoint has taken."""
-        return 0.0 if self._writer is None else self._writer.longest
+        if self._writer is None:
+            return 0.0
+        return self._writer.longest
 
     def cpu_seconds(self) -> float | None:
         """Return the processor time that writing has taken, or None during a write."""
         assert self._writer is not None
-        return None if self._writer.background.busy else self._writer.background.cpu_seconds
+        if self._writer.background.busy:
+            return None
+        return self._writer.background.cpu_seconds
 
     def save(
         self,
@@ -284,7 +294,9 @@ class Checkpointer:
             "conditions": self._reproducibility.conditions,
             **self.division.describe(self._state.models_digest),
         }
-        mine = facts if self._channel.rank == 0 else {}
+        mine = {}
+        if self._channel.rank == 0:
+            mine = facts
         self._last = None  # if this fails, nothing older may be confirmed in its place
         entries = functools.partial(resume.entries, self._state, mine)
         self._writer.save(path, entries, self._state.frozen(), manifest, logs, wait)
@@ -339,7 +351,7 @@ class Checkpointer:
             self._writer.snapshots.release()
 
     def close(self) -> None:
-        """Finish writing, and let go of the directory."""
+        """Finish writing, and release the claim on the directory."""
         self._parents_files.close()
         if self._writer is not None:
             self._writer.close()

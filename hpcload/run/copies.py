@@ -1,6 +1,7 @@
 """Refuse a rank's own sum that a resume on another rank count has copied to every rank.
 
-One rank's checkpoint cannot show which values are its own. They show it by parting after a resume.
+A checkpoint of one rank cannot show which values are per-rank. That shows only when they diverge
+after the resume.
 """
 
 from typing import Any
@@ -38,7 +39,9 @@ class Copies:
 
     def _digests(self) -> digests.Digests:
         def unsettled(path: walk.Path, value: Any) -> Any:
-            return None if self._is_settled(path, value) else value
+            if self._is_settled(path, value):
+                return None
+            return value
 
         entries = walk.map_leaves(unsettled, self._state.declared(), parts)
         return digests.of_contents(contents_of(entries))
@@ -51,15 +54,15 @@ class Copies:
         """Raise `CheckpointError` on every rank if a value that was copied now differs."""
         mine = self._digests()
         first = self._channel.share(_WHAT, lambda: mine)
-        parted = {
+        diverged = {
             str(walk.name_of(path))
             for path in digests.changed(first, mine)
             if any(path[: len(each)] == each for each in self._copied)
         }
-        parted = self._channel.merge(_WHAT, parted, set.union)
-        if parted:
+        diverged = self._channel.merge(_WHAT, diverged, set.union)
+        if diverged:
             text = (
-                f"{min(parted)!r} differs between the ranks, so it is each rank's own, but all "
+                f"{min(diverged)!r} differs between the ranks, so it is each rank's own, but all "
                 f"{self._channel.size} have got the value that {self._savers} saved. A sum would "
                 f"be counted too often. Resume on {self._savers}. To resume on any number, keep "
                 "sums in a Metrics, and make other values equal on all ranks."

@@ -1,4 +1,4 @@
-"""Tell which parts of the state a stretch of the program has changed."""
+"""Hash the state, to tell which parts of it some code has changed."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -25,7 +25,7 @@ def _of_leaf(value: Any) -> int:
     pieces = sharded(value)
     if pieces is not None:
         return _hash([_of_leaf(piece.values) for piece in pieces.pieces])
-    return replica_digest(value) or digest(value)  # the first is 0 for what a node shares
+    return replica_digest(value) or digest(value)  # the first is 0 for arrays in shared memory
 
 
 def _nodes(node: Any, path: walk.Path) -> Iterator[tuple[walk.Path, int]]:
@@ -33,7 +33,7 @@ def _nodes(node: Any, path: walk.Path) -> Iterator[tuple[walk.Path, int]]:
     if items is None:
         yield path, _of_leaf(node)
         return
-    if MARKS in items:  # a loader's state holds only as a whole, and it restores its marks itself
+    if MARKS in items:  # a loader's state is hashed as a whole, without its record of peeks
         yield path, _hash([pair for pair in items.items() if pair[0] != MARKS])
         return
     if path:

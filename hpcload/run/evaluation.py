@@ -16,7 +16,7 @@ _END = object()
 
 
 class Evaluations:
-    """Those of one job, which has just begun."""
+    """Decides whether preemption may stop this job within an evaluation."""
 
     def __init__(self, saver: Saver, loop: Loop) -> None:
         self.channel = saver.channel
@@ -26,7 +26,7 @@ class Evaluations:
         self._last_at = 0
 
     def on_begin(self) -> None:
-        """Hear of a pass. Within an epoch, plan a save just before the next is to be expected."""
+        """Call as an evaluation begins. Within an epoch, it plans a save just before the next."""
         step = self._saver.step
         period = step - self._last_at
         if period and self._loop.replay is None:
@@ -36,12 +36,12 @@ class Evaluations:
 
     @property
     def may_stop(self) -> bool:
-        """Whether the job would keep any of its steps. If not, no rerun might get further."""
+        """Whether stopping now keeps some of this job's progress. If not, reruns could loop."""
         saver = self._saver
         return saver.has_saved or saver.step == self._began_at or self._loop.replay is not None
 
     def reason_to_stop(self) -> str:
-        """Return this rank's, if it has one."""
+        """Return why this rank must stop, or an empty string."""
         preemption = self._saver.preemption
         if self.may_stop:
             return preemption.look(time.monotonic())
@@ -56,7 +56,7 @@ class Evaluations:
 
 
 class Preemptible:
-    """`batches`, with a look for a reason to stop before each. Passes are collective."""
+    """Iterates over `batches`, and checks for preemption before each. Passes are collective."""
 
     def __init__(self, evaluations: Evaluations, batches: Any) -> None:
         self._evaluations = evaluations
@@ -67,23 +67,27 @@ class Preemptible:
 
     def __iter__(self) -> Iterator[Any]:
         self._evaluations.on_begin()
-        return self._watch(iter(self._batches))  # at once, so that a rerun finds a kept pass
+        return self._watch(
+            iter(self._batches)
+        )  # `iter` at once, as iterating `batches` itself would
 
     def _watch(self, batches: Iterator[Any]) -> Iterator[Any]:
         evaluations = self._evaluations
         channel = evaluations.channel
-        told = False
+        is_stopping = False
         while True:
             batch = next(batches, _END)
             more = batch is not _END
-            reason = "" if told else evaluations.reason_to_stop()
+            reason = ""
+            if not is_stopping:
+                reason = evaluations.reason_to_stop()
             # A rank that has run out keeps answering, since the others may have more batches.
             if not channel.agree(WHAT, more and not reason)[0]:
                 if not channel.agree(WHAT, more)[1]:
                     return
                 reason = channel.merge(WHAT, reason, max)
                 if reason:
-                    told = True
+                    is_stopping = True
                     evaluations.stop(reason)
             if more:
                 yield batch

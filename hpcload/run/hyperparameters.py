@@ -16,7 +16,8 @@ _TRUTH |= dict.fromkeys(("false", "no", "off", "0"), False)
 
 def _whole(text: str) -> int:
     """Read an integer, also as in 1e3, with no rounding."""
-    if (number := decimal.Decimal(text)).adjusted() > 1000 or number != int(number):
+    number = decimal.Decimal(text)
+    if number.adjusted() > 1000 or number != int(number):
         raise ValueError(text)
     return int(number)
 
@@ -47,8 +48,10 @@ class Hyperparameters:
             raise ArgumentError(f"Hyperparameter {name!r} is registered already.")
         value = _typed(name, choice("The type", kind, _TYPES), default)
         for change in self.changes:
-            value = _typed(name, kind, change.value) if change.name == name else value
-        self._types[name], self.values[name] = kind, value
+            if change.name == name:
+                value = _typed(name, kind, change.value)
+        self._types[name] = kind
+        self.values[name] = value
 
     def _type(self, name: str) -> type:
         if name not in self._types:
@@ -63,9 +66,14 @@ class Hyperparameters:
     def parse(self, name: str, text: str) -> Any:
         """Return a value that was typed as text, or refuse it."""
         kind = self._type(name)
+        value: Any
         try:
-            parse: Any = _whole if kind is int else kind
-            value = _TRUTH[text.strip().lower()] if kind is bool else parse(text)
+            if kind is bool:
+                value = _TRUTH[text.strip().lower()]
+            elif kind is int:
+                value = _whole(text)
+            else:
+                value = kind(text)
         except (KeyError, ValueError, ArithmeticError):
             value = text
         return _typed(name, kind, value)
@@ -77,10 +85,15 @@ class Hyperparameters:
         return self.changes[-1]
 
 
+def _is_of(kind: type, value: Any) -> bool:
+    if isinstance(value, bool | np.bool_):  # which would pass for a number
+        return kind is bool
+    abstract = {float: numbers.Real, int: numbers.Integral}.get(kind, kind)
+    return isinstance(value, abstract)
+
+
 def _typed(name: str, kind: type, value: Any) -> Any:
-    truth = isinstance(value, bool | np.bool_)
-    wanted = {float: numbers.Real, int: numbers.Integral}.get(kind, kind)
-    if not (truth if kind is bool else isinstance(value, wanted) and not truth):
+    if not _is_of(kind, value):
         raise ArgumentTypeError(f"Hyperparameter {name!r} is {kind.__name__}, not {value!r}.")
     if kind is float and not math.isfinite(value):
         raise ArgumentError(f"Hyperparameter {name!r} must be finite, not {value!r}.")

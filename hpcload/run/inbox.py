@@ -50,12 +50,20 @@ def send(directory: Path, values: dict[str, str], wait: float) -> int:
     """Ask the job for new values, and return the step from which they hold."""
     make(directory)
     request = directory / _FOLDER / f"{time.time_ns()}-{uuid.uuid4().hex}.request"
-    answer, deadline = request.with_suffix(".reply"), time.monotonic() + wait
+    answer = request.with_suffix(".reply")
+    deadline = time.monotonic() + wait
     _put(request, {"values": values, "expires": time.time() + wait + 300})
     try:
-        while answer.name not in (names := os.listdir(answer.parent)):
-            if time.monotonic() > deadline + (0 if request.name in names else wait):
-                outcome = "Nothing changed." if request.name in names else "It may have ended."
+        while True:
+            names = os.listdir(answer.parent)
+            if answer.name in names:
+                break
+            limit = deadline
+            outcome = "Nothing changed."
+            if request.name not in names:  # the job has taken it, so allow as long again
+                limit += wait
+                outcome = "It may have ended."
+            if time.monotonic() > limit:
                 raise DeadlineError(f"No job in {directory} answered within {wait:g} s. {outcome}")
             time.sleep(0.05)
     finally:

@@ -1,4 +1,7 @@
-"""Which loader a loop is over. Only a request to such a *leader* is sure to come in a rerun too."""
+"""Find which loader a training loop iterates over: its *leader*.
+
+Only a request to the leader is sure to come in a rerun too, so checkpoints are taken there.
+"""
 
 import itertools
 from collections.abc import Mapping
@@ -15,7 +18,7 @@ class Leaders:
 
     def __init__(self, loaders: Loaders) -> None:
         self.current: Position | None = None
-        self.is_tentative = False  # of several new loaders, the first may only have been looked at
+        self.is_tentative = False  # of several new loaders, the first may only have been peeked at
         self._loaders = loaders
         self._turns: dict[Position, int] = {}  # the last step that each has led, the oldest first
         self._fed: dict[Position, list[Position]] = {}  # all that have fed that step
@@ -50,7 +53,9 @@ class Leaders:
             del self._turns[self.current]
         known = [each for each in fed if each in self._turns]
         self.is_tentative = len(fed) > 1 and not known
-        self.current = (known or fed)[0]
+        self.current = fed[0]
+        if known:
+            self.current = known[0]
         return self.current
 
     def expects_request(self, step: int) -> bool:

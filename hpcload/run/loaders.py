@@ -14,8 +14,8 @@ from hpcload.loader.sampler import Sampler
 from hpcload.trees import walk
 
 
-def _in_plain_sight(state: State) -> dict[str, Loader | Sampler]:
-    """Return them by name, those of the top level first."""
+def _visible_loaders(state: State) -> dict[str, Loader | Sampler]:
+    """Return by name the loaders and samplers that no object hides, the top level first."""
     found = sorted(walk.leaves(state.declared(), parts), key=lambda pair: len(pair[0]))
     return {str(walk.name_of(path)): x for path, x in found if isinstance(x, Loader | Sampler)}
 
@@ -25,7 +25,7 @@ def _positions(read: Iterable[object]) -> list[Position]:
 
 
 class Loaders:
-    """Their positions, by names that a rerun finds again."""
+    """The positions of the state's loaders and samplers, by names that a rerun finds again."""
 
     def __init__(self, state: State) -> None:
         self._state = state
@@ -37,7 +37,7 @@ class Loaders:
     def find(self) -> None:
         """Call this before the state is restored. Collective, since it reads the state."""
         self._thread = threading.get_ident()
-        self._objects = _in_plain_sight(self._state)
+        self._objects = _visible_loaders(self._state)
         for name, each in self._objects.items():
             with reading() as read:
                 each.state_dict()
@@ -65,16 +65,16 @@ class Loaders:
         return self._objects.get(self._names[position])
 
     def name(self, position: Position) -> str:
-        """Return the name of one of them."""
+        """Return the name of a position."""
         return self._names[position]
 
     def named(self, name: str) -> Position | None:
-        """Return the one with that name, if the state has it."""
+        """Return the position with that name, if the state has it."""
         return next((each for each, its in self._names.items() if its == name), None)
 
     @property
     def epoch(self) -> int | None:
-        """The epoch of the first."""
+        """The epoch of the first loader."""
         return next((each.delivered().epoch for each in self), None)
 
     @property
@@ -84,7 +84,7 @@ class Loaders:
 
     def check_unreplaced(self) -> None:
         """Raise if the program has put another loader in the place of one."""
-        now = _in_plain_sight(self._state)
+        now = _visible_loaders(self._state)
         for name, each in self._objects.items():
             if now.get(name) is not each:
                 raise CheckpointError(

@@ -1,6 +1,8 @@
-"""Follow the user's loop, and take checkpoints where a rerun comes back into it.
+"""Take checkpoints only at points of the user's loop that a rerun reaches again.
 
-That is a request to a loader for a batch or an epoch, when all of the loop's body has run.
+Such a *reentry point* is a request to a loader for a batch or an epoch, when all of the loop's body
+has run. A *turn* is one iteration of `loader.epochs` or `loader.steps`. A *pass* is one iteration
+over a loader, and a *peek* is a pass that is not trained on.
 """
 
 from pathlib import Path
@@ -21,14 +23,18 @@ from hpcload.run.set_up import SetUp
 
 
 class _Unconfirmed(NamedTuple):
-    """A checkpoint from the start of a pass, which holds only if the program trains on that."""
+    """A checkpoint from the start of a pass. It is resumable once the program trains on that."""
 
-    walk: Pass
+    pass_: Pass
     step: int
 
 
 class Loop:
-    """A feed's `Observer`. Its methods are collective whenever they save or restore."""
+    """The `Observer` of the loaders' feed, which calls it at each request that may matter.
+
+    Requests from other threads than the one that entered the Run are ignored. A method is
+    collective whenever it saves or restores.
+    """
 
     def __init__(self, saver: Saver, feed: Feed[Position]) -> None:
         self.replay: Replay | None = None
@@ -42,8 +48,8 @@ class Loop:
         self._leaders = Leaders(saver.loaders)
         self._cached = CachedBatches(saver.loaders)
         self._saved_within: list[Pass] = []  # passes without steps, in which the program has saved
-        self._lead_in = 1
-        self._limit = 0  # of the latest loop
+        self._lead_in = 1  # which of several new passes the owed save waits for
+        self._limit = 0  # the `n` of the latest `epochs(n)` or `steps(n)`
         self._unconfirmed: _Unconfirmed | None = None
         self._ran_out: tuple[Position, int] | None = None  # a loop's loader, and the step then
 
@@ -74,7 +80,7 @@ class Loop:
     # Steps
 
     def on_step(self) -> bool:
-        """Hear of a `run.step` while the feed is busy or alert. Return whether it counts."""
+        """Called by `run.step` while the feed is busy or alert. Return whether the step counts."""
         saver = self._saver
         fed = self._feed.finish_step()
         if self.replay is not None:
@@ -95,26 +101,28 @@ class Loop:
         """Tell whether this step's is the last checkpoint that can come before a loop's end."""
         if leader.latest is None:
             return False
-        walk = leader.latest
-        if walk.in_steps:
+        pass_ = leader.latest
+        if pass_.in_steps:
             return leader.consumed.batches == self._limit - 1
-        if walk.batches_left > 1:
+        if pass_.batches_left > 1:
             return False
-        return walk.batches_left == (0 if self._may_come_in_at_end(leader, walk) else 1)
+        if self._can_resume_at_end(leader, pass_):
+            return pass_.batches_left == 0
+        return pass_.batches_left == 1
 
-    def _may_come_in_at_end(self, source: Position, walk: Pass) -> bool:
-        """Tell whether a rerun could begin with the end of a pass. A look would find no batch."""
-        is_plain = self.in_epoch and not walk.runs_ahead and source.ordinals.entry == 1
+    def _can_resume_at_end(self, source: Position, pass_: Pass) -> bool:
+        """Tell whether a rerun could begin at the end of a pass, where a peek finds no batch."""
+        is_plain = self.in_epoch and not pass_.runs_ahead and source.ordinals.entry == 1
         return bool(self._saver.channel.agree(WHAT, is_plain)[0])
 
     def _confirm(self, unconfirmed: _Unconfirmed) -> None:
         self._unconfirmed = None
-        walk = unconfirmed.walk
-        if self._saver.channel.agree(WHAT, walk.followed or walk.state is State.TRAINED)[0]:
+        pass_ = unconfirmed.pass_
+        if self._saver.channel.agree(WHAT, pass_.followed or pass_.state is State.TRAINED)[0]:
             self._saver.confirm(unconfirmed.step)
             self._await_completion()
             self._feed.alert = False
-            self._saver.stop_if_told()
+            self._saver.stop_if_preempted()
 
     def _is_replaying(self) -> bool:
         if self.replay is not None and self.replay.over:
@@ -147,14 +155,16 @@ class Loop:
     def save_later(self) -> None:
         """Take the save that the policy owes at the next request, or else at the next step."""
         leader = self._leaders.current
-        lead_in = 1 if leader is None else leader.ordinals.lead_in
+        lead_in = 1
+        if leader is not None:
+            lead_in = leader.ordinals.lead_in
         self._lead_in = self._saver.channel.agree(WHAT, lead_in)[0]
         self._feed.alert = True
 
     # Requests
 
     def before_turn(self, source: Position, kind: LoopKind, limit: int, first: bool) -> bool:
-        """Hear that `epochs` or `steps` is asked for more, and return whether it may go on."""
+        """Called when `epochs` or `steps` is asked for more. Return whether it may go on."""
         if source not in self._loaders or not self._loaders.on_loop_thread:
             return True
         if first:
@@ -184,50 +194,56 @@ class Loop:
         return self._ran_out is not None and self._ran_out[1] == self._saver.step
 
     def after_loop(self, source: Position) -> None:
-        """Hear that `epochs` or `steps` has run out."""
+        """Called when `epochs` or `steps` has run out."""
         if source in self._loaders and self._loaders.on_loop_thread:
             self._ran_out = (source, self._saver.step)
             self._set_up.begin()
 
     def _end_set_up(self) -> None:
         stretch = self._set_up.end()
-        if stretch is not None and self.replay is not None:
-            self.replay.after_set_up(stretch)
-        elif stretch is not None:
+        if stretch is None:
+            return
+        if self.replay is None:
             self._set_up.record(stretch)
+        else:
+            self.replay.after_set_up(stretch)
 
-    def before_batch(self, source: Position, walk: Pass) -> None:
-        """Hear that a pass is asked for a batch, while a save is owed or a rerun is on its way."""
+    def before_batch(self, source: Position, pass_: Pass) -> None:
+        """Called before a pass gives a batch, while a save is owed or a replay is under way."""
         if source not in self._loaders or not self._loaders.on_loop_thread:
             return
         if self.replay is not None:
-            self.replay.before_batch(source, walk)
+            self.replay.before_batch(source, pass_)
             self._is_replaying()
-        elif walk.moves and not walk.in_steps and self._is_reentry(source, walk):
-            walk.is_work |= walk.state is State.LOOKING
+        elif pass_.moves and not pass_.in_steps and self._is_reentry(source, pass_):
+            pass_.is_work |= pass_.state is State.LOOKING
             if self._may_save():
-                is_new = self._saver.channel.agree(WHAT, walk.state is State.NEW)[1]
-                self._save(self._reentry_at(source, walk), walk if is_new else None)
+                is_new = self._saver.channel.agree(WHAT, pass_.state is State.NEW)[1]
+                reentry = self._reentry_at(source, pass_)
+                if is_new:
+                    self._save(reentry, unless_only_peeked=pass_)
+                else:
+                    self._save(reentry)
 
-    def _is_reentry(self, source: Position, walk: Pass) -> bool:
+    def _is_reentry(self, source: Position, pass_: Pass) -> bool:
         """Tell whether a rerun would come to this request, with no batch lost or repeated."""
-        if walk.state is State.LOOKING:  # a pass without steps, as in inference
-            ready = walk in self._saved_within and walk.batches_left > 0 and not walk.runs_ahead
+        if pass_.state is State.LOOKING:  # a pass without steps, as in inference
+            ready = pass_ in self._saved_within and pass_.batches_left > 0 and not pass_.runs_ahead
             return ready and not source.role.trains and not self._is_training()
         leaders = self._leaders
         if leaders.current is not None and (source not in leaders or self._can_wait(source)):
             return False
-        if walk.state is State.NEW:
-            is_first = walk.lead_in == self._lead_in and self._unconfirmed is None
+        if pass_.state is State.NEW:
+            is_first = pass_.lead_in == self._lead_in and self._unconfirmed is None
             return is_first and not leaders.is_tentative
-        if walk.state is not State.CONSUMED or not walk.is_exact:
+        if pass_.state is not State.CONSUMED or not pass_.is_exact:
             return False
         if self._feed.updated and self._saver.step:  # between two updates of one step
             return False
         # From the end of a pass a rerun runs the code below it with no batch before, and not at
         # all if the condition of its outer loop fails. So that serves only if it must.
         must = self._policy.stopping or self.evaluates
-        return walk.batches_left > 0 or bool(must and self._may_come_in_at_end(source, walk))
+        return pass_.batches_left > 0 or bool(must and self._can_resume_at_end(source, pass_))
 
     def _can_wait(self, source: Position) -> bool:
         """Tell whether a rerun would repeat a step to come here, and a better place may follow."""
@@ -238,8 +254,8 @@ class Loop:
     def _is_training(self) -> bool:
         return self.in_pass or any(each.role.trains and each.loops for each in self._loaders)
 
-    def _reentry_at(self, source: Position, walk: Pass) -> Reentry:
-        ordinal = self._saver.channel.agree(WHAT, source.ordinals.in_rerun(walk, self._feed))[0]
+    def _reentry_at(self, source: Position, pass_: Pass) -> Reentry:
+        ordinal = self._saver.channel.agree(WHAT, source.ordinals.in_rerun(pass_, self._feed))[0]
         return self._reentry(source, "pass")._replace(ordinal=ordinal, in_epoch=self.in_epoch)
 
     def _reentry(self, source: Position, at: At) -> Reentry:
@@ -251,19 +267,19 @@ class Loop:
             return False
         return saver.may_save(self._policy.is_worth_collecting())
 
-    def _save(self, reentry: Reentry | None, unless_only_looked_at: Pass | None = None) -> None:
+    def _save(self, reentry: Reentry | None, unless_only_peeked: Pass | None = None) -> None:
         saver = self._saver
-        walk = unless_only_looked_at
+        pass_ = unless_only_peeked
         saver.state.keep_modes = reentry is not None
-        saver.save(self._policy.owed or Reason.TIMED, reentry, resumable=walk is None)
+        saver.save(self._policy.owed or Reason.TIMED, reentry, resumable=pass_ is None)
         saver.state.keep_modes = False
-        if walk is not None:
-            self._unconfirmed = _Unconfirmed(walk, saver.step)
+        if pass_ is not None:
+            self._unconfirmed = _Unconfirmed(pass_, saver.step)
             return
         self._await_completion()
         self._unconfirmed = None
         self._feed.alert = False
-        saver.stop_if_told()
+        saver.stop_if_preempted()
 
     def _await_completion(self) -> None:
         if self.awaits_completion:
@@ -289,10 +305,12 @@ class Loop:
             replay.leave()
             self._is_replaying()
         self._set_up.begin()
-        return None if is_new else replay.path
+        if is_new:
+            return None
+        return replay.path
 
     def after_own_save(self, stepless: list[Pass]) -> None:
-        """Hear of a `run.save` within `stepless` passes, whose next request may complete it."""
+        """Called after `run.save`. The next request to a `stepless` pass may complete it."""
         self._unconfirmed = None
         self._saved_within = stepless
         self._feed.alert = False

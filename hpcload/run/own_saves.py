@@ -12,7 +12,7 @@ from hpcload.run.saver import WHAT, Saver
 
 
 class OwnSaves:
-    """Those of one job, which has just begun. Every method is collective."""
+    """Decides whether such a save is resumable at once. Every method is collective."""
 
     def __init__(self, saver: Saver, loop: Loop, feed: Feed[Position]) -> None:
         self._saver = saver
@@ -20,33 +20,33 @@ class OwnSaves:
         self._loop = loop
         self._feed = feed
         self._began_at = saver.step
-        self.told_to_stop = False
+        self.saw_preemption = False
         self._has_put_off_stop = False
 
-    def note_told_to_stop(self) -> None:
-        """Hear that `run.preempted` is true. What passes without steps have delivered is done."""
-        self.told_to_stop = True
-        for walk in self._stepless_passes():
-            if walk.runs_ahead:
+    def note_preemption_seen(self) -> None:
+        """Call when `run.preempted` is true. Batches of passes without steps then count as done."""
+        self.saw_preemption = True
+        for pass_ in self._stepless_passes():
+            if pass_.runs_ahead:
                 raise CheckpointError(
                     "A Sampler cannot tell how far a pass without steps has come while a "
                     "DataLoader's workers prefetch from it. Call run.step() after each batch, or "
                     "give the DataLoader num_workers=0."
                 )
-            walk.is_work = True
+            pass_.is_work = True
 
     def _stepless_passes(self) -> list[Pass]:
         waiting = (each for each in self._loaders if each in self._feed.waiting)
         latest = (each.latest for each in waiting if not (each.role.trains and each.loops))
-        return [walk for walk in latest if walk is not None and walk.state is State.LOOKING]
+        return [pass_ for pass_ in latest if pass_ is not None and pass_.state is State.LOOKING]
 
     def _keep_inference(self) -> bool:
         """Count passes of several batches as done, if no loader trains. Tell if there are any."""
         if any(each.role.trains for each in self._loaders):
             return False
         passes = [x for x in self._stepless_passes() if x.delivered > 1 and not x.runs_ahead]
-        for walk in passes:
-            walk.is_work = True
+        for pass_ in passes:
+            pass_.is_work = True
         return bool(passes)
 
     def _stops_here(self) -> bool:
@@ -56,7 +56,7 @@ class OwnSaves:
         come to a request. A program that saves again is in long work, and keeps its own place.
         """
         loop = self._loop
-        if not self.told_to_stop:
+        if not self.saw_preemption:
             return False
         if self._has_put_off_stop or loop.in_pass or self._stepless_passes() or not loop.in_epoch:
             return True
@@ -64,7 +64,9 @@ class OwnSaves:
         return False
 
     def _reason(self) -> Reason:
-        return Reason.MILESTONE if self._saver.policy.owed is Reason.MILESTONE else Reason.ASKED
+        if self._saver.policy.owed is Reason.MILESTONE:
+            return Reason.MILESTONE
+        return Reason.ASKED
 
     def save(self, loss: float | None, wait: bool) -> Path:
         """Write a checkpoint at once, and have it completed if more of a loop's body may follow."""
@@ -78,12 +80,14 @@ class OwnSaves:
         is_inference = len(self._loaders) == 1 and self._keep_inference()
         is_whole = has_no_loader or is_inference or self._stops_here()
         is_whole = bool(saver.channel.agree(WHAT, is_whole)[0])
-        reentry = loop.reentry_in_pass() if is_whole else None
+        reentry = None
+        if is_whole:
+            reentry = loop.reentry_in_pass()
         path = saver.save(
             self._reason(), reentry, loss=loss, resumable=is_whole, completes=False, wait=wait
         )
         if is_whole:
-            saver.stop_if_told()
+            saver.stop_if_preempted()
         if not (is_whole and has_no_loader):
             saver.policy.owe(Reason.TIMED)
         loop.awaits_completion = wait and not is_whole

@@ -30,7 +30,7 @@ def _is_random_state(node: Any) -> bool:
 
 
 def _children(node: Any) -> walk.Children | None:
-    """Leave out random streams, and loaders' positions, for which their batches speak."""
+    """Leave out random streams, and loaders' positions, whose batches are compared instead."""
     is_position = isinstance(node, Mapping) and {"fingerprint", "within"} <= node.keys()
     if is_position or _is_random_state(node):
         return {}
@@ -58,5 +58,8 @@ def report_step(probe: Probe, saver: Saver) -> None:
     """Call this in a step that counts, before any save. Collective."""
     accumulates = saver.channel.agree("run.step", saver.state.is_accumulating())[1]
     is_whole = not accumulates and saver.may_save()
-    if probe.step(_leaves(saver) if is_whole else None):
+    state = None
+    if is_whole:
+        state = _leaves(saver)
+    if probe.step(state):
         saver.policy.stop("hpcload verify")

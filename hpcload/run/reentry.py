@@ -1,4 +1,4 @@
-"""Where in its loop a rerun comes back in. Checkpoints store this."""
+"""The point in its loop at which a rerun resumes. Checkpoints store it."""
 
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -8,10 +8,11 @@ At = Literal["pass", "epochs", "steps", "end"]  # "end" is after the last loop h
 
 
 class Reentry(NamedTuple):
-    """The request at which a checkpoint was taken."""
+    """The request to a loader, for a batch or an epoch, at which a checkpoint was taken."""
 
     loader: str
     at: At
     ordinal: int = 1  # of the pass, among those that were asked for a batch
     in_epoch: bool = False  # whether that pass is within an epoch of `epochs`
-    turns: Mapping[str, int] = MappingProxyType({})  # the last step on each loader that leads
+    # The last step that each leader has fed: see `Leaders`.
+    turns: Mapping[str, int] = MappingProxyType({})

@@ -1,7 +1,7 @@
-"""Bring a rerun back to the request at which its checkpoint was taken.
+"""Bring a rerun back to the loader request at which its checkpoint was taken.
 
-On its way there a rerun runs code that the earlier job has run, such as the top of an epoch. When
-it arrives, whatever that code has changed is restored once more.
+On its way there a rerun repeats code that the earlier job has run, such as the top of an epoch.
+When it arrives, whatever that code has changed is restored once more.
 """
 
 from typing import Any
@@ -24,7 +24,7 @@ from hpcload.trees.arrays import empty_like, is_array, is_sharded, restore
 from hpcload.trees.pieces import Sharded
 
 _WHAT = "resuming a loop"
-_MOST_STEPS = 64  # that a rerun repeats on other loaders, looking for the way
+_MAX_REPEATED_STEPS = 64  # on other loaders, before a rerun gives up finding its request
 
 
 def _copy(_: walk.Path, value: Any) -> Any:
@@ -40,7 +40,7 @@ def _at(tree: Any, path: walk.Path) -> Any:
 
 
 class Replay:
-    """Hears a rerun's requests and steps until it is `over`. Every method is collective."""
+    """`Loop` gives it a rerun's requests and steps until it is `over`. All is collective."""
 
     def __init__(
         self,
@@ -59,18 +59,19 @@ class Replay:
         self._branched = resumed.branched
         self._target = target
         self._step = saver.step
-        self._repeated = 0  # steps
+        self._repeated_steps = 0
         self._expected = dict(restored)
         self._kept: dict[walk.Path, Any] = {}
-        self._repeats: list[walk.Path] = []  # outside the loops, of which the user is told
+        # Made outside the loops, and reported when undone.
+        self._repeated_changes: list[walk.Path] = []
         self._generators = capture_generators()
         self._trained = [each for each in saver.loaders if each.role.trains]
-        self._arrived: Pass | None = None  # which may yet turn out to be only a look
+        self._arrived: Pass | None = None  # which may yet turn out to be only a peek
 
     @property
     def repeating(self) -> bool:
         """Whether the code that now runs is certain to have run in the earlier job."""
-        return self._repeated > 0 or any(each.loops for each in self._trained)
+        return self._repeated_steps > 0 or any(each.loops for each in self._trained)
 
     @property
     def is_final(self) -> bool:
@@ -80,7 +81,7 @@ class Replay:
     @property
     def has_repeats(self) -> bool:
         """Whether this job has made changes outside its loops that are still to be taken back."""
-        return bool(self._repeats)
+        return bool(self._repeated_changes)
 
     @property
     def has_kept(self) -> bool:
@@ -95,9 +96,11 @@ class Replay:
             self._generators = capture_generators()
         contents = self._saver.state.capture()
         for path in stretch.changed:
-            value = None if path == digests.FLAGS else _at(contents, path)
+            value = None
+            if path != digests.FLAGS:
+                value = _at(contents, path)
             if not is_new and self._is_repeat(path, value, stretch):
-                self._repeats.append(path)
+                self._repeated_changes.append(path)
                 continue
             if path == digests.FLAGS:
                 self._saver.state.adopt_flags()
@@ -112,7 +115,7 @@ class Replay:
         return (is_data and not self.is_final) or self._set_up.is_repeat(path, stretch)
 
     def before_turn(self, position: Position, kind: LoopKind, limit: int, first: bool) -> bool:
-        """Hear a request to `epochs` or `steps`, and return whether that loop may go on."""
+        """Handle a request to `epochs` or `steps`, and return whether that loop may go on."""
         reentry = self.reentry
         has_more = loops.has_more(position, kind, limit) and not self._saver.finished
         if self.is_final:
@@ -128,66 +131,66 @@ class Replay:
                 self._repeat_turn(position, None)
             return resuming.was_looping(position)
         else:
-            arrived = kind == "epochs" or self._has_strayed()
+            arrived = kind == "epochs" or self._has_diverged()
         if arrived:
-            self._come_back()
+            self._restore_again()
             self._end()
         return True
 
-    def before_batch(self, position: Position, walk_: Pass) -> None:
-        """Hear a request for a batch."""
+    def before_batch(self, position: Position, pass_: Pass) -> None:
+        """Handle a request for a batch."""
         is_known = position is self._target or position in self._trained
-        if self.is_final or not (is_known or self._has_strayed()):
+        if self.is_final or not (is_known or self._has_diverged()):
             return
-        if self._branched and not self._repeated:
+        if self._branched and not self._repeated_steps:
             stretch = self._set_up.end()  # of a program without `epochs` or `steps`
             if stretch is not None:
                 self.after_set_up(stretch)
         if position is self._target and self.reentry.at == "pass":
-            self._before_target(walk_)
-        elif position is self._target or self._has_strayed():
-            self._before_stray(walk_)
-        elif not walk_.delivered:
-            self._repeat_turn(position, walk_)
+            self._before_target(pass_)
+        elif position is self._target or self._has_diverged():
+            self._before_diverged_batch(pass_)
+        elif not pass_.delivered:
+            self._repeat_turn(position, pass_)
 
-    def _repeat_turn(self, position: Position, walk_: Pass | None) -> None:
-        """Repeat another loader's last step under its own number, so that it leads on alike."""
+    def _repeat_turn(self, position: Position, pass_: Pass | None) -> None:
+        """Repeat another loader's last step under its old number, so that it leads as before."""
         last_step = self.reentry.turns.get(self._saver.loaders.name(position))
-        if resuming.repeat_turn(position, walk_) and last_step is not None:
+        if resuming.repeat_turn(position, pass_) and last_step is not None:
             self._saver.step = last_step - 1
 
-    def _before_target(self, walk_: Pass) -> None:
+    def _before_target(self, pass_: Pass) -> None:
         reentry = self.reentry
         in_epoch = any(resuming.in_epoch(each) for each in self._saver.loaders)
-        if walk_.followed:  # the program has stepped on it before it was known for the one
+        if pass_.followed:  # the program has stepped on it, so it was no peek
             certain = True
-        elif walk_.delivered or walk_ is self._arrived or (reentry.in_epoch and not in_epoch):
+        elif pass_.delivered or pass_ is self._arrived or (reentry.in_epoch and not in_epoch):
             return
         else:
-            certain = walk_.ordinal >= reentry.ordinal
-        if certain or walk_.moves:
-            self._come_back(tell=not in_epoch)
-            self._arrived = walk_
+            certain = pass_.ordinal >= reentry.ordinal
+        if certain or pass_.moves:
+            self._restore_again(report=not in_epoch)
+            self._arrived = pass_
         if certain:
             self._end()
 
-    def _before_stray(self, walk_: Pass) -> None:
-        """Serve a program that trains otherwise than the earlier job did."""
-        if not self._repeated:
+    def _before_diverged_batch(self, pass_: Pass) -> None:
+        """Handle a request of a program that trains differently from the earlier job."""
+        if not self._repeated_steps:
             return
-        if walk_.state is State.NEW or self._target.latest is walk_:
-            self._come_back()
+        if pass_.state is State.NEW or self._target.latest is pass_:
+            self._restore_again()
             self._end()
         else:
-            walk_.cut = True
+            pass_.cut = True
 
-    def _has_strayed(self) -> bool:
-        return self._repeated >= _MOST_STEPS
+    def _has_diverged(self) -> bool:
+        return self._repeated_steps >= _MAX_REPEATED_STEPS
 
     def on_step(self, fed: list[Position]) -> None:
-        """Hear of a `run.step`. If the replay is then `over`, that step is a real one."""
-        self._repeated += 1
-        is_first = self._repeated == 1
+        """Handle a `run.step`. If the replay is then `over`, that step is a real one."""
+        self._repeated_steps += 1
+        is_first = self._repeated_steps == 1
         if self._arrived is not None and self._arrived.followed:
             self._end()
         elif is_first and (self.is_final or not any(map(self._may_come_first, fed))):
@@ -200,8 +203,8 @@ class Replay:
         return position in self._trained or (position in self._saver.loaders and not self._branched)
 
     def at_exit(self) -> None:
-        """Take back the code after a finished run's loops, or raise if the way has been lost."""
-        if self._repeated:
+        """Undo the code after a finished run's loops. Raise if the reentry point never came."""
+        if self._repeated_steps:
             text = (
                 f"The checkpoint of step {self._step:,} was taken as the loop asked "
                 f"{self.reentry.loader!r} for more, but this job has ended without doing so. Its "
@@ -210,11 +213,10 @@ class Replay:
             )
             raise shared_by_all(CheckpointError(text))
         self._saver.step = self._step
+        is_mid_pass = self.reentry.at == "pass" and not self.reentry.in_epoch
         if self.is_final and self._saver.channel.agree(_WHAT, self.has_repeats)[1]:
-            self._come_back()
-        elif (
-            self.reentry.at == "pass" and not self.reentry.in_epoch and not self._saver.channel.rank
-        ):
+            self._restore_again()
+        elif is_mid_pass and self._saver.channel.rank == 0:
             say(
                 f"the checkpoint of step {self._step:,} is from the middle of a pass over "
                 f"{self.reentry.loader!r}, and this job has not gone on with it. If it should "
@@ -226,15 +228,18 @@ class Replay:
         self.at_exit()
         self._end()
 
-    def _come_back(self, tell: bool = False) -> None:
+    def _restore_again(self, report: bool = False) -> None:
         saver = self._saver
         changed = digests.changed(self._expected, digests.digests_of(saver.state))
-        stepped = self._repeated > 0
-        has_new_logs = (self._branched or self.is_final) and not (stepped or self._repeats)
+        stepped = self._repeated_steps > 0
+        has_new_logs = (self._branched or self.is_final) and not (stepped or self._repeated_changes)
         if saver.channel.agree(_WHAT, bool(changed) or stepped)[1]:
             saver.gate.discard()
             saver.checkpointer.restore_again(self._kept)
-            self._tell(changed if tell and not stepped else self._repeats)
+            if report and not stepped:
+                self._report_undone(changed)
+            else:
+                self._report_undone(self._repeated_changes)
         self._target.feed.forget_looks()
         for each in saver.loaders:
             resuming.come_back(each)
@@ -242,13 +247,13 @@ class Replay:
         if not has_new_logs:
             saver.monitor.log_buffer.take()
         saver.step = self._step
-        self._repeated = 0
+        self._repeated_steps = 0
 
-    def _tell(self, paths: list[walk.Path]) -> None:
+    def _report_undone(self, paths: list[walk.Path]) -> None:
         loaders = self._saver.loaders
-        untold = {*digests.FLAGS, *(loaders.name(x) for x in loaders if x not in self._trained)}
-        names = [repr(walk.name_of(path)) for path in paths if path[0] not in untold]
-        self._repeats = []
+        unreported = {*digests.FLAGS, *(loaders.name(x) for x in loaders if x not in self._trained)}
+        names = [repr(walk.name_of(path)) for path in paths if path[0] not in unreported]
+        self._repeated_changes = []
         if names and self._saver.channel.rank == 0:
             say(
                 f"the code outside the loop has changed {', '.join(names[:3])} again, which is "

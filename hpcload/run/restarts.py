@@ -11,7 +11,8 @@ from hpcload.comm import supervision
 
 
 def _name(directory: Path) -> str:
-    return xxhash.xxh3_64_hexdigest(bytes(directory))  # a path may be too long for a line of news
+    # A path may be too long for a message to the supervisor.
+    return xxhash.xxh3_64_hexdigest(bytes(directory))
 
 
 def tell_step(directory: Path, step: int) -> None:
@@ -24,14 +25,20 @@ def take_restarts(directory: Path, saved_at: float) -> Iterator[dict[str, Any]]:
 
     `saved_at` is when its checkpoint was taken: all the time from then to now has been lost.
     """
-    if not (told := supervision.launch()):
+    launch = supervision.launch()
+    if not launch:
         return
     name = _name(directory)
-    ours = [each for each in told["restarts"] if each.get("run", name) == name]
-    told["restarts"] = [each for each in told["restarts"] if each not in ours]
-    since = max(saved_at, ours[0]["began"]) if ours else 0.0
+    ours = [each for each in launch["restarts"] if each.get("run", name) == name]
+    launch["restarts"] = [each for each in launch["restarts"] if each not in ours]
+    if not ours:
+        return
+    since = max(saved_at, ours[0]["began"])
     for each in ours:
-        until = time.time() if each is ours[-1] else each["ended"]
+        if each is ours[-1]:
+            until = time.time()
+        else:
+            until = each["ended"]
         facts = {"number": each["number"], "cause": each["cause"], "left_out": each["left_out"]}
         yield {**facts, "seconds_lost": round(max(until - since, 0), 3)}
         since = until

@@ -1,4 +1,9 @@
-"""A training run that survives being stopped."""
+"""`Run`: checkpoints, logs and preemption around a training loop.
+
+`Run` is the public face. `SavePolicy` decides when a save is due, `Loop` finds a point from which a
+rerun can resume, `Saver` takes the save there, and `Monitor` writes the logs. All of it runs on the
+thread that entered the Run.
+"""
 
 from __future__ import annotations
 
@@ -36,7 +41,7 @@ from hpcload.gate import JobWide, gate_of, participant_of
 from hpcload.loader.ledger import SkipLog
 from hpcload.loader.position.feed import Feed, feed_of
 from hpcload.probe.probe import PROBE
-from hpcload.run import inbox, news, probing, sharing
+from hpcload.run import inbox, notices, probing, sharing
 from hpcload.run.checkpointer import Checkpointer, Resumed
 from hpcload.run.evaluation import Evaluations, Preemptible
 from hpcload.run.hyperparameters import Change
@@ -52,8 +57,8 @@ from hpcload.run.telemetry.monitor import Monitor
 from hpcload.store.storage import urls
 from hpcload.trees import walk
 
-_STEP = Call(news.WHAT)
-_REHEARSALS = 8  # of a save: at a job's steps 1, 8, 64 and so on
+_STEP = Call(notices.WHAT)
+_CHECK_SPACING = 8  # the state is checked at a job's steps 1, 8, 64 and so on
 _SAME_LOSS = 1e-6  # relative: ranks that each evaluate all the data may round differently
 _HALF_ACCUMULATED = (
     "The Run ends with gradients half accumulated, so a rerun goes on from the checkpoint before, "
@@ -62,7 +67,9 @@ _HALF_ACCUMULATED = (
 
 
 def _period(name: str, steps: int | None) -> int:
-    return 0 if steps is None else integer(name, steps, 1)
+    if steps is None:
+        return 0
+    return integer(name, steps, 1)
 
 
 def _absolute(path: str | os.PathLike[str]) -> Path:
@@ -114,28 +121,36 @@ class Run:
         trace: bool = False,
     ) -> None:
         self._world = world
-        self._channel = channel = channel_of(world)
+        channel = channel_of(world)
+        self._channel = channel
         with channel.together("Run") as details:
             self._directory = _absolute(directory)
             self._state = State(state)
             periods = (_period("save_every", save_every), _period("keep_every", keep_every))
             self._check_every = _period("check_every", check_every)
-            time_limit = None if time_limit is None else amount("time_limit", time_limit)
-            total_steps = None if total_steps is None else integer("total_steps", total_steps)
+            if time_limit is not None:
+                time_limit = amount("time_limit", time_limit)
+            if total_steps is not None:
+                total_steps = integer("total_steps", total_steps)
             self._display = total_steps, bool(tensorboard), bool(trace), bool(progress)
-            kept = None if keep is None else integer("keep", keep, 1)
-            origin = None if start_from is None else _absolute(start_from)
+            if keep is not None:
+                keep = integer("keep", keep, 1)
+            origin = None
+            if start_from is not None:
+                start_from = os.fspath(start_from)
+                origin = _absolute(start_from)
             if PROBE is not None:
-                origin = origin and PROBE.locate(origin)
+                if origin is not None:
+                    origin = PROBE.locate(origin)
                 self._directory = PROBE.redirect(self._directory)
-            self._checkpointer = Checkpointer(world, self._directory, self._state, kept, origin)
+            self._checkpointer = Checkpointer(world, self._directory, self._state, keep, origin)
             interval = SaveInterval(save_seconds, world.rank, self._checkpointer.cpu_seconds)
             details.update(directory=os.fspath(directory), trace=bool(trace))
             if not context_of(world).parts:  # else stages may differ: see `sharing.divide`
                 details.update(state=list(state))
             details.update(save_every=periods[0], keep_every=periods[1])
             details.update(check_every=self._check_every, save_seconds=save_seconds)
-            details.update(start_from=start_from and os.fspath(start_from))
+            details.update(start_from=start_from)
         context = context_of(world)
         self._live = state
         self._gate = gate_of(context)
@@ -159,7 +174,7 @@ class Run:
         )
         self._closers = contextlib.ExitStack()
         self._phase = "new"
-        self._unchecked = False  # replicas, though that was due
+        self._replica_check_due = False  # `check_every` waits for the end of an update
 
     @property
     def directory(self) -> Path:
@@ -207,20 +222,24 @@ class Run:
         step = self._saver.step
         self._policy.interval.restart(time.monotonic())
         self._policy.start(step)
-        self._messenger = news.Messenger(self._saver)
+        self._messenger = notices.Messenger(self._saver)
         self._evaluations = Evaluations(self._saver, self._loop)
         self._own_saves = OwnSaves(self._saver, self._loop, self._feed)
         self._entries = len(self._live)
         self._began_at = step
-        self._rehearse_at = self._review_at = step + 1
+        self._check_state_at = step + 1
+        self._next_check_at = step + 1
         if PROBE is not None:
             probing.report_entry(PROBE, self._saver)
         return self
 
     def _restore(self) -> Resumed | None:
         gate = self._gate
-        # In the process that left a window open, the gradients are still there to go on from.
-        final = gate.final if gate.final and not self._saver.may_save() else None
+        # An earlier Run of this process may have ended with gradients half accumulated. They are
+        # still there, so its last checkpoint will do, though no other process could resume it.
+        final = None
+        if gate.final and not self._saver.may_save():
+            final = gate.final
         gate.before_run()
         with self._channel.together("entering a Run"):
             self._loaders.find()
@@ -232,10 +251,10 @@ class Run:
         self._loop: Loop = Loop(self._saver, self._feed)
         self._closers.enter_context(self._feed.watched(self._loop, self._loaders))
         if division.is_split:
-            self._closers.enter_context(sharing.lending(division, context))
+            self._closers.enter_context(sharing.forwarding_batches(division, context))
             self._monitor.timers.append(division.part.timer)
         for timer in self._monitor.timers:
-            timer.training = self._loaders.timed  # evaluation would make it swing
+            timer.training = self._loaders.timed  # leave evaluation out of the throughput
         resumed = self._checkpointer.open(final)
         if resumed is not None:
             self._saver.restore(resumed)
@@ -247,7 +266,9 @@ class Run:
         with self._monitor.writing():
             if self._world.rank == 0:
                 inbox.make(self.directory)
-                saved_at = 0.0 if resumed is None else resumed.facts["time"]
+                saved_at = 0.0
+                if resumed is not None:
+                    saved_at = resumed.facts["time"]
                 for facts in take_restarts(self.directory, saved_at):
                     self._monitor.event("restart", step, **facts)
                 for each in self._loaders:
@@ -269,27 +290,35 @@ class Run:
         A save, and the exit with status 75 of a preempted job, follow at the loop's next request
         to its loader, or here if it has none.
         """
-        if self._phase != "open":  # here and in `log`, the call would cost more than the work
+        if self._phase != "open":  # tested here and in `log` to spare each step a call
             self._require_open()
         saver = self._saver
         feed = self._feed
         policy = self._policy
-        saver.step = step = saver.step + 1
+        step = saver.step + 1
+        saver.step = step
         feed.run_steps += 1
         if (feed.busy or feed.alert) and not self._loop.on_step():
             if PROBE is not None:
                 PROBE.forget_step()
             return
         now = time.monotonic()
-        late = now > policy.interval.soonest and policy.interval.due(now)
-        new = self._gate.unchecked or len(self._live) != self._entries
-        told = self._preemption.look(now) or now > self._messenger.tick_at or self._changes.pending
-        has_news = bool(told or late or new or self._checkpointer.failed)
-        if self._channel.synchronize(_STEP, has_news)[1]:
+        is_save_late = now > policy.interval.soonest and policy.interval.due(now)
+        must_check = self._gate.unchecked or len(self._live) != self._entries
+        has_notice = bool(
+            self._preemption.look(now)
+            or now > self._messenger.tick_at
+            or self._changes.pending
+            or is_save_late
+            or must_check
+            or self._checkpointer.failed
+        )
+        # An ordinary step costs this one sync point. Notices travel only if some rank has one.
+        if self._channel.synchronize(_STEP, has_notice)[1]:
             self._entries = len(self._live)
-            self._messenger.share(now, late, new)
-        if step >= self._review_at:
-            self._review(step)
+            self._messenger.share(now, is_save_late, must_check)
+        if step >= self._next_check_at:
+            self._run_checks(step)
         if PROBE is not None:
             probing.report_step(PROBE, saver)
         if step >= policy.due_at:
@@ -297,27 +326,33 @@ class Run:
         if policy.owed is not None:
             self._loop.save_owed()
 
-    def _review(self, step: int) -> None:
+    def _run_checks(self, step: int) -> None:
         """Do the checks that are due, and note when the next is."""
-        if step >= self._rehearse_at:  # for state that only training makes, such as an optimizer's
-            self._rehearse_at = self._began_at + _REHEARSALS * (step - self._began_at)
+        if (
+            step >= self._check_state_at
+        ):  # for state that only training makes, such as an optimizer's
+            self._check_state_at = self._began_at + _CHECK_SPACING * (step - self._began_at)
             self._saver.check()
-        self._review_at = self._rehearse_at
+        self._next_check_at = self._check_state_at
         every = self._check_every
         if not every:
             return
-        self._unchecked |= step % every == 0
+        self._replica_check_due |= step % every == 0
         # Within an update, buffers are not yet averaged.
-        if self._unchecked and self._saver.may_save(collect=False):
-            self._unchecked = False
+        if self._replica_check_due and self._saver.may_save(collect=False):
+            self._replica_check_due = False
             with self._channel.together(_STEP.what):
                 self._check_replicas()
-        check_at = step + 1 if self._unchecked else step - step % every + every
-        self._review_at = min(self._review_at, check_at)
+        check_at = step - step % every + every
+        if self._replica_check_due:
+            check_at = step + 1
+        self._next_check_at = min(self._next_check_at, check_at)
 
     def _check_replicas(self) -> None:
         def own(_: walk.Path, each: Any) -> Any:
-            return None if isinstance(participant_of(each), JobWide) else each
+            if isinstance(participant_of(each), JobWide):
+                return None
+            return each
 
         channel = self._checkpointer.division.part
         found = differences(
@@ -357,20 +392,24 @@ class Run:
         """
         self._require_open()
         with self._channel.together("run.save") as details:
-            loss = None if loss is None else real("loss", loss)
+            if loss is not None:
+                loss = real("loss", loss)
             details["wait"] = bool(wait)
         loss = self._common_loss(loss)
         if not self._saver.may_save():
             text = "Gradients are half accumulated. Call opt.flush() or grads.reduce() first."
             raise shared_by_all(ArgumentError(text))
-        self._heed_preemption()
+        self._poll_preemption()
         return self._own_saves.save(loss, bool(wait))
 
     def _common_loss(self, loss: float | None) -> float | None:
-        given = {
-            k: x for k, x in enumerate(self._channel.gather("run.save", loss)) if x is not None
-        }
-        first, value = next(iter(given.items()), (0, math.nan))
+        """Return the loss that any rank gave, or raise if two gave different ones. Collective."""
+        losses = self._channel.gather("run.save", loss)
+        given = {rank: each for rank, each in enumerate(losses) if each is not None}
+        if not given:
+            return None
+        first = min(given)
+        value = given[first]
         for rank, other in given.items():
             both_nan = math.isnan(value) and math.isnan(other)
             if not (both_nan or math.isclose(value, other, rel_tol=_SAME_LOSS)):
@@ -380,9 +419,9 @@ class Run:
                     "them, from metrics.reduce()."
                 )
                 raise shared_by_all(ArgumentError(text))
-        return value if given else None
+        return value
 
-    def _heed_preemption(self) -> None:
+    def _poll_preemption(self) -> None:
         reason = self._preemption.look(time.monotonic())
         if self._channel.agree("run.preempted", bool(reason))[1]:
             self._policy.stop(self._channel.merge("run.preempted", reason, max))
@@ -393,10 +432,10 @@ class Run:
         It is false while gradients are half accumulated, since the job cannot stop then.
         """
         self._require_open()
-        self._heed_preemption()
+        self._poll_preemption()
         if not self._policy.stopping or self._loop.replay is not None or not self._saver.may_save():
             return False
-        self._own_saves.note_told_to_stop()
+        self._own_saves.note_preemption_seen()
         return True
 
     def preemptible(self, batches: Iterable[Any]) -> Iterable[Any]:
@@ -448,21 +487,28 @@ class Run:
         """
         self._require_open()
         with self._channel.together("run.advise_batch_size") as details:
-            details["current"] = current = integer("current", current, 1)
-            share = -1.0 if memory is None else amount("memory", memory, zero=True)
+            current = integer("current", current, 1)
+            details["current"] = current
+            share = -1.0  # loses to any rank's real one
+            if memory is not None:
+                share = amount("memory", memory, zero=True)
             if share > 1:
                 raise ArgumentError(f"memory is a fraction from 0 to 1, not {memory}.")
         fullest = self._channel.merge("run.advise_batch_size", share, max)
         if self._loop.replay is None:
             self._monitor.flush(self.global_step, self.epoch)
-        return self._monitor.advisor.advise(current, None if fullest < 0 else fullest)
+        if fullest < 0:
+            return self._monitor.advisor.advise(current)
+        return self._monitor.advisor.advise(current, fullest)
 
     def _close(self) -> None:
         stopping = bool(self._policy.stopping)
         self._phase = "closed"
         for timer in self._monitor.timers:
             timer.training = []
-        self._unhandled.signal = "" if stopping else self._preemption.signalled
+        self._unhandled.signal = ""
+        if not stopping:  # a later Run must still act on it
+            self._unhandled.signal = self._preemption.signalled
         with contextlib.ExitStack() as stack:
             stack.callback(self._preemption.release, stopping)
             stack.callback(self._checkpointer.close)
@@ -470,7 +516,9 @@ class Run:
             self._monitor.close()
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        signal = self._preemption.arrived() if isinstance(error, Exception) else ""
+        signal = ""
+        if isinstance(error, Exception):
+            signal = self._preemption.arrived()
         if isinstance(error, Stopped):
             signal = error.reason
         try:
@@ -499,10 +547,16 @@ class Run:
         if not whole and self._world.rank == 0:
             warnings.warn(_HALF_ACCUMULATED, RuntimeWarning, stacklevel=3)
         path = self._own_saves.save_last(whole)
-        self._gate.final = None if whole else path
-        # A program that has broken out of its loop unbidden is done, and a rerun would go on.
-        if self._own_saves.told_to_stop or self._loop.has_run_out or not self._loop.expects_request:
-            self._saver.stop_if_told()
+        self._gate.final = None
+        if not whole:
+            self._gate.final = path
+        # A program that left its loop of its own accord is done, and must not be requeued.
+        if (
+            self._own_saves.saw_preemption
+            or self._loop.has_run_out
+            or not self._loop.expects_request
+        ):
+            self._saver.stop_if_preempted()
         self._policy.stopping = ""
         self._saver.end_logs()
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from hpcload.errors import ArgumentError, amount
 
-_SHARE = 0.008  # of the time: under 1%, though saves vary
-_FIRST = 0.01  # seconds that a save is taken to cost before one has been measured
+_TIME_SHARE = 0.008  # of the time: under 1%, though saves vary
+_FIRST_COST = 0.01  # seconds that a save is taken to cost before one has been measured
 
 
 class SaveInterval:
@@ -23,22 +23,34 @@ class SaveInterval:
             raise ArgumentError(f'save_seconds must be a number or "auto", not {seconds!r}.')
         # Rank 0 judges for all, since it does most of a save.
         self.automatic = seconds == "auto"
-        self._auto, self._written = seconds == "auto" and rank == 0, written
-        self._seconds = math.inf if seconds in (None, "auto") else amount("save_seconds", seconds)
-        self._ended, self._pause, self._before = 0.0, 0.0, 0.0
-        self.cost, self.soonest = _FIRST, math.inf
+        self._auto = seconds == "auto" and rank == 0
+        self._written = written
+        self._seconds = math.inf
+        if seconds not in (None, "auto"):
+            self._seconds = amount("save_seconds", seconds)
+        self._ended = 0.0
+        self._pause = 0.0
+        self._written_before = 0.0
+        self.cost = _FIRST_COST
+        self.soonest = math.inf
 
     def restart(self, now: float, pause: float = 0.0) -> None:
         """Count from `now`, when a run begins or a save's `pause` ends."""
-        self._ended, self._pause = now, pause
-        self.soonest = now + ((pause or self.cost) / _SHARE if self._auto else self._seconds)
+        self._ended = now
+        self._pause = pause
+        interval = self._seconds
+        if self._auto:
+            interval = (pause or self.cost) / _TIME_SHARE
+        self.soonest = now + interval
 
     def measure(self) -> bool:
-        """Take in the cost of the last save. Return false if that is still being written."""
+        """Update `cost` from the last save. Return false if that is still being written."""
         if self._auto and self._pause:
-            if (total := self._written()) is None:
+            total = self._written()
+            if total is None:
                 return False
-            self.cost, self._before = self._pause + total - self._before, total
+            self.cost = self._pause + total - self._written_before
+            self._written_before = total
             self.restart(self._ended)
         return True
 

@@ -35,7 +35,7 @@ class SavePolicy:
         self.due_at = min(self.due_at, step)
 
     def on_step(self, step: int) -> None:
-        """Owe what is due at this step's number."""
+        """Mark as owed any save that is due at this step."""
         for period, reason in self._periods:
             if step % period == 0:
                 self.owe(reason)
@@ -46,14 +46,17 @@ class SavePolicy:
 
     def owe(self, reason: Reason) -> None:
         """Have a save taken at the next place where that can be done."""
-        self.owed = reason if self.owed is None else stronger(self.owed, reason)
+        if self.owed is not None:
+            reason = stronger(self.owed, reason)
+        self.owed = reason
 
     def stop(self, why: str) -> None:
         """Have the job save and exit there."""
-        self.stopping = self.stopping or why
+        if not self.stopping:
+            self.stopping = why
         self.owe(Reason.ASKED)
 
     def is_worth_collecting(self) -> bool:
-        """Count a try at saving. Tell whether to look for dropped optimizers that hold it up."""
+        """Count a try at saving. Tell whether to run `gc`, as a dropped optimizer may block it."""
         self._tries += 1
         return bool(self.stopping) or self._tries % _COLLECT_EVERY == 0

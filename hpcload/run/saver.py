@@ -1,4 +1,4 @@
-"""Take a run's checkpoints, and end its job on one."""
+"""Take a run's checkpoints, and stop a preempted job after one."""
 
 import operator
 import time
@@ -49,10 +49,12 @@ class Saver:
     def restore(self, resumed: Resumed) -> None:
         """Take the facts of the checkpoint that the job starts from."""
         facts = resumed.facts
-        self.step = self.saved_step = facts["step"]
+        self.step = facts["step"]
+        self.saved_step = self.step
         self.finished = facts["finished"] and not resumed.branched
         self.set_up = facts["set_up"] or {}
-        self.policy.interval.cost = facts["save_cost"] or self.policy.interval.cost
+        if facts["save_cost"]:
+            self.policy.interval.cost = facts["save_cost"]
         self.changes.hyperparameters.changes = [Change(*each) for each in facts["changes"]]
         if self.channel.rank == 0:
             self.changes.pending = list(facts["pending"])
@@ -97,11 +99,13 @@ class Saver:
         with timer.booking("saving", "checkpoint"), timer.awaiting("a save"):
             self.gate.before_save(self.channel, self._participants())
             self.check()
-            logs = self.monitor.logs
+            logs = []
+            if self.monitor.logs is not None:
+                logs.append(self.monitor.logs.metrics)
             path = self.checkpointer.save(
                 self.step,
                 self._facts(reentry),
-                [logs.metrics] if logs else [],
+                logs,
                 reason=reason,
                 loss=loss,
                 resumable=resumable,
@@ -128,6 +132,9 @@ class Saver:
         self.has_saved = True
 
     def _facts(self, reentry: Reentry | None) -> dict[str, Any]:
+        stored_reentry = None
+        if reentry is not None:
+            stored_reentry = reentry._asdict()
         return {
             "step": self.step,
             "time": time.time(),
@@ -136,7 +143,7 @@ class Saver:
             "changes": [list(change) for change in self.changes.hyperparameters.changes],
             "pending": self.channel.merge(WHAT, self.changes.pending, operator.add),
             "monitor": self.monitor.state(),
-            "reentry": None if reentry is None else reentry._asdict(),
+            "reentry": stored_reentry,
             "set_up": self.set_up,
         }
 
@@ -147,8 +154,8 @@ class Saver:
             self.monitor.finish(self.step, self.loaders.epoch)
             self.monitor.event("end", self.step, reason=self.policy.stopping or "finished")
 
-    def stop_if_told(self) -> None:
-        """`stop`, if the job has been told to."""
+    def stop_if_preempted(self) -> None:
+        """`stop`, if the ranks have agreed that the job must."""
         if self.policy.stopping:
             self.stop()
 

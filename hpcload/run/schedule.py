@@ -14,7 +14,8 @@ class CosineSchedule:
     def __init__(
         self, lr: float, *, min_lr: float = 0.0, warmup_steps: int = 0, total_steps: int
     ) -> None:
-        self.lr, self.min_lr = amount("lr", lr), amount("min_lr", min_lr, zero=True)
+        self.lr = amount("lr", lr)
+        self.min_lr = amount("min_lr", min_lr, zero=True)
         self.warmup_steps = integer("warmup_steps", warmup_steps)
         self.total_steps = integer("total_steps", total_steps, max(self.warmup_steps, 1))
         if self.min_lr > self.lr:
@@ -28,5 +29,5 @@ class CosineSchedule:
             return self.min_lr
         if step < self.warmup_steps:
             return self.lr * (step / self.warmup_steps)
-        through = (step - self.warmup_steps) / (self.total_steps - self.warmup_steps)
-        return self.lr - (self.lr - self.min_lr) * (1 - math.cos(math.pi * through)) / 2
+        progress = (step - self.warmup_steps) / (self.total_steps - self.warmup_steps)
+        return self.lr - (self.lr - self.min_lr) * (1 - math.cos(math.pi * progress)) / 2

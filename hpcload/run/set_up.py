@@ -1,7 +1,7 @@
-"""What a program does to its state outside its loops: before, between and after them.
+"""Track what a program does to its state outside its loops: before, between and after them.
 
-Every job runs that code, but an unbroken run runs it once. So a run records what it changed there.
-When a rerun changes the same again, that is a repeat. Anything else is the user's new wish.
+Every job runs that code, but an unbroken run runs it only once. So a run records what it changed
+there. If a rerun makes the same change again, it is undone. Any other change is new, and stays.
 """
 
 from typing import NamedTuple
@@ -15,11 +15,11 @@ _MOST_ITEMS = 64  # of a list: further ones are data, and no settings
 
 
 class Stretch(NamedTuple):
-    """Code outside the loops that has just run."""
+    """The effect of one section of code outside the loops."""
 
     after: digests.Digests
     changed: list[walk.Path]
-    is_first: bool  # of the job
+    is_first: bool  # the job's first such section
 
 
 class SetUp:
@@ -32,7 +32,7 @@ class SetUp:
         self._stretches = 0
 
     def begin(self) -> digests.Digests:
-        """Hear that the job has begun or that a loop has run out. Return the state's digests."""
+        """Call as the job begins, and when a loop has run out. Return the state's digests."""
         self._before = digests.digests_of(self._saver.state)
         self._step = self._saver.step
         self._stretches += 1
@@ -48,11 +48,11 @@ class SetUp:
         self._saver.set_up = {**self._saver.set_up, "changed": [digests.name_of(())]}
 
     def forget(self) -> None:
-        """Hear that the code since `begin` has been within an outer loop."""
+        """Call if the code since `begin` turns out to be within an outer loop."""
         self._before = None
 
     def end(self) -> Stretch | None:
-        """Hear that a loop begins or that the job ends. Return the stretch, if it took no step."""
+        """Call as a loop begins or the job ends. Return the section, if it took no step."""
         before = self._before
         self._before = None
         if before is None or self._step != self._saver.step:

@@ -24,7 +24,7 @@ _WHAT = "entering a Run"
 _HOOKS = "on_update", "share", "weighed_share", "on_trainer"
 
 
-def _homes(family: list[Context], loaders: Loaders, position: Position) -> set[int]:
+def _possible_worlds(family: list[Context], loaders: Loaders, position: Position) -> set[int]:
     """Return the places in `family` of the worlds that a loader or a sampler may be on."""
     holder = loaders.holder(position)
     if isinstance(holder, Sampler):  # which knows only a rank and a size
@@ -62,17 +62,17 @@ def divide(context: Context, loaders: Loaders, names: list[str]) -> Division:
     if not channel.agree(_WHAT, bool(context.parts))[1]:
         return Division(context, context)
     family = context.family()
-    homes = set(range(len(family)))
+    worlds = set(range(len(family)))
     for position in loaders:
-        homes &= _homes(family, loaders, position)
-    homes = channel.merge(_WHAT, homes, set.intersection)
-    if not homes:
+        worlds &= _possible_worlds(family, loaders, position)
+    worlds = channel.merge(_WHAT, worlds, set.intersection)
+    if not worlds:
         text = (
             "The loaders of the Run's state are on different worlds, so it is unclear which ranks "
             "share a batch. Make them all on the same part of world.split."
         )
         raise shared_by_all(ArgumentError(text))
-    division = Division(context, family[min(homes)])
+    division = Division(context, family[min(worlds)])
     with channel.together(_WHAT):
         refuse_parts(division.context)
         with division.part.together("Run") as details:
@@ -91,7 +91,8 @@ def _refuse_model_wide_options(division: Division) -> None:
     with division.whole.together(_WHAT):
         if any(trainers.values()):
             gc.collect()  # one that was dropped may live on in a reference cycle
-        if names := sorted({name for each in trainers.values() for name in each}):
+        names = sorted({name for each in trainers.values() for name in each})
+        if names:
             raise ArgumentError(
                 f"With {' and '.join(names)}, each of the Run's {len(division.groups)} parts would "
                 "go by its own gradients, and not by the whole model's. Leave that out, or use a "
@@ -134,7 +135,7 @@ def check_in_step(division: Division, loaders: Loaders) -> None:
 
 
 @contextlib.contextmanager
-def lending(division: Division, whole: Context) -> Iterator[None]:
+def forwarding_batches(division: Division, whole: Context) -> Iterator[None]:
     """Let optimizers on the `whole` world see the batches of the part's loaders, in this block."""
     ours = whole.attribute(Updates)
     theirs = division.context.attribute(Updates)

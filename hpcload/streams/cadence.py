@@ -32,4 +32,5 @@ class Cadence:
             self.most_run_steps = max(self.most_run_steps, run_steps)
             self.age += 1
         self.is_known = True
-        self.updates = self.run_steps = 0
+        self.updates = 0
+        self.run_steps = 0

@@ -23,7 +23,7 @@ _MOST_BLOCKS = 8192  # of words, through which a stream is searched: about 30 ms
 
 
 class Stream(Protocol):
-    """One generator. Its states compare by their digests."""
+    """One global generator. `Swap` and `watching` call it. It is not thread-safe."""
 
     def get(self) -> Any:
         """Return the state."""
@@ -148,7 +148,7 @@ def _words_and_index(memory: bytes) -> tuple[list[int], int]:
 
 
 class _NumpyInPlace(NumpyStream):
-    """Normal numbers come in pairs, so beside its words it may have the second of one in store."""
+    """Copies MT19937's words directly. NumPy may also cache the second of a pair of normals."""
 
     def __init__(self, bits: Any) -> None:
         super().__init__(bits)
@@ -161,8 +161,10 @@ class _NumpyInPlace(NumpyStream):
     def get(self) -> Any:
         memory = self._memory.tobytes()
         normal = standard_normal()
-        was_in_store = self._memory.tobytes() == memory  # any other draw moves the index
-        state = memory, normal if was_in_store else None
+        was_cached = self._memory.tobytes() == memory  # any other draw moves the index
+        state: tuple[bytes, float | None] = memory, None
+        if was_cached:
+            state = memory, normal
         self.set(state)
         return state
 
@@ -173,7 +175,7 @@ class _NumpyInPlace(NumpyStream):
         if normal is None:
             with self.bits.lock:
                 self._memory[:] = memory
-            _NUMPY.set_bit_generator(self.bits)  # which empties the store
+            _NUMPY.set_bit_generator(self.bits)  # which drops the cached normal
         else:
             _NUMPY.set_state(("MT19937", *_words_and_index(memory), 1, normal))
 

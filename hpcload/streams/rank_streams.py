@@ -1,7 +1,8 @@
-"""When the global generators are a rank's own: from a training batch's delivery to its last step.
+"""Give each rank its own random numbers while it trains on a batch.
 
-A batch's numbers follow from the common states, the batch's place and the rank. The common streams
-stand still meanwhile. So a checkpoint needs only those, and resumes on any number of ranks.
+From a training batch's delivery to its last step, the global generators are reseeded from their
+common states, the batch's position and the rank. The common streams stand still meanwhile. So a
+checkpoint needs only those, and resumes on any number of ranks.
 """
 
 import contextlib
@@ -21,9 +22,10 @@ _NOWHERE = (-1, 0)
 
 
 class RankStreams:
-    """Follows the program's batches and steps. Only the thread of the steps may use it.
+    """Loaders, optimizers and the Run call it, on the thread of the steps. Not thread-safe.
 
-    A *trainer* is an optimizer or a `Gradients`. A pass is known by any object that stands for it.
+    A *trainer* is an optimizer or a `Gradients`. A *look* is a pass over a loader that does not
+    train, such as a peek or an evaluation. Any object can identify a pass.
     """
 
     def __init__(self) -> None:
@@ -33,12 +35,13 @@ class RankStreams:
         self._is_paused = False
         self._is_watching = False  # draws on a batch that did not look like one for training
         self._is_evaluating = False  # from the second batch of a look to its end
-        self._pass: object = None  # that delivered the training batch in hand, if there is one
+        self._pass: object = None  # that delivered the current training batch, if there is one
         self._rank = 0
         self._salt = 0
         self._entries = 0  # into own streams, for this batch
         self._is_sparse = False  # whether a rank may have no row of the batch
-        self._place = self._last_stepped = _NOWHERE
+        self._place = _NOWHERE
+        self._last_stepped = _NOWHERE
         self._laps = 0  # how often the batches of the steps have gone back to an earlier place
         self._cadence = Cadence()
         self._was_updated = False  # since the batch's delivery, or the last `run.step`
@@ -50,7 +53,7 @@ class RankStreams:
     # Trainers
 
     def add_trainer(self, trainer: object) -> None:
-        """Hear that one is made. What has been delivered before was not for it."""
+        """Register a new trainer. Batches that were delivered before are not for it."""
         self.abandon()
         if self._cadence.is_known:
             self._new_trainers.clear()
@@ -62,7 +65,7 @@ class RankStreams:
         self._has_collected = False
 
     def remove_trainer(self, trainer: object) -> None:
-        """Hear that one is closed."""
+        """Unregister a trainer that has been closed."""
         self.abandon()
         self._trainers.discard(trainer)
         self._new_trainers.discard(trainer)
@@ -86,7 +89,7 @@ class RankStreams:
         return not has_stepped and self._count(self._new_trainers) > 0
 
     def has_trainer(self) -> bool:
-        """Tell whether there is one."""
+        """Tell whether any trainer is alive."""
         return self._count(self._trainers) > 0
 
     # Loaders
@@ -104,7 +107,7 @@ class RankStreams:
             self._is_paused = True
 
     def go_on(self) -> None:
-        """Hear that a request was only a look, so that the batch in hand is still at work."""
+        """Undo `before_request` for a request that was only a look."""
         if self._is_paused:
             self._swap.resume()
             self._is_paused = False
@@ -124,38 +127,42 @@ class RankStreams:
         self._is_sparse = sparse
         self._entries = 0
         self.batches_in_hand += 1
-        self._is_watching = self._was_updated = self._zeroes_first = False
+        self._is_watching = False
+        self._was_updated = False
+        self._zeroes_first = False
         self._enter()
 
     def begin_look(self, sparse: bool) -> None:
-        """Hear of the first batch of a pass that does not train. It gets the common streams."""
+        """Call at the first batch of a look, which gets the common streams."""
         self._leave_look()
         self._swap.mark()
         self._is_watching = True
         self._is_sparse = sparse
 
     def look_further(self) -> None:
-        """Hear of a later batch of such a pass. Unlike a single look, all ranks get that far."""
+        """Call at a look's later batches. Unlike a single peek, all ranks get that far."""
         if self._is_watching and not (self._is_own or self._is_paused):
             self._is_evaluating = True
 
     def _leave_look(self) -> None:
-        """Hear that the program has gone on to other things, so a `break` has ended that pass."""
+        """End an evaluation that the program has left by `break`."""
         if self._is_evaluating:
             self.end_look()
 
     def end_look(self) -> None:
-        """Hear that such a pass has ended."""
+        """Call when a look has ended, to make the ranks' streams equal again."""
         self._is_evaluating = False
         if self._is_watching and not self._is_own:
             self._swap.realign(always=False)
 
     def abandon(self) -> None:
-        """Hear that the program has gone on to other things, perhaps after a look or a `break`."""
+        """Return to the common streams, since the program has left the batch unfinished."""
         self._leave_look()
         if self._is_own:
             self._swap.leave_unless_seeded()
-        self._is_own = self._is_paused = self._is_watching = False
+        self._is_own = False
+        self._is_paused = False
+        self._is_watching = False
         self.batches_in_hand = 0
         self._end_batch()
 
@@ -167,7 +174,8 @@ class RankStreams:
     def _leave(self) -> None:
         if self._is_own:
             self._swap.leave()
-        self._is_own = self._is_paused = False
+        self._is_own = False
+        self._is_paused = False
 
     def _end_batch(self) -> None:
         self._pass = None
@@ -176,7 +184,7 @@ class RankStreams:
     # Steps
 
     def on_zero_grad(self) -> None:
-        """Until a batch is complete, only this can show that a further step begins on it."""
+        """Called by `zero_grad`. On the first batch, only this shows that another step begins."""
         cadence = self._cadence
         if cadence.is_known or self._pass is None:
             return
@@ -199,7 +207,7 @@ class RankStreams:
             self._enter()
 
     def on_run_step(self) -> None:
-        """Hear of `run.step`, which is the step itself if no update has come before it."""
+        """Called by `run.step`, which is the step itself if no update has come before it."""
         cadence = self._cadence
         if not self._was_updated:
             self._step()
@@ -217,7 +225,8 @@ class RankStreams:
             self._leave()
         elif has_batch or self._is_watching:  # nothing foretold this step
             self._swap.realign(always=self._is_sparse)
-        self._is_watching = self._has_collected = False
+        self._is_watching = False
+        self._has_collected = False
         self.batches_in_hand = 0
         if has_batch and not (self._cadence.updates or self._cadence.run_steps):
             self._laps += self._place <= self._last_stepped
@@ -264,10 +273,15 @@ class RankStreams:
         """Undo `state`, before the common states are set. Older checkpoints have none."""
         self._leave()
         self._pass = None
-        self._is_watching = self._is_evaluating = False
-        self._laps = saved["laps"] if saved else 0
-        self._last_stepped = (saved["place"][0], saved["place"][1]) if saved else _NOWHERE
-        self._cadence = Cadence(**saved["cadence"]) if saved else Cadence()
+        self._is_watching = False
+        self._is_evaluating = False
+        self._laps = 0
+        self._last_stepped = _NOWHERE
+        self._cadence = Cadence()
+        if saved:
+            self._laps = saved["laps"]
+            self._last_stepped = saved["place"][0], saved["place"][1]
+            self._cadence = Cadence(**saved["cadence"])
 
 
 STREAMS = RankStreams()  # one for all worlds, as the generators are

@@ -81,7 +81,9 @@ class OurStep:
 def _digest(grad: torch.Tensor | None) -> int:
     if grad is None:
         return 0
-    return replica_digest(grad.to_dense() if grad.is_sparse else grad)
+    if grad.is_sparse:
+        grad = grad.to_dense()
+    return replica_digest(grad)
 
 
 class DirectStepGuard(compat.Listener):

@@ -117,7 +117,7 @@ class Exchange:
             loss.backward(retain_graph=retain_graph)  # type: ignore[no-untyped-call]
             self.window.begin(weight)
         if last:
-            self._collect(self.window.lend)
+            self._collect(self.window.put_stable)
         else:
             self._collect(self.window.put)
 

@@ -58,7 +58,9 @@ def is_optimizer(value: Any) -> bool:
 
 def inner_optimizer(optimizer: Any) -> Any:
     """Return the optimizer itself, without any DistributedOptimizer around it."""
-    return optimizer.optimizer if participant_of(optimizer) else optimizer
+    if participant_of(optimizer):
+        return optimizer.optimizer
+    return optimizer
 
 
 def optimizers(leaves: Leaves) -> dict[walk.Path, Any]:

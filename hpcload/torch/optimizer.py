@@ -93,9 +93,11 @@ class DistributedOptimizer(compat.Scaled):
         self.optimizer = optimizer
         self._world = world
         self._model = model
-        with (channel := channel_of(world)).together(_WHAT) as details:
+        channel = channel_of(world)
+        with channel.together(_WHAT) as details:
             options = Options(max_norm, algorithm, reproducible, compression, nonfinite)
-            self._options = options = options.checked((*ALGORITHMS, "torch"))
+            options = options.checked((*ALGORITHMS, "torch"))
+            self._options = options
             shard = bool(shard)
             self._accumulate = integer("accumulate", accumulate, 1)
             refusals.check_arguments(model, optimizer, options, self._accumulate, shard)
@@ -121,7 +123,8 @@ class DistributedOptimizer(compat.Scaled):
         self._update = Update(
             world, model, optimizer, options, self._backend, shard, self._replicas.compare
         )
-        self._window = self.__participant__ = self._update.window
+        self._window = self._update.window
+        self.__participant__ = self._window  # a Run's saves wait for it
         self._direct_steps = DirectStepGuard(channel, optimizer, self._window, self._pending)
         self._changing_buffers: ChangingBuffers | None = None
         if options.reproducible:

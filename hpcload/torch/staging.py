@@ -84,8 +84,10 @@ class Staging:
         """Put the mean in `grad`. Where a view will not do, return (target, source) to copy."""
         param = self.param
         self.cleared = False
-        if param.dtype is not self._param_dtype or param.shape != self._shape:
-            raise self._changed("shape" if param.shape != self._shape else "dtype")
+        if param.shape != self._shape:
+            raise self._changed("shape")
+        if param.dtype is not self._param_dtype:
+            raise self._changed("dtype")
         if self._view.data_ptr() != self._address:  # as `model.to` and `share_memory` leave it
             self.attach(self._flat)
         if self._view.is_cpu:

@@ -62,9 +62,8 @@ class GradientTracker:
         if not self.is_guarding:
             return None
         if len(self._hooks) == 1:  # a program that only uses opt.backward never pays for it
-            self._hooks.append(
-                self.param.register_post_accumulate_grad_hook(self._after_accumulation)
-            )  # type: ignore[no-untyped-call]
+            hook = self._after_accumulation
+            self._hooks.append(self.param.register_post_accumulate_grad_hook(hook))  # type: ignore[no-untyped-call]
         self._check_replaced()
         self.is_active = True
         if is_never_zeroed:

@@ -6,14 +6,14 @@ import pytest
 from hpcload.cli.verify import wording
 from hpcload.cli.verify.compare import COARSE, FINE, Comparison
 from hpcload.cli.verify.trace import StepRecord, Trace
-from hpcload.probe.plan import Plan, Step
+from hpcload.probe.plan import LaunchPlan, Step
 from hpcload.probe.sketches import sketch
 
 GRADIENT = np.random.default_rng(0).normal(size=1000)
 
 
 def launch(ranks, factors=(1,) * 8):
-    trace = Trace(Plan("", "", ranks, 8, "rows", {}, []))
+    trace = Trace(LaunchPlan("", "", ranks, 8, "rows", {}, []))
     for number, factor in enumerate(factors, 1):
         copies = dict.fromkeys(range(ranks), sketch(GRADIENT * factor))
         trace.steps[Step(1, number)] = StepRecord(gradients={"'w'": copies})

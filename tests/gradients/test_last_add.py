@@ -12,7 +12,7 @@ SHAPES = {"a": (7,), "b": (33, 61), "c": (0,), "d": (3,), "e": (301,), "f": (120
 def small_limits(monkeypatch, request):
     """So that small arrays take the paths of large ones."""
     monkeypatch.setattr("hpcload.gradients.accumulators.weighted._CACHED", request.param)
-    monkeypatch.setattr("hpcload.gradients.transports.node._LEAST", 50)
+    monkeypatch.setattr("hpcload.gradients.transports.node._MIN_SPAN", 50)
     monkeypatch.setattr("hpcload.gradients.transports.node._BLOCK", 333)
 
 

@@ -28,5 +28,5 @@ def small_buckets(monkeypatch):
     """So that small models, too, are lent, and go between nodes early and in several buckets."""
     monkeypatch.setattr("hpcload.gradients.window._WATCHED", 0)
     monkeypatch.setattr("hpcload.torch.exchange._BYTES_A_HOOK", 64)
-    monkeypatch.setattr("hpcload.gradients.transports.node._LEAST", 8)
+    monkeypatch.setattr("hpcload.gradients.transports.node._MIN_SPAN", 8)
     monkeypatch.setattr("hpcload.gradients.transports.overlap._BUCKET_BYTES", 64)

@@ -14,7 +14,7 @@ from hpcload.cli.launch.processes import Started
 from hpcload.cli.launch.rank import die_with_parent
 from hpcload.cli.verify.trace import Trace
 from hpcload.probe.leftovers import segments
-from hpcload.probe.plan import VARIABLE, Plan
+from hpcload.probe.plan import VARIABLE, LaunchPlan
 
 _LAST_LINES = 25
 _LAST_BYTES = 1 << 14
@@ -63,7 +63,7 @@ class Program:
         self._variables = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))}
         self._variables.update(TORCH_COMPILE_DISABLE="1", PYTHONUNBUFFERED="1")
 
-    def launch(self, plan: Plan) -> Trace:
+    def launch(self, plan: LaunchPlan) -> Trace:
         """Return what the ranks have recorded, once none of them is left."""
         Path(plan.folder).mkdir()
         plan_file = plan.write()

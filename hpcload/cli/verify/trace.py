@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from hpcload.probe.plan import Plan, Step
+from hpcload.probe.plan import LaunchPlan, Step
 from hpcload.probe.records import Reader
 from hpcload.probe.sketches import Sketch
 
@@ -40,7 +40,7 @@ def _add(values: Values, rank: int, sketches: dict[str, list[Any]]) -> None:
 class Trace:
     """A later record of a step replaces an earlier one, which a rerun has taken back."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: LaunchPlan) -> None:
         self.plan = plan
         self.steps: dict[Step, StepRecord] = {}
         self.entry: Values = {}  # the state that the Run began with

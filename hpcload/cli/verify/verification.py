@@ -10,7 +10,7 @@ from hpcload.cli.verify.compare import COARSE, FINE, NOISE_FACTOR, SAME_SUMS, Co
 from hpcload.cli.verify.launching import Program
 from hpcload.cli.verify.trace import Trace
 from hpcload.probe.draws.draws import FREE, ORDER
-from hpcload.probe.plan import ASYNCHRONOUS, FEDERATED, DrawMode, Plan, Step
+from hpcload.probe.plan import ASYNCHRONOUS, FEDERATED, DrawMode, LaunchPlan, Step
 from hpcload.probe.probe import NORM
 
 AGREE = 0
@@ -70,9 +70,9 @@ class Verification:
 
     # Launches
 
-    def _new_plan(self, draws: DrawMode) -> Plan:
+    def _new_plan(self, draws: DrawMode) -> LaunchPlan:
         folder = self._scratch / str(next(self._numbers))
-        return Plan(str(folder), str(folder / "runs"), self._ranks, self._steps, draws, {}, [])
+        return LaunchPlan(str(folder), str(folder / "runs"), self._ranks, self._steps, draws, {}, [])
 
     def _follow(self, leader: Trace, **changes: Any) -> Trace:
         """Launch the program to repeat the steps of `leader`, with some `changes` to its plan."""

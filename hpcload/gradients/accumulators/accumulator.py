@@ -10,8 +10,8 @@ class Accumulator(Protocol):
 
     Only its `Window` calls these methods, one at a time. That is on the program's thread, but for
     `put` during a backward pass, which may come on autograd's while the program's waits. A step is
-    any number of adds, each a `begin` and then a `put` or `lend` for some of the arrays, followed
-    by `seal`, the transport's exchange and `clear`.
+    any number of adds, each a `begin` and then a `put` or `put_stable` for some of the arrays,
+    followed by `seal`, the transport's exchange and `clear`.
     """
 
     results: list[Any]  # each array's mean, flat, from the exchange until the next `put`
@@ -23,11 +23,11 @@ class Accumulator(Protocol):
     def put(self, k: int, values: Any, scale: float) -> None:
         """Add `scale` times array `k`, which may be read until `flush`, `begin` or `seal`."""
 
-    def lend(self, k: int, values: Any) -> None:
+    def put_stable(self, k: int, values: Any) -> None:
         """Add array `k`, which may be read until `begin` or `clear`."""
 
     def flush(self) -> None:
-        """Let go of the arrays that have been `put`."""
+        """Release the arrays that have been `put`."""
 
     def seal(self, total: float) -> NDArray[Any] | None:
         """Make the sums ready to be read, with zeros for arrays that were left out.

@@ -85,7 +85,7 @@ class BinnedAccumulator:
         if not finite and self.not_finite is None:
             self.not_finite = k
 
-    lend = put
+    put_stable = put
 
     def flush(self) -> None:
         """Do nothing, since `put` holds no array."""

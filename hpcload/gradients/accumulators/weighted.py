@@ -56,8 +56,8 @@ class WeightedAccumulator:
     The unit is the first weight, doubled until it covers the total. So one add is an exact copy,
     equal weights add exactly, and the buffer cannot overflow. Collective to make.
 
-    `spans` are those of some arrays that no other rank reads. A first add that lends such an array
-    leaves its span uncopied, for the transport to read in `lent`.
+    `spans` are the parts of some arrays that only this rank reduces. In a first add, `put_stable`
+    leaves those uncopied, and the transport reads them from `stable`.
     """
 
     def __init__(self, world: World, what: str, layout: Layout, spans: dict[int, slice]) -> None:
@@ -79,12 +79,12 @@ class WeightedAccumulator:
         self.not_finite: int | None = None
         self.unit = 0.0
         self.total = 0.0
-        self.lent: dict[int, NDArray[Any]] = {}
-        self._held_in = [0.0] * len(self.results)  # the unit at each array's last put
+        self.stable: dict[int, NDArray[Any]] = {}
+        self._units_at_put = [0.0] * len(self.results)  # the unit at each array's last put
 
     def begin(self, weight: float, total: float) -> None:
-        while self.lent:
-            k, values = self.lent.popitem()
+        while self.stable:
+            k, values = self.stable.popitem()
             self._copy(k, values, self.spans[k])
         self.total = total
         self._is_first = not self.unit
@@ -95,19 +95,19 @@ class WeightedAccumulator:
         self._factor = weight / self.unit
 
     def put(self, k: int, values: NDArray[Any], scale: float) -> None:
-        keep = self._held_in[k] / self.unit
-        self._held_in[k] = self.unit
+        keep = self._units_at_put[k] / self.unit
+        self._units_at_put[k] = self.unit
         if not accumulate(self.results[k], values, keep, self._factor * scale, self.uncached):
             self._flag(k)
 
-    def lend(self, k: int, values: NDArray[Any]) -> None:
+    def put_stable(self, k: int, values: NDArray[Any]) -> None:
         if k not in self.spans or not self._is_first:
             self.put(k, values, 1.0)
             return
         span = self.spans[k]
         flat = values.ravel()
-        self.lent[k] = flat
-        self._held_in[k] = self.unit
+        self.stable[k] = flat
+        self._units_at_put[k] = self.unit
         if span.start:
             self._copy(k, flat, slice(span.start))
         if span.stop < len(flat):
@@ -121,9 +121,9 @@ class WeightedAccumulator:
         if self.not_finite is None:
             self.not_finite = k
 
-    def check_lent(self) -> None:
+    def check_stable(self) -> None:
         """Look for NaN and infinity in what no copy has passed over."""
-        for k, values in self.lent.items():
+        for k, values in self.stable.items():
             if not np.isfinite(values).all():
                 self._flag(k)
 
@@ -131,7 +131,7 @@ class WeightedAccumulator:
         """Do nothing, since `put` holds no array."""
 
     def seal(self, total: float) -> NDArray[Any] | None:
-        if self._held_in.count(self.unit) < len(self.results):
+        if self._units_at_put.count(self.unit) < len(self.results):
             for k in range(len(self.results)):
                 self._settle(k)
         self.scales.post(total, self.unit)
@@ -139,10 +139,10 @@ class WeightedAccumulator:
 
     def _settle(self, k: int) -> None:
         """Bring an array that the latest adds left out to the present unit."""
-        if self._held_in[k] == self.unit:
+        if self._units_at_put[k] == self.unit:
             return
-        if self._held_in[k]:
-            self.results[k] *= self._held_in[k] / self.unit
+        if self._units_at_put[k]:
+            self.results[k] *= self._units_at_put[k] / self.unit
         else:
             self.results[k][:] = 0
-        self._held_in[k] = self.unit
+        self._units_at_put[k] = self.unit

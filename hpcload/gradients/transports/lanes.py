@@ -51,7 +51,9 @@ class LaneTransport:
             pieces = []
             for number, span, lane in hierarchy.slices(stop - start):
                 rows = sums.rows[dtype][:, start:stop][:, span]
-                mean = rows[world.local_rank] if in_place else np.empty(rows.shape[1], dtype)
+                mean = rows[world.local_rank]
+                if not in_place:
+                    mean = np.empty(rows.shape[1], dtype)
                 pieces.append(Piece(mean, rows, lane, bucket * lanes + number))
             self.pieces.append(pieces)
 

@@ -13,7 +13,7 @@ from hpcload.gradients.options import Options
 from hpcload.gradients.transports.norms import NodeNorms
 from hpcload.kernels.accumulate import blend, spread
 
-_LEAST = 1 << 14  # elements: a shorter copy takes less time than the Python to avoid it
+_MIN_SPAN = 1 << 14  # elements: a shorter copy takes less time than the Python to avoid it
 _BLOCK = 1 << 18  # elements that stay in the caches between two kernels
 _SEVERAL = -1
 
@@ -30,17 +30,19 @@ class _Block(NamedTuple):
 def _own_slice(world: World, layout: Layout) -> slice:
     """Return the part of the one buffer that this rank reduces."""
     slices = context_of(world).allreducer.hierarchy.slices(layout.buffers[0].stop)
-    return slices[0][1] if slices else slice(0, 0)
+    if slices:
+        return slices[0][1]
+    return slice(0, 0)
 
 
 def own_spans(world: World, layout: Layout) -> dict[int, slice]:
-    """Return the arrays' spans within this rank's slice, where they are worth borrowing."""
+    """Return the arrays' spans within this rank's slice, if long enough to read in place."""
     mine = _own_slice(world, layout)
     spans = {}
     for k, (_, start, stop) in enumerate(layout.slots):
         first = max(mine.start, start)
         last = min(mine.stop, stop)
-        if last - first >= _LEAST:
+        if last - first >= _MIN_SPAN:
             spans[k] = slice(first - start, last - start)
     return spans
 
@@ -58,10 +60,10 @@ def _cut(mine: slice, sums: WeightedAccumulator) -> Iterator[tuple[int, int, int
 
 
 class NodeTransport:
-    """A `Transport` that reads this rank's lent arrays where they lie. Collective to make.
+    """A `Transport` that reads this rank's stable arrays in place. Collective to make.
 
-    It takes one pass, or two if the mean is clipped, and expects that if the last one was. The
-    bits are the same whatever it expected, and whichever arrays were lent.
+    It takes one pass over memory, or two if the mean is clipped, which it expects if the last one
+    was. The bits depend neither on that guess nor on which arrays were read in place.
     """
 
     def __init__(
@@ -79,38 +81,44 @@ class NodeTransport:
             if start < stop:
                 rows = buffers[:, start:stop]
                 other = rows[(self._local + 1) % len(rows), None]
-                origin = 0 if k == _SEVERAL else sums.layout.slots[k].start
+                origin = 0
+                if k != _SEVERAL:
+                    origin = sums.layout.slots[k].start
                 self._blocks.append(_Block(rows, other, k, slice(start - origin, stop - origin)))
 
     def exchange(self) -> float:
         shares = self._sums.scales.shares()
-        lent = self._sums.lent
+        stable = self._sums.stable
         uncached = self._sums.uncached
-        wary = self._was_clipped
+        expects_clip = self._was_clipped
         squares = 0.0  # no square of a float32 overflows
         for rows, other, k, span in self._blocks:
-            if k not in lent:
-                squares += blend(rows, shares, None if wary else rows)
-            elif wary:
+            if k not in stable and expects_clip:
+                squares += blend(rows, shares, None)  # only the norm, for now
+            elif k not in stable:
+                squares += blend(rows, shares, rows)
+            elif expects_clip:
                 # The mean waits for its factor in a row that is being read anyway.
-                squares += blend(rows, shares, other, 1, lent[k][span], self._local)
+                squares += blend(rows, shares, other, 1, stable[k][span], self._local)
             elif uncached and len(rows) > 1:
                 # The others' rows are being read anyway. Ours is then written unread.
-                squares += blend(rows, shares, rows, 1, lent[k][span], self._local, True)
+                squares += blend(rows, shares, rows, 1, stable[k][span], self._local, True)
                 spread(other, 1, rows[self._local, None], 0)
             else:
-                squares += blend(rows, shares, rows, 1, lent[k][span], self._local)
+                squares += blend(rows, shares, rows, 1, stable[k][span], self._local)
         self._norms.parts[self._local] = math.sqrt(squares)
         norm = self._norms.whole()
         if not math.isfinite(norm):
-            self._sums.check_lent()
+            self._sums.check_stable()
             return norm
         factor = self._options.clip(norm)
         self._was_clipped = factor != 1
-        if wary or factor != 1:
-            cold = self._local if uncached else -1
+        if expects_clip or factor != 1:
+            cold = -1  # the row that is written past the caches, if any
+            if uncached:
+                cold = self._local
             for rows, other, k, _ in self._blocks:
-                if wary and k not in lent:
+                if expects_clip and k not in stable:
                     blend(rows, shares, rows, factor)
                 else:
                     spread(other, factor, rows, cold)

@@ -21,7 +21,9 @@ def norm_of(values: NDArray[Any], squares: float | None = None) -> float:
         squares = blend(values[None], _ONE, None)
     if values.itemsize == 4 or 1e-280 < squares < math.inf:
         return math.sqrt(squares)
-    scale = _RESCALE if squares < 1 else 1 / _RESCALE
+    scale = _RESCALE
+    if not squares < 1:
+        scale = 1 / _RESCALE
     return math.sqrt(blend(values[None], _ONE * scale, None)) / scale
 
 

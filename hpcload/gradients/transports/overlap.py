@@ -79,8 +79,8 @@ class OverlapTransport:
         self._senders = [_Sender(world, what) for _ in range(_SENDERS)]
         self._routes: list[tuple[_Sender, list[Piece]]] = []
         for span, pieces, sender in zip(buckets, self.lanes.pieces, itertools.cycle(self._senders)):
-            beside = zip(pieces, sender.hierarchy.slices(span.stop - span.start), strict=True)
-            self._routes.append((sender, [one._replace(lane=lane) for one, (*_, lane) in beside]))
+            pairs = zip(pieces, sender.hierarchy.slices(span.stop - span.start), strict=True)
+            self._routes.append((sender, [one._replace(lane=lane) for one, (*_, lane) in pairs]))
         self.started = False
 
     def start(self, total: float) -> None:
@@ -99,13 +99,13 @@ class OverlapTransport:
         return in_time
 
     def discard(self) -> None:
-        """Let the buckets go on, since a spoilt exchange is repeated anyway."""
+        """Let the buckets go on, since a stale exchange is repeated anyway."""
 
     def prepare(self) -> None:
         """Do nothing: only the sync point tells whether any rank has started."""
 
-    def finish(self, spoilt: bool) -> float:
-        if spoilt:
+    def finish(self, stale: bool) -> float:
+        if stale:
             self._send_rest()
             self._join()
             return self.lanes.exchange()

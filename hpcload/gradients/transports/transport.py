@@ -29,19 +29,19 @@ class EarlyTransport(Protocol):
     started: bool  # in this step, on this rank
 
     def start(self, total: float) -> None:
-        """Take the add that has just begun for the last. It does not wait."""
+        """Treat the add that has just begun as the last. It does not wait."""
 
     def offer(self, k: int) -> bool:
-        """Hear that array `k` has been put. Return false if its bucket had left already."""
+        """Array `k` has been put. Return false if its bucket had been sent already."""
 
     def discard(self) -> None:
-        """Hear that the accumulator is about to be cleared, after `start`."""
+        """Called after `start`, if the accumulator is about to be cleared."""
 
     def prepare(self) -> None:
-        """Hear that the sums are sealed, and that the sync point comes next. It may `start`."""
+        """Called once the sums are sealed, just before the sync point. It may `start`."""
 
-    def finish(self, spoilt: bool) -> float:
-        """As `Transport.exchange`. If `spoilt`, some rank's sums changed after its `start`."""
+    def finish(self, stale: bool) -> float:
+        """As `Transport.exchange`. If `stale`, some rank's sums changed after its `start`."""
 
     def abandon(self) -> None:
         """Wait for all buckets, and make no mean of them. Collective."""

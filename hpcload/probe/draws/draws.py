@@ -66,7 +66,7 @@ class Draws:
             self._aside.depth -= 1
 
     def begin_batch(self) -> None:
-        """Hear that a batch has been delivered, or that a step has ended."""
+        """Call this when a batch has been delivered, or a step has ended."""
         self._count = 0
 
     @property
@@ -85,20 +85,22 @@ class Draws:
         aligned = can_align and self.aligns
         self._count += 1
         # A forked worker would keep the step at which it began.
-        step = self.clock() if os.getpid() == self._pid else None
+        step = None
+        if os.getpid() == self._pid:
+            step = self.clock()
         if aligned:
             return _hash(step)
         self.note(FREE)
         return _hash(step, self.rank, self._count, self.control)
 
     def note(self, form: object) -> None:
-        """Hear of a draw's form: its `width`, ORDER or FREE."""
+        """Record a draw's form: its `width`, ORDER or FREE."""
         if str(form) not in self._forms:
             self._forms.add(str(form))
             self.on_form(str(form))
 
     def note_real(self, sample: object) -> None:
-        """Hear what the program's own generator would have given."""
+        """Record what the program's own generator would have given."""
         self._digest += _hash(sample)
 
     def take_digest(self) -> int:

@@ -23,14 +23,14 @@ def _names(kind: type) -> list[str]:
 def _is_order(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if name != "choice":
         return name in _ORDERS
-    replaces = args[2] if len(args) > 2 else kwargs.get("replace", True)
-    return not replaces or np.ndim(args[0] if args else kwargs["a"]) > 1
+    given = dict(zip(("a", "size", "replace"), args, strict=False)) | kwargs
+    return not given.get("replace", True) or np.ndim(given["a"]) > 1
 
 
 def _has_array_parameters(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Tell whether elements have distributions of their own, so that none can stand for another."""
     given = [*args, *(value for key, value in kwargs.items() if key != "out")]
-    most_axes = 1 if name == "choice" or name in _VECTORS else 0
+    most_axes = int(name == "choice" or name in _VECTORS)
     return any(isinstance(each, np.ndarray) and each.ndim > most_axes for each in given)
 
 
@@ -39,7 +39,9 @@ def _draw(kind: type, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     aligns = DRAWS.aligns and (is_order or not _has_array_parameters(name, args, kwargs))
     twin = kind(np.random.PCG64(DRAWS.seed(aligns)))
     result = getattr(twin, name)(*args, **kwargs)
-    drawn = args[0] if name == "shuffle" else result
+    drawn = result
+    if name == "shuffle":  # it works in place
+        drawn = args[0]
     if not aligns:
         return result
     if is_order:
@@ -48,7 +50,9 @@ def _draw(kind: type, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) 
             drawn[:] = [drawn[0] for _ in drawn]
         return result
     shape = np.shape(result)
-    width = shape[-1] if name in _VECTORS else DRAWS.width(shape)
+    width = DRAWS.width(shape)
+    if name in _VECTORS:
+        width = shape[-1]
     DRAWS.note(width)
     if np.size(result) > 1:  # the numbers come in turn, so the first row is alike for any shape
         result[...] = result.flat[:width]
@@ -88,14 +92,18 @@ class RandomState(OriginalState, metaclass=StandIn):
     """Stands in for `numpy.random.RandomState`."""
 
     def __init__(self, seed: Any = None) -> None:
-        super().__init__(DRAWS.entropy() if seed is None else seed)
+        if seed is None:
+            seed = DRAWS.entropy()
+        super().__init__(seed)
 
 
 def default_rng(seed: Any = None) -> OriginalGenerator:
     """Stand in for `numpy.random.default_rng`."""
     if isinstance(seed, Generator):
         return seed
-    return Generator(original_default_rng(DRAWS.entropy() if seed is None else seed).bit_generator)
+    if seed is None:
+        seed = DRAWS.entropy()
+    return Generator(original_default_rng(seed).bit_generator)
 
 
 def install() -> None:

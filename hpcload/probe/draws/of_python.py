@@ -51,7 +51,9 @@ class Random(Original, metaclass=StandIn):
     """Stands in for `random.Random`."""
 
     def __init__(self, x: Any = None) -> None:
-        super().__init__(DRAWS.entropy() if x is None else x)
+        if x is None:
+            x = DRAWS.entropy()
+        super().__init__(x)
 
 
 def install() -> None:

@@ -68,7 +68,7 @@ def disguise(function: Any, module: ModuleType, name: str) -> None:
 
 
 class StandIn(type):
-    """For a class that takes its base's name. Instances of the base still pass for its own."""
+    """Metaclass of a subclass that replaces its base. The base's instances still match it."""
 
     def __instancecheck__(cls, value: object) -> bool:
         if isinstance(cls.__base__, StandIn):  # a class of the program's

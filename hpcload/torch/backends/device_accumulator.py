@@ -104,7 +104,7 @@ class DeviceAccumulator:
         if self._waiting_bytes >= self._most_waiting:
             self.flush()
 
-    lend = put
+    put_stable = put
 
     def flush(self) -> None:
         if not self._waiting:

@@ -133,12 +133,12 @@ class GroupTransport:
     def exchange(self) -> float:
         return self.finish(False)
 
-    def finish(self, spoilt: bool) -> float:
+    def finish(self, stale: bool) -> float:
         is_kept = self._sent_sums and not self._discarded
         flags = np.array([self._discarded, is_kept], np.int64)
         self.abandon()
         rounds = [self._round]
-        if spoilt:
+        if stale:
             rounds = self._add_late(flags)
         norm, weight = self._norm.with_weight(self._sums.total)
         norm /= weight

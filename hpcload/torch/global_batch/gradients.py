@@ -68,7 +68,7 @@ class Links:
         return [*self._layers.values(), *self._gathers]
 
     def release(self) -> None:
-        """Let go of the operations."""
+        """Drop the held operations."""
         self._layers.clear()
         self._gathers.clear()
 
