@@ -142,7 +142,7 @@ def write_report(directory: Path, output: Path) -> list[str]:
     ]
     if job is not None:
         parts.append(
-            f"<p class=note>Attempt {history.jobs.index(job) + 1}: {job.steps:,} steps in "
+            f"<p class=note>Job {history.jobs.index(job) + 1}: {job.steps:,} steps in "
             f"{job.seconds.sum(0).mean():,.1f} s on {len(job.hosts):,} ranks</p>"
         )
     parts += [f"<p class=verdict>{escape(line)}</p>" for line in findings]
