@@ -24,7 +24,7 @@ def test_auto_keeps_the_pause_and_the_writing_under_a_hundredth():
 
 @pytest.mark.mpi
 def test_a_run_saves_by_itself_and_pushes_out_no_other_checkpoint(world, folder, monkeypatch):
-    monkeypatch.setattr("hpcload.run.save_interval._SHARE", 0.5)
+    monkeypatch.setattr("hpcload.run.save_interval._TIME_SHARE", 0.5)
     with hpcload.Run(world, folder, state={}, keep=1) as run:
         asked = run.save()
         while not world.broadcast(any(folder.glob("checkpoints/000005-*[0-9]"))):
