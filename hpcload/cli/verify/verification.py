@@ -72,7 +72,9 @@ class Verification:
 
     def _new_plan(self, draws: DrawMode) -> LaunchPlan:
         folder = self._scratch / str(next(self._numbers))
-        return LaunchPlan(str(folder), str(folder / "runs"), self._ranks, self._steps, draws, {}, [])
+        return LaunchPlan(
+            str(folder), str(folder / "runs"), self._ranks, self._steps, draws, {}, []
+        )
 
     def _follow(self, leader: Trace, **changes: Any) -> Trace:
         """Launch the program to repeat the steps of `leader`, with some `changes` to its plan."""
