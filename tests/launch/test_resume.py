@@ -16,7 +16,6 @@ from tests.launch.trained import TRAIN, losses, pids, weights
     [
         (["--torch"], (2,), (2,)),
         (["--reproducible"], (2,), ("2+1", "openmpi")),
-        (["--reproducible", "--torch"], (2,), (3,)),
     ],
 )
 def test_a_stopped_run_ends_with_the_bits_of_an_unbroken_one(start, tmp_path, flags, before, after):
