@@ -51,7 +51,8 @@ cdef bint _copy(
         if entry != NULL:
             for at in range(0, min((ends[i + 3] - ends[i + 2]) * width, 1024), 64):
                 prefetch(entry + spans[i + 2, 1] + at)
-        at, size = ends[i] * width, (ends[i + 1] - ends[i]) * width
+        at = ends[i] * width
+        size = (ends[i + 1] - ends[i]) * width
         whole &= hl_chunk_read(ring, first + spans[i, 0], spans[i, 1], size, <char *>&out[at])
     return whole
 
@@ -62,24 +63,42 @@ def index_bytes(chunks, ranks):
 
 
 cdef class ChunkCache:
-    """A rank's way into zeroed `memory`: the index of `chunks` chunks, and then their bytes."""
+    """One rank's handle on the node's `memory`, which must begin zeroed. Any thread may use it.
+
+    The memory holds an index of `chunks` chunks, and then a ring of their bytes.
+    """
 
     cdef hl_chunk_ring ring
     cdef uint8_t[::1] memory
     cdef object lock
+    cdef int64_t chunks, absent
 
     def __init__(self, uint8_t[::1] memory, int64_t chunks, int64_t ranks, int64_t rank):
         cdef int64_t *words = <int64_t *>&memory[0]
         cdef int64_t index = index_bytes(chunks, ranks)
-        self.memory, self.lock = memory, threading.Lock()
-        self.ring.data, self.ring.capacity = <char *>words + index, memory.shape[0] - index
-        self.ring.ranks, self.ring.rank = ranks, rank
+        self.memory = memory
+        self.lock = threading.Lock()
+        self.chunks = chunks
+        self.ring.data = <char *>words + index
+        self.ring.capacity = memory.shape[0] - index
+        self.ring.ranks = ranks
+        self.ring.rank = rank
         self.ring.head = <void *>words
         self.ring.writing = <void *>(words + 1)
         self.ring.places = <void *>(words + 1 + ranks)
 
     def __contains__(self, int64_t chunk):
         return hl_chunk_find(&self.ring, chunk) != NULL
+
+    def holds_all(self):
+        """Tell whether every chunk is in the cache."""
+        cdef int64_t k, chunk
+        for k in range(self.chunks):
+            chunk = (self.absent + k) % self.chunks  # the last to be missed is likely to be again
+            if hl_chunk_find(&self.ring, chunk) == NULL:
+                self.absent = chunk
+                return False
+        return True
 
     def gather(
         self, const int64_t[::1] bounds, int64_t first, const int64_t[:] rows, int64_t width,
@@ -101,7 +120,8 @@ cdef class ChunkCache:
         missing = set()
         ends[0] = 0
         for i in range(n):
-            spans[i, 0] = chunk = _chunk_of(bounds, rows[i])
+            chunk = _chunk_of(bounds, rows[i])
+            spans[i, 0] = chunk
             spans[i, 1] = (rows[i] - bounds[chunk]) * (8 if ragged else width)
             entry = hl_chunk_find(&self.ring, first + chunk)
             if entry == NULL:
@@ -111,7 +131,9 @@ cdef class ChunkCache:
         if missing:
             return None, missing
         for i in range(n):
-            chunk, span[0], span[1] = spans[i, 0], 0, 1
+            chunk = spans[i, 0]
+            span[0] = 0  # the row's first element in the chunk, and its end
+            span[1] = 1
             if ragged:
                 if not hl_chunk_read(&self.ring, first + chunk, spans[i, 1], 16, <char *>span):
                     return None, {chunk}
@@ -124,7 +146,9 @@ cdef class ChunkCache:
         else:
             with nogil:
                 whole = _copy(&self.ring, first, spans, ends, width, out)
-        return (data, offsets) if whole else (None, set())
+        if not whole:  # a chunk was evicted during the copy
+            return None, set()
+        return data, offsets
 
     def claim(self, int64_t chunk):
         """Tell whether it falls to this thread to load a chunk. If so, `release` must follow."""

@@ -160,6 +160,7 @@ class Source(abc.ABC):
     seekable = True  # else it can only be read from the start, and cannot stay on disk
     chunk_rows = 1
     by_row = False
+    decodes_ahead = False  # its library is safe to call on our threads while the program runs
     reopens = False  # `read` opens files by name, so a descriptor of this one shows no change
     layout: Strided | Spans | Offsets | Batches | None = None
     decoder = Decoder()  # from the values of the layout to those of the field

@@ -1,4 +1,4 @@
-"""Remote rows kept for their next use, the least recently used out first."""
+"""An LRU cache of rows that were fetched from other nodes."""
 
 import threading
 from collections.abc import Callable
@@ -9,11 +9,13 @@ from cachetools import LRUCache
 from hpcload.store.ragged import Ragged, join_bytes
 from hpcload.store.schema import Indices
 
-_ENTRY_BYTES, _FIELD_BYTES = 300, 48  # what Python spends on a row beside its contents
+# Python's overhead, for a row and for each of its fields.
+_ENTRY_BYTES = 300
+_FIELD_BYTES = 48
 
 
 class Cache:
-    """The stored bytes of whole samples, within `limit` bytes."""
+    """The stored bytes of whole samples, within `limit` bytes. Any thread may read."""
 
     def __init__(self, limit: int) -> None:
         self._rows: LRUCache[int, tuple[bytes, ...]] = LRUCache(limit, _cost)
@@ -23,15 +25,15 @@ class Cache:
         self, indices: Indices, fetch: Callable[[Indices], list[Ragged]]
     ) -> tuple[list[Ragged], int]:
         """Return the rows and the number of hits. `fetch` is given the positions of the misses."""
-        keys, found = indices.tolist(), {}
+        keys = indices.tolist()
         with self._lock:
-            for key in keys:
-                if key in self._rows:
-                    found[key] = self._rows[key]
-        if missed := [position for position, key in enumerate(keys) if key not in found]:
+            found = {key: self._rows[key] for key in keys if key in self._rows}
+        missed = [position for position, key in enumerate(keys) if key not in found]
+        if missed:
             fields = fetch(np.array(missed))
             for k, position in enumerate(missed):
-                found[keys[position]] = row = tuple(field[k].tobytes() for field in fields)
+                row = tuple(field[k].tobytes() for field in fields)
+                found[keys[position]] = row
                 self._keep(keys[position], row)
         columns = zip(*(found[key] for key in keys), strict=True)
         return [join_bytes(column) for column in columns], len(keys) - len(missed)

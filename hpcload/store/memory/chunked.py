@@ -1,11 +1,14 @@
-"""Fields on disk that are read a chunk at a time, through the node's cache."""
+"""Fields on disk that are decoded a chunk at a time, through the node's cache.
+
+A thread *claims* a chunk before it loads it, so that no other thread or rank of the node does the
+same work. The claim ends when the chunk is in the cache, or when the load has failed.
+"""
 
 import bisect
-import collections
 import functools
-import itertools
 import time
 from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,23 +23,43 @@ from hpcload.store.memory.readers import Readers
 from hpcload.store.memory.watch import Watch
 from hpcload.store.ragged import Ragged
 from hpcload.store.schema import Indices, Values, raw, runs_of, unchecked_ragged
+from hpcload.store.storage import Mount
 
-_PATIENCE = 30.0  # seconds to wait for another's load, before doing it too
-_NOTHING = np.empty(0, np.uint8)
+_PATIENCE = 30.0  # seconds to wait for another thread's load, before doing it too
+_POLL_SECONDS = 1e-4
+_POLL_SECONDS_AHEAD = 1e-3  # while decoders are at work, from which each poll takes the GIL
+_NO_OFFSETS = np.empty(0, np.uint8)
 
 
 def chunk_bounds(parts: Parts) -> Indices:
     """Return the first row of each chunk of a field, and the row count."""
-    firsts = [
-        first + part.bounds() for part, first in zip(parts.sources, parts.bounds, strict=False)
-    ]
-    return np.unique(np.concatenate(firsts))
+    sources = zip(parts.sources, parts.bounds, strict=False)
+    return np.unique(np.concatenate([first + source.bounds() for source, first in sources]))
+
+
+class ChunkAccess(NamedTuple):
+    """What the chunked fields of a store share."""
+
+    readers: Readers
+    cache: ChunkCache
+    capacity: int  # about how many chunks of each field the cache holds
+    loads: LoadsAhead
+
+
+class _Chunk(NamedTuple):
+    """Where a chunk lies."""
+
+    source: Source
+    file: int  # the source's number in the watch
+    start: int  # its rows in that source
+    stop: int
 
 
 class Chunked(DiskColumn):
-    """Its chunks have the numbers from `first` on in `cache`.
+    """Chunk k has the rows from `bounds[k]` on, and the number `first + k` in the cache.
 
-    An entry holds the bytes of a chunk's rows, after their offsets if they are ragged.
+    An entry of the cache holds the bytes of a chunk's rows, after their offsets if they are ragged.
+    `mount` supplies the files, if they are not local.
     """
 
     def __init__(
@@ -44,22 +67,24 @@ class Chunked(DiskColumn):
         parts: Parts,
         files: Indices,
         watch: Watch,
-        readers: Readers,
-        cache: ChunkCache,
+        access: ChunkAccess,
         bounds: Indices,
         first: int,
-        capacity: int,
-        ahead: LoadsAhead | None,
+        mount: Mount | None,
     ) -> None:
         super().__init__(parts, files, watch)
-        self._ahead = ahead  # if the files are supplied
-        self._mount = ahead.mount if ahead else None
-        self._row_bytes = parts.nbytes / max(parts.rows, 1) + 8 * self.form.ragged
-        self._readers, self._cache, self._bounds, self._first = readers, cache, bounds, first
-        self._starts: list[int] = parts.bounds.tolist()
+        self._readers = access.readers
+        self._cache = access.cache
+        self._loads = access.loads
+        self._most_at_once = access.capacity // 2  # more chunks could evict each other
+        self._bounds = bounds
+        self._first = first
+        self._mount = mount
+        self._source_starts: list[int] = parts.bounds.tolist()
         self._tiling = parts.sources[0].tiling
         self._width = self.form.width
-        self._room = capacity // 2  # chunks that one request may load into the cache
+        self._row_bytes = parts.nbytes / max(parts.rows, 1) + 8 * self.form.ragged
+        self.loads_ahead = mount is not None or all(each.decodes_ahead for each in parts.kinds)
 
     def take(self, indices: Indices) -> Values:
         if self._mount is not None:
@@ -67,110 +92,135 @@ class Chunked(DiskColumn):
         if self._tiling is not None:
             indices = self._tiling.places(indices)
         rows, missing = self._gather(indices)
-        if rows is None and len(missing) <= self._room:
+        if rows is None and len(missing) <= self._most_at_once:
             if len(missing) > 1:
-                self._begin(missing)
-            collections.deque(self._fetch(missing), 0)
+                self._begin_loads(missing)
+            for _ in self._fetch(missing):
+                pass
             rows, _ = self._gather(indices)
-        return self._take_by_chunk(indices) if rows is None else rows
+        if rows is None:
+            return self._take_by_chunk(indices)
+        return rows
 
     def lengths(self, indices: Indices) -> Indices | None:
         with storage.mounted(self._mount):
             return super().lengths(indices)
 
     def expect(self, indices: Indices) -> int:
-        if self._ahead is None:
+        if not self.loads_ahead:
             return 0
         chunks = self._bounds.searchsorted(indices, "right") - 1
-        chunks, firsts = np.unique(chunks, return_index=True)
-        return self._begin(chunks[firsts.argsort()].tolist())
+        chunks, first_uses = np.unique(chunks, return_index=True)
+        return self._begin_loads(chunks[first_uses.argsort()].tolist())
 
-    def _begin(self, chunks: Iterable[int]) -> int:
-        """Have those chunks loaded that nobody has claimed, and return their bytes in the cache.
-
-        More than the cache holds would overwrite each other, so the last may be left for later.
-        """
-        if self._ahead is None or not self._ahead.is_open:
+    def _begin_loads(self, chunks: Iterable[int]) -> int:
+        """Have other threads load the chunks that nobody has claimed. Return their bytes."""
+        if not self.loads_ahead or not self._loads.is_open:
             return 0
+        begun = 0
         rows = 0
-        unclaimed = (chunk for chunk in chunks if self._cache.claim(self._first + chunk))
-        for chunk in itertools.islice(unclaimed, self._room):
-            part, _, start, stop = self._place(chunk)
-            release = functools.partial(self._cache.release, self._first + chunk)
+        for chunk in chunks:
+            if begun == self._most_at_once:
+                break
+            if self._cache.claim(self._first + chunk):
+                begun += 1
+                rows += self._begin_load(chunk)
+        return int(rows * self._row_bytes)
+
+    def _begin_load(self, chunk: int) -> int:
+        """Hand a claimed chunk to the threads, and return its row count."""
+        where = self._find(chunk)
+        release = functools.partial(self._cache.release, self._first + chunk)
+        extents = []
+        if self._mount is not None:
             try:
                 with storage.mounted(self._mount):
-                    extents = part.extents(start, stop)
+                    extents = where.source.extents(where.start, where.stop)
             except Exception:  # it comes again when the rows are taken
                 release()
-                continue
-            self._ahead.begin(extents, functools.partial(self._load, chunk), release)
-            rows += stop - start
-        return int(rows * self._row_bytes)
+                return 0
+        self._loads.begin(self._mount, extents, functools.partial(self._load, chunk), release)
+        return where.stop - where.start
 
     def _gather(self, indices: Indices) -> tuple[Values | None, Collection[int]]:
         """Return rows from the cache, or else None and the chunks that it lacks."""
         form = self.form
-        data, rest = self._cache.gather(
+        data, offsets_or_missing = self._cache.gather(
             self._bounds, self._first, indices, self._width, form.ragged
         )
         if data is None:
-            return None, rest
-        values = np.ndarray((rest[-1], *form.shape), form.dtype, data)
-        return unchecked_ragged(values, rest) if form.ragged else values, ()
+            return None, offsets_or_missing
+        offsets = offsets_or_missing
+        values = np.ndarray((offsets[-1], *form.shape), form.dtype, data)
+        if form.ragged:
+            return unchecked_ragged(values, offsets), ()
+        return values, ()
 
     def _fetch(self, chunks: Collection[int]) -> Iterator[tuple[int, Values | None]]:
         """Yield each chunk once it is in the cache, with its rows if this thread loaded them."""
+        pause = _POLL_SECONDS_AHEAD if self.loads_ahead else _POLL_SECONDS
         deadline = time.monotonic() + _PATIENCE
         while chunks:
-            waiting = []
-            for chunk in chunks:  # others want the same, so load those that nobody is loading
+            claimed_by_others = []
+            for chunk in chunks:
                 if self._first + chunk in self._cache:
                     yield chunk, None
                 elif self._cache.claim(self._first + chunk) or time.monotonic() > deadline:
                     yield chunk, self._load(chunk)
                 else:
-                    waiting.append(chunk)
-            if len(waiting) == len(chunks):
-                time.sleep(1e-4 if self._ahead is None else 1e-3)
+                    claimed_by_others.append(chunk)
+            if len(claimed_by_others) == len(chunks):
+                time.sleep(pause)
             else:
                 deadline = time.monotonic() + _PATIENCE
-            chunks = waiting
+            chunks = claimed_by_others
 
     def _take_by_chunk(self, indices: Indices) -> Values:
         """Take rows as their chunks come, since the cache may not hold them all at once."""
-        places, found = dict(runs_of(self._bounds.searchsorted(indices, "right") - 1)), []
+        places = dict(runs_of(self._bounds.searchsorted(indices, "right") - 1))
+        found = []
         for chunk, loaded in self._fetch(places):
-            some = indices[places[chunk]]
-            if loaded is not None or (rows := self._gather(some)[0]) is None:
-                loaded = self._load(chunk) if loaded is None else loaded
-                rows = self.form.select(loaded, some - self._bounds[chunk])
-            found.append((places[chunk], rows))
+            wanted = indices[places[chunk]]
+            found.append((places[chunk], self._rows_of_chunk(chunk, wanted, loaded)))
         return self.form.merge(found, len(indices))
 
-    def _place(self, chunk: int) -> tuple[Source, int, int, int]:
-        """Return a chunk's part, that part's number in the watch, and its rows there."""
+    def _rows_of_chunk(self, chunk: int, indices: Indices, loaded: Values | None) -> Values:
+        if loaded is None:
+            cached, _ = self._gather(indices)
+            if cached is not None:
+                return cached
+            loaded = self._load(chunk)  # it has been evicted already
+        return self.form.select(loaded, indices - self._bounds[chunk])
+
+    def _find(self, chunk: int) -> _Chunk:
         start, stop = self._bounds[chunk : chunk + 2].tolist()
-        k = bisect.bisect(self._starts, start) - 1  # searchsorted would give up the GIL
-        first = self._starts[k]
-        return self.parts.sources[k], self._files[k], start - first, stop - first
+        k = bisect.bisect(self._source_starts, start) - 1  # searchsorted would give up the GIL
+        first = self._source_starts[k]
+        return _Chunk(self.parts.sources[k], self._files[k], start - first, stop - first)
 
     def _load(self, chunk: int) -> Values:
-        part, file, start, stop = self._place(chunk)
+        """Decode a chunk into the cache, end any claim on it, and return its rows."""
+        source, file, start, stop = self._find(chunk)
         try:
-            self._watch.check_if_due(file)  # what is cached is still right
+            self._watch.check_if_due(file)
             with storage.mounted(self._mount):
-                rows = self._readers.read(part, file, start, stop)
+                rows = self._readers.read(source, file, start, stop)
             if len(rows) != stop - start:
                 raise DataError(f"rows {start:,} to {stop - 1:,} are no longer all there.")
-            values, offsets = rows, _NOTHING
-            if isinstance(rows, Ragged):
-                values, offsets = rows.values, raw(rows.offsets)
-            data = raw(np.ascontiguousarray(values, self.form.dtype))
-            self._cache.write(self._first + chunk, offsets, data)
+            self._store(chunk, rows)
             return rows
         except Exception:
             self._watch.check(file)  # a change is the likeliest cause
-            with blame(part.path, self.parts.name):
+            with blame(source.path, self.parts.name):
                 raise
         finally:
             self._cache.release(self._first + chunk)
+
+    def _store(self, chunk: int, rows: Values) -> None:
+        values = rows
+        offsets = _NO_OFFSETS
+        if isinstance(rows, Ragged):
+            values = rows.values
+            offsets = raw(rows.offsets)
+        data = raw(np.ascontiguousarray(values, self.form.dtype))
+        self._cache.write(self._first + chunk, offsets, data)

@@ -1,4 +1,4 @@
-"""Chunks of supplied files that are fetched and decoded before a batch needs them."""
+"""Threads that fetch and decode chunks into the cache before a batch needs them."""
 
 import contextlib
 import os
@@ -8,21 +8,21 @@ from hpcload.store import storage
 from hpcload.store.storage import Extent, Mount
 from hpcload.store.storage.threads import Threads
 
+_LEAST_DECODERS = 2
 _MOST_DECODERS = 8
 _READERS = 16
 
 
 class LoadsAhead:
-    """One rank's threads for that. Any thread may call it."""
+    """The threads of one of a node's `ranks`. Any thread may call it."""
 
-    def __init__(self, mount: Mount, ranks: int) -> None:
-        self.mount = mount
+    def __init__(self, ranks: int) -> None:
         self._pid = os.getpid()
         self._is_closed = False
-        cores = len(os.sched_getaffinity(0))
-        decoders = min(max(cores // ranks, 2), _MOST_DECODERS)
+        own_cores = len(os.sched_getaffinity(0)) // ranks
+        decoders = min(max(own_cores, _LEAST_DECODERS), _MOST_DECODERS)
         self._decoders = Threads("hpcload-decode", decoders)
-        self._readers = Threads("hpcload-read", _READERS)
+        self._readers = Threads("hpcload-read", _READERS)  # which mostly wait for the network
 
     @property
     def is_open(self) -> bool:
@@ -30,20 +30,31 @@ class LoadsAhead:
         return not self._is_closed and self._pid == os.getpid()
 
     def begin(
-        self, extents: list[Extent], load: Callable[[], object], give_up: Callable[[], None]
+        self,
+        mount: Mount | None,
+        extents: list[Extent],
+        load: Callable[[], object],
+        give_up: Callable[[], None],
     ) -> None:
-        """Fetch a chunk's bytes, and have it loaded. Else, as after `close`, it is given up."""
+        """Have a thread call `load`, or else `give_up` if this has been closed by then.
+
+        With a `mount`, the chunk's `extents` are fetched first. If they are not known, `load`
+        waits for its own requests.
+        """
 
         def run() -> None:
             if self._is_closed:
                 give_up()
                 return
-            with contextlib.suppress(Exception), storage.mounted(self.mount):
-                load()  # whoever takes its rows tries again, and meets the error
+            # Whoever takes the chunk's rows loads it again, and so meets any error in its turn.
+            with contextlib.suppress(Exception), storage.mounted(mount):
+                load()
 
-        # Where the bytes are not known, each load waits for its own requests.
+        if mount is None:
+            self._decoders.submit(run)
+            return
         threads = self._decoders if extents else self._readers
-        self.mount.supply.expect(extents, then=lambda: threads.submit(run))
+        mount.supply.expect(extents, then=lambda: threads.submit(run))
 
     def close(self) -> None:
         """Give up the loads that have not begun."""

@@ -21,7 +21,7 @@ from hpcload.store.discovery.parts import Parts
 from hpcload.store.formats.series import paths_of
 from hpcload.store.formats.source import Spans, Strided, blame
 from hpcload.store.memory.by_row import ByRow
-from hpcload.store.memory.chunked import Chunked, chunk_bounds
+from hpcload.store.memory.chunked import ChunkAccess, Chunked, chunk_bounds
 from hpcload.store.memory.direct import Direct, DiskColumn, InBatches
 from hpcload.store.memory.loads_ahead import LoadsAhead
 from hpcload.store.memory.maps import SpanReader, span_reader
@@ -89,6 +89,15 @@ class _DiskInventory:
         """Return the watch's table, which comes first in a node's memory."""
         return memory[: 8 * COLUMNS * len(self.stamps)].view(np.int64).reshape(-1, COLUMNS)
 
+    def room_ahead(self, capacity: int) -> int:
+        """Return how many bytes of a cache can be decoded ahead without evicting chunks in use."""
+        in_use = LANES * self.block_bytes
+        if capacity >= self.all_bytes:
+            return max(in_use, _DEFAULT_CACHE)
+        # The oldest chunk is evicted first, and a slow lane holds one while others use two each.
+        room = min(capacity - 2 * in_use, capacity // 3)
+        return room if room >= self.block_bytes else 0
+
     def memory_bytes(self, cache_bytes: int, ranks: int, free: int, in_use: int = LANES) -> int:
         """Return what a node needs. By default that is 3 times the chunks `in_use`."""
         least = _DEFAULT_CACHE if self.mount is None else _SUPPLIED_CACHE
@@ -122,10 +131,9 @@ class MappedFields:
         capacity = len(memory) - inventory.table_bytes - index_bytes(inventory.chunks, ranks)
         self.cached_blocks = capacity // max(inventory.block_bytes, 1)
         self._maps = span_reader(self.watch)
-        self._loads: LoadsAhead | None = None
+        self._loads = LoadsAhead(ranks)
         self._supplied_ahead = 0
         if inventory.mount is not None:
-            self._loads = LoadsAhead(inventory.mount, ranks)
             self._supplied_ahead = max(AHEAD_BYTES, min(_NODE_AHEAD, free // 16) // ranks)
             if capacity < inventory.all_bytes:  # prefetched chunks must not evict those in use
                 self._supplied_ahead = max(capacity // ranks // 3, 1)
@@ -133,23 +141,23 @@ class MappedFields:
         self._numbers = {path: number for number, path in enumerate(inventory.stamps)}
         self._chunks = 0  # of the fields so far
         self.columns = {parts.name: self._column(parts) for parts in inventory.fields}
+        self._decode_ahead = 0
+        if any(isinstance(each, Chunked) and each.loads_ahead for each in self.columns.values()):
+            self._decode_ahead = inventory.room_ahead(capacity) // ranks
 
     def _column(self, parts: Parts) -> DiskColumn:
         files = np.array([self._numbers[path] for path in paths_of(parts.sources)])
         given = (parts, files, self.watch)
         mount = self._inventory.mount
-        loads = self._loads
         if not storage.is_supplied(parts.sources[0].path):
             mount = None
-            loads = None
         kind = _kind(parts)
         if kind is Chunked:
             bounds = self._inventory.bounds[parts]
             first = self._chunks
             self._chunks += len(bounds) - 1
-            return Chunked(
-                *given, self._readers, self._cache, bounds, first, self.cached_blocks, loads
-            )
+            access = ChunkAccess(self._readers, self._cache, self.cached_blocks, self._loads)
+            return Chunked(*given, access, bounds, first, mount)
         if kind is ByRow:
             return ByRow(*given, mount)
         maps: SpanReader = self._maps if mount is None else SuppliedSpans(self.watch, mount)
@@ -162,7 +170,9 @@ class MappedFields:
     @property
     def ahead_bytes(self) -> int:
         """As `Rows.ahead_bytes`. It changes as local files prove cold or warm."""
-        return self._supplied_ahead or self._maps.ahead_bytes
+        if self._decode_ahead and self._cache.holds_all():
+            self._decode_ahead = 0  # with nothing left to load, nothing will be evicted
+        return self._supplied_ahead or self._decode_ahead or self._maps.ahead_bytes
 
     @property
     def chunks_read(self) -> int:
@@ -186,9 +196,9 @@ class MappedFields:
 
     def close(self) -> None:
         """Stop reading ahead."""
-        if self._loads is not None:
-            self._loads.close()
-            self._loads.mount.supply.clear()
+        self._loads.close()
+        if self._inventory.mount is not None:
+            self._inventory.mount.supply.clear()
 
 
 def map_alone(fields: Sequence[Parts], cache_bytes: int) -> MappedFields:

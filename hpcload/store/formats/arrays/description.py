@@ -47,6 +47,11 @@ class Arrays(File):
     """
 
     @property
+    def is_thread_safe(self) -> bool:
+        """Whether our threads may read it while the program makes calls of its own to libraries."""
+        return False
+
+    @property
     def name(self) -> str:
         """The path for messages. For Zarr that is the folder, and not its metadata file."""
         return self.path

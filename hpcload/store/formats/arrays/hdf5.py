@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import fnmatch
+import functools
 import posixpath
 from collections.abc import Sequence
 from typing import Any
@@ -113,6 +114,12 @@ def _dimensions(data: Any, scales: list[Any]) -> tuple[str | None, ...]:
     return (*names, *[None] * len(data.dtype.shape))
 
 
+@functools.cache
+def _has_own_library() -> bool:
+    """Tell whether h5py is a wheel. Other builds may share HDF5 with netCDF4, under no one lock."""
+    return storage.is_folder(f"{require('h5py', 'hdf5').__path__[0]}.libs")
+
+
 class Hdf5(Variables):
     """The datasets of a file."""
 
@@ -122,6 +129,10 @@ class Hdf5(Variables):
         _flush(path)
         super().__init__(path)
         self._lengths: dict[str, int] = {}  # of NetCDF's unlimited dimensions
+
+    @property
+    def is_thread_safe(self) -> bool:
+        return _has_own_library()
 
     def open(self) -> Any:
         return open_file(self.path)

@@ -128,6 +128,7 @@ class VariableRows(Source):
         self.file = file
         self.key = key
         self.text = variable.text
+        self.decodes_ahead = file.is_thread_safe
         if variable.ragged and len(variable.shape) > 1:
             raise DataError(f"variable-length data needs one axis, not shape {variable.shape}.")
         coordinates = Coordinates(file, root, key, variable)

@@ -103,6 +103,10 @@ class Zarr(Variables):
     def name(self) -> str:
         return self.folder
 
+    @property
+    def is_thread_safe(self) -> bool:
+        return True
+
     @contextlib.contextmanager
     def open(self) -> Iterator[Any]:
         zarr = require("zarr", "zarr")
@@ -133,12 +137,15 @@ class Zarr(Variables):
             return sorted(k for k, node in root.members(max_depth=None) if hasattr(node, "shape"))
 
     def _node(self, root: Any, key: str) -> Any:
+        """Return the array of this key, or None."""
         if hasattr(root, "shape"):
             return root if key == _ARRAY else None
-        return node if hasattr(node := root.get(key), "shape") else None
+        node = root.get(key)
+        return node if hasattr(node, "shape") else None
 
     def describe(self, root: Any, key: str) -> Variable | None:
-        if (data := self._node(root, key)) is None:
+        data = self._node(root, key)
+        if data is None:
             return None
         attrs = {name: value for name, value in data.attrs.items() if name in ATTRIBUTES}
         dims = data.attrs.get("_ARRAY_DIMENSIONS")
@@ -150,38 +157,43 @@ class Zarr(Variables):
             if data.fill_value is not None and not (is_zero and is_coordinate):
                 default_fill = is_zero and not _is_zero_a_null(attrs)
                 attrs["_FillValue"] = data.fill_value
-        elif isinstance(fill := attrs.get("_FillValue"), str) and data.dtype.kind == "f":
-            attrs["_FillValue"] = struct.unpack("<d", base64.b64decode(fill))[0]
+        elif isinstance(attrs.get("_FillValue"), str) and data.dtype.kind == "f":
+            # In Zarr 3, xarray writes it as base64, since JSON has no NaN.
+            attrs["_FillValue"] = struct.unpack("<d", base64.b64decode(attrs["_FillValue"]))[0]
         dims = dims or getattr(data.metadata, "dimension_names", None) or [None] * data.ndim
         text = data.dtype.kind in "OTU"
         dtype = np.dtype(np.uint8) if text else data.dtype
         described = Variable(data.shape, dtype, data.chunks, tuple(dims), attrs, None, text, text)
         return described._replace(default_fill=default_fill, typed_attrs=False)
 
-    def _with_chunks(self, root: Any, key: str) -> tuple[Any, bool]:
-        """Return an array whose chunks are pinned, and whether its metadata had to be mended."""
+    def _with_chunks(self, root: Any, key: str) -> tuple[Any, ChunkFiles, bool]:
+        """Return an array, its pinned chunks, and whether its metadata had to be corrected."""
         data = self._node(root, key)
+        files = ChunkFiles.of(self.folder, data)
         if storage.can_list(self.folder):
-            ChunkFiles.of(self.folder, data).pin()
-        is_mended = False
+            files.pin()
+        is_corrected = False
         if data.metadata.zarr_format == 2 and data.ndim > 1:
             # Older writers did not declare that they nest chunks, which then all seem absent.
-            separator = _separator(ChunkFiles.of(self.folder, data))
-            if separator not in (None, data.metadata.dimension_separator):
-                zarr = require("zarr", "zarr")
-                metadata = dataclasses.replace(data.metadata, dimension_separator=separator)
-                data = zarr.Array(zarr.AsyncArray(metadata, data.store_path))
-                is_mended = True
-        ChunkFiles.of(self.folder, data).pin()
-        return data, is_mended
+            separator = _separator(files)
+            is_corrected = separator not in (None, data.metadata.dimension_separator)
+        if is_corrected:
+            zarr = require("zarr", "zarr")
+            metadata = dataclasses.replace(data.metadata, dimension_separator=separator)
+            data = zarr.Array(zarr.AsyncArray(metadata, data.store_path))
+            files = ChunkFiles.of(self.folder, data)
+        files.pin()
+        return data, files, is_corrected
 
     def array(self, root: Any, key: str) -> _Array:
-        data, is_mended = self._with_chunks(root, key)
-        files = ChunkFiles.of(self.folder, data)
-        return _Array(files, data if is_mended else self._reader(data, files))
+        data, files, is_corrected = self._with_chunks(root, key)
+        if is_corrected:  # tensorstore would read the wrong metadata from the store
+            return _Array(files, data)
+        return _Array(files, self._reader(data, files))
 
     def locator(self, root: Any, key: str, axis: int | None) -> ChunkFiles:
-        return ChunkFiles.of(self.folder, self._with_chunks(root, key)[0])
+        _, files, _ = self._with_chunks(root, key)
+        return files
 
     def _reader(self, data: Any, files: ChunkFiles) -> Any:
         if not storage.is_supplied(self.folder):
@@ -216,7 +228,8 @@ class Zarr(Variables):
         assert isinstance(source, VariableRows)
         source.reopens = True
         # Writing an array anew rewrites its own metadata, and maybe not its group's.
-        if storage.is_folder(folder := storage.join(self.folder, source.key.strip("/"))):
+        folder = storage.join(self.folder, source.key.strip("/"))
+        if storage.is_folder(folder):
             source.path = _metadata(folder)
             source.stamp = storage.stamp_of(source.path)
         source.described = stamps.present_time(os.path.dirname(source.path))

@@ -17,7 +17,9 @@ from hpcload.store.formats.tables.table import Table
 from hpcload.store.schema import PIECE_BYTES, Indices
 
 # Rows at a time. A group's mean row says little of its longest, unless the group is small.
-_RAGGED_ROWS, _TINY_ROWS, _TINY_BYTES = 256, 4096, 32
+_RAGGED_ROWS = 256
+_TINY_ROWS = 4096  # if a mean row has less than _TINY_BYTES
+_TINY_BYTES = 32
 _TAIL_BYTES = 1 << 16  # that pyarrow reads in the hope of the whole footer
 _MEASURED_GROUPS = 64  # of a file, whose sizes stand for all
 _DECODED_GROUPS = 3  # of those, whose dictionaries are looked into

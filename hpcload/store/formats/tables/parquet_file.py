@@ -167,7 +167,10 @@ class OpenParquet:
         """Return the bytes of a mean text, from the dictionary and its indices."""
         reader = self._dictionary_reader
         batch = next(reader.iter_batches(_DICTIONARY_ROWS, [group], [leaf], False), None)
-        if batch is None or not arrow().types.is_dictionary((texts := _leaf_values(batch)).type):
+        if batch is None:
+            return 0.0
+        texts = _leaf_values(batch)
+        if not arrow().types.is_dictionary(texts.type):
             return 0.0
         lengths = arrow().compute.binary_length(texts.dictionary).take(texts.indices)
         return float(arrow().compute.sum(lengths).as_py() or 0) / max(len(texts), 1)

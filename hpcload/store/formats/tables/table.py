@@ -153,6 +153,8 @@ class Columns(Source):
     ones are partitions.
     """
 
+    decodes_ahead = True
+
     def __init__(self, file: Table, handle: Any, name: Name, field: Field) -> None:
         super().__init__(file)
         self.file = file
