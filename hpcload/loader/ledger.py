@@ -48,7 +48,7 @@ class Ledger:
         # Or one rank's validation batch would pass for the others' training batch.
         self._call = Call(WHAT, {"data": name})
         self._skipped: set[_Place] = set()
-        self._told: set[_Place] = set()  # on standard error, which no restore takes back
+        self._printed: set[_Place] = set()  # on standard error, which no restore takes back
         self._thread = threading.get_ident()
 
     def check_thread(self) -> None:
@@ -70,17 +70,21 @@ class Ledger:
 
         Past the limit it raises DataError on all ranks, and counts nothing.
         """
-        is_short = type(made) is Short
-        bad = made.bad if is_short else []
-        batch = made.batch if is_short else made
+        batch = made
+        bad: list[BadSample] = []
+        kept = None
+        if type(made) is Short:
+            batch, kept, bad = made
         if self._channel.size > 1:
-            if not self._channel.synchronize(self._call, len(bad))[1]:
+            _, most_bad = self._channel.synchronize(self._call, len(bad))
+            if not most_bad:
                 return batch, epoch
             bad = [each for ranks in self._channel.gather(WHAT, bad) for each in ranks]
         if not bad:
             return batch, epoch
         self._count(sorted(bad, key=lambda each: (each.sample, each.cause)))
-        kept = made.kept if is_short else np.ones(epoch.rows(position), bool)
+        if kept is None:
+            kept = np.ones(epoch.rows(position), bool)
         return batch, Thinned(epoch, kept, len(bad))
 
     def _place(self, sample: int) -> _Place:
@@ -116,12 +120,12 @@ class Ledger:
         for each in bad:
             self._skipped.add(self._place(each.sample))
             if self._channel.rank == 0:
-                self._tell(each)
+                self._report(each)
 
-    def _tell(self, bad: BadSample) -> None:
+    def _report(self, bad: BadSample) -> None:
         place = self._place(bad.sample)
-        if place not in self._told:
-            self._told.add(place)
+        if place not in self._printed:
+            self._printed.add(place)
             tally = f"{len(self._skipped):,} of skip_bad={self._limit}"
             say(f"left out ({tally}) {self._describe(bad)}")
         if self._log.listener is not None:
@@ -134,7 +138,9 @@ class Ledger:
         rows: dict[str, list[int]] = {}
         for source, row in sorted(self._skipped):
             rows.setdefault(source, []).append(row)
-        return {_KEY: [[source, each] for source, each in rows.items()]} if rows else {}
+        if not rows:
+            return {}
+        return {_KEY: [[source, each] for source, each in rows.items()]}
 
     def restore(self, state: Mapping[str, Any], renamed: Mapping[str, str]) -> None:
         """Undo `state`, whatever the limit was then. `renamed` has the new names of sources."""
@@ -143,4 +149,4 @@ class Ledger:
             for source, rows in state.get(_KEY, ())
             for row in rows
         }
-        self._told |= self._skipped
+        self._printed |= self._skipped

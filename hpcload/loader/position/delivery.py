@@ -11,7 +11,10 @@ from hpcload.steps import Share
 
 
 class Cuts(Protocol):
-    """What a delivery needs of an epoch, each for the step that begins at `position`."""
+    """What a delivery needs of an epoch, for the step that begins at `position`.
+
+    `Epoch` implements it, and any thread may call it.
+    """
 
     stride: int
     end: int

@@ -84,9 +84,12 @@ class Doubts:
         return self._left
 
     def _of_any_batch(self, walk: Pass, share: Share) -> Share:
+        """Return a share for a gradient that may be of any batch of the pass so far."""
         if share.micro is not None:  # its rows are those of the batch that the program passed
             return share
-        first = share if walk.first is None else walk.first.whole()
+        first = share
+        if walk.first is not None:
+            first = walk.first.whole()
         walk.was_uneven |= not (self._is_even(first) and self._is_even(share))
         return share._replace(ahead=True, unsure=walk.was_uneven)
 

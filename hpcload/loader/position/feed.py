@@ -18,7 +18,7 @@ _MOST_WAITING = 64  # a program that makes loaders and never steps must not pile
 
 
 class Source(Supplier, Protocol):
-    """What a feed needs of a loader's position."""
+    """A loader's position, as the feed calls it on the loop's thread."""
 
     feed: Feed[Any]
 
@@ -67,7 +67,7 @@ class Feed(Generic[S]):
 
     def __init__(self) -> None:
         self.observer: Observer[S] | None = None
-        self.alert = False
+        self.alert = False  # whether the observer wants to hear of every request for a batch
         self.saved: tuple[S, ...] = ()  # in the observer's state
         self.busy = False  # whether `finish_step` has anything to do
         self.updated = False  # since the last `finish_step`
@@ -75,10 +75,10 @@ class Feed(Generic[S]):
         self.round = 0
         self.run_steps = 0
         self.epochs_begun = 0
-        self.waiting: dict[S, None] = {}
+        self.waiting: dict[S, None] = {}  # an ordered set: who has delivered since the last step
         self.leader: S | None = None  # the first to have fed the last step
-        self._before_step: list[S] = []
-        self._fed: list[S] = []
+        self._before_step: list[S] = []  # those that were waiting at the last step
+        self._fed: list[S] = []  # those consumed since the last `finish_step`
         self.clock = 0  # counts updates, and a Run's steps on batches
         self.updates = Updates()
         self.rank = 0
@@ -88,8 +88,10 @@ class Feed(Generic[S]):
     def connect(self, context: Context) -> None:
         """Serve a world."""
         self.rank = context.channel.rank
-        self.size = self.shares.doubts.size = context.channel.size
-        self.updates = updates = context.attribute(Updates)
+        self.size = context.channel.size
+        self.shares.doubts.size = self.size
+        updates = context.attribute(Updates)
+        self.updates = updates
         updates.on_update = self.on_update
         updates.share = self.share
         updates.weighed_share = self.weighed_share
@@ -213,6 +215,7 @@ class Feed(Generic[S]):
                 self._fed.append(each)
 
     def _choose(self, waiting: list[S], counted: bool) -> list[S]:
+        """Return those of the waiting loaders whose batches the step has trained on."""
         chosen = [
             each for each in waiting if self._feeds(each, counted, waiting == self._before_step)
         ]
@@ -221,9 +224,11 @@ class Feed(Generic[S]):
             return chosen
         # A Run may train on other data and only evaluate on this. If not, it will be asked again.
         last = waiting[-1]
-        if self.observer is None:
-            return [last] if last.in_pass else []
-        return [last] if last in self.saved else []
+        if self.observer is None and last.in_pass:
+            return [last]
+        if self.observer is not None and last in self.saved:
+            return [last]
+        return []
 
     def _feeds(self, source: S, counted: bool, as_before: bool) -> bool:
         if source.role.trains or source.loops:

@@ -14,7 +14,9 @@ class _Count:
         self._count = 0
 
     def at(self, clock: int) -> int:
-        return self._count if clock == self._clock else 0
+        if clock != self._clock:
+            return 0
+        return self._count
 
     def add_one(self, clock: int) -> int:
         self._count = self.at(clock) + 1
@@ -47,8 +49,10 @@ class Ordinals:
             return
         self.lead_in = walk.lead_in
         is_first = self._trained.add_one(feed.epochs_begun) == 1
-        # One that seemed the first may have been a look within this one.
-        self.entry = walk.ordinal if is_first else min(self.entry, walk.ordinal)
+        if is_first:
+            self.entry = walk.ordinal
+        else:  # the one that seemed the first may have been a look within this one
+            self.entry = min(self.entry, walk.ordinal)
 
     def resume(self, entry: int, feed: Feed[Any]) -> None:
         """Hear that a rerun has come past the pass that an earlier job has trained on."""
@@ -58,4 +62,6 @@ class Ordinals:
 
     def in_rerun(self, walk: Pass, feed: Feed[Any]) -> int:
         """Return which pass a rerun will find in the place of `walk`."""
-        return self.entry if self._trained.at(feed.epochs_begun) else walk.ordinal
+        if self._trained.at(feed.epochs_begun):
+            return self.entry
+        return walk.ordinal

@@ -20,7 +20,9 @@ class Place(NamedTuple):
 
     def onward(self) -> Place:
         """Return where the next batch lies, which after an epoch's last is in the next epoch."""
-        return self.next_epoch() if self.at_end else self
+        if self.at_end:
+            return self.next_epoch()
+        return self
 
     def next_epoch(self) -> Place:
         """Return the start of the next epoch."""
@@ -113,7 +115,9 @@ class Pass:
 
     def in_hand(self, asked: bool) -> Delivery | None:
         """Return the batch that the loop has. `asked` says that the program has worked on it."""
-        return self.delivery if self.state in OPEN else None
+        if self.state in OPEN:
+            return self.delivery
+        return None
 
     @property
     def runs_ahead(self) -> bool:

@@ -67,12 +67,16 @@ class Position:
     @property
     def open_epoch(self) -> int | None:
         """The epoch of `epochs` that the program is in, if any."""
-        return self.turn.epoch if self.loops else None
+        if self.loops:
+            return self.turn.epoch
+        return None
 
     def start(self) -> Place:
         """Return where a new pass begins. One that is within an epoch of `epochs` stays in it."""
         place = self.consumed
-        return place if place.epoch == self.open_epoch else place.onward()
+        if place.epoch == self.open_epoch:
+            return place
+        return place.onward()
 
     def place_after(self, walk: Pass) -> Place:
         """Return a pass's place. Batches that no step has followed do not count as trained on."""
@@ -86,10 +90,14 @@ class Position:
         if self.consumed.epoch == self.marks.iteration:  # a rerun is to enter that epoch again
             return self.consumed
         if walk is None or walk.state in ENDED or walk.state is State.NEW:
-            return self.consumed.onward() if self.turn.used else self.start()
+            if self.turn.used:
+                return self.consumed.onward()
+            return self.start()
         is_over = walk.state is State.CONSUMED and self.open_epoch is None
         place = self.place_after(walk)
-        return place.onward() if is_over or (walk.abandoned and walk.is_spent) else place
+        if is_over or (walk.abandoned and walk.is_spent):
+            return place.onward()
+        return place
 
     def upcoming(self) -> Place:
         """Return the place of the next batch, for a peek."""
@@ -125,6 +133,7 @@ class Position:
         walk.cut = self.open_epoch not in (None, walk.epoch)  # a skip has left that epoch
 
     def _is_second_pass(self) -> bool:
+        """Tell whether a new pass within a loop only reads again an epoch that is trained on."""
         if self.turn.epoch is None:
             return True
         if self.turn.used:
@@ -182,6 +191,7 @@ class Position:
             walk.moves = False
 
     def _may_start_anew(self, walk: Pass) -> bool:
+        """Tell whether an outdated pass is to go on from the new position, and not as a look."""
         if walk.state is State.NEW:
             return walk.moves or not self.turn.used
         return walk.in_steps or (walk.moves and not self.loops)
@@ -253,8 +263,10 @@ class Position:
             self.ordinals.note_trained(walk, self.feed)
 
     def _follow(self, walk: Pass) -> None:
+        """Count all that a pass has delivered as consumed, and move the position with it."""
         if not walk.followed:
-            walk.followed = walk.moves = True
+            walk.followed = True
+            walk.moves = True
             self.role.trains = True
             self.ordinals.note_trained(walk, self.feed)
             self.marks = self.marks._replace(iteration=None)

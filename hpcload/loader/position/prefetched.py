@@ -87,8 +87,10 @@ class PrefetchedPass(Pass):
             self._at_work = self._requests
         if self._at_work:
             taken = self._requests - self._at_work + 1
+        elif self._at_steps:
+            taken = self.place().batches - self._start.batches
         else:
-            taken = self.place().batches - self._start.batches if self._at_steps else 1
+            taken = 1
         offset = self._start.offset + (taken - 1) * self.stride
         if offset >= self.end:
             return None

@@ -13,7 +13,7 @@ from hpcload.steps import Share
 
 
 class Supplier(Protocol):
-    """What is needed here of a loader's position."""
+    """A loader's position, as `Shares` reads it. The thread that computes gradients calls it."""
 
     loops: int
     role: Role
@@ -74,7 +74,9 @@ class Shares:
         """Return the share of the coming step, or else of the last. It `weighs` a gradient."""
         candidates = self._at_work(thread)
         if not candidates:
-            return self._out_of_sight(clock) if weighs else None
+            if weighs:
+                return self._out_of_sight(clock)
+            return None
         leader = self._leader(candidates)
         share = leader.delivery.share()
         stepped = leader.delivery.clock != clock
@@ -91,14 +93,18 @@ class Shares:
         if delivery is not None and delivery.thread == thread:
             return delivery.share()
         candidates = self._at_work(thread)
-        return self._leader(candidates).delivery.share() if candidates else None
+        if not candidates:
+            return None
+        return self._leader(candidates).delivery.share()
 
     def _out_of_sight(self, clock: int) -> Share | None:
         """Return the share of a batch that another thread has fetched, or of an ended pass."""
         for source in (*self._waiting, *self._fed):
             walk = source.pass_at_work()
-            delivery = None if walk is None else walk.in_hand(False)
-            if walk is not None and delivery is not None:
+            if walk is None:
+                continue
+            delivery = walk.in_hand(asked=False)
+            if delivery is not None:
                 return self.doubts.equal_share(walk, delivery)
         return self.doubts.after_end(clock)
 
@@ -121,6 +127,7 @@ class Shares:
         return found
 
     def _is_mixed(self, leader: _Candidate, candidates: list[_Candidate]) -> bool:
+        """Tell whether zipped loaders give this rank different fractions of their batches."""
         ours = leader.delivery.whole()
         # In passes of one batch, only coming again tells a zipped loader from a look.
         is_single = not (leader.goes_on or leader.walk.batches_left)
@@ -132,6 +139,7 @@ class Shares:
         return False
 
     def _leader(self, candidates: list[_Candidate]) -> _Candidate:
+        """Return the candidate that has shown most clearly that it is trained on."""
         if len(candidates) == 1:
             return candidates[0]
         best = max(candidates, key=self._evidence)

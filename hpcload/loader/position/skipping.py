@@ -6,10 +6,10 @@ from hpcload.errors import HpcloadError
 from hpcload.loader.position.passes import PENDING, Pass, Place
 from hpcload.loader.position.position import Position
 
-Plan = Callable[[Pass], object]  # sets a pass's `end` and `stride`
+PlanPass = Callable[[Pass], object]  # sets a pass's `end` and `stride`
 
 
-def skip(position: Position, n: int, plan: Plan) -> None:
+def skip(position: Position, n: int, plan: PlanPass) -> None:
     """Pass over `n` batches. A pass that is under way goes on after them, or ends."""
     walk = position.latest
     pending = 0
@@ -25,7 +25,7 @@ def skip(position: Position, n: int, plan: Plan) -> None:
         walk.generation = position.generation
 
 
-def _after(seed: int, place: Place, n: int, plan: Plan) -> Place:
+def _after(seed: int, place: Place, n: int, plan: PlanPass) -> Place:
     while n:
         walk = Pass(seed, place.onward(), True)
         plan(walk)

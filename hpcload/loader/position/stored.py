@@ -1,7 +1,7 @@
 """The stored form of a loader's position, and its migrations.
 
 Version 1 fixes the keys of the identity and the place, Permutation's order, and Rows.fingerprint.
-Version 2 adds the keys of `Planner.state`. Version 3 adds "batches" and a checkpoint's marks, and
+Version 2 adds the keys of `Ordering.state`. Version 3 adds "batches" and a checkpoint's marks, and
 keeps a user's sampler by its state, and a mixture's sources by their names. It has "skipped"
 once a sample has been left out.
 """

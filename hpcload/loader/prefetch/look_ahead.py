@@ -1,5 +1,6 @@
-"""Tell a store's rows what this rank's coming steps will take, so that slow storage is in time.
+"""Tell a store which rows this rank's coming steps will take, so that it can prefetch them.
 
+This hides the latency of object storage and of cold disks, and decodes chunks before they are due.
 Steps are numbered on through the epochs, from the one at which the look-ahead began.
 """
 
@@ -10,113 +11,128 @@ from collections.abc import Callable
 import numpy as np
 
 from hpcload.loader.assignment.epoch import Epoch
-from hpcload.loader.batching import Batching
+from hpcload.loader.batching import Batching, divide_up
 from hpcload.loader.planner import Planner
 from hpcload.loader.position.passes import Pass
 from hpcload.store.rows import BLIND_ROWS, Rows
 from hpcload.store.schema import Indices
 
-_CALLS = 8  # that fill `ahead_bytes`
-_ROWS_A_CALL = 1 << 16  # at most
-_ROWS_AHEAD = 1 << 18  # at most, unless a round of blocks is longer
+_CALLS = 8  # of `Rows.expect`, that together fill `Rows.ahead_bytes`
+_MOST_ROWS_A_CALL = 1 << 16
+_MOST_ROWS_AHEAD = 1 << 18  # unless a round of blocks is longer
 _NEVER = 2**62
-_NONE = np.empty(0, np.int64)
+_NO_ROWS = np.empty(0, np.int64)
 
 
-class _Leg:
-    """This rank's steps in one epoch, from step `first`. Only the thread plans and removes rows."""
+class _EpochRows:
+    """This rank's rows in one epoch, from `position` on, which is step number `first`.
 
-    def __init__(self, epoch: Epoch, position: int, first: int) -> None:
-        self._epoch = epoch.detached()
+    Rows are listed as the look-ahead comes to their steps, and removed once the store expects them.
+    Only the look-ahead's thread does either.
+    """
+
+    def __init__(
+        self, epoch: Epoch, position: int, first: int, block_numbers: Callable[[Indices], Indices]
+    ) -> None:
         self.positions = range(position, epoch.end, epoch.stride)
         self.first = first
         self.stop = first + len(self.positions)
-        self._planned = first
-        # The rows that are planned and not yet expected, each with its step and its block.
-        self.rows = self.steps = self._blocks = _NONE
+        self.rows = _NO_ROWS
+        self.steps = _NO_ROWS  # of each row, in rising order
+        self._blocks = _NO_ROWS  # of each row
+        self._epoch = epoch.detached()
+        self._block_numbers = block_numbers
+        self._listed = first  # the first step whose rows have not been listed
 
-    def _plan(self, stop: int, block_numbers: Callable[[Indices], Indices] | None) -> None:
-        positions = self.positions[self._planned - self.first : stop - self.first]
+    def _list_up_to(self, stop: int) -> None:
+        positions = self.positions[self._listed - self.first : stop - self.first]
         if not positions:
             return
         shares = [self._epoch.share(position) for position in positions]
         rows = np.concatenate(shares)
-        steps = np.arange(self._planned, self._planned + len(shares)).repeat([*map(len, shares)])
-        blocks = rows if block_numbers is None else block_numbers(rows)
+        steps = self._listed + np.arange(len(shares)).repeat([len(share) for share in shares])
         self.rows = np.concatenate([self.rows, rows])
         self.steps = np.concatenate([self.steps, steps])
-        self._blocks = np.concatenate([self._blocks, blocks])
-        self._planned += len(shares)
+        self._blocks = np.concatenate([self._blocks, self._block_numbers(rows)])
+        self._listed += len(shares)
 
     def next_step(self, delivered: int) -> int:
         """Forget the steps before `delivered`, and return the first that may have rows left."""
         self.remove(np.arange(self.steps.searchsorted(delivered)))
-        self._planned = max(self._planned, delivered)
-        return int(self.steps[0]) if len(self.steps) else self._planned
+        self._listed = max(self._listed, delivered)
+        if len(self.steps):
+            return int(self.steps[0])
+        return self._listed
 
-    def choose(
-        self, stop: int, reach: int, block_numbers: Callable[[Indices], Indices] | None
-    ) -> Indices:
-        """Pick the planned rows before step `stop`, and their blocks' in `reach` more steps."""
-        self._plan(stop + reach, block_numbers)
+    def choose(self, stop: int, reach: int) -> Indices:
+        """Return the places in `rows` of those before step `stop`.
+
+        The rows that the same blocks give in `reach` further steps come too, so that a block is
+        fetched in one request.
+        """
+        self._list_up_to(stop + reach)
         due, near = self.steps.searchsorted([stop, stop + reach])
-        later = np.flatnonzero(np.isin(self._blocks[due:near], self._blocks[:due]))
-        return np.concatenate([np.arange(due), due + later])
+        in_same_blocks = np.isin(self._blocks[due:near], self._blocks[:due])
+        return np.concatenate([np.arange(due), due + np.flatnonzero(in_same_blocks)])
 
-    def remove(self, chosen: Indices) -> None:
-        """Forget some planned rows."""
-        if len(chosen):
-            self.rows = np.delete(self.rows, chosen)
-            self.steps = np.delete(self.steps, chosen)
-            self._blocks = np.delete(self._blocks, chosen)
+    def remove(self, places: Indices) -> None:
+        """Forget the listed rows at some places."""
+        if len(places):
+            self.rows = np.delete(self.rows, places)
+            self.steps = np.delete(self.steps, places)
+            self._blocks = np.delete(self._blocks, places)
 
 
 class _Budget:
-    """The bytes that are expected and not yet delivered, and what rows have cost so far."""
+    """Tracks the bytes that are expected and not yet delivered, and the mean bytes of a row."""
 
     def __init__(self) -> None:
-        self._owed: list[tuple[int, int]] = []  # a heap of steps, with the bytes that each frees
-        self._bytes = 0
-        self._rows = 0
+        self._outstanding: list[tuple[int, int]] = []  # a heap of (step, the bytes that it frees)
+        self._total_bytes = 0
+        self._total_rows = 0
 
     def rows_in(self, nbytes: int) -> int | None:
-        """Return about how many rows cost so much, or None if none has cost anything."""
-        return nbytes * self._rows // self._bytes if self._bytes else None
+        """Return about how many rows take so many bytes, or None if none has taken any."""
+        if not self._total_bytes:
+            return None
+        return nbytes * self._total_rows // self._total_bytes
 
-    def spend(self, cost: int, steps: Indices) -> None:
-        """Count a call, given its rows' steps in rising order."""
-        self._bytes += cost
-        self._rows += len(steps)
-        if cost:
-            for k in range(1, _CALLS + 1):
-                last = int(steps[(len(steps) * k - 1) // _CALLS])
-                heapq.heappush(self._owed, (last, -(-cost // _CALLS)))
+    def spend(self, nbytes: int, steps: Indices) -> None:
+        """Count a call that has cost `nbytes`, given its rows' steps in rising order."""
+        self._total_bytes += nbytes
+        self._total_rows += len(steps)
+        if not nbytes:
+            return
+        for k in range(1, _CALLS + 1):  # the bytes are freed bit by bit, as the rows are delivered
+            last_step = int(steps[(len(steps) * k - 1) // _CALLS])
+            heapq.heappush(self._outstanding, (last_step, divide_up(nbytes, _CALLS)))
 
-    def ready_at(self, rows: int, delivered: int, most: int) -> int:
-        """Return how many steps must be delivered before a call of `rows` keeps within `most`.
+    def ready_at(self, rows: int, delivered: int, limit: int) -> int:
+        """Return how many steps must be delivered before a call for `rows` keeps within `limit`.
 
-        It goes by the mean cost of a row. A call that begins new chunks may cost more, and pass it.
+        It goes by the mean bytes of a row. A call that begins new chunks may pass the limit.
         """
-        while self._owed and self._owed[0][0] < delivered:
-            heapq.heappop(self._owed)
-        cost = rows * self._bytes // max(self._rows, 1)
-        owed = sum(nbytes for _, nbytes in self._owed)
+        while self._outstanding and self._outstanding[0][0] < delivered:
+            heapq.heappop(self._outstanding)
+        cost = rows * self._total_bytes // max(self._total_rows, 1)
+        outstanding = sum(nbytes for _, nbytes in self._outstanding)
+        if outstanding + cost <= limit:
+            return delivered
+        room = max(cost, limit // 4)  # for several calls, so that the thread is seldom started
         ready = delivered
-        if owed + cost > most:
-            room = max(cost, most // 4)  # for several calls, so that the thread is seldom needed
-            for step, nbytes in sorted(self._owed):
-                if owed + room <= most:
-                    break
-                owed -= nbytes
-                ready = step + 1
+        for step, nbytes in sorted(self._outstanding):
+            if outstanding + room <= limit:
+                break
+            outstanding -= nbytes
+            ready = step + 1
         return ready
 
 
 class LookAhead:
-    """Has `rows` expect the steps of a planned pass, and of later passes that go on from it.
+    """Calls `rows.expect` for the steps of a planned pass, and of later passes that continue it.
 
-    The loop's thread calls it. It makes no MPI call, and changes no position. Its own thread ends
-    whenever it is far enough ahead, so a loop that is broken off leaves none behind.
+    The loop's thread calls its methods. It makes no MPI call, and changes no position. Its own
+    thread ends whenever it is far enough ahead, so a loop that is broken off leaves none behind.
     """
 
     def __init__(
@@ -125,44 +141,50 @@ class LookAhead:
         self.is_closed = False
         self._rows = rows
         self._planner = planner
-        self._order = walk.seed, walk.within, batching
-        self._legs = {walk.epoch: _Leg(epoch, walk.position, 0)}  # replaced, never changed
-        self._share = max(batching.total // batching.size, 1)  # rows a step
-        block_round = planner.ordering.block_round()
-        self._block_numbers = planner.ordering.block_numbers if block_round else None
+        self._batching = batching
+        self._order_key = (walk.seed, walk.within, batching)
+        # By epoch number. The thread reads it, so it is replaced and never changed.
+        self._epochs = {walk.epoch: self._epoch_rows(epoch, walk.position, 0)}
+        self._rows_a_step = max(batching.total // batching.size, 1)
         # A lane with fewer blocks than another takes up to twice as long over each.
-        self._block_steps = -(-2 * block_round // batching.total)
-        self._most_steps = max(_ROWS_AHEAD // self._share, self._block_steps, _CALLS)
+        self._steps_a_block = divide_up(2 * planner.ordering.block_round(), batching.total)
+        self._most_steps = max(_MOST_ROWS_AHEAD // self._rows_a_step, self._steps_a_block, _CALLS)
         self._budget = _Budget()
-        self._count = 1  # steps of the next call
-        self._delivered = 0
-        self._wake_at = 0
+        self._steps_a_call = 1  # it grows, so that the first batch waits for no others
+        self._delivered = 0  # the step that the loop is at
+        self._wake_at = 0  # the step at which the thread is needed again
         self._thread: threading.Thread | None = None
 
-    def _step(self, walk: Pass) -> int | None:
-        leg = self._legs.get(walk.epoch)
-        if leg is None or walk.position not in leg.positions:
+    def _epoch_rows(self, epoch: Epoch, position: int, first: int) -> _EpochRows:
+        return _EpochRows(epoch, position, first, self._planner.ordering.block_numbers)
+
+    def _step_of(self, walk: Pass) -> int | None:
+        known = self._epochs.get(walk.epoch)
+        if known is None or walk.position not in known.positions:
             return None
-        return leg.first + leg.positions.index(walk.position)
+        return known.first + known.positions.index(walk.position)
 
     def leads_to(self, walk: Pass, batching: Batching) -> bool:
         """Tell whether a planned pass stands at one of the steps to come."""
-        step = self._step(walk)
-        is_same = self._order == (walk.seed, walk.within, batching)
-        return is_same and step is not None and step >= self._delivered
+        step = self._step_of(walk)
+        is_same_order = self._order_key == (walk.seed, walk.within, batching)
+        return is_same_order and step is not None and step >= self._delivered
 
     def include_next_epoch(self, walk: Pass) -> None:
         """Look into the epoch after that of its pass too, if the order there is known."""
-        if walk.epoch + 1 in self._legs:
+        if walk.epoch + 1 in self._epochs:
             return
-        epoch = self._planner.next_epoch(walk, self._order[2])
-        if epoch is not None:
-            leg = self._legs[walk.epoch]
-            self._legs = {walk.epoch: leg, walk.epoch + 1: _Leg(epoch, 0, leg.stop)}
+        following = self._planner.next_epoch(walk, self._batching)
+        if following is not None:
+            present = self._epochs[walk.epoch]
+            self._epochs = {
+                walk.epoch: present,
+                walk.epoch + 1: self._epoch_rows(following, 0, present.stop),
+            }
 
     def advance(self, walk: Pass) -> None:
-        """Hear that a pass is asked for the batch at its position. It does not wait."""
-        step = self._step(walk)
+        """Call this as a pass is asked for the batch at its position. It does not wait."""
+        step = self._step_of(walk)
         if step is None:
             return
         self._delivered = step
@@ -173,13 +195,13 @@ class LookAhead:
             self._thread.start()
 
     def close(self, patience: float = 1) -> None:
-        """Expect no more."""
+        """Stop looking ahead, and wait `patience` seconds at most for the thread."""
         self.is_closed = True
         if self._thread is not None:
             self._thread.join(patience)
 
     def _run(self) -> None:
-        self._wake_at = _NEVER  # which stays if a hint fails
+        self._wake_at = _NEVER  # so that a failure is not repeated at every step
         wake_at = None
         while wake_at is None and not self.is_closed:
             wake_at = self._expect_more()
@@ -188,29 +210,42 @@ class LookAhead:
     def _expect_more(self) -> int | None:
         """Make one call. If it is too early for that, return the step at which to try again."""
         delivered = self._delivered
-        most = self._rows.ahead_bytes
-        if not most:
+        limit = self._rows.ahead_bytes
+        if not limit:
             return delivered + 1
-        legs = list(self._legs.values())
-        leg = next((leg for leg in legs if leg.next_step(delivered) < leg.stop), None)
-        if leg is None:
-            return legs[-1].first if delivered < legs[-1].first else legs[-1].stop
-        first = leg.next_step(delivered)
+        epochs = list(self._epochs.values())
+        unfinished = (each for each in epochs if each.next_step(delivered) < each.stop)
+        epoch = next(unfinished, None)
+        if epoch is None:
+            last = epochs[-1]
+            if delivered < last.first:  # by then a further epoch will have been included
+                return last.first
+            return last.stop
+        first = epoch.next_step(delivered)
         if first > delivered + self._most_steps:
             return first - self._most_steps * 3 // 4
-        # Nothing is known of the rows' size at first, and the first batch should not wait.
-        held = min(self._budget.rows_in(most // 2) or 0, _ROWS_AHEAD)
-        reach = min(held // self._share, self._block_steps)
-        chosen = leg.choose(first + self._count, reach, self._block_numbers)
+        chosen = epoch.choose(first + self._steps_a_call, self._reach(limit))
         if not len(chosen):
             return None
-        ready_at = self._budget.ready_at(len(chosen), delivered, most)
+        ready_at = self._budget.ready_at(len(chosen), delivered, limit)
         if ready_at > delivered:
             return ready_at
-        cost = self._rows.expect(np.unique(leg.rows[chosen]))
-        self._budget.spend(cost, leg.steps[chosen])
-        leg.remove(chosen)
-        fitting = self._budget.rows_in(most // _CALLS)
-        rows = min(BLIND_ROWS if fitting is None else fitting, _ROWS_A_CALL if cost else BLIND_ROWS)
-        self._count = max(min(2 * self._count, rows // self._share), 1)
+        nbytes = self._rows.expect(np.unique(epoch.rows[chosen]))
+        self._budget.spend(nbytes, epoch.steps[chosen])
+        epoch.remove(chosen)
+        self._grow_calls(limit, nbytes)
         return None
+
+    def _reach(self, limit: int) -> int:
+        """Return over how many further steps a block's rows are gathered into one call."""
+        rows = self._budget.rows_in(limit // 2) or 0  # nothing is known before the first call
+        return min(min(rows, _MOST_ROWS_AHEAD) // self._rows_a_step, self._steps_a_block)
+
+    def _grow_calls(self, limit: int, last_bytes: int) -> None:
+        """Double the steps of a call, up to its part of the `limit`."""
+        rows = self._budget.rows_in(limit // _CALLS)
+        if rows is None:
+            rows = BLIND_ROWS
+        # After a call that cost nothing, the next rows may be of any size.
+        rows = min(rows, _MOST_ROWS_A_CALL if last_bytes else BLIND_ROWS)
+        self._steps_a_call = max(min(2 * self._steps_a_call, rows // self._rows_a_step), 1)

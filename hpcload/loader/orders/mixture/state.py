@@ -34,6 +34,10 @@ class Source(NamedTuple):
         return self.rows == other.rows and longer.startswith(shorter)
 
 
+def _as_list(blocks: Blocks | None) -> list[int] | None:
+    return None if blocks is None else list(blocks)
+
+
 def _read_sources(stored: Any) -> list[Source]:
     if not isinstance(stored, Mapping) or any(key not in stored for key in _KEYS):
         raise ArgumentError(f"The state of a mixture needs {', '.join(_KEYS)}, but lacks some.")
@@ -114,8 +118,7 @@ class MixtureState:
         blend = self.mixture.blend
         sources = []
         for k, name in enumerate(blend.names):
-            blocks = self._first_blocks[k]
-            counts = None if blocks is None else [*blocks]
+            counts = _as_list(self._first_blocks[k])
             sources.append(Source(name, len(blend.sources[k]), self._fingerprints[k], 0, 0, counts))
         return sources
 
@@ -126,8 +129,7 @@ class MixtureState:
         taken = mixer.taken(epoch, position).tolist()
         sources = list(self._dropped)
         for k, each in enumerate(self.unread_sources()):
-            blocks = self._shuffles[k].blocks
-            counts = None if blocks is None else [*blocks]
+            counts = _as_list(self._shuffles[k].blocks)
             sources.append(each._replace(number=mixer.numbers[k], taken=taken[k], blocks=counts))
         codes = {name: k for k, name in enumerate(self.mixture.schema[SOURCE].categories or ())}
         sources.sort(key=lambda each: codes.get(each.name, len(codes)))

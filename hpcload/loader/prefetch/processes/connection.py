@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from hpcload.loader.prefetch.processes.pickling import Part, pack, unpack
+from hpcload.loader.prefetch.processes.pickling import pack, unpack
 
 _ALIGNMENT = 64
 
@@ -22,24 +22,27 @@ def _places(sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
         start += -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
-def write(memory: int, parts: Sequence[Part]) -> list[int]:
-    """Put the parts into a memfd, and return their sizes. Too little memory is no SIGBUS so."""
-    sizes = [part.nbytes for part in parts]
-    for part, (start, stop) in zip(parts, _places(sizes), strict=True):
+def write(memory: int, buffers: Sequence[memoryview]) -> list[int]:
+    """Write the buffers to a memfd, and return their sizes.
+
+    If memory runs out, `pwrite` raises, whereas writing to a mapping would end in SIGBUS.
+    """
+    sizes = [buffer.nbytes for buffer in buffers]
+    for buffer, (start, stop) in zip(buffers, _places(sizes), strict=True):
         at = start
         while at < stop:  # a call moves 2 GiB at most
-            at += os.pwrite(memory, part[at - start :], at)
+            at += os.pwrite(memory, buffer[at - start :], at)
     return sizes
 
 
-def mapped(memory: int, sizes: Sequence[int]) -> list[Part]:
-    """Return the parts where they lie. A page is copied only if this process writes to it."""
+def mapped(memory: int, sizes: Sequence[int]) -> list[memoryview]:
+    """Return the buffers where they lie. A page is copied only if this process writes to it."""
     whole = memoryview(mmap.mmap(memory, 0, mmap.MAP_PRIVATE))
     return [whole[start:stop] for start, stop in _places(sizes)]
 
 
 class Connection:
-    """One end. The two ends take turns to send, so that one memfd serves both."""
+    """One end, for one thread at a time. The ends take turns to send, so one memfd serves both."""
 
     def __init__(self, socket: int, memory: int) -> None:
         self._socket = multiprocessing.connection.Connection(socket)
@@ -57,25 +60,25 @@ class Connection:
 
     def send(self, value: Any) -> None:
         """Send an object."""
-        self.send_parts(pack(value))
+        self.send_buffers(pack(value))
 
-    def send_parts(self, parts: Sequence[Part]) -> None:
+    def send_buffers(self, buffers: Sequence[memoryview]) -> None:
         """Send what `pack` has made."""
-        self._socket.send_bytes(array.array("q", write(self._memory.fileno(), parts)))
+        self._socket.send_bytes(array.array("q", write(self._memory.fileno(), buffers)))
 
-    def receive_parts(self) -> list[Any]:
-        """Wait for a message, and return copies of its parts. Raises EOFError at a closed end."""
+    def receive_buffers(self) -> list[Any]:
+        """Wait for a message, and return copies of its buffers. Raises EOFError at a closed end."""
         sizes = array.array("q", self._socket.recv_bytes())
-        parts = [np.empty(size, np.uint8) for size in sizes]
-        for part, (start, stop) in zip(parts, _places(sizes), strict=True):
+        buffers = [np.empty(size, np.uint8) for size in sizes]
+        for buffer, (start, stop) in zip(buffers, _places(sizes), strict=True):
             at = start
             while at < stop:
-                at += os.preadv(self._memory.fileno(), [part[at - start :].data], at)
-        return parts
+                at += os.preadv(self._memory.fileno(), [buffer[at - start :].data], at)
+        return buffers
 
     def receive(self) -> Any:
         """Wait for an object."""
-        return unpack(self.receive_parts())
+        return unpack(self.receive_buffers())
 
     def close(self) -> None:
         """Let go of the socket and the memory."""

@@ -1,4 +1,4 @@
-"""Has worker processes do a builder's work. The loader's threads only wait for them."""
+"""A builder that has worker processes do another's work. Its callers only wait for them."""
 
 import copy
 from typing import Any
@@ -11,7 +11,7 @@ from hpcload.loader.assignment.epoch import Epoch
 from hpcload.loader.batches.builder import Builder, Work
 from hpcload.loader.batches.from_samples import FromSamples
 from hpcload.loader.prefetch.processes.node_rows import NodeRows, places_of
-from hpcload.loader.prefetch.processes.pickling import Part, mapped_files, pack
+from hpcload.loader.prefetch.processes.pickling import mapped_files, pack
 from hpcload.loader.prefetch.processes.pool import Pool
 from hpcload.loader.prefetch.processes.rank_rows import RankRows
 from hpcload.store.datasets.own_generators import global_generator, global_name
@@ -20,45 +20,59 @@ from hpcload.store.schema import Name
 from hpcload.store.store import Store
 
 
+class _Substitutes:
+    """Replaces the objects that must not be copied into a worker, and lists what those need."""
+
+    def __init__(self) -> None:
+        self.stores: list[Rows] = []  # that a worker may ask for, by their place here
+        self.descriptors: set[int] = set()  # of the node's shared memory, which a worker maps
+
+    def reduce(self, value: Any) -> tuple[Any, ...] | None:
+        """Do as `__reduce__` does, or return None to have the object pickled as usual."""
+        name = global_name(value)
+        if name is not None:  # the worker must use its own global generator, and not a copy
+            return global_generator, (name,)
+        if isinstance(value, Store):
+            state = {k: None if isinstance(x, World) else x for k, x in vars(value).items()}
+            return object.__new__, (type(value),), state
+        if isinstance(value, Rows) and not isinstance(value, RankRows):
+            return self._reduce_rows(value)
+        return mapped_files(value)
+
+    def _reduce_rows(self, rows: Rows) -> tuple[Any, ...] | None:
+        places = places_of(rows)
+        if places and not rows.whole:
+            return None  # a subset is pickled as it is, and its parent comes here next
+        number = len(self.stores)
+        self.stores.append(rows)
+        if not places:
+            return RankRows, (number, len(rows))
+        for arrays in places.values():
+            self.descriptors.update(array.descriptor for array in arrays)
+        return NodeRows, (number, len(rows), rows.schema, places)
+
+
 class InProcesses(Builder):
     """The workers last from pass to pass, unless the data set has changed or one has died."""
 
     def __init__(self, builder: FromSamples, count: int) -> None:
-        self._builder, self._count, self.ragged = builder, count, builder.ragged
+        self.ragged = builder.ragged
         self.pads = builder.pads
-        self._found: frozenset[Name] = frozenset()
+        self._builder = builder
+        self._count = count
+        self._found_ragged: frozenset[Name] = frozenset()  # by any worker, which all must follow
         self._pool: Pool | None = None
-        self._digest: object = None
-        self._pack()  # to refuse it now, on every rank
+        self._digest: object = None  # of the pickle that the pool's workers have
+        self._pickle()  # so that a failure is raised now, on every rank
 
-    def _pack(self) -> tuple[list[Part], list[Rows], list[int]]:
-        """Return the builder, the rows that it may ask for, and the node memory that it maps."""
-        stores: list[Rows] = []
-        descriptors: set[int] = set()
+    def _pickle(self) -> tuple[list[memoryview], _Substitutes]:
         builder = copy.copy(self._builder)
+        substitutes = _Substitutes()
         if isinstance(builder.data, Rows):  # whose rows come with each task
-            stores.append(builder.data)
+            substitutes.stores.append(builder.data)
             builder.data = RankRows(0, len(builder.data))
-
-        def special(value: Any) -> tuple[Any, ...] | None:
-            name = global_name(value)
-            if name is not None:  # a worker has its own, which a copy would not be
-                return global_generator, (name,)
-            if isinstance(value, Store):  # a worker has its rows, and no world
-                state = {k: None if isinstance(x, World) else x for k, x in vars(value).items()}
-                return object.__new__, (type(value),), state
-            if not isinstance(value, Rows) or isinstance(value, RankRows):
-                return mapped_files(value)
-            if (places := places_of(value)) and not value.whole:
-                return None  # a subset goes as it is, and its parent comes here next
-            stores.append(value)
-            if places:
-                descriptors.update(at.descriptor for each in places.values() for at in each)
-                return NodeRows, (len(stores) - 1, len(value), value.schema, places)
-            return RankRows, (len(stores) - 1, len(value))
-
         try:
-            return pack(builder, special), stores, sorted(descriptors)
+            return pack(builder, substitutes.reduce), substitutes
         except Exception as error:
             raise ArgumentTypeError(
                 "processes= pickles the data set, the transforms and collate, with the global "
@@ -67,26 +81,30 @@ class InProcesses(Builder):
             ) from error
 
     def prepare(self) -> None:
-        parts, stores, descriptors = self._pack()
-        digest = [*map(xxhash.xxh3_128_digest, parts), *map(id, stores)]
+        buffers, substitutes = self._pickle()
+        digest = [*map(xxhash.xxh3_128_digest, buffers), *map(id, substitutes.stores)]
         if self._pool is None or digest != self._digest or not self._pool.alive:
-            self._pool, self._digest = Pool(self._count, parts, stores, descriptors), digest
+            descriptors = sorted(substitutes.descriptors)
+            self._pool = Pool(self._count, buffers, substitutes.stores, descriptors)
+            self._digest = digest
 
     def begin(self, epoch: Epoch, position: int, seed: int, number: int) -> Work:
-        if (pool := self._pool) is None:
+        pool = self._pool
+        if pool is None:
             raise HpcloadError("The loader was closed during this pass. Begin another.")
         task = self._builder.task(epoch, position, seed, number)
 
         def finish() -> Any:
-            reply = pool.make(task, self._found)
+            reply = pool.make(task, self._found_ragged)
             if reply.error is not None:
                 raise reply.error
-            self._found |= reply.ragged
+            self._found_ragged |= reply.ragged
             return reply.batch
 
         return Work(0, lambda start, stop: None, finish, divisible=False)
 
     def close(self) -> None:
-        pool, self._pool = self._pool, None
+        pool = self._pool
+        self._pool = None
         if pool is not None:
             pool.close()

@@ -38,7 +38,9 @@ def _place(array: NDArray[Any]) -> Place | None:
     root = array
     while isinstance(root.base, np.ndarray):
         root = root.base
-    memory = root.base.obj if isinstance(root.base, memoryview) else root.base
+    memory: object = root.base
+    if isinstance(memory, memoryview):
+        memory = memory.obj
     if not isinstance(memory, mapping.Mapping) or memory.descriptor is None:
         return None
     return Place(memory.descriptor, array.ctypes.data - root.ctypes.data, array.dtype, array.shape)
@@ -46,9 +48,15 @@ def _place(array: NDArray[Any]) -> Place | None:
 
 def places_of(rows: Rows) -> dict[Name, list[Place]] | None:
     """Return where the arrays behind a store or a subset lie, if a worker can map them."""
-    arrays = rows.arrays() or {}
-    places = {name: [*filter(None, map(_place, each))] for name, each in arrays.items()}
-    return places if places and all(len(places[k]) == len(arrays[k]) for k in arrays) else None
+    places: dict[Name, list[Place]] = {}
+    for name, arrays in (rows.arrays() or {}).items():
+        places[name] = []
+        for array in arrays:
+            place = _place(array)
+            if place is None:
+                return None
+            places[name].append(place)
+    return places or None
 
 
 class NodeRows(RankRows):
@@ -70,13 +78,16 @@ class NodeRows(RankRows):
         rows = table.take(indices, 0)
         if not heap:
             return rows
-        offsets = offsets_of(rows[:, 1])
+        starts, lengths = rows.T  # of a ragged field's bytes in its heap
+        offsets = offsets_of(lengths)
         data = np.empty(offsets[-1], np.uint8)
-        copy_spans(heap[0], rows[:, 0], data, offsets[:-1], rows[:, 1])
+        copy_spans(heap[0], starts, data, offsets[:-1], lengths)
         return self.schema[name].from_bytes(Ragged(data, offsets))
 
     def take(
         self, indices: Indices, counted: bool = True, names: Sequence[Name] | None = None
     ) -> dict[Name, Values]:
         """Return copies of the rows. They are not counted."""
-        return {k: self._field(k, indices) for k in (self.schema if names is None else names)}
+        if names is None:
+            names = list(self.schema)
+        return {name: self._field(name, indices) for name in names}

@@ -1,4 +1,4 @@
-"""Objects between a rank and its own workers: a pickle, with the large arrays beside it."""
+"""Pickle objects for a rank's own workers, with large arrays as out-of-band buffers."""
 
 import io
 import mmap
@@ -11,9 +11,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-Part = memoryview
-
-_BESIDE = 1 << 15  # bytes from which an array is worth a part of its own
+_OUT_OF_BAND_BYTES = 1 << 15  # a smaller array is copied into the pickle
 
 
 def _remapped(path: str, offset: int, dtype: Any, shape: Any, strides: Any) -> Any:
@@ -31,8 +29,9 @@ def _mapped_file(array: Any) -> tuple[Any, ...] | None:
     if not (isinstance(root, np.memmap) and root.filename and root.mode in ("r", "r+", "w+")):
         return None
     offset = root.offset + array.ctypes.data - root.ctypes.data
-    where = os.fspath(root.filename), offset, array.dtype, array.shape, array.strides
-    return (_remapped, where) if array.size and os.path.exists(root.filename) else None
+    if not array.size or not os.path.exists(root.filename):
+        return None
+    return _remapped, (os.fspath(root.filename), offset, array.dtype, array.shape, array.strides)
 
 
 def _tensor(array: Any, dtype: Any) -> Any:
@@ -45,13 +44,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     special: Callable[[Any], tuple[Any, ...] | None]
 
     def reducer_override(self, value: Any) -> Any:
-        if reduced := self.special(value):
+        reduced = self.special(value)
+        if reduced:
             return reduced
         torch = sys.modules.get("torch")
         if torch and type(value) is torch.Tensor and not value.requires_grad:
             try:  # PyTorch's own way copies all the storage, of which this may be a small view
-                half = value.dtype == torch.bfloat16
-                return _tensor, ((value.view(torch.int16) if half else value).numpy(), value.dtype)
+                bits = value
+                if value.dtype == torch.bfloat16:  # which NumPy lacks
+                    bits = value.view(torch.int16)
+                return _tensor, (bits.numpy(), value.dtype)
             except (TypeError, RuntimeError):
                 pass
         return super().reducer_override(value)
@@ -59,26 +61,30 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def mapped_files(value: Any) -> tuple[Any, ...] | None:
     """A `special` for `pack` that leaves the arrays of `np.memmap` in their files."""
-    return _mapped_file(value) if type(value) in (np.ndarray, np.memmap) else None
+    if type(value) in (np.ndarray, np.memmap):
+        return _mapped_file(value)
+    return None
 
 
 def pack(
     value: Any, special: Callable[[Any], tuple[Any, ...] | None] = lambda _: None
-) -> list[Part]:
+) -> list[memoryview]:
     """Return the pickle, then the arrays, uncopied. `special` may reduce an object its own way."""
-    stream, parts = io.BytesIO(), []
+    stream = io.BytesIO()
+    buffers = []
 
-    def within(buffer: pickle.PickleBuffer) -> bool:
-        if not (small := buffer.raw().nbytes < _BESIDE):
-            parts.append(buffer.raw())
-        return small
+    def is_in_band(buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes < _OUT_OF_BAND_BYTES:
+            return True
+        buffers.append(buffer.raw())
+        return False
 
-    pickler = _Pickler(stream, 5, within)
+    pickler = _Pickler(stream, protocol=5, buffer_callback=is_in_band)
     pickler.special = special
     pickler.dump(value)
-    return [stream.getbuffer(), *parts]
+    return [stream.getbuffer(), *buffers]
 
 
-def unpack(parts: Sequence[Any]) -> Any:
-    """Undo `pack`. The arrays are views of the parts."""
-    return pickle.loads(parts[0], buffers=parts[1:])
+def unpack(buffers: Sequence[Any]) -> Any:
+    """Undo `pack`. The arrays are views of the buffers."""
+    return pickle.loads(buffers[0], buffers=buffers[1:])

@@ -15,14 +15,14 @@ from hpcload.errors import DataError
 from hpcload.kernels.mapping import nameless_file
 from hpcload.loader.batches.from_samples import Task
 from hpcload.loader.prefetch.processes.connection import Connection, write
-from hpcload.loader.prefetch.processes.pickling import Part, pack, unpack
+from hpcload.loader.prefetch.processes.pickling import pack, unpack
 from hpcload.loader.prefetch.processes.rank_rows import Question
 from hpcload.loader.prefetch.processes.worker import Reply
 from hpcload.store.rows import Rows
 from hpcload.store.schema import Name
 
 TASKS_A_PROCESS = 2  # the next is there when one ends, however long the rank takes to get the GIL
-_LOOK_EVERY = 0.5  # seconds between looks at whether a silent worker lives
+_POLL_SECONDS = 0.5  # between checks that a silent worker is alive
 
 _LAUNCHERS = "PMI_", "PMIX_", "OMPI_", "PRTE_", "HYDRA_", "HYDI_"
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
@@ -53,14 +53,16 @@ class _Process:
     """One worker, and the connections to it that are `free`."""
 
     def __init__(self, data: int, inherited: Sequence[int]) -> None:
-        self._status, (lifeline, held) = nameless_file(), os.pipe()
+        self._status = nameless_file()  # where the worker writes which sample it is at
+        lifeline, held = os.pipe()
         weakref.finalize(self, _close, self._status, held)
         os.ftruncate(self._status, 8)
         self.free: list[Connection] = []
         ends = []
         for _ in range(TASKS_A_PROCESS):
             ours, theirs = (end.detach() for end in socket.socketpair())
-            self.free.append(Connection(ours, memory := nameless_file()))
+            memory = nameless_file()
+            self.free.append(Connection(ours, memory))
             ends.append((theirs, memory))
         path = [os.fspath(folder) for folder in sys.path]
         program = _PROGRAM.format(path=path, status=self._status, data=data, ends=ends)
@@ -93,8 +95,12 @@ class _Process:
         if status < 0:
             how = f"was ended by signal {-status} ({signal.strsignal(-status)})"
         index = int.from_bytes(os.pread(self._status, 8, 0), sys.byteorder) - 1
-        when = f"while making sample {index}" if index >= 0 else f"at samples {task.indices}"
-        hint = " Too little memory is the usual cause." if status == -signal.SIGKILL else ""
+        when = f"at samples {task.indices}"
+        if index >= 0:
+            when = f"while making sample {index}"
+        hint = ""
+        if status == -signal.SIGKILL:
+            hint = " Too little memory is the usual cause."
         return DataError(
             f"The loader's process {self._popen.pid} {how} {when}.{hint} The next pass starts "
             "new processes."
@@ -108,12 +114,17 @@ class Pool:
     """
 
     def __init__(
-        self, count: int, parts: Sequence[Part], rows: Sequence[Rows], descriptors: Sequence[int]
+        self,
+        count: int,
+        buffers: Sequence[memoryview],
+        rows: Sequence[Rows],
+        descriptors: Sequence[int],
     ) -> None:
-        self._rows, self._changed = rows, threading.Condition()
+        self._rows = rows
+        self._changed = threading.Condition()  # guards the processes' free connections
         data = nameless_file()
         try:
-            self._sizes = write(data, parts)
+            self._sizes = write(data, buffers)
             self._processes = [_Process(data, descriptors) for _ in range(count)]
         finally:
             os.close(data)
@@ -131,21 +142,23 @@ class Pool:
         request = pack((task, ragged, self._sizes))
         with self._changed:
             self._changed.wait_for(lambda: self._least_busy().free)
-            connection = (process := self._least_busy()).free.pop()
+            process = self._least_busy()
+            connection = process.free.pop()
         try:
             while True:
                 try:
-                    connection.send_parts(request)
-                    while not connection.wait(_LOOK_EVERY):
+                    connection.send_buffers(request)
+                    while not connection.wait(_POLL_SECONDS):
                         if not process.alive:  # a child of its own may hold the socket open
                             raise EOFError
-                    parts = connection.receive_parts()
+                    buffers = connection.receive_buffers()
                 except (EOFError, ConnectionError):
                     raise process.death(task) from None
                 except BaseException:
                     process.stop()  # its reply would be taken for that of the next task
                     raise
-                if isinstance(message := unpack(parts), Reply):
+                message = unpack(buffers)
+                if isinstance(message, Reply):
                     return message
                 assert isinstance(message, Question)
                 request = message.answer(self._rows)

@@ -1,4 +1,4 @@
-"""A store as a worker has it: the rows stay where they are, and the rank takes those asked for.
+"""A proxy for a store in a worker. The rank answers each call, so the rows stay where they are.
 
 That serves every placement and view alike, other nodes' rows among them, with no MPI in a worker.
 """
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from hpcload.loader.prefetch.processes.connection import Connection
-from hpcload.loader.prefetch.processes.pickling import Part, pack
+from hpcload.loader.prefetch.processes.pickling import pack
 from hpcload.store.rows import Rows
 
 
@@ -20,26 +20,29 @@ class Question(NamedTuple):
     name: str
     call: tuple[tuple[Any, ...], dict[str, Any]] | None
 
-    def answer(self, rows: Sequence[Rows]) -> list[Part]:
+    def answer(self, rows: Sequence[Rows]) -> list[memoryview]:
         """Return a packed pair: the result, or else the error."""
         try:
             found = getattr(rows[self.number], self.name)
-            result = found if self.call is None else found(*self.call[0], **self.call[1])
-            return pack((result, None))
+            if self.call is not None:
+                arguments, options = self.call
+                found = found(*arguments, **options)
+            return pack((found, None))
         except Exception as error:
             return pack((None, error))
 
 
 @Rows.register
 class RankRows:
-    """Stands in for any `Rows`. `connection` is that of the task in hand."""
+    """Stands in for any `Rows`. `connection` is that of the present task."""
 
     connection: Connection
     world = None  # which a `Store` looks for when it makes a view
-    _turn = threading.Lock()  # a data set may have threads of its own
+    _lock = threading.Lock()  # a data set may have threads of its own
 
     def __init__(self, number: int, length: int) -> None:
-        self._number, self._length = number, length
+        self._number = number
+        self._length = length
 
     def __len__(self) -> int:
         return self._length
@@ -51,7 +54,7 @@ class RankRows:
         """Return nothing, as there are no `tables`."""
 
     def _ask(self, name: str, call: Any) -> Any:
-        with self._turn:
+        with self._lock:
             self.connection.send(Question(self._number, name, call))
             result, error = self.connection.receive()
         if error is not None:
@@ -64,7 +67,10 @@ class RankRows:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        method = callable(getattr(Rows, name, None))
-        value = functools.partial(self._call, name) if method else self._ask(name, None)
+        value: Any
+        if callable(getattr(Rows, name, None)):
+            value = functools.partial(self._call, name)
+        else:
+            value = self._ask(name, None)
         setattr(self, name, value)
         return value

@@ -42,24 +42,28 @@ def _make(builder: FromSamples, task: Task, progress: memoryview) -> Any:
 
 
 def _failed(what: str, error: BaseException) -> Reply:
-    """Return an error that surely arrives: ours, with the user's as text."""
-    ours = isinstance(error, HpcloadError)
-    told = (
-        type(error)(str(error)) if ours else DataError(f"{what}: {type(error).__name__}: {error}")
-    )
-    assert isinstance(told, HpcloadError)
+    """Return an error that can surely be pickled: one of ours, with the user's as text."""
+    if isinstance(error, HpcloadError):
+        plain = type(error)(str(error))
+    else:
+        plain = DataError(f"{what}: {type(error).__name__}: {error}")
     trace = "".join(traceback.format_exception(error.__cause__ or error))
-    told.add_note(f"In the loader's process:\n{trace}")
-    copy_findings(error, told)
-    return Reply(error=told)
+    plain.add_note(f"In the loader's process:\n{trace}")
+    copy_findings(error, plain)
+    return Reply(error=plain)
 
 
 def serve(status: int, data: int, ends: list[tuple[int, int]]) -> None:
-    """Make batches until the rank hangs up. `status` gets the number of the sample in hand + 1."""
+    """Make batches until the rank hangs up. All arguments are inherited file descriptors.
+
+    `data` has the pickled builder, and `ends` the socket and the memfd of each connection. The
+    present sample's index plus 1 is written to `status`, for the rank to name after a crash.
+    """
     mpi4py.rc.initialize = mpi4py.rc.finalize = False
     vars(MPI)["Init_thread"] = _refuse_mpi
     progress = memoryview(mmap.mmap(status, 8)).cast("q")
-    connections, builder = [Connection(*end) for end in ends], None
+    connections = [Connection(*end) for end in ends]
+    builder = None
     waiting: deque[Connection] = deque()
     poll = select.poll()
     for connection in connections:
@@ -67,7 +71,8 @@ def serve(status: int, data: int, ends: list[tuple[int, int]]) -> None:
     while True:
         ready = dict(poll.poll(0 if waiting else None))
         waiting.extend(c for c in connections if c.fileno() in ready and c not in waiting)
-        RankRows.connection = connection = waiting.popleft()
+        connection = waiting.popleft()
+        RankRows.connection = connection
         try:
             task, ragged, sizes = connection.receive()
         except (EOFError, ConnectionError):
@@ -78,7 +83,8 @@ def serve(status: int, data: int, ends: list[tuple[int, int]]) -> None:
             doing = f"The batch of samples {task.indices} failed in a loader's process"
             builder.ragged_fields.found |= ragged
             batch = _make(builder, task, progress)
-            connection.send_parts(pack(Reply(batch, frozenset(builder.ragged_fields.found))))
+            connection.send_buffers(pack(Reply(batch, frozenset(builder.ragged_fields.found))))
         except (Exception, SystemExit) as error:
             connection.send(_failed(doing, error))
-        batch, progress[0] = None, 0
+        batch = None  # so that an idle worker holds none
+        progress[0] = 0
