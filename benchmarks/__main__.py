@@ -19,6 +19,8 @@ APART = {"MPIR_CVAR_NOLOCAL": "1", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}  
 APART["MPIR_CVAR_CH4_NETMOD"] = "ofi"
 # A module's jobs: the MPI, the ranks on each host, and what to add to the environment.
 JOBS: dict[str, list[tuple[str, str, dict[str, str]]]] = {
+    "whole_jobs": [("mpich", "1", {"WORK": work}) for work in ("images", "text", "forecast")],
+    "accelerators": [("mpich", "1", {})],
     "allreduce": [(mpi, ranks, {}) for ranks in ("2", "1+1") for mpi in BOTH],
     "messages": [("mpich", "16", APART)],
     "sums": [("mpich", "8", {})],

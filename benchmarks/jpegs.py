@@ -25,14 +25,14 @@ _PHOTOS = "astronaut.png", "chelsea.png", "coffee.png", "motorcycle_left.png", "
 Place = tuple[str, int, int]  # a file, and the offset and size of a JPEG in it
 
 
-def write(root: Path) -> tuple[list[Place], list[Place]]:
+def write(root: Path, count: int = COUNT) -> tuple[list[Place], list[Place]]:
     """Save windows of scikit-image's photographs, in class folders and in four tar shards."""
     data = Path(importlib.util.find_spec("skimage").submodule_search_locations[0], "data")
     photos, chance = [Image.open(data / name).convert("RGB") for name in _PHOTOS], random.Random(0)
     files, members = [], []
     for shard in range(4):
         with tarfile.open(path := root / f"{shard}.tar", "w") as archive:
-            for k in range(shard, COUNT, 4):
+            for k in range(shard, count, 4):
                 photo = photos[label := k % len(photos)]
                 width = min(photo.width, photo.height * 4 / 3) * chance.uniform(0.9, 1)
                 left = chance.uniform(0, photo.width - width)
@@ -76,7 +76,7 @@ def by_pillow(place: Place) -> np.ndarray[Any, Any]:
     return cropped(_read(place))
 
 
-def _normalize(image: Any, out: torch.Tensor) -> None:
+def normalize(image: Any, out: torch.Tensor) -> None:
     # Whole lines at a time, which vectorises, and one image at a time, which stays in cache.
     out.copy_(torch.as_tensor(image).view(SIDE, -1)).sub_(_LINE_MEAN).mul_(_LINE_SCALE)
 
@@ -86,7 +86,7 @@ def normalized(batches: Iterable[Any]) -> Iterator[torch.Tensor]:
     out = torch.empty((BATCH, SIDE, SIDE * 3))
     for batch in map(torch.as_tensor, batches):
         if batch.dtype == torch.uint8:
-            deque(map(_normalize, batch, out), 0)
+            deque(map(normalize, batch, out), 0)
         yield out if batch.dtype == torch.uint8 else batch
 
 
@@ -105,7 +105,7 @@ class _Files:
             batch.set_(torch.UntypedStorage._new_shared(batch.nbytes), 0, batch.shape)
         for row, target in zip(rows, batch, strict=True):
             image = torch.from_numpy(by_pillow(self._places[row])).view(SIDE, -1)
-            target.copy_(image) if self._dtype == torch.uint8 else _normalize(image, target)
+            target.copy_(image) if self._dtype == torch.uint8 else normalize(image, target)
         return batch
 
 
