@@ -38,7 +38,8 @@ class Shuffle:
 
     def block_starts(self, samples: Indices) -> Indices:
         """Return where each sample's block begins, among the rows in the order of the files."""
-        assert self.blocks is not None
+        if self.blocks is None:
+            return samples
         places = samples
         if self._file_order is not None:
             places = self._file_order.places_of(samples)
