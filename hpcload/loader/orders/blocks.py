@@ -62,9 +62,11 @@ class BlockOrder:
         whole_positions = self._whole_rounds * self._turns
         is_late = positions >= whole_positions
         if is_late.any():
-            late = positions[is_late] - whole_positions
-            late_rounds, turns[is_late] = np.divmod(late, max(self._turns - 1, 1))
-            rounds[is_late] = self._whole_rounds + late_rounds
+            late_rounds, late_turns = np.divmod(
+                positions - whole_positions, max(self._turns - 1, 1)
+            )
+            rounds = np.where(is_late, self._whole_rounds + late_rounds, rounds)
+            turns = np.where(is_late, late_turns, turns)
         return rounds, turns
 
     def _rows_before(self, rounds: Indices, lanes: Indices) -> Indices:

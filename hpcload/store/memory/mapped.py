@@ -37,6 +37,9 @@ from hpcload.store.storage.supply import AHEAD_BYTES
 _DEFAULT_CACHE = 1 << 26  # bytes a rank
 _SUPPLIED_CACHE = 1 << 28  # a third of it is read ahead
 _NODE_AHEAD = 1 << 29  # enough for a block of JPEGs in each lane to come in one request
+# The oldest chunk is evicted first. So a cache must hold several times the chunks in use: a slow
+# lane holds one while others use two, and a subset's blocks straddle chunks.
+_ROUNDS_KEPT = 3
 _SMALL_CACHE = 1 << 22
 _COARSE_CLOCK = 5  # Linux's CLOCK_REALTIME_COARSE, by which files get their times
 _LONGEST_TICK = 10  # milliseconds
@@ -94,14 +97,14 @@ class _DiskInventory:
         in_use = LANES * self.block_bytes
         if capacity >= self.all_bytes:
             return max(in_use, _DEFAULT_CACHE)
-        # The oldest chunk is evicted first, and a slow lane holds one while others use two each.
-        room = min(capacity - 2 * in_use, capacity // 3)
+        room = min(capacity - _ROUNDS_KEPT * in_use, capacity // 3)
         return room if room >= self.block_bytes else 0
 
     def memory_bytes(self, cache_bytes: int, ranks: int, free: int, in_use: int = LANES) -> int:
-        """Return what a node needs. By default that is 3 times the chunks `in_use`."""
+        """Return what a node needs. By default that has room ahead of the chunks `in_use`."""
         least = _DEFAULT_CACHE if self.mount is None else _SUPPLIED_CACHE
-        default = min(max(least * ranks, 3 * in_use * self.block_bytes), free // 4)
+        rounds = _ROUNDS_KEPT + 1
+        default = min(max(least * ranks, rounds * in_use * self.block_bytes), free // 4)
         wanted = cache_bytes * ranks or default
         useful = self.all_bytes + _SMALL_CACHE * bool(self.chunks)
         cache = min(wanted, useful)
