@@ -144,18 +144,21 @@ def mixed(tables):
 
 def check_options(table, options, is_mixture):
     shuffle, given = options["shuffle"], {k for k, value in options.items() if value is not None}
+    causes = []
     if options["pad"] and "cost" in given:
-        raise RefusedError("pad=True gives all shares one size, and cost=")
+        causes.append("pad=True gives all shares one size, and cost=")
     if is_mixture and "weights" in given:
-        raise RefusedError("mixture sets the order, so weights= cannot")
+        causes.append("mixture sets the order, so weights= cannot")
     if (is_mixture and shuffle == "local") or ("weights" in given and shuffle is not True):
-        raise RefusedError(f'sets the order, so shuffle="?{shuffle}"? cannot')
+        causes.append(f'sets the order, so shuffle="?{shuffle}"? cannot')
     if "cost" in given and shuffle == "local":
-        raise RefusedError('cost= moves samples between ranks, which shuffle="local"')
+        causes.append('cost= moves samples between ranks, which shuffle="local"')
     if "weights" in given and not options["weights"].any():
-        raise RefusedError("weights are all 0")
+        causes.append("weights are all 0")
     if options["pad"] and table.ragged:
-        raise RefusedError("pad=True.*ragged")
+        causes.append("pad=True.*ragged")
+    if causes:
+        raise RefusedError("|".join(causes))  # the manual does not say which comes first
 
 
 def check_passes(drawn, n, shuffle):
