@@ -67,9 +67,8 @@ class Preemptible:
 
     def __iter__(self) -> Iterator[Any]:
         self._evaluations.on_begin()
-        return self._watch(
-            iter(self._batches)
-        )  # `iter` at once, as iterating `batches` itself would
+        # Not lazily: a rerun must see the pass begin here, even if the program keeps it for later.
+        return self._watch(iter(self._batches))
 
     def _watch(self, batches: Iterator[Any]) -> Iterator[Any]:
         evaluations = self._evaluations
