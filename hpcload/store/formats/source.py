@@ -214,6 +214,10 @@ class Source(abc.ABC):
     def read(self, handle: Any, start: int, stop: int, out: NDArray[Any] | None = None) -> Values:
         """Return rows `start` to `stop`. It may fill and return `out`, to save a copy."""
 
+    def read_chunks(self, handle: Any, chunks: Sequence[tuple[int, int]]) -> list[Values]:
+        """Return the rows of whole chunks, given as (start, stop), maybe from one call."""
+        return [self.read(handle, start, stop) for start, stop in chunks]
+
     def take(self, rows: Indices) -> Values:
         """Return any rows of a source that is read `by_row`."""
         raise NotImplementedError

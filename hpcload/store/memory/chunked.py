@@ -6,6 +6,7 @@ same work. The claim ends when the chunk is in the cache, or when the load has f
 
 import bisect
 import functools
+import itertools
 import time
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
@@ -28,6 +29,9 @@ from hpcload.store.storage import Mount
 _PATIENCE = 30.0  # seconds to wait for another thread's load, before doing it too
 _POLL_SECONDS = 1e-4
 _POLL_SECONDS_AHEAD = 1e-3  # while decoders are at work, from which each poll takes the GIL
+# Small chunks of a local file are decoded in groups, since each call costs Python and the GIL.
+_GROUP_BYTES = 1 << 20
+_GROUP_CHUNKS = 64
 _NO_OFFSETS = np.empty(0, np.uint8)
 
 
@@ -49,6 +53,7 @@ class ChunkAccess(NamedTuple):
 class _Chunk(NamedTuple):
     """Where a chunk lies."""
 
+    number: int  # among those of its field
     source: Source
     file: int  # the source's number in the watch
     start: int  # its rows in that source
@@ -84,6 +89,10 @@ class Chunked(DiskColumn):
         self._tiling = parts.sources[0].tiling
         self._width = self.form.width
         self._row_bytes = parts.nbytes / max(parts.rows, 1) + 8 * self.form.ragged
+        self._group_size = 1  # a supplied chunk is decoded as soon as its own bytes have come
+        if mount is None:
+            chunk_bytes = max(parts.nbytes // max(len(bounds) - 1, 1), 1)
+            self._group_size = min(max(_GROUP_BYTES // chunk_bytes, 1), _GROUP_CHUNKS)
         self.loads_ahead = mount is not None or all(each.decodes_ahead for each in parts.kinds)
 
     def take(self, indices: Indices) -> Values:
@@ -113,34 +122,46 @@ class Chunked(DiskColumn):
         chunks, first_uses = np.unique(chunks, return_index=True)
         return self._begin_loads(chunks[first_uses.argsort()].tolist())
 
-    def _begin_loads(self, chunks: Iterable[int]) -> int:
+    def _begin_loads(self, numbers: Iterable[int]) -> int:
         """Have other threads load the chunks that nobody has claimed. Return their bytes."""
         if not self.loads_ahead or not self._loads.is_open:
             return 0
-        begun = 0
-        rows = 0
-        for chunk in chunks:
-            if begun == self._most_at_once:
-                break
-            if self._cache.claim(self._first + chunk):
-                begun += 1
-                rows += self._begin_load(chunk)
-        return int(rows * self._row_bytes)
+        unclaimed = (number for number in numbers if self._cache.claim(self._first + number))
+        chunks = [self._find(number) for number in itertools.islice(unclaimed, self._most_at_once)]
+        for group in self._groups(chunks):
+            self._begin_load(group)
+        return int(sum(chunk.stop - chunk.start for chunk in chunks) * self._row_bytes)
 
-    def _begin_load(self, chunk: int) -> int:
-        """Hand a claimed chunk to the threads, and return its row count."""
-        where = self._find(chunk)
-        release = functools.partial(self._cache.release, self._first + chunk)
+    def _groups(self, chunks: list[_Chunk]) -> list[list[_Chunk]]:
+        """Group chunks of one source. A group stands where its first chunk did."""
+        groups = []
+        open_groups: dict[Source, list[_Chunk]] = {}
+        for chunk in chunks:
+            group = open_groups.setdefault(chunk.source, [])
+            if not group:
+                groups.append(group)
+            group.append(chunk)
+            if len(group) == self._group_size:
+                del open_groups[chunk.source]
+        return groups
+
+    def _begin_load(self, group: list[_Chunk]) -> None:
+        """Hand claimed chunks to the threads."""
+        release = functools.partial(self._release, group)
         extents = []
         if self._mount is not None:
+            [chunk] = group
             try:
                 with storage.mounted(self._mount):
-                    extents = where.source.extents(where.start, where.stop)
+                    extents = chunk.source.extents(chunk.start, chunk.stop)
             except Exception:  # it comes again when the rows are taken
                 release()
-                return 0
-        self._loads.begin(self._mount, extents, functools.partial(self._load, chunk), release)
-        return where.stop - where.start
+                return
+        self._loads.begin(self._mount, extents, functools.partial(self._load, group), release)
+
+    def _release(self, group: list[_Chunk]) -> None:
+        for chunk in group:
+            self._cache.release(self._first + chunk.number)
 
     def _gather(self, indices: Indices) -> tuple[Values | None, Collection[int]]:
         """Return rows from the cache, or else None and the chunks that it lacks."""
@@ -166,7 +187,7 @@ class Chunked(DiskColumn):
                 if self._first + chunk in self._cache:
                     yield chunk, None
                 elif self._cache.claim(self._first + chunk) or time.monotonic() > deadline:
-                    yield chunk, self._load(chunk)
+                    yield chunk, self._load_one(chunk)
                 else:
                     claimed_by_others.append(chunk)
             if len(claimed_by_others) == len(chunks):
@@ -189,32 +210,40 @@ class Chunked(DiskColumn):
             cached, _ = self._gather(indices)
             if cached is not None:
                 return cached
-            loaded = self._load(chunk)  # it has been evicted already
+            loaded = self._load_one(chunk)  # it has been evicted already
         return self.form.select(loaded, indices - self._bounds[chunk])
 
     def _find(self, chunk: int) -> _Chunk:
         start, stop = self._bounds[chunk : chunk + 2].tolist()
         k = bisect.bisect(self._source_starts, start) - 1  # searchsorted would give up the GIL
         first = self._source_starts[k]
-        return _Chunk(self.parts.sources[k], self._files[k], start - first, stop - first)
+        return _Chunk(chunk, self.parts.sources[k], self._files[k], start - first, stop - first)
 
-    def _load(self, chunk: int) -> Values:
-        """Decode a chunk into the cache, end any claim on it, and return its rows."""
-        source, file, start, stop = self._find(chunk)
+    def _load_one(self, chunk: int) -> Values:
+        [rows] = self._load([self._find(chunk)])
+        return rows
+
+    def _load(self, group: list[_Chunk]) -> list[Values]:
+        """Decode chunks of one source into the cache, end any claims, and return their rows."""
+        source = group[0].source
+        file = group[0].file
         try:
             self._watch.check_if_due(file)
             with storage.mounted(self._mount):
-                rows = self._readers.read(source, file, start, stop)
-            if len(rows) != stop - start:
-                raise DataError(f"rows {start:,} to {stop - 1:,} are no longer all there.")
-            self._store(chunk, rows)
-            return rows
+                decoded = self._readers.read(source, file, [(c.start, c.stop) for c in group])
+            for chunk, rows in zip(group, decoded, strict=True):
+                if len(rows) != chunk.stop - chunk.start:
+                    raise DataError(
+                        f"rows {chunk.start:,} to {chunk.stop - 1:,} are no longer all there."
+                    )
+                self._store(chunk.number, rows)
+            return decoded
         except Exception:
             self._watch.check(file)  # a change is the likeliest cause
             with blame(source.path, self.parts.name):
                 raise
         finally:
-            self._cache.release(self._first + chunk)
+            self._release(group)
 
     def _store(self, chunk: int, rows: Values) -> None:
         values = rows

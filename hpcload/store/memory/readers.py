@@ -4,6 +4,7 @@ import contextlib
 import resource
 import threading
 import weakref
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from cachetools import LRUCache
@@ -45,13 +46,13 @@ class Readers:
         self._closing = weakref.finalize(self, _close, self._idle, self._lock)
 
     @in_library()
-    def read(self, part: Source, file: int, start: int, stop: int) -> Values:
-        """Return rows of a source, and check that it has not changed. `file` is its number."""
-        opened = self._borrow(part)
+    def read(self, part: Source, file: int, chunks: Sequence[tuple[int, int]]) -> list[Values]:
+        """Do as `Source.read_chunks` does, and check that file number `file` has not changed."""
+        opened = self._borrow(part, len(chunks))
         if opened is None:
             opened = crashes.reading(part.path, self._open, part, file)
         try:
-            rows = crashes.reading(part.path, part.read, opened.handle, start, stop)
+            rows = crashes.reading(part.path, part.read_chunks, opened.handle, chunks)
             self._watch.note_read(file)
             self._watch.check(file, None if part.reopens else opened.fd)
         except BaseException:
@@ -70,9 +71,9 @@ class Readers:
             self._watch.check(file, fd)
             return _Open(closer.pop_all(), handle, fd)
 
-    def _borrow(self, part: Source) -> _Open | None:
+    def _borrow(self, part: Source, chunks: int) -> _Open | None:
         with self._lock:
-            self.chunks_read += 1
+            self.chunks_read += chunks
             spare = self._idle.pop(part, [])
             if len(spare) > 1:
                 self._idle[part] = spare[1:]

@@ -28,9 +28,9 @@ def test_threads_decode_what_is_expected_until_all_is_cached(store, monkeypatch)
     threads = []
     read = Readers.read
 
-    def recorded(*arguments):
-        threads.append(threading.current_thread().name)
-        return read(*arguments)
+    def recorded(readers, source, file, chunks):
+        threads.extend([threading.current_thread().name] * len(chunks))
+        return read(readers, source, file, chunks)
 
     monkeypatch.setattr(Readers, "read", recorded)
     rows = rows_of(store)
@@ -46,10 +46,10 @@ def test_threads_decode_what_is_expected_until_all_is_cached(store, monkeypatch)
 def test_a_chunk_that_fails_ahead_raises_at_its_own_batch(alone, store, monkeypatch):
     read = Readers.read
 
-    def failing(readers, source, file, start, stop):
-        if start == 4 * CHUNK:  # which the loader's fingerprint does not read
+    def failing(readers, source, file, chunks):
+        if (4 * CHUNK, 5 * CHUNK) in chunks:  # which the loader's fingerprint does not read
             raise DataError("it is damaged.")
-        return read(readers, source, file, start, stop)
+        return read(readers, source, file, chunks)
 
     monkeypatch.setattr(Readers, "read", failing)
     seen = []
@@ -57,3 +57,18 @@ def test_a_chunk_that_fails_ahead_raises_at_its_own_batch(alone, store, monkeypa
         for batch in Loader(alone, store, batch_size=CHUNK // 2, shuffle=False):
             seen += batch["x"].tolist()
     assert seen == list(range(4 * CHUNK))
+
+
+def test_chunks_that_are_decoded_together_hold_their_own_rows(alone, tmp_path):
+    words = [f"word {k % (7 + k // CHUNK)}" for k in range(ROWS)]
+    lists = [list(range(k % 5)) for k in range(ROWS)]
+    columns = {"k": np.arange(ROWS), "word": pa.array(words).dictionary_encode(), "list": lists}
+    for part in range(2):
+        table = pa.table(columns).slice(part * ROWS // 2, ROWS // 2)
+        pq.write_table(table, tmp_path / f"part-{part}.parquet", row_group_size=CHUNK - 3)
+    with Store.open(alone, tmp_path / "part-*.parquet", placement="mapped") as store:
+        for batch in Loader(alone, store, batch_size=ROWS // 8, shuffle="blocks"):
+            assert [row.tobytes().decode() for row in batch["word"]] == [
+                words[k] for k in batch["k"]
+            ]
+            assert [row.tolist() for row in batch["list"]] == [lists[k] for k in batch["k"]]

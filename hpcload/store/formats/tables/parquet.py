@@ -87,8 +87,15 @@ class Parquet(Table):
         self, handle: OpenParquet, number: int, columns: Sequence[Column], field: Field
     ) -> Any:
         leaves = handle.leaves(columns)
-        reader = handle.reader_for(number, leaves, field)
+        reader = handle.reader_for([number], leaves, field)
         return reader.read_row_group(number, leaves, use_threads=False)
+
+    def joined_chunks(
+        self, handle: OpenParquet, numbers: Sequence[int], columns: Sequence[Column], field: Field
+    ) -> Any:
+        leaves = handle.leaves(columns)
+        reader = handle.reader_for(numbers, leaves, field)
+        return reader.read_row_groups(numbers, leaves, use_threads=False)
 
     def batches(
         self,
@@ -108,5 +115,5 @@ class Parquet(Table):
         step = max(rows * PIECE_BYTES // max(nbytes, PIECE_BYTES), 1)
         if ragged:
             step = min(step, _TINY_ROWS if nbytes < _TINY_BYTES * rows else _RAGGED_ROWS)
-        reader = handle.reader_for(number, leaves, field)
+        reader = handle.reader_for([number], leaves, field)
         yield from reader.iter_batches(min(step, 1 << 16), [number], leaves, use_threads=False)

@@ -175,7 +175,7 @@ class OpenParquet:
         lengths = arrow().compute.binary_length(texts.dictionary).take(texts.indices)
         return float(arrow().compute.sum(lengths).as_py() or 0) / max(len(texts), 1)
 
-    def reader_for(self, group: int, leaves: Sequence[int], field: Field) -> Any:
+    def reader_for(self, groups: Sequence[int], leaves: Sequence[int], field: Field) -> Any:
         """Return a reader that gets Spark's INT96 times right: in nanoseconds, they wrap round."""
         times = [leaf for leaf in leaves if self._type(leaf) == "INT96"]
         if not times:
@@ -188,7 +188,7 @@ class OpenParquet:
             return self._microsecond_reader
         for leaf in times:
             fine, coarse = (
-                _leaf_values(reader.read_row_group(group, [leaf], False)).drop_null().to_numpy()
+                _leaf_values(reader.read_row_groups(groups, [leaf], False)).drop_null().to_numpy()
                 for reader in (self.reader, self._microsecond_reader)
             )
             if (fine.view(np.int64) // 1000 != coarse.view(np.int64)).any():

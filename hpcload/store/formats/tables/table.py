@@ -64,6 +64,12 @@ class Table(File):
     def chunk(self, handle: Any, number: int, columns: Sequence[Column], field: Field) -> Any:
         """Return a table or record batch that has at least these columns."""
 
+    def joined_chunks(
+        self, handle: Any, numbers: Sequence[int], columns: Sequence[Column], field: Field
+    ) -> Any:
+        """Return some chunks as one table, or None if that is no faster than `chunk` for each."""
+        return None
+
     def batches(
         self, handle: Any, number: int, columns: Sequence[Column], field: Field, ragged: bool
     ) -> Iterator[Any]:
@@ -376,6 +382,17 @@ class Columns(Source):
         if self.form.ragged:
             return join_rows([row for piece in found for row in piece])
         return np.concatenate(found)
+
+    def read_chunks(self, handle: Any, chunks: Sequence[tuple[int, int]]) -> list[Values]:
+        table = None
+        if self.stored and len(chunks) > 1:
+            numbers = [bisect.bisect(self._bounds, start) - 1 for start, _ in chunks]
+            table = self.file.joined_chunks(handle, numbers, self.stored, self.field)
+        bounds = [0, *itertools.accumulate(stop - start for start, stop in chunks)]
+        if table is None or len(table) != bounds[-1]:
+            return super().read_chunks(handle, chunks)
+        rows = self._rows(self._arrays(table, len(table)))
+        return [rows[start:stop] for start, stop in itertools.pairwise(bounds)]
 
     def pieces(self, start: int, stop: int, into: Into) -> Iterator[Values]:
         step = self.form.piece_rows
