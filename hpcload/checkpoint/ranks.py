@@ -81,9 +81,7 @@ def contrast(
             streams.add(_within(path, generators) or path)
         elif all(_is_key(value_at(x, path)) for x in (first, other)):
             streams.add(path)
-        elif (
-            not _within(path, settled) and MARKS not in path
-        ):  # one rank alone may have peeked at a loader
+        elif not _within(path, settled) and MARKS not in path:  # one rank alone may have peeked
             values.add(path)
     return streams, values
 

@@ -328,9 +328,8 @@ class Run:
 
     def _run_checks(self, step: int) -> None:
         """Do the checks that are due, and note when the next is."""
-        if (
-            step >= self._check_state_at
-        ):  # for state that only training makes, such as an optimizer's
+        # Training makes state, such as an optimizer's, that the check on entry could not see.
+        if step >= self._check_state_at:
             self._check_state_at = self._began_at + _CHECK_SPACING * (step - self._began_at)
             self._saver.check()
         self._next_check_at = self._check_state_at
