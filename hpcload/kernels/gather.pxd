@@ -1,7 +1,8 @@
 cimport numpy as cnp
 from libc.stdint cimport int64_t
 
-ctypedef struct Job:
+# One field's rows to copy. It points into arrays that its maker must keep alive.
+ctypedef struct Gather:
     const char *source
     const int64_t *rows
     char *out
@@ -10,8 +11,8 @@ ctypedef struct Job:
     const double *table  # NULL for a copy; or `period` means, then as many reciprocal deviations
     const float *narrow  # the same as float32
     int64_t period
-    char kind
+    char kind  # of the source's dtype
     int itemsize
 
-cdef Job plan(cnp.ndarray source, cnp.ndarray rows, cnp.ndarray out, tuple tables)
-cdef void run(Job job) noexcept nogil
+cdef Gather describe(cnp.ndarray source, cnp.ndarray rows, cnp.ndarray out, tuple tables)
+cdef void run(Gather task) noexcept nogil

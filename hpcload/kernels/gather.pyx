@@ -29,132 +29,147 @@ cdef enum:
     RUN = 64  # items that are normalised between two prefetches
 
 
-cdef inline const char *_later(const Job *job, int64_t i) noexcept nogil:
-    # Each line that is read asks for the same line of this row. A burst of requests for the
-    # whole row would fill the processor's queue and stall the copy.
-    return job.source + job.rows[min(i + AHEAD, job.count - 1)] * job.width
+cdef inline const char *_later(const Gather *task, int64_t i) noexcept nogil:
+    # The row to prefetch while row i is copied, a cache line for each line copied. Prefetching it
+    # all at once would fill the processor's queue of loads and stall the copy.
+    return task.source + task.rows[min(i + AHEAD, task.count - 1)] * task.width
 
 
-cdef inline void _copy_items(const Job *job, size_t width) noexcept nogil:
+cdef inline void _copy_items(const Gather *task, size_t width) noexcept nogil:
     cdef int64_t i
-    for i in range(job.count):
-        memcpy(job.out + i * width, job.source + job.rows[i] * width, width)
+    for i in range(task.count):
+        memcpy(task.out + i * width, task.source + task.rows[i] * width, width)
 
 
-cdef cloned _copy(Job job) noexcept nogil:
+cdef cloned _copy(Gather task) noexcept nogil:
     cdef int64_t i, at
     cdef const char *row
     cdef const char *later
     cdef char *out
     # A constant width turns memcpy into one move.
-    if job.width == 1:
-        _copy_items(&job, 1)
-    elif job.width == 4:
-        _copy_items(&job, 4)
-    elif job.width == 8:
-        _copy_items(&job, 8)
-    elif job.width < LINE or job.width > WIDE:
-        _copy_items(&job, job.width)
+    if task.width == 1:
+        _copy_items(&task, 1)
+    elif task.width == 4:
+        _copy_items(&task, 4)
+    elif task.width == 8:
+        _copy_items(&task, 8)
+    elif task.width < LINE or task.width > WIDE:
+        _copy_items(&task, task.width)
     else:
-        for i in range(job.count):
-            later = _later(&job, i)
-            row, out, at = job.source + job.rows[i] * job.width, job.out + i * job.width, 0
-            while at + LINE < job.width:
+        for i in range(task.count):
+            later = _later(&task, i)
+            row = task.source + task.rows[i] * task.width
+            out = task.out + i * task.width
+            at = 0
+            while at + LINE < task.width:
                 prefetch(later + at)
                 hl_copy_line(out + at, row + at)
                 at += LINE
             prefetch(later + at)
-            prefetch(later + job.width - 1)
-            hl_copy_line(out + job.width - LINE, row + job.width - LINE)
+            prefetch(later + task.width - 1)
+            hl_copy_line(out + task.width - LINE, row + task.width - LINE)
 
 
 cdef inline void _scale(
-    const Job *job, const pixel *row, float *out, int64_t phase, int64_t count
+    const Gather *task, const pixel *row, float *out, int64_t phase, int64_t count
 ) noexcept nogil:
-    cdef const double *table = job.table + phase
-    cdef const float *narrow = job.narrow + phase
-    cdef float mean = narrow[0], scale = narrow[job.period]
+    cdef const double *table = task.table + phase
+    cdef const float *narrow = task.narrow + phase
+    cdef float mean = narrow[0], scale = narrow[task.period]
     cdef int64_t j
     # float32 would round wide values before the mean is taken off.
-    if sizeof(pixel) > 2 and job.period == 1:
+    if sizeof(pixel) > 2 and task.period == 1:
         for j in range(count):
             out[j] = (row[j] - table[0]) * table[1]
     elif sizeof(pixel) > 2:
         for j in range(count):
-            out[j] = (row[j] - table[j]) * table[job.period + j]
-    elif job.period == 1:
+            out[j] = (row[j] - table[j]) * table[task.period + j]
+    elif task.period == 1:
         for j in range(count):
             out[j] = (<float>row[j] - mean) * scale
     else:
         for j in range(count):
-            out[j] = (<float>row[j] - narrow[j]) * narrow[job.period + j]
+            out[j] = (<float>row[j] - narrow[j]) * narrow[task.period + j]
 
 
-cdef cloned _normalize(Job job, const pixel *row) noexcept nogil:
-    cdef int64_t i, at, phase, count, items = job.width // sizeof(pixel)
-    cdef float *out = <float *>job.out
+cdef cloned _normalize(Gather task, const pixel *row) noexcept nogil:
+    cdef int64_t i, at, phase, count, items = task.width // sizeof(pixel)
+    cdef float *out = <float *>task.out
     cdef const char *later
     cdef int line
-    for i in range(job.count):
-        row = <const pixel *>(job.source + job.rows[i] * job.width)
-        later, at, phase = _later(&job, i), 0, 0
+    for i in range(task.count):
+        row = <const pixel *>(task.source + task.rows[i] * task.width)
+        later = _later(&task, i)
+        at = 0
+        phase = 0  # the place in the table of means, which repeats along the row
         while at < items:
-            count = items - at if job.period == 1 else min(items - at, job.period - phase)
-            for line in range(<int>sizeof(pixel) if job.width <= WIDE else 0):
-                prefetch(later + at * sizeof(pixel) + line * LINE)
-            if count >= RUN and job.width <= WIDE:
+            count = items - at
+            if task.period != 1:
+                count = min(count, task.period - phase)
+            if task.width <= WIDE:
+                for line in range(<int>sizeof(pixel)):
+                    prefetch(later + at * sizeof(pixel) + line * LINE)
+            if count >= RUN and task.width <= WIDE:
                 count = RUN
-                _scale(&job, row + at, out + at, phase, RUN)
+                _scale(&task, row + at, out + at, phase, RUN)
             else:
-                _scale(&job, row + at, out + at, phase, count)
+                _scale(&task, row + at, out + at, phase, count)
             at += count
-            phase = 0 if phase + count >= job.period else phase + count
-        prefetch(later + job.width - 1)
+            phase += count
+            if phase >= task.period:
+                phase = 0
+        prefetch(later + task.width - 1)
         out += items
 
 
-cdef void run(Job job) noexcept nogil:
-    cdef char kind = job.kind
-    cdef int itemsize = job.itemsize
-    if job.table == NULL:
-        _copy(job)
+cdef void run(Gather task) noexcept nogil:
+    cdef char kind = task.kind
+    cdef int itemsize = task.itemsize
+    if task.table == NULL:
+        _copy(task)
     elif kind == b"f" and itemsize == 4:
-        _normalize(job, <const float *>NULL)
+        _normalize(task, <const float *>NULL)
     elif kind == b"f":
-        _normalize(job, <const double *>NULL)
+        _normalize(task, <const double *>NULL)
     elif kind == b"i" and itemsize == 1:
-        _normalize(job, <const int8_t *>NULL)
+        _normalize(task, <const int8_t *>NULL)
     elif kind == b"i" and itemsize == 2:
-        _normalize(job, <const int16_t *>NULL)
+        _normalize(task, <const int16_t *>NULL)
     elif kind == b"i" and itemsize == 4:
-        _normalize(job, <const int32_t *>NULL)
+        _normalize(task, <const int32_t *>NULL)
     elif kind == b"i":
-        _normalize(job, <const int64_t *>NULL)
+        _normalize(task, <const int64_t *>NULL)
     elif itemsize == 1:
-        _normalize(job, <const uint8_t *>NULL)
+        _normalize(task, <const uint8_t *>NULL)
     elif itemsize == 2:
-        _normalize(job, <const uint16_t *>NULL)
+        _normalize(task, <const uint16_t *>NULL)
     elif itemsize == 4:
-        _normalize(job, <const uint32_t *>NULL)
+        _normalize(task, <const uint32_t *>NULL)
     else:
-        _normalize(job, <const uint64_t *>NULL)
+        _normalize(task, <const uint64_t *>NULL)
 
 
-cdef Job plan(cnp.ndarray source, cnp.ndarray rows, cnp.ndarray out, tuple tables):
-    cdef Job job
+cdef Gather describe(cnp.ndarray source, cnp.ndarray rows, cnp.ndarray out, tuple tables):
+    cdef Gather task
     cdef cnp.dtype dtype = source.descr
     cdef int axis
-    job.source, job.out = cnp.PyArray_BYTES(source), cnp.PyArray_BYTES(out)
-    job.rows, job.count = <int64_t *>cnp.PyArray_DATA(rows), rows.shape[0]
-    job.kind, job.itemsize = dtype.kind, cnp.PyArray_ITEMSIZE(source)
-    job.width, job.table, job.narrow, job.period = job.itemsize, NULL, NULL, 0
+    task.source = cnp.PyArray_BYTES(source)
+    task.out = cnp.PyArray_BYTES(out)
+    task.rows = <int64_t *>cnp.PyArray_DATA(rows)
+    task.count = rows.shape[0]
+    task.kind = dtype.kind
+    task.itemsize = cnp.PyArray_ITEMSIZE(source)
+    task.table = NULL
+    task.narrow = NULL
+    task.period = 0
+    task.width = task.itemsize
     for axis in range(1, source.ndim):
-        job.width *= source.shape[axis]
+        task.width *= source.shape[axis]
     if tables is not None:
-        job.table = <double *>cnp.PyArray_DATA(tables[0])
-        job.narrow = <float *>cnp.PyArray_DATA(tables[1])
-        job.period = cnp.PyArray_DIM(tables[0], 1)
-    return job
+        task.table = <double *>cnp.PyArray_DATA(tables[0])
+        task.narrow = <float *>cnp.PyArray_DATA(tables[1])
+        task.period = cnp.PyArray_DIM(tables[0], 1)
+    return task
 
 
 def gather(cnp.ndarray source, cnp.ndarray rows, cnp.ndarray out, tuple tables=None):
@@ -163,9 +178,9 @@ def gather(cnp.ndarray source, cnp.ndarray rows, cnp.ndarray out, tuple tables=N
     `tables` holds one (2, period) array of means and scales, as float64 and as float32. With it,
     `out` is float32 and the table repeats along each row.
     """
-    cdef Job job = plan(source, rows, out, tables)
+    cdef Gather task = describe(source, rows, out, tables)
     with nogil:
-        run(job)
+        run(task)
     return out
 
 

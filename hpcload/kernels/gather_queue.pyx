@@ -4,7 +4,7 @@ cimport numpy as cnp
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.stdint cimport int64_t
 
-from hpcload.kernels.gather cimport Job, plan, run
+from hpcload.kernels.gather cimport Gather, describe, run
 from hpcload.kernels.native cimport (
     hl_claim, hl_now, hl_pause, hl_publish, hl_reached, sem_destroy, sem_getvalue, sem_init,
     sem_post, sem_t, sem_trywait, sem_wait
@@ -21,11 +21,13 @@ ctypedef struct Slot:
     int64_t done  # the number of the batch, plus one
     int64_t ns
     int worker
-    Job *jobs
+    Gather *gathers
 
 
 cdef class GatherQueue:
-    """Up to `depth` batches, begun and delivered in order. One thread admits and takes.
+    """Up to `depth` batches, begun and delivered in order.
+
+    The loop's thread calls `admit` and `take`, and each worker thread runs `serve`.
 
     A field is (name, table, a function that gives room for so many rows, `gather`'s tables).
     `tasks` and `busy_ns` count for each worker, and last for the consumer.
@@ -33,7 +35,7 @@ cdef class GatherQueue:
 
     cdef list fields, held
     cdef Slot *slots
-    cdef Job *jobs
+    cdef Gather *gathers
     cdef int depth, width, workers
     cdef int64_t admitted, claimed, taken, closed
     cdef sem_t waiting  # counts the batches that nobody has begun
@@ -42,19 +44,23 @@ cdef class GatherQueue:
     def __cinit__(self, list fields, int depth, int workers):
         cdef int k
         sem_init(&self.waiting, 0, 0)
-        self.fields, self.held = fields, [None] * depth
-        self.depth, self.width, self.workers = depth, len(fields), workers
-        self.tasks, self.busy_ns = [0] * (workers + 1), [0] * (workers + 1)
+        self.fields = fields
+        self.held = [None] * depth  # the arrays that each slot's gathers point into
+        self.depth = depth
+        self.width = len(fields)
+        self.workers = workers
+        self.tasks = [0] * (workers + 1)
+        self.busy_ns = [0] * (workers + 1)
         self.slots = <Slot *>PyMem_Calloc(depth, sizeof(Slot))
-        self.jobs = <Job *>PyMem_Calloc(depth * self.width, sizeof(Job))
-        if self.slots == NULL or self.jobs == NULL:
+        self.gathers = <Gather *>PyMem_Calloc(depth * self.width, sizeof(Gather))
+        if self.slots == NULL or self.gathers == NULL:
             raise MemoryError
         for k in range(depth):
-            self.slots[k].jobs = self.jobs + k * self.width
+            self.slots[k].gathers = self.gathers + k * self.width
 
     def __dealloc__(self):
         PyMem_Free(self.slots)
-        PyMem_Free(self.jobs)
+        PyMem_Free(self.gathers)
         sem_destroy(&self.waiting)
 
     def __len__(self):
@@ -67,8 +73,9 @@ cdef class GatherQueue:
         cdef int k = 0, place = self.admitted % self.depth
         batch = {}
         for name, table, room, tables in self.fields:
-            batch[name] = out = room(rows.shape[0])
-            self.slots[place].jobs[k] = plan(table, rows, out, tables)
+            out = room(rows.shape[0])
+            batch[name] = out
+            self.slots[place].gathers[k] = describe(table, rows, out, tables)
             k += 1
         self.held[place] = batch, rows
         self.admitted += 1
@@ -79,8 +86,9 @@ cdef class GatherQueue:
         cdef Slot *slot = &self.slots[number % self.depth]
         cdef int k
         for k in range(self.width):
-            run(slot.jobs[k])
-        slot.worker, slot.ns = worker, hl_now() - began
+            run(slot.gathers[k])
+        slot.worker = worker
+        slot.ns = hl_now() - began
         hl_publish(&slot.done, number + 1)
 
     def take(self):
@@ -108,7 +116,8 @@ cdef class GatherQueue:
         self.taken += 1
         self.tasks[slot.worker] += 1
         self.busy_ns[slot.worker] += slot.ns
-        (batch, _), self.held[place] = self.held[place], None
+        batch, _ = self.held[place]
+        self.held[place] = None
         return batch
 
     def serve(self, int worker):

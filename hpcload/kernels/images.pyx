@@ -10,7 +10,7 @@ from libc.stdint cimport int64_t, uint8_t, uint64_t
 from libc.stdlib cimport free
 from numpy.random cimport bitgen_t
 
-from hpcload.kernels.gather cimport Job, plan, run
+from hpcload.kernels.gather cimport Gather, describe, run
 from hpcload.kernels.windows cimport (
     Step, crop, crop_fits, flip, hl_axis, resizes, take_step, untouched
 )
@@ -255,8 +255,8 @@ cdef class Renderer:
         cdef uint8_t *single = <uint8_t *>room.data
         cdef hl_image table
         cdef bint split = self.encoded and self.channels_first
-        cdef Job job = plan(room, np.zeros(1, np.int64), out, tables)
-        job.rows = &zero
+        cdef Gather task = describe(room, np.zeros(1, np.int64), out, tables)
+        task.rows = &zero
         if not self.encoded:
             table = _image(source, 1, self.channels_first)
         with nogil:
@@ -276,12 +276,12 @@ cdef class Renderer:
                 keys[i] = key[0]
                 sizes[i, 0] = self.height
                 sizes[i, 1] = self.width
-                job.out = <char *>target + i * out_bytes
-                if job.table:
+                task.out = <char *>target + i * out_bytes
+                if task.table:
                     self.write(single, split)
-                    run(job)
+                    run(task)
                 else:
-                    self.write(<uint8_t *>job.out, split)
+                    self.write(<uint8_t *>task.out, split)
         return True
 
 

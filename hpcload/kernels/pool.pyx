@@ -65,7 +65,10 @@ cdef class Queues:
                 pass
             while source < 0 and not hl_reached(&self.closed, 1):
                 source = self._look(worker, &task)
-        return None if source < 0 else (task, source != worker and source != self.workers)
+        if source < 0:
+            return None
+        was_stolen = source != worker and source != self.workers
+        return task, was_stolen
 
     cdef int _look(self, int worker, uint64_t *task) noexcept nogil:
         # Finish the batches that were begun before beginning another.
@@ -73,7 +76,9 @@ cdef class Queues:
         if hl_deque_pop(self.deques[worker], task) == HL_TAKEN:
             return worker
         for step in range(1, self.workers + 1):
-            victim = (worker + step) % self.workers if step < self.workers else self.workers
+            victim = (worker + step) % self.workers
+            if step == self.workers:
+                victim = self.workers  # the consumer's deque
             if hl_deque_steal(self.deques[victim], task) == HL_TAKEN:
                 return victim
         return -1
