@@ -4,6 +4,12 @@ After Demmel and Nguyen's reproducible summation. A term is written in base 2**3
 fixed exponents. Each element keeps the `level` of its largest term's first digit, and the sums of
 the digits from there down: two for float32 and three for float64. Those are whole numbers, held
 exactly in doubles, so adding them is associative.
+
+A rank calls `deposit` for each term. Within a node, `withdraw` then adds the ranks' digits from
+shared memory and rounds them to floats. With MPI, the order is an allreduce (max) of the levels,
+`align`, an allreduce (sum) of the digits, and `withdraw`.
+
+`depth` is the number of digits kept, and `pitch` the stride between their rows, in doubles.
 """
 
 cimport numpy as cnp
@@ -61,6 +67,7 @@ cdef inline void _split(
     cdef int i
     for i in range(count):
         term.value = values[i] * weight
+        # One level spans 32 binary exponents. Scaled to its level, the term is below 2**31.
         level = (((term.bits >> 52) & 0x7FF) + 1) >> 5
         if not fresh:
             level = level if level > block.levels[i] else block.levels[i]
@@ -109,13 +116,13 @@ cdef cloned _deposit(
             for i in range(count):
                 digits[k * pitch + at + i] = block.digits[k][i]
         at += count
-    seen[0] = bits
+    seen[0] = bits  # the OR of all levels, which reaches NOT_FINITE only if one of them does
 
 
 def deposit(cnp.ndarray levels, cnp.ndarray digits, cnp.ndarray values, double weight, bint fresh):
     """Add `weight * values` to the sums, or start them if `fresh`. Return whether all are finite.
 
-    `digits` has a row for each place.
+    `digits` has a row for each digit, the most significant first.
     """
     cdef uint8_t *at = <uint8_t *>cnp.PyArray_DATA(levels)
     cdef double *sums = <double *>cnp.PyArray_DATA(digits)
@@ -214,13 +221,14 @@ cdef cloned _withdraw(
             _split(&block, &out[0, at], lone[0], count, True)
         else:
             _gather(&block, levels, digits, lone, at, depth, count)
-        for k in range(all_lone, levels.shape[0]):
+        for k in range(all_lone, levels.shape[0]):  # from 1 if row 0 has started the block
             if lone[k] != 0:
                 _split(&block, &out[k, at], lone[k], count, False)
         for i in range(count):
             low = block.digits[1][i]
             if floating is double:
                 low += block.digits[2][i] / BASE
+            # `_power(0)` would be 0, so the exponent is one higher and the factor is halved.
             result[i] = <floating>(
                 (block.digits[0][i] + low / BASE) * (factor / 2) * _power(32 * block.levels[i] + 1)
             )
@@ -234,7 +242,8 @@ def withdraw(
 ):
     """Add up the ranks' sums, one a row, and write them times `factor` to every row of `out`.
 
-    Where `lone[k]` is not 0, rank k has no digits: its sum is the one term `lone[k] * out[k]`.
+    A rank with a single term may skip `deposit` and leave it in `out`. `lone[k]` is then that
+    term's weight, and rank k's sum is `lone[k] * out[k]`. It is 0 for a rank that has digits.
     """
     cdef const double[::1] weights = np.zeros(levels.shape[0]) if lone is None else lone
     cdef float[:, :] single

@@ -136,6 +136,7 @@ cdef class Permutation:
         cdef int bits = max(int(n - 1).bit_length(), <int>MIN_BITS)
         self.net.low_bits = bits // 2
         self.net.high_bits = bits - bits // 2
+        # Hash the seed, the epoch and n into the LCG's first state.
         cdef uint64_t state = absorb(absorb(self.seed, self.epoch), self.net.n)
         for r in range(ROUNDS):
             state = state * 6364136223846793005ULL + 1442695040888963407ULL

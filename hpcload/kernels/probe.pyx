@@ -35,10 +35,11 @@ cdef class Probe:
 
     def wait(self, double seconds):
         """Return true once a message is there, or false after `seconds` or `stop`."""
-        cdef int64_t status[16]
+        cdef int64_t status[16]  # room for an MPI_Status, whose size depends on the library
+        # `active` is when MPI last moved data. The longer ago that is, the longer the sleeps.
         cdef int64_t before, busy_ns, now = hl_now(), active = now
         cdef double deadline = now + seconds * 1e9
-        cdef int found = 0, streak = 0
+        cdef int found = 0, streak = 0  # probes since the last sleep
         with nogil:
             while not hl_reached(&self.stopped, 1):
                 before = hl_now()
@@ -52,7 +53,7 @@ cdef class Probe:
                 if now - before > busy_ns:
                     if streak > 1:
                         active = now
-                    if streak < 64:
+                    if streak < 64:  # or `idle_ns` would never adapt to a slow library
                         continue
                 streak = 0
                 self.idle_ns += (min(now - before, busy_ns) - self.idle_ns) // 8

@@ -15,7 +15,10 @@ from hpcload.trees import walk
 
 
 def _visible_loaders(state: State) -> dict[str, Loader | Sampler]:
-    """Return by name the loaders and samplers that no object hides, the top level first."""
+    """Return the state's loaders and samplers by name, the top level first.
+
+    One that only the `state_dict` of a user's object reaches is *hidden*, and is left out.
+    """
     found = sorted(walk.leaves(state.declared(), parts), key=lambda pair: len(pair[0]))
     return {str(walk.name_of(path)): x for path, x in found if isinstance(x, Loader | Sampler)}
 
@@ -32,10 +35,14 @@ class Loaders:
         self._objects: dict[str, Loader | Sampler] = {}
         self._names: dict[Position, str] = {}
         self._thread = threading.get_ident()
-        self.timed: list[object] = []  # whose samples count towards the throughput
+        self.timed: list[object] = []  # the positions whose samples count towards the throughput
 
     def find(self) -> None:
-        """Call this before the state is restored. Collective, since it reads the state."""
+        """Find and name the positions. The Run calls this on entry, before it restores the state.
+
+        Collective, since it captures the state: `reading` lists each position whose state is read,
+        which reveals hidden loaders too.
+        """
         self._thread = threading.get_ident()
         self._objects = _visible_loaders(self._state)
         for name, each in self._objects.items():
@@ -94,7 +101,10 @@ class Loaders:
                 )
 
     def check_fed(self, fed: list[Position], step: int) -> None:
-        """Raise unless a rerun could go on with the batches that have fed this step."""
+        """Raise CheckpointError unless a restart could resume each of the positions in `fed`.
+
+        Those are of the loaders whose batches this step has trained on.
+        """
         for each in fed:
             if each not in self._names:
                 self.check_unreplaced()

@@ -12,7 +12,11 @@ from hpcload.store.schema import Indices, Name
 
 
 def group_numbers(rows: Rows, what: str, groups: Any) -> Indices:
-    """Number the rows from 0 by their value in `groups`: a field's name, or one label a row."""
+    """Return each row's group number, from 0 in the sorted order of the labels.
+
+    `groups` is a field's name, or one label for each row. `what` names that argument in errors.
+    `split(groups=)` and `windows(within=)` call it.
+    """
     if isinstance(groups, Name):
         labels = rows.column(choice(what, groups, rows.schema))
     else:

@@ -24,7 +24,8 @@ LANES = 64  # chunks that a block shuffle has in use at a time, at most
 class FieldInfo(NamedTuple):
     """The dtype and shape of a row. A ragged row has one more axis in front, of any length.
 
-    `categories` has the names that the values number, if they are codes.
+    Variables and docstrings call it a field's *form*. If the values are category codes,
+    `categories` has the name of each code.
     """
 
     dtype: np.dtype[Any]

@@ -6,6 +6,7 @@ from hpcload.errors import ArgumentError
 from hpcload.trees.arrays import is_array, memory_order, mutable_kind
 from hpcload.trees.pieces import Partial
 
+# The keys of an optimizer's state that hold one value for each element of the parameter.
 BY_ELEMENT = "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "sum", "square_avg"
 
 
@@ -15,7 +16,11 @@ def axes_of(param: Any) -> list[int]:
 
 
 def align_state(optimizer: Any) -> None:
-    """Lay a PyTorch optimizer's state out as its parameters: fused steps pair them by address."""
+    """Give each state tensor its parameter's memory order, such as channels_last.
+
+    Fused steps pair their elements by offset in memory, and ignore strides. Call this on wrapping
+    an optimizer and after loading its state. Raises ArgumentError for a `state_misfit`.
+    """
     for param, state in getattr(optimizer, "state", {}).items():  # some wrappers keep none
         if not is_array(param) or type(state) is not dict:
             continue
@@ -23,7 +28,8 @@ def align_state(optimizer: Any) -> None:
             problem = state_misfit(optimizer, param, name, value)
             if problem:
                 raise ArgumentError(f"The optimizer's {name!r} {problem}.")
-            is_like_param = not getattr(value, "is_sparse", True) and value.shape == param.shape
+            is_dense_tensor = not getattr(value, "is_sparse", True)
+            is_like_param = is_dense_tensor and value.shape == param.shape
             if is_like_param and memory_order(value) != memory_order(param):
                 state[name] = mutable_kind(value).in_order(value, axes_of(param))
 

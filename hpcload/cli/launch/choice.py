@@ -14,6 +14,7 @@ from hpcload.errors import ArgumentError, HpcloadError
 
 def _mpiexec(names: tuple[str, ...]) -> str:
     """Find an mpiexec, beside the library if possible: the first on PATH may be another MPI's."""
+    # The library lies in <prefix>/lib, or in a folder just below that.
     folders = [str(folder / "bin") for folder in Path(library_file()).parents[1:3]]
     for folder in [*folders, *os.get_exec_path()]:
         for name in names:
@@ -24,14 +25,20 @@ def _mpiexec(names: tuple[str, ...]) -> str:
 
 
 def mpich_launcher(program: str) -> Launcher:
-    """Tell PALS from Hydra, which has the same name, by its folder, such as /opt/cray/pals."""
+    """Return the launcher for an MPICH `mpiexec`: Cray's PALS, or else Hydra, the base class.
+
+    Both programs have that name, so PALS is known by its folder, such as /opt/cray/pals.
+    """
     if "pals" in Path(program).resolve().parts:
         return Pals(program)
     return Launcher(program)
 
 
 def find_launcher(command: str = "launch") -> Launcher:
-    """Return the launcher of the MPI that mpi4py loads here, without starting that."""
+    """Return the launcher of the MPI library that mpi4py loads, without calling MPI_Init.
+
+    Raises ArgumentError if a launcher has itself started several copies of `hpcload <command>`.
+    """
     outer = outer_launcher()
     if outer:
         name, count = outer
@@ -46,7 +53,7 @@ def find_launcher(command: str = "launch") -> Launcher:
         raise HpcloadError(str(error)) from error
     if "SLURM_JOB_NODELIST" in os.environ:
         launcher: Launcher = Srun("srun")
-    elif defaults:
+    elif defaults:  # only Open MPI has any
         launcher = OpenMpi(_mpiexec(("mpiexec.openmpi", "mpiexec")))
     else:
         launcher = mpich_launcher(_mpiexec(("mpiexec.hydra", "mpiexec")))

@@ -1,4 +1,11 @@
-"""The parameter server as the training code sees it."""
+"""The parameter server as the training code sees it.
+
+A *name* is a key of `params`. Its *version* counts the updates that have been applied to it. A
+*round* is the pushes that make up one update of one name, and is *open* until it is applied.
+
+Every request goes to the first server, on rank 0. The arrays go to and from the server that holds
+them: through shared memory within a node, and by MPI otherwise.
+"""
 
 from __future__ import annotations
 
@@ -43,7 +50,7 @@ Arrays = dict[Any, NDArray[Any]]
 
 _WHAT = "ParameterServer"
 _WAITING = Call(f"a request to the {_WHAT}")
-_IN_FLIGHT = 8  # pushes a rank; each holds a copy of its gradients
+_IN_FLIGHT = 8  # the most pending pushes per rank, since each holds a copy of its gradients
 _STATE_VERSION = 1
 
 
@@ -93,8 +100,8 @@ class ParameterServer:
         self._world = world
         self._channel = channel
         with channel.together(_WHAT) as details:
-            self._forms = Shapes(params)
-            if not self._forms.flat or not all(isinstance(x, np.ndarray) for x in params.values()):
+            self._specs = Shapes(params)
+            if not self._specs.flat or not all(isinstance(x, np.ndarray) for x in params.values()):
                 raise ArgumentTypeError("A parameter server takes a flat dict of NumPy arrays.")
             details["lr"] = lr = amount("lr", lr, zero=True)
             details["servers"] = servers = integer("servers", servers, 1, world.size)
@@ -104,8 +111,9 @@ class ParameterServer:
             if deadline is not None:
                 details["deadline"] = deadline = amount("deadline", deadline)
             details.update({repr(name): describe(array) for name, array in named(params).items()})
+        # A pull returns these dtypes. The servers hold `_specs.dtypes`: float32 or wider.
         self._dtypes = {name: array.dtype for name, array in params.items()}
-        shares = _partition({name: params[name].size for name in self._forms.shapes}, servers)
+        shares = _partition({name: params[name].size for name in self._specs.shapes}, servers)
         # Evenly over the ranks, and so over the nodes.
         self._names_by_server = {k * world.size // servers: names for k, names in enumerate(shares)}
         zeros = dict.fromkeys(params, 0)
@@ -116,7 +124,8 @@ class ParameterServer:
         self._pending = deque[_PendingPush]()
         self._pushed_to = dict(zeros)  # each name's version when this rank last pushed to it
         self._final: dict[str, Any] | None = None  # the state, once closed
-        self._buffers = allocate_buffers(channel, _WHAT, self._names_by_server, self._forms)
+        # Shared memory for each rank of this node. So `rank in self._buffers` means the same node.
+        self._buffers = allocate_buffers(channel, _WHAT, self._names_by_server, self._specs)
         self._own_buffers = self._buffers[world.rank]
         self._comm = channel.comm.Dup()
         self._progress = None
@@ -128,7 +137,7 @@ class ParameterServer:
     def _serve(self, params: Mapping[Any, Any], sums: Mapping[Any, Any]) -> None:
         """Broadcast rank 0's `params`, and start the server threads. Collective."""
         copies = {
-            k: np.array(params[k], dtype, order="C") for k, dtype in self._forms.dtypes.items()
+            k: np.array(params[k], dtype, order="C") for k, dtype in self._specs.dtypes.items()
         }
         copy_from(self._channel, _WHAT, copies, 0)
         self._serving = None
@@ -157,7 +166,7 @@ class ParameterServer:
     def _await(self, done: Callable[[], object]) -> None:
         self._channel.call = _WAITING
         wait(self._channel, done)
-        self._channel.beats += 1  # ranks that have finished keep waiting while others work
+        self._channel.beats += 1  # a heartbeat, so that ranks waiting in `close` do not time out
 
     def _reply(self) -> Any:
         self._await(functools.partial(self._comm.Iprobe, 0, REPLY))
@@ -173,11 +182,11 @@ class ParameterServer:
     def _complete_oldest_push(self) -> None:
         """Wait for the reply to the oldest pending push. Replies come in the order of requests."""
         push = self._pending.popleft()
-        rounds = self._reply()
+        versions = self._reply()  # None if the push was refused as stale
         self._await(functools.partial(MPI.Request.Testall, push.sends))
-        push.accepted = rounds is not None
+        push.accepted = versions is not None
         push.sends = []
-        self._pushed_to.update(rounds or {})
+        self._pushed_to.update(versions or {})
 
     def _complete_pushes(self) -> None:
         with self._lock:
@@ -186,6 +195,7 @@ class ParameterServer:
 
     @property
     def __participant__(self) -> JobWide:
+        """Have a Run complete this rank's pending pushes before it saves."""
         return JobWide(self._complete_pushes)
 
     def _ask(self, *request: Any) -> Any:
@@ -217,15 +227,15 @@ class ParameterServer:
             params[name][...] = self._own_buffers[name]
 
     def _empty(self, names: Iterable[Any], dtype: Any = None) -> Arrays:
-        forms = self._forms
-        return {name: np.empty(forms.shapes[name], dtype or forms.dtypes[name]) for name in names}
+        specs = self._specs
+        return {name: np.empty(specs.shapes[name], dtype or specs.dtypes[name]) for name in names}
 
     def _names(self, names: Any) -> list[Any]:
         if names is None:
-            names = self._forms.shapes
+            names = self._specs.shapes
         elif isinstance(names, str | int):
             names = [names]
-        known = self._forms.known(list(names))
+        known = self._specs.known(list(names))
         if not known:
             raise ArgumentError("names is empty. Leave it out to mean all.")
         return known
@@ -264,11 +274,12 @@ class ParameterServer:
         """Begin a `push` and return at once. The arrays are copied, so they may be reused."""
         weight = amount("weight", weight, zero=True)
         number = integer("version", version)
-        given = self._forms.check(grads, whole=False)
+        given = self._specs.check(grads, whole=False)
         pulled = getattr(version, "names", dict.fromkeys(given, number))
         unpulled = given.keys() - pulled.keys()
         if unpulled and self._rounds.max_staleness is not None:
             raise ArgumentError(f"The version is of a pull without {unpulled.pop()!r}.")
+        # The version from which each gradient was computed, which gives its staleness.
         bases = {name: pulled.get(name, number) for name in given}
         if PROBE is not None:
             PROBE.exchange(ASYNCHRONOUS, {})
@@ -283,6 +294,7 @@ class ParameterServer:
             targets = shared | copies
             for name, values in given.items():
                 target = targets[name]
+                # With keep=0 and weight=1 this copies, and checks for NaN in the same pass.
                 if not accumulate(target, np.ascontiguousarray(values, target.dtype), 0, 1):
                     raise NonFiniteError(f"The gradient of {name!r} holds NaN or infinity.")
             push = _PendingPush([self._request("push", bases, weight, by_memory)])
@@ -302,7 +314,7 @@ class ParameterServer:
 
     def ready(self, name: Any) -> bool:
         """Tell whether the round that this rank last pushed `name` to has been applied."""
-        self._forms.known([name])
+        self._specs.known([name])
         return bool(self.stats().versions[name] > self._pushed_to[name])
 
     def apply(self, names: Iterable[Any] | None = None) -> list[Any]:
@@ -348,7 +360,7 @@ class ParameterServer:
             keys = {"version", "params", "sums", *self._rounds.state()}
             if state.get("version") != _STATE_VERSION or state.keys() != keys:
                 raise ArgumentError(f"This is no server state of version {_STATE_VERSION}.")
-            self._forms.check(state["params"], whole=True)
+            self._specs.check(state["params"], whole=True)
         self._stop(what)
         self._rounds.restore(dict(state), time.monotonic())
         self._pushed_to = dict(self._rounds.stats.versions)

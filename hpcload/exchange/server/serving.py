@@ -2,6 +2,9 @@
 
 The first server puts all requests in one order and hands it to the others. So a push is applied
 on all servers or on none, and a pull sees them all at the same point.
+
+`steps` has, for each name whose round has just closed, the learning rate divided by the round's
+total weight. The update subtracts that times the weighted sum of the round's gradients.
 """
 
 from __future__ import annotations
@@ -59,10 +62,10 @@ class Serving:
         status = MPI.Status()
         try:
             while self._running:
-                patience = 1.0
+                timeout = 1.0
                 if is_first:
-                    patience = min(self.rounds.next_due() - time.monotonic(), patience)
-                found = self._probe.wait(patience)
+                    timeout = min(self.rounds.next_due() - time.monotonic(), timeout)
+                found = self._probe.wait(timeout)
                 if is_first:
                     self._close_rounds(self.rounds.due(time.monotonic()))
                 if found:
@@ -73,8 +76,8 @@ class Serving:
                     else:
                         getattr(self, f"_do_{kind}")(*arguments)
                 if self._sends and MPI.Request.Testsome(self._sends):
-                    self._sends = list(filter(None, self._sends))
-            until(functools.partial(MPI.Request.Testall, self._sends), True)
+                    self._sends = list(filter(None, self._sends))  # completed requests are false
+            until(functools.partial(MPI.Request.Testall, self._sends), background=True)
         except BaseException:
             abort(f"the parameter server on rank {self._comm.rank}:\n{traceback.format_exc()}")
 
@@ -138,7 +141,7 @@ class Serving:
         grads = {name: inbox[name] for name in names if name in self.params}
         if not by_memory:
             arrivals = post(self._comm.Irecv, grads.values(), client, PUSHED)
-            until(functools.partial(MPI.Request.Testall, arrivals), True)
+            until(functools.partial(MPI.Request.Testall, arrivals), background=True)
         if weight:
             for name, grad in grads.items():
                 if name in steps and name not in self.sums:  # a round of one push needs no sum

@@ -2,7 +2,8 @@
 
 Such a DataLoader first asks for some batches to keep in flight, and then for one more whenever
 the loop takes one, even past the end. So the loop has taken as many batches as were asked for,
-less that lead. The lead is what the first round asked for beyond the second.
+less that *lead*, which is the DataLoader's prefetch depth. It is measured at the first two steps:
+with 5 requests before the first and 6 before the second, a step takes 1 batch and the lead is 4.
 """
 
 from __future__ import annotations
@@ -29,10 +30,10 @@ class PrefetchedPass(Pass):
     _first: Indices | None = None
     _requests = 0
     _clock = 0  # the feed's, at the latest request
-    _at_steps: tuple[int, ...] = ()  # the requests so far, at its first two steps
-    _at_work = 0  # the requests so far, when its share was first asked for before any step
-    _in_hand: Delivery | None = None
-    lost_prefetched = False  # whether it has been moved while workers held its batches
+    _at_steps: tuple[int, ...] = ()  # `_requests` at each of its first two steps
+    _at_work = 0  # `_requests` when the loop began to work on its first batch, if before a step
+    _in_hand: Delivery | None = None  # the batch that the loop has, and not the last requested
+    lost_prefetched = False  # whether a restore has moved it while workers held its batches
 
     def jump(self, place: Place) -> None:
         self.lost_prefetched = self.runs_ahead
@@ -52,7 +53,10 @@ class PrefetchedPass(Pass):
         self._requests += 1
 
     def reopen(self, round_: int) -> bool:
-        """Hear of a request after it has ended, and return whether the loop is still in it."""
+        """Handle a request after StopIteration, and return whether the pass goes on.
+
+        It does if the loop has stepped since, and so is still taking the prefetched batches.
+        """
         if self.runs_ahead and round_ != self.round and not self.cut:
             self.state = TRANSITIONS[self.state][Event.DELIVER]
             return True
@@ -103,7 +107,9 @@ class PrefetchedPass(Pass):
         counts = self._at_steps
         if not (self.runs_ahead and counts):
             return super().place()
+        # Until the second step, assume one batch a step. `is_exact` is false meanwhile.
         each_step = counts[1] - counts[0] if len(counts) == 2 else 1
-        taken = self._requests - max(counts[0] - each_step, 0)
+        lead = max(counts[0] - each_step, 0)
+        taken = self._requests - lead
         offset = min(self._start.offset + taken * self.stride, self.end)
         return Place(self.epoch, offset, None, self._start.batches + taken, offset >= self.end)

@@ -1,4 +1,6 @@
-"""When the program's draws are replaced, and with which seed.
+"""When `hpcload verify` replaces the program's random draws, and with which seed.
+
+The wrappers of each library's random functions ask `DRAWS`, on whichever thread draws.
 
 A rank draws for its own rows, so real draws change with the rank count. An *aligned* draw comes
 from a seed that depends only on the step. The modes differ in how it is laid out:
@@ -18,8 +20,10 @@ import xxhash
 
 from hpcload.probe.plan import DrawMode, Step
 
-ORDER = "an order"  # the form of a permutation, whose use may depend on the rank
-FREE = "free"  # that of a draw which was not aligned
+# A draw's *form* is how it was replaced: its `width`, or one of these. `verify` compares the forms
+# of two launches, to tell whether the same numbers can have fallen on other samples.
+ORDER = "an order"  # a permutation, whose use may depend on the rank
+FREE = "free"  # a draw that was not aligned
 _MOST_ALIGNED = 20_000  # between two batches: a loop that rejects draws would never end
 
 
@@ -33,9 +37,9 @@ class Draws:
     def __init__(self) -> None:
         self.mode: DrawMode = "rows"
         self.rank = 0
-        self.job = 0  # tells a resumed job from the first
-        self.control = False
-        self.is_open = False
+        self.job = 0  # 1 in a launch that resumes from a checkpoint
+        self.control = False  # whether this launch varies the unaligned draws, to measure noise
+        self.is_open = False  # set when training begins
         self.clock: Callable[[], Step] = lambda: Step(0, 0)
         self.on_form: Callable[[str], None] = lambda form: None
         self._pid = os.getpid()
@@ -100,11 +104,15 @@ class Draws:
             self.on_form(str(form))
 
     def note_real(self, sample: object) -> None:
-        """Record what the program's own generator would have given."""
+        """Record what the program's own generator would have given.
+
+        `verify` compares the digests of a resumed launch and an unbroken one, which differ if the
+        resume has not restored the generators.
+        """
         self._digest += _hash(sample)
 
     def take_digest(self) -> int:
-        """Return a hash of those samples since the last call, in any order."""
+        """Return an order-independent hash of the `note_real` samples since the last call."""
         digest = self._digest
         self._digest = 0
         return digest

@@ -1,4 +1,7 @@
-"""Recognise a folder that `map` has written, and refuse what is only some of one."""
+"""Recognise the output folder of `store.map`, here called a *result*, when a store is opened.
+
+A result is *whole* once its manifest has been written. `formats.manifest` shows its layout.
+"""
 
 import itertools
 import os
@@ -9,7 +12,7 @@ from hpcload.store.formats import manifest, registry
 from hpcload.store.formats.listing import Folder, is_sample
 from hpcload.store.formats.source import File, Spread
 
-_PACKED = (".gz", ".zst", ".zstd")
+_COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd")
 _IN_SOURCE = "If the source's glob matches it, narrow that glob."
 
 
@@ -34,7 +37,7 @@ def _was_written(folder: str) -> bool:
 
 
 def without_results(tree: list[Folder], spread: Spread) -> list[Folder]:
-    """Leave out what `map` has written within a folder of other data. Collective."""
+    """Drop the results from a tree of folders, unless they are its only data. Collective."""
     paths = [folder.path for folder in tree[1:]]
     if not paths:
         return tree
@@ -54,7 +57,7 @@ def _holds_data(folder: Folder) -> bool:
         return True
     paths = folder.others.paths(folder.path)
     return any(
-        registry.is_named_as_data(path) or is_sample(path) or path.endswith(_PACKED)
+        registry.is_named_as_data(path) or is_sample(path) or path.endswith(_COMPRESSED_SUFFIXES)
         for path in paths
     )
 
@@ -65,7 +68,11 @@ def _is_result(folder: str) -> bool:
 
 
 def check_not_within_result(pattern: str, paths: Iterable[str], spread: Spread) -> None:
-    """Refuse files of an unfinished result, and offsets that would pass for rows. Collective."""
+    """Refuse files of an unfinished result, or a mix of a whole one's files. Collective.
+
+    A mix is files of several fields, or both the values and the offsets of a ragged field. They
+    would be concatenated as the rows of one field.
+    """
     ours: Sequence[str] = [
         path
         for path in paths
@@ -75,6 +82,7 @@ def check_not_within_result(pattern: str, paths: Iterable[str], spread: Spread) 
     if not folders:
         return
     results = list(itertools.compress(folders, spread(_is_result, folders)))
+    # Such as ("tokens", "offsets"), of tokens/offsets-00000.npy.
     kinds = {tuple(path.rpartition("-")[0].split("/")[-2:]) for path in ours}
     if results and len(kinds) > 1:
         raise DataError(

@@ -1,4 +1,8 @@
-"""What a file says of an array's axes: their names, and the coordinates that label them."""
+"""What a file says of an array's axes: their names, and the coordinates that label them.
+
+Readers of formats such as netCDF make these. `discovery.coordinates` compares them when a store is
+opened, to refuse arrays that do not line up.
+"""
 
 import abc
 import dataclasses
@@ -24,7 +28,7 @@ class Labels(NamedTuple):
     def spell(self, index: int) -> str:
         """Return one value as text, for a message."""
         value = self.values[index].item()
-        if not self.calendar or not abs(value) < 1e12:  # or it is NaN
+        if not self.calendar or not abs(value) < 1e12:  # `not <` catches NaN too
             return repr(value)
         dates = require("cftime", "hdf5").num2date
         return str(dates(value, "seconds since 1970-01-01", self.calendar))
@@ -34,7 +38,7 @@ class Labels(NamedTuple):
 class Coordinate(abc.ABC):
     """An array that labels an axis. Only a comparison reads it, since it may be long.
 
-    `discovery.coordinates` calls `read` in a task of a `Spread`, so on any rank and thread.
+    `discovery.coordinates` calls `read` through a `source.Spread`, so on any rank and thread.
     """
 
     path: str
@@ -60,9 +64,10 @@ class Axis(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """An array's axes as they are read, so that the first runs over rows.
+    """An array's axes, in the order in which they are read: the sample axis comes first.
 
-    `moments` are times that hold for the whole array. `codes` are the numbers of its categories.
+    `moments` are its scalar time coordinates, which hold for the whole array. `codes` has each
+    category's number, from an HDF5 enum or from CF's `flag_meanings` and `flag_values`.
     """
 
     path: str

@@ -23,11 +23,11 @@ from hpcload.store.formats.tables.read_ahead import reading_ahead
 from hpcload.store.formats.tables.table import Table, set_partitions
 
 _HEAD_BYTES = 512
-_PACKED = re.compile(r"\.(gz|zstd?)$")
+_COMPRESSED_SUFFIX = re.compile(r"\.(gz|zstd?)$")
 
 
 class Head(NamedTuple):
-    """A file's first bytes, unpacked if it is `zipped`."""
+    """A file's first bytes, decompressed if it is `zipped` (by gzip or Zstandard)."""
 
     path: str
     data: bytes
@@ -38,14 +38,14 @@ class Format(NamedTuple):
     """A file is of this format if it `matches`, or else if it has an extension of `named`.
 
     In a folder, a file with one of the `extensions` must be readable. The reader is given the path,
-    and if the format may be `packed` (compressed by gzip or Zstandard), also whether it is.
+    and if the format is `compressible` (by gzip or Zstandard), also whether the file is compressed.
     """
 
     reader: Callable[..., File]
     extensions: str
     matches: Callable[[Head], bool] | None = None
     named: str = ""
-    packed: bool = False
+    compressible: bool = False
 
 
 def _begins(pattern: bytes) -> Callable[[Head], bool]:
@@ -88,23 +88,23 @@ def _is_idx(head: Head) -> bool:
 # The first that fits is taken. A folder is Zarr, and `raw=` is never recognised.
 _BINARY = (
     Format(_megatron, "", _is_megatron),
-    Format(Npy, "npy", _begins(rb"\x93NUMPY"), packed=True),
-    Format(Tar, "tar tgz", _is_tar, packed=True),
+    Format(Npy, "npy", _begins(rb"\x93NUMPY"), compressible=True),
+    Format(Tar, "tar tgz", _is_tar, compressible=True),
     Format(Npz, "npz", _begins(rb"PK(\x03\x04|\x05\x06)")),
     Format(Parquet, "parquet pq", _begins(rb"PAR1")),
     Format(ipc.ArrowFile, "arrow feather", _begins(ipc.FILE_MAGIC)),
     Format(ipc.ArrowStream, "arrow", _begins(ipc.STREAM_MAGIC + rb"(?s:..)[\0-\x0f]\0")),
     Format(ClassicNetcdf, "nc", _begins(rb"CDF[\x01\x02\x05]")),
     Format(Hdf5, "h5 hdf5 nc nc4", _is_hdf5),
-    Format(idx.Idx, "", _is_idx, packed=True),
+    Format(idx.Idx, "", _is_idx, compressible=True),
 )
 _JSON_LINES = Format(
     JsonLines, "jsonl ndjson", _begins(rb'(\xef\xbb\xbf)?\s*\{ *"'), "jsonl ndjson", True
 )
 _JSON = re.compile(r"\.(jsonl?|ndjson)\.\w+$", re.I)
 _TEXT = (
-    Format(Delimited, "csv tsv", named="csv tsv tab", packed=True),
-    Format(JsonArray, "", _begins(rb"(\xef\xbb\xbf)?\s*\[\s*\{"), packed=True),
+    Format(Delimited, "csv tsv", named="csv tsv tab", compressible=True),
+    Format(JsonArray, "", _begins(rb"(\xef\xbb\xbf)?\s*\[\s*\{"), compressible=True),
     _JSON_LINES,
 )
 _OTHER_FORMATS = {
@@ -149,7 +149,7 @@ def _head(path: str) -> Head:
 
 
 def _first_fit(formats: Sequence[Format], head: Head) -> Format | None:
-    name = _PACKED.sub("", head.path.lower())
+    name = _COMPRESSED_SUFFIX.sub("", head.path.lower())
     for kind in formats:
         if kind.matches is not None and kind.matches(head):
             return kind
@@ -162,7 +162,7 @@ def _recognise(head: Head) -> Format | str:
     """Return a file's format, or why it has none. Contents count for more than names."""
     kind = _first_fit(_BINARY, head)
     if kind is not None:
-        if head.zipped and not kind.packed:
+        if head.zipped and not kind.compressible:
             return "it must be unpacked first."
         return kind
     for magic, what in _OTHER_FORMATS.items():
@@ -192,7 +192,7 @@ def describe(path: str, must: bool = True) -> File | None:
             if must:
                 raise DataError(kind)
             return None
-        if kind.packed:
+        if kind.compressible:
             return kind.reader(path, head.zipped)
         return kind.reader(path)
 

@@ -41,12 +41,12 @@ def is_stream(files: Sequence[File], spread: Spread) -> bool:
         return False
     if any(type(file) is not kind for file in models(files)):
         return False
-    packed = [file for file in cast(Sequence[Lines], files) if not file.seekable]
-    if sum(file.stamp.size for file in packed) > SMALL_BYTES:
+    compressed = [file for file in cast(Sequence[Lines], files) if not file.seekable]
+    if sum(file.stamp.size for file in compressed) > SMALL_BYTES:
         return True
-    if not packed:
+    if not compressed:
         return False
-    [is_large] = spread(_is_large, [[file.path for file in packed]])
+    [is_large] = spread(_is_large, [[file.path for file in compressed]])
     return is_large
 
 

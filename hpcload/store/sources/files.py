@@ -1,4 +1,8 @@
-"""The collective part of `Store.open`: all ranks run one `Finder`, and divide its file accesses."""
+"""The collective part of `Store.open`.
+
+Every rank runs the same `Finder`, which lists and indexes the files. Its file accesses go through
+`_spread`, which divides them among the ranks.
+"""
 
 import contextlib
 import functools
@@ -34,8 +38,8 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 _WHAT = "Store.open"
-_WORTH_SHARING = 1 << 20  # bytes of arrays from which a node holds one copy, and not one a rank
-_HEADER_BYTES = 1 << 29  # that a node holds. Past it, each rank reads those that it needs
+_WORTH_SHARING = 1 << 20  # from this many bytes on, the ranks of a node share one copy of arrays
+_HEADER_BYTES = 1 << 29  # the most of file headers to share. Past it, each rank reads its own
 _NO_CACHE = CacheOptions()
 
 
@@ -51,6 +55,7 @@ def _spread(channel: Channel, function: Callable[[T], U], items: Sequence[T]) ->
         data = pickle.dumps((mine, mount and mount.news()), 5, buffer_callback=buffers.append)
     arrays = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
     everyone = channel.gather(_WHAT, (data, [len(array) for array in arrays]))
+    # All ranks' arrays lie end to end: each one's byte offset, and the index of each rank's first.
     places = offsets_of([aligned(size, 16) for _, sizes in everyone for size in sizes]).tolist()
     firsts = offsets_of([len(sizes) for _, sizes in everyone]).tolist()
     shared = places[-1] >= _WORTH_SHARING
@@ -58,7 +63,8 @@ def _spread(channel: Channel, function: Callable[[T], U], items: Sequence[T]) ->
     for array, at in zip(arrays, places[firsts[channel.rank] :], strict=False):
         memory[at : at + len(array)] = array
     channel.agree(_WHAT)
-    with channel:  # each holder of a copy has written its own part, and has zeros elsewhere
+    # Each copy has its own ranks' arrays and zeros elsewhere, so a bitwise OR is an allgather.
+    with channel:
         holds = not shared or channel.topology.local_rank == 0
         holders = channel.comm.Split(0 if holds else MPI.UNDEFINED, channel.rank)
         if holds:
@@ -80,7 +86,7 @@ class Streamed(NamedTuple):
     """Compressed text, of which only the first rows have been read."""
 
     stream: Stream
-    began: int  # the `time.time_ns()` at which the files were first listed
+    began: int  # the `time.time_ns()` before the files were listed. See `check_unchanged`
     warned: Sequence[str]  # warnings that have been given, and are not to be repeated
     mount: storage.Mount | None
 
@@ -141,7 +147,7 @@ def _streamed(channel: Channel, finder: Finder, given: Given, began: int) -> Str
 def _mount(channel: Channel, given: Given, cache: CacheOptions) -> storage.Mount | None:
     with channel.together(_WHAT) as details:
         mount = mount_for(fields_of(given), cache)
-        details["cache_dir is given"] = cache.folder is not None  # nodes may name their disks apart
+        details["cache_dir is given"] = cache.folder is not None  # its path may differ by node
     if mount is not None and mount.cache is not None:
         mount.era = max(channel.gather(_WHAT, mount.cache.era()))
     return mount

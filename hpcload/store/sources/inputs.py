@@ -26,7 +26,8 @@ from hpcload.store.tiling import Tiling, Tilings
 class InputField:
     """This rank's rows of a field, and the files that they come from, if any.
 
-    `build` calls `pieces` at most once, on the main thread, and it yields the rows in order.
+    `build` calls `pieces` at most once, on the main thread, and it yields the rows in order. Its
+    argument gives the arrays to read them into.
     """
 
     form: FieldInfo
@@ -35,7 +36,7 @@ class InputField:
 
 
 class Neighbours(NamedTuple):
-    """How a block shuffle is to go through the rows. See the same names in `Rows`."""
+    """Which rows are cheap to read together, for a block shuffle. `Rows` explains each field."""
 
     tiling: Tiling | Tilings | None
     block_rows: int
@@ -52,7 +53,7 @@ class Inputs:
     counts: list[int]
     coding: Coding | None = None  # of fields that `map` made
     mount: Mount | None = None  # through which the files are read
-    parameters: str = ""  # for the fingerprint
+    parameters: str = ""  # options that select the rows, as text that the fingerprint hashes
     # Fields that have one row for all samples, and the order of all fields if there are such.
     constants: dict[Name, tuple[FieldInfo, Values]] = dataclasses.field(default_factory=dict)
     names: Sequence[Name] = ()
@@ -71,7 +72,10 @@ def _written_coding(field: InputField) -> Coding | None:
 
 
 def written_coding(fields: Mapping[Name, InputField]) -> Coding | None:
-    """Return what became of category codes, in those of the fields that `map` has written."""
+    """Return which fields that `map` wrote are still category codes, or were computed from codes.
+
+    Returns None if it wrote none of the fields. `store.coding` says why `mix` needs to know.
+    """
     coding = None
     for name, field in fields.items():
         theirs = _written_coding(field)
@@ -120,7 +124,7 @@ def common_info(
     """Return the form on which the ranks agree, given each one's and whether it has any values.
 
     A form that comes from empty rows only counts if no rank has values. Every rank must call it
-    with the same list, since it raises MismatchError as if on all.
+    with the same list, since its errors are marked as raised by all ranks.
     """
     forms = [
         (rank, form) for rank, (form, has_values) in enumerate(of_ranks) if form and has_values

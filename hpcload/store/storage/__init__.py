@@ -46,7 +46,7 @@ from hpcload.store.storage.versions import local_mark, local_stamp
 
 T = TypeVar("T")
 
-_PACKED_BUFFER = 1 << 16
+_COMPRESSED_BUFFER = 1 << 16
 _SETTLED = 2 * 10**9  # nanoseconds after which a further change would show in a folder's time
 
 
@@ -159,7 +159,7 @@ def _open_raw(path: str) -> Any:
 def open_bytes(path: str, zipped: bool = False) -> IO[bytes]:
     """Open a file that is mostly read in order. If it is `zipped`, reads are decompressed."""
     if zipped:
-        return packed.unpacked(packed.Packed(_open_raw(path), _PACKED_BUFFER))
+        return packed.unpacked(packed.Packed(_open_raw(path), _COMPRESSED_BUFFER))
     if is_supplied(path):
         return cast(IO[bytes], _open_raw(path))
     return open(path, "rb")

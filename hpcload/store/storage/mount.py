@@ -23,9 +23,11 @@ _mounts: weakref.WeakSet["Mount"] = weakref.WeakSet()
 
 
 class Mount:
-    """A process's clients, listings and buffers for one store, which so has its own versions.
+    """A process's clients, listings and buffers for one store.
 
-    A store of plain local files has none. Code that reads another store's files runs `mounted`.
+    Listings are cached for the store's life, so it keeps to the versions of the objects that it
+    first saw. A store of plain local files has no mount. Code that reads the files of a store that
+    has one must do so within `mounted`.
     """
 
     def __init__(
@@ -33,7 +35,9 @@ class Mount:
     ) -> None:
         self.cache = cache
         self.is_remote = is_remote  # whether any path is a URL
-        self.era = 0  # of the indexes of folders. See `DiskCache.era`
+        # Part of the cache key of a folder's index. It changes once a file has been found to differ
+        # from its index, so that the next job indexes the folders again. See `DiskCache.era`.
+        self.era = 0
         self.headers = Headers()
         self._is_forked = False
         requests = Requests(secrets)
@@ -59,11 +63,11 @@ class Mount:
         return self.cache is not None or urls.is_url(path)
 
     def news(self) -> Any:
-        """Return what this rank has found out since the last call, for all ranks to `learn`."""
+        """Return the listings and file headers read since the last call, for all to `learn`."""
         return self.listings.news(), self.headers.news()
 
     def learn(self, news: Any) -> None:
-        """Add what a rank has found out."""
+        """Cache another rank's `news`, so that this one need not request the same."""
         listings, headers = news
         self.listings.learn(listings)
         self.headers.learn(headers)
@@ -79,7 +83,11 @@ os.register_at_fork(after_in_child=_after_fork)
 
 @contextlib.contextmanager
 def mounted(mount: Mount | None) -> Iterator[None]:
-    """Have this thread's calls to storage go through a mount. Do not yield within the block."""
+    """Have this thread's calls to storage go through a mount.
+
+    A generator must not yield within the block, or its caller would be left with the mount. Use
+    `each_mounted` for that.
+    """
     token = current.set(mount)
     try:
         yield
@@ -88,7 +96,7 @@ def mounted(mount: Mount | None) -> Iterator[None]:
 
 
 def each_mounted(mount: Mount | None, items: Iterator[T]) -> Iterator[T]:
-    """Yield items that are each made through a mount."""
+    """Yield from `items`, with the mount entered only during each `next`."""
     while True:
         with mounted(mount):
             try:

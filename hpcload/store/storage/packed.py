@@ -1,4 +1,7 @@
-"""Files that are decompressed as they are read: gzip and Zstandard."""
+"""Files that are decompressed as they are read: gzip, Zstandard, and members of zip archives.
+
+Here *packed* means compressed. It has nothing to do with `Store.packed` or with CF's packed data.
+"""
 
 import gzip
 import io
@@ -14,11 +17,15 @@ _SKIPPED_AT_ONCE = 1 << 20
 _GZIP = b"\x1f\x8b\x08"
 _ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # a frame, or a skippable one
 _ZSTD_WINDOW = 1 << 31  # as `zstd --long=31` writes
-_ZSTD_INPUT = 1 << 12  # bytes unpacked at a time, which give 128 MiB at the very most
+_ZSTD_INPUT = 1 << 12  # compressed bytes read at a time, which give 128 MiB at the very most
 
 
 class Packed(io.BufferedReader):
-    """A compressed file. Each read is a heartbeat, since one seek in it may take minutes."""
+    """The raw bytes of a compressed file, which a decompressor reads.
+
+    Each read reports its offset, as a heartbeat for the watchdog: one seek in the decompressed
+    stream may take minutes.
+    """
 
     def read(self, size: int | None = -1) -> bytes:
         data = super().read(size)
@@ -27,34 +34,34 @@ class Packed(io.BufferedReader):
 
 
 class _Gzip(gzip.GzipFile):
-    def __init__(self, packed: IO[bytes]) -> None:
-        self._packed = packed
-        super().__init__(fileobj=packed, mode="rb")
+    def __init__(self, compressed: IO[bytes]) -> None:
+        self._compressed = compressed
+        super().__init__(fileobj=compressed, mode="rb")
 
     def close(self) -> None:
-        with self._packed:
+        with self._compressed:
             super().close()
 
 
 class _Zstd(io.RawIOBase):
     """All frames of a file. zstandard's own reader takes a truncated file for a shorter one."""
 
-    def __init__(self, packed: IO[bytes]) -> None:
-        self._packed = packed
+    def __init__(self, compressed: IO[bytes]) -> None:
+        self._compressed = compressed
         self._library = require("zstandard", "compression")
         self._context = self._library.ZstdDecompressor(max_window_size=_ZSTD_WINDOW)
         self._rewind()
 
     def _rewind(self) -> None:
-        self._packed.seek(0)
+        self._compressed.seek(0)
         self._frame = self._context.decompressobj()
         self._ready = memoryview(b"")
-        self._place = 0
+        self._offset = 0
 
     def _next(self, most: int) -> memoryview:
         """Return the next bytes, or none at the end."""
         while not self._ready:
-            data = self._frame.unused_data or self._packed.read(_ZSTD_INPUT)
+            data = self._frame.unused_data or self._compressed.read(_ZSTD_INPUT)
             if not data and self._frame.eof:
                 break
             if not data:
@@ -67,7 +74,7 @@ class _Zstd(io.RawIOBase):
                 raise DataError(f"it is damaged: {error}.") from error
         found = self._ready[:most]
         self._ready = self._ready[most:]
-        self._place += len(found)
+        self._offset += len(found)
         return found
 
     def readable(self) -> bool:
@@ -86,15 +93,15 @@ class _Zstd(io.RawIOBase):
             while self._next(_SKIPPED_AT_ONCE):
                 pass
         if whence != os.SEEK_SET:
-            offset += self._place
-        if offset < self._place:
+            offset += self._offset
+        if offset < self._offset:
             self._rewind()
-        while self._place < offset and self._next(offset - self._place):
+        while self._offset < offset and self._next(offset - self._offset):
             pass
-        return self._place
+        return self._offset
 
     def close(self) -> None:
-        with self._packed:
+        with self._compressed:
             super().close()
 
 
@@ -104,7 +111,7 @@ def is_zipped(head: bytes) -> bool:
 
 
 def unpacked(packed: Packed) -> IO[bytes]:
-    """Return the contents of a file, which is closed with them."""
+    """Return the decompressed stream of a gzip or Zstandard file. Closing it closes `packed`."""
     if _ZSTD.match(packed.read(4)):
         return io.BufferedReader(_Zstd(packed))
     packed.seek(0)

@@ -15,17 +15,19 @@ from hpcload.torch.shared_parameters import Named
 WHAT = "DistributedOptimizer"
 STEP = "opt.step"
 
-Owners = dict[torch.Tensor, list[Slice]]
+Owners = dict[torch.Tensor, list[Slice]]  # each parameter's slices, and the rank that steps each
 
 
 class Replica(Protocol):
     """The whole parameters that a rank computes with, when each rank steps only its slices.
 
+    That is `shard=True`, which partitions the optimizer's state as ZeRO does.
+
     Only `Sharding` calls it, on the program's thread. All but `close` is collective.
     """
 
     def hold(self, trained: Named, frozen: Named) -> None:
-        """Make parameters ready to be cut into slices. It may have been given some before."""
+        """Make parameters ready to be cut into slices. Later calls may repeat some."""
 
     def route(self, owners: Owners) -> None:
         """Record which rank steps which slices."""
@@ -47,21 +49,24 @@ class Backend(Protocol):
     """
 
     group: Group | None  # our own process group, unless the sums are in host memory
-    shards_model: bool  # so that every rank takes part in every pass, even with no weight
+    shards_model: bool  # so that every rank runs every forward and backward pass, even at weight 0
 
     def exchange(
         self, window: Window, trained: Named, options: Options, slices: Slices | None
     ) -> Exchange:
-        """Give `window` new sums for `trained`. With `slices` a rank needs only its own."""
+        """Give `window`, which accumulates one step's gradients, new sums for `trained`.
+
+        With `slices`, a rank needs the mean of its own slices only, as in a reduce-scatter.
+        """
 
     def buffers(self) -> Buffers:
-        """Return what keeps the model's buffers equal."""
+        """Return what keeps the model's buffers, such as BatchNorm's, equal on all ranks."""
 
     def replica(self) -> Replica:
         """Return what keeps the parameters whole under `shard=True`."""
 
     def copy_first_replica(self) -> None:
-        """Where several ranks hold the same shard of the model, give all the first one's."""
+        """Broadcast each shard of the model from its first replica to the others, as in HSDP."""
 
     def reshard(self) -> None:
         """Drop gathered copies of a sharded model's parameters."""
