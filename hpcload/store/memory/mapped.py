@@ -103,7 +103,9 @@ class _DiskInventory:
     def memory_bytes(self, cache_bytes: int, ranks: int, free: int, in_use: int = LANES) -> int:
         """Return what a node needs. By default that has room ahead of the chunks `in_use`."""
         least = _DEFAULT_CACHE if self.mount is None else _SUPPLIED_CACHE
-        rounds = _ROUNDS_KEPT + 1
+        rounds = _ROUNDS_KEPT
+        if self.mount is None and any(parts.kinds[0].decodes_ahead for parts in self.bounds):
+            rounds += 1
         default = min(max(least * ranks, rounds * in_use * self.block_bytes), free // 4)
         wanted = cache_bytes * ranks or default
         useful = self.all_bytes + _SMALL_CACHE * bool(self.chunks)
