@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -25,25 +24,22 @@ def load_checkpoint(
     given = Path(path)
     if PROBE is not None:
         given = PROBE.locate(given)
-    damaged: list[Path] = []
 
-    def next_two() -> list[Path]:
-        untried = (each for each in _candidates(given) if each not in damaged)
-        return list(itertools.islice(untried, 2))
+    def newest_two() -> list[Path]:
+        return list(itertools.islice(_candidates(given), 2))
 
     while True:
-        listed = next_two()
+        listed = newest_two()
         if not listed:
             raise CheckpointError(f"There is no checkpoint in {given}.")
         try:
             return _load(listed[0], best, part)
         except CheckpointError as error:
-            if next_two()[:1] != listed[:1]:  # a live run has saved, and pruned what we read
+            if newest_two()[:1] != listed[:1]:  # a live run has saved, and pruned what we read
                 continue
-            if len(listed) == 1 or not isinstance(error, DamageError):
-                raise
-            damaged.append(listed[0])
-            warnings.warn(f"{error} Trying the checkpoint before.", RuntimeWarning, stacklevel=2)
+            if isinstance(error, DamageError) and len(listed) > 1:
+                raise DamageError(f"{error} For older weights, load {listed[1]}.") from error
+            raise
 
 
 def _candidates(given: Path) -> Iterator[Path]:

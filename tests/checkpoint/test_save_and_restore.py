@@ -187,11 +187,13 @@ def test_saves_by_steps_and_by_time(world, folder, options):
 
 @pytest.mark.parametrize("name", ["manifest.json", "part-0.safetensors"])
 @pytest.mark.parametrize("harm", [flip, Path.unlink, lambda p: p.write_bytes(p.read_bytes()[:-9])])
-def test_damage_falls_back_with_a_warning(world, folder, name, harm):
+def test_only_a_resume_falls_back_from_damage(world, folder, name, harm):
     count_to(world, folder, 5, save_every=3)
     on_first(world, lambda: harm(next(folder.glob(f"checkpoints/*-step-5/{name}"))))
-    with pytest.warns(RuntimeWarning, match=name):
-        assert load_checkpoint(folder)["params"]["w"][0] == 3
+    with pytest.raises(CheckpointError, match=f"{name}.*For older weights, load") as refusal:
+        load_checkpoint(folder)
+    assert load_checkpoint(str(refusal.value).split()[-1].rstrip("."))["params"]["w"][0] == 3
+    world.barrier()
     with warnings.catch_warnings(record=True, action="always") as caught:
         assert count_to(world, folder, 5) == 3
     assert world.rank or name in str(caught[0].message)
