@@ -94,13 +94,12 @@ def test_zipped_loaders_with_a_peek_resume_at_any_step(world, numbers, folder, s
     assert seen == [k for epoch in range(3) for k in Permutation(12, 0, epoch)]
 
 
-def test_dropping_much_of_uneven_shards_is_warned_of(world, numbers, several, recwarn):
-    store = numbers(40 * world.size, placement="sharded").subset(slice(30, None))
-    assert len(Loader(world, store, batch_size=5, shuffle="local", drop_last=True)) == 2
-    said = [str(each.message) for each in recwarn]
-    assert any(f"leaves out {30 * (world.size - 1)} of" in text for text in said) != bool(
-        world.rank
-    )
+def test_dropping_a_whole_batch_of_uneven_shards_is_refused(world, numbers, several):
+    store = numbers(40 * world.size, placement="sharded")
+    options = {"batch_size": 5, "shuffle": "local", "drop_last": True}
+    assert len(Loader(world, store, **options)) == 8
+    with pytest.raises(hpcload.ArgumentError, match=f"leave out {30 * (world.size - 1)} of"):
+        Loader(world, store.subset(slice(30, None)), **options)
 
 
 def test_epochs_move_on_after_a_break(world, numbers, joined):

@@ -1,7 +1,6 @@
 """`shuffle="local"`: each rank shuffles its own shard, and reads no other."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -96,14 +95,12 @@ class LocalOrdering(Ordering):
                 f"be a multiple of {batching.size}, not {batching.total}."
             )
         dropped = self._n - self.steps(batching) * batching.total
-        if dropped >= batching.total and self._rank == 0:
+        if dropped >= batching.total:
             counts = self._shard.counts
-            warnings.warn(
-                f"drop_last ends an epoch with the smallest shard, which leaves out "
-                f"{dropped:,} of {self._n:,} samples: shards have {counts.min():,} to "
-                f'{counts.max():,}. Make the store with shards="random".',
-                RuntimeWarning,
-                stacklevel=3,
+            raise ArgumentError(
+                f'With shuffle="local", drop_last ends an epoch with the smallest shard, which '
+                f"would leave out {dropped:,} of {self._n:,} samples: shards have {counts.min():,} "
+                f'to {counts.max():,}. Leave drop_last out, or make the store with shards="random".'
             )
 
     def order(self, walk: Pass) -> ShardOrder:
