@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +44,13 @@ class Stretch(NamedTuple):
         if self.first_row is None:
             return f"{rows} of {self.label}"
         return rows
+
+
+class Overlap(NamedTuple):
+    """Says that some rows hold the same stored values, so that a split must keep them together."""
+
+    cause: str  # for an error
+    groups: Callable[[Indices], Indices]  # labels some rows. Any that share values get one label
 
 
 class Blend(NamedTuple):
@@ -221,6 +228,10 @@ class Rows(abc.ABC):
         It has the files' names, sizes and times, their options and the views' parameters. None says
         that only the rows can tell. Where origins differ, `map` compares the rows themselves.
         """
+        return None
+
+    def overlap(self) -> Overlap | None:
+        """Return None if no two rows share stored values."""
         return None
 
     def edges(self) -> Indices:

@@ -84,6 +84,7 @@ class Store:
             kept.close_all()
         stored = StoredRows(world, built, options.cache_bytes)
         stored.coding = given.coding
+        stored.known_overlap = given.overlap
         stored.stats.collective_calls = channel.sync_points - before
         return cls(stored, stored)
 
@@ -256,7 +257,8 @@ class Store:
         """Return disjoint random subsets that cover the store, with no copy. Not collective.
 
         `groups` names a field, or gives a label a row. Rows that agree in it then stay together
-        and in order, and the sizes are as near to `fractions` of the rows as that allows.
+        and in order, and the sizes are as near to `fractions` of the rows as that allows. By
+        default, windows, patches and repeated rows that share values stay together, so none leaks.
         """
         return [Store(part, *self._stored) for part in split(self._rows, fractions, seed, groups)]
 

@@ -158,6 +158,7 @@ class _Views:
 
     def __init__(self, stack, store, source, random, alike, stem):
         self.stem = stem
+        self.rows_overlap = False
         self.stack, self.store, self.source = stack, store, source
         self.random, self.alike, self.table = random, alike, reference.whole(source.rows)
 
@@ -173,12 +174,15 @@ class _Views:
             np.array([random.random() < 0.85 for _ in range(n)], bool),
             np.array(random.choices(range(n), k=n), int),
         ])  # fmt: skip
+        self.rows_overlap |= len(set(np.arange(n)[which])) < len(np.arange(n)[which])
         self.take("subset", which)
         self.table = reference.subset(self.table, which)
 
     def split(self):
         n, fractions = self.table.n, [0.75, 0.25]
         groups = np.arange(n) // 8 if n >= 64 and self.alike.random() < 0.5 else None
+        if groups is None and self.rows_overlap:  # tests of `split` check what it does by default
+            groups = np.arange(n)
         options = {"seed": self.random.getrandbits(16), "groups": groups}
         parts = [part.indices for part in self.store.split(fractions, **options)]
         reference.check_split(self.table, parts, fractions, groups)
@@ -211,6 +215,7 @@ class _Views:
         self.source.views.append(("windows", (fields,), options, None))  # it may be refused
         self.table = reference.windows(table, fields, **options)
         self.store = self.store.windows(fields, **options)
+        self.rows_overlap = True
 
     def packed(self):
         alike, table = self.alike, self.table

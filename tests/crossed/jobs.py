@@ -12,8 +12,9 @@ import hpcload
 from tests.crossed import cases, reference
 from tests.crossed.cases import EPOCHS, same
 
+TOO_UNEVEN = "too uneven"
 EXPECTED_WARNINGS = pytest.mark.filterwarnings(
-    "ignore:(A full shuffle|shuffle=.blocks|There is no window|drop_last ends):RuntimeWarning"
+    "ignore:(A full shuffle|shuffle=.blocks|There is no window):RuntimeWarning"
 )
 
 
@@ -117,6 +118,10 @@ def job(case, world, random, shards, size, state, steps, loop=by_epochs, total=N
         return taken, state
 
 
+class UnevenShardsError(Exception):
+    """Whether drop_last would lose a batch depends on the shards, which the reference lacks."""
+
+
 class Jobs:
     """Starts a case's jobs on some of the ranks, and tells all ranks the result."""
 
@@ -133,8 +138,18 @@ class Jobs:
             with told(self.case), pytest.raises(hpcload.HpcloadError, match=refusal):
                 job(self.case, self.worlds[ranks], mine, *arguments)
         elif self.worlds[ranks]:
-            result = job(self.case, self.worlds[ranks], mine, *arguments)
-        return self.world.broadcast(result, ranks[0])
+            try:
+                result = job(self.case, self.worlds[ranks], mine, *arguments)
+            except hpcload.ArgumentError as error:
+                if "drop_last ends an epoch with the smallest shard" not in str(error):
+                    raise
+                result = TOO_UNEVEN
+        result = self.world.broadcast(result, ranks[0])
+        if result == TOO_UNEVEN:
+            assert self.case.options["shuffle"] == "local" and self.case.options["drop_last"]
+            assert len(ranks) > 1
+            raise UnevenShardsError
+        return result
 
 
 def resume_global_order(jobs, before, after, shards, sizes, steps):
@@ -172,6 +187,7 @@ def resume_local_order(jobs, before, after, shards, sizes, steps):
         for epoch in range(EPOCHS):
             seen = sorted(k for number, step in first + rest if number == epoch for k in step)
             assert seen == sorted(good & {*seen} if case.options["drop_last"] else good)
+            assert len(good) - len(seen) < max(sizes)
 
 
 def resume(case, world, worlds):
@@ -186,7 +202,8 @@ def resume(case, world, worlds):
     sizes = [random.randint(n // 12 + 1, n // 2 + 3) for _ in range(2)]
     steps = random.randint(0, 2 * (n // sizes[0]))
     check = resume_local_order if case.options["shuffle"] == "local" else resume_global_order
-    check(jobs, before, after, shards, sizes, steps)
+    with contextlib.suppress(UnevenShardsError):
+        check(jobs, before, after, shards, sizes, steps)
 
 
 def drawn(seeds, world, alone, folder):

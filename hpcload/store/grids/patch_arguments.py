@@ -11,6 +11,7 @@ from hpcload.store.formats.casts import common_dtype
 from hpcload.store.formats.source import blame
 from hpcload.store.grids import lazy_arrays
 from hpcload.store.ragged import offsets_of
+from hpcload.store.rows import Overlap
 from hpcload.store.schema import FieldInfo, Indices, Name
 from hpcload.store.sources.inputs import check_fields
 
@@ -69,6 +70,32 @@ class Patching:
             rest, step = np.divmod(rest, self.counts[numbers, axis])
             found[:, 1 + axis] = np.minimum(step * self.stride[axis], self._last[numbers, axis])
         return found
+
+    def _joined_counts(self) -> Indices:
+        """Return `counts`, with patches that overlap along an axis counted as one."""
+        steps = np.array(self.stride)
+        last_step = self._last - (self.counts - 2) * steps  # shorter, if the last was moved inwards
+        joined = self.counts - ((self.counts > 1) & (last_step < self.size))
+        return np.where(steps < self.size, 1, joined)
+
+    def overlap(self) -> Overlap | None:
+        """Do as `Rows.overlap` does."""
+        joined = self._joined_counts()
+        if (joined == self.counts).all():
+            return None
+
+        def groups(rows: Indices) -> Indices:
+            origins = self.origins(rows)
+            numbers = origins[:, 0]
+            labels = np.zeros(len(rows), np.int64)
+            for axis, stride in enumerate(self.stride):
+                count = joined[numbers, axis]
+                step = -(-origins[:, 1 + axis] // stride)
+                labels = labels * count + np.minimum(step, count - 1)
+            first_labels: Indices = self._firsts[numbers]
+            return first_labels + labels
+
+        return Overlap("the patches overlap", groups)
 
 
 def _arrays(name: Name, given: Any) -> list[Any]:

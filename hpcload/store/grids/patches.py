@@ -264,6 +264,7 @@ def from_patches(channel: Channel, given: Any, size: Any, stride: Any, cache_byt
     parts.append(parts_of(ORIGIN, [Holder(_PATH, functools.partial(_Origins, patching=patching))]))
     inputs = inputs_of(channel, _WHAT, parts)
     inputs.parameters = f"patches {patching.size} {patching.stride} of {shapes};"
+    inputs.overlap = patching.overlap()
     tilings = Tilings([_neighbourhoods(patching, *each) for each in largest.edges.items()])
     inputs.neighbours = _with_cache(
         channel, patching, tilings, [cached[name] for name in names], cache_bytes

@@ -20,7 +20,7 @@ from hpcload.store.memory.origins import parts_origin
 from hpcload.store.memory.remote import Remote
 from hpcload.store.memory.watch import Watches
 from hpcload.store.ragged import Ragged
-from hpcload.store.rows import Rows, Walk
+from hpcload.store.rows import Overlap, Rows, Walk
 from hpcload.store.schema import PIECE_BYTES, PIECE_ROWS, Indices, Name, Values, cuts
 
 
@@ -52,6 +52,7 @@ class StoredRows(Rows):
     """Reads a `Built` store, and keeps its statistics. Collective to make."""
 
     whole = True
+    known_overlap: Overlap | None = None  # of patches
 
     def __init__(self, world: World, built: Built, cache_bytes: int) -> None:
         self.world = world
@@ -97,6 +98,9 @@ class StoredRows(Rows):
 
     def origin(self) -> Any:
         return parts_origin(self._parts)
+
+    def overlap(self) -> Overlap | None:
+        return self.known_overlap
 
     def owners(self, indices: Indices) -> Indices:
         return locate(self.shards, indices)[0]

@@ -15,6 +15,7 @@ from hpcload.kernels.shards import block
 from hpcload.store.coding import Coding
 from hpcload.store.discovery.parts import Parts
 from hpcload.store.formats.source import Into
+from hpcload.store.rows import Overlap
 from hpcload.store.schema import FieldInfo, Name, Values
 from hpcload.store.sources.loading import Loading
 from hpcload.store.storage import Mount
@@ -58,6 +59,7 @@ class Inputs:
     constants: dict[Name, tuple[FieldInfo, Values]] = dataclasses.field(default_factory=dict)
     names: Sequence[Name] = ()
     neighbours: Neighbours | None = None  # if the fields' own chunks do not tell them
+    overlap: Overlap | None = None
 
     @property
     def is_prepared(self) -> bool:

@@ -16,8 +16,9 @@ from hpcload.comm.channel import Channel
 from hpcload.kernels.packing import best_fit, cut_pieces, fill_rows, find_pieces, number_pieces
 from hpcload.store.per_node import once_a_node
 from hpcload.store.ragged import offsets_of, spread
-from hpcload.store.rows import Rows
+from hpcload.store.rows import Overlap, Rows
 from hpcload.store.schema import FieldInfo, Indices, Name, Values, raw
+from hpcload.store.views.overlaps import connected
 from hpcload.store.views.packed_arguments import (
     NUMBERING,
     Packing,
@@ -181,6 +182,12 @@ class _Concatenated(Packed):
         if not self._total:
             return 0
         return max(-(-(self._total - self._packing.overlap) // self._step), 1)
+
+    def overlap(self) -> Overlap | None:
+        if self._packing.overlap <= 1:  # one row's last target is only an input of the next
+            return None
+        reach = (self._packing.length - 1) // self._step
+        return Overlap("the packed rows overlap", lambda rows: connected(rows, reach))
 
     def select(self, indices: Indices) -> Indices:
         return self._documents(indices * self._step)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from hpcload.errors import ArgumentError
 from hpcload.kernels.permutation import Permutation, as_indices
-from hpcload.store.rows import Rows
+from hpcload.store.rows import Overlap, Rows
 from hpcload.store.samples import unmasked
 from hpcload.store.schema import Indices, Name, Values
 from hpcload.store.views.view import View
@@ -95,6 +95,14 @@ class Subset(View):
 
     def sample_name(self, name: Name, index: int) -> str | None:
         return self._parent.sample_name(name, int(self.select(np.array([index]))[0]))
+
+    def overlap(self) -> Overlap | None:
+        below = self._parent.overlap()
+        if below is not None:
+            return below._replace(groups=lambda indices: below.groups(self.select(indices)))
+        if isinstance(self._kept, range) or len(np.unique(self._kept)) == len(self._kept):
+            return None
+        return Overlap("the subset repeats rows", self.select)
 
     def edges(self) -> Indices:
         if self._shuffle is not None:

@@ -15,8 +15,9 @@ from hpcload.kernels.buffers import Buffers
 from hpcload.kernels.gather import gather
 from hpcload.store.groups import group_numbers
 from hpcload.store.ragged import offsets_of
-from hpcload.store.rows import Rows
+from hpcload.store.rows import Overlap, Rows
 from hpcload.store.schema import FieldInfo, Indices, Name, Values
+from hpcload.store.views.overlaps import connected
 from hpcload.store.views.view import View
 
 _FARTHEST = 2**40  # offset or stride, so that no sum of them overflows
@@ -170,6 +171,7 @@ class Windows(View):
         counts = (np.diff(bounds) - before - after + stride - 1) // stride
         starts = bounds[:-1][counts > 0] + before  # each stretch's first anchor
         self._firsts = offsets_of(counts[counts > 0])  # each stretch's first window
+        self._stride = stride
         self._anchors = Anchors(starts, self._firsts, stride)
         if len(parent) and not len(self):
             warnings.warn(
@@ -215,6 +217,15 @@ class Windows(View):
 
     def select(self, indices: Indices) -> Indices:
         return self._anchors.rows(indices, *_ANCHOR)
+
+    def overlap(self) -> Overlap | None:
+        reach = int(self._offsets.max() - self._offsets.min())
+        if self._stride <= reach:
+            return Overlap("the windows overlap", lambda rows: connected(self.select(rows), reach))
+        below = self._parent.overlap()
+        if below is None:
+            return None
+        return below._replace(groups=lambda rows: below.groups(self.select(rows)))
 
     def edges(self) -> Indices:
         return self._firsts[1:-1]
