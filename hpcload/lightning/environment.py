@@ -1,4 +1,7 @@
-"""A world, as Lightning asks about it."""
+"""Lightning's `ClusterEnvironment` for the ranks of a `World`.
+
+`Strategy` makes it, and Lightning reads the ranks from it. Nothing here communicates.
+"""
 
 from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
 

@@ -1,4 +1,8 @@
-"""What training has logged `on_epoch` so far, which Lightning's checkpoint does not hold."""
+"""What training has logged `on_epoch` so far, which Lightning's checkpoint does not hold.
+
+`Progress` calls it from its hooks, so that an epoch which is resumed midway logs the same values as
+an unbroken one. Only `EpochLogs.state`, at a save, is collective.
+"""
 
 from typing import Any
 
@@ -38,7 +42,7 @@ class EpochLogs:
         self._made: list[str] = []
 
     def begin_epoch(self, trainer: Trainer, saved: dict[str, Any] | None) -> None:
-        """Hear of an epoch, and of what was logged in it before a resume."""
+        """Begin an epoch. `saved` is what it had logged before a resume."""
         for key in self._made:  # the program may log these with other options
             _results(trainer).pop(key, None)
         self._made = []
@@ -56,7 +60,7 @@ class EpochLogs:
             self._held_metrics = epoch_metrics.snapshot(self._metrics)
 
     def release(self) -> None:
-        """Hear of an optimizer step."""
+        """End a `hold`. Called after an optimizer step."""
         self._held = None
         self._held_metrics = None
 

@@ -1,4 +1,8 @@
-"""What the module's torchmetrics have gathered in this epoch, to go on with after a resume."""
+"""Save and restore the states that the module's torchmetrics have accumulated in this epoch.
+
+`EpochLogs` calls `snapshot` and `gather` for a checkpoint, and `restore` as the resumed epoch
+begins.
+"""
 
 from typing import Any
 

@@ -1,4 +1,8 @@
-"""Keep a filler, the sample that a rank with no rows is given, out of every result."""
+"""Keep a filler, the sample that a rank with no rows is given, out of every result.
+
+These context managers patch the module for one batch. `Shares` enters them as the batch begins, and
+`Strategy` enters `no_gradients` around the backward pass. None is collective.
+"""
 
 import contextlib
 import copy

@@ -1,4 +1,8 @@
-"""A `Loader` as Lightning's loops iterate it."""
+"""A `Loader` as Lightning's loops iterate it.
+
+`Strategy.process_dataloader` wraps each `Loader` in an adapter. Lightning iterates that on the
+thread of its loop, and `on_fetch` tells `Shares` which batch comes next.
+"""
 
 from __future__ import annotations
 
@@ -61,7 +65,7 @@ class TrainingAdapter(Adapter):
         self.sampler = SimpleNamespace(set_epoch=self.set_epoch)  # where Lightning looks for it
 
     def set_epoch(self, epoch: int) -> None:
-        """Hear of an epoch, before Lightning reads how far it has come in it."""
+        """Called by Lightning as an epoch begins, before it reads its batch counters."""
         self.steps = self._begin_epoch(self, epoch)
 
     def _steps(self) -> Steps:

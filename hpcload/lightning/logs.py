@@ -1,4 +1,8 @@
-"""`self.log` for the global batch: every rank logs the value that one process would."""
+"""`self.log` for the global batch: every rank logs the value that one process would.
+
+On more than one rank, `Shares` installs a `Log` as the module's `log`. It calls `begin` before each
+batch, and the collective `flush` after the batch's step.
+"""
 
 import functools
 import inspect

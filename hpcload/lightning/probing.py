@@ -1,4 +1,7 @@
-"""What a Lightning trainer tells the probe of `hpcload verify`."""
+"""What a Lightning trainer tells the probe of `hpcload verify`.
+
+`Strategy` adds this callback only in a program that `hpcload verify` has started.
+"""
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint

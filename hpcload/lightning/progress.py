@@ -2,6 +2,10 @@
 
 Lightning counts an epoch that was stopped as done, and a batch as trained on before its window has
 ended. So its counters are set from the last optimizer step, which is what the weights hold.
+
+`Strategy` adds `Progress` to the trainer's callbacks on every rank. Beside Lightning's hooks, the
+`TrainingAdapter` calls `begin_epoch`, and `Shares` calls `begin_batch` and `trained` around each
+training batch. A *window* is the batches of one optimizer step. Saving is collective.
 """
 
 from collections.abc import Mapping

@@ -1,4 +1,10 @@
-"""What it means for the batch under way that this rank has only a share of it."""
+"""Per-batch corrections for a rank that has only its share of the global batch.
+
+`Strategy` makes `Shares` the trainer's first callback on every rank. As a batch begins, it computes
+the loss weight that `Strategy.backward` applies, makes BatchNorm global, and hides a filler from
+metrics and hooks. After the batch it undoes those patches and flushes `self.log`, which is
+collective.
+"""
 
 import contextlib
 from collections import defaultdict

@@ -1,4 +1,8 @@
-"""A torchmetrics `Metric` that is logged `on_step`: its value for the global batch."""
+"""A torchmetrics `Metric` that is logged `on_step`: its value for the global batch.
+
+`Log` owns a `StepMetrics`, which captures each metric's state for the batch. `Log.flush` exchanges
+those states, and then calls `set_step_value`. Nothing here communicates.
+"""
 
 import contextlib
 import functools

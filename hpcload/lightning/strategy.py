@@ -1,4 +1,8 @@
-"""Lightning's DDP strategy, on a world's ranks and with its loaders."""
+"""Lightning's DDP strategy, on a world's ranks and with its loaders.
+
+The program makes it on every rank, and Lightning calls it on the thread of `fit` or of an
+evaluation. It reads the loss weight of the current batch from `Shares`.
+"""
 
 import contextlib
 import functools
