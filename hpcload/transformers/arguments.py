@@ -1,4 +1,8 @@
-"""TrainingArguments: which are refused, and how they come to know the world's ranks."""
+"""Check `TrainingArguments`, and give them the world's ranks.
+
+`Trainer.__init__` calls `adopt` before the base class's constructor, and `check_devices` after it,
+on every rank.
+"""
 
 from typing import Any
 

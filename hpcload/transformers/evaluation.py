@@ -1,4 +1,8 @@
-"""Stand-ins for two hooks of the evaluation loop, by which it counts each sample once."""
+"""Replace two hooks of the evaluation loop, so that it counts each sample once.
+
+`Trainer.evaluation_loop` makes an `Evaluation` on every rank, and patches `prediction_step` and
+`gather_function` with its methods until the loop ends.
+"""
 
 from typing import Any
 

@@ -1,4 +1,8 @@
-"""What a Trainer holds in place of a DataLoader."""
+"""`Feed`: the iterable that a Trainer holds in place of a DataLoader.
+
+`loaders.feed_for` makes a `Feed`, and Transformers' loops iterate it on the training thread. It is
+unrelated to the `Feed` of `loader.position`.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self

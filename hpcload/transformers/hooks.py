@@ -1,4 +1,7 @@
-"""Wrap a Trainer's hook from outside, so that a subclass may still override it."""
+"""Wrap a Trainer's hook from outside, so that a subclass may still override it.
+
+`Trainer.training_step` and `Evaluation` patch `compute_loss` with it for one batch at a time.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator

@@ -1,4 +1,9 @@
-"""From samples to a model's keyword arguments, and how many items their loss is a mean over."""
+"""From samples to a model's keyword arguments, and how many items their loss is a mean over.
+
+`loaders.feed_for` makes an `Inputs` and a `Scoring` for each feed. The loader runs
+`Inputs.collate`, possibly in a worker. The `Feed` converts the result and counts its items, on the
+training thread.
+"""
 
 import inspect
 from collections.abc import Callable, Collection, Mapping

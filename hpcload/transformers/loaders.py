@@ -1,4 +1,7 @@
-"""The loader for a Trainer's data set."""
+"""The loader for a Trainer's data set.
+
+The Trainer's `get_train_dataloader` and `get_test_dataloader` call `feed_for` on every rank.
+"""
 
 from typing import Any
 

@@ -1,4 +1,8 @@
-"""Packed rows as a causal language model takes them: documents apart, and padding unscored."""
+"""Packed rows as a causal language model takes them: documents apart, and padding unscored.
+
+A packed row is several documents end to end, as `store.packed` makes them. `Inputs` calls this for
+each batch. `check_model` runs before the first packed batch of a training or an evaluation.
+"""
 
 from collections.abc import Collection
 from typing import Any

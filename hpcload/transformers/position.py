@@ -1,4 +1,8 @@
-"""The data's position, as a file in the Trainer's own checkpoint."""
+"""The data's position, as a file in the Trainer's own checkpoint.
+
+`Trainer.save_model` writes it into each checkpoint, on the rank that saves. `Trainer.train` reads
+it on every rank at a resume.
+"""
 
 import json
 import re

@@ -1,4 +1,8 @@
-"""What a Trainer tells the probe of `hpcload verify`, which hears the gradients by itself."""
+"""Report a Trainer's steps and checkpoints to the probe of `hpcload verify`.
+
+`Trainer` uses this only in a program that `hpcload verify` has started. Gradients reach the probe
+through `hpcload.torch.probing`.
+"""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,9 @@
-"""The Trainer: hpcload's batches and weights, with its own loop, DDP and FSDP."""
+"""A subclass of Transformers' Trainer that loads and weights the batches, and keeps its loop.
+
+It overrides methods that Transformers' loop calls on every rank. For each optimizer step,
+`get_batch_samples` fetches the batches and computes their loss weights, and `training_step` then
+applies one weight to each.
+"""
 
 import collections
 import contextlib
