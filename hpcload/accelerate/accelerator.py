@@ -1,4 +1,8 @@
-"""The Accelerator: it prepares hpcload's loaders, and weighs each rank's loss."""
+"""The Accelerator: it prepares hpcload's loaders, and weighs each rank's loss.
+
+The program calls it on every rank, from its training loop. Before a `PreparedLoader` yields a
+batch, it passes the accelerator a `Turn` with that batch's loss weight, which `backward` applies.
+"""
 
 import contextlib
 from collections.abc import Callable
@@ -113,7 +117,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self.step = self.gradient_accumulation_steps - 1 if turn.ends_window else 0
 
     def _normalise(self) -> None:
-        """Make BatchNorm global for the batch in hand, and plain outside all loops."""
+        """Make BatchNorm global for the current batch, and plain outside all loops."""
         self._normalising.close()
         turns = [turn for loader, turn in self._turns.items() if loader.is_open]
         if turns and not turns[-1].step.total:

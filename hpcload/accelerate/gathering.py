@@ -1,4 +1,7 @@
-"""All ranks' rows of a batch's results, for metrics."""
+"""All ranks' rows of a batch's results, for metrics.
+
+`Accelerator.gather_for_metrics` and the Trainer's evaluation call it on every rank, for each batch.
+"""
 
 from typing import Any
 

@@ -1,4 +1,8 @@
-"""Make accelerate's processes the ranks of a world, whatever has launched them."""
+"""Make accelerate's processes the ranks of a world, whatever has launched them.
+
+The constructors of `Accelerator` and `Trainer` call this on every rank: `start_group` before
+accelerate looks for its processes, and `confirm` after.
+"""
 
 import os
 

@@ -1,4 +1,8 @@
-"""A loader as `Accelerator.prepare` returns it."""
+"""A loader as `Accelerator.prepare` returns it.
+
+The program iterates it on every rank. It reads a whole gradient-accumulation window ahead, so as to
+weight each batch. With `count_items` that takes one allreduce a window.
+"""
 
 import contextlib
 import itertools
@@ -21,7 +25,7 @@ from hpcload.trainers.steps import Step
 
 @dataclass
 class Turn:
-    """A batch in the program's hands."""
+    """The batch that the loop is working on, with its loss weight."""
 
     loader: "PreparedLoader"
     step: Step
@@ -132,7 +136,7 @@ class PreparedLoader:
             yield batch, Turn(self, step, weight, step is window[-1])
 
     def train_on(self, turn: Turn) -> None:
-        """Hear of a backward pass."""
+        """Record a backward pass. `Accelerator.backward` calls this."""
         self._has_trained = True
         if PROBE is not None:
             samples = turn.step.epoch.share(turn.step.offset)

@@ -1,4 +1,8 @@
-"""What each rank's mean loss counts for in a step, where DDP or FSDP averages over the ranks."""
+"""Loss weights that turn DDP's or FSDP's average over the ranks into the mean over all items.
+
+`PreparedLoader` and `Trainer` call `weigh` once for each optimizer step, before its first forward
+pass. The other functions apply a weight to one batch, and are local.
+"""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
