@@ -1,6 +1,10 @@
 """Batch normalisation over the global batch under a trainer's own DDP, without the fillers.
 
 PyTorch's SyncBatchNorm would count a filler, and runs only on GPUs.
+
+On more than one rank, each adapter calls `layers_of` as training begins, and keeps `over_all_ranks`
+entered through a batch's forward and backward pass. `DistributedOptimizer` uses
+`torch.global_batch` instead.
 """
 
 import contextlib

@@ -1,4 +1,8 @@
-"""A loader as a trainer uses it: the trainer says what it has trained on, so nothing is guessed."""
+"""A loader as a trainer uses it: the trainer says which batches it has trained on.
+
+Each adapter wraps a `Loader` in a `Batches`. That bypasses `loader.position`'s inference of which
+batches were trained on.
+"""
 
 from collections.abc import Mapping
 from typing import Any

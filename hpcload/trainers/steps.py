@@ -1,4 +1,8 @@
-"""One pass over a loader for a trainer, which may fetch as far ahead as it likes."""
+"""One pass over a loader for a trainer, which may fetch as far ahead as it likes.
+
+`Batches.train` and `Batches.evaluate` make it, and the trainer iterates it on the thread of its
+loop, on every rank.
+"""
 
 import contextlib
 from collections import deque
