@@ -1,4 +1,8 @@
-"""How many steps a program takes on a batch, which tells whether another will follow."""
+"""How many steps a program takes on a batch, which tells whether another will follow.
+
+A GAN, for one, takes two optimizer steps on a batch. `RankStreams` counts them here, to know
+whether to go back to the rank's own random numbers after a step. Checkpoints store the fields.
+"""
 
 from dataclasses import dataclass
 

@@ -2,6 +2,8 @@
 
 Python and NumPy take 20 and 120 microseconds to hand out a state and take it back, so the words of
 their Mersenne Twisters are copied where they lie, once those have been found there.
+
+`Swap` calls this around each training batch, and `watching` to detect draws. It is not thread-safe.
 """
 
 import ctypes

@@ -3,6 +3,8 @@
 A key is a pure function of a seed, an epoch, a purpose and a sample: see `kernels.keyed_random`.
 Two uses with one purpose would draw the same numbers, so all purposes are declared here.
 Stored loader states depend on those of the orders.
+
+The loader's orders, its micro-batches and the seeding of data sets use them, on any thread.
 """
 
 import enum

@@ -3,6 +3,10 @@
 From a training batch's delivery to its last step, the global generators are reseeded from their
 common states, the batch's position and the rank. The common streams stand still meanwhile. So a
 checkpoint needs only those, and resumes on any number of ranks.
+
+`loader.position.randomness` reports the batches to `STREAMS`, on more than one rank only.
+`DistributedOptimizer` and `Gradients` report their updates, and the loaders' `Feed` reports
+`run.step`. Nothing here communicates.
 """
 
 import contextlib

@@ -1,4 +1,8 @@
-"""Tell, in a few microseconds, whether anything has drawn from a random generator."""
+"""Tell, in a few microseconds, whether anything has drawn from a random generator.
+
+`store.datasets.seeding` uses it to find which generators a data set or a transform draws from.
+`Swap` marks its own changes of state with `no_draw`, so that they are not taken for draws.
+"""
 
 import abc
 import functools
