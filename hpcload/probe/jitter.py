@@ -1,4 +1,7 @@
-"""Errors of the size of rounding, with which a control launch shows how far those can grow."""
+"""Perturb arrays by a rounding error, to measure how far training amplifies such errors.
+
+`loader.probed` applies it to the fields of each batch, in a control launch only.
+"""
 
 from typing import Any
 

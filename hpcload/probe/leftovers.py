@@ -1,4 +1,8 @@
-"""Files that a process would have removed at its exit, had it not been killed."""
+"""Files that a process would have removed at its exit, had it not been killed.
+
+`hpcload verify` ends each launch by killing it. So the probe records these paths in each rank, and
+`cli.verify.launching` removes them afterwards.
+"""
 
 import os
 import re

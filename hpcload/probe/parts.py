@@ -1,4 +1,7 @@
-"""What `hpcload verify` says of a program whose ranks share their batches."""
+"""Refuse to verify a program whose loaders are on a part of `world.split`.
+
+A `Loader` calls this as it is made, and a `Run` as it is entered.
+"""
 
 from hpcload.comm.context import Context
 from hpcload.errors import HpcloadError

@@ -1,4 +1,7 @@
-"""What `hpcload verify` tells one launch of the program, through the environment."""
+"""What `hpcload verify` tells one launch of the program, through the environment.
+
+`cli.verify.launching` writes the plan before a launch. Each rank reads it as hpcload is imported.
+"""
 
 import json
 import os

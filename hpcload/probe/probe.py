@@ -1,6 +1,9 @@
 """The probe that loaders, gradients and runs report to. It knows no framework.
 
 `PROBE` is None unless `hpcload verify` has started the program, so a report costs one comparison.
+
+It appends what it is told to this process's file (`records.py`), on the thread of the training
+loop. After the last planned step it blocks until the command kills the process.
 """
 
 import importlib

@@ -1,4 +1,8 @@
-"""The files that a launch leaves: lines of JSON from each rank, and the leader's gradients."""
+"""The files that a launch leaves: lines of JSON from each rank, and the leader's gradients.
+
+The probe appends records, saves the gradients in the leader, and loads them in a follower. The
+command's process reads the records through a `Reader` while the launch runs.
+"""
 
 import json
 import os

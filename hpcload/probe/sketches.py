@@ -2,6 +2,8 @@
 
 A sketch is a random linear map of the elements to a few hundred numbers. So those of an array's
 pieces add up to that of the whole, and distances are kept to within about a tenth.
+
+The probe makes them in each rank, and `cli.verify.compare` compares them.
 """
 
 import functools
