@@ -1,4 +1,7 @@
-"""Check the command's arguments, and hold its scratch folder."""
+"""Check the command's arguments, and hold its scratch folder.
+
+`cli.main` calls `verify`, whose result is the exit status.
+"""
 
 import os
 import shutil

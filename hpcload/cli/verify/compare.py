@@ -1,4 +1,9 @@
-"""Find the first step at which two launches differ by more than rounding."""
+"""Find the first step at which two launches differ by more than rounding.
+
+`Verification` makes a `Comparison` of two finished launches. A *gap* is the relative difference of
+one value at one step. The *noise* is each value's largest gap between launches that should be
+equal.
+"""
 
 import math
 from collections import Counter

@@ -1,4 +1,8 @@
-"""Launch the program once, follow its records, and leave nothing of it behind."""
+"""Launch the program once, follow its records, and leave nothing of it behind.
+
+`Verification` calls `Program.launch` for one launch at a time. It blocks until all ranks have ended
+or been killed.
+"""
 
 import contextlib
 import os

@@ -1,4 +1,7 @@
-"""What the ranks of one launch have recorded."""
+"""What the ranks of one launch have recorded.
+
+`Program.launch` polls `Trace.read` while the ranks run, and returns the trace for comparison.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass, field

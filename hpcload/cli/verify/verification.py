@@ -1,4 +1,9 @@
-"""Which launches are made, and what follows from their comparisons."""
+"""Choose the launches of `hpcload verify`, and reach a verdict from their comparisons.
+
+`command.py` calls `Verification.run` once. It launches the program on all ranks, then on one, and
+then with a stop and a resume, on all ranks and on one. A control launch is made only if a
+comparison with one rank shows a difference.
+"""
 
 import itertools
 import shutil

@@ -1,4 +1,7 @@
-"""Put a comparison's result into words, with the likely causes of a difference."""
+"""Put a comparison's result into words, with the likely causes of a difference.
+
+Only `Verification` calls this, and prints what it returns.
+"""
 
 import math
 import textwrap
