@@ -1,4 +1,8 @@
-"""What an optimizer needs of the place where its gradients are summed."""
+"""The protocols that every gradient backend of `DistributedOptimizer` implements.
+
+`torch.update` asks a `Backend` for the `Exchange` that reduces the gradients, and `torch.sharding`
+uses its `Replica`.
+"""
 
 from typing import Protocol
 

@@ -1,4 +1,7 @@
-"""Which backend fits a model and its options."""
+"""Which backend fits a model and its options.
+
+`DistributedOptimizer` calls `choose_backend` once, on every rank, as it is made.
+"""
 
 import torch
 

@@ -1,4 +1,8 @@
-"""Gradients that are summed where they lie, through a process group of PyTorch's."""
+"""Reduce gradients on their device, through a PyTorch process group (NCCL or Gloo).
+
+`choose_backend` picks it for a model on one GPU a rank, and for `algorithm="torch"`. It joins a
+`DeviceAccumulator` to a `GroupTransport`.
+"""
 
 import torch
 

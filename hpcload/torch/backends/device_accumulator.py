@@ -1,4 +1,9 @@
-"""Sums of weight * gradient on a device, formed a bucket of tensors at a time."""
+"""Sums of weight * gradient on a device, formed a bucket of tensors at a time.
+
+`DeviceBackend` and `FsdpBackend` make one for each set of trained parameters. It is given the
+gradients during or after each backward pass, and the transport then reduces its buffers in place.
+Nothing here communicates.
+"""
 
 from collections.abc import Iterable, Sequence
 

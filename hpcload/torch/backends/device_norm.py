@@ -1,4 +1,8 @@
-"""The norm of a sum that is spread over the ranks' devices."""
+"""The norm of a sum that is spread over the ranks' devices.
+
+The transports of the device and FSDP backends compute it in `opt.step`, on every rank, to clip the
+gradient and to find one that is not finite.
+"""
 
 import math
 from collections.abc import Sequence

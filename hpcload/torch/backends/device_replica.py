@@ -1,4 +1,8 @@
-"""Hand the slices that the ranks have stepped to all, in buckets, through a process group."""
+"""Broadcast each rank's updated parameter slices, in buckets, through a process group.
+
+This is the `Replica` of `DeviceBackend` under `shard=True`. `Sharding` calls `gather` on every rank
+after each update.
+"""
 
 from collections import deque
 from typing import Any, NamedTuple

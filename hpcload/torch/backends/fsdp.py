@@ -1,4 +1,9 @@
-"""The exact weighted mean around FSDP2, which exchanges the gradients itself during backward."""
+"""The exact weighted mean around FSDP2, which exchanges the gradients itself during backward.
+
+`choose_backend` picks it for a model that `fully_shard` has sharded. Each loss is multiplied by its
+weight before the backward pass, and `opt.step` rescales FSDP's average by the ranks' total weight.
+Every rank must run every backward pass.
+"""
 
 import math
 from collections.abc import Callable

@@ -2,6 +2,10 @@
 
 FSDP matches its collectives by their order alone. It reduces those parameters of a unit that have
 a gradient on this rank, and gathers whichever unit this rank comes to next.
+
+A *unit* is a module that `fully_shard` was applied to. `FsdpBackend` makes one `Usage`, whose hooks
+on the units run within the forward and backward passes, and check collectively that all ranks are
+at the same unit.
 """
 
 import functools

@@ -1,4 +1,9 @@
-"""Sum buckets in place through PyTorch's process group, while backward still runs."""
+"""Sum buckets in place through PyTorch's process group, while backward still runs.
+
+This is the transport of `DeviceBackend`. With overlap, `offer` is called as each gradient becomes
+ready, and starts an asynchronous reduction for each bucket that is then complete. `opt.step` sends
+the rest and waits. A *round* is one reduction of all buckets, in the same order on every rank.
+"""
 
 import math
 from typing import Any

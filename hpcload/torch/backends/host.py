@@ -1,4 +1,8 @@
-"""Gradients that are summed in a node's shared memory, and by MPI between nodes."""
+"""Gradients that are summed in a node's shared memory, and by MPI between nodes.
+
+`choose_backend` picks it where neither FSDP nor a process group is to reduce the gradients.
+`hpcload.gradients` does the summing.
+"""
 
 from typing import Any
 
