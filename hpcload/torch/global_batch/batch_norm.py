@@ -2,6 +2,9 @@
 
 PyTorch's own kernels make the passes over the data. Each way, the ranks add up two numbers a
 channel.
+
+A patched layer (`layers.py`) calls `Normalisation.measure` and then `normalise` in its forward
+pass. Autograd calls the backward functions. `measure` and those are collective.
 """
 
 from collections.abc import Sequence

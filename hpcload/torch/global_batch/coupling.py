@@ -1,4 +1,8 @@
-"""Connects one optimizer to the operations that span all ranks' rows: BatchNorm, `all_gather`."""
+"""Connects one optimizer to the operations that span all ranks' rows: BatchNorm, `all_gather`.
+
+`DistributedOptimizer` makes one `Coupling`, and calls it from `backward`, `step` and `close`, on
+every rank.
+"""
 
 import contextlib
 import functools

@@ -1,4 +1,8 @@
-"""Every rank's rows of a tensor, with gradients."""
+"""`hpcload.torch.all_gather`: every rank's rows of a tensor, with gradients.
+
+The program calls it in its forward pass, as for a contrastive loss. It is collective, and so is its
+backward pass.
+"""
 
 import math
 from typing import Any

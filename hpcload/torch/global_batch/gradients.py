@@ -2,6 +2,9 @@
 
 The update is the sum of weight * gradient over the ranks, divided by the sum of the weights. So
 what a rank's backward pass sends is multiplied by its weight, and what it receives is divided.
+
+BatchNorm and `all_gather` call `new_link` in the forward pass. Their autograd nodes call the
+`add_up` functions, which are collective, in the backward pass.
 """
 
 import weakref

@@ -2,6 +2,9 @@
 
 A layer keeps its class, its state and its own `forward`. Only the call of `batch_norm` within that
 is replaced, so subclasses work. Copies and pickles get the plain layer.
+
+`Coupling` installs a `Layer` on each as the optimizer is made. On more than one rank, a call in
+training mode is then collective, except within a micro-batch, whose statistics are only recorded.
 """
 
 import functools

@@ -3,6 +3,9 @@
 Ranks may ask for different things at once: one has no rows and is a batch ahead, or one runs a
 layer that the others skip. Every rank then chooses the same request, and those that did not make it
 answer with no rows. Where that order proves wrong, the program is refused.
+
+BatchNorm, `all_gather`, `roots.py` and `statistics.py` subclass `Forward`, and `gradients.py`
+subclasses `Backward`. The channel calls `arbitrate` only when the ranks' calls differ.
 """
 
 import abc

@@ -1,4 +1,9 @@
-"""Have `opt.backward` visit every operation that any rank's loss has used."""
+"""Have `opt.backward` visit every operation that any rank's loss has used.
+
+An operation's backward pass is collective, but autograd runs only the nodes that this rank's loss
+depends on. So `Coupling.backward` calls `root_of` first. It agrees with the other ranks on the
+operations in use, and adds graph edges to those that the loss lacks.
+"""
 
 from typing import Any, NamedTuple
 

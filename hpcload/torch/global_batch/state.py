@@ -1,4 +1,8 @@
-"""What a world's operations over the global batch share: a clock, and a sum over the ranks."""
+"""What a world's operations over the global batch share: a clock, and a sum over the ranks.
+
+Every other module here gets the world's one `GlobalBatch` from `global_batch_of`. The clock is the
+`Moment`, by which `requests.py` tells calls that belong together.
+"""
 
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple, TypeVar

@@ -1,4 +1,9 @@
-"""BatchNorm's running statistics, updated on every rank as one process would update them."""
+"""BatchNorm's running statistics, updated on every rank as one process would update them.
+
+For a whole batch, `Normalisation` calls `track` in the forward pass. For micro-batches, each layer
+calls `record`, and the collective `settle` applies all ranks' records after the last micro-batch,
+or else as `opt.step` begins.
+"""
 
 import weakref
 from collections import defaultdict

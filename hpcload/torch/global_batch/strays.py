@@ -2,6 +2,8 @@
 
 A teacher's or a frozen backbone's are such. A rank without rows could not tell which of them the
 others call, so they cannot be given the global batch.
+
+On more than one rank, `Coupling` makes an `UnwrappedLayers`, and calls it after each update.
 """
 
 import gc

@@ -2,6 +2,8 @@
 
 A layer does dozens of operations on them, each of which costs NumPy a fraction of PyTorch's time.
 Callers use only operators and indexing, which mean the same for both.
+
+The BatchNorm modules of this package call it for their per-channel statistics. All of it is local.
 """
 
 from collections.abc import Sequence
