@@ -16,6 +16,11 @@ feed         the loaders of one world, among which it chooses those that a step 
 share        how many of a global batch's samples this rank has, which weights its gradient
 rerun        the program after a restart, on its way back to where the checkpoint was taken
 marks        what a checkpoint keeps of the loop and the pass that were under way
+in hand      of a batch: the one that the loop is working on, which need not be the last delivered
+clock        the feed's count of steps
 
-Begin with `passes.py`, `position.py` and `feed.py`.
+Begin with `passes.py`, `position.py` and `feed.py`. A loader's iterator reports each request to its
+`Position`, the optimizers and the Run report each step to the `Feed`, and the feed tells the
+positions that the step has consumed. All that runs on the thread of the loop, and is local, though
+a Run may take a collective checkpoint within a request.
 """

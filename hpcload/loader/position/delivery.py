@@ -1,4 +1,8 @@
-"""A batch that a loader has handed over, and how much of it this rank has."""
+"""A batch that a loader has handed over, and how much of it this rank has.
+
+A loader's iterator or a `Sampler` makes a `Delivery` for each batch, and keeps it on the pass.
+`Shares` reads it when a gradient or a logged value needs its default weight.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,9 @@
 
 Nothing shows which batch a loss is of. With even shares that does not matter. With uneven ones a
 share is marked `unsure`, so that a default weight is refused. No number depends on that mark.
+
+The `Shares` of a world owns one `Doubts`, and asks it whenever a gradient has no explicit weight.
+`Position.end` tells it of each pass that ends.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""Which loaders' batches a step consumes, and the Run that watches their requests."""
+"""Which loaders' batches a step consumes, and the Run that watches their requests.
+
+Each world has one `Feed`. A `Position` reports its deliveries to it. `opt.step` and `grads.reduce`
+reach `on_update` through the world's `Updates`, and `run.step` reaches `finish_step`. It is not
+thread-safe.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +32,7 @@ class Source(Supplier, Protocol):
         """Whether its latest pass has batches and has not ended."""
 
     def consume(self, alone: bool) -> None:
-        """Hear that a step has followed its batches, and whether they `alone` have fed it."""
+        """Mark its batches as trained on. `alone` says that no other loader fed the step."""
 
     def pass_over(self) -> None:
         """Hear that its batches were only looked at."""
@@ -175,7 +180,7 @@ class Feed(Generic[S]):
         return self.shares.newest(self.updates.thread)
 
     def on_update(self) -> None:
-        """Hear of `opt.step` or `grads.reduce`."""
+        """Called by `opt.step` and `grads.reduce`."""
         self.clock += 1
         self.updates.thread = threading.get_ident()
         if self.waiting:
@@ -183,7 +188,7 @@ class Feed(Generic[S]):
         self.busy = self.updated = True
 
     def finish_step(self) -> list[S]:
-        """Hear of `run.step`, and return the loaders that have fed it, in order."""
+        """Called by `run.step`. Return the loaders that have fed it, in order."""
         STREAMS.on_run_step()
         if self.waiting:
             self._consume(counted=self.updated)

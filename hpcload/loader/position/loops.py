@@ -1,4 +1,8 @@
-"""The loops over a loader: by epochs, and by steps."""
+"""The loops over a loader: by epochs, and by steps.
+
+`Loader.epochs`, `Loader.steps` and `Sampler.epochs` return these loops, which run on the program's
+thread. Before a turn they ask the Run, if one is open, which may save or restore there.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar

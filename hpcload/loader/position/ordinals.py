@@ -1,4 +1,8 @@
-"""Number a loader's passes, so that a rerun can tell the one that trains from the looks before."""
+"""Number a loader's passes, so that a rerun can tell the one that trains from the looks before.
+
+Each `Position` owns an `Ordinals`. It numbers a pass at the first request for a batch, and a Run's
+checkpoint stores the number of the pass at which to resume.
+"""
 
 from typing import Any
 

@@ -1,4 +1,8 @@
-"""One pass over an epoch, its states, and the table of their transitions."""
+"""One pass over an epoch, its states, and the table of their transitions.
+
+`Position.begin` makes a `Pass` for each `iter(loader)`. The iterator plans it, which sets its `end`
+and `stride`, and the position reports the events to it.
+"""
 
 from __future__ import annotations
 

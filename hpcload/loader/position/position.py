@@ -1,4 +1,8 @@
-"""A loader's position: the place after the last batch that a step has consumed."""
+"""A loader's position: the place after the last batch that a step has consumed.
+
+Each `Loader` and `Sampler` has one. Its iterator reports requests and deliveries. The `Feed` calls
+`consume` when a step has trained on those batches, and `pass_over` when none will.
+"""
 
 from __future__ import annotations
 
@@ -242,7 +246,7 @@ class Position:
         return (is_new or self.role.trains or self.loops > 0) and records_gradients()
 
     def consume(self, alone: bool) -> None:
-        """Hear that a step has followed its batches, and whether they `alone` have fed it."""
+        """Mark its batches as trained on. `alone` says that no other loader fed the step."""
         walk = self.latest
         second = self._second
         self._second = None

@@ -4,6 +4,9 @@ Such a DataLoader first asks for some batches to keep in flight, and then for on
 the loop takes one, even past the end. So the loop has taken as many batches as were asked for,
 less that *lead*, which is the DataLoader's prefetch depth. It is measured at the first two steps:
 with 5 requests before the first and 6 before the second, a step takes 1 batch and the lead is 4.
+
+`Sampler` makes one for each pass, and reports each request on the thread that iterates the
+DataLoader.
 """
 
 from __future__ import annotations

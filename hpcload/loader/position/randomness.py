@@ -2,6 +2,9 @@
 
 Nothing here looks at whether an iterator is still alive. Within a Run, the evidence is only what
 a checkpoint keeps, so that a rerun decides as the job before it did.
+
+A loader's iterator and a `Sampler` call this as a pass begins, at each delivery and at its end, if
+`applies` is true. It passes that on to `hpcload.streams`.
 """
 
 from threading import get_ident

@@ -1,4 +1,8 @@
-"""Save a position with the loop and the pass that are under way, and bring those back."""
+"""Save a position with the loop and the pass that are under way, and bring those back.
+
+`state_dict` and `load_state_dict` of a `Loader` or a `Sampler` call `save` and `restore`. The Run's
+`Replay` calls `come_back`, `repeat_turn` and `settle` while a rerun returns to its checkpoint.
+"""
 
 from hpcload.loader.position import loops
 from hpcload.loader.position.passes import ENDED, PENDING, STEPPED, Pass, State

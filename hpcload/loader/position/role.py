@@ -1,4 +1,7 @@
-"""What a loader has shown of its part in training, by how its batches and the steps interleave."""
+"""The evidence so far of whether a loader is trained on, or only evaluated.
+
+Each `Position` owns a `Role`. The `Feed` reads it to choose the loaders that a step consumes.
+"""
 
 
 class Role:

@@ -1,4 +1,8 @@
-"""Which of the batches that loaders have delivered is the one that the program trains on."""
+"""Which of the batches that loaders have delivered is the one that the program trains on.
+
+The `Feed` owns one `Shares`, and asks it for this rank's rows of that batch. Those are the default
+weight of a gradient or a logged value.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Move a position past batches that are never read."""
+"""Move a position past batches that are never read.
+
+Only `Loader` calls `skip`, when the program asks it to skip batches.
+"""
 
 from collections.abc import Callable
 

@@ -4,6 +4,8 @@ Version 1 fixes the keys of the identity and the place, Permutation's order, and
 Version 2 adds the keys of `Ordering.state`. Version 3 adds "batches" and a checkpoint's marks, and
 keeps a user's sampler by its state, and a mixture's sources by their names. It has "skipped"
 once a sample has been left out.
+
+`state_dict` and `load_state_dict` of a `Loader` or a `Sampler` call `encode` and `decode`.
 """
 
 from collections.abc import Callable, Mapping
