@@ -2,6 +2,9 @@
 
 Version 2 has the states of "generators", and lists the "passes" of a sampler with more state than
 that. Those are made again. Version 1 has neither.
+
+`UserOrder.restore` calls this for such a state, and calls `first_pass` when the loop next needs an
+order.
 """
 
 import contextlib

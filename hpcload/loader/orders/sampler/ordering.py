@@ -1,4 +1,8 @@
-"""`sampler=`: a user's sampler gives the whole job's order."""
+"""`sampler=`: a user's sampler gives the whole job's order.
+
+`orders.choice` makes it for a loader that has a sampler. The loader calls `order` as it plans a
+pass, and `state` and `restore` for its `state_dict`. `UserOrder` does the work.
+"""
 
 from collections.abc import Mapping
 from typing import Any

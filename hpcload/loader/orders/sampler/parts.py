@@ -1,4 +1,8 @@
-"""Find the places in which a user's sampler keeps its state."""
+"""Find the objects in which a user's sampler keeps its state.
+
+`SamplerState` walks the sampler with `Parts` as it is made. It sorts what it finds into holders of
+attributes, containers that are refilled in place, and savers, which have a `state_dict`.
+"""
 
 import enum
 import functools

@@ -1,4 +1,8 @@
-"""Tell how a user's sampler has changed, and change it so again."""
+"""Compute how a user's sampler differs from its initial state, and apply such differences.
+
+`UserOrder` makes a `SamplerState` with the loader. It calls `changes` before each pass and for a
+checkpoint, and `apply` to restore one or to undo a trial pass. Nothing here is collective.
+"""
 
 import contextlib
 from collections.abc import Collection, Mapping

@@ -2,6 +2,9 @@
 
 A state holds how the sampler has changed since the loader was made, both now and before the
 running epoch's pass. A resume makes that one pass again, and takes back what it does.
+
+Only `SamplerOrdering` calls it. Every rank iterates its own copy of the sampler, and the ranks
+compare a hash of the order.
 """
 
 import contextlib

@@ -1,6 +1,9 @@
 """Images: copies of plain values that compare with `==`, and that JSON can hold once `packed`.
 
 An image is None, a bool, an int or a str, or else a tuple that begins with its kind.
+
+`SamplerState` makes images of a sampler's attributes, and `UserOrder` stores them in the loader's
+state, with no pickle.
 """
 
 import base64
