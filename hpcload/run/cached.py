@@ -1,6 +1,8 @@
 """Refuse steps that go on after a loader's pass has run out, as under `itertools.cycle`.
 
 Such a loop trains on batches that it has kept. No checkpoint holds those.
+
+`Loop.on_step` calls it within `run.step`, on every rank. It does not communicate.
 """
 
 from hpcload.comm.channel import shared_by_all

@@ -1,4 +1,9 @@
-"""A run's checkpoints: the one that a job starts from, and those that it adds."""
+"""A run's checkpoints: the one that a job starts from, and those that it adds.
+
+`Run` calls `open` on entry and `close` on exit, and `Saver` calls `save`. This module chooses the
+folders and tracks the best one. `hpcload.checkpoint` reads the files, and writes them in the
+background.
+"""
 
 import contextlib
 import functools

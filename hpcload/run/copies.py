@@ -2,6 +2,9 @@
 
 A checkpoint of one rank cannot show which values are per-rank. That shows only when they diverge
 after the resume.
+
+`Checkpointer` makes a `Copies` at such a resume. `Saver.check` runs its check at each save, and at
+some steps.
 """
 
 from typing import Any

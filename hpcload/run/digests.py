@@ -1,4 +1,8 @@
-"""Hash the state, to tell which parts of it some code has changed."""
+"""Hash the state, to tell which parts of it some code has changed.
+
+`SetUp`, `Replay` and `Copies` compare the hashes from before and after that code. Each rank hashes
+its own state.
+"""
 
 from collections.abc import Iterator
 from typing import Any

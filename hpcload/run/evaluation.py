@@ -2,6 +2,8 @@
 
 A stop there saves nothing, since the state may hold half an evaluation's sums, or weights that
 were swapped in for it. The rerun goes on from the newest checkpoint.
+
+`run.preemptible` returns a `Preemptible`, which the program iterates on every rank.
 """
 
 import time

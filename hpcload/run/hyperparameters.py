@@ -1,4 +1,8 @@
-"""Typed settings that can change while a job runs."""
+"""Typed settings that can change while a job runs.
+
+`run.register` declares them, and `LiveChanges` applies each change on all ranks within `run.step`.
+Nothing here communicates.
+"""
 
 import decimal
 import math

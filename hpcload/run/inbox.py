@@ -3,6 +3,9 @@
 Whoever first removes a request's file has it: the job to apply it, or the sender to withdraw it.
 Both sides list the folder and never ask for a name, since NFS remembers for up to a minute that a
 name was missing, and checks a listing afresh.
+
+The command calls `send` in its own process. The job's rank 0 calls `take_requests` and `reply`
+within `run.step`, at most about once a second.
 """
 
 import json

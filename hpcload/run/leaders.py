@@ -1,6 +1,9 @@
 """Find which loader a training loop iterates over: its *leader*.
 
 Only a request to the leader is sure to come in a rerun too, so checkpoints are taken there.
+
+`Loop` calls `on_step` within each `run.step` that has consumed a batch. Here `turns` holds the last
+step that each loader has led.
 """
 
 import itertools

@@ -1,4 +1,8 @@
-"""Changes of hyperparameters on their way to all ranks, from `run.set` and `hpcload set`."""
+"""Changes of hyperparameters on their way to all ranks, from `run.set` and `hpcload set`.
+
+`run.set` calls `request` on any one rank. Within `run.step`, the `Messenger` of `notices.py` calls
+`read_inbox` on rank 0, and `apply` on every rank.
+"""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,8 @@
-"""The loaders and samplers of a Run's state, and the refusal of any that would not resume."""
+"""The loaders and samplers of a Run's state, and the refusal of any that would not resume.
+
+`Run` owns one `Loaders`, and calls `find` on entry. `Leaders` calls `check_fed` within `run.step`,
+and `Saver` calls `check_unreplaced` whenever it checks the state.
+"""
 
 import threading
 from collections.abc import Iterable, Iterator

@@ -3,6 +3,9 @@
 Such a *reentry point* is a request to a loader for a batch or an epoch, when all of the loop's body
 has run. A *turn* is one iteration of `loader.epochs` or `loader.steps`. A *pass* is one iteration
 over a loader, and a *peek* is a pass that is not trained on.
+
+`Run` makes one `Loop` on entry. `run.step` calls `on_step` and `save_owed`. The loaders call
+`before_batch`, `before_turn` and `after_loop`, through their `Feed`.
 """
 
 from pathlib import Path

@@ -1,4 +1,8 @@
-"""Spread what one rank has found at a step: a signal, a due save, a changed hyperparameter."""
+"""Spread what one rank has found at a step: a signal, a due save, a changed hyperparameter.
+
+`run.step` calls `Messenger.share` on every rank, but only if its one sync point shows that some
+rank has something to tell.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""The saves that a program makes itself: by `run.save`, and by leaving the Run's block."""
+"""The saves that a program makes itself: by `run.save`, and by leaving the Run's block.
+
+`Run` calls it from `save`, `finish`, `preempted` and `__exit__`. Such a save may come in the middle
+of the loop's body, where a rerun cannot resume. `Loop` then completes it at the next request to a
+loader.
+"""
 
 from pathlib import Path
 

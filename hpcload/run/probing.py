@@ -1,4 +1,7 @@
-"""What a Run tells the probe of `hpcload verify`."""
+"""What a Run tells the probe of `hpcload verify`.
+
+`Run` calls this on entry and in `step`, only in a program that `hpcload verify` has started.
+"""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,7 @@
-"""The point in its loop at which a rerun resumes. Checkpoints store it."""
+"""The point in its loop at which a rerun resumes. Checkpoints store it.
+
+`Loop` makes a `Reentry` for a save, and gives it to `Replay` after a restart.
+"""
 
 from collections.abc import Mapping
 from types import MappingProxyType

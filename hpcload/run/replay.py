@@ -2,6 +2,9 @@
 
 On its way there a rerun repeats code that the earlier job has run, such as the top of an epoch.
 When it arrives, whatever that code has changed is restored once more.
+
+`Loop.start` makes a `Replay` on every rank, if the restored checkpoint has a reentry point. The
+*target* is the loader that this point names.
 """
 
 from typing import Any

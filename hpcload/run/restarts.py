@@ -1,4 +1,8 @@
-"""The events of the restarts that `hpcload launch` has made."""
+"""The events of the restarts that `hpcload launch` has made.
+
+`Run` takes them on entry, for its log. On entry and after an error it also reports its step to the
+*supervisor*, the `hpcload launch` process that restarts a failed job.
+"""
 
 import time
 from collections.abc import Iterator

@@ -1,4 +1,8 @@
-"""When `save_seconds` makes a save due."""
+"""When `save_seconds` makes a save due.
+
+`run.step` asks `due` once `soonest` has passed, and `Saver` calls `restart` after each save. It is
+local: the `Messenger` of `notices.py` tells the other ranks.
+"""
 
 import math
 from collections.abc import Callable

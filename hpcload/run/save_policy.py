@@ -1,4 +1,8 @@
-"""When a save is due, and why the job must stop."""
+"""When a save is due, and why the job must stop.
+
+`run.step` and the `Messenger` of `notices.py` mark a save as owed. `Loop` takes it at the next
+reentry point, and `Saver` then clears the mark. Nothing here communicates.
+"""
 
 import math
 

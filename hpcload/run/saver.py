@@ -1,4 +1,9 @@
-"""Take a run's checkpoints, and stop a preempted job after one."""
+"""Take a run's checkpoints, and stop a preempted job after one.
+
+`Loop` calls `save` for a save that was due, and `OwnSaves` for the program's own, on the thread
+that entered the Run. It flushes the logs, checks the state, and passes the run's facts to
+`Checkpointer`.
+"""
 
 import operator
 import time

@@ -1,4 +1,7 @@
-"""The learning rate as a function of the step."""
+"""The learning rate as a function of the step.
+
+The program calls it itself. `Run` does not use it.
+"""
 
 import math
 

@@ -2,6 +2,9 @@
 
 Every job runs that code, but an unbroken run runs it only once. So a run records what it changed
 there. If a rerun makes the same change again, it is undone. Any other change is new, and stays.
+
+`Loop` calls `begin` on entry and when a loop runs out, and `end` as a loop begins and on exit.
+`Replay` asks `is_repeat`.
 """
 
 from typing import NamedTuple

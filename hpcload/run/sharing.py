@@ -1,4 +1,9 @@
-"""A Run over a whole world whose loaders are on its parts, so that ranks share their batches."""
+"""Support a Run on the whole world whose loaders are on a part of `world.split`.
+
+That is the case under tensor or pipeline parallelism. A *part* is a world from `world.split`, and
+the `Division` says which part the loaders are on. `Run` calls `divide` and `align_generators` on
+entry, and `Saver.check` calls `check_in_step`.
+"""
 
 import contextlib
 import gc
