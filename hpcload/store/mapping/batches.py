@@ -1,4 +1,8 @@
-"""One call of the user's function, and the forms that all its calls must agree on."""
+"""Call the user's function on one batch, and check that all calls give the same forms.
+
+`from_map` makes one `Mapper` on each rank. Every call of the function goes through `Mapper.call`,
+which is local.
+"""
 
 import array
 from collections import UserDict

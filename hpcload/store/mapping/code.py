@@ -1,4 +1,8 @@
-"""Hashes of a function's code that leave out its comments, its layout and its place in the file."""
+"""Hashes of a function's code that leave out its comments, its layout and its place in the file.
+
+`identity.py` calls this for each function of the user's that it reaches, to hash it and to find the
+names that it uses.
+"""
 
 import ast
 import dis

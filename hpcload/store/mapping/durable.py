@@ -1,4 +1,7 @@
-"""Durable writes: data is synced before any mark or manifest refers to it."""
+"""Durable writes: data is synced before any mark or manifest refers to it.
+
+Any rank calls these for the files that it writes into a result. None is collective.
+"""
 
 import contextlib
 import errno

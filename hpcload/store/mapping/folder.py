@@ -1,6 +1,9 @@
-"""The folder of a result, from the claim on it to its manifest.
+"""The output folder of a map: its lock, its checkpoints, and the manifest that completes it.
 
 Until the manifest is there, a hidden folder holds the lock, the recipe and a mark for each stretch.
+
+`FolderMap` makes a `ResultFolder` on every rank. Its methods only use the file system, and none is
+collective.
 """
 
 import contextlib

@@ -3,6 +3,9 @@
 The description has the user's own code that the function reaches by name, and the plain values that
 this code names. Of a library's objects it has only a model's weights and a tokenizer's settings, so
 making batches again must show the rest.
+
+`FolderMap` calls `describe` on rank 0 for the recipe. If the folder holds earlier rows, every rank
+compares the two descriptions.
 """
 
 import argparse

@@ -1,4 +1,7 @@
-"""A map whose result goes into memory. Each rank takes consecutive stretches."""
+"""A map whose result goes into memory. Each rank takes consecutive stretches.
+
+`from_map` calls `map_in_memory` on every rank when there is no `to=`.
+"""
 
 import functools
 import math

@@ -1,4 +1,7 @@
-"""From what `Store.map` is given to the fields of a new store."""
+"""The entry point of `Store.map`: check the arguments, and map into memory or into a folder.
+
+`Store.map` calls `from_map` on every rank, and builds the new store from what it returns.
+"""
 
 import os
 from typing import Any, NamedTuple

@@ -1,4 +1,9 @@
-"""A map whose result goes into a folder: reuse it, or go on with it, or begin it."""
+"""Map into a folder: reuse a finished result, resume an unfinished one, or start a new one.
+
+`from_map` calls `FolderMap.run` on every rank when there is a `to=`. Rank 0 locks the folder. The
+ranks check any earlier rows (`identity.py`, `reuse.py`), take stretches (`turns.py`) and map them
+(`writing.py`). Rank 0 then writes the manifest.
+"""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,8 @@
-"""The growing files of one stretch, and its mark: the checkpoint of how much of them is valid."""
+"""The growing files of one stretch, and its mark: the checkpoint of how much of them is valid.
+
+The rank that maps the stretch appends through a `PartWriter`. Rank 0 calls `fill_gaps` before it
+writes the manifest, and `reuse.py` reads `first_rows` back for its comparison.
+"""
 
 import contextlib
 import dataclasses

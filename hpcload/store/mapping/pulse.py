@@ -1,4 +1,8 @@
-"""A thread a rank that shares the progress of a map, so that no rank waits for another's batch."""
+"""A heartbeat thread on each rank that shares a map's progress, so that no rank waits for it.
+
+Both kinds of map do their work within `Pulse.working`, on every rank. The thread also spreads a
+request to stop, and on rank 0 shows the progress.
+"""
 
 import contextlib
 import threading

@@ -1,4 +1,9 @@
-"""Refuse a folder whose rows this job would not have made."""
+"""Refuse a folder whose rows this job would not have made.
+
+`FolderMap` calls this before it reuses or resumes a result. It compares hashes of the source's
+rows, and maps a few batches again to compare the output. `Writing` uses the same comparison to
+refuse a nondeterministic function. Nothing here is collective.
+"""
 
 import json
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,7 @@
-"""The settings of tokenizers, of which a change may show in only a few documents of a corpus."""
+"""The settings of tokenizers, of which a change may show in only a few documents of a corpus.
+
+`identity.py` adds them to the description of a function that uses a Hugging Face tokenizer.
+"""
 
 import contextlib
 import sys

@@ -2,6 +2,9 @@
 
 Its result cannot tell, since swapped codes look like a choice of other rows. So it is called once
 more for each code, with only the rows that have it.
+
+Both kinds of map make a `Trials` for each batch. The `CodeWatch` that it reports to decides which
+output fields keep their category names.
 """
 
 import contextlib

@@ -1,4 +1,7 @@
-"""Which stretches a rank maps: its share by size, and then work stolen from its neighbours."""
+"""Which stretches a rank maps: its share by size, and then work stolen from its neighbours.
+
+`FolderMap` iterates `turns` on every rank. Ranks claim stretches by lock files, with no MPI.
+"""
 
 import heapq
 import os

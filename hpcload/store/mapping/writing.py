@@ -1,4 +1,7 @@
-"""One rank's work on the stretches of a result on disk."""
+"""One rank's work on the stretches of a result on disk.
+
+`FolderMap` calls `Writing.go_through` for each stretch that this rank takes. It is not collective.
+"""
 
 import contextlib
 import time
