@@ -10,6 +10,17 @@ that the caller has entered with `mounted`. A read of one goes through these lay
 
 A *stamp* is a file's size, time and inode. A *mark* is the last two in one number, or an object's
 ETag as a hash. Any thread may call these functions, and none is collective.
+
+Further terms:
+
+object       a file at a URL
+version      a path with the size and the mark that it had when it was listed
+extent       a byte range of a version
+expect       to announce extents that will be read, so that they are prefetched
+news, learn  the listings and headers that one rank has fetched while a store opens, and their
+             merging into every rank's cache
+
+Read `versions.py` and `mount.py` first, and then the layers from the top.
 """
 
 import contextlib

@@ -1,4 +1,7 @@
-"""Make obstore's client for a bucket or a server, from the usual variables and profiles."""
+"""Make obstore's client for a bucket or a server, from the usual variables and profiles.
+
+`Requests` calls `connect` under its lock, at the first request to each bucket or server.
+"""
 
 import datetime
 import functools

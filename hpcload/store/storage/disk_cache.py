@@ -3,6 +3,9 @@
 Every page and index has a checksum, which is tested at each read. So nothing is locked or synced
 for their sake: what a kill, a second job or the disk has corrupted is a cache miss. No failure of
 this disk is an error.
+
+`store.sources.mounting` makes a `DiskCache` for a store with `cache_dir`. The `Fetcher` reads and
+writes its pages, and `kept_index` its indexes.
 """
 
 import contextlib

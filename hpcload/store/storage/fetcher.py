@@ -1,4 +1,7 @@
-"""Bring an extent from where it lies, through the node's disk cache if there is one."""
+"""Read a byte range from its source, through the node's disk cache if there is one.
+
+`Supply` calls it, on its prefetch threads or on a reader's own.
+"""
 
 import os
 import threading

@@ -1,4 +1,9 @@
-"""Footers and headers that one rank has read to describe a file, and that all ranks then have."""
+"""Footers and headers that one rank has read to describe a file, and that all ranks then have.
+
+Each `Mount` has one `Headers`. While a store opens, `RangedFile` records its reads here, and the
+ranks exchange them by `Mount.news` and `Mount.learn`. So a Parquet footer, for one, is fetched by
+one rank only.
+"""
 
 import bisect
 import threading

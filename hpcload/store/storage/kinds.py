@@ -1,4 +1,7 @@
-"""What the path of a described source stands for, which decides how changes to it are noticed."""
+"""What the path of a described source stands for, which decides how changes to it are noticed.
+
+The code that loads or reads a source calls `kind_of`, to tell whether it may use a file descriptor.
+"""
 
 import enum
 

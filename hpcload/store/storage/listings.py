@@ -1,4 +1,8 @@
-"""Listings and metadata of buckets and web servers. Each answer is cached for a store's life."""
+"""Listings and metadata of buckets and web servers. Each answer is cached for a store's life.
+
+Each `Mount` has one `Listings`. The package's functions, such as `exists`, `entries` and `matches`,
+ask it about URLs where they would ask `os` about a local path.
+"""
 
 import fnmatch
 import glob

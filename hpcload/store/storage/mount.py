@@ -1,4 +1,8 @@
-"""`Mount`: one store's access to buckets, web servers, and local files that cache_dir stages."""
+"""`Mount`: one store's access to buckets, web servers, and local files that cache_dir stages.
+
+`store.sources.mounting` makes it as the store opens. The package's functions find it in a context
+variable, which `mounted` sets.
+"""
 
 import contextlib
 import contextvars

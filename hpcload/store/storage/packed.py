@@ -1,6 +1,6 @@
 """Files that are decompressed as they are read: gzip, Zstandard, and members of zip archives.
 
-Here *packed* means compressed. It has nothing to do with `Store.packed` or with CF's packed data.
+`open_bytes` and `open_zip` use it. Each file object is for one thread at a time.
 """
 
 import gzip

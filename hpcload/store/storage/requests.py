@@ -1,4 +1,8 @@
-"""Requests to buckets and web servers, with retries. Their errors hold no secret."""
+"""Requests to buckets and web servers, with retries. Their errors hold no secret.
+
+Each `Mount` has one `Requests`. `Listings` asks it for metadata, and `Fetcher` for bytes. A
+*passing* fault is a transient one, which is retried.
+"""
 
 import contextlib
 import functools

@@ -1,4 +1,8 @@
-"""File objects over a supply, for readers and libraries that want one."""
+"""Seekable file objects that read through the prefetch buffer.
+
+`open_ranges` returns a `RangedFile`, and `open_bytes` a `StreamedFile`, for a URL or a file of a
+store with `cache_dir`.
+"""
 
 import abc
 import io

@@ -1,4 +1,8 @@
-"""A process's prefetch buffer of remote bytes. Near ranges are merged, and fetched in parallel."""
+"""A process's prefetch buffer of remote bytes. Near ranges are merged, and fetched in parallel.
+
+Each `Mount` has one `Supply`. Readers call `expect` with the ranges that they will need, and later
+`read` or `views`, on any thread. Its own thread pool calls the `Fetcher`.
+"""
 
 import bisect
 import collections

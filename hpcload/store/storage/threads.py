@@ -1,4 +1,8 @@
-"""A thread pool for work that mostly waits for I/O, and a safe end for its daemon threads."""
+"""A thread pool for work that mostly waits for I/O, and a safe end for its daemon threads.
+
+`Supply`, `Listings` and the store's readers each make their own pool. An `atexit` hook stops all
+pools.
+"""
 
 import atexit
 import collections

@@ -1,4 +1,8 @@
-"""URLs in place of paths. What could be a credential is taken out before one is used as a name."""
+"""URLs in place of paths. What could be a credential is taken out before one is used as a name.
+
+A user's path goes through `parse` first, and most other functions expect what it returns. None
+makes a request.
+"""
 
 import os
 import re

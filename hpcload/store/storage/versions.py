@@ -1,4 +1,8 @@
-"""What tells one version of a file or an object from another."""
+"""What tells one version of a file or an object from another.
+
+Stamps are taken when files are listed. `Fetcher` and `Requests` check each read against its
+version, and raise the error of `changed` if the file differs.
+"""
 
 import os
 from typing import NamedTuple
