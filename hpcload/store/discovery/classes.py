@@ -1,6 +1,9 @@
 """Number the classes of validation or test data as those of the training data beside it.
 
 A *twin* of data/val is the path that differs from it only by its split, such as data/train.
+
+`Finder` calls this for a field whose classes were found in its data or its folders' names.
+`training_twins` runs as a task of the spread.
 """
 
 import glob

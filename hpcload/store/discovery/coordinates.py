@@ -2,6 +2,9 @@
 
 Users state their intent in two ways. `along=` names the dimension of the samples, and a list of
 paths says that the files are to be taken as they lie.
+
+`Finder.match` calls `check_coordinates` last, on every rank. It applies to arrays with a *grid*:
+named dimensions and their coordinates, as in NetCDF.
 """
 
 import itertools

@@ -1,4 +1,8 @@
-"""Refuse files that are not one whole export: stale or absent shards, splits, logged tables."""
+"""Refuse files that are not one whole export: stale or absent shards, splits, logged tables.
+
+`files.py` and `folders.py` call these checks for each glob or folder, on every rank. A *logged*
+table is one such as Delta or Iceberg, whose transaction log says which files count.
+"""
 
 import collections
 import glob

@@ -1,4 +1,8 @@
-"""Tell which files a field's paths, globs and folders mean."""
+"""Tell which files a field's paths, globs and folders mean.
+
+`Finder` calls `find_files` once for each set of paths, on every rank, and `indexed` before it
+describes their fields.
+"""
 
 import itertools
 import os

@@ -1,4 +1,9 @@
-"""From what `Store.open` is given to the parts of each field. It needs no MPI."""
+"""From what `Store.open` is given to the parts of each field. It needs no MPI.
+
+`store.sources` makes a `Finder` on every rank as a store opens, with a spread that does the
+communicating. `by_name` gives the fields, and `match` describes them and checks that their rows
+line up.
+"""
 
 import collections
 import functools

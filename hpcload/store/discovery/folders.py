@@ -1,4 +1,7 @@
-"""Tell which files of a folder are its data. It is an error to leave out what could be samples."""
+"""Tell which files of a folder are its data. It is an error to leave out what could be samples.
+
+`files.py` calls `folder_files` on every rank, for each folder among a field's paths.
+"""
 
 import collections
 import json

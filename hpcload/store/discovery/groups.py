@@ -1,4 +1,7 @@
-"""The files of the fields that have the same paths, as `pairing` and `joining` see them."""
+"""The files of the fields that have the same paths, as `pairing` and `joining` see them.
+
+`Finder` makes a `Group` for each set of paths. It has nothing to do with `split(groups=)`.
+"""
 
 import functools
 import itertools

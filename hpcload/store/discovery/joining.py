@@ -1,4 +1,8 @@
-"""Match rows by a column: one that names files, or ids that two tables have."""
+"""Match rows by a column: one that names files, or ids that two tables have.
+
+Only `pairing.pair` calls this, within its one task of the spread. It reads the columns itself, and
+is not collective.
+"""
 
 import functools
 import itertools

@@ -1,4 +1,8 @@
-"""What the names of files say: which sample or part each is, and of which split."""
+"""Parse file names: which sample or part each stands for, and of which split.
+
+These are pure functions of paths, mostly for `pairing.py` and `joining.py`. A name's *core* is what
+is left without the prefix and the suffix that all the names share.
+"""
 
 import os
 import re

@@ -2,6 +2,9 @@
 
 Names decide: of parts, of samples, or in a table's column. Position does only where they say
 nothing, or where the user has listed the files.
+
+`Finder.match` runs `pair` as one task of the spread, if the fields have different paths. The
+*leader* is the group whose order another is put in.
 """
 
 import itertools

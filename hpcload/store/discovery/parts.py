@@ -1,4 +1,8 @@
-"""The parts of a field, a `Source` for each file, checked against each other and read as one."""
+"""The parts of a field, a `Source` for each file, checked against each other and read as one.
+
+`Finder.parts` makes a `Parts` for each field as a store opens. `store.memory` then reads the rows
+through it.
+"""
 
 import collections
 from collections.abc import Iterator, Sequence

@@ -1,6 +1,9 @@
 """Recognise the output folder of `store.map`, here called a *result*, when a store is opened.
 
 A result is *whole* once its manifest has been written. `formats.manifest` shows its layout.
+
+`files.py` and `folders.py` call this on every rank. They pass `result_parts` to the spread as a
+task.
 """
 
 import itertools

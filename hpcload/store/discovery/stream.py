@@ -1,4 +1,9 @@
-"""The fields of compressed text, read file by file with the types that the first rows show."""
+"""The fields of compressed text, read file by file with the types that the first rows show.
+
+Compressed text has no random access, and counting its rows would mean decompressing it all.
+`Store.open` makes a `Stream` on every rank if it may stream and `is_stream` is true.
+`store.memory.stream_batches` then reads its `chunks`. The *heads* are the first rows.
+"""
 
 import contextlib
 import contextvars
