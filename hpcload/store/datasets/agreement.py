@@ -1,8 +1,11 @@
-"""Refuse a data set in which a number means another sample on another rank.
+"""Refuse a data set in which an index means another sample on another rank.
 
 The ranks compare its *tables*: the lists, arrays and frames that it holds. A table within a class
 of the user's may only be a cache, or hold handles. So if such a one differs, a few samples are
 read and compared, and those decide.
+
+Every rank calls `check_same` as a `Loader` is made over such a data set, or a store is built from
+one.
 """
 
 import contextlib

@@ -1,4 +1,8 @@
-"""A few values from a few samples, by which two ranks compare a sequence of any size."""
+"""A few values from a few samples, by which two ranks compare a sequence of any size.
+
+`tables.py` and `agreement.py` make excerpts on each rank, and `agreement.py` contrasts them with
+rank 0's. A *column* is a path within a sample, such as one key of a dict.
+"""
 
 import contextlib
 import itertools

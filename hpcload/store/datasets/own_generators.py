@@ -1,4 +1,8 @@
-"""Find the random generators that a data set, a transform or a collate function can reach."""
+"""Find the random generators that a data set, a transform or a collate function can reach.
+
+`seeding.Generators` calls `own_generators` when it is made, and again after the next batch. *Own*
+means other than the global generators of Python, NumPy and PyTorch.
+"""
 
 import collections
 import functools

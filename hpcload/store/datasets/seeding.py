@@ -1,4 +1,9 @@
-"""Give each sample random numbers of its own, whichever generators its code draws from."""
+"""Give each sample random numbers of its own, whichever generators its code draws from.
+
+The loader uses a `Generators` around the user's code as it builds a batch, and so does a store that
+is built from a data set. `store.map` uses one only to detect draws. A seed depends on the epoch and
+the sample's index, and not on the rank. Nothing here is collective.
+"""
 
 import contextlib
 import threading

@@ -1,4 +1,8 @@
-"""Find the sequences in a data set that may say which sample has which number. None is read."""
+"""Find the lists, arrays and frames in a data set that may decide which sample an index means.
+
+`agreement.check_same` calls `tables` on each rank. It walks the attributes, and never indexes the
+user's own class.
+"""
 
 import collections
 import itertools
