@@ -16,7 +16,7 @@ class Listener(Protocol):
 
 
 _listener: contextvars.ContextVar[Listener | None] = contextvars.ContextVar("beats", default=None)
-_packed_place = contextvars.ContextVar("packed place", default=0)
+_compressed_place = contextvars.ContextVar("compressed place", default=0)
 
 
 @contextlib.contextmanager
@@ -36,12 +36,12 @@ def beat() -> None:
         listener.beats += 1
 
 
-def note_packed_place(place: int) -> None:
+def note_compressed_place(place: int) -> None:
     """Note how far this thread has read in a compressed file."""
-    _packed_place.set(place)
+    _compressed_place.set(place)
     beat()
 
 
-def packed_place() -> int:
+def compressed_place() -> int:
     """Return what this thread noted last."""
-    return _packed_place.get()
+    return _compressed_place.get()

@@ -27,11 +27,11 @@ _COMPRESSED_SUFFIX = re.compile(r"\.(gz|zstd?)$")
 
 
 class Head(NamedTuple):
-    """A file's first bytes, decompressed if it is `zipped` (by gzip or Zstandard)."""
+    """A file's first bytes, decompressed if it is `compressed` (by gzip or Zstandard)."""
 
     path: str
     data: bytes
-    zipped: bool
+    compressed: bool
 
 
 class Format(NamedTuple):
@@ -77,7 +77,7 @@ def _has_tar_checksum(header: bytes) -> bool:
 
 
 def _is_hdf5(head: Head) -> bool:
-    return head.data.startswith(b"\x89HDF") or (not head.zipped and is_hdf5(head.path))
+    return head.data.startswith(b"\x89HDF") or (not head.compressed and is_hdf5(head.path))
 
 
 def _is_idx(head: Head) -> bool:
@@ -142,7 +142,7 @@ def is_named_as_data(path: str) -> bool:
 def _head(path: str) -> Head:
     with storage.open_bytes(path) as file:
         data = file.read(_HEAD_BYTES)
-    if not storage.is_zipped(data) or _is_megatron(Head(path, data, False)):
+    if not storage.is_compressed(data) or _is_megatron(Head(path, data, False)):
         return Head(path, data, False)
     with storage.open_bytes(path, True) as file:
         return Head(path, file.read(_HEAD_BYTES), True)
@@ -162,7 +162,7 @@ def _recognise(head: Head) -> Format | str:
     """Return a file's format, or why it has none. Contents count for more than names."""
     kind = _first_fit(_BINARY, head)
     if kind is not None:
-        if head.zipped and not kind.compressible:
+        if head.compressed and not kind.compressible:
             return "it must be unpacked first."
         return kind
     for magic, what in _OTHER_FORMATS.items():
@@ -170,7 +170,7 @@ def _recognise(head: Head) -> Format | str:
             return f"it is {what}."
     if not head.data:
         # A compressed file that holds nothing was still finished: a filter has emptied the shard.
-        if head.zipped and _JSON.search(head.path):
+        if head.compressed and _JSON.search(head.path):
             return _JSON_LINES
         return "it is empty."
     kind = _first_fit(_TEXT, head)
@@ -193,7 +193,7 @@ def describe(path: str, must: bool = True) -> File | None:
                 raise DataError(kind)
             return None
         if kind.compressible:
-            return kind.reader(path, head.zipped)
+            return kind.reader(path, head.compressed)
         return kind.reader(path)
 
 

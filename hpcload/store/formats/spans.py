@@ -17,11 +17,11 @@ from hpcload.store.storage import open_bytes
 class SpanRows(Source):
     """The documents of a token file, or the members of a tar archive."""
 
-    def __init__(self, file: File, field: Field, spans: Spans, zipped: bool = False) -> None:
+    def __init__(self, file: File, field: Field, spans: Spans, compressed: bool = False) -> None:
         super().__init__(file)
         self.spans = spans
         self.rows = len(spans.starts)
-        self.seekable = not zipped
+        self.seekable = not compressed
         self.layout = spans if self.seekable else None
         self.decoder = Decoder(dtype=conversion(field))
         self.form = FieldInfo.of(self.decoder.result(spans.dtype), (), ragged=True)

@@ -27,7 +27,7 @@ _HEADS = 8
 def _is_large(paths: Sequence[str]) -> bool:
     left = SMALL_BYTES
     for path in paths:
-        with blame(path), storage.open_bytes(path, zipped=True) as file:
+        with blame(path), storage.open_bytes(path, compressed=True) as file:
             left -= file.seek(left + 1)
         if left < 0:
             return True

@@ -104,7 +104,7 @@ class StreamedRows(Rows):
 
     def _chunks(self, number: int) -> Iterator[Chunk]:
         for chunk in storage.each_mounted(self._streamed.mount, self._stream.chunks(number)):
-            self._scanned = progress.packed_place()
+            self._scanned = progress.compressed_place()
             check_unchanged(self._channel, self._streamed.began, self._stream.files[number])
             yield chunk
         check_unchanged(self._channel, self._streamed.began, self._stream.files[number])

@@ -35,7 +35,9 @@ from urllib.parse import unquote
 
 from hpcload.errors import DataError
 from hpcload.store import progress
-from hpcload.store.storage import packed, urls
+from hpcload.store.storage import decompression, urls
+from hpcload.store.storage.decompression import is_compressed as is_compressed
+from hpcload.store.storage.decompression import skip_to as skip_to
 from hpcload.store.storage.disk_cache import name_of
 from hpcload.store.storage.kinds import FOLDER_SIZE as FOLDER_SIZE
 from hpcload.store.storage.kinds import PathKind as PathKind
@@ -45,8 +47,6 @@ from hpcload.store.storage.mount import Mount as Mount
 from hpcload.store.storage.mount import current
 from hpcload.store.storage.mount import each_mounted as each_mounted
 from hpcload.store.storage.mount import mounted as mounted
-from hpcload.store.storage.packed import is_zipped as is_zipped
-from hpcload.store.storage.packed import skip_to as skip_to
 from hpcload.store.storage.requests import AccessError
 from hpcload.store.storage.supplied_files import RangedFile, StreamedFile
 from hpcload.store.storage.urls import is_url as is_url
@@ -167,10 +167,12 @@ def _open_raw(path: str) -> Any:
     return io.FileIO(path)
 
 
-def open_bytes(path: str, zipped: bool = False) -> IO[bytes]:
-    """Open a file that is mostly read in order. If it is `zipped`, reads are decompressed."""
-    if zipped:
-        return packed.unpacked(packed.Packed(_open_raw(path), _COMPRESSED_BUFFER))
+def open_bytes(path: str, compressed: bool = False) -> IO[bytes]:
+    """Open a file that is mostly read in order. If it is `compressed`, reads are decompressed."""
+    if compressed:
+        return decompression.decompressed(
+            decompression.CompressedFile(_open_raw(path), _COMPRESSED_BUFFER)
+        )
     if is_supplied(path):
         return cast(IO[bytes], _open_raw(path))
     return open(path, "rb")
@@ -179,7 +181,7 @@ def open_bytes(path: str, zipped: bool = False) -> IO[bytes]:
 @contextlib.contextmanager
 def open_zip(path: str) -> Iterator[zipfile.ZipFile]:
     """Open a zip archive. Move within its members by `skip_to`."""
-    with packed.Packed(_open_raw(path)) as file, zipfile.ZipFile(file) as archive:
+    with decompression.CompressedFile(_open_raw(path)) as file, zipfile.ZipFile(file) as archive:
         yield archive
 
 

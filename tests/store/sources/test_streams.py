@@ -111,7 +111,7 @@ def test_a_cut_or_damaged_shard_is_an_error(tmp_path, pack):
 def test_zstandard_seeks_both_ways(tmp_path):
     data = np.random.default_rng(0).bytes(50_000)
     (tmp_path / "a").write_bytes(frames(data))
-    with storage.open_bytes(str(tmp_path / "a"), zipped=True) as file:
+    with storage.open_bytes(str(tmp_path / "a"), compressed=True) as file:
         for place in 30_000, 5, 49_990:
             assert file.seek(place) == place
             assert file.read(20) == data[place : place + 20]

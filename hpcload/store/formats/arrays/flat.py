@@ -31,12 +31,12 @@ class FlatFile(File, Packable):
 
     keyed = False
 
-    def __init__(self, path: str, zipped: bool = False) -> None:
+    def __init__(self, path: str, compressed: bool = False) -> None:
         super().__init__(path)
-        self.zipped = zipped
+        self.compressed = compressed
 
     def kind(self) -> Hashable:
-        return type(self), self.zipped
+        return type(self), self.compressed
 
     @abc.abstractmethod
     def header(self, file: IO[bytes], field: Field) -> Header:
@@ -59,9 +59,9 @@ class Flat(Source, Packable):
 
     def __init__(self, file: FlatFile, field: Field, member: str | None = None) -> None:
         super().__init__(file)
-        self.zipped = file.zipped
+        self.compressed = file.compressed
         self.member = member
-        self.seekable = not file.zipped and member is None
+        self.seekable = not file.compressed and member is None
         with self.open() as stream:
             shape, fortran, stored = file.header(stream, field)
             offset = stream.tell()
@@ -89,7 +89,7 @@ class Flat(Source, Packable):
 
     def kind(self) -> Hashable:
         dtype, offset, runs, _, fortran = self.strided
-        return self.zipped, self.member, self.stored, self.form, dtype, offset, runs, fortran
+        return self.compressed, self.member, self.stored, self.form, dtype, offset, runs, fortran
 
     def like(self, path: str, stamp: Stamp, rows: int) -> Self:
         other = super().like(path, stamp, rows)
@@ -107,7 +107,7 @@ class Flat(Source, Packable):
             with open_zip(self.path) as archive, archive.open(self.member) as file:
                 yield file
         else:
-            with open_bytes(self.path, self.zipped) as file:
+            with open_bytes(self.path, self.compressed) as file:
                 yield file
 
     def _fill(self, file: Any, at: int, out: NDArray[Any]) -> None:

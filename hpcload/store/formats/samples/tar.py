@@ -99,9 +99,9 @@ class Tar(File):
     format = "tar"
     indexed = True
 
-    def __init__(self, path: str, zipped: bool) -> None:
+    def __init__(self, path: str, compressed: bool) -> None:
         super().__init__(path)
-        self.zipped = zipped
+        self.compressed = compressed
         index = storage.kept_index("tar 1", path, self.stamp, self._scanned, (_dump, _load))
         self.keys = {key: number for number, key in enumerate(index.keys)}
         self.stems = index.stems
@@ -109,12 +109,12 @@ class Tar(File):
         self._bounds = index.bounds
 
     def _scanned(self) -> _Index:
-        if storage.is_url(self.path) and not self.zipped:
+        if storage.is_url(self.path) and not self.compressed:
             opened = open_headers(self.path)
         else:
-            opened = storage.open_bytes(self.path, self.zipped)
+            opened = storage.open_bytes(self.path, self.compressed)
         with opened as file:
-            return _index_of(members(file, self.zipped))
+            return _index_of(members(file, self.compressed))
 
     def _column(self, key: str) -> Indices:
         """Return the starts and stops of an extension's members, for all samples."""
@@ -170,7 +170,7 @@ class _Members(SpanRows):
     text = True
 
     def __init__(self, file: Tar, field: Field, extension: str, spans: Spans) -> None:
-        super().__init__(file, field, spans, file.zipped)
+        super().__init__(file, field, spans, file.compressed)
         self.file = file
         self.extension = extension
 

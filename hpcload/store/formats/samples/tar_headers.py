@@ -112,7 +112,7 @@ def _refuse_unreadable(name: bytes, kind: bytes, extended: dict[bytes, bytes]) -
         )
 
 
-def _check_end(file: IO[bytes], at: int, zipped: bool) -> None:
+def _check_end(file: IO[bytes], at: int, compressed: bool) -> None:
     """Refuse members beyond an empty block, which other readers silently drop."""
     tail = file.read(_TAIL_BYTES)
     first = (len(tail) - len(tail.lstrip(b"\0"))) // _BLOCK * _BLOCK
@@ -123,11 +123,11 @@ def _check_end(file: IO[bytes], at: int, zipped: bool) -> None:
             f"it has members beyond its end at byte {at:,}. It is damaged, or was joined with cat: "
             "open the archives as parts, or join them with `tar --concatenate`."
         )
-    while zipped and file.read(_TAIL_BYTES):  # gzip tests its CRC at the very end
+    while compressed and file.read(_TAIL_BYTES):  # gzip tests its CRC at the very end
         pass
 
 
-def _entries(file: IO[bytes], zipped: bool) -> Iterator[Member]:
+def _entries(file: IO[bytes], compressed: bool) -> Iterator[Member]:
     """Yield the files and hard links. The caller may move `file` in between."""
     extended: dict[bytes, bytes] = {}
     at = 0
@@ -136,7 +136,7 @@ def _entries(file: IO[bytes], zipped: bool) -> Iterator[Member]:
         file.seek(at)
         header = file.read(_BLOCK)
         if header == _END and not extended:
-            _check_end(file, at, zipped)
+            _check_end(file, at, compressed)
             return
         size = _size(header, at)
         kind = header[156:157]
@@ -161,13 +161,13 @@ def _entries(file: IO[bytes], zipped: bool) -> Iterator[Member]:
         at = start + size + -size % _BLOCK
 
 
-def members(file: IO[bytes], zipped: bool) -> Iterator[Member]:
+def members(file: IO[bytes], compressed: bool) -> Iterator[Member]:
     """Yield each file in order, a hard link with the contents of its target."""
     targets: dict[bytes, Member | None] | None = None  # found by a second pass, at the first link
-    for count, member in enumerate(_entries(file, zipped)):
+    for count, member in enumerate(_entries(file, compressed)):
         if member.link is not None:
             if targets is None:
-                targets = _link_targets(file, zipped, count)
+                targets = _link_targets(file, compressed, count)
             target = targets[member.link]
             if target is None:
                 raise DataError(f"{os.fsdecode(member.name)} links to a file that it lacks.")
@@ -177,13 +177,13 @@ def members(file: IO[bytes], zipped: bool) -> Iterator[Member]:
         yield member
 
 
-def _link_targets(file: IO[bytes], zipped: bool, count: int) -> dict[bytes, Member | None]:
+def _link_targets(file: IO[bytes], compressed: bool, count: int) -> dict[bytes, Member | None]:
     """Return the names that links lead to, each with its member if among the first `count`."""
     targets: dict[bytes, Member | None] = {}
-    for member in _entries(file, zipped):
+    for member in _entries(file, compressed):
         if member.link is not None:
             targets[member.link] = None
-    for _, member in zip(range(count), _entries(file, zipped), strict=False):
+    for _, member in zip(range(count), _entries(file, compressed), strict=False):
         if member.name in targets:
             targets[member.name] = member
     return targets

@@ -37,8 +37,8 @@ def _delimiter(lines: list[str]) -> str | None:
 class CsvFile(Lines):
     """Splits a file into rows and cells of text. Title lines above the header are skipped."""
 
-    def __init__(self, path: str, zipped: bool) -> None:
-        super().__init__(path, zipped)
+    def __init__(self, path: str, compressed: bool) -> None:
+        super().__init__(path, compressed)
         lines = self._first_lines()
         by_extension = "," if ".csv" in path[-9:].lower() else "\t"
         self.delimiter = _delimiter(lines) or by_extension

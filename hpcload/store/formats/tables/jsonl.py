@@ -321,8 +321,8 @@ class JsonArray(JsonLines):
     _between = re.compile(r"[ \t\r\n]*,?[ \t\r\n]*")
     _advice = "A JSON file must be one array of objects, or have an object a line."
 
-    def __init__(self, path: str, zipped: bool) -> None:
-        super().__init__(path, zipped)
+    def __init__(self, path: str, compressed: bool) -> None:
+        super().__init__(path, compressed)
         with self.open() as reader:
             self.start = reader.stream().read(4096).index(b"[") + 1
 

@@ -103,9 +103,9 @@ class Lines(Table):
         None  # the rows of an excerpt, which then reads nothing from the file
     )
 
-    def __init__(self, path: str, zipped: bool) -> None:
+    def __init__(self, path: str, compressed: bool) -> None:
         super().__init__(path)
-        self.seekable = not zipped
+        self.seekable = not compressed
         with self.open() as reader:
             self.start = 3 if reader.stream().read(3) == codecs.BOM_UTF8 else 0  # of the first row
         self.places = np.zeros(1, np.int64)  # of the chunks, in bytes

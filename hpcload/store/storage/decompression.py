@@ -20,7 +20,7 @@ _ZSTD_WINDOW = 1 << 31  # as `zstd --long=31` writes
 _ZSTD_INPUT = 1 << 12  # compressed bytes read at a time, which give 128 MiB at the very most
 
 
-class Packed(io.BufferedReader):
+class CompressedFile(io.BufferedReader):
     """The raw bytes of a compressed file, which a decompressor reads.
 
     Each read reports its offset, as a heartbeat for the watchdog: one seek in the decompressed
@@ -29,7 +29,7 @@ class Packed(io.BufferedReader):
 
     def read(self, size: int | None = -1) -> bytes:
         data = super().read(size)
-        progress.note_packed_place(self.tell())
+        progress.note_compressed_place(self.tell())
         return data
 
 
@@ -105,17 +105,17 @@ class _Zstd(io.RawIOBase):
             super().close()
 
 
-def is_zipped(head: bytes) -> bool:
+def is_compressed(head: bytes) -> bool:
     """Tell whether a file's first bytes are those of gzip or Zstandard."""
     return head.startswith(_GZIP) or _ZSTD.match(head) is not None
 
 
-def unpacked(packed: Packed) -> IO[bytes]:
-    """Return the decompressed stream of a gzip or Zstandard file. Closing it closes `packed`."""
-    if _ZSTD.match(packed.read(4)):
-        return io.BufferedReader(_Zstd(packed))
-    packed.seek(0)
-    return cast(IO[bytes], _Gzip(packed))
+def decompressed(compressed: CompressedFile) -> IO[bytes]:
+    """Return a gzip or Zstandard file's decompressed stream. Closing it closes `compressed`."""
+    if _ZSTD.match(compressed.read(4)):
+        return io.BufferedReader(_Zstd(compressed))
+    compressed.seek(0)
+    return cast(IO[bytes], _Gzip(compressed))
 
 
 def skip_to(member: IO[bytes], place: int) -> None:
