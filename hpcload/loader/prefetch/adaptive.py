@@ -1,17 +1,20 @@
 """Make batches inline for as long as that is quicker than having a thread hand them over.
 
 A hand-over takes the GIL from the loop several times. That costs more than copying a small batch
-from a cache or from the page cache, but much less than waiting for a slow disk. Only timing tells
-the two apart. The choice changes no batch.
+from a cache or from the page cache. Threads pay only if a batch takes a while and the loop has work
+to overlap that with, or if it takes so long that several are best made at once. Only timing tells.
+The choice changes no batch.
 """
 
+import math
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
 from hpcload.loader.prefetch.prefetcher import Prefetcher
 
-_SLOW_SECONDS = 250e-6  # for a batch: several times the cost of a hand-over
+_WORTH_OVERLAPPING = 250e-6  # seconds: several times the cost of a hand-over
+_WORTH_PARALLEL = 2e-3  # seconds
 _SLOW_ENOUGH = 4  # more slow batches than quick ones, so that one pause decides nothing
 
 
@@ -22,9 +25,9 @@ class Pace:
         self.is_slow = False
         self._lead = 0  # of the slow batches over the quick ones
 
-    def note(self, seconds: float) -> None:
-        """Count a batch that was made inline."""
-        if seconds > _SLOW_SECONDS:
+    def note(self, making: float, training: float) -> None:
+        """Count a batch that was made inline, given its seconds and those of the step before."""
+        if min(making, training) > _WORTH_OVERLAPPING or making > _WORTH_PARALLEL:
             self._lead += 1
             self.is_slow = self._lead >= _SLOW_ENOUGH
         elif self._lead:
@@ -41,6 +44,7 @@ class Adaptive(Prefetcher):
         self._start_threads = start_threads
         self._pace = pace
         self._threads: Prefetcher | None = None
+        self._handed_over = math.inf  # when the last batch was
 
     def take(self, position: int) -> Any:
         if self._pace.is_slow:
@@ -49,7 +53,9 @@ class Adaptive(Prefetcher):
             return self._threads.take(position)
         began = perf_counter()
         batch = self._inline.take(position)
-        self._pace.note(perf_counter() - began)
+        ended = perf_counter()
+        self._pace.note(ended - began, began - self._handed_over)
+        self._handed_over = ended
         return batch
 
     def update_stats(self) -> list[int]:

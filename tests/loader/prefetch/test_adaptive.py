@@ -10,10 +10,17 @@ pytestmark = pytest.mark.mpi
 
 
 @pytest.mark.parametrize(
-    ("seconds", "inline"), [([1e-5], 40), ([1, 1e-5, 1e-5], 40), ([1e-5] * 3 + [1] * 99, 7)]
+    ("making", "training", "inline"),
+    [
+        ([1e-5], 1, 40),
+        ([1, 1e-5, 1e-5], 1, 40),
+        ([1e-3], 0, 40),
+        ([1e-3], 1e-3, 5),
+        ([1e-5] * 3 + [1] * 99, 0, 7),
+    ],
 )
-def test_threads_take_over_only_from_slow_batches(alone, tmp_path, monkeypatch, seconds, inline):
-    gaps = (gap for each in itertools.cycle(seconds) for gap in (0, each))
+def test_threads_take_over_only_if_they_pay(alone, tmp_path, monkeypatch, making, training, inline):
+    gaps = (gap for each in itertools.cycle(making) for gap in (training, each))
     monkeypatch.setattr(adaptive, "perf_counter", itertools.accumulate(gaps).__next__)
     np.save(tmp_path / "x.npy", np.arange(80))
     with Store.open(alone, {"x": tmp_path / "x.npy"}, placement="mapped") as store:
