@@ -17,7 +17,17 @@ from hpcload.kernels.gather import copy_spans
 from hpcload.kernels.shards import Shards
 from hpcload.store.coding import Coding
 from hpcload.store.ragged import offsets_of, spread
-from hpcload.store.schema import LANES, PIECE_ROWS, FieldInfo, Indices, Name, Values, cuts, raw
+from hpcload.store.schema import (
+    LANES,
+    PIECE_ROWS,
+    FieldInfo,
+    Indices,
+    Name,
+    Values,
+    cuts,
+    distinct,
+    raw,
+)
 from hpcload.store.tiling import Tiling, Tilings
 
 FINGERPRINT_ROWS = 32
@@ -122,7 +132,7 @@ class Rows(abc.ABC):
 
     def expect_spans(self, name: Name, indices: Indices, starts: Indices, lengths: Indices) -> int:
         """Prefetch as `expect` does, for a later call of `spans`."""
-        return self.expect(np.unique(indices), [name])
+        return self.expect(distinct(indices), [name])
 
     def expect_runs(self, name: Name, firsts: Indices, counts: Indices) -> int:
         """Prefetch as `expect` does, for a field's runs of consecutive rows. None is empty."""

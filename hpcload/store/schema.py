@@ -133,6 +133,18 @@ def cuts(start: int, stop: int, step: int) -> Iterator[tuple[int, int]]:
         start = end
 
 
+def without_repeats(numbers: Indices) -> Indices:
+    """Return the numbers that differ from the one before."""
+    is_new = np.ones(len(numbers), bool)
+    is_new[1:] = numbers[1:] != numbers[:-1]
+    return numbers[is_new]
+
+
+def distinct(numbers: Indices) -> Indices:
+    """Do as `np.unique` does, whose hash table is many times slower if most numbers differ."""
+    return without_repeats(np.sort(numbers, axis=None))
+
+
 def runs_of(numbers: Indices) -> Iterator[tuple[int, Indices]]:
     """Group by value: yield each distinct number in rising order, with its positions."""
     if not len(numbers):

@@ -151,10 +151,13 @@ def _has_rows(part: Any) -> bool:
 
 def nbytes(batch: Any) -> int:
     """Return the size of the arrays in a batch."""
-    total = 0
-    for _, part in walk.leaves(batch):
-        if type(part) is Ragged:
-            total += part.values.nbytes + part.offsets.nbytes
-        else:
-            total += int(getattr(part, "nbytes", 0))
-    return total
+    # The usual cases come first, since this runs for every batch and a walk is slow.
+    if type(batch) is np.ndarray:
+        return batch.nbytes
+    if type(batch) is Ragged:
+        return int(batch.values.nbytes + batch.offsets.nbytes)
+    if type(batch) is dict:
+        return sum(map(nbytes, batch.values()))
+    if walk.children(batch) is None:
+        return int(getattr(batch, "nbytes", 0))
+    return sum(nbytes(leaf) for _, leaf in walk.leaves(batch))

@@ -104,6 +104,8 @@ class FromRows(Builder):
 
     def build(self, epoch: Epoch, position: int, seed: int, number: int) -> Any:
         tables = self._rows.tables()
+        if tables is None and self._untransformed and not self._normalizers:
+            return self._rows.take(epoch.share(position))
         if tables is None or not self._untransformed or self._rows.remote:
             return super().build(epoch, position, seed, number)
         rows = self.slots(epoch, position)

@@ -14,6 +14,7 @@ Stored loader states depend on every constant and step here.
 import numpy as np
 
 from hpcload.kernels.keyed_random import keys
+from hpcload.kernels.lanes import locate
 from hpcload.kernels.permutation import Permutation
 from hpcload.loader.orders.block_sizes import Blocks, FileOrder
 from hpcload.store.schema import Indices
@@ -69,17 +70,13 @@ class BlockOrder:
             turns = np.where(is_late, late_turns, turns)
         return rounds, turns
 
-    def _rows_before(self, rounds: Indices, lanes: Indices) -> Indices:
-        """Return how many rows the lanes have given in all earlier rounds."""
-        missed_turns = (lanes == self._short_lane) * np.maximum(rounds - self._short_rows, 0)
-        rows: Indices = rounds * self._lane_blocks[lanes] - missed_turns
-        return rows
-
     def taken(self, positions: Indices, lanes: Indices) -> Indices:
         """Return how many rows the lanes have given before the positions. The two broadcast."""
         rounds, turns = self._rounds_and_turns(positions)
+        missed_turns = (lanes == self._short_lane) * np.maximum(rounds - self._short_rows, 0)
+        in_earlier_rounds: Indices = rounds * self._lane_blocks[lanes] - missed_turns
         in_this_round: Indices = (turns - lanes - 1) // self.lanes + 1
-        return self._rows_before(rounds, lanes) + in_this_round
+        return in_earlier_rounds + in_this_round
 
     def position(self, lanes: Indices, taken: Indices) -> Indices:
         """Return the position at which each lane gives its next row, having given `taken`."""
@@ -93,36 +90,43 @@ class BlockOrder:
         return round_start + in_round
 
     def __getitem__(self, positions: Indices) -> Indices:
-        rounds, turns = self._rounds_and_turns(positions.reshape(-1))
-        own_turns, lanes = np.divmod(turns, self.lanes)
-        taken = self._rows_before(rounds, lanes) + own_turns
-
-        in_short_lane = lanes == self._short_lane
-        past_short_start = taken - self._short_start
-        is_after_short = in_short_lane & (past_short_start >= self._short_rows)
-        is_short = in_short_lane & (past_short_start >= 0) & ~is_after_short
-        taken -= self._short_rows * is_after_short
-
-        samples = np.empty(len(taken), np.int64)
-        short_rows = self._short_order[past_short_start[is_short]]
-        samples[is_short] = self._full_blocks * self._block_rows + short_rows
-        samples[~is_short] = self._from_full_blocks(lanes[~is_short], taken[~is_short])
+        slots, taken = locate(
+            positions.reshape(-1),
+            self._lane_blocks,
+            self._first_slots,
+            self._block_rows,
+            self._short_rows,
+            self._short_lane,
+            self._short_start,
+        )
+        short = np.flatnonzero(slots < 0)
+        slots[short] = 0  # for now, so that all can go through the same arithmetic
+        blocks = self._blocks_in(slots)
+        samples = blocks * self._block_rows + self._rows_within(blocks, taken)
+        samples[short] = self._full_blocks * self._block_rows + self._short_order[taken[short]]
         if self._file_order is not None:
             samples = self._file_order.rows_at(samples)
         return samples.reshape(positions.shape)
 
-    def _from_full_blocks(self, lanes: Indices, taken: Indices) -> Indices:
-        """Return the row that each lane gives after `taken` rows of its full blocks."""
-        blocks_done, rows = np.divmod(taken, self._block_rows)
-        # The lanes' blocks, end to end, fill slots. Whole runs of slots are permuted.
-        slots = self._first_slots[lanes] + blocks_done
-        in_run = slots < len(self._run_order) * _RUN
-        runs, within_run = np.divmod(slots[in_run], _RUN)
-        slots[in_run] = self._run_order[runs] * _RUN + within_run
-        blocks = (slots + self._block_shift) % max(self._full_blocks, 1)
-        # A rotation between two permutations gives each block an order of its own.
+    def _blocks_in(self, slots: Indices) -> Indices:
+        """Return the block in each slot. Whole runs of slots are permuted, and then all rotated."""
+        if len(self._run_order):
+            runs = slots // _RUN
+            is_in_run = runs < len(self._run_order)
+            moves = self._run_order[runs * is_in_run] - runs
+            slots = slots + moves * is_in_run * _RUN
+        return _wrapped(slots + self._block_shift, max(self._full_blocks, 1))
+
+    def _rows_within(self, blocks: Indices, taken: Indices) -> Indices:
+        """Return the row that each block gives after `taken` others.
+
+        A rotation between two permutations gives each block an order of its own.
+        """
         block_keys = keys(self._rotation_seed, 0, Purpose.BLOCK_ORDER, blocks)
         rotations = (block_keys % np.uint64(self._block_rows)).astype(np.int64)
-        rotated = (self._first_mix[rows] + rotations) % self._block_rows
-        samples: Indices = blocks * self._block_rows + self._second_mix[rotated]
-        return samples
+        return self._second_mix[_wrapped(self._first_mix[taken] + rotations, self._block_rows)]
+
+
+def _wrapped(numbers: Indices, modulus: int) -> Indices:
+    """Return `numbers % modulus` without a division, for numbers below twice the modulus."""
+    return numbers - modulus * (numbers >= modulus)

@@ -15,7 +15,7 @@ from hpcload.loader.batching import Batching, divide_up
 from hpcload.loader.planner import Planner
 from hpcload.loader.position.passes import Pass
 from hpcload.store.rows import BLIND_ROWS, Rows
-from hpcload.store.schema import Indices
+from hpcload.store.schema import Indices, distinct
 
 _CALLS = 8  # of `Rows.expect`, that together fill `Rows.ahead_bytes`
 _MOST_ROWS_A_CALL = 1 << 16
@@ -230,7 +230,7 @@ class LookAhead:
         ready_at = self._budget.ready_at(len(chosen), delivered, limit)
         if ready_at > delivered:
             return ready_at
-        nbytes = self._rows.expect(np.unique(epoch.rows[chosen]))
+        nbytes = self._rows.expect(distinct(epoch.rows[chosen]))
         self._budget.spend(nbytes, epoch.steps[chosen])
         epoch.remove(chosen)
         self._grow_calls(limit, nbytes)

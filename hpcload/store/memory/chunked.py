@@ -23,7 +23,7 @@ from hpcload.store.memory.loads_ahead import LoadsAhead
 from hpcload.store.memory.readers import Readers
 from hpcload.store.memory.watch import Watch
 from hpcload.store.ragged import Ragged
-from hpcload.store.schema import Indices, Values, raw, runs_of, unchecked_ragged
+from hpcload.store.schema import Indices, Values, raw, runs_of, unchecked_ragged, without_repeats
 from hpcload.store.storage import Mount
 
 _PATIENCE = 30.0  # seconds to wait for another thread's load, before doing it too
@@ -118,7 +118,7 @@ class Chunked(DiskColumn):
     def expect(self, indices: Indices) -> int:
         if not self.loads_ahead:
             return 0
-        chunks = self._bounds.searchsorted(indices, "right") - 1
+        chunks = without_repeats(self._bounds.searchsorted(indices, "right") - 1)
         chunks, first_uses = np.unique(chunks, return_index=True)
         return self._begin_loads(chunks[first_uses.argsort()].tolist())
 

@@ -12,7 +12,7 @@ from hpcload.errors import ArgumentError
 from hpcload.kernels.permutation import Permutation, as_indices
 from hpcload.store.rows import Overlap, Rows
 from hpcload.store.samples import unmasked
-from hpcload.store.schema import Indices, Name, Values
+from hpcload.store.schema import Indices, Name, Values, distinct
 from hpcload.store.views.view import View
 
 
@@ -100,7 +100,7 @@ class Subset(View):
         below = self._parent.overlap()
         if below is not None:
             return below._replace(groups=lambda indices: below.groups(self.select(indices)))
-        if isinstance(self._kept, range) or len(np.unique(self._kept)) == len(self._kept):
+        if isinstance(self._kept, range) or len(distinct(self._kept)) == len(self._kept):
             return None
         return Overlap("the subset repeats rows", self.select)
 

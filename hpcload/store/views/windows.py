@@ -16,7 +16,7 @@ from hpcload.kernels.gather import gather
 from hpcload.store.groups import group_numbers
 from hpcload.store.ragged import offsets_of
 from hpcload.store.rows import Overlap, Rows
-from hpcload.store.schema import FieldInfo, Indices, Name, Values
+from hpcload.store.schema import FieldInfo, Indices, Name, Values, distinct
 from hpcload.store.views.overlaps import connected
 from hpcload.store.views.view import View
 
@@ -207,7 +207,7 @@ class Windows(View):
             found.append(1 + np.flatnonzero(np.diff(groups)))
         if time is not None:
             found.append(_gaps(parent, time, step, groups, within))
-        return np.unique(np.concatenate(found))
+        return distinct(np.concatenate(found))
 
     def __len__(self) -> int:
         return int(self._firsts[-1])
@@ -251,7 +251,7 @@ class Windows(View):
             field = self._fields[name]
             wanted.setdefault(field.source, []).append(field.part(rows, len(indices)))
         return sum(
-            self._parent.expect(np.unique(np.concatenate(parts)), [source])
+            self._parent.expect(distinct(np.concatenate(parts)), [source])
             for source, parts in wanted.items()
         )
 
@@ -290,7 +290,7 @@ class Windows(View):
                     batch[name] = parent.take(own, counted, [source])[source]
                 continue
             # Each row is read once, however many windows have it.
-            needed = np.unique(np.concatenate([*wanted.values()]))
+            needed = distinct(np.concatenate([*wanted.values()]))
             table: Any = parent.take(needed, counted, [source])[source]
             for name, own in wanted.items():
                 batch[name] = fields[name].gather(table, needed.searchsorted(own), count)
