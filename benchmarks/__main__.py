@@ -87,10 +87,30 @@ JOBS: dict[str, list[tuple[str, str, dict[str, str]]]] = {
     "cloud_cache": [("mpich", "1", {})],
     "cloud_restart": [("mpich", "1", {})],
 }
-# The jobs of --quick: all of a module's, or so many of its first.
-QUICK: dict[str, int | None] = dict.fromkeys(["allreduce", "gradients", "epoch", "packing"])
+# A choice of jobs: all of a module's, or so many of its first.
+Choice = dict[str, int | None]
+QUICK: Choice = dict.fromkeys(["allreduce", "gradients", "epoch", "packing"])
 QUICK |= dict.fromkeys(["messages", "sums", "adam"])
 QUICK |= {"training": 1, "decoding": 1, "sharded_step": 1, "streaming": 2, "startup": 1}
+# Those behind docs/performance.md, which run by default.
+MANUAL: Choice = {
+    "whole_jobs": None,
+    "accelerators": None,
+    "formats": None,
+    "format_peers": None,
+    "training": 2,
+    "sharded_step": 1,
+    "device_step": 1,
+    "allreduce": None,
+    "epoch": None,
+    "decoding": 1,
+    "packing": None,
+    "prepared": None,
+    "grids": None,
+    "cloud_epoch": 1,
+    "checkpoints": 1,
+    "scale": None,
+}
 LIMIT = 900  # seconds a job
 
 
@@ -141,20 +161,25 @@ def _row(figure: dict[str, Any]) -> str:
 
 
 def main() -> None:
-    """Run the modules named, or all."""
+    """Run the modules named, or else those that the manual quotes."""
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(JOBS))
-    parser.add_argument("--quick", action="store_true", help="the main figures, in a few minutes")
+    parser.add_argument("--quick", action="store_true", help="a few figures, in a few minutes")
+    parser.add_argument("--all", action="store_true", help="every benchmark, in over an hour")
     args = parser.parse_args()
+    choice = MANUAL
+    if args.names or args.all:
+        choice = dict.fromkeys(JOBS)
     if args.quick:
         os.environ["QUICK"] = "1"  # fewer rounds
-    names = args.names or list(QUICK if args.quick else JOBS)
+        choice = QUICK
+    names = args.names or list(choice)
     if unknown := set(names) - set(JOBS):
         parser.error(f"there is no benchmark {unknown.pop()!r}")
     RESULTS.mkdir(exist_ok=True)
     print(processor := f"On {_processor()}.", end="\n\n", flush=True)
     for name in names:
-        outputs = _outputs(name, QUICK.get(name) if args.quick else None)
+        outputs = _outputs(name, choice.get(name))
         lines = [line for output in outputs for line in output.splitlines()]
         figures = [json.loads(line.removeprefix(MARK)) for line in lines if line.startswith(MARK)]
         table = "\n".join(["| Work | Result | Times |\n|---|---|---|", *map(_row, figures)])

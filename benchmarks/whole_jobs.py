@@ -18,9 +18,11 @@ from benchmarks.measure import OURS, Figure, speed_up
 from tests.cluster import launch
 
 ROUNDS = int(os.environ.get("ROUNDS", 3))
-IMAGES = 384
-CHARACTERS = 220_000
+IMAGES = 256
+CHARACTERS = 160_000
 VOCABULARY = 8192
+# For all contenders. Or glibc hands a step's tensors back to the kernel, and page faults dominate.
+MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 33)}
 FOLDER = Path(os.environ["SCRATCH"])
 
 
@@ -56,7 +58,7 @@ WORKS: dict[str, tuple[str, Callable[[Path], object], list[str]]] = {
 
 def run(program: str, contender: str) -> tuple[dict[str, float], int]:
     """Return the seconds of each phase of one job, and its steps."""
-    env = {"LAUNCHED": repr(time.time()), "TOKENIZERS_PARALLELISM": "false"}
+    env = {"LAUNCHED": repr(time.time()), "TOKENIZERS_PARALLELISM": "false", **MALLOC}
     job = launch.Job(["-m", f"benchmarks.jobs.{program}", FOLDER, contender], 2, "mpich", env)
     report = json.loads(job.wait(300).ok().out.split(MARK)[1].splitlines()[0])
     return report["seconds"], report["steps"]
