@@ -77,9 +77,7 @@ def ddp() -> None:
     model, adamw = build()
     wrapped = harness.start_ddp(model)
     batches = harness.data_loader(Windows("preloaded" in harness.CONTENDER), BATCH, EPOCHS)
-    step = harness.clipping_step(model, adamw)
-    harness.train(batches, lambda batch: loss_of(wrapped, batch), adamw, step, imported)
-    harness.finish_ddp()
+    harness.train_ddp(batches, lambda batch: loss_of(wrapped, batch), adamw, imported)
 
 
 if harness.CONTENDER.startswith("hpcload"):

@@ -43,17 +43,6 @@ def data_loader(data: Any, batch_size: int, epochs: int) -> Iterator[Any]:
         yield from loader
 
 
-def clipping_step(model: nn.Module, optimizer: torch.optim.Optimizer) -> Callable[[], None]:
-    """Return what `max_norm=1.0` and `step` are under DDP."""
-    parameters = list(model.parameters())
-
-    def step() -> None:
-        nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
-        optimizer.step()
-
-    return step
-
-
 def train(
     batches: Iterable[Any],
     loss_of: Callable[[Any], torch.Tensor],
@@ -84,8 +73,20 @@ def train(
         print(MARK + json.dumps({"seconds": seconds, "steps": steps}), flush=True)
 
 
-def finish_ddp() -> None:
-    """Let both ranks end together."""
+def train_ddp(
+    batches: Iterable[Any],
+    loss_of: Callable[[Any], torch.Tensor],
+    optimizer: torch.optim.Optimizer,
+    imported: float,
+) -> None:
+    """Do as `train` does, with the clipping that hpcload's `max_norm=1.0` stands for."""
+    parameters = optimizer.param_groups[0]["params"]
+
+    def step() -> None:
+        nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
+        optimizer.step()
+
+    train(batches, loss_of, optimizer, step, imported)
     dist.barrier()
     dist.destroy_process_group()
 

@@ -67,9 +67,7 @@ def ddp() -> None:
     model, adamw = build()
     wrapped = harness.start_ddp(model)
     batches = harness.data_loader(Files(), BATCH, epochs=1)
-    step = harness.clipping_step(model, adamw)
-    harness.train(batches, lambda batch: loss_of(wrapped, *batch), adamw, step, imported)
-    harness.finish_ddp()
+    harness.train_ddp(batches, lambda batch: loss_of(wrapped, *batch), adamw, imported)
 
 
 if harness.CONTENDER.startswith("hpcload"):

@@ -72,9 +72,7 @@ def ddp() -> None:
     whole_steps = len(tokens) // (LENGTH * BATCH * harness.SIZE)
     rows = tokens[: whole_steps * LENGTH * BATCH * harness.SIZE].view(-1, LENGTH)
     batches = harness.data_loader(rows, BATCH, epochs=1)
-    step = harness.clipping_step(model, adamw)
-    harness.train(batches, lambda batch: loss_of(wrapped, batch), adamw, step, imported)
-    harness.finish_ddp()
+    harness.train_ddp(batches, lambda batch: loss_of(wrapped, batch), adamw, imported)
 
 
 if harness.CONTENDER.startswith("hpcload"):

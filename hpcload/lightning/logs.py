@@ -71,12 +71,12 @@ class Log:
         return functools.partial, (type(self._module).log, self._module)
 
     def begin(self, rows: int) -> None:
-        """Hear that a batch begins, of which this rank has `rows`."""
+        """Called when a batch begins, of which this rank has `rows`."""
         self._rows = rows
         self._holds = True
 
     def end(self) -> None:
-        """Hear that the batch's last hook has run."""
+        """Called when the batch's last hook has run."""
         self._rows = None
         self._held = []
         self.metrics.forget()

@@ -117,7 +117,7 @@ class Progress(Callback):
         return sum(self._steps.totals(window.start - self._first, len(window)))
 
     def trained(self, trainer: Trainer, batches: Batches, step: Step, batch_idx: int) -> None:
-        """Hear that a batch has ended, before anything can save."""
+        """Called when a batch has ended, before anything can save."""
         if batch_idx + 1 == self._window(trainer, batch_idx).stop:
             batches.trained(step)
             self._logs.release()
@@ -126,7 +126,7 @@ class Progress(Callback):
             self._mark = Mark(trainer.current_epoch, trainer.fit_loop.total_batch_idx + 1, is_last)
 
     def begin_batch(self, trainer: Trainer) -> None:
-        """Hear that a batch begins."""
+        """Called when a batch begins."""
         if trainer.accumulate_grad_batches > 1:  # a save may come before the window ends
             self._logs.hold(trainer)
         if self._is_new:  # the step that loggers are given may be one out

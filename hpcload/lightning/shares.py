@@ -62,7 +62,7 @@ class Shares(Callback):
             vars(module).pop("log", None)
 
     def on_fetch(self, batches: Batches, step: Step) -> None:
-        """Hear that Lightning takes a batch from a Loader."""
+        """Called when Lightning takes a batch from a Loader."""
         self._settle()
         self._fetched.append((batches, step))
         if len(self._fetched) > 1:

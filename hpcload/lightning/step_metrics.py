@@ -52,7 +52,7 @@ class StepMetrics:
         return compute()
 
     def forget(self) -> None:
-        """Hear that a batch has ended."""
+        """Called when a batch has ended."""
         self._states.clear()
 
     def states(self, metric: Metric) -> list[State]:

@@ -68,7 +68,7 @@ class Batches:
         return Steps(self._pipeline, Place(self.loader.epoch), trains=False)
 
     def begin(self, step: Step, trains: bool = True) -> None:
-        """Hear that the trainer turns to a step, before its forward pass."""
+        """Called when the trainer turns to a step, before its forward pass."""
         pipeline = self._pipeline
         pipeline.latest = step.epoch, step.offset, step.after.epoch
         pipeline.pieces = step.pieces
@@ -78,7 +78,7 @@ class Batches:
             PROBE.consume(self._position, samples)
 
     def trained(self, step: Step) -> None:
-        """Hear that the weights hold this step, and all before it."""
+        """Called when the weights hold this step, and all before it."""
         loops.move(self._position, step.after)
 
     def state_dict(self) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from hpcload.comm.abort import abort
 from tests.cluster import launch
 
 SUMS = "comm", "gradients", "exchange"  # quick, and where a layout matters most
-ORDERS = "loader/orders", "loader/position", "loader/test_loader"
+ORDERS = "loader/orders", "loader/assignment", "loader/position", "loader/test_loader"
 SHARDED = "torch/test_sharding", "torch/test_fsdp", "checkpoint/test_pieces"
 LAYOUTS = {  # the paths that each runs, or None for all
     "mpich-1": (*SUMS, "store", "loader", "torch/test_device"),  # the rest have a reference

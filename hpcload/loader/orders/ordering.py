@@ -63,7 +63,7 @@ class Ordering(abc.ABC):
         """
 
     def note_end(self, walk: Pass, end: int) -> None:  # noqa: B027
-        """Hear at which position a pass will end, which `drop_last` may bring forward."""
+        """Note at which position a pass will end, which `drop_last` may bring forward."""
 
     def signature(self, epoch: int) -> object:
         """Return whatever sets an epoch's order beside the seed and the name given to `pin`.

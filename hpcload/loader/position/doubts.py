@@ -32,7 +32,7 @@ class Doubts:
         self._next_step: int | None = None  # the clock of the first gradient since then
 
     def forget(self) -> None:
-        """Hear that the program has gone on to other data."""
+        """Called when the program has gone on to other data."""
         self._left = None
         self._cycled = None
 
@@ -50,7 +50,7 @@ class Doubts:
         return share
 
     def note_end(self, walk: Pass, may_be_kept: bool, thread: int) -> None:
-        """Hear that a pass has ended. `may_be_kept` says that it need not have been a look."""
+        """Called when a pass has ended. `may_be_kept` says that it need not have been a look."""
         last = walk.delivery
         if last is None:
             return
@@ -64,7 +64,7 @@ class Doubts:
             self._left = self.equal_share(walk, last)
 
     def note_possible_cycle(self, walk: Pass) -> None:
-        """Hear that a pass has ended outside `epochs`, as under `itertools.cycle`.
+        """Called when a pass has ended outside `epochs`, as under `itertools.cycle`.
 
         One more step may be the program's own, as for a penalty.
         """

@@ -35,7 +35,7 @@ class Source(Supplier, Protocol):
         """Mark its batches as trained on. `alone` says that no other loader fed the step."""
 
     def pass_over(self) -> None:
-        """Hear that its batches were only looked at."""
+        """Called when its batches were only looked at."""
 
 
 S = TypeVar("S", bound=Source)
@@ -50,16 +50,16 @@ class Observer(Protocol[Heard]):
         """Whether loops must end."""
 
     def before_batch(self, source: Heard, walk: Pass) -> None:
-        """Hear that a pass is asked for a batch. Called only while the feed's `alert` is set."""
+        """Called when a pass is asked for a batch, but only while the feed's `alert` is set."""
 
     def before_turn(self, source: Heard, kind: LoopKind, limit: int, first: bool) -> bool:
-        """Hear that `epochs` or `steps` is asked for more, and return whether it may go on.
+        """Called when `epochs` or `steps` is asked for more. Returns whether it may go on.
 
         After its `first` turn, `steps` calls this only while the feed's `alert` is set.
         """
 
     def after_loop(self, source: Heard) -> None:
-        """Hear that `epochs` or `steps` has run out."""
+        """Called when `epochs` or `steps` has run out."""
 
 
 class Feed(Generic[S]):
@@ -171,7 +171,7 @@ class Feed(Generic[S]):
         return self.shares.current(self.clock, self.updates.thread, weighs=True)
 
     def on_trainer(self) -> None:
-        """Hear of a new optimizer. After earlier steps, it begins another phase of the program."""
+        """Called for a new optimizer. After earlier steps, it begins another phase of the program."""
         if self.clock:
             self.shares.forget_steps()
 

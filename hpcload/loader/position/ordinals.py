@@ -48,7 +48,7 @@ class Ordinals:
         walk.lead_in = self._in_round.add_one(feed.round)
 
     def note_trained(self, walk: Pass, feed: Feed[Any]) -> None:
-        """Hear of the first step on a pass."""
+        """Called at the first step on a pass."""
         if not walk.ordinal:  # it stands in for one of an earlier job
             return
         self.lead_in = walk.lead_in
@@ -59,7 +59,7 @@ class Ordinals:
             self.entry = min(self.entry, walk.ordinal)
 
     def resume(self, entry: int, feed: Feed[Any]) -> None:
-        """Hear that a rerun has come past the pass that an earlier job has trained on."""
+        """Called when a rerun has come past the pass that an earlier job has trained on."""
         if entry and self.asked(feed):
             self.entry = entry
             self._trained.add_one(feed.epochs_begun)

@@ -284,6 +284,6 @@ class Position:
         self.turn.used = True
 
     def pass_over(self) -> None:
-        """Hear that the batches delivered so far were only looked at."""
+        """Called when the batches delivered so far were only looked at."""
         self._second = None
         self.role.pass_over()

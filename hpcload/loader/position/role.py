@@ -14,15 +14,15 @@ class Role:
         self._delivered_at: int | None = None  # the Run's step, unless it was passed over since
 
     def note_delivery(self, step: int) -> None:
-        """Hear of its first batch since the last step."""
+        """Called at its first batch since the last step."""
         self._delivered_at = step
 
     def note_new_pass(self, step: int, rounds_ago: int) -> None:
-        """Hear that a pass begins, though no step has consumed from the one `rounds_ago`."""
+        """Called when a pass begins, though no step has consumed from the one `rounds_ago`."""
         recent = self._delivered_at is not None and step <= self._delivered_at + 1
         self.recurs = recent and rounds_ago == 1
 
     def pass_over(self) -> None:
-        """Hear that the batches delivered so far were only looked at."""
+        """Called when the batches delivered so far were only looked at."""
         self._delivered_at = None
         self.recurs = False

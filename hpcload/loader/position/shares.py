@@ -60,7 +60,7 @@ class Shares:
         self.doubts.forget()
 
     def note_step(self, waiting: Sequence[Supplier], thread: int) -> None:
-        """Hear of a step, before it consumes the batches of those `waiting`."""
+        """Called at a step, before it consumes the batches of those `waiting`."""
         self.newest_pass = None
         self._at_last_step = waiting
         if len(waiting) == 1 and waiting[0] is self._main:
