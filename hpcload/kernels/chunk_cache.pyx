@@ -4,6 +4,7 @@ from libc.stdint cimport int64_t, uint8_t
 
 from hpcload.kernels.native cimport prefetch
 
+import os
 import threading
 
 import numpy as np
@@ -27,6 +28,13 @@ cdef extern from "chunk_ring.h" nogil:
 
 cdef enum:
     WORTH_THE_GIL = 1 << 19  # bytes: a shorter copy costs less than giving it to another thread
+
+
+# One thread of a rank writes at a time. A fork waits for it, or the child could never write.
+_writing = threading.Lock()
+os.register_at_fork(
+    before=_writing.acquire, after_in_parent=_writing.release, after_in_child=_writing.release
+)
 
 
 cdef inline int64_t _chunk_of(const int64_t[::1] bounds, int64_t row) noexcept nogil:
@@ -70,14 +78,12 @@ cdef class ChunkCache:
 
     cdef hl_chunk_ring ring
     cdef uint8_t[::1] memory
-    cdef object lock
     cdef int64_t chunks, absent
 
     def __init__(self, uint8_t[::1] memory, int64_t chunks, int64_t ranks, int64_t rank):
         cdef int64_t *words = <int64_t *>&memory[0]
         cdef int64_t index = index_bytes(chunks, ranks)
         self.memory = memory
-        self.lock = threading.Lock()
         self.chunks = chunks
         self.ring.data = <char *>words + index
         self.ring.capacity = memory.shape[0] - index
@@ -158,7 +164,7 @@ cdef class ChunkCache:
         """Store a chunk, given in two pieces, unless it is larger than the cache."""
         cdef const char *one = <const char *>&first[0]
         cdef const char *other = <const char *>&second[0]
-        with self.lock:
+        with _writing:
             if second.shape[0] < WORTH_THE_GIL:
                 hl_chunk_write(&self.ring, chunk, one, first.shape[0], other, second.shape[0])
             else:

@@ -7,6 +7,7 @@ The user's own objects are never changed.
 
 import copy
 import importlib.util
+import os
 from typing import Any
 
 import numpy as np
@@ -23,11 +24,14 @@ class _Reader:
     def __init__(self, array: Any, indexed: Any) -> None:
         self._array = array
         self._indexed = indexed
+        self._pid = os.getpid()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._array, name)
 
     def __getitem__(self, index: Any) -> Any:
+        if self._pid != os.getpid():  # tensorstore aborts a forked process
+            return self._array.oindex[index]
         parts = index if isinstance(index, tuple) else (index,)
         if any(isinstance(part, slice) and part.step not in (None, 1) for part in parts):
             return self._array.oindex[index]

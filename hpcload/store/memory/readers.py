@@ -1,6 +1,7 @@
 """A pool of open files, from which `Chunked` reads chunks on any thread."""
 
 import contextlib
+import os
 import resource
 import threading
 import weakref
@@ -39,6 +40,10 @@ class Readers:
     def __init__(self, watch: Watch) -> None:
         self.chunks_read = 0
         self._watch = watch
+        self._begin_pool()
+
+    def _begin_pool(self) -> None:
+        self._pid = os.getpid()
         self._lock = threading.Lock()
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
         most = min(descriptors // 2, _MOST_OPEN)
@@ -72,6 +77,10 @@ class Readers:
             return _Open(closer.pop_all(), handle, fd)
 
     def _borrow(self, part: Source, chunks: int) -> _Open | None:
+        # After a fork the handles share their file positions with the parent's, and a thread that
+        # no longer exists may hold the lock.
+        if self._pid != os.getpid():
+            self._begin_pool()
         with self._lock:
             self.chunks_read += chunks
             spare = self._idle.pop(part, [])

@@ -15,6 +15,7 @@ from hpcload.extras import require
 from hpcload.store import storage
 from hpcload.store.schema import cuts
 
+_PID = os.getpid()  # differs in a forked process, such as a DataLoader's worker
 _GZIP = 1  # the numbers of HDF5's filters
 _SHUFFLE = 2
 _DEEPEST_LINK = 16  # as HDF5 allows
@@ -34,6 +35,10 @@ def open_file(path: str) -> Any:
         return h5py.File(storage.open_ranges(path), "r", rdcc_nbytes=0)
     path = storage.local_path(path)
     try:
+        if os.getpid() != _PID:
+            # HDF5 would reuse the parent's open file, and "stdio" would move the parent's position
+            # in it. The default driver keeps no position.
+            return h5py.File(path, "r", rdcc_nbytes=0)
         return h5py.File(path, "r", "stdio", locking=False, rdcc_nbytes=0)
     except OSError:
         return h5py.File(path, "r", locking=False)  # whose error gives the cause

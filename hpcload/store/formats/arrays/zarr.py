@@ -40,9 +40,15 @@ def _context(pid: int) -> Any:
     return require("tensorstore", "zarr").Context()
 
 
+@functools.cache
+def _first_user() -> int:
+    """Return the process that first used tensorstore. It aborts any that is forked from that."""
+    return os.getpid()
+
+
 def local_reader(store: str, data: Any) -> Any:
     """Return tensorstore's array for one of zarr's, or None if it cannot read that."""
-    if data.dtype.kind not in "biufc":
+    if data.dtype.kind not in "biufc" or _first_user() != os.getpid():
         return None
     kvstore = {"driver": "file", "path": storage.local_path(os.path.join(store, data.path, ""))}
     spec = {"driver": _DRIVERS[data.metadata.zarr_format][0], "kvstore": kvstore}
