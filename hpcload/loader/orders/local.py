@@ -14,6 +14,7 @@ from hpcload.kernels.permutation import Permutation
 from hpcload.kernels.shards import Shards, bounds_of
 from hpcload.loader.batching import Batching
 from hpcload.loader.orders.ordering import Ordering, pin
+from hpcload.loader.orders.shuffle import Shuffle
 from hpcload.loader.position.passes import Pass
 from hpcload.store.rows import Rows
 from hpcload.store.schema import PIECE_ROWS, Indices, cuts
@@ -52,6 +53,7 @@ class LocalOrdering(Ordering):
         self._rank = channel.rank
         self._size = channel.size
         self._n = len(data)
+        self._full_shuffle = Shuffle(data, True)  # which reads chunks as often as this does
         self._rows = None
         if isinstance(data, Rows) and data.shards.size == channel.size:  # and not another world's
             self._rows = data
@@ -102,6 +104,9 @@ class LocalOrdering(Ordering):
                 f"would leave out {dropped:,} of {self._n:,} samples: shards have {counts.min():,} "
                 f'to {counts.max():,}. Leave drop_last out, or make the store with shards="random".'
             )
+
+    def speed_warnings(self, nodes: int) -> list[str]:
+        return self._full_shuffle.speed_warnings(nodes)
 
     def order(self, walk: Pass) -> ShardOrder:
         shard = self._shard

@@ -119,7 +119,8 @@ def test_a_resume_uses_the_recorded_counts(world, alone, joined, path):
 @pytest.mark.mpi
 def test_a_shuffle_that_rereads_chunks_warns_once(world, path):
     with Store.open(world, {"y": path}, placement="mapped", cache_bytes=300) as store:
-        for shuffle, text in (True, 'shuffle="blocks" reads each once'), ("blocks", "cache_bytes"):
+        full = 'shuffle="blocks" reads each once'
+        for shuffle, text in (True, full), ("local", full), ("blocks", "cache_bytes"):
             with warnings.catch_warnings(record=True, action="always") as caught:
                 next(iter(Loader(world, store, batch_size=4, shuffle=shuffle, workers=0)))
             assert [text in str(each.message) for each in caught] == [True] * (world.rank == 0)
