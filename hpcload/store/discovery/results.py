@@ -71,10 +71,10 @@ def _is_result(folder: str) -> bool:
 
 
 def check_not_within_result(pattern: str, paths: Iterable[str], spread: Spread) -> None:
-    """Refuse files of an unfinished result, or a mix of a whole one's files. Collective.
+    """Refuse files of an unfinished result, or those of a whole one that are not rows. Collective.
 
-    A mix is files of several fields, or both the values and the offsets of a ragged field. They
-    would be concatenated as the rows of one field.
+    Only the values of one field pass. Files of several fields would be concatenated as the rows of
+    one, and a ragged field's offsets begin again in each part.
     """
     ours: Sequence[str] = [
         path
@@ -87,7 +87,8 @@ def check_not_within_result(pattern: str, paths: Iterable[str], spread: Spread) 
     results = list(itertools.compress(folders, spread(_is_result, folders)))
     # Such as ("tokens", "offsets"), of tokens/offsets-00000.npy.
     kinds = {tuple(path.rpartition("-")[0].split("/")[-2:]) for path in ours}
-    if results and len(kinds) > 1:
+    has_offsets = any(kind == "offsets" for _, kind in kinds)
+    if results and (len(kinds) > 1 or has_offsets):
         raise DataError(
             f"{pattern}: it has files of {results[0]}, which map has written. Open that folder "
             f"itself, or a list or a glob of such folders. {_IN_SOURCE}"

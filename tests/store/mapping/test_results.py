@@ -159,7 +159,8 @@ def test_what_is_not_a_whole_result_is_refused(world, numbers, folder):
     whole = folder / "whole"
     if world.rank == 0:
         shutil.copytree(STORED, whole)
-    refused(whole / "tokens" / "*.npy", "Open that folder itself")
+    for name in "*.npy", "offsets-*.npy", "offsets-00000.npy":
+        refused(whole / "tokens" / name, "Open that folder itself")
     if world.rank == 0:
         os.truncate(whole / "tokens" / "values-00001.npy", 130)
     refused(whole, "has 130 bytes")
