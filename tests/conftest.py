@@ -13,6 +13,8 @@ import hypothesis
 import pytest
 
 import hpcload
+from hpcload.comm.world import context_of
+from hpcload.loader.position.feed import feed_of
 from tests.cluster import launch
 
 pytest_plugins = ["tests.cluster.ranks", "tests.launch.builds", "tests.stores"]
@@ -59,8 +61,25 @@ def _frozen_imports():
 
 
 @pytest.fixture(scope="session")
-def world():
+def _feeds():
+    """The feeds of the worlds that tests share."""
+    return []
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_earlier_batches(_feeds):
+    """Else a gradient with no weight might be taken for one of another module's batches."""
+    for feed in _feeds:
+        for source in list(feed.waiting):
+            feed.pass_over(source)
+        feed.shares.forget()
+        feed.shares.forget_steps()
+
+
+@pytest.fixture(scope="session")
+def world(_feeds):
     with hpcload.init(timeout=120) as world:
+        _feeds.append(feed_of(context_of(world)))
         yield world
 
 
