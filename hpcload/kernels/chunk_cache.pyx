@@ -4,10 +4,13 @@ from libc.stdint cimport int64_t, uint8_t
 
 from hpcload.kernels.native cimport prefetch
 
+import fcntl
 import os
 import threading
 
 import numpy as np
+
+from hpcload.kernels.mapping import nameless_file
 
 
 cdef extern from "chunk_ring.h" nogil:
@@ -30,11 +33,43 @@ cdef enum:
     WORTH_THE_GIL = 1 << 19  # bytes: a shorter copy costs less than giving it to another thread
 
 
-# One thread of a rank writes at a time. A fork waits for it, or the child could never write.
-_writing = threading.Lock()
-os.register_at_fork(
-    before=_writing.acquire, after_in_parent=_writing.release, after_in_child=_writing.release
-)
+cdef class _WriteLock:
+    """A rank has one mark in a ring, so its threads and its forked processes write in turn."""
+
+    cdef object threads
+    cdef int fd  # made at the first fork, for a lock that also ends if its holder is killed
+
+    def __init__(self):
+        self.threads = threading.Lock()
+        self.fd = -1
+        release = self.threads.release
+        os.register_at_fork(
+            before=self.before_fork, after_in_parent=release, after_in_child=release
+        )
+
+    def before_fork(self):
+        self.threads.acquire()  # or the child could inherit it from a thread that it lacks
+        if self.fd < 0:
+            self.fd = nameless_file()
+
+    def __enter__(self):
+        self.threads.acquire()
+        try:
+            if self.fd >= 0:
+                fcntl.lockf(self.fd, fcntl.LOCK_EX)
+        except BaseException:
+            self.threads.release()
+            raise
+
+    def __exit__(self, *error):
+        try:
+            if self.fd >= 0:
+                fcntl.lockf(self.fd, fcntl.LOCK_UN)
+        finally:
+            self.threads.release()
+
+
+_writing = _WriteLock()
 
 
 cdef inline int64_t _chunk_of(const int64_t[::1] bounds, int64_t row) noexcept nogil:

@@ -63,3 +63,23 @@ with store:
 )
 def test_a_fork_reads_and_leaves_the_parents_open_files_alone(start, name, kind):
     start(PROGRAM, 1, arguments=[name, kind]).wait().ok()
+
+
+def test_forks_that_write_to_a_small_cache_get_their_own_rows(start):
+    program = """
+    import h5py
+
+    x = np.arange(40, dtype="u1").repeat(1 << 19).reshape(40, -1)
+    with h5py.File("x.h5", "w") as file:
+        file.create_dataset("x", data=x, chunks=(1, 1 << 19))
+    store = hpcload.Store.open(hpcload.init(), "x.h5", placement="mapped", cache_bytes=4 << 20)
+    children = []
+    for seed in range(8):
+        child = os.fork()
+        if not child:
+            rows = np.random.default_rng(seed).integers(40, size=500).tolist()
+            os._exit(not all((store[row]["x"] == row).all() for row in rows))
+        children.append(child)
+    assert [os.waitpid(child, 0)[1] for child in children] == [0] * 8
+    """
+    start(program, 1).wait().ok()
