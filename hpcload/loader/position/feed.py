@@ -171,7 +171,7 @@ class Feed(Generic[S]):
         return self.shares.current(self.clock, self.updates.thread, weighs=True)
 
     def on_trainer(self) -> None:
-        """Called for a new optimizer. After earlier steps, it begins another phase of the program."""
+        """Called for a new optimizer. After earlier steps, it begins another phase."""
         if self.clock:
             self.shares.forget_steps()
 
