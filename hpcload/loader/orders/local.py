@@ -102,7 +102,7 @@ class LocalOrdering(Ordering):
             raise ArgumentError(
                 f'With shuffle="local", drop_last ends an epoch with the smallest shard, which '
                 f"would leave out {dropped:,} of {self._n:,} samples: shards have {counts.min():,} "
-                f'to {counts.max():,}. Leave drop_last out, or make the store with shards="random".'
+                f"to {counts.max():,}. Leave drop_last out, or use a global shuffle."
             )
 
     def speed_warnings(self, nodes: int) -> list[str]:

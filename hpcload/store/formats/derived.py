@@ -30,6 +30,7 @@ class _Derived(Source):
         self.meaning = inner.meaning
         self.remark = inner.remark
         self.reopens = inner.reopens
+        self.decodes_ahead = inner.decodes_ahead
         self.chunk_rows = inner.chunk_rows
         if inner.layout or inner.by_row:  # so it has no chunks of its own
             small = max(SMALL_CHUNK * inner.rows // max(inner.nbytes, 1), 1)

@@ -220,12 +220,15 @@ class Windows(View):
 
     def overlap(self) -> Overlap | None:
         reach = int(self._offsets.max() - self._offsets.min())
+        below = self._parent.overlap()
+        if below is not None and reach:  # a window may link any of the parent's groups
+            return below._replace(groups=np.zeros_like)
+        if below is not None:
+            shift = self._offsets[0]
+            return below._replace(groups=lambda rows: below.groups(self.select(rows) + shift))
         if self._stride <= reach:
             return Overlap("the windows overlap", lambda rows: connected(self.select(rows), reach))
-        below = self._parent.overlap()
-        if below is None:
-            return None
-        return below._replace(groups=lambda rows: below.groups(self.select(rows)))
+        return None
 
     def edges(self) -> Indices:
         return self._firsts[1:-1]

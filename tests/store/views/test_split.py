@@ -52,3 +52,9 @@ def test_rows_that_are_all_linked_need_groups(alone, view):
     assert len(rows.split([1.0])[0]) == len(rows)
     _, test = rows.split([0.75, 0.25], groups=np.arange(len(rows)))
     assert abs(len(test) - len(rows) / 4) <= 1
+
+
+def test_windows_of_repeated_rows_are_refused(alone):
+    twice = series(alone).subset(np.tile(np.arange(100), 2))
+    with pytest.raises(ArgumentError, match=r"would leak.*repeats rows"):
+        twice.windows(AROUND, stride=4).split([0.75, 0.25])
