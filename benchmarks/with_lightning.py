@@ -61,7 +61,7 @@ class Photos(torch.utils.data.Dataset[Any]):
 
     def __getitem__(self, k: int) -> tuple[torch.Tensor, int]:
         image = torch.empty(jpegs.SIDE, jpegs.SIDE * 3)
-        jpegs._normalize(jpegs.by_pillow(self._places[k]), image)
+        jpegs.normalize(jpegs.by_pillow(self._places[k]), image)
         return image.view(jpegs.SIDE, jpegs.SIDE, 3), int(Path(self._places[k][0]).parent.name)
 
 
