@@ -94,20 +94,20 @@ QUICK |= dict.fromkeys(["messages", "sums", "adam"])
 QUICK |= {"training": 1, "decoding": 1, "sharded_step": 1, "streaming": 2, "startup": 1}
 # Those behind docs/performance.md, which run by default.
 MANUAL: Choice = {
-    "whole_jobs": None,
-    "accelerators": None,
     "formats": None,
     "format_peers": None,
+    "whole_jobs": None,
+    "accelerators": None,
     "training": 2,
-    "sharded_step": 1,
-    "device_step": 1,
     "allreduce": None,
     "epoch": None,
     "decoding": 1,
+    "sharded_step": 1,
+    "device_step": 1,
     "packing": None,
     "prepared": None,
-    "grids": None,
     "cloud_epoch": 1,
+    "grids": None,
     "checkpoints": 1,
     "scale": None,
 }

@@ -45,7 +45,7 @@ WORKS: dict[str, tuple[str, Callable[[Path], object], list[str]]] = {
     "images": (
         "ResNet-18 on JPEGs",
         lambda folder: jpegs.write(folder, IMAGES),
-        [f"{OURS}, local BatchNorm", "DDP", "DDP, a worker"],
+        ["DDP", "DDP, a worker"],
     ),
     "text": ("A small GPT-2 on text", write_text, ["DDP"]),
     "forecast": (
@@ -65,7 +65,7 @@ def run(program: str, contender: str) -> tuple[dict[str, float], int]:
 
 
 def compare(program: str) -> None:
-    """Each contender's job of median length stands for it."""
+    """Each contender's fastest job stands for it, since a busy host only ever adds time."""
     title, write, others = WORKS[program]
     write(FOLDER)
     names = [OURS, *others]
@@ -78,16 +78,10 @@ def compare(program: str) -> None:
             jobs[name].append(phases)
             steps.add(count)
     assert len(steps) == 1, f"the contenders took {steps} steps"
-    median = {
-        name: sorted(each, key=lambda phases: sum(phases.values()))[ROUNDS // 2]
-        for name, each in jobs.items()
-    }
-    totals = {name: sum(phases.values()) for name, phases in median.items()}
-    work = f"{title}, {steps.pop()} steps"
-    for name in names:
-        if name.startswith(OURS):
-            speed_up(work + name.removeprefix(OURS), totals | {OURS: totals[name]}, "DDP")
-    for name, phases in median.items():
+    fastest = {name: min(each, key=lambda job: sum(job.values())) for name, each in jobs.items()}
+    totals = {name: sum(phases.values()) for name, phases in fastest.items()}
+    speed_up(f"{title}, {steps.pop()} steps", totals, "DDP")
+    for name, phases in fastest.items():
         Figure(f"{title}: {name}", totals[name], "s", phases).tell()
 
 

@@ -38,10 +38,7 @@ def ours() -> None:
             device="cpu",
         )
         model, adamw = build()
-        batch_norm = "local" if "local" in harness.CONTENDER else "global"
-        opt = hpcload.torch.DistributedOptimizer(
-            world, model, adamw, max_norm=1.0, batch_norm=batch_norm
-        )
+        opt = hpcload.torch.DistributedOptimizer(world, model, adamw, max_norm=1.0)
         harness.train(
             loader, lambda b: loss_of(model, b["image"], b["label"]), opt, opt.step, imported
         )
