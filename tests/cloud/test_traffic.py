@@ -83,9 +83,9 @@ def test_a_second_job_reads_from_cache_dir(world, folder, s3, kind):
     for seed in 0, 0, 1:
         s3.reset()
         with Store.open(world, url, placement="mapped", cache_dir=folder / "cache") as store:
-            batches.append(
-                list(Loader(world, store, global_batch_size=64, shuffle="blocks", seed=seed))
-            )
+            loader = Loader(world, store, global_batch_size=64, shuffle="blocks", seed=seed)
+            for _ in loader.epochs(1):  # or a request for the next could arrive in the next job
+                batches.append(list(loader))
         assert (data.body_bytes(s3.requests()) == 0) == (len(batches) > 1)
     for pair in zip(batches[0], batches[1], strict=True):
         data.assert_same(*pair)
